@@ -1,0 +1,3 @@
+//! Simulated Salt minions.
+
+fn main() {}

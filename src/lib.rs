@@ -1,0 +1,1 @@
+//! A sign-in server for Salt minions.

@@ -1,0 +1,3 @@
+//! The saltgate command.
+
+fn main() {}
