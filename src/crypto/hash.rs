@@ -1,0 +1,87 @@
+//! The two hashes that a minion can choose, and Salt's names for the schemes built on them.
+
+use sha1::Sha1;
+use sha2::{Digest, Sha224};
+
+/// The hash inside an encryption or signature scheme.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Hash {
+    /// What a minion means when it names none.
+    #[default]
+    Sha1,
+    /// For minions in FIPS mode.
+    Sha224,
+}
+
+const MAX_DIGEST_BYTES: usize = 28;
+
+/// A digest, kept on the stack.
+pub(super) struct Output([u8; MAX_DIGEST_BYTES], usize);
+
+impl std::ops::Deref for Output {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0[..self.1]
+    }
+}
+
+impl Hash {
+    /// Both hashes.
+    pub const ALL: [Self; 2] = [Self::Sha1, Self::Sha224];
+
+    /// The value of `enc_algo`.
+    pub fn encryption_name(self) -> &'static str {
+        match self {
+            Self::Sha1 => "OAEP-SHA1",
+            Self::Sha224 => "OAEP-SHA224",
+        }
+    }
+
+    /// The value of `sig_algo`.
+    pub fn signature_name(self) -> &'static str {
+        match self {
+            Self::Sha1 => "PKCS1v15-SHA1",
+            Self::Sha224 => "PKCS1v15-SHA224",
+        }
+    }
+
+    /// The hash that `naming` gives this name, or the default for no name.
+    pub fn named(name: Option<&[u8]>, naming: fn(Self) -> &'static str) -> Option<Self> {
+        let Some(name) = name else {
+            return Some(Self::default());
+        };
+        Self::ALL.into_iter().find(|&hash| naming(hash).as_bytes() == name)
+    }
+
+    pub(super) fn size(self) -> usize {
+        match self {
+            Self::Sha1 => 20,
+            Self::Sha224 => 28,
+        }
+    }
+
+    /// The digest of the parts, joined.
+    pub(super) fn digest(self, parts: &[&[u8]]) -> Output {
+        fn run<D: Digest>(parts: &[&[u8]], output: &mut [u8]) {
+            let hasher = parts.iter().fold(D::new(), D::chain_update);
+            output.copy_from_slice(&hasher.finalize());
+        }
+        let mut output = [0; MAX_DIGEST_BYTES];
+        match self {
+            Self::Sha1 => run::<Sha1>(parts, &mut output[..self.size()]),
+            Self::Sha224 => run::<Sha224>(parts, &mut output[..self.size()]),
+        }
+        Output(output, self.size())
+    }
+
+    /// The DER that comes before the digest in a PKCS#1 v1.5 signature (RFC 8017, section 9.2).
+    pub(super) fn digest_info(self) -> &'static [u8] {
+        match self {
+            Self::Sha1 => b"\x30\x21\x30\x09\x06\x05\x2b\x0e\x03\x02\x1a\x05\x00\x04\x14",
+            Self::Sha224 => {
+                b"\x30\x2d\x30\x0d\x06\x09\x60\x86\x48\x01\x65\x03\x04\x02\x04\x05\x00\x04\x1c"
+            }
+        }
+    }
+}

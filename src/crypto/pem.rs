@@ -1,0 +1,86 @@
+//! PEM text as people save it, and Salt's fingerprint of it.
+
+use std::fmt;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use sha2::{Digest, Sha256};
+
+/// The first PEM block of a text, less indentation and blank lines.
+#[derive(Debug)]
+pub struct Pem<'a> {
+    label: &'a str,
+    lines: Vec<&'a str>,
+}
+
+impl<'a> Pem<'a> {
+    /// Finds the block. Whatever stands before or after it is ignored.
+    pub fn find(text: &'a str) -> Option<Self> {
+        let mut rest = text.split(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty());
+        let label = rest.find_map(|line| armour(line, "-----BEGIN "))?;
+        let mut lines = Vec::with_capacity(16);
+        for line in rest {
+            if let Some(end) = armour(line, "-----END ") {
+                return (end == label).then_some(Self { label, lines });
+            }
+            lines.push(line);
+        }
+        None
+    }
+
+    /// What the block says it holds, such as `PUBLIC KEY`.
+    pub fn label(&self) -> &str {
+        self.label
+    }
+
+    /// The decoded content.
+    pub fn der(&self) -> Option<Vec<u8>> {
+        BASE64_STANDARD.decode(self.lines.concat()).ok()
+    }
+
+    /// The block alone, with LF line ends and no final one.
+    pub fn text(&self) -> String {
+        let mut text = format!("-----BEGIN {}-----\n", self.label);
+        for line in &self.lines {
+            text.push_str(line);
+            text.push('\n');
+            // The last header of an encrypted key must be followed by an empty line.
+            if line.starts_with("DEK-Info:") {
+                text.push('\n');
+            }
+        }
+        text + "-----END " + self.label + "-----"
+    }
+
+    /// The form that a minion's `master_finger` needs: a hash of the lines, not of the key.
+    pub fn fingerprint(&self) -> Fingerprint {
+        let mut hasher = Sha256::new();
+        for line in &self.lines {
+            hasher.update(line);
+            hasher.update("\n");
+        }
+        Fingerprint(hasher.finalize().into())
+    }
+}
+
+fn armour<'a>(line: &'a str, start: &str) -> Option<&'a str> {
+    line.strip_prefix(start)?.strip_suffix("-----")
+}
+
+/// PEM for `der`, in lines of 64 characters, with a final newline.
+pub(super) fn encode(label: &str, der: &[u8]) -> String {
+    let lines: Vec<_> = der.chunks(48).map(|chunk| BASE64_STANDARD.encode(chunk)).collect();
+    Pem { label, lines: lines.iter().map(String::as_str).collect() }.text() + "\n"
+}
+
+/// SHA-256 of a key's PEM lines, shown as hex pairs joined by colons.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fingerprint([u8; 32]);
+
+impl fmt::Display for Fingerprint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [first, rest @ ..] = self.0;
+        write!(f, "{first:02x}")?;
+        rest.iter().try_for_each(|byte| write!(f, ":{byte:02x}"))
+    }
+}

@@ -1,0 +1,53 @@
+//! Text that people saved, on its way in, and text that minions sent, on its way out.
+
+use std::borrow::Cow;
+use std::fmt::{self, Write};
+
+/// Decodes a saved file: UTF-8, or the encoding that its byte-order mark names.
+pub fn decode(bytes: &[u8]) -> Cow<'_, str> {
+    encoding_rs::UTF_8.decode(bytes).0
+}
+
+/// Shows untrusted bytes on one line, with no effect on a terminal or a log reader.
+///
+/// Distinct inputs stay distinct, because a backslash is escaped too.
+#[derive(Clone, Copy)]
+pub struct Escaped<'a>(pub &'a [u8]);
+
+impl fmt::Display for Escaped<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for chunk in self.0.utf8_chunks() {
+            for c in chunk.valid().chars() {
+                match c {
+                    '"' | '\'' => f.write_char(c)?,
+                    _ => write!(f, "{}", c.escape_debug())?,
+                }
+            }
+            for byte in chunk.invalid() {
+                write!(f, "\\x{byte:02x}")?;
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn byte_order_marks_name_the_encoding() {
+        assert_eq!(decode(b"\xef\xbb\xbfweb"), "web");
+        assert_eq!(decode(b"\xff\xfew\0\xe9\0"), "wé");
+        assert_eq!(decode(b"\xfe\xff\0w\0\xe9"), "wé");
+    }
+
+    #[test]
+    fn escaping_disarms_terminals_and_keeps_ordinary_names() {
+        let shown = |bytes: &[u8]| Escaped(bytes).to_string();
+        assert_eq!(shown("wéb-1.example".as_bytes()), "wéb-1.example");
+        assert_eq!(shown(b"a\nb\x1b[2J\0"), r"a\nb\u{1b}[2J\0");
+        assert_eq!(shown(b"\xff\xfe\\"), r"\xff\xfe\\");
+        assert_eq!(shown("\u{202e}\u{9b}".as_bytes()), r"\u{202e}\u{9b}");
+    }
+}

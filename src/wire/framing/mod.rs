@@ -1,0 +1,100 @@
+//! How each transport cuts a byte stream into requests, and wraps replies.
+
+pub mod tcp;
+pub mod websocket;
+pub mod zmtp;
+
+use super::Malformed;
+use super::pack::Dialect;
+
+/// The first byte of a TLS handshake.
+pub const TLS_FIRST_BYTE: u8 = 0x16;
+
+/// One of Salt's request transports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Transport {
+    /// ZMTP 3 with the NULL mechanism.
+    ZeroMq,
+    /// Back-to-back msgpack maps.
+    Tcp,
+    /// RFC 6455 binary messages.
+    WebSocket,
+}
+
+impl Transport {
+    /// The client always speaks first, and its first byte gives the transport away.
+    pub fn detect(first_byte: u8) -> Option<Self> {
+        match first_byte {
+            0xff => Some(Self::ZeroMq),
+            0x80..=0x8f => Some(Self::Tcp),
+            b'G' => Some(Self::WebSocket),
+            _ => None,
+        }
+    }
+
+    /// Salt's name for it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::ZeroMq => "zeromq",
+            Self::Tcp => "tcp",
+            Self::WebSocket => "ws",
+        }
+    }
+
+    /// The msgpack types that its replies use.
+    pub fn dialect(self) -> Dialect {
+        match self {
+            Self::Tcp => Dialect::Typed,
+            Self::ZeroMq | Self::WebSocket => Dialect::Raw,
+        }
+    }
+
+    /// The server's end of a new connection, for messages of up to `limit` bytes.
+    pub fn framing(self, limit: usize) -> Box<dyn Framing> {
+        match self {
+            Self::ZeroMq => Box::new(zmtp::Zmtp::new(limit)),
+            Self::Tcp => Box::new(tcp::Tcp::new(limit)),
+            Self::WebSocket => Box::new(websocket::WebSocket::new(limit)),
+        }
+    }
+}
+
+/// A request, and what its reply must carry to find the way back.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Message {
+    /// Opaque to all but the framing that made it.
+    pub route: Vec<u8>,
+    /// The envelope.
+    pub body: Vec<u8>,
+}
+
+/// What a framing made of the start of its input.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Step {
+    /// It needs more bytes.
+    Incomplete,
+    /// It used this many bytes, which completed no request.
+    Used(usize),
+    /// It used this many bytes, which completed a request.
+    Message(usize, Message),
+    /// The peer said goodbye.
+    Closed,
+}
+
+/// The server's end of one connection.
+pub trait Framing: Send {
+    /// Reads from the start of `input`, and appends to `output` whatever the protocol owes the
+    /// peer. The caller drops the bytes used. After an error the stream cannot be followed.
+    fn step(&mut self, input: &[u8], output: &mut Vec<u8>) -> Result<Step, Malformed>;
+
+    /// Appends a reply to `output`.
+    fn reply(&self, route: &[u8], body: &[u8], output: &mut Vec<u8>);
+
+    /// Whether the opening exchange is over.
+    fn is_open(&self) -> bool;
+
+    /// Bytes taken from the input and kept for a message that is not complete.
+    fn held(&self) -> usize {
+        0
+    }
+}
