@@ -14,6 +14,7 @@ pub struct MinionId(Arc<str>);
 
 /// Why some bytes are not a minion id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs, reason = "each message says it")]
 pub enum IdError {
     #[error("the id is not UTF-8")]
     NotText,

@@ -2,6 +2,7 @@
 //!
 //! The product is the `saltgate` command. This crate has no stable library interface.
 
+// Layer 0: no sockets, files, tasks or clock.
 mod crypto;
 mod handshake;
 mod id;
@@ -10,12 +11,39 @@ mod policy;
 mod text;
 mod wire;
 
+// Layer 1: each owns one resource.
+mod admission;
+mod autosign;
+mod events;
+mod files;
+mod metrics;
+mod pool;
+mod secrets;
+mod store;
+
+// Layer 2: one sign-in from start to finish.
+mod gate;
+
+// Layer 3: sockets.
+mod admin;
+mod transport;
+
+// Layer 4: assembly.
+mod cli;
+mod config;
+mod server;
+
 /// What the project's own binaries, tests and benchmarks share. It changes without notice.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::cli::main;
+    pub use crate::config::Config;
+    pub use crate::gate::{Gate, Hooks, Peer, Received};
     pub use crate::handshake::{Challenge, Grant};
     pub use crate::id::MinionId;
+    pub use crate::metrics::Metrics;
     pub use crate::outcome::{Outcome, ShedCause};
+    pub use crate::server::Server;
     pub use crate::text::Escaped;
 
     pub mod crypto {
@@ -23,6 +51,9 @@ pub mod internal {
     }
     pub mod policy {
         pub use crate::policy::*;
+    }
+    pub mod store {
+        pub use crate::store::*;
     }
     pub mod wire {
         pub use crate::wire::*;

@@ -1,3 +1,5 @@
-//! The saltgate command.
+//! The `saltgate` command.
 
-fn main() {}
+fn main() -> std::process::ExitCode {
+    saltgate::internal::main()
+}

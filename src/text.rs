@@ -31,6 +31,22 @@ impl fmt::Display for Escaped<'_> {
     }
 }
 
+/// The same JSON in printable ASCII. JSON's own escaping lets C1 controls and direction marks
+/// through to a terminal.
+pub fn inert_json(json: &str) -> String {
+    let mut inert = String::with_capacity(json.len());
+    for c in json.chars() {
+        if c < '\x7f' {
+            inert.push(c);
+        } else {
+            for unit in c.encode_utf16(&mut [0; 2]) {
+                let _ = write!(inert, "\\u{unit:04x}");
+            }
+        }
+    }
+    inert
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -40,6 +56,14 @@ mod tests {
         assert_eq!(decode(b"\xef\xbb\xbfweb"), "web");
         assert_eq!(decode(b"\xff\xfew\0\xe9\0"), "wé");
         assert_eq!(decode(b"\xfe\xff\0w\0\xe9"), "wé");
+    }
+
+    #[test]
+    fn inert_json_is_ascii_and_means_the_same() {
+        let text = "é\u{7f}\u{9b}\u{202e}\u{1f600}\n";
+        let inert = inert_json(&serde_json::to_string(text).unwrap());
+        assert!(inert.bytes().all(|byte| byte.is_ascii_graphic()));
+        assert_eq!(serde_json::from_str::<String>(&inert).unwrap(), text);
     }
 
     #[test]

@@ -16,6 +16,7 @@ pub const PRIVATE_KEY_BITS: RangeInclusive<usize> = 2048..=8192;
 
 /// Why a private key cannot be used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs, reason = "each message says it")]
 pub enum PrivateKeyError {
     #[error("the file is damaged: it holds no valid RSA private key")]
     Damaged,

@@ -20,6 +20,7 @@ pub const PUBLIC_KEY_BITS: RangeInclusive<usize> = 1024..=16384;
 
 /// Why a text is not a usable public key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs, reason = "each message says it")]
 pub enum KeyError {
     #[error("the key is larger than 16 KiB")]
     TooLarge,

@@ -1,0 +1,57 @@
+//! The standard `process_*` metrics, read from `/proc` at each scrape.
+
+use std::fmt;
+
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
+use prometheus_client::metrics::counter::ConstCounter;
+use prometheus_client::metrics::gauge::ConstGauge;
+use rustix::process::{Resource, getrlimit};
+
+/// Places in `/proc/self/stat`, counted from the field after the command's name.
+const USER_TICKS: usize = 11;
+const SYSTEM_TICKS: usize = 12;
+const THREADS: usize = 17;
+const RESIDENT_PAGES: usize = 21;
+
+#[derive(Debug)]
+pub(super) struct Process {
+    /// Seconds since 1970.
+    pub started: f64,
+}
+
+impl Collector for Process {
+    fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
+        let stat = std::fs::read_to_string("/proc/self/stat").unwrap_or_default();
+        let fields: Vec<_> = stat.rsplit(") ").next().unwrap_or_default().split(' ').collect();
+        let field = |place: usize| fields.get(place)?.parse::<f64>().ok();
+        // The listing's own descriptor is not counted.
+        let open = std::fs::read_dir("/proc/self/fd").ok().map(|all| all.count() as f64 - 1.0);
+        let most = getrlimit(Resource::Nofile).current.map(|limit| limit as f64);
+        let resident = field(RESIDENT_PAGES).map(|pages| pages * rustix::param::page_size() as f64);
+        let gauges = [
+            ("process_open_fds", "Open file descriptors.", open),
+            ("process_max_fds", "The limit on open file descriptors.", most),
+            ("process_resident_memory_bytes", "Resident memory.", resident),
+            ("process_threads", "Threads.", field(THREADS)),
+            ("process_start_time_seconds", "When serving began, since 1970.", Some(self.started)),
+        ];
+        for (name, help, value) in gauges {
+            value.map(|value| put(&mut encoder, name, help, ConstGauge::new(value))).transpose()?;
+        }
+        if let Some((user, system)) = field(USER_TICKS).zip(field(SYSTEM_TICKS)) {
+            let seconds = (user + system) / rustix::param::clock_ticks_per_second() as f64;
+            put(&mut encoder, "process_cpu_seconds", "CPU time used.", ConstCounter::new(seconds))?;
+        }
+        Ok(())
+    }
+}
+
+fn put(
+    encoder: &mut DescriptorEncoder<'_>,
+    name: &str,
+    help: &str,
+    metric: impl EncodeMetric,
+) -> fmt::Result {
+    metric.encode(encoder.encode_descriptor(name, help, None, metric.metric_type())?)
+}

@@ -1,0 +1,223 @@
+//! Limits on open connections, and on the bytes that they hold.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+use tokio::time::{Instant, timeout};
+
+/// A connection is left alone this long, or newcomers would close each other before any spoke.
+const GRACE: Duration = Duration::from_millis(250);
+/// How often to look again while no connection can be closed.
+const RETRY: Duration = Duration::from_millis(10);
+const ROOM: usize = 32;
+
+/// When a connection fell idle, and its serial number.
+type IdleKey = (Instant, u64);
+
+/// The open connections. When all seats are taken, the longest idle gives way.
+pub struct Connections {
+    capacity: usize,
+    seats: Arc<Semaphore>,
+    idle: Mutex<BTreeMap<IdleKey, Arc<Notify>>>,
+    serial: AtomicU64,
+    draining: AtomicBool,
+}
+
+/// One connection's right to be open.
+pub struct Seat {
+    connections: Arc<Connections>,
+    dismissal: Arc<Notify>,
+    serial: u64,
+    idle_since: Mutex<Option<Instant>>,
+    _permit: OwnedSemaphorePermit,
+}
+
+impl Connections {
+    /// Room for `capacity` connections.
+    pub fn new(capacity: usize) -> Arc<Self> {
+        Arc::new(Self {
+            capacity,
+            seats: Arc::new(Semaphore::new(capacity)),
+            idle: Mutex::default(),
+            serial: AtomicU64::new(0),
+            draining: AtomicBool::new(false),
+        })
+    }
+
+    /// How many are open.
+    pub fn open(&self) -> usize {
+        self.capacity - self.seats.available_permits()
+    }
+
+    /// How many may be open.
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// Waits for a seat, and makes room if there is none. A new connection counts as idle.
+    pub async fn seat(self: &Arc<Self>) -> Seat {
+        let permit = loop {
+            if let Ok(permit) = Arc::clone(&self.seats).try_acquire_owned() {
+                break permit;
+            }
+            self.dismiss_longest_idle();
+            if let Ok(Ok(permit)) = timeout(RETRY, Arc::clone(&self.seats).acquire_owned()).await {
+                break permit;
+            }
+        };
+        let seat = Seat {
+            connections: Arc::clone(self),
+            dismissal: Arc::default(),
+            serial: self.serial.fetch_add(1, Ordering::Relaxed),
+            idle_since: Mutex::new(None),
+            _permit: permit,
+        };
+        seat.set_idle(true);
+        seat
+    }
+
+    /// Frees descriptors when they run out although seats are left. It frees several, because
+    /// a sign-in needs one for the key file too.
+    pub fn make_room(&self) {
+        let _ = (0..ROOM).all(|_| self.dismiss_longest_idle());
+    }
+
+    /// Tells the longest idle connection to close, and says whether there was one.
+    fn dismiss_longest_idle(&self) -> bool {
+        let mut idle = self.idle.lock();
+        let longest = idle.first_entry().filter(|entry| entry.key().0.elapsed() >= GRACE);
+        longest.map(|entry| entry.remove().notify_one()).is_some()
+    }
+
+    /// Whether [`Connections::drain`] has begun.
+    pub fn is_draining(&self) -> bool {
+        self.draining.load(Ordering::Relaxed)
+    }
+
+    /// Closes each connection as it falls idle, and returns when none is left.
+    pub async fn drain(&self) {
+        self.draining.store(true, Ordering::Relaxed);
+        while self.open() > 0 {
+            while self.dismiss_longest_idle() {}
+            tokio::time::sleep(RETRY).await;
+        }
+    }
+}
+
+impl Seat {
+    /// A connection is idle while it has no sign-in under way. Only then can it be dismissed.
+    pub fn set_idle(&self, idle: bool) {
+        let mut since = self.idle_since.lock();
+        if since.is_some() == idle {
+            return;
+        }
+        let mut all = self.connections.idle.lock();
+        match since.take() {
+            Some(since) => drop(all.remove(&(since, self.serial))),
+            None => {
+                let now = *since.insert(Instant::now());
+                all.insert((now, self.serial), Arc::clone(&self.dismissal));
+            }
+        }
+    }
+
+    /// Resolves when the connection must close to make room.
+    pub async fn dismissed(&self) {
+        self.dismissal.notified().await;
+    }
+
+    /// Whether the server is stopping, so that no further sign-in should be begun.
+    pub fn is_draining(&self) -> bool {
+        self.connections.is_draining()
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.set_idle(false);
+    }
+}
+
+/// The bytes that all connections together may hold for unfinished messages.
+pub struct ByteBudget(AtomicUsize);
+
+/// One connection's share of a [`ByteBudget`].
+pub struct Charge<'a> {
+    budget: &'a ByteBudget,
+    bytes: usize,
+}
+
+impl ByteBudget {
+    /// What each connection may hold for free: enough for a sign-in with the largest keys, so
+    /// that large messages can never shut sign-ins out.
+    const FREE: usize = 4096;
+
+    /// A budget of `bytes`.
+    pub fn new(bytes: usize) -> Self {
+        Self(AtomicUsize::new(bytes))
+    }
+
+    /// A share of nothing, to begin with.
+    pub fn charge(&self) -> Charge<'_> {
+        Charge { budget: self, bytes: 0 }
+    }
+}
+
+impl Charge<'_> {
+    /// Says that the connection now holds `held` bytes, and learns whether it may.
+    pub fn hold(&mut self, held: usize) -> bool {
+        let (old, new) = (self.bytes, held.saturating_sub(ByteBudget::FREE));
+        let update = |left: usize| (left + old).checked_sub(new);
+        let granted = old == new
+            || self.budget.0.fetch_update(Ordering::Relaxed, Ordering::Relaxed, update).is_ok();
+        if granted {
+            self.bytes = new;
+        }
+        granted
+    }
+}
+
+impl Drop for Charge<'_> {
+    fn drop(&mut self) {
+        self.hold(0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn the_longest_idle_gives_way_and_a_busy_one_never_does() {
+        let connections = Connections::new(3);
+        let start = Instant::now();
+        let (busy, older, newer) =
+            (connections.seat().await, connections.seat().await, connections.seat().await);
+        busy.set_idle(false);
+        let leave = async {
+            older.dismissed().await;
+            drop(older);
+        };
+        let (_newcomer, ()) = tokio::join!(connections.seat(), leave);
+        assert!(start.elapsed() >= GRACE);
+        assert_eq!(connections.open(), 3);
+        for seat in [busy, newer] {
+            assert!(timeout(GRACE, seat.dismissed()).await.is_err());
+        }
+    }
+
+    #[test]
+    fn a_spent_budget_still_has_room_for_a_sign_in() {
+        let budget = ByteBudget::new(1000);
+        let (mut large, mut other) = (budget.charge(), budget.charge());
+        assert!(large.hold(ByteBudget::FREE + 1000));
+        assert!(other.hold(ByteBudget::FREE));
+        assert!(!other.hold(ByteBudget::FREE + 1));
+        drop(large);
+        assert!(other.hold(ByteBudget::FREE + 1000));
+    }
+}

@@ -1,0 +1,49 @@
+//! `saltgate config`.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::Context;
+use clap::Subcommand;
+
+use crate::autosign::Autosign;
+use crate::config::{Config, DEFAULT_FILE};
+use crate::secrets::master_files::{MASTER, SIGNING};
+use crate::transport::Tls;
+
+/// The commented example, which lists every setting with its default.
+const EXAMPLE: &str = include_str!("../../config/saltgate.toml");
+
+#[derive(Subcommand)]
+pub(super) enum Command {
+    /// Check the settings, and the rule files and certificates that they name
+    Check {
+        /// The settings file [default: /etc/saltgate/saltgate.toml]
+        #[arg(value_name = "FILE", conflicts_with = "config")]
+        file: Option<PathBuf>,
+        /// The same, spelled as for `serve`
+        #[arg(long, value_name = "FILE")]
+        config: Option<PathBuf>,
+    },
+    /// Print a commented example with every setting
+    Example,
+}
+
+pub(super) fn run(command: &Command) -> anyhow::Result<()> {
+    let mut out = std::io::stdout();
+    let Command::Check { file, config } = command else {
+        return Ok(out.write_all(EXAMPLE.as_bytes())?);
+    };
+    let path = Config::locate(file.as_deref().or(config.as_deref()))
+        .with_context(|| format!("there is no {DEFAULT_FILE}; name the file to check"))?;
+    check_named_files(&Config::load(Some(path))?).with_context(|| path.display().to_string())?;
+    Ok(writeln!(out, "{}: ok", path.display())?)
+}
+
+fn check_named_files(config: &Config) -> anyhow::Result<()> {
+    let state_owner = rustix::fs::stat(config.state_dir()).map_or(0, |stat| stat.st_uid);
+    Autosign::new(&config.rules().autosign, state_owner).check()?;
+    config.tls.as_ref().map(Tls::load).transpose()?;
+    MASTER.passphrase(config.key_pass_file.as_deref())?;
+    SIGNING.passphrase(config.signing_key_pass_file.as_deref()).map(drop)
+}

@@ -1,0 +1,76 @@
+//! The `saltgate` command.
+
+mod config;
+mod events;
+mod logging;
+mod serve;
+
+use std::io;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Args, Parser, Subcommand};
+
+use crate::config::Config;
+
+/// A fast sign-in server for Salt minions.
+#[derive(Parser)]
+#[command(name = "saltgate", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Sign minions in
+    Serve(serve::Arguments),
+    /// Work with the settings file
+    #[command(subcommand)]
+    Config(config::Command),
+    /// Print the running daemon's events as JSON lines
+    Events(events::Arguments),
+}
+
+/// The flags that tell a command which settings and state to use.
+#[derive(Args, Clone)]
+struct Location {
+    /// The folder of the master key and the minion keys [default: /var/lib/saltgate, or
+    /// ~/.local/state/saltgate for an ordinary user if that is missing]
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    /// The settings file [default: /etc/saltgate/saltgate.toml, if it exists]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+impl Location {
+    /// The settings, with the flag's state folder in place of the file's.
+    fn load(&self) -> anyhow::Result<Config> {
+        let mut config = Config::load(self.config.as_deref())?;
+        config.state_dir = self.state_dir.clone().or(config.state_dir);
+        Ok(config)
+    }
+}
+
+/// Runs the command that the process's arguments name.
+pub fn main() -> ExitCode {
+    let result = match Cli::parse().command {
+        Command::Serve(arguments) => serve::run(&arguments),
+        Command::Config(command) => config::run(&command),
+        Command::Events(arguments) => events::run(&arguments),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        // The reader, such as `head`, has all that it wants.
+        Err(error) if error.downcast_ref().is_some_and(is_broken_pipe) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("saltgate: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn is_broken_pipe(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::BrokenPipe
+}

@@ -1,0 +1,124 @@
+//! `saltgate serve`: what belongs to the process, around a `Server`.
+
+use clap::Args;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::Location;
+use super::logging::Logging;
+use crate::autosign::Autosign;
+use crate::config::{Config, LogFormat, LogLevel};
+use crate::crypto::Pem;
+use crate::gate::Hooks;
+use crate::server::Server;
+
+#[derive(Args)]
+pub(super) struct Arguments {
+    #[command(flatten)]
+    location: Location,
+    /// Where minions connect; may be repeated [default: port 4506, on IPv4 and IPv6]
+    #[arg(long, value_name = "HOST:PORT")]
+    listen: Vec<String>,
+    /// Accept every new key without asking
+    #[arg(long)]
+    auto_accept: bool,
+    /// Serve /metrics, /healthz and /readyz here
+    #[arg(long, value_name = "HOST:PORT")]
+    metrics_listen: Option<String>,
+    /// How much to log [default: info]
+    #[arg(long, value_name = "LEVEL")]
+    log_level: Option<LogLevel>,
+    /// How to write the log [default: text]
+    #[arg(long, value_name = "FORMAT")]
+    log_format: Option<LogFormat>,
+}
+
+impl Arguments {
+    /// The file's settings, under those of the flags.
+    fn config(&self) -> anyhow::Result<Config> {
+        let mut config = self.location.load()?;
+        if !self.listen.is_empty() {
+            config.listen.clone_from(&self.listen);
+        }
+        config.auto_accept |= self.auto_accept;
+        config.metrics_listen = self.metrics_listen.clone().or(config.metrics_listen);
+        config.log.level = self.log_level.unwrap_or(config.log.level);
+        config.log.format = self.log_format.unwrap_or(config.log.format);
+        Ok(config)
+    }
+}
+
+pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
+    let config = arguments.config()?;
+    let logging = Logging::start(config.log)?;
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
+        tracing::warn!(%error, "cannot raise the limit on descriptors");
+    }
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(config.io_threads())
+        .thread_name("io")
+        .enable_all()
+        .build()?;
+    runtime.block_on(serve(arguments, config, &logging))
+}
+
+async fn serve(arguments: &Arguments, config: Config, logging: &Logging) -> anyhow::Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut hang_up = signal(SignalKind::hangup())?;
+    let server = Server::start(config.clone(), Hooks::default())?;
+    announce(&server, &config);
+    loop {
+        tokio::select! {
+            _ = terminate.recv() => break,
+            _ = interrupt.recv() => break,
+            _ = hang_up.recv() => match server.reload(arguments.config()) {
+                Ok(config) => {
+                    logging.set_level(config.log.level);
+                    tracing::info!("reloaded");
+                    warn_if_open(&config);
+                }
+                Err(error) => {
+                    tracing::error!(error = format!("{error:#}"), "not reloaded; the old settings stand");
+                }
+            },
+        }
+    }
+    tracing::info!("stopping");
+    server.drain().await;
+    tracing::info!("stopped");
+    Ok(())
+}
+
+fn announce(server: &Server, config: &Config) {
+    let (master, disk) = (server.gate().master(), server.gate().store().disk());
+    tracing::info!(
+        version = env!("CARGO_PKG_VERSION"),
+        state_dir = %disk.path().display(),
+        key_bits = master.key.public().bits(),
+        master_finger = Pem::find(&master.pub_key).map(|pem| pem.fingerprint().to_string()),
+        pub_sig = master.pub_sig.is_some(),
+        rsa_backend = master.key.backend().name(),
+        max_connections = server.port().connections().capacity(),
+        "started"
+    );
+    warn_if_open(config);
+    if let Err(error) = Autosign::new(&config.rules().autosign, disk.owner()).check() {
+        tracing::error!(%error, "new keys may stay pending until this rule file is mended");
+    }
+    if let Some(address) = server.metrics_address() {
+        tracing::info!(%address, "serving metrics");
+    }
+    for address in server.addresses() {
+        tracing::info!(%address, "listening");
+    }
+}
+
+fn warn_if_open(config: &Config) {
+    if config.open_mode {
+        tracing::warn!("open mode: anyone who can reach the port gets in, under any id");
+    } else if config.auto_accept {
+        tracing::warn!("auto-accept: anyone who can reach the port gets in, under any free id");
+    }
+}

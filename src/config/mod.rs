@@ -1,0 +1,203 @@
+//! saltgate's TOML file, and the settings that it gives each part.
+
+mod parse;
+mod settings;
+mod validate;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use serde::Deserialize;
+
+use crate::crypto::Backend;
+use crate::transport::TlsSettings;
+use crate::wire::request::NEWEST_VERSION;
+use crate::{files, text};
+
+/// The file that is read, if it exists, when none is named.
+pub const DEFAULT_FILE: &str = "/etc/saltgate/saltgate.toml";
+const MAX_FILE_BYTES: usize = 1 << 20;
+
+/// Every setting. `config/saltgate.toml` describes each.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[allow(missing_docs, reason = "the example file describes them")]
+pub struct Config {
+    pub state_dir: Option<PathBuf>,
+    #[serde(deserialize_with = "parse::one_or_many")]
+    pub listen: Vec<String>,
+    pub metrics_listen: Option<String>,
+    pub publish_port: u16,
+    pub minimum_auth_version: u8,
+
+    pub auto_accept: bool,
+    pub open_mode: bool,
+    pub autosign_file: Option<PathBuf>,
+    pub autoreject_file: Option<PathBuf>,
+    pub autosign_grains_dir: Option<PathBuf>,
+    pub autosign_timeout: u32,
+    pub permissive_pki_access: bool,
+    pub max_accepted_keys: usize,
+    pub max_pending_keys: usize,
+    pub min_key_bits: usize,
+    pub max_key_bits: usize,
+    pub any_key_exponent: bool,
+
+    pub keysize: usize,
+    pub key_pass_file: Option<PathBuf>,
+    pub master_sign_pubkey: Option<bool>,
+    pub master_use_pubkey_signature: bool,
+    pub signing_key_pass_file: Option<PathBuf>,
+
+    pub publish_session: u32,
+    pub rotate_aes_key: bool,
+    pub rotation_merge_seconds: u32,
+
+    pub rsa_backend: Backend,
+    pub rsa_threads: usize,
+    pub io_threads: usize,
+
+    pub tls: Option<TlsSettings>,
+    pub limits: Limits,
+    pub log: Log,
+}
+
+/// The `[limits]` table.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[allow(missing_docs, reason = "the example file describes them")]
+pub struct Limits {
+    pub connections: usize,
+    pub queue: usize,
+    pub message_bytes: usize,
+    pub buffered_bytes: usize,
+    pub stall_seconds: u32,
+    pub cached_keys: u64,
+    pub sign_ins_per_second: u32,
+    pub new_keys_per_second: u32,
+    pub tls_handshakes_per_second: u32,
+}
+
+/// The `[log]` table.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Log {
+    /// The least severe lines that are written.
+    pub level: LogLevel,
+    /// How they are written.
+    pub format: LogFormat,
+}
+
+/// How much is logged.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+#[allow(missing_docs, reason = "the names say it")]
+pub enum LogLevel {
+    Error,
+    #[serde(alias = "warning")]
+    #[value(alias = "warning")]
+    Warn,
+    #[default]
+    Info,
+    Debug,
+}
+
+/// How the log is written.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+#[allow(missing_docs, reason = "the names say it")]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            state_dir: None,
+            listen: Vec::new(),
+            metrics_listen: None,
+            publish_port: 4505,
+            minimum_auth_version: NEWEST_VERSION,
+            auto_accept: false,
+            open_mode: false,
+            autosign_file: None,
+            autoreject_file: None,
+            autosign_grains_dir: None,
+            autosign_timeout: 120,
+            permissive_pki_access: false,
+            max_accepted_keys: 0,
+            max_pending_keys: 100_000,
+            min_key_bits: 2048,
+            max_key_bits: 8192,
+            any_key_exponent: false,
+            keysize: 2048,
+            key_pass_file: None,
+            master_sign_pubkey: None,
+            master_use_pubkey_signature: false,
+            signing_key_pass_file: None,
+            publish_session: 86_400,
+            rotate_aes_key: true,
+            rotation_merge_seconds: 5,
+            rsa_backend: Backend::default(),
+            rsa_threads: 0,
+            io_threads: 0,
+            tls: None,
+            limits: Limits::default(),
+            log: Log::default(),
+        }
+    }
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            connections: 250_000,
+            queue: 100_000,
+            message_bytes: 1 << 20,
+            buffered_bytes: 32 << 20,
+            stall_seconds: 10,
+            cached_keys: 200_000,
+            sign_ins_per_second: 0,
+            new_keys_per_second: 5000,
+            tls_handshakes_per_second: 2000,
+        }
+    }
+}
+
+impl Config {
+    /// The file to read: the one named, or else the default one if it exists.
+    pub fn locate(named: Option<&Path>) -> Option<&Path> {
+        named.or_else(|| Some(Path::new(DEFAULT_FILE)).filter(|path| path.exists()))
+    }
+
+    /// Reads and checks the file that [`Config::locate`] finds, or gives the defaults.
+    pub fn load(named: Option<&Path>) -> anyhow::Result<Self> {
+        let Some(path) = Self::locate(named) else {
+            return Ok(Self::default());
+        };
+        let file = files::read(path, MAX_FILE_BYTES);
+        let file = file.with_context(|| format!("cannot read {}", path.display()))?;
+        let config = parse::parse(&text::decode(&file.bytes));
+        let mut config = config.with_context(|| path.display().to_string())?;
+        config.anchor_paths(path.parent().unwrap_or(Path::new("")));
+        Ok(config)
+    }
+
+    /// A relative path starts at the file's folder, wherever the daemon was started.
+    fn anchor_paths(&mut self, base: &Path) {
+        let optional = [
+            &mut self.state_dir,
+            &mut self.autosign_file,
+            &mut self.autoreject_file,
+            &mut self.autosign_grains_dir,
+            &mut self.key_pass_file,
+            &mut self.signing_key_pass_file,
+        ];
+        let tls = self.tls.iter_mut().flat_map(|tls| {
+            [&mut tls.certfile, &mut tls.keyfile].into_iter().chain(&mut tls.ca_certs)
+        });
+        optional.into_iter().flatten().chain(tls).for_each(|path| *path = base.join(&path));
+    }
+}

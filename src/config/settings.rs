@@ -1,0 +1,127 @@
+//! Builds each part's own settings. No part reads the `Config`.
+
+use std::num::NonZero;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use rustix::process::{Resource, getrlimit};
+
+use super::Config;
+use crate::admission::QueueLimits;
+use crate::autosign::AutosignSettings;
+use crate::gate::{GateSettings, Rules};
+use crate::policy::NewKeyRule;
+use crate::secrets::RotationSettings;
+use crate::secrets::master_files::MasterKeySettings;
+use crate::store::Caps;
+use crate::transport::PortLimits;
+
+const SYSTEM_STATE_DIR: &str = "/var/lib/saltgate";
+/// Descriptors kept from minions, for key files, listeners and operators' connections.
+const RESERVED_DESCRIPTORS: usize = 128;
+/// One I/O thread keeps about this many cores supplied with RSA work.
+const CORES_PER_IO_THREAD: usize = 8;
+
+impl Config {
+    /// The state folder: the one set, or the system's, or for an ordinary user their own.
+    pub fn state_dir(&self) -> PathBuf {
+        self.state_dir.clone().unwrap_or_else(|| {
+            let system = PathBuf::from(SYSTEM_STATE_DIR);
+            let is_system = system.exists() || rustix::process::geteuid().is_root();
+            let home = std::env::home_dir().filter(|_| !is_system);
+            home.map_or(system, |home| home.join(".local/state/saltgate"))
+        })
+    }
+
+    /// How many threads serve connections.
+    pub fn io_threads(&self) -> usize {
+        nonzero(self.io_threads).unwrap_or_else(|| cores().div_ceil(CORES_PER_IO_THREAD))
+    }
+
+    /// How the master's keys are made and opened.
+    pub fn master_key(&self) -> MasterKeySettings {
+        MasterKeySettings {
+            bits: self.keysize,
+            backend: self.rsa_backend,
+            passphrase_file: self.key_pass_file.clone(),
+            signing_passphrase_file: self.signing_key_pass_file.clone(),
+            sign_pubkey: self.master_sign_pubkey,
+            use_signature_file: self.master_use_pubkey_signature,
+        }
+    }
+
+    /// What the gate keeps for life.
+    pub fn gate(&self) -> GateSettings {
+        // A waiting connection cannot be closed to make room, so strangers may not have them all.
+        let for_strangers = (self.port().connections * 3).div_ceil(4);
+        GateSettings {
+            state_dir: self.state_dir(),
+            master_key: self.master_key(),
+            rsa_threads: nonzero(self.rsa_threads).unwrap_or_else(cores),
+            queue: QueueLimits {
+                known: self.limits.queue,
+                other: self.limits.queue.min(for_strangers),
+            },
+            cached_keys: self.limits.cached_keys,
+        }
+    }
+
+    /// What the gate can be told again while it runs.
+    pub fn rules(&self) -> Rules {
+        Rules {
+            minimum_version: self.minimum_auth_version,
+            open_mode: self.open_mode,
+            autosign: AutosignSettings {
+                auto_accept: self.auto_accept,
+                autosign_file: self.autosign_file.clone(),
+                autoreject_file: self.autoreject_file.clone(),
+                grains_dir: self.autosign_grains_dir.clone(),
+                stub_lifetime: (self.autosign_timeout > 0)
+                    .then(|| seconds(self.autosign_timeout) * 60),
+                group_writable: self.permissive_pki_access,
+            },
+            new_keys: NewKeyRule {
+                bits: self.min_key_bits..=self.max_key_bits,
+                any_exponent: self.any_key_exponent,
+            },
+            caps: Caps {
+                accepted: nonzero(self.max_accepted_keys),
+                waiting: self.max_pending_keys,
+            },
+            publish_port: self.publish_port,
+            rotation: RotationSettings {
+                lifetime: seconds(self.publish_session),
+                after_revocation: self.rotate_aes_key,
+                merge_window: seconds(self.rotation_merge_seconds),
+            },
+            sign_ins_per_second: self.limits.sign_ins_per_second,
+            new_keys_per_second: self.limits.new_keys_per_second,
+        }
+    }
+
+    /// What connections may cost, within the process's limit on descriptors.
+    pub fn port(&self) -> PortLimits {
+        let descriptors = getrlimit(Resource::Nofile).current;
+        let descriptors = descriptors.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX);
+        let spare = descriptors - RESERVED_DESCRIPTORS.min(descriptors / 2);
+        PortLimits {
+            connections: self.limits.connections.min(spare),
+            message_bytes: self.limits.message_bytes,
+            buffered_bytes: self.limits.buffered_bytes,
+            stall: seconds(self.limits.stall_seconds),
+            tls_handshakes_per_second: self.limits.tls_handshakes_per_second,
+        }
+    }
+}
+
+fn nonzero(count: usize) -> Option<usize> {
+    NonZero::new(count).map(NonZero::get)
+}
+
+fn seconds(count: u32) -> Duration {
+    Duration::from_secs(count.into())
+}
+
+fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, NonZero::get)
+}

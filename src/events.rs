@@ -1,0 +1,89 @@
+//! Live events for any number of readers. A slow reader loses events and holds nobody up.
+
+use std::sync::Arc;
+
+use serde::Serialize;
+use tokio::sync::broadcast::{self, error::RecvError};
+
+/// How far a reader may fall behind. All readers share these, so they bound the memory too.
+const BACKLOG: usize = 4096;
+
+/// Something that happened. Minions supply values only, never a name or a field.
+#[derive(Clone, Debug, Serialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+#[allow(missing_docs, reason = "the manual describes the fields")]
+pub enum Event {
+    /// A sign-in request reached its outcome.
+    SignIn {
+        outcome: &'static str,
+        id: Option<String>,
+        address: std::net::IpAddr,
+        transport: &'static str,
+        version: Option<u8>,
+        reason: Option<String>,
+    },
+    /// A sign-in changed the store.
+    Key { id: String, state: &'static str },
+    /// The publish key changed.
+    Rotation { cause: &'static str },
+    /// The settings were read again.
+    Reload { applied: bool },
+    /// From here on this reader is sent every event, or told that it missed some.
+    Subscribed,
+    /// This reader fell behind.
+    Missed { count: u64 },
+}
+
+/// An event and its time.
+#[derive(Debug, Serialize)]
+pub struct Stamped {
+    /// What happened.
+    #[serde(flatten)]
+    pub event: Event,
+    /// Seconds since 1970.
+    pub time: f64,
+}
+
+impl From<Event> for Stamped {
+    fn from(event: Event) -> Self {
+        Self { event, time: std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64() }
+    }
+}
+
+/// The sending end.
+#[derive(Clone)]
+pub struct Events(broadcast::Sender<Arc<Stamped>>);
+
+/// One reader's place in the stream.
+pub struct Subscription(broadcast::Receiver<Arc<Stamped>>);
+
+impl Default for Events {
+    fn default() -> Self {
+        Self(broadcast::Sender::new(BACKLOG))
+    }
+}
+
+impl Events {
+    /// Sends an event. With no reader it is not even built.
+    pub fn publish(&self, event: impl FnOnce() -> Event) {
+        if self.0.receiver_count() > 0 {
+            let _ = self.0.send(Arc::new(event().into()));
+        }
+    }
+
+    /// Starts reading. Every event published after this returns is delivered or counted.
+    pub fn subscribe(&self) -> Subscription {
+        Subscription(self.0.subscribe())
+    }
+}
+
+impl Subscription {
+    /// The next event, or `None` when the sending end is gone.
+    pub async fn next(&mut self) -> Option<Arc<Stamped>> {
+        match self.0.recv().await {
+            Ok(event) => Some(event),
+            Err(RecvError::Lagged(count)) => Some(Arc::new(Event::Missed { count }.into())),
+            Err(RecvError::Closed) => None,
+        }
+    }
+}

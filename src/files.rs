@@ -1,0 +1,109 @@
+//! Reading files that someone else may have changed, swapped or made a trap of.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::AsFd;
+use std::path::Path;
+
+use rustix::fs::{Mode, OFlags, Stat};
+
+/// Tells one version of a file from another. Inodes are reused at once, so times count too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Identity {
+    /// Survives a rename.
+    pub inode: u64,
+    /// The last change of content, name or mode, in nanoseconds since 1970.
+    pub changed: i64,
+    /// The last change of content, in nanoseconds since 1970.
+    pub modified: i64,
+    /// In bytes.
+    pub size: i64,
+}
+
+impl From<&Stat> for Identity {
+    #[allow(clippy::useless_conversion, reason = "the field types differ between platforms")]
+    fn from(stat: &Stat) -> Self {
+        let nanoseconds = |seconds: i64, fraction| {
+            let fraction = i64::try_from(fraction).unwrap_or_default();
+            seconds.saturating_mul(1_000_000_000).saturating_add(fraction)
+        };
+        Self {
+            inode: stat.st_ino.into(),
+            changed: nanoseconds(stat.st_ctime.into(), stat.st_ctime_nsec),
+            modified: nanoseconds(stat.st_mtime.into(), stat.st_mtime_nsec),
+            size: stat.st_size.into(),
+        }
+    }
+}
+
+impl Identity {
+    /// The wall clock, on the scale of [`Identity::changed`].
+    pub fn now() -> i64 {
+        let since_1970 = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+        i64::try_from(since_1970.as_nanos()).unwrap_or(i64::MAX)
+    }
+}
+
+/// A file's content, with the facts of the very handle that was read.
+pub struct Contents {
+    /// All of the file.
+    pub bytes: Vec<u8>,
+    /// Taken before the read, so a later change always shows.
+    pub identity: Identity,
+    /// The owner's user id.
+    pub owner: u32,
+    /// The permission bits.
+    pub mode: u32,
+}
+
+/// Reads a regular file of at most `limit` bytes, following links.
+pub fn read(path: &Path, limit: usize) -> io::Result<Contents> {
+    read_at(rustix::fs::CWD, path, OFlags::empty(), limit)
+}
+
+/// Reads a regular file of at most `limit` bytes. A FIFO or a device never blocks the caller.
+pub fn read_at(base: impl AsFd, path: &Path, flags: OFlags, limit: usize) -> io::Result<Contents> {
+    let flags = flags | OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let file = File::from(rustix::fs::openat(base, path, flags, Mode::empty())?);
+    let stat = rustix::fs::fstat(&file)?;
+    if !rustix::fs::FileType::from_raw_mode(stat.st_mode).is_file() {
+        return Err(io::Error::new(io::ErrorKind::InvalidData, "not a regular file"));
+    }
+    let too_large = || io::Error::new(io::ErrorKind::InvalidData, format!("over {limit} bytes"));
+    let size = usize::try_from(stat.st_size).ok().filter(|&size| size <= limit);
+    let mut bytes = Vec::with_capacity(size.ok_or_else(too_large)? + 1);
+    if file.take(limit as u64 + 1).read_to_end(&mut bytes)? > limit {
+        return Err(too_large());
+    }
+    Ok(Contents {
+        bytes,
+        identity: (&stat).into(),
+        owner: stat.st_uid,
+        mode: stat.st_mode & 0o7777,
+    })
+}
+
+/// Turns "no such file" into `None`.
+pub fn optional<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+impl Contents {
+    /// Refuses a file with any of the `forbidden` mode bits, or one that a stranger owns.
+    ///
+    /// Root, this process's user and `state_owner` are no strangers.
+    pub fn check_trust(&self, forbidden: u32, state_owner: u32) -> io::Result<()> {
+        let (owner, mode) = (self.owner, self.mode);
+        let problem = if ![0, rustix::process::geteuid().as_raw(), state_owner].contains(&owner) {
+            format!("it belongs to user {owner}; chown it to root or to saltgate's user")
+        } else if mode & forbidden != 0 {
+            format!("its mode {mode:o} is too open; chmod it to {:o}", mode & !forbidden)
+        } else {
+            return Ok(());
+        };
+        Err(io::Error::new(io::ErrorKind::PermissionDenied, problem))
+    }
+}

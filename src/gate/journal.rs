@@ -1,0 +1,210 @@
+//! Records each outcome once: in the metrics, as an event, and in a log that cannot be flooded.
+
+use std::fmt::Display;
+use std::hash::Hash;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::Peer;
+use crate::admission::{FixedTable, Rate};
+use crate::events::{Event, Events};
+use crate::id::{MAX_ID_BYTES, MinionId};
+use crate::metrics::Metrics;
+use crate::outcome::{Outcome, ShedCause};
+use crate::secrets::RotationCause;
+use crate::store::{Change, Folder};
+use crate::text::Escaped;
+use crate::wire::request::SignIn;
+
+/// The same news about the same minion is logged once in this time, with a count of repeats.
+const QUIET: Duration = Duration::from_secs(60);
+/// Lines a second for each outcome, and the burst before that applies.
+const LINE_RATE: (u32, u32) = (5, 100);
+const TABLE_SLOTS: usize = 16_384;
+
+pub(super) struct Journal {
+    pub metrics: Arc<Metrics>,
+    pub events: Events,
+    /// When each piece of news was last logged, and how often it has come since.
+    logged: FixedTable<(Instant, u64)>,
+    /// One for each outcome, so that a flood of junk cannot hide a damaged key.
+    line_rates: [Rate; Outcome::ALL.len()],
+    /// Where and when each id last got in.
+    sightings: FixedTable<(IpAddr, Instant)>,
+    other_request: std::sync::Once,
+}
+
+/// One request's record. If it is dropped before it is closed, the minion has left.
+pub(super) struct Entry<'a> {
+    journal: &'a Journal,
+    pub peer: Peer,
+    pub arrived: Instant,
+    pub id: Option<MinionId>,
+    /// The start of an id that is not valid.
+    bad_id: Option<Box<[u8]>>,
+    version: Option<u8>,
+    closed: bool,
+}
+
+impl Journal {
+    pub(super) fn new(metrics: Arc<Metrics>) -> Self {
+        Self {
+            metrics,
+            events: Events::default(),
+            logged: FixedTable::new(TABLE_SLOTS),
+            line_rates: Outcome::ALL.map(|_| Rate::new(LINE_RATE.0, LINE_RATE.1)),
+            sightings: FixedTable::new(TABLE_SLOTS),
+            other_request: std::sync::Once::new(),
+        }
+    }
+
+    pub(super) fn other_request(&self, peer: Peer) {
+        self.metrics.other_requests.inc();
+        self.other_request.call_once(|| {
+            tracing::warn!(
+                address = %peer.address,
+                "a minion asked for more than a sign-in, and gets no answer: saltgate hands out \
+                 keys only, so point minions at a Salt master for pillar, files and jobs"
+            );
+        });
+    }
+
+    pub(super) fn key_changed(&self, change: &Change) {
+        let Some(folder) = change.action.target() else {
+            return;
+        };
+        let (id, state) = (&change.id, folder.name());
+        // A denied record can change without end, and its sign-in is logged anyway.
+        if folder != Folder::Denied {
+            tracing::info!(id = id.to_string(), state, "key stored");
+        }
+        self.events.publish(|| Event::Key { id: id.as_str().into(), state });
+    }
+
+    pub(super) fn rotated(&self, cause: RotationCause) {
+        self.metrics.rotations.inc();
+        tracing::info!(cause = cause.name(), "publish key rotated");
+        self.events.publish(|| Event::Rotation { cause: cause.name() });
+    }
+
+    /// Logs a fault of ours that may come again at every sign-in.
+    pub(super) fn trouble(&self, what: &'static str, error: &dyn Display) {
+        if let Some(repeats) = self.is_news(what, Outcome::Failed) {
+            tracing::error!(%error, repeats, "{what}");
+        }
+    }
+
+    /// Whether to log `news` now, and if so how often it came unlogged.
+    fn is_news(&self, news: impl Hash, kind: Outcome) -> Option<Option<u64>> {
+        self.logged.with((news, kind), |logged| {
+            let recent = logged.is_some_and(|(at, _)| at.elapsed() < QUIET);
+            if recent || self.line_rates[kind.index()].take().is_err() {
+                logged.iter_mut().for_each(|(_, repeats)| *repeats += 1);
+                return None;
+            }
+            let before = logged.replace((Instant::now(), 0));
+            Some(before.map(|(_, repeats)| repeats).filter(|&repeats| repeats > 0))
+        })
+    }
+
+    /// Two hosts made from one image share an id and a key, and both get every job for it.
+    fn watch_for_clone(&self, id: &MinionId, address: IpAddr) {
+        let last = self.sightings.with(id, |last| last.replace((address, Instant::now())));
+        if let Some((other, at)) = last
+            && other != address
+            && at.elapsed() < QUIET
+            && self.is_news(id, Outcome::Accepted).is_some()
+        {
+            tracing::warn!(id = id.to_string(), %address, %other, "likely clone: one id and key at two addresses");
+        }
+    }
+}
+
+impl<'a> Entry<'a> {
+    pub(super) fn open(journal: &'a Journal, peer: Peer) -> Self {
+        journal.metrics.requests.inc();
+        let arrived = Instant::now();
+        Self { journal, peer, arrived, id: None, bad_id: None, version: None, closed: false }
+    }
+
+    pub(super) fn describe(&mut self, request: &SignIn<'_>, id: Option<&MinionId>) {
+        self.version = Some(request.version);
+        self.id = id.cloned();
+        self.bad_id = id.is_none().then(|| request.id[..request.id.len().min(MAX_ID_BYTES)].into());
+    }
+
+    pub(super) fn close(mut self, outcome: Outcome, reason: Option<&dyn Display>) {
+        self.record(outcome, reason);
+    }
+
+    fn claimed_id(&self) -> Option<&[u8]> {
+        self.id.as_ref().map(|id| id.as_str().as_bytes()).or(self.bad_id.as_deref())
+    }
+
+    fn record(&mut self, outcome: Outcome, reason: Option<&dyn Display>) {
+        self.closed = true;
+        let (journal, peer) = (self.journal, self.peer);
+        let cause = if let Outcome::Shed(cause) = outcome { Some(cause.name()) } else { None };
+        let reason = reason.or(cause.as_ref().map(|cause| cause as _));
+        journal.metrics.count(outcome);
+        if !matches!(outcome, Outcome::Shed(_) | Outcome::Malformed | Outcome::TooOld) {
+            journal.metrics.latency.observe(self.arrived.elapsed().as_secs_f64());
+        }
+        journal.events.publish(|| Event::SignIn {
+            outcome: outcome.name(),
+            id: self.claimed_id().map(|id| String::from_utf8_lossy(id).into()),
+            address: peer.address,
+            transport: peer.transport.name(),
+            version: self.version,
+            reason: reason.map(ToString::to_string),
+        });
+        if let (Outcome::Accepted, Some(id)) = (outcome, &self.id) {
+            journal.watch_for_clone(id, peer.address);
+        }
+        self.log(outcome, reason);
+    }
+
+    fn log(&self, outcome: Outcome, reason: Option<&dyn Display>) {
+        let (journal, id, address) = (self.journal, self.claimed_id(), self.peer.address);
+        let repeats = match outcome {
+            Outcome::Accepted | Outcome::Shed(ShedCause::Abandoned) => None,
+            // Overload is one piece of news, however many minions it touches.
+            Outcome::Shed(_) => journal.is_news((), outcome),
+            _ => journal.is_news((id, address), outcome),
+        };
+        // The level of a line has to be a constant. Ids go in as strings, which the log quotes.
+        macro_rules! line {
+            ($level:ident) => {
+                tracing::$level!(
+                    outcome = outcome.name(),
+                    id = id.map(|id| Escaped(id).to_string()),
+                    %address,
+                    transport = self.peer.transport.name(),
+                    version = self.version,
+                    reason = reason.map(ToString::to_string),
+                    repeats = repeats.flatten(),
+                    "sign-in"
+                )
+            };
+        }
+        match outcome {
+            _ if repeats.is_none() => line!(debug),
+            Outcome::Pending | Outcome::Rejected => line!(info),
+            Outcome::Retry | Outcome::Failed => line!(error),
+            _ => line!(warn),
+        }
+    }
+}
+
+impl Drop for Entry<'_> {
+    fn drop(&mut self) {
+        match (self.closed, std::thread::panicking()) {
+            (true, _) => {}
+            (false, true) => self.record(Outcome::Failed, Some(&"the sign-in panicked")),
+            (false, false) => self.record(Outcome::Shed(ShedCause::Abandoned), None),
+        }
+    }
+}

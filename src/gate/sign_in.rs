@@ -1,0 +1,135 @@
+//! The steps of a well-formed sign-in: check it, get a verdict, queue the reply.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::oneshot;
+use tokio::time::{Instant, timeout_at};
+
+use super::journal::Entry;
+use super::replier::Answer;
+use super::verdict::{Applicant, Verdict};
+use super::{Gate, Policy, Received};
+use crate::admission::{Rate, source};
+use crate::handshake::Challenge;
+use crate::id::{IdError, MinionId};
+use crate::outcome::{Outcome, ShedCause};
+use crate::wire::reply::{BAD_LOAD, Ret};
+use crate::wire::request::SignIn;
+
+/// A minion gives up after five seconds, so work that has not begun by now is wasted.
+const PATIENCE: Duration = Duration::from_millis(4500);
+/// The pace for a minion whose token did not decrypt: a second's worth, and a first burst.
+const BAD_TOKEN_RATE: (u32, u32) = (1, 5);
+
+impl Gate {
+    /// Does the checks that need no waiting, and keeps only what the rest will need.
+    pub(super) fn begin<'a>(&'a self, request: &SignIn<'_>, mut entry: Entry<'a>) -> Received<'a> {
+        let policy = self.policy();
+        let id = MinionId::offered(request.id);
+        entry.describe(request, id.as_ref().ok());
+        let minimum = policy.rules.minimum_version;
+        if request.version < minimum {
+            let reason =
+                format_args!("minimum_auth_version is {minimum}; upgrade the minion, or lower it");
+            entry.close(Outcome::TooOld, Some(&reason));
+            return Received::Reply(BAD_LOAD.into());
+        }
+        if let Err(fault @ (IdError::Nul | IdError::NotText)) = id {
+            entry.close(Outcome::Refused, Some(&fault));
+            return Received::Reply(BAD_LOAD.into());
+        }
+        let challenge = match Challenge::new(request, entry.peer.transport.dialect(), self.master())
+        {
+            Ok(challenge) => challenge,
+            Err(ret) => {
+                let field = if ret == Ret::BadEncAlgo { "enc_algo" } else { "sig_algo" };
+                entry.close(Outcome::Malformed, Some(&format_args!("{field} is unknown")));
+                return Received::Reply(ret.plain());
+            }
+        };
+        let applicant =
+            id.map_err(Verdict::refused).and_then(|id| Applicant::new(id, request, &policy));
+        Received::SignIn(Box::pin(async move {
+            match self.answer(applicant, challenge, policy, &entry).await {
+                Ok(answer) => {
+                    entry.close(answer.outcome, answer.reason.as_ref().map(|reason| reason as _));
+                    answer.reply
+                }
+                Err(cause) => {
+                    entry.close(Outcome::Shed(cause), None);
+                    None
+                }
+            }
+        }))
+    }
+
+    async fn answer(
+        &self,
+        applicant: Result<Applicant, Verdict>,
+        challenge: Challenge,
+        policy: Arc<Policy>,
+        entry: &Entry<'_>,
+    ) -> Result<Answer, ShedCause> {
+        let deadline = entry.arrived + PATIENCE;
+        // By address and id together: anyone can claim an id, and fleets share an address.
+        let sender = (source(entry.peer.address), entry.id.as_ref());
+        let throttle = self.throttled.with(sender, |rate| rate.clone());
+        if let Some(rate) = &throttle
+            && !rate.turn_before(deadline).await
+        {
+            return Err(ShedCause::RateLimited);
+        }
+        let verdict = match applicant {
+            Ok(applicant) => timeout_at(deadline, self.judge(applicant, &policy))
+                .await
+                .unwrap_or(Err(ShedCause::Expired))?,
+            Err(refusal) => refusal,
+        };
+        let answer = self.queue_reply(verdict, challenge, policy, entry, deadline).await?;
+        if answer.outcome == Outcome::BadToken || throttle.is_some() {
+            self.update_throttle(sender, answer.outcome);
+        }
+        Ok(answer)
+    }
+
+    fn update_throttle(&self, sender: (IpAddr, Option<&MinionId>), outcome: Outcome) {
+        self.throttled.with(sender, |rate| match outcome {
+            Outcome::BadToken if rate.is_none() => {
+                *rate = Some(Arc::new(Rate::new(BAD_TOKEN_RATE.0, BAD_TOKEN_RATE.1)));
+            }
+            Outcome::Accepted => *rate = None,
+            _ => {}
+        });
+    }
+
+    async fn queue_reply(
+        &self,
+        verdict: Verdict,
+        challenge: Challenge,
+        policy: Arc<Policy>,
+        entry: &Entry<'_>,
+        deadline: Instant,
+    ) -> Result<Answer, ShedCause> {
+        let (sender, mut receiver) = oneshot::channel();
+        let (class, replier, queued) = (verdict.class(), Arc::clone(&self.replier), Instant::now());
+        let job = Box::new(move || {
+            let now = Instant::now();
+            if now >= deadline || sender.is_closed() {
+                return drop(sender.send(Err(ShedCause::Expired)));
+            }
+            replier.journal.metrics.queue_wait.observe((now - queued).as_secs_f64());
+            let _ = sender.send(Ok(replier.answer(verdict, &challenge, &policy.rules)));
+        });
+        let ticket = self.queue.push(class, entry.peer.address, entry.arrived.into_std(), job);
+        let ticket = ticket.ok_or(ShedCause::QueueFull)?;
+        let answered = match timeout_at(deadline, &mut receiver).await {
+            Ok(answered) => answered,
+            Err(_) if ticket.cancel() => return Err(ShedCause::Expired),
+            // A thread has it, and the reply may still be in time.
+            Err(_) => receiver.await,
+        };
+        answered.unwrap_or_else(|_| Ok(Answer::failed("the RSA thread panicked")))
+    }
+}

@@ -1,0 +1,204 @@
+//! Decides a sign-in against the store, and makes the change that the decision calls for.
+
+use std::sync::Arc;
+
+use super::{Gate, Policy};
+use crate::admission::Class;
+use crate::crypto::{KeyError, Pem, PublicKey};
+use crate::id::MinionId;
+use crate::outcome::{Outcome, ShedCause};
+use crate::policy::{Decision, KeyState, Stored, decide};
+use crate::store::{Action, Change, ChangeError, CommitError, Folder, Seen, StoreError, StoredKey};
+use crate::text;
+use crate::wire::reply::Ret;
+use crate::wire::request::SignIn;
+
+/// Each round makes one change or loses one race, and a sign-in needs two at most if left alone.
+const ROUNDS: usize = 6;
+
+/// A minion with a usable id and key.
+pub(super) struct Applicant {
+    id: MinionId,
+    key: PublicKey,
+    /// The PEM block alone: no other text from a minion reaches the disk.
+    text: Vec<u8>,
+    grains_admit: bool,
+}
+
+/// What the reply will say.
+pub(super) enum Verdict {
+    /// The key is accepted in the file `seen`, which is safely on disk.
+    Accept {
+        id: MinionId,
+        key: PublicKey,
+        seen: Seen,
+        class: Class,
+    },
+    Decline {
+        ret: Ret,
+        outcome: Outcome,
+        reason: Option<String>,
+    },
+}
+
+/// What a decision calls for next.
+enum Next {
+    Done(Verdict),
+    Change(Action),
+}
+
+impl Applicant {
+    pub(super) fn new(
+        id: MinionId,
+        request: &SignIn<'_>,
+        policy: &Policy,
+    ) -> Result<Self, Verdict> {
+        let key = PublicKey::from_pem(request.public_key).map_err(Verdict::refused)?;
+        let offered = text::decode(request.public_key);
+        let mut text =
+            Pem::find(&offered).ok_or_else(|| Verdict::refused(KeyError::NotPem))?.text();
+        text.extend(offered.ends_with('\n').then_some('\n'));
+        let grains_admit = request.grains.as_ref().is_some_and(|g| policy.autosign.grains_admit(g));
+        Ok(Self { id, key, text: text.into(), grains_admit })
+    }
+}
+
+impl Verdict {
+    pub(super) fn refused(reason: impl ToString) -> Self {
+        Self::Decline {
+            ret: Ret::Refuse,
+            outcome: Outcome::Refused,
+            reason: Some(reason.to_string()),
+        }
+    }
+
+    /// A refusal would make the minion exit, so a fault of ours is answered like a pending key.
+    pub(super) fn retry(reason: impl ToString) -> Self {
+        Self::Decline { ret: Ret::Wait, outcome: Outcome::Retry, reason: Some(reason.to_string()) }
+    }
+
+    fn plain(ret: Ret, outcome: Outcome) -> Self {
+        Self::Decline { ret, outcome, reason: None }
+    }
+
+    /// Whether the id's own key is settled, so that nothing is left for a stub to do.
+    fn is_final(&self) -> bool {
+        matches!(self, Self::Accept { .. } | Self::Decline { outcome: Outcome::Rejected, .. })
+    }
+
+    pub(super) fn class(&self) -> Class {
+        match self {
+            Self::Accept { class, .. } => *class,
+            Self::Decline { .. } => Class::Other,
+        }
+    }
+}
+
+impl Gate {
+    /// A store error never means "new minion": it ends in a retry.
+    pub(super) async fn judge(
+        &self,
+        applicant: Applicant,
+        policy: &Policy,
+    ) -> Result<Verdict, ShedCause> {
+        self.settle(&applicant, policy).await.unwrap_or_else(|error| Ok(Verdict::retry(error)))
+    }
+
+    async fn settle(
+        &self,
+        applicant: &Applicant,
+        policy: &Policy,
+    ) -> Result<Result<Verdict, ShedCause>, StoreError> {
+        let (id, keys, disk) = (&applicant.id, &self.replier.keys, self.store().disk());
+        let stub = policy.autosign.stub(disk, id)?;
+        let vouched = applicant.grains_admit || stub.as_ref().is_some_and(|stub| stub.valid);
+        let mut found = keys.lookup(id)?;
+        let known = found.as_ref().is_some_and(|found| found.seen.folder == Folder::Accepted);
+        let class = if known { Class::Known } else { Class::Other };
+
+        for _ in 0..ROUNDS {
+            let action = match self.next(applicant, found.as_ref(), vouched, class, policy)? {
+                Next::Change(action) => action,
+                Next::Done(verdict) => {
+                    if let Some(stub) = stub.filter(|stub| !stub.valid || verdict.is_final()) {
+                        stub.spend(disk)?;
+                    }
+                    return Ok(Ok(verdict));
+                }
+            };
+            if !matches!(action, Action::Confirm(_)) && policy.new_keys.take().is_err() {
+                return Ok(Err(ShedCause::RateLimited));
+            }
+            let denying = matches!(action, Action::Deny(_));
+            found = match self
+                .committer
+                .commit(Change { id: id.clone(), action }, policy.rules.caps)
+                .await
+            {
+                // The record is a courtesy: the refusal stands without it.
+                _ if denying => return Ok(Ok(denial())),
+                Ok(found) => found,
+                Err(CommitError::Change(ChangeError::Conflict)) => keys.lookup(id)?,
+                Err(CommitError::Busy) => return Ok(Err(ShedCause::QueueFull)),
+                Err(CommitError::Full) => return Ok(Ok(Verdict::plain(Ret::Full, Outcome::Full))),
+                Err(error) => return Ok(Ok(Verdict::retry(error))),
+            };
+        }
+        Ok(Ok(Verdict::retry("the key keeps changing")))
+    }
+
+    fn next(
+        &self,
+        applicant: &Applicant,
+        found: Option<&Arc<StoredKey>>,
+        vouched: bool,
+        class: Class,
+        policy: &Policy,
+    ) -> Result<Next, StoreError> {
+        let Applicant { id, key, text, .. } = applicant;
+        let stored_key = found.and_then(|found| found.key.clone()).transpose()?;
+        let state = found.and_then(|found| found.seen.folder.state());
+        let stored =
+            state.map(|state| Stored { state, same_key: stored_key.as_ref() == Some(key) });
+        let decision = decide(stored, policy.rules.open_mode, || policy.autosign.rule(id, vouched));
+        if matches!(decision, Decision::Create(_) | Decision::Replace | Decision::Deny)
+            && let Err(fault) = policy.rules.new_keys.check(key)
+        {
+            return Ok(Next::Done(Verdict::refused(fault)));
+        }
+        Ok(match (decision, found) {
+            (Decision::Create(state), _) => Next::Change(Action::Create(state, text.clone())),
+            (_, None) => Next::Done(Verdict::retry("the key is gone")),
+            (Decision::Keep(KeyState::Accepted), Some(found)) => {
+                let seen = found.seen;
+                if !self.replier.keys.is_durable(id, found) {
+                    return Ok(Next::Change(Action::Confirm(seen)));
+                }
+                Next::Done(Verdict::Accept { id: id.clone(), key: key.clone(), seen, class })
+            }
+            (Decision::Keep(KeyState::Pending), _) => {
+                Next::Done(Verdict::plain(Ret::Wait, Outcome::Pending))
+            }
+            (Decision::Keep(KeyState::Rejected), _) => {
+                Next::Done(Verdict::plain(Ret::Refuse, Outcome::Rejected))
+            }
+            (Decision::Move(state), Some(found)) => Next::Change(Action::Move(found.seen, state)),
+            (Decision::Replace, Some(found)) => {
+                Next::Change(Action::Replace(found.seen, KeyState::Accepted, text.clone()))
+            }
+            (Decision::Deny, _) if self.is_denied(applicant) => Next::Done(denial()),
+            (Decision::Deny, _) => Next::Change(Action::Deny(text.clone())),
+        })
+    }
+
+    /// Whether the denied record holds this key already, so that a loop writes nothing.
+    fn is_denied(&self, applicant: &Applicant) -> bool {
+        let record = self.store().read(Folder::Denied, &applicant.id).ok().flatten();
+        record.is_some_and(|(_, text)| PublicKey::from_pem(&text).as_ref() == Ok(&applicant.key))
+    }
+}
+
+fn denial() -> Verdict {
+    let reason = Some("the id belongs to another key".into());
+    Verdict::Decline { ret: Ret::Refuse, outcome: Outcome::Denied, reason }
+}

@@ -1,0 +1,129 @@
+//! Every metric's name, labels and help text. No label ever holds an id or an address.
+
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::Histogram;
+use prometheus_client::registry::{Metric, Registry};
+
+use crate::outcome::Outcome;
+
+/// In seconds: from one RSA operation up to a minion's timeout.
+const BUCKETS: [f64; 13] =
+    [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0];
+
+/// Handles on the metrics, resolved once, so that counting takes no lookup.
+#[allow(missing_docs, reason = "each has its help text below")]
+pub struct Metrics {
+    pub requests: Counter,
+    pub other_requests: Counter,
+    outcomes: [(Counter, Option<Counter>); Outcome::ALL.len()],
+    pub latency: Histogram,
+    pub queue_wait: Histogram,
+    pub queue_depth: Gauge,
+    pub replies_built: Counter,
+    pub cache_hits: Counter,
+    pub cache_misses: Counter,
+    /// In the order of `Folder::ALL`.
+    pub keys: [Gauge; 4],
+    pub rotations: Counter,
+    pub connections: Gauge,
+    pub max_connections: Gauge,
+    pub closed_idle: Counter,
+    pub closed_slow: Counter,
+    pub closed_malformed: Counter,
+    pub closed_over_budget: Counter,
+    pub closed_tls: Counter,
+    pub rsa_restarts: Counter,
+    pub key_writer_restarts: Counter,
+    pub listener_restarts: Counter,
+    pub connection_panics: Counter,
+    pub dropped_events: Counter,
+    pub reloads_applied: Counter,
+    pub reloads_refused: Counter,
+}
+
+impl Metrics {
+    /// Registers every metric, at zero.
+    pub fn register(registry: &mut Registry) -> Self {
+        let r = registry.sub_registry_with_prefix("saltgate");
+        let outcome =
+            labelled(r, "sign_ins", "outcome", "Sign-in requests, by what became of them");
+        let shed = labelled(r, "shed", "cause", "Sign-ins dropped without a reply, by cause");
+        let cache = labelled(r, "key_cache_lookups", "result", "Lookups of a stored key");
+        let keys = labelled(r, "keys", "state", "Minion keys on disk");
+        let closed = labelled(r, "closed_connections", "cause", "Connections that saltgate closed");
+        let restarts = labelled(r, "worker_restarts", "worker", "Panics that were survived");
+        let reloads = labelled(r, "reloads", "result", "Attempts to read the settings again");
+        let mut seconds = |name, help| {
+            let histogram = Histogram::new(BUCKETS);
+            r.register(name, help, histogram.clone());
+            histogram
+        };
+        Self {
+            latency: seconds("sign_in_duration_seconds", "Time from a request to its signed reply"),
+            queue_wait: seconds("queue_wait_seconds", "Time spent waiting for an RSA thread"),
+            requests: plain(r, "sign_in_requests", "Sign-in requests received, malformed ones too"),
+            other_requests: plain(r, "other_requests", "Requests that only a master can answer"),
+            outcomes: Outcome::ALL.map(|each| match each {
+                Outcome::Shed(cause) => (outcome(each.name()), Some(shed(cause.name()))),
+                _ => (outcome(each.name()), None),
+            }),
+            queue_depth: plain(r, "queue_depth", "Sign-ins waiting for an RSA thread"),
+            replies_built: plain(r, "replies_built", "Sign-ins that an RSA thread worked on"),
+            cache_hits: cache("hit"),
+            cache_misses: cache("miss"),
+            keys: ["accepted", "pending", "rejected", "denied"].map(keys),
+            rotations: plain(r, "rotations", "Changes of the publish key"),
+            connections: plain(r, "connections", "Open minion connections"),
+            max_connections: plain(r, "max_connections", "The most minion connections at once"),
+            closed_idle: closed("idle"),
+            closed_slow: closed("slow"),
+            closed_malformed: closed("malformed"),
+            closed_over_budget: closed("over_budget"),
+            closed_tls: closed("tls"),
+            rsa_restarts: restarts("rsa"),
+            key_writer_restarts: restarts("key_writer"),
+            listener_restarts: restarts("listener"),
+            connection_panics: restarts("connection"),
+            dropped_events: plain(r, "dropped_events", "Events that a slow subscriber missed"),
+            reloads_applied: reloads("applied"),
+            reloads_refused: reloads("refused"),
+        }
+    }
+
+    /// Counts one finished request.
+    pub fn count(&self, outcome: Outcome) {
+        let (total, by_cause) = &self.outcomes[outcome.index()];
+        total.inc();
+        by_cause.as_ref().map(Counter::inc);
+    }
+
+    /// How many requests have had this outcome.
+    pub fn counted(&self, outcome: Outcome) -> u64 {
+        let (total, by_cause) = &self.outcomes[outcome.index()];
+        by_cause.as_ref().unwrap_or(total).get()
+    }
+}
+
+fn plain<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
+    let metric = M::default();
+    registry.register(name, help, metric.clone());
+    metric
+}
+
+type Labelled<M> = Family<[(&'static str, &'static str); 1], M>;
+
+/// Registers a family with one label, and gives a way to get the member for each value.
+fn labelled<M: Clone + Default>(
+    registry: &mut Registry,
+    name: &str,
+    label: &'static str,
+    help: &str,
+) -> impl Fn(&'static str) -> M + use<M>
+where
+    Labelled<M>: Metric,
+{
+    let family: Labelled<M> = plain(registry, name, help);
+    move |value| family.get_or_create_owned(&[(label, value)])
+}

@@ -1,0 +1,72 @@
+//! Supervised threads for CPU-bound jobs. Nothing here knows of Salt.
+
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use parking_lot::Mutex;
+
+/// Where a pool's jobs come from.
+pub trait JobSource: Send + Sync + 'static {
+    /// Blocks until there is a job, or gives `None` once closed.
+    fn next(&self) -> Option<Box<dyn FnOnce() + Send>>;
+    /// Makes every present and future call of `next` give `None`.
+    fn close(&self);
+    /// Hears that a job panicked.
+    fn panicked(&self);
+}
+
+struct Shared {
+    source: Box<dyn JobSource>,
+    /// The newest thread in each place. A thread joins the one that it replaces.
+    threads: Mutex<Vec<Option<JoinHandle<()>>>>,
+}
+
+/// A fixed number of threads. Dropping it closes the source and waits for them.
+pub struct Pool(Arc<Shared>);
+
+impl Pool {
+    /// Starts `size` threads.
+    pub fn start(size: usize, source: impl JobSource) -> io::Result<Self> {
+        let threads = Mutex::new((0..size).map(|_| None).collect());
+        let pool = Self(Arc::new(Shared { source: Box::new(source), threads }));
+        (0..size).try_for_each(|place| spawn(&pool.0, place))?;
+        Ok(pool)
+    }
+}
+
+fn spawn(shared: &Arc<Shared>, place: usize) -> io::Result<()> {
+    let mut threads = shared.threads.lock();
+    let (hand_over, predecessor) = std::sync::mpsc::sync_channel::<JoinHandle<()>>(1);
+    let shared = Arc::clone(shared);
+    let thread = std::thread::Builder::new().name(format!("rsa-{place}")).spawn(move || {
+        let _ = predecessor.recv().map(JoinHandle::join);
+        work(&shared, place);
+    })?;
+    let _ = threads[place].replace(thread).map(|old| hand_over.send(old));
+    Ok(())
+}
+
+fn work(shared: &Arc<Shared>, place: usize) {
+    while let Some(job) = shared.source.next() {
+        if catch_unwind(AssertUnwindSafe(job)).is_err() {
+            shared.source.panicked();
+            // A panic may have left this thread's own state half-changed, so a new one takes
+            // over. If none can be had, this one is better than none.
+            if spawn(shared, place).is_ok() {
+                return;
+            }
+        }
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.0.source.close();
+        let take = || self.0.threads.lock().iter_mut().find_map(Option::take);
+        while let Some(thread) = take() {
+            let _ = thread.join();
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! The master key and the signing key in the state folder, under Salt's file names.
+//!
+//! A key that is there but cannot be used stops the daemon. Making a new one would lock the
+//! whole fleet out.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, anyhow, bail, ensure};
+use zeroize::Zeroizing;
+
+use crate::crypto::{
+    Backend, MasterKey, PrivateKey, PrivateKeyError, PubSig, PublicKey, pub_key_text,
+};
+use crate::files::{self, Contents};
+use crate::store::Disk;
+use crate::text;
+
+/// The largest key, signature or passphrase file.
+pub const MAX_FILE_BYTES: usize = 64 * 1024;
+/// The precomputed `pub_sig`.
+pub const SIGNATURE_FILE: &str = "master_pubkey_signature";
+
+/// The files of one key pair, and the ways to give its passphrase.
+#[derive(Clone, Copy, Debug)]
+pub struct KeyPair {
+    /// The private key's file.
+    pub private: &'static str,
+    /// The public key's file.
+    pub public: &'static str,
+    setting: &'static str,
+    variable: &'static str,
+}
+
+/// The key that signs replies.
+pub const MASTER: KeyPair = KeyPair {
+    private: "master.pem",
+    public: "master.pub",
+    setting: "key_pass_file",
+    variable: "SALTGATE_KEY_PASS",
+};
+/// The key that signs the master's public key.
+pub const SIGNING: KeyPair = KeyPair {
+    private: "master_sign.pem",
+    public: "master_sign.pub",
+    setting: "signing_key_pass_file",
+    variable: "SALTGATE_SIGNING_KEY_PASS",
+};
+
+/// How the master's keys are made and opened.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct MasterKeySettings {
+    /// The size of a key that has to be made.
+    pub bits: usize,
+    /// Who does the arithmetic.
+    pub backend: Backend,
+    /// Holds the master key's passphrase.
+    pub passphrase_file: Option<PathBuf>,
+    /// Holds the signing key's passphrase.
+    pub signing_passphrase_file: Option<PathBuf>,
+    /// Whether to send `pub_sig`. Unset, it is sent if there is a signing key or a signature.
+    pub sign_pubkey: Option<bool>,
+    /// Send the precomputed signature even if the signing key is there.
+    pub use_signature_file: bool,
+}
+
+/// Opens the master's keys, and makes them at the first start.
+pub fn load(disk: &Disk, settings: &MasterKeySettings) -> anyhow::Result<MasterKey> {
+    let (key, public) = MASTER.open_or_make(disk, settings, settings.passphrase_file.as_deref())?;
+    let pub_key = pub_key_text(&public).context("master.pub is not PEM")?;
+    let pub_sig = pub_sig(disk, settings, &pub_key)?;
+    Ok(MasterKey { key, pub_key, pub_sig })
+}
+
+fn pub_sig(
+    disk: &Disk,
+    settings: &MasterKeySettings,
+    pub_key: &str,
+) -> anyhow::Result<Option<PubSig>> {
+    let has_key = disk.stat(SIGNING.private)?.is_some();
+    let has_signature = disk.stat(SIGNATURE_FILE)?.is_some();
+    if !settings.sign_pubkey.unwrap_or(has_key || has_signature || settings.use_signature_file) {
+        return Ok(None);
+    }
+    if !settings.use_signature_file && (has_key || !has_signature) {
+        let passphrase_file = settings.signing_passphrase_file.as_deref();
+        let (signing_key, _) = SIGNING.open_or_make(disk, settings, passphrase_file)?;
+        return Ok(Some(PubSig::sign(&signing_key, pub_key)?));
+    }
+    let need =
+        |name| read(disk, name)?.with_context(|| format!("{} is missing", shown(disk, name)));
+    let signature = need(SIGNATURE_FILE).context("run `saltgate key --gen-signature`")?;
+    let signer = need(SIGNING.public).context("cannot check the precomputed signature")?;
+    let signer = PublicKey::from_pem(&signer.bytes).with_context(|| shown(disk, SIGNING.public))?;
+    let signer = signer.ready(settings.backend)?;
+    PubSig::precomputed(&signature.bytes, &signer, pub_key).map(Some).with_context(|| {
+        format!(
+            "{} does not match the master public key as it is sent (master.pub without its final \
+             newline), so minions would refuse it; make it again with `saltgate key --gen-signature`",
+            shown(disk, SIGNATURE_FILE)
+        )
+    })
+}
+
+impl KeyPair {
+    /// The passphrase from `file`, or else from the environment.
+    pub fn passphrase(self, file: Option<&Path>) -> anyhow::Result<Option<Zeroizing<String>>> {
+        let Some(file) = file else {
+            let value = std::env::var(self.variable).ok();
+            return Ok(value.filter(|value| !value.is_empty()).map(Zeroizing::new));
+        };
+        let context = || format!("cannot read {} {}", self.setting, file.display());
+        let bytes = Zeroizing::new(files::read(file, MAX_FILE_BYTES).with_context(context)?.bytes);
+        let text = Zeroizing::new(text::decode(&bytes).into_owned());
+        // Spaces and `#` may be part of a passphrase, so no line can be taken for a comment.
+        match text.lines().filter(|line| !line.trim().is_empty()).collect::<Vec<_>>()[..] {
+            [line] => Ok(Some(Zeroizing::new(line.to_owned()))),
+            _ => bail!("{}: it must hold one line, the passphrase alone", context()),
+        }
+    }
+
+    /// Opens this pair's private key from the content of its file, which is at `path`.
+    pub fn open(
+        self,
+        path: &Path,
+        pem: &[u8],
+        passphrase: Option<&str>,
+        backend: Backend,
+    ) -> anyhow::Result<PrivateKey> {
+        PrivateKey::from_pem(pem, passphrase.map(str::as_bytes), backend).map_err(|error| {
+            let remedy = match error {
+                PrivateKeyError::NeedsPassphrase | PrivateKeyError::WrongPassphrase => {
+                    format!("give it in {} or in the variable {}", self.setting, self.variable)
+                }
+                _ => "restore it from a backup".into(),
+            };
+            anyhow!("{}: {error}; {remedy}", path.display())
+        })
+    }
+
+    /// The private key and the content of the public file. A pair is made if neither is there.
+    pub fn open_or_make(
+        self,
+        disk: &Disk,
+        settings: &MasterKeySettings,
+        passphrase_file: Option<&Path>,
+    ) -> anyhow::Result<(PrivateKey, Vec<u8>)> {
+        let passphrase = self.passphrase(passphrase_file)?;
+        let passphrase = passphrase.as_deref().map(String::as_str);
+        let (private, public) = (shown(disk, self.private), shown(disk, self.public));
+        if disk.stat(self.private)?.is_none() {
+            ensure!(
+                disk.stat(self.public)?.is_none(),
+                "{private} is missing, but {public} is there; restore it, or delete both to make a \
+                 new key that no minion knows"
+            );
+            tracing::info!(file = private, bits = settings.bits, "making a new key");
+            let pem = PrivateKey::generate_pem(settings.bits, passphrase.map(str::as_bytes))?;
+            disk.add_file(self.private, &pem)?;
+        }
+        let file =
+            read(disk, self.private)?.with_context(|| format!("{private} is a broken link"))?;
+        let trust = file.check_trust(0o027, disk.owner());
+        let pem = Zeroizing::new(file.bytes);
+        let key = self.open(Path::new(&private), &pem, passphrase, settings.backend)?;
+        trust.with_context(|| format!("{private} is not private"))?;
+
+        let Some(file) = read(disk, self.public)? else {
+            let text = key.public().to_pem()?.into_bytes();
+            disk.add_file(self.public, &text)?;
+            return Ok((key, text));
+        };
+        ensure!(
+            PublicKey::from_pem(&file.bytes).as_ref() == Ok(key.public()),
+            "{public} is not the public half of {private}; delete it, and it is made again"
+        );
+        Ok((key, file.bytes))
+    }
+}
+
+/// Follows a link, since secrets are often mounted as one.
+fn read(disk: &Disk, name: &str) -> anyhow::Result<Option<Contents>> {
+    let file = files::optional(files::read(&disk.path().join(name), MAX_FILE_BYTES));
+    file.with_context(|| format!("cannot read {}", shown(disk, name)))
+}
+
+fn shown(disk: &Disk, name: &str) -> String {
+    disk.path().join(name).display().to_string()
+}

@@ -1,0 +1,221 @@
+//! The daemon: start the parts, keep them running, reload, drain.
+
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use anyhow::Context;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::registry::Registry;
+use tokio::net::TcpListener;
+use tokio::task::JoinSet;
+
+use crate::admin::control;
+use crate::admin::http::Monitor;
+use crate::autosign::Autosign;
+use crate::config::Config;
+use crate::events::Event;
+use crate::gate::{Gate, Hooks};
+use crate::metrics::Metrics;
+use crate::transport::{self, Port, Tls};
+
+const DEFAULT_PORT: u16 = 4506;
+/// How often a rotation is looked for while nobody signs in.
+const TICK: Duration = Duration::from_millis(250);
+/// Longer than any sign-in waits.
+const DRAIN_DEADLINE: Duration = Duration::from_secs(6);
+/// Keeps a task that panics at once from spinning.
+const PAUSE_AFTER_PANIC: Duration = Duration::from_millis(50);
+
+/// A running daemon.
+pub struct Server {
+    /// The settings that it started with.
+    config: Config,
+    gate: Arc<Gate>,
+    port: Arc<Port>,
+    addresses: Vec<SocketAddr>,
+    metrics_address: Option<SocketAddr>,
+    listeners: JoinSet<()>,
+    background: JoinSet<()>,
+}
+
+impl Server {
+    /// Opens the state, binds every socket, and serves on the current runtime.
+    pub fn start(config: Config, hooks: Hooks) -> anyhow::Result<Self> {
+        let tls = config.tls.as_ref().map(Tls::load).transpose()?;
+        let mut registry = Registry::default();
+        let metrics = Arc::new(Metrics::register(&mut registry));
+        let gate = Arc::new(Gate::start(&config.gate(), config.rules(), metrics, hooks)?);
+        let port = Port::new(Arc::clone(&gate), config.port(), tls);
+        let restarts = &gate.metrics().listener_restarts;
+
+        let (mut listeners, mut addresses) = (JoinSet::new(), Vec::new());
+        for listener in bind_request_port(&config.listen)? {
+            addresses.push(listener.local_addr()?);
+            let parts = (Arc::new(listener), Arc::clone(&port));
+            listeners
+                .spawn(supervise(restarts.clone(), parts, |(l, p)| transport::accept_loop(l, p)));
+        }
+
+        let mut background = JoinSet::new();
+        let socket =
+            control::bind(gate.store().disk()).context("cannot make the control socket")?;
+        let parts = (Arc::new(socket), Arc::clone(&gate));
+        background
+            .spawn(supervise(restarts.clone(), parts, |(socket, g)| control::serve(socket, g)));
+        background.spawn(supervise(restarts.clone(), Arc::clone(&gate), keep_time));
+        let mut metrics_address = None;
+        if let Some(address) = &config.metrics_listen {
+            let listener = bind(resolve(address)?, false)?;
+            metrics_address = Some(listener.local_addr()?);
+            let parts =
+                (Monitor::new(registry, Arc::clone(&gate), Arc::clone(&port)), Arc::new(listener));
+            background.spawn(supervise(restarts.clone(), parts, |(monitor, l)| monitor.serve(l)));
+        }
+        Ok(Self { config, gate, port, addresses, metrics_address, listeners, background })
+    }
+
+    /// Where minions connect.
+    pub fn addresses(&self) -> &[SocketAddr] {
+        &self.addresses
+    }
+
+    /// Where metrics are served.
+    pub fn metrics_address(&self) -> Option<SocketAddr> {
+        self.metrics_address
+    }
+
+    /// The gate behind the port.
+    pub fn gate(&self) -> &Gate {
+        &self.gate
+    }
+
+    /// What all connections share.
+    pub fn port(&self) -> &Port {
+        &self.port
+    }
+
+    /// Puts new rules and certificates in force: all of them, or after any error none.
+    pub fn reload(&self, config: anyhow::Result<Config>) -> anyhow::Result<Config> {
+        let result = config.and_then(|config| self.apply(&config).map(|()| config));
+        let metrics = self.gate.metrics();
+        if result.is_ok() { &metrics.reloads_applied } else { &metrics.reloads_refused }.inc();
+        self.gate.events().publish(|| Event::Reload { applied: result.is_ok() });
+        result
+    }
+
+    fn apply(&self, config: &Config) -> anyhow::Result<()> {
+        let (rules, tls) = (config.rules(), config.tls.as_ref().map(Tls::load).transpose()?);
+        Autosign::new(&rules.autosign, self.gate.store().disk().owner()).check()?;
+        self.gate.set_rules(rules);
+        self.port.set_tls(tls);
+        let fixed = |c: &Config| {
+            (
+                c.gate(),
+                c.port(),
+                c.listen.clone(),
+                c.metrics_listen.clone(),
+                c.io_threads,
+                c.log.format,
+            )
+        };
+        if fixed(config) != fixed(&self.config) {
+            tracing::warn!(
+                "changes to addresses, state_dir, the master key, threads, sizes under [limits] and \
+                 the log's format wait for a restart"
+            );
+        }
+        Ok(())
+    }
+
+    /// Stops accepting, answers the sign-ins that were taken in, and closes everything.
+    pub async fn drain(mut self) {
+        self.listeners.shutdown().await;
+        if tokio::time::timeout(DRAIN_DEADLINE, self.port.connections().drain()).await.is_err() {
+            tracing::warn!(
+                open = self.port.connections().open(),
+                "some connections did not finish"
+            );
+        }
+        self.background.shutdown().await;
+        // The next start removes it if this fails.
+        let _ = self.gate.store().disk().remove(control::SOCKET);
+    }
+}
+
+/// Runs a task again whenever it panics. Its sockets are in `parts`, so none is lost or leaked.
+async fn supervise<P: Clone, F: Future<Output = ()>>(
+    restarts: Counter,
+    parts: P,
+    run: impl Fn(P) -> F,
+) {
+    loop {
+        let mut task = Box::pin(run(parts.clone()));
+        let finished = std::future::poll_fn(|context| {
+            let polled = catch_unwind(AssertUnwindSafe(|| task.as_mut().poll(context)));
+            polled.map_or(Poll::Ready(false), |polled| polled.map(|()| true))
+        });
+        if finished.await {
+            return;
+        }
+        restarts.inc();
+        tokio::time::sleep(PAUSE_AFTER_PANIC).await;
+    }
+}
+
+async fn keep_time(gate: Arc<Gate>) {
+    loop {
+        tokio::time::sleep(TICK).await;
+        gate.tick();
+    }
+}
+
+fn bind_request_port(listen: &[String]) -> anyhow::Result<Vec<TcpListener>> {
+    if listen.is_empty() {
+        // Where the kernel has no IPv6, the second attempt serves; otherwise it names the fault.
+        let both = transport::bind((Ipv6Addr::UNSPECIFIED, DEFAULT_PORT).into(), false);
+        return Ok(vec![
+            both.or_else(|_| bind((Ipv4Addr::UNSPECIFIED, DEFAULT_PORT).into(), false))?,
+        ]);
+    }
+    let addresses = listen.iter().map(|text| resolve(text)).collect::<Result<Vec<_>, _>>()?;
+    let has_v4 = |port| addresses.iter().any(|other| other.is_ipv4() && other.port() == port);
+    addresses.iter().map(|&address| bind(address, has_v4(address.port()))).collect()
+}
+
+/// A name's first address. IPv4 comes first, because minions use it unless told otherwise.
+fn resolve(text: &str) -> anyhow::Result<SocketAddr> {
+    let context = || format!("cannot listen on {text:?}; write HOST:PORT, such as 0.0.0.0:4506");
+    text.to_socket_addrs()
+        .with_context(context)?
+        .min_by_key(SocketAddr::is_ipv6)
+        .with_context(context)
+}
+
+fn bind(address: SocketAddr, v6_only: bool) -> anyhow::Result<TcpListener> {
+    transport::bind(address, v6_only).map_err(|error| {
+        let remedy = match error.kind() {
+            io::ErrorKind::AddrInUse => "; stop what holds the port, or choose another",
+            _ => "",
+        };
+        anyhow::anyhow!("cannot listen on {address}: {error}{remedy}")
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_task_that_panics_is_counted_and_run_again() {
+        let (restarts, runs) = (Counter::default(), Counter::<u64>::default());
+        supervise(restarts.clone(), runs.clone(), |runs| async move {
+            assert!(runs.inc() == 3, "injected fault");
+        })
+        .await;
+        assert_eq!((restarts.get(), runs.get()), (3, 4));
+    }
+}

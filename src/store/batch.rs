@@ -1,0 +1,79 @@
+//! Many changes for the price of two syncs: one for the key texts, one for their names.
+
+use std::collections::BTreeSet;
+
+use super::change::Made;
+use super::{Action, Change, ChangeError, Disk, KEYS, Seen, Shard, Store, StoreError};
+
+/// Past this many paths, one sync of the file system is cheaper than one for each. Below it,
+/// a change does not have to wait for what other programs have written.
+const MOST_SINGLE_SYNCS: usize = 48;
+
+impl Store {
+    /// Makes changes in order. Each that succeeds is on disk, and gives the file that it left.
+    pub fn apply(&self, changes: &[Change]) -> Vec<Result<Option<Seen>, ChangeError>> {
+        let names: Vec<_> =
+            changes.iter().map(|_| [(); 2].map(|()| Disk::staging_name())).collect();
+        let staged = self.stage(changes, &names);
+        let made: Vec<_> = (changes.iter().zip(&names).zip(staged))
+            .map(|((change, [text, spare]), staged)| {
+                staged.map(|()| self.make(change, text, spare))?
+            })
+            .collect();
+
+        let done =
+            || changes.iter().zip(&made).filter_map(|(c, made)| Some((c, made.as_ref().ok()?)));
+        let synced = self.sync_each(&touched_folders(done()));
+        if synced.is_err() {
+            for (change, made) in done().rev() {
+                if let Err(error) = self.take_back(change, made) {
+                    tracing::error!(id = %change.id, %error, "cannot take back an unsynced change");
+                }
+            }
+        }
+        for ((change, [text, spare]), made) in changes.iter().zip(&names).zip(&made) {
+            // Either may be gone already, and the next start sweeps up what cannot go now.
+            if made.is_err() && change.action.text().is_some() {
+                let _ = self.disk.remove(text);
+            }
+            if matches!(change.action, Action::Replace(..)) {
+                let _ = self.disk.remove(spare);
+            }
+        }
+        let confirm = |made: Made| Ok(synced.clone().map(|()| made.result)?);
+        made.into_iter().map(|made| made.and_then(confirm)).collect()
+    }
+
+    /// Writes and syncs each key text, so that no name ever points at a torn file.
+    fn stage(&self, changes: &[Change], names: &[[String; 2]]) -> Vec<Result<(), StoreError>> {
+        let written: Vec<_> = (changes.iter().zip(names))
+            .map(|(change, [name, _])| {
+                change.action.text().map(|text| self.disk.create(name, text).map(|()| name))
+            })
+            .collect();
+        let synced = self.sync_each(&written.iter().flatten().flatten().collect::<Vec<_>>());
+        let confirm = |written: Result<_, _>| written.and(synced.clone());
+        written.into_iter().map(|written| written.map_or(Ok(()), confirm)).collect()
+    }
+
+    fn sync_each(&self, paths: &[impl AsRef<str>]) -> Result<(), StoreError> {
+        if paths.len() > MOST_SINGLE_SYNCS {
+            return self.disk.sync_all();
+        }
+        paths.iter().try_for_each(|path| self.disk.sync(path.as_ref()))
+    }
+}
+
+/// The folders to sync. Those that gained a name come first, with their parents, which may be
+/// new: a power cut half-way then cannot lose a key that was being moved.
+fn touched_folders<'a>(done: impl Iterator<Item = (&'a Change, &'a Made)>) -> Vec<String> {
+    let (mut gained, mut lost) = (BTreeSet::new(), BTreeSet::new());
+    for (change, made) in done {
+        let shard = Shard::of(&change.id);
+        if let Some(result) = made.result {
+            gained.extend([KEYS.to_owned(), shard.path(), shard.folder(result.folder)]);
+        }
+        lost.extend(change.action.source().map(|source| shard.folder(source.folder)));
+    }
+    gained.iter().chain(lost.difference(&gained)).cloned().collect()
+}

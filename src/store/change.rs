@@ -1,0 +1,187 @@
+//! One change to one id: a comparison and a rename, under the shard's lock.
+
+use std::fs::File;
+
+use super::{Folder, PRECEDENCE, Seen, Shard, Store, StoreError};
+use crate::id::MinionId;
+use crate::policy::KeyState;
+
+/// A change to one id's files.
+#[derive(Clone, Debug)]
+pub struct Change {
+    /// Whose files.
+    pub id: MinionId,
+    /// What happens to them.
+    pub action: Action,
+}
+
+/// What happens to an id's files. Each fails with a conflict unless things are as it names them.
+#[derive(Clone, Debug)]
+pub enum Action {
+    /// Gives a state and a key text to an id that has no state.
+    Create(KeyState, Vec<u8>),
+    /// Moves the id's current file to another state.
+    Move(Seen, KeyState),
+    /// Puts a key text, in a state, in place of the id's current file.
+    Replace(Seen, KeyState, Vec<u8>),
+    /// Writes the id's denied record, over any older one.
+    Deny(Vec<u8>),
+    /// Removes a file.
+    Delete(Seen),
+    /// Changes nothing, but makes sure that the id's current file would survive a power cut.
+    Confirm(Seen),
+}
+
+/// Why a change was not made.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum ChangeError {
+    /// Someone else got there first. Look again and decide again.
+    #[error("the key changed meanwhile")]
+    Conflict,
+    /// The disk failed. The old state stands, except that a deletion is never taken back.
+    #[error(transparent)]
+    Store(#[from] StoreError),
+}
+
+/// A change that is visible, and not yet synced.
+#[derive(Debug)]
+pub(super) struct Made {
+    /// The file that the change left.
+    pub result: Option<Seen>,
+    /// The file that it took away, and where that file is now.
+    pub displaced: Option<(Folder, String)>,
+}
+
+impl Action {
+    /// The key text to write, if there is one.
+    pub(super) fn text(&self) -> Option<&[u8]> {
+        match self {
+            Self::Create(_, text) | Self::Replace(_, _, text) | Self::Deny(text) => Some(text),
+            Self::Move(..) | Self::Delete(_) | Self::Confirm(_) => None,
+        }
+    }
+
+    /// The file that must be there beforehand.
+    pub fn source(&self) -> Option<Seen> {
+        match self {
+            Self::Create(..) | Self::Deny(_) => None,
+            Self::Move(seen, _) | Self::Replace(seen, ..) => Some(*seen),
+            Self::Delete(seen) | Self::Confirm(seen) => Some(*seen),
+        }
+    }
+
+    /// The folder that gets a file.
+    pub fn target(&self) -> Option<Folder> {
+        match self {
+            Self::Create(state, _) | Self::Move(_, state) | Self::Replace(_, state, _) => {
+                Some((*state).into())
+            }
+            Self::Deny(_) => Some(Folder::Denied),
+            Self::Delete(_) | Self::Confirm(_) => None,
+        }
+    }
+}
+
+impl Store {
+    /// Keeps other writers out of a shard, for as long as the result is kept.
+    pub fn lock_shard(&self, shard: Shard) -> Result<File, StoreError> {
+        let path = shard.path();
+        self.disk.make_folder(&path)?;
+        self.disk.lock(self.disk.open_folder(&path)?, &path, File::try_lock)
+    }
+
+    /// Makes a change whose key text, if it has one, is synced at `staged`.
+    ///
+    /// A file that is replaced moves to `spare`, so that the change can be taken back.
+    pub(super) fn make(
+        &self,
+        change: &Change,
+        staged: &str,
+        spare: &str,
+    ) -> Result<Made, ChangeError> {
+        let Change { id, action } = change;
+        let shard = Shard::of(id);
+        let _lock = self.lock_shard(shard)?;
+        let found = match action {
+            Action::Deny(_) => None,
+            Action::Delete(seen) => self.seen(seen.folder, id)?,
+            _ => self.current(id)?,
+        };
+        if found != action.source() {
+            return Err(ChangeError::Conflict);
+        }
+        let file = |folder| shard.file(folder, id);
+        let Some(target) = action.target() else {
+            if let Action::Delete(seen) = action {
+                self.disk.remove(&file(seen.folder))?;
+                return Ok(Made { result: None, displaced: None });
+            }
+            return Ok(Made { result: found, displaced: None });
+        };
+        self.disk.make_folder(&shard.folder(target))?;
+        let displaced = match action {
+            Action::Move(old, _) => {
+                // Over, because damage may have left an outranked file there.
+                self.disk.rename_over(&file(old.folder), &file(target))?;
+                Some((old.folder, file(target)))
+            }
+            Action::Replace(old, ..) => {
+                self.replace(shard, id, old.folder, target, staged, spare)?;
+                Some((old.folder, spare.to_owned()))
+            }
+            Action::Deny(_) => self.disk.rename_over(staged, &file(target)).map(|()| None)?,
+            _ => self.disk.rename(staged, &file(target)).map(|()| None)?,
+        };
+        Ok(Made { result: self.seen(target, id)?, displaced })
+    }
+
+    /// Swaps the key where it is, then moves it. At no moment is the id free or in two states.
+    fn replace(
+        &self,
+        shard: Shard,
+        id: &MinionId,
+        old: Folder,
+        target: Folder,
+        staged: &str,
+        spare: &str,
+    ) -> Result<(), StoreError> {
+        let (from, to) = (shard.file(old, id), shard.file(target, id));
+        self.disk.link(&from, spare)?;
+        if old == Folder::Accepted {
+            // The other order would let the new key sign in for a moment.
+            return self.move_then_swap(&from, &to, staged);
+        }
+        self.disk.rename_over(staged, &from)?;
+        // Synced first, or a power cut could keep the move, lose the swap and accept the old key.
+        self.disk
+            .sync(&shard.folder(old))
+            .and_then(|()| self.disk.rename_over(&from, &to))
+            .inspect_err(|_| drop(self.disk.rename_over(spare, &from)))
+    }
+
+    fn move_then_swap(&self, from: &str, to: &str, staged: &str) -> Result<(), StoreError> {
+        self.disk.rename_over(from, to)?;
+        self.disk.rename_over(staged, to).inspect_err(|_| drop(self.disk.rename_over(to, from)))
+    }
+
+    /// Takes back a change that could not be synced, unless someone has built on it since.
+    pub(super) fn take_back(&self, change: &Change, made: &Made) -> Result<(), StoreError> {
+        let (Some(result), Some(target)) = (made.result, change.action.target()) else {
+            return Ok(());
+        };
+        let (id, shard) = (&change.id, Shard::of(&change.id));
+        let _lock = self.lock_shard(shard)?;
+        if !PRECEDENCE.contains(&target) || self.current(id)? != Some(result) {
+            return Ok(());
+        }
+        let placed = shard.file(target, id);
+        let Some((folder, kept_at)) = &made.displaced else {
+            return self.disk.remove(&placed);
+        };
+        let home = shard.file(*folder, id);
+        if *kept_at != placed && home != placed {
+            self.disk.remove(&placed)?;
+        }
+        self.disk.rename_over(kept_at, &home)
+    }
+}

@@ -1,0 +1,210 @@
+//! The thread that makes the changes which sign-ins ask for, in groups and within the caps.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use tokio::sync::{mpsc, oneshot};
+
+use super::{Action, Census, Change, ChangeError, Folder, KeyCache, Store, StoreError, StoredKey};
+use crate::files::Identity;
+
+/// The most changes that share a sync. More would only make the first of them wait.
+const GROUP: usize = 512;
+/// How long a count of pending or rejected keys may overlook what other processes add.
+const COUNT_LIFETIME: Duration = Duration::from_secs(1);
+
+/// How many keys sign-ins may bring the store to. Operators are not held to these.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Caps {
+    /// Accepted keys.
+    pub accepted: Option<usize>,
+    /// Pending keys, and separately rejected ones.
+    pub waiting: usize,
+}
+
+/// Why a sign-in's change was not made.
+#[derive(Debug, thiserror::Error)]
+pub enum CommitError {
+    /// Too many changes are waiting.
+    #[error("the queue of key changes is full")]
+    Busy,
+    /// The cap on accepted keys is reached.
+    #[error("max_accepted_keys is reached")]
+    Full,
+    /// The cap on pending or rejected keys is reached.
+    #[error("there are too many {} keys; delete some, or raise max_pending_keys", .0.name())]
+    Crowded(Folder),
+    /// The store refused or failed.
+    #[error(transparent)]
+    Change(#[from] ChangeError),
+    /// The thread panicked on this group.
+    #[error("the key writer failed")]
+    Lost,
+}
+
+impl From<StoreError> for CommitError {
+    fn from(error: StoreError) -> Self {
+        Self::Change(error.into())
+    }
+}
+
+/// The id's state after a change.
+type Committed = Result<Option<Arc<StoredKey>>, CommitError>;
+
+struct Request {
+    change: Change,
+    caps: Caps,
+    reply: oneshot::Sender<Committed>,
+}
+
+/// A handle on the thread. Dropping it finishes the group in hand and stops the thread.
+pub struct Committer {
+    requests: Option<mpsc::Sender<Request>>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Committer {
+    /// Starts the thread. `on_change` hears of each change, even if its minion has left.
+    pub fn start(
+        keys: Arc<KeyCache>,
+        capacity: usize,
+        on_change: impl Fn(&Change) + Send + 'static,
+        on_panic: impl Fn() + Send + 'static,
+    ) -> std::io::Result<Self> {
+        let (requests, mut inbox) = mpsc::channel::<Request>(capacity);
+        let thread = std::thread::Builder::new().name("key-writer".into()).spawn(move || {
+            let mut tallies = Tallies::new();
+            let mut group = Vec::new();
+            while inbox.blocking_recv_many(&mut group, GROUP) > 0 {
+                let group = std::mem::take(&mut group);
+                let work = || commit(&keys, group, &mut tallies, &on_change);
+                if catch_unwind(AssertUnwindSafe(work)).is_err() {
+                    tallies = Tallies::new();
+                    on_panic();
+                }
+            }
+        })?;
+        Ok(Self { requests: Some(requests), thread: Some(thread) })
+    }
+
+    /// Makes one change durably. If the future is dropped before its turn, nothing is written.
+    pub async fn commit(&self, change: Change, caps: Caps) -> Committed {
+        let (reply, result) = oneshot::channel();
+        let requests = self.requests.as_ref().ok_or(CommitError::Lost)?;
+        requests.try_send(Request { change, caps, reply }).map_err(|_| CommitError::Busy)?;
+        result.await.map_err(|_| CommitError::Lost)?
+    }
+}
+
+impl Drop for Committer {
+    fn drop(&mut self) {
+        self.requests = None;
+        self.thread.take().map(JoinHandle::join);
+    }
+}
+
+fn commit(
+    keys: &KeyCache,
+    group: Vec<Request>,
+    tallies: &mut Tallies,
+    on_change: &impl Fn(&Change),
+) {
+    let (mut changes, mut replies) = (Vec::new(), Vec::new());
+    tallies.next_group();
+    for Request { change, caps, reply } in group {
+        if reply.is_closed() {
+            continue;
+        }
+        match tallies.admit(keys.store(), &change, caps) {
+            Ok(()) => {
+                changes.push(change);
+                replies.push(reply);
+            }
+            Err(error) => drop(reply.send(Err(error))),
+        }
+    }
+    let started = Identity::now();
+    for ((change, result), reply) in changes.iter().zip(keys.store().apply(&changes)).zip(replies) {
+        let committed = result.map_err(CommitError::from).and_then(|left| {
+            on_change(change);
+            let entry = left.map(|synced| keys.after_sync(&change.id, synced, started));
+            Ok(entry.transpose()?.flatten())
+        });
+        let _ = reply.send(committed);
+    }
+}
+
+/// A running count of one folder, so that no sign-in needs a scan.
+struct Tally {
+    census: Census,
+    count: usize,
+    counted_at: Option<Instant>,
+    counted_in_group: bool,
+}
+
+impl Tally {
+    /// Whether the folder is below `cap`. A refusal always rests on this group's count.
+    fn has_room(
+        &mut self,
+        store: &Store,
+        cap: usize,
+        lifetime: Duration,
+    ) -> Result<bool, StoreError> {
+        let stale = self.counted_at.is_none_or(|at| at.elapsed() >= lifetime);
+        if !self.counted_in_group && (stale || self.count >= cap) {
+            self.count = self.census.count(store)?;
+            (self.counted_at, self.counted_in_group) = (Some(Instant::now()), true);
+        }
+        Ok(self.count < cap)
+    }
+}
+
+struct Tallies([Tally; 4]);
+
+impl Tallies {
+    fn new() -> Self {
+        Self(Folder::ALL.map(|folder| Tally {
+            census: Census::new(folder),
+            count: 0,
+            counted_at: None,
+            counted_in_group: false,
+        }))
+    }
+
+    fn next_group(&mut self) {
+        self.0.iter_mut().for_each(|tally| tally.counted_in_group = false);
+    }
+
+    fn admit(&mut self, store: &Store, change: &Change, caps: Caps) -> Result<(), CommitError> {
+        let Some(target) = change.action.target() else {
+            return Ok(());
+        };
+        // There is one denied record for each id at most, so those need no cap of their own.
+        if target == Folder::Denied
+            || change.action.source().is_some_and(|old| old.folder == target)
+        {
+            return Ok(());
+        }
+        if let Some(cap) = caps.accepted
+            && target != Folder::Rejected
+            && !self.0[Folder::Accepted as usize].has_room(store, cap, Duration::ZERO)?
+        {
+            return Err(self.unless_taken(store, change, CommitError::Full));
+        }
+        let tally = &mut self.0[target as usize];
+        if target != Folder::Accepted && !tally.has_room(store, caps.waiting, COUNT_LIFETIME)? {
+            return Err(self.unless_taken(store, change, CommitError::Crowded(target)));
+        }
+        tally.count += 1;
+        Ok(())
+    }
+
+    /// A resend must not be refused for want of the very place that its first copy took.
+    fn unless_taken(&self, store: &Store, change: &Change, refusal: CommitError) -> CommitError {
+        let taken = matches!(change.action, Action::Create(..) | Action::Move(..))
+            && store.current(&change.id).is_ok_and(|now| now != change.action.source());
+        if taken { ChangeError::Conflict.into() } else { refusal }
+    }
+}

@@ -1,0 +1,240 @@
+//! Every system call that touches the state folder. Paths are relative to it.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use rustix::fs::{self, AtFlags, Mode, OFlags, RenameFlags};
+use rustix::io::Errno;
+use rustix::process::{Gid, Uid};
+
+use crate::files::{self, Contents, Identity};
+use crate::text::Escaped;
+
+/// A step that reads a file or changes the disk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "each is the method of that name")]
+pub enum Step<'a> {
+    Read(&'a str),
+    Create(&'a str, &'a [u8]),
+    Rename(&'a str, &'a str),
+    Link(&'a str, &'a str),
+    Remove(&'a str),
+    MakeFolder(&'a str),
+    Sync(&'a str),
+    SyncAll,
+}
+
+/// Sees each step before it is taken, and can fail it. Tests inject faults through this.
+pub type Watcher = Arc<dyn Fn(Step<'_>) -> io::Result<()> + Send + Sync>;
+
+/// A failed step, and the file that it failed on.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{}: {cause}", Escaped(.path.as_os_str().as_encoded_bytes()))]
+pub struct StoreError {
+    path: PathBuf,
+    cause: Arc<io::Error>,
+}
+
+impl StoreError {
+    /// The kind of the underlying error.
+    pub fn kind(&self) -> io::ErrorKind {
+        self.cause.kind()
+    }
+}
+
+/// An open state folder.
+pub struct Disk {
+    path: PathBuf,
+    root: OwnedFd,
+    owner: (Uid, Gid),
+    /// Root is working in a folder that belongs to someone else.
+    borrowed: bool,
+    watcher: Option<Watcher>,
+}
+
+impl Disk {
+    pub(super) fn open(path: &Path, watcher: Option<Watcher>) -> io::Result<Self> {
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let root = fs::open(path, flags, Mode::empty())?;
+        let stat = fs::fstat(&root)?;
+        if stat.st_mode & 0o002 != 0 {
+            return Err(io::Error::other("anyone can write to it; chmod it to 700"));
+        }
+        let owner = (Uid::from_raw(stat.st_uid), Gid::from_raw(stat.st_gid));
+        let borrowed = rustix::process::geteuid().is_root() && !owner.0.is_root();
+        Ok(Self { path: path.into(), root, owner, borrowed, watcher })
+    }
+
+    /// Where the folder is.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// A short absolute name for a file here. Socket addresses hold only 107 bytes.
+    pub fn short_path(&self, name: &str) -> PathBuf {
+        use std::os::fd::AsRawFd;
+        format!("/proc/self/fd/{}/{name}", self.root.as_raw_fd()).into()
+    }
+
+    /// The user id of the folder's owner.
+    pub fn owner(&self) -> u32 {
+        self.owner.0.as_raw()
+    }
+
+    /// An error about the file at `path`.
+    pub fn error(&self, path: &str, cause: impl Into<io::Error>) -> StoreError {
+        StoreError { path: self.path.join(path), cause: Arc::new(cause.into()) }
+    }
+
+    /// The identity of whatever is at `path`, without following a link.
+    pub fn stat(&self, path: &str) -> Result<Option<Identity>, StoreError> {
+        match fs::statat(&self.root, path, AtFlags::SYMLINK_NOFOLLOW) {
+            Ok(stat) => Ok(Some((&stat).into())),
+            Err(Errno::NOENT) => Ok(None),
+            Err(cause) => Err(self.error(path, cause)),
+        }
+    }
+
+    /// Reads a regular file of at most `limit` bytes, without following a link.
+    pub fn read(&self, path: &str, limit: usize) -> Result<Option<Contents>, StoreError> {
+        let read = || files::read_at(&self.root, Path::new(path), OFlags::NOFOLLOW, limit);
+        files::optional(self.watch(Step::Read(path)).and_then(|()| read()))
+            .map_err(|cause| self.error(path, cause))
+    }
+
+    /// Calls `visit` with each name in a folder. A missing folder is an empty one.
+    pub fn list(&self, path: &str, mut visit: impl FnMut(&[u8])) -> Result<(), StoreError> {
+        let mut walk = || {
+            for entry in fs::Dir::new(self.open_at(path, OFlags::DIRECTORY)?)? {
+                match entry?.file_name().to_bytes() {
+                    b"." | b".." => {}
+                    name => visit(name),
+                }
+            }
+            Ok(())
+        };
+        files::optional(walk()).map(drop).map_err(|cause| self.error(path, cause))
+    }
+
+    /// Opens a folder, to lock it.
+    pub fn open_folder(&self, path: &str) -> Result<File, StoreError> {
+        self.open_at(path, OFlags::DIRECTORY).map_err(|cause| self.error(path, cause))
+    }
+
+    /// Opens a file for writing, and makes it if it is missing.
+    pub fn open_marker(&self, path: &str) -> Result<File, StoreError> {
+        self.as_owner(|| self.open_at(path, OFlags::WRONLY | OFlags::CREATE))
+            .map_err(|cause| self.error(path, cause))
+    }
+
+    /// Writes a new file that only the owner can read. It is not synced.
+    pub fn create(&self, path: &str, bytes: &[u8]) -> Result<(), StoreError> {
+        self.change(Step::Create(path, bytes), path, || {
+            let mut file = self.open_at(path, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;
+            file.write_all(bytes)?;
+            // The kernel's own stamp is too coarse to tell this file from its inode's last one.
+            file.set_modified(SystemTime::now())
+        })
+    }
+
+    /// Renames a file to a name that is free.
+    pub fn rename(&self, from: &str, to: &str) -> Result<(), StoreError> {
+        self.change(Step::Rename(from, to), to, || {
+            match fs::renameat_with(&self.root, from, &self.root, to, RenameFlags::NOREPLACE) {
+                // NFS and older ZFS lack the flag. A link cannot replace either.
+                Err(Errno::INVAL) => {
+                    fs::linkat(&self.root, from, &self.root, to, AtFlags::empty())?;
+                    Ok(fs::unlinkat(&self.root, from, AtFlags::empty())?)
+                }
+                result => Ok(result?),
+            }
+        })
+    }
+
+    /// Renames a file over whatever has the new name.
+    pub fn rename_over(&self, from: &str, to: &str) -> Result<(), StoreError> {
+        self.change(Step::Rename(from, to), to, || {
+            Ok(fs::renameat(&self.root, from, &self.root, to)?)
+        })
+    }
+
+    /// Gives a file a second name.
+    pub fn link(&self, from: &str, to: &str) -> Result<(), StoreError> {
+        let link = || Ok(fs::linkat(&self.root, from, &self.root, to, AtFlags::empty())?);
+        self.change(Step::Link(from, to), from, link)
+    }
+
+    /// Removes a file, or an empty folder that stands where a file should.
+    pub fn remove(&self, path: &str) -> Result<(), StoreError> {
+        self.change(Step::Remove(path), path, || {
+            match fs::unlinkat(&self.root, path, AtFlags::empty()) {
+                Err(Errno::ISDIR) => Ok(fs::unlinkat(&self.root, path, AtFlags::REMOVEDIR)?),
+                result => Ok(result?),
+            }
+        })
+    }
+
+    /// Makes a folder, unless it is there.
+    pub fn make_folder(&self, path: &str) -> Result<(), StoreError> {
+        if self.stat(path)?.is_some() {
+            return Ok(());
+        }
+        self.change(Step::MakeFolder(path), path, || {
+            match fs::mkdirat(&self.root, path, Mode::RWXU) {
+                Err(Errno::EXIST) => Ok(()),
+                result => Ok(result?),
+            }
+        })
+    }
+
+    /// Makes a file's content, or a folder's names, survive a power cut.
+    pub fn sync(&self, path: &str) -> Result<(), StoreError> {
+        self.change(Step::Sync(path), path, || self.open_at(path, OFlags::RDONLY)?.sync_all())
+    }
+
+    /// Syncs the whole file system.
+    pub fn sync_all(&self) -> Result<(), StoreError> {
+        self.change(Step::SyncAll, ".", || Ok(fs::syncfs(&self.root)?))
+    }
+
+    /// Runs `action` as the folder's owner, if root is working in another user's folder.
+    ///
+    /// New files then belong to that user, and no link of theirs can lead root's writes astray.
+    /// Only this thread changes its identity.
+    pub fn as_owner<T>(&self, action: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+        use rustix::thread::{set_thread_res_gid, set_thread_res_uid};
+        if !self.borrowed {
+            return action();
+        }
+        let own_group = rustix::process::getegid();
+        set_thread_res_gid(None, self.owner.1, None)?;
+        let result = set_thread_res_uid(None, self.owner.0, None).map(|()| action());
+        set_thread_res_uid(None, Uid::ROOT, None)?;
+        set_thread_res_gid(None, own_group, None)?;
+        result?
+    }
+
+    fn open_at(&self, path: &str, flags: OFlags) -> io::Result<File> {
+        let flags = flags | OFlags::CLOEXEC | OFlags::NOFOLLOW | OFlags::NONBLOCK;
+        Ok(fs::openat(&self.root, path, flags, Mode::RUSR | Mode::WUSR)?.into())
+    }
+
+    fn watch(&self, step: Step<'_>) -> io::Result<()> {
+        self.watcher.as_ref().map_or(Ok(()), |watcher| watcher(step))
+    }
+
+    fn change(
+        &self,
+        step: Step<'_>,
+        path: &str,
+        action: impl FnOnce() -> io::Result<()>,
+    ) -> Result<(), StoreError> {
+        self.watch(step)
+            .and_then(|()| self.as_owner(action))
+            .map_err(|cause| self.error(path, cause))
+    }
+}

@@ -1,0 +1,94 @@
+//! The state folder, and the minion keys in it.
+//!
+//! Readers take no lock. Writers compare and set under a lock on the shard, so any number of
+//! processes can share one store.
+
+mod batch;
+mod cache;
+mod census;
+mod change;
+mod committer;
+mod disk;
+mod layout;
+mod state_dir;
+
+use std::collections::BTreeSet;
+
+pub use cache::{KeyCache, StoredKey};
+pub use census::Census;
+pub use change::{Action, Change, ChangeError};
+pub use committer::{Caps, CommitError, Committer};
+pub use disk::{Disk, Step, StoreError, Watcher};
+pub use layout::{Folder, KEYS, Shard};
+pub use state_dir::{AUTOSIGN_STUBS, STAGING};
+
+use crate::crypto::MAX_KEY_FILE_BYTES;
+use crate::files::Identity;
+use crate::id::MinionId;
+
+/// If damage leaves an id in two states, the first of these counts.
+const PRECEDENCE: [Folder; 3] = [Folder::Rejected, Folder::Accepted, Folder::Pending];
+
+/// One version of one key file. A change names it, and fails if the file has changed since.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Seen {
+    /// Where the file is.
+    pub folder: Folder,
+    /// Which version it is.
+    pub identity: Identity,
+}
+
+/// Minion keys in a state folder.
+pub struct Store {
+    disk: Disk,
+}
+
+impl Store {
+    /// The keys in an open state folder.
+    pub fn new(disk: Disk) -> Self {
+        Self { disk }
+    }
+
+    /// The state folder.
+    pub fn disk(&self) -> &Disk {
+        &self.disk
+    }
+
+    /// The file that gives an id its state. No file is opened.
+    pub fn current(&self, id: &MinionId) -> Result<Option<Seen>, StoreError> {
+        let shard = Shard::of(id);
+        for folder in PRECEDENCE {
+            if let Some(identity) = self.disk.stat(&shard.file(folder, id))? {
+                return Ok(Some(Seen { folder, identity }));
+            }
+        }
+        Ok(None)
+    }
+
+    /// An id's file in one folder. No file is opened.
+    pub fn seen(&self, folder: Folder, id: &MinionId) -> Result<Option<Seen>, StoreError> {
+        let identity = self.disk.stat(&Shard::of(id).file(folder, id))?;
+        Ok(identity.map(|identity| Seen { folder, identity }))
+    }
+
+    /// The content of an id's file in one folder, whether or not it is a key.
+    pub fn read(
+        &self,
+        folder: Folder,
+        id: &MinionId,
+    ) -> Result<Option<(Seen, Vec<u8>)>, StoreError> {
+        let file = self.disk.read(&Shard::of(id).file(folder, id), MAX_KEY_FILE_BYTES)?;
+        Ok(file.map(|file| (Seen { folder, identity: file.identity }, file.bytes)))
+    }
+
+    /// The ids in one folder. Only names are read; one that no lookup would find is left out.
+    pub fn list(&self, folder: Folder) -> Result<BTreeSet<MinionId>, StoreError> {
+        let mut ids = Vec::new();
+        for shard in Shard::all() {
+            self.disk.list(&shard.folder(folder), |name| {
+                ids.extend(MinionId::stored(name).ok().filter(|id| Shard::of(id) == shard));
+            })?;
+        }
+        Ok(ids.into_iter().collect())
+    }
+}

@@ -1,0 +1,183 @@
+//! The state folder as a whole: its format mark, its locks and its single files.
+
+use std::fs::{DirBuilder, File, TryLockError};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail, ensure};
+
+use super::disk::{Disk, StoreError, Watcher};
+use super::layout::{Folder, KEYS};
+use crate::files::Identity;
+use crate::text;
+
+/// Where files are written before they get their real name.
+pub const STAGING: &str = "staging";
+/// Where an empty file named like an id admits that id once.
+pub const AUTOSIGN_STUBS: &str = "minions_autosign";
+const FORMAT_FILE: &str = "format";
+const FORMAT: &str = "saltgate state 1";
+/// A file that is not empty while a rotation is owed.
+const ROTATE: &str = "rotate";
+/// Locks are held for microseconds, so only a stopped process makes anyone wait this long.
+const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+/// A staged file this old belongs to no running command.
+const STALE_NANOSECONDS: i64 = 600 * 1_000_000_000;
+
+impl Disk {
+    /// Opens a state folder, and makes it first if it is missing.
+    pub fn create_state(path: &Path, watcher: Option<Watcher>) -> anyhow::Result<Self> {
+        let open = || {
+            DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+            let disk = Self::open(path, watcher)?;
+            if !disk.has_format()? {
+                disk.lay_out()?;
+            }
+            ensure!(
+                disk.stat(KEYS)?.is_some(),
+                "its {KEYS} folder is gone; restore it from a backup"
+            );
+            disk.make_folder(STAGING)?;
+            Ok(disk)
+        };
+        open().with_context(|| format!("cannot use the state folder {}", path.display()))
+    }
+
+    /// Opens a state folder that exists or is empty, so that a mistyped path is an error.
+    pub fn open_state(path: &Path) -> anyhow::Result<Self> {
+        let context =
+            || format!("cannot use the state folder {} (see --state-dir)", path.display());
+        let is_empty = path.read_dir().with_context(context)?.next().is_none();
+        if !is_empty && !path.join(KEYS).exists() && !path.join(FORMAT_FILE).exists() {
+            bail!("{}: `saltgate serve` or `saltgate import` has not set it up", context());
+        }
+        Self::create_state(path, None)
+    }
+
+    fn has_format(&self) -> anyhow::Result<bool> {
+        let Some(file) = self.read(FORMAT_FILE, 1024)? else {
+            return Ok(false);
+        };
+        let found = text::decode(&file.bytes);
+        let found = found.trim();
+        ensure!(found == FORMAT, "its format is {found:?}, not {FORMAT:?}; use a newer saltgate");
+        Ok(true)
+    }
+
+    fn lay_out(&self) -> anyhow::Result<()> {
+        if self.stat(Folder::Accepted.salt_name())?.is_some() {
+            bail!("it is a Salt master's key folder; copy it to a new one with `saltgate import`");
+        }
+        for folder in [KEYS, STAGING, AUTOSIGN_STUBS] {
+            self.make_folder(folder)?;
+        }
+        // Made now, so that a full disk cannot stand in the way of a revocation later.
+        self.open_marker(ROTATE)?;
+        self.replace_file(FORMAT_FILE, format!("{FORMAT}\n").as_bytes())?;
+        // The folder's own name must survive too, and its parent may be closed to us.
+        Ok(self.sync("..").or_else(|_| self.sync_all())?)
+    }
+
+    /// Claims the folder for one daemon, for as long as the result is kept.
+    pub fn claim(&self) -> anyhow::Result<File> {
+        let folder = self.open_folder(".")?;
+        match folder.try_lock() {
+            Err(TryLockError::WouldBlock) => bail!(
+                "another saltgate is already serving the state folder {}; stop it, or use another \
+                 --state-dir",
+                self.path().display()
+            ),
+            result => result.context("cannot lock the state folder")?,
+        }
+        Ok(folder)
+    }
+
+    /// Takes a lock on `file`, which is open at `path`, waiting a bounded time.
+    pub(super) fn lock(
+        &self,
+        file: File,
+        path: &str,
+        attempt: fn(&File) -> Result<(), TryLockError>,
+    ) -> Result<File, StoreError> {
+        let start = Instant::now();
+        loop {
+            match attempt(&file) {
+                Ok(()) => return Ok(file),
+                Err(TryLockError::WouldBlock) if start.elapsed() < LOCK_PATIENCE => {
+                    std::thread::sleep(Duration::from_millis(1));
+                }
+                Err(cause) => return Err(self.error(path, cause)),
+            }
+        }
+    }
+
+    /// A name in the staging folder that nothing else has.
+    pub(super) fn staging_name() -> String {
+        format!("{STAGING}/{:032x}", rand::random::<u128>())
+    }
+
+    /// Removes what killed processes left in the staging folder.
+    pub fn sweep_staging(&self) -> Result<(), StoreError> {
+        let mut paths = Vec::new();
+        self.list(STAGING, |name| {
+            paths.push(format!("{STAGING}/{}", String::from_utf8_lossy(name)))
+        })?;
+        for path in paths {
+            if self
+                .stat(&path)?
+                .is_some_and(|file| Identity::now() - file.changed > STALE_NANOSECONDS)
+            {
+                self.remove(&path)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes a top-level file durably and whole. It is an error if the name is taken.
+    pub fn add_file(&self, name: &str, bytes: &[u8]) -> Result<(), StoreError> {
+        self.place(name, bytes, Self::rename)
+    }
+
+    /// Writes a top-level file durably and whole, over any older one.
+    pub fn replace_file(&self, name: &str, bytes: &[u8]) -> Result<(), StoreError> {
+        self.place(name, bytes, Self::rename_over)
+    }
+
+    fn place(
+        &self,
+        name: &str,
+        bytes: &[u8],
+        rename: fn(&Self, &str, &str) -> Result<(), StoreError>,
+    ) -> Result<(), StoreError> {
+        let staged = Self::staging_name();
+        self.create(&staged, bytes)
+            .and_then(|()| self.sync(&staged))
+            .and_then(|()| rename(self, &staged, name))
+            .inspect_err(|_| drop(self.remove(&staged)))?;
+        self.sync(".")
+    }
+
+    /// Asks the daemon to rotate the publish key, as soon as the result is dropped.
+    ///
+    /// Take it before revoking keys and keep it meanwhile. The rotation then comes after the
+    /// last revocation, and comes even if this process is killed half-way.
+    pub fn request_rotation(&self) -> Result<File, StoreError> {
+        let marker = self.lock(self.open_marker(ROTATE)?, ROTATE, File::try_lock_shared)?;
+        marker.set_len(1).map_err(|cause| self.error(ROTATE, cause))?;
+        Ok(marker)
+    }
+
+    /// Takes a finished request for a rotation, if there is one.
+    pub fn take_rotation_request(&self) -> Result<bool, StoreError> {
+        if self.stat(ROTATE)?.is_none_or(|marker| marker.size == 0) {
+            return Ok(false);
+        }
+        let marker = self.open_marker(ROTATE)?;
+        match marker.try_lock() {
+            Err(TryLockError::WouldBlock) => return Ok(false),
+            result => result.map_err(|cause| self.error(ROTATE, cause))?,
+        }
+        marker.set_len(0).map(|()| true).map_err(|cause| self.error(ROTATE, cause))
+    }
+}

@@ -1,0 +1,77 @@
+//! The request port: one listener for every transport, with and without TLS.
+
+mod connection;
+mod listener;
+mod request_loop;
+mod tls;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::RwLock;
+
+pub use listener::{accept_loop, bind};
+pub use tls::{ClientCertificates, Tls, TlsSettings};
+
+use crate::admission::{ByteBudget, Connections, FixedTable, Rate};
+use crate::gate::Gate;
+
+/// Slots in the table of sources that send junk.
+const JUNK_SLOTS: usize = 4096;
+
+/// What connections may cost.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PortLimits {
+    /// Open connections.
+    pub connections: usize,
+    /// The largest request.
+    pub message_bytes: usize,
+    /// Unfinished messages, on all connections together.
+    pub buffered_bytes: usize,
+    /// The time allowed to open a connection, to send one message, or to take one reply.
+    pub stall: Duration,
+    /// TLS handshakes run on the I/O threads, outside the RSA queue, so they have their own pace.
+    pub tls_handshakes_per_second: u32,
+}
+
+/// What all connections share.
+pub struct Port {
+    gate: Arc<Gate>,
+    limits: PortLimits,
+    connections: Arc<Connections>,
+    budget: ByteBudget,
+    tls: RwLock<Option<Tls>>,
+    tls_handshakes: Rate,
+    junk_rates: FixedTable<Arc<Rate>>,
+    /// Paces the log lines about connections that were closed.
+    complaints: Rate,
+}
+
+impl Port {
+    /// Serves `gate`.
+    pub fn new(gate: Arc<Gate>, limits: PortLimits, tls: Option<Tls>) -> Arc<Self> {
+        Arc::new(Self {
+            gate,
+            limits,
+            connections: Connections::new(limits.connections),
+            budget: ByteBudget::new(limits.buffered_bytes),
+            tls: RwLock::new(tls),
+            tls_handshakes: Rate::new(
+                limits.tls_handshakes_per_second,
+                limits.tls_handshakes_per_second,
+            ),
+            junk_rates: FixedTable::new(JUNK_SLOTS),
+            complaints: Rate::new(1, 20),
+        })
+    }
+
+    /// Gives new connections other TLS settings. Open ones keep theirs.
+    pub fn set_tls(&self, tls: Option<Tls>) {
+        *self.tls.write() = tls;
+    }
+
+    /// The open connections.
+    pub fn connections(&self) -> &Connections {
+        &self.connections
+    }
+}
