@@ -1,0 +1,104 @@
+//! Opens sockets without running out of ports, or waiting for the kernel to find one.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::{TcpSocket, TcpStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::timeout;
+
+use super::tls::Tls;
+use super::{Dial, Stream};
+use crate::backoff::REPLY_TIMEOUT;
+use crate::failure::{Failure, Kind};
+use crate::machine::Limits;
+
+pub struct Dialer {
+    address: SocketAddr,
+    tls: Option<Tls>,
+    /// Linux gives `connect` even ports and `bind` odd ones, and scans all of one kind before it
+    /// tries the other. So once the even ones run low, sockets are bound first.
+    even_ports: Arc<Semaphore>,
+}
+
+impl Dialer {
+    /// Settles on the first address of `target` that answers. Like a starting minion, it tries
+    /// by connecting and hanging up.
+    pub async fn reach(target: &str, tls: Option<Tls>, limits: Limits) -> Result<Self, Failure> {
+        let too_slow = |kind: Kind| kind.because("no answer within 5 s");
+        let probe = timeout(REPLY_TIMEOUT, TcpStream::connect(target)).await;
+        let unreachable = |error| Kind::Connect.because(error);
+        let probe = probe.map_err(|_| too_slow(Kind::Connect))?.map_err(unreachable)?;
+        let address = probe.peer_addr().map_err(unreachable)?;
+        if let Some(tls) = &tls {
+            timeout(REPLY_TIMEOUT, tls.secure(probe)).await.map_err(|_| too_slow(Kind::Tls))??;
+        }
+        let even_ports = Arc::new(Semaphore::new(limits.ports_of_one_parity()));
+        Ok(Self { address, tls, even_ports })
+    }
+
+    async fn connect(&self) -> io::Result<Socket> {
+        let (socket, any) = match self.address {
+            SocketAddr::V4(_) => (TcpSocket::new_v4()?, IpAddr::from(Ipv4Addr::UNSPECIFIED)),
+            SocketAddr::V6(_) => (TcpSocket::new_v6()?, IpAddr::from(Ipv6Addr::UNSPECIFIED)),
+        };
+        socket.set_nodelay(true)?;
+        // Closing with a reset frees the port at once; TIME_WAIT would hold it for a minute.
+        socket.set_zero_linger()?;
+        let even_port = self.even_ports.clone().try_acquire_owned().ok();
+        if even_port.is_none() {
+            // With no port free for this, `connect` may still find one that it can share.
+            let _ = socket.bind(SocketAddr::new(any, 0));
+        }
+        Ok(Socket { stream: socket.connect(self.address).await?, _even_port: even_port })
+    }
+}
+
+impl Dial for Dialer {
+    async fn dial(&self) -> Result<Box<dyn Stream>, Failure> {
+        let socket = self.connect().await.map_err(|error| Kind::Connect.because(error))?;
+        match &self.tls {
+            // Boxed, or every minion's task would have room for a TLS handshake.
+            Some(tls) => Box::pin(tls.secure(socket)).await,
+            None => Ok(Box::new(socket)),
+        }
+    }
+}
+
+/// A stream that gives its port back to the count when it closes.
+struct Socket {
+    stream: TcpStream,
+    _even_port: Option<OwnedSemaphorePermit>,
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_read(context, buffer)
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(context, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
+    }
+}

@@ -1,0 +1,82 @@
+//! A minion's line to the server: when it connects, resends and hangs up.
+
+use saltgate::internal::wire::framing::Transport;
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::{Instant, sleep_until, timeout_at};
+
+use crate::backoff::{REPLY_TIMEOUT, Retry};
+use crate::client::{Connection, Dial};
+use crate::failure::{Failure, Kind};
+use crate::pass::Pass;
+
+pub struct Line<'a, D> {
+    pass: &'a Pass<D>,
+    // Declared ahead of the slot, so that the socket closes before another minion may open one.
+    connection: Option<Connection>,
+    slot: Option<OwnedSemaphorePermit>,
+    has_sent: bool,
+}
+
+impl<'a, D: Dial> Line<'a, D> {
+    pub fn new(pass: &'a Pass<D>, slot: OwnedSemaphorePermit) -> Self {
+        Self { pass, connection: None, slot: Some(slot), has_sent: false }
+    }
+
+    /// Makes one attempt's sends, and records each that fails. With no reply, it hangs up.
+    pub async fn ask(&mut self, envelope: Vec<u8>) -> Option<Vec<u8>> {
+        let (retry, transport) = (self.pass.plan.retry, self.pass.plan.transport);
+        if self.slot.is_none() {
+            self.slot = self.pass.slots.clone().acquire_owned().await.ok();
+        }
+        for _ in 0..retry.sends_per_attempt() {
+            self.pass.tally.lock().sent(std::mem::replace(&mut self.has_sent, true));
+            let sent = Instant::now();
+            let result = match retry.reply_timeout(transport) {
+                Some(limit) => timeout_at(sent + limit, self.send(&envelope)).await.ok(),
+                None => Some(self.send(&envelope).await),
+            };
+            let failure = match result {
+                Some(Ok(reply)) => return Some(reply),
+                Some(Err(failure)) => failure,
+                None => Kind::Timeout.into(),
+            };
+            let kind = failure.kind;
+            self.pass.tally.lock().failed(failure);
+            if (transport, kind) != (Transport::Tcp, Kind::Timeout) {
+                self.connection = None;
+            }
+            // Only on TCP and WebSocket does Salt see a hang-up. All else looks like silence.
+            let noticed = kind == Kind::Closed && transport != Transport::ZeroMq;
+            if retry == Retry::Salt && !noticed {
+                sleep_until(sent + REPLY_TIMEOUT).await;
+            }
+        }
+        self.hang_up();
+        None
+    }
+
+    /// Keeps the connection through a pause, as a pending minion does. WebSocket minions open
+    /// one for each request, and where slots are short, others need the turn.
+    pub fn hold(&mut self) {
+        let plan = &self.pass.plan;
+        if plan.transport == Transport::WebSocket || plan.in_flight < plan.minions as usize {
+            self.hang_up();
+        }
+    }
+
+    pub fn hang_up(&mut self) {
+        self.connection = None;
+        self.slot = None;
+    }
+
+    async fn send(&mut self, envelope: &[u8]) -> Result<Vec<u8>, Failure> {
+        let connection = match &mut self.connection {
+            Some(connection) => connection,
+            none => {
+                let stream = self.pass.dialer.dial().await?;
+                none.insert(Connection::new(stream, self.pass.plan.transport, &self.pass.target))
+            }
+        };
+        connection.exchange(envelope).await
+    }
+}

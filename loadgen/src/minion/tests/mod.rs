@@ -1,0 +1,59 @@
+//! Minions against a scripted master, in memory.
+
+mod checks;
+mod master;
+mod timing;
+
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use saltgate::internal::crypto::Hash;
+use saltgate::internal::wire::framing::Transport;
+use tokio::sync::Semaphore;
+use tokio::time::Instant;
+
+use self::master::{Act, MASTER, Master, Seen};
+use super::attempt::MasterPub;
+use crate::backoff::Retry;
+use crate::fleet::tests::FLEET;
+use crate::pass::{Pass, Plan};
+use crate::schedule::Schedule;
+use crate::seed::Seed;
+use crate::tally::Tally;
+use crate::verifier::Verifier;
+
+/// It verifies nothing, because a paused clock would jump while a verifier thread works.
+const ONE_MINION: Plan = Plan {
+    minions: 1,
+    schedule: Schedule::AllAtOnce,
+    in_flight: 1,
+    transport: Transport::ZeroMq,
+    retry: Retry::Salt,
+    hash: Hash::Sha1,
+    verify: 0.0,
+    seed: Seed(1),
+};
+
+fn cached_master() -> MasterPub {
+    MasterPub::parse(MASTER.public().to_pem().unwrap().as_bytes()).unwrap()
+}
+
+/// Runs a pass with the master key cached. The master follows `script`, and then accepts.
+async fn play(plan: Plan, script: &[Act], timeout_seconds: u64) -> (Tally, Vec<Seen>) {
+    let pass = Arc::new(Pass {
+        plan,
+        target: "127.0.0.1:4506".into(),
+        dialer: Arc::new(Master::new(plan.transport, script)),
+        fleet: FLEET.clone(),
+        verifier: Verifier::start(1).unwrap(),
+        master: Some(Arc::new(cached_master())),
+        deadline: Instant::now() + Duration::from_secs(timeout_seconds),
+        slots: Arc::new(Semaphore::new(plan.in_flight)),
+        tally: Mutex::default(),
+        offered_master: OnceLock::new(),
+    });
+    pass.clone().run().await.unwrap();
+    let tally = pass.tally.lock().clone();
+    (tally, pass.dialer.seen())
+}

@@ -1,0 +1,89 @@
+//! The report for a person.
+
+use std::fmt::{self, Display, Formatter};
+
+use clap::ValueEnum;
+use console::style;
+
+use super::units::{count, rate, time};
+use super::{Ending, Report, charts};
+use crate::machine::Usage;
+
+impl Display for Report {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        self.headline(f)?;
+        if let Some(latency) = &self.latency_ms {
+            writeln!(f, "\n{}", style("Sign-ins over time").bold())?;
+            charts::timeline(f, &self.timeline)?;
+            writeln!(f, "\n{}", style("Latency from each minion's planned start").bold())?;
+            charts::histogram(f, &self.histogram)?;
+            let [p50, p99, max] = [latency.p50, latency.p99, latency.max].map(time);
+            row(f, "Latency", format_args!("p50 {p50}, p99 {p99}, max {max}"))?;
+        }
+        let (requests, retries) = (count(self.requests), count(self.retries));
+        row(f, "Requests", format_args!("{requests}, of which {retries} were retries"))?;
+        self.failure_rows(f)?;
+        row(f, "Verified", self.verification())?;
+        for (name, usage) in [("Server", self.server), ("loadgen", self.loadgen)] {
+            if let Some(Usage { cpu_seconds, peak_memory_bytes }) = usage {
+                let megabytes = peak_memory_bytes as f64 / 1e6;
+                row(f, name, format_args!("{cpu_seconds:.2} s of CPU, {megabytes:.0} MB at peak"))?;
+            }
+        }
+        row(f, "Seed", format_args!("{} (ids {}*)", self.seed, self.id_prefix))
+    }
+}
+
+impl Report {
+    fn headline(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let (signed_in, minions) = (count(self.signed_in), count(self.minions as usize));
+        let mut result = format!("{signed_in} of {minions} minions signed in");
+        if self.signed_in > 0 {
+            result += &format!(" in {} ({})", time(self.seconds * 1e3), rate(self.per_second));
+        }
+        let result = style(result).bold();
+        writeln!(
+            f,
+            "{}",
+            if self.ended == Ending::Complete { result.green() } else { result.red() }
+        )?;
+
+        let server = if self.is_throwaway { "a throwaway saltgate" } else { &self.target };
+        let (scenario, retry) = (flag_value(&self.scenario), flag_value(&self.retry));
+        let tls = if self.tls { " with TLS" } else { "" };
+        let mut setting = format!("{scenario}, {}{tls} to {server}, retry {retry}", self.transport);
+        if self.in_flight < self.minions as usize {
+            setting += &format!(", {} in flight", count(self.in_flight));
+        }
+        writeln!(f, "{}", style(setting).dim())
+    }
+
+    fn failure_rows(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        if self.examples.is_empty() {
+            return row(f, "Failures", "none");
+        }
+        let labels = std::iter::once("Failures").chain(std::iter::repeat(""));
+        labels.zip(&self.examples).try_for_each(|(label, (name, number, first))| {
+            row(f, label, format_args!("{} {} ({first})", count(*number), style(name).red()))
+        })
+    }
+
+    fn verification(&self) -> String {
+        let verified = count(self.verified);
+        if self.verify_share < 1.0 {
+            let percent = (self.verify_share * 1e6).round() / 1e4;
+            format!("{verified} in full (a {percent}% sample); the rest by shape and nonce")
+        } else {
+            format!("{verified} in full, as a real minion does")
+        }
+    }
+}
+
+/// Starts its own line, so that the report ends without a newline, as the JSON does.
+fn row(f: &mut Formatter<'_>, label: &str, value: impl Display) -> fmt::Result {
+    write!(f, "\n{:>12}  {value}", style(label).bold())
+}
+
+fn flag_value(value: &impl ValueEnum) -> String {
+    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+}

@@ -1,0 +1,184 @@
+//! A whole run: keys, server, enrolment, the measured pass, and cleaning up.
+
+use std::sync::{Arc, OnceLock};
+
+use anyhow::{Context, Error, Result};
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+use tokio::time::Instant;
+
+use crate::backoff::Retry;
+use crate::client::dialer::Dialer;
+use crate::client::tls::Tls;
+use crate::fleet::{self, Fleet};
+use crate::machine::{self, Limits, Meter};
+use crate::minion::attempt::MasterPub;
+use crate::options::Options;
+use crate::pass::{Pass, Plan};
+use crate::progress::{self, say};
+use crate::report::{Ending, Findings, Report};
+use crate::schedule::Schedule;
+use crate::signals::Signals;
+use crate::tally::Tally;
+use crate::throwaway::Throwaway;
+use crate::verifier::Verifier;
+
+/// Few enough that a stock salt-master answers each well within its 5 s.
+const ENROLMENT_IN_FLIGHT: usize = 64;
+
+/// Gives no report if it is interrupted before there is a server to report on.
+pub async fn run(options: &Options) -> Result<Option<Report>> {
+    let mut plan = options.plan()?;
+    let limits = Limits::raise();
+    if let Some(explanation) = limits.explain(plan.in_flight) {
+        say(explanation);
+    }
+    plan.in_flight = plan.in_flight.min(limits.connections());
+
+    // Signals are caught before there is anything to clean up.
+    let signals = Signals::catch()?;
+    let server = options.target.is_none().then(|| Throwaway::spawn(options)).transpose()?;
+    let id_prefix = fleet::id_prefix(plan.seed, &options.prefix);
+    let mut run = Run { options, plan, limits, id_prefix, signals, server };
+    let findings = run.conduct().await;
+    if let Some(server) = run.server {
+        server.remove().await.unwrap_or_else(|error| say(format_args!("{error:#}")));
+    }
+    Ok(findings?.map(|findings| Report::new(options, &plan, run.id_prefix, findings)))
+}
+
+struct Run<'a> {
+    options: &'a Options,
+    plan: Plan,
+    limits: Limits,
+    id_prefix: String,
+    signals: Signals,
+    server: Option<Throwaway>,
+}
+
+/// What the passes of a run have in common.
+struct Stage {
+    target: String,
+    dialer: Arc<Dialer>,
+    fleet: Arc<Fleet>,
+    verifier: Verifier,
+    master: Option<Arc<MasterPub>>,
+    deadline: Instant,
+}
+
+impl Run<'_> {
+    async fn conduct(&mut self) -> Result<Option<Findings>> {
+        let (options, plan) = (self.options, self.plan);
+        let master = options.master_pub.as_deref().map(MasterPub::read).transpose()?.map(Arc::new);
+        let (target, tls) = match &mut self.server {
+            Some(server) => match self.signals.unless_caught(server.address()).await {
+                Some(address) => (address?, server.tls.clone()),
+                None => return Ok(None),
+            },
+            None => (options.target.clone().unwrap_or_default(), options.tls_files()),
+        };
+        let tls = tls.map(|files| Tls::load(&files, &target)).transpose()?;
+        let reaching = Dialer::reach(&target, tls, self.limits);
+        let dialer = match self.signals.unless_caught(reaching).await {
+            Some(Ok(dialer)) => Arc::new(dialer),
+            Some(Err(failure)) => return Ok(Some(Findings::unreachable(target, failure))),
+            None => return Ok(None),
+        };
+
+        let (prefix, bar) = (options.prefix.clone(), progress::key_bar());
+        let shown = bar.clone();
+        let generate = move || Fleet::generate(plan.seed, &prefix, plan.minions, &shown);
+        let fleet = self.signals.unless_caught(tokio::task::spawn_blocking(generate)).await;
+        bar.finish_and_clear();
+        let Some(fleet) = fleet else { return Ok(None) };
+
+        let stage = Stage {
+            target,
+            dialer,
+            fleet: Arc::new(fleet??),
+            verifier: Verifier::start(machine::cores())?,
+            master,
+            deadline: Instant::now() + options.timeout(&plan),
+        };
+        self.passes(stage).await.map(Some)
+    }
+
+    async fn passes(&mut self, mut stage: Stage) -> Result<Findings> {
+        let (options, plan) = (self.options, self.plan);
+        if options.enrols() || (options.enrolled && stage.master.is_none()) {
+            // Minions that are enrolled already need only one sign-in, to learn the master key.
+            let minions = if options.enrols() { plan.minions } else { 1 };
+            let enrolment = Plan {
+                minions,
+                schedule: Schedule::AllAtOnce,
+                in_flight: plan.in_flight.min(ENROLMENT_IN_FLIGHT),
+                retry: Retry::Backoff,
+                verify: 0.0,
+                ..plan
+            };
+            let pass = stage.pass(enrolment);
+            let findings = self.watch("Enrolling", &pass).await?;
+            let (Ending::Complete, Some(offered)) = (findings.ending, pass.offered_master.get())
+            else {
+                return Ok(findings.of_failed_enrolment());
+            };
+            let offered = MasterPub::parse(offered).context("the server's master key is unusable");
+            stage.master = Some(Arc::new(offered?));
+        }
+        self.watch("Signing in", &stage.pass(plan)).await
+    }
+
+    /// Runs a pass under a progress bar, until it ends or something stops it.
+    async fn watch(&mut self, label: &'static str, pass: &Arc<Pass<Dialer>>) -> Result<Findings> {
+        let (own_pid, server_pid) = (std::process::id(), self.server.as_ref().map(|it| it.pid));
+        let (own, server) = (Meter::start(own_pid), server_pid.and_then(Meter::start));
+        let minions = pass.plan.minions;
+        let interrupted = tokio::select! {
+            result = self.signals.unless_caught(pass.clone().run()) => result.transpose()?.is_none(),
+            error = death(&mut self.server) => return Err(error),
+            never = progress::follow(label, minions, &pass.tally, &self.id_prefix) => match never {},
+        };
+        let tally = pass.tally.lock().clone();
+        let ending = if tally.sign_ins.len() == minions as usize {
+            Ending::Complete
+        } else if interrupted {
+            Ending::Interrupted
+        } else if Instant::now() >= pass.deadline {
+            Ending::Timeout
+        } else {
+            Ending::GaveUp
+        };
+        Ok(Findings {
+            target: pass.target.clone(),
+            ending,
+            elapsed: Instant::now().min(pass.deadline) - tally.started,
+            tally,
+            server: server.and_then(Meter::read),
+            loadgen: own.and_then(Meter::read),
+        })
+    }
+}
+
+impl Stage {
+    fn pass(&self, plan: Plan) -> Arc<Pass<Dialer>> {
+        Arc::new(Pass {
+            plan,
+            target: self.target.clone(),
+            dialer: self.dialer.clone(),
+            fleet: self.fleet.clone(),
+            verifier: self.verifier.clone(),
+            master: self.master.clone(),
+            deadline: self.deadline,
+            slots: Arc::new(Semaphore::new(plan.in_flight)),
+            tally: Mutex::new(Tally::default()),
+            offered_master: OnceLock::new(),
+        })
+    }
+}
+
+async fn death(server: &mut Option<Throwaway>) -> Error {
+    match server {
+        Some(server) => server.death().await,
+        None => std::future::pending().await,
+    }
+}
