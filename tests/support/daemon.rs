@@ -1,0 +1,100 @@
+//! The `saltgate` binary, as a process.
+
+use std::fs::{self, File};
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::{Child, Command, ExitStatus, Stdio};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use super::{State, wait_for};
+
+/// `saltgate SUBCOMMAND`, on this state folder and settings file.
+pub fn saltgate(subcommand: &str, state: &State) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_saltgate"));
+    command.arg(subcommand).arg("--state-dir").arg(state.dir());
+    command.arg("--config").arg(state.config_file()).stdin(Stdio::null());
+    command
+}
+
+/// `saltgate serve` on a free loopback port. It is killed when dropped.
+pub struct Daemon {
+    pub address: SocketAddr,
+    child: Child,
+    log: PathBuf,
+}
+
+impl Daemon {
+    #[track_caller]
+    pub fn start(state: &State) -> Self {
+        Self::try_start(state, |_| {}).unwrap_or_else(|log| panic!("no daemon:\n{log}"))
+    }
+
+    /// What a daemon that must not start says.
+    #[track_caller]
+    pub fn refusal(state: &State) -> String {
+        Self::try_start(state, |_| {}).err().expect("the daemon started")
+    }
+
+    /// Gives the log if the daemon fails instead of listening.
+    pub fn try_start(state: &State, adjust: impl FnOnce(&mut Command)) -> Result<Self, String> {
+        let log = state.path(format!("{:x}.log", rand::random::<u64>()));
+        let mut command = saltgate("serve", state);
+        command.args(["--listen", "127.0.0.1:0"]).stderr(File::create(&log).unwrap());
+        adjust(&mut command);
+        let mut daemon = Self { address: ([0; 4], 0).into(), child: command.spawn().unwrap(), log };
+        daemon.address = wait_for("the daemon", || match daemon.child.try_wait().unwrap() {
+            Some(status) => Some(Err(status)),
+            None => daemon.addresses("listening").first().copied().map(Ok),
+        })
+        .map_err(|status| {
+            assert_eq!(status.code(), Some(1), "{}", daemon.log());
+            daemon.log()
+        })?;
+        Ok(daemon)
+    }
+
+    /// The addresses on the log lines that hold `message`, in either format.
+    pub fn addresses(&self, message: &str) -> Vec<SocketAddr> {
+        let log = self.log();
+        let lines =
+            log.split_inclusive('\n').filter(|line| line.contains(message) && line.ends_with('\n'));
+        lines
+            .filter_map(|line| line.split(['=', '"', '\n']).find_map(|word| word.parse().ok()))
+            .collect()
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(&self.log).unwrap()
+    }
+
+    /// Waits for a log line that holds all the parts, and gives it.
+    #[track_caller]
+    pub fn logged(&self, parts: &[&str]) -> String {
+        wait_for(&format!("a log line with {parts:?}"), || {
+            self.log()
+                .lines()
+                .find(|line| parts.iter().all(|part| line.contains(part)))
+                .map(Into::into)
+        })
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    pub fn wait(&mut self) -> ExitStatus {
+        wait_for("the daemon to stop", || self.child.try_wait().unwrap())
+    }
+}
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}

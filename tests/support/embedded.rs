@@ -1,0 +1,38 @@
+//! The daemon's server inside the test's process, where faults can be injected.
+
+use std::net::SocketAddr;
+
+use saltgate::internal::{Config, Hooks, Metrics, Outcome, Server};
+use tokio::runtime::Runtime;
+
+use super::State;
+
+pub struct Embedded {
+    pub address: SocketAddr,
+    pub server: Server,
+    pub runtime: Runtime,
+}
+
+impl Embedded {
+    pub fn start(state: &State, hooks: Hooks) -> Self {
+        let mut builder = tokio::runtime::Builder::new_multi_thread();
+        let runtime = builder.worker_threads(1).enable_all().build().unwrap();
+        let server = runtime.block_on(async { Server::start(Self::config(state).unwrap(), hooks) });
+        let server = server.unwrap();
+        Self { address: server.addresses()[0], server, runtime }
+    }
+
+    /// The state's settings, with a free loopback port.
+    pub fn config(state: &State) -> anyhow::Result<Config> {
+        let config = Config::load(Some(&state.config_file()))?;
+        Ok(Config { state_dir: Some(state.dir()), listen: vec!["127.0.0.1:0".into()], ..config })
+    }
+
+    pub fn metrics(&self) -> &Metrics {
+        self.server.gate().metrics()
+    }
+
+    pub fn counted(&self, outcome: Outcome) -> u64 {
+        self.metrics().counted(outcome)
+    }
+}
