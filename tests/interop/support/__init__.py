@@ -1,0 +1,1 @@
+"""Servers, minions and a client for the tests to drive."""
