@@ -2,10 +2,12 @@
 
 mod config;
 mod events;
+mod key;
 mod logging;
 mod serve;
 
-use std::io;
+use std::fmt::Display;
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -25,6 +27,8 @@ struct Cli {
 enum Command {
     /// Sign minions in
     Serve(serve::Arguments),
+    /// List, accept, reject and delete minion keys, as salt-key does
+    Key(Box<key::Arguments>),
     /// Work with the settings file
     #[command(subcommand)]
     Config(config::Command),
@@ -57,6 +61,7 @@ impl Location {
 pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Serve(arguments) => serve::run(&arguments),
+        Command::Key(arguments) => key::run(&arguments),
         Command::Config(command) => config::run(&command),
         Command::Events(arguments) => events::run(&arguments),
     };
@@ -65,10 +70,20 @@ pub fn main() -> ExitCode {
         // The reader, such as `head`, has all that it wants.
         Err(error) if error.downcast_ref().is_some_and(is_broken_pipe) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("saltgate: {error:#}");
+            note(format_args!("saltgate: {error:#}"));
             ExitCode::FAILURE
         }
     }
+}
+
+/// Prints a line about work in hand, which goes on even if nobody is reading.
+fn say(line: impl Display) {
+    let _ = writeln!(io::stdout(), "{line}");
+}
+
+/// The same, on standard error.
+fn note(line: impl Display) {
+    let _ = writeln!(io::stderr(), "{line}");
 }
 
 fn is_broken_pipe(error: &io::Error) -> bool {

@@ -1,10 +1,14 @@
 //! PEM text as people save it, and Salt's fingerprint of it.
 
 use std::fmt;
+use std::str::FromStr;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use sha2::{Digest, Sha256};
+use zeroize::Zeroizing;
+
+use crate::text;
 
 /// The first PEM block of a text, less indentation and blank lines.
 #[derive(Debug)]
@@ -76,6 +80,25 @@ pub(super) fn encode(label: &str, der: &[u8]) -> String {
 /// SHA-256 of a key's PEM lines, shown as hex pairs joined by colons.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Fingerprint([u8; 32]);
+
+impl Fingerprint {
+    /// The fingerprint of a saved key, if the file holds PEM.
+    pub fn of_file(file: &[u8]) -> Option<Self> {
+        let text = Zeroizing::new(text::decode(file).into_owned());
+        Pem::find(&text).map(|pem| pem.fingerprint())
+    }
+}
+
+impl FromStr for Fingerprint {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let mut bytes = [0; 32];
+        hex::decode_to_slice(text.trim().replace(':', ""), &mut bytes)
+            .map_err(|_| "a fingerprint is 32 pairs of hex digits, as `saltgate key -f` prints")?;
+        Ok(Self(bytes))
+    }
+}
 
 impl fmt::Display for Fingerprint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

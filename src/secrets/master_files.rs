@@ -19,6 +19,10 @@ use crate::text;
 pub const MAX_FILE_BYTES: usize = 64 * 1024;
 /// The precomputed `pub_sig`.
 pub const SIGNATURE_FILE: &str = "master_pubkey_signature";
+/// For commands that leave a signing key or a signature behind.
+pub const PUB_SIG_NOTICE: &str = "With a signing key or a signature in its state folder, the daemon \
+    sends pub_sig from its next start. Minions then need verify_master_pubkey_sign and a copy of \
+    master_sign.pub; if they lack those, set master_sign_pubkey = false.";
 
 /// The files of one key pair, and the ways to give its passphrase.
 #[derive(Clone, Copy, Debug)]
@@ -177,8 +181,8 @@ impl KeyPair {
     }
 }
 
-/// Follows a link, since secrets are often mounted as one.
-fn read(disk: &Disk, name: &str) -> anyhow::Result<Option<Contents>> {
+/// Reads a top-level file. Follows a link, since secrets are often mounted as one.
+pub fn read(disk: &Disk, name: &str) -> anyhow::Result<Option<Contents>> {
     let file = files::optional(files::read(&disk.path().join(name), MAX_FILE_BYTES));
     file.with_context(|| format!("cannot read {}", shown(disk, name)))
 }

@@ -44,6 +44,13 @@ impl StoreError {
     pub fn kind(&self) -> io::ErrorKind {
         self.cause.kind()
     }
+
+    /// Whether a read met something that is no small regular file, as opposed to a failing disk.
+    pub fn is_odd_file(&self) -> bool {
+        let is_link_or_socket =
+            matches!(Errno::from_io_error(&self.cause), Some(Errno::LOOP | Errno::NXIO));
+        is_link_or_socket || self.kind() == io::ErrorKind::InvalidData
+    }
 }
 
 /// An open state folder.
@@ -168,11 +175,11 @@ impl Disk {
         self.change(Step::Link(from, to), from, link)
     }
 
-    /// Removes a file, or an empty folder that stands where a file should.
+    /// Removes a file, or a folder that stands where a file should.
     pub fn remove(&self, path: &str) -> Result<(), StoreError> {
         self.change(Step::Remove(path), path, || {
             match fs::unlinkat(&self.root, path, AtFlags::empty()) {
-                Err(Errno::ISDIR) => Ok(fs::unlinkat(&self.root, path, AtFlags::REMOVEDIR)?),
+                Err(Errno::ISDIR) => std::fs::remove_dir_all(self.short_path(path)),
                 result => Ok(result?),
             }
         })

@@ -10,6 +10,8 @@ mod change;
 mod committer;
 mod disk;
 mod layout;
+mod plan;
+mod selection;
 mod state_dir;
 
 use std::collections::BTreeSet;
@@ -20,6 +22,8 @@ pub use change::{Action, Change, ChangeError};
 pub use committer::{Caps, CommitError, Committer};
 pub use disk::{Disk, Step, StoreError, Watcher};
 pub use layout::{Folder, KEYS, Shard};
+pub use plan::{Plan, Refusal, Verb};
+pub use selection::Selection;
 pub use state_dir::{AUTOSIGN_STUBS, STAGING};
 
 use crate::crypto::MAX_KEY_FILE_BYTES;

@@ -1,0 +1,126 @@
+//! Accept, reject and delete: show the plan, ask, and report.
+
+use std::io::{self, BufRead, Read, Write};
+
+use anyhow::{Context, anyhow, ensure};
+
+use super::Arguments;
+use super::output::{self, Group};
+use crate::cli::{note, say};
+use crate::id::MinionId;
+use crate::store::{Folder, Plan, Refusal, Store, Verb};
+use crate::text::Escaped;
+
+/// An answer is a word. This keeps an endless input from filling memory.
+const MAX_ANSWER_BYTES: u64 = 1024;
+
+pub(super) fn run(
+    store: &Store,
+    arguments: &Arguments,
+    verb: Verb,
+    pattern: Option<&str>,
+) -> anyhow::Result<()> {
+    let folders = arguments.folders(verb);
+    let plan = Plan::new(store, verb, &arguments.selection(pattern), &folders)?;
+    let silent = arguments.quiet && arguments.yes;
+    if plan.listed.is_empty() && plan.refused.is_empty() && !silent {
+        say(no_match(verb, pattern.unwrap_or("*"), &folders));
+    }
+    let shown =
+        if plan.listed.is_empty() || silent { Ok(()) } else { show(&plan, arguments, verb) };
+    plan.refused.iter().for_each(|(id, refusal)| explain(verb, id, refusal));
+    for (id, folder) in plan.replacements() {
+        note(format_args!("The denied key of {id} takes the place of its {} key.", folder.name()));
+    }
+    if plan.listed.is_empty() {
+        return Ok(());
+    }
+    // With -y, a reader that has left must not stop a revocation. Without, nobody saw the list.
+    let confirmed = arguments.yes
+        || shown.and_then(|()| ask(verb)).map_err(|error| anyhow!("nothing changed: {error}"))?;
+    if !confirmed {
+        return Ok(());
+    }
+
+    let rotation =
+        (arguments.rotate_aes_key && plan.revokes()).then(|| store.disk().request_rotation());
+    let mut failed = 0_usize;
+    plan.carry_out(store, |id, result| match result {
+        Ok(()) if silent => {}
+        Ok(()) => say(format_args!("Key for minion {id} {}.", past_tense(verb))),
+        Err(error) => {
+            note(format_args!("Key for minion {id} not {}: {error}", past_tense(verb)));
+            failed += 1;
+        }
+    });
+    rotation.transpose().context("cannot ask for a new publish key; restart the daemon")?;
+    ensure!(failed == 0, "keys that were not {}: {failed}", past_tense(verb));
+    Ok(())
+}
+
+fn show(plan: &Plan, arguments: &Arguments, verb: Verb) -> io::Result<()> {
+    writeln!(io::stdout(), "The following keys are going to be {}:", past_tense(verb))?;
+    let group = |folder| Some(Group::names(folder, plan.listed.get(&folder)?.iter().cloned()));
+    let groups: Vec<_> = arguments.folders(verb).into_iter().filter_map(group).collect();
+    output::print(&groups, arguments.out, arguments.out_indent)
+}
+
+/// An empty line takes the default. The end of the input is no answer, and so a no.
+fn ask(verb: Verb) -> io::Result<bool> {
+    let by_default = verb != Verb::Delete;
+    let mut out = io::stdout();
+    write!(out, "Proceed? [{}] ", if by_default { "n/Y" } else { "N/y" })?;
+    out.flush()?;
+    let mut answer = Vec::new();
+    io::stdin().lock().take(MAX_ANSWER_BYTES).read_until(b'\n', &mut answer)?;
+    if answer.is_empty() {
+        note("\nNo answer, so nothing changed. -y answers yes.");
+        return Ok(false);
+    }
+    Ok(answer.trim_ascii().first().map_or(by_default, |first| first.eq_ignore_ascii_case(&b'y')))
+}
+
+fn no_match(verb: Verb, pattern: &str, folders: &[Folder]) -> String {
+    let word =
+        |&folder: &Folder| if folder == Folder::Pending { "unaccepted" } else { folder.name() };
+    let words: Vec<_> = folders.iter().map(word).collect();
+    let states = match words.split_last() {
+        Some((last, others)) if !others.is_empty() && verb != Verb::Delete => {
+            format!("{} or {last}", others.join(", "))
+        }
+        // salt-key says this of a deletion too, and scripts look for it.
+        _ => word(&Folder::Pending).to_owned(),
+    };
+    format!("The key glob '{}' does not match any {states} keys.", Escaped(pattern.as_bytes()))
+}
+
+fn explain(verb: Verb, id: &MinionId, refusal: &Refusal) {
+    note(match refusal {
+        Refusal::Invalid(cause) => format!("Unable to accept invalid key for {id}.\n  {cause}"),
+        Refusal::Outranked(folder) => format!(
+            "Key for minion {id} not {}: the id is also {}; run `saltgate fsck`.",
+            past_tense(verb),
+            folder.name()
+        ),
+        Refusal::WouldDisplace(folder) => {
+            let remedy = match (verb, folder) {
+                (Verb::Accept, Folder::Rejected) => "name the id in full, with --include-rejected",
+                (Verb::Accept, _) => "name the id in full, or use --with-finger",
+                _ => "add --include-accepted; -d with --with-finger removes the denied key alone",
+            };
+            format!(
+                "The denied key of {id} is left alone: it would replace the {} key. For that, \
+                 {remedy}.",
+                folder.name()
+            )
+        }
+    });
+}
+
+fn past_tense(verb: Verb) -> &'static str {
+    match verb {
+        Verb::Accept => "accepted",
+        Verb::Reject => "rejected",
+        Verb::Delete => "deleted",
+    }
+}

@@ -1,0 +1,253 @@
+//! An operator's accept, reject or delete: worked out before the prompt, carried out after it.
+//!
+//! A plan names the versions of the files that it saw, so a key swapped meanwhile is left alone.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{Action, Change, ChangeError, Folder, Seen, Selection, Store, StoreError};
+use crate::crypto::PublicKey;
+use crate::id::MinionId;
+use crate::policy::KeyState;
+
+/// How many changes share a sync.
+const GROUP: usize = 1024;
+/// Outranked files go first, so that deleting a rejected key never uncovers an accepted one.
+const WEAKEST_FIRST: [Folder; 4] =
+    [Folder::Denied, Folder::Pending, Folder::Accepted, Folder::Rejected];
+
+/// What an operator can do to keys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "each is the command of that name")]
+pub enum Verb {
+    Accept,
+    Reject,
+    Delete,
+}
+
+/// Why a chosen key stays as it is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// It is no usable key, for this reason.
+    Invalid(String),
+    /// It is a denied key, and would take the place of the id's key in this folder.
+    WouldDisplace(Folder),
+    /// The id also has a file in this folder, which outranks it.
+    Outranked(Folder),
+}
+
+/// One change, and the denied record that it makes pointless.
+struct Step {
+    change: Change,
+    spent_record: Option<Seen>,
+}
+
+/// What a command is about to do.
+#[derive(Default)]
+pub struct Plan {
+    /// The keys to show at the prompt.
+    pub listed: BTreeMap<Folder, BTreeSet<MinionId>>,
+    /// Chosen keys that will not change.
+    pub refused: Vec<(MinionId, Refusal)>,
+    steps: Vec<Step>,
+}
+
+impl Plan {
+    /// Looks at the keys that `selection` picks from `folders`. Changes nothing.
+    pub fn new(
+        store: &Store,
+        verb: Verb,
+        selection: &Selection,
+        folders: &[Folder],
+    ) -> Result<Self, StoreError> {
+        let mut chosen = BTreeMap::<MinionId, Vec<Seen>>::new();
+        for folder in WEAKEST_FIRST.into_iter().filter(|folder| folders.contains(folder)) {
+            for (id, seen) in selection.files(store, folder)? {
+                chosen.entry(id).or_default().push(seen);
+            }
+        }
+        let mut planner = Planner { store, selection, folders, plan: Self::default() };
+        for (id, files) in &chosen {
+            let denied = files.first().copied().filter(|seen| seen.folder == Folder::Denied);
+            let own = files.last().copied().filter(|seen| seen.folder != Folder::Denied);
+            match verb {
+                Verb::Accept => planner.accept(id, own, denied)?,
+                Verb::Reject => planner.reject(id, own, denied)?,
+                Verb::Delete => files.iter().for_each(|&seen| {
+                    planner.list(id, seen);
+                    planner.add(id, Action::Delete(seen), None);
+                }),
+            }
+        }
+        Ok(planner.plan)
+    }
+
+    /// The ids whose key, in the given folder, gives way to their denied one.
+    pub fn replacements(&self) -> impl Iterator<Item = (&MinionId, Folder)> {
+        self.steps.iter().filter_map(|Step { change, .. }| match &change.action {
+            Action::Replace(old, ..) => Some((&change.id, old.folder)),
+            _ => None,
+        })
+    }
+
+    /// Whether a key that may know the publish key is deleted, rejected or replaced.
+    pub fn revokes(&self) -> bool {
+        self.steps.iter().any(|step| match &step.change.action {
+            Action::Delete(seen) => seen.folder != Folder::Denied,
+            Action::Replace(..) => true,
+            action => action.target() == Some(Folder::Rejected),
+        })
+    }
+
+    /// Makes the changes. `report` hears of each once it is on disk, or has failed.
+    pub fn carry_out(
+        &self,
+        store: &Store,
+        mut report: impl FnMut(&MinionId, Result<(), ChangeError>),
+    ) {
+        for group in self.steps.chunks(GROUP) {
+            let changes: Vec<_> = group.iter().map(|step| step.change.clone()).collect();
+            let mut spent = Vec::new();
+            for (Step { change, spent_record }, result) in group.iter().zip(store.apply(&changes)) {
+                if let (Ok(_), Some(record)) = (&result, spent_record) {
+                    spent.push(Change { id: change.id.clone(), action: Action::Delete(*record) });
+                }
+                report(&change.id, result.map(drop));
+            }
+            for (change, result) in spent.iter().zip(store.apply(&spent)) {
+                // After a conflict the record is of a newer attempt, which is worth keeping.
+                if let Err(error @ ChangeError::Store(_)) = result {
+                    report(&change.id, Err(error));
+                }
+            }
+        }
+    }
+}
+
+struct Planner<'a> {
+    store: &'a Store,
+    selection: &'a Selection,
+    folders: &'a [Folder],
+    plan: Plan,
+}
+
+impl Planner<'_> {
+    fn accept(
+        &mut self,
+        id: &MinionId,
+        own: Option<Seen>,
+        denied: Option<Seen>,
+    ) -> Result<(), StoreError> {
+        let current = self.store.current(id)?;
+        if let Some(denied) = denied {
+            // Anyone can put a key on an id's denied record, so a glob must not promote it.
+            let in_the_way = current.filter(|current| {
+                !self.selection.singles_out(id)
+                    || (current.folder == Folder::Rejected && !self.includes(Folder::Rejected))
+            });
+            if let Some(current) = in_the_way {
+                self.refuse(id, Refusal::WouldDisplace(current.folder));
+            } else {
+                self.list(id, denied);
+                if let Some(text) = self.usable_key(id, denied)? {
+                    self.add(id, put(current, KeyState::Accepted, text), Some(denied));
+                }
+                return Ok(());
+            }
+        }
+        if let Some(own) = self.unless_outranked(id, own, current) {
+            self.list(id, own);
+            if self.usable_key(id, own)?.is_some() {
+                self.add(id, Action::Move(own, KeyState::Accepted), None);
+            }
+        }
+        Ok(())
+    }
+
+    fn reject(
+        &mut self,
+        id: &MinionId,
+        own: Option<Seen>,
+        denied: Option<Seen>,
+    ) -> Result<(), StoreError> {
+        let current = self.store.current(id)?;
+        if let Some(own) = self.unless_outranked(id, own, current) {
+            [own].into_iter().chain(denied).for_each(|seen| self.list(id, seen));
+            self.add(id, Action::Move(own, KeyState::Rejected), denied);
+            return Ok(());
+        }
+        let Some(denied) = denied else {
+            return Ok(());
+        };
+        let (action, spent_record) = match current.map(|current| current.folder) {
+            // A rejection covers every key of the id, so only the record is left to go.
+            Some(Folder::Rejected) => (Action::Delete(denied), None),
+            Some(folder) if !self.includes(folder) => {
+                self.refuse(id, Refusal::WouldDisplace(folder));
+                return Ok(());
+            }
+            _ => {
+                let text = match self.store.read(Folder::Denied, id) {
+                    Err(error) if error.is_odd_file() => None,
+                    file => file?.map(|(_, text)| text),
+                };
+                (put(current, KeyState::Rejected, text.unwrap_or_default()), Some(denied))
+            }
+        };
+        self.list(id, denied);
+        self.add(id, action, spent_record);
+        Ok(())
+    }
+
+    fn unless_outranked(
+        &mut self,
+        id: &MinionId,
+        own: Option<Seen>,
+        current: Option<Seen>,
+    ) -> Option<Seen> {
+        let own = own?;
+        if let Some(current) = current.filter(|current| current.folder != own.folder) {
+            self.refuse(id, Refusal::Outranked(current.folder));
+            return None;
+        }
+        Some(own)
+    }
+
+    /// The text of the file as it was chosen, if that is a key. If not, the plan says why.
+    fn usable_key(&mut self, id: &MinionId, chosen: Seen) -> Result<Option<Vec<u8>>, StoreError> {
+        let problem = match self.store.read(chosen.folder, id) {
+            Ok(Some((seen, text))) if seen == chosen => match PublicKey::from_pem(&text) {
+                Ok(_) => return Ok(Some(text)),
+                Err(error) => error.to_string(),
+            },
+            Ok(_) => ChangeError::Conflict.to_string(),
+            Err(error) if error.is_odd_file() => error.to_string(),
+            Err(error) => return Err(error),
+        };
+        self.refuse(id, Refusal::Invalid(problem));
+        Ok(None)
+    }
+
+    fn includes(&self, folder: Folder) -> bool {
+        self.folders.contains(&folder)
+    }
+
+    fn list(&mut self, id: &MinionId, seen: Seen) {
+        self.plan.listed.entry(seen.folder).or_default().insert(id.clone());
+    }
+
+    fn refuse(&mut self, id: &MinionId, refusal: Refusal) {
+        self.plan.refused.push((id.clone(), refusal));
+    }
+
+    fn add(&mut self, id: &MinionId, action: Action, spent_record: Option<Seen>) {
+        self.plan.steps.push(Step { change: Change { id: id.clone(), action }, spent_record });
+    }
+}
+
+/// Makes `text` the id's one key.
+fn put(current: Option<Seen>, state: KeyState, text: Vec<u8>) -> Action {
+    match current {
+        Some(current) => Action::Replace(current, state, text),
+        None => Action::Create(state, text),
+    }
+}
