@@ -4,4 +4,13 @@
 
 mod support;
 
+mod autosign;
+mod bad_input;
+mod config;
+mod key_states;
+mod lifecycle;
+mod master_key;
+mod overload;
+mod rotation;
 mod sign_in;
+mod tls;

@@ -43,10 +43,11 @@ pub(super) struct Replier {
 
 impl Replier {
     pub(super) fn answer(&self, verdict: Verdict, challenge: &Challenge, rules: &Rules) -> Answer {
+        self.journal.metrics.replies_built.inc();
         if let Some(hook) = &self.hook {
             hook(if let Verdict::Accept { id, .. } = &verdict { Some(id) } else { None });
         }
-        self.journal.metrics.replies_built.inc();
+
         self.build(verdict, challenge, rules).unwrap_or_else(Answer::failed)
     }
 

@@ -1,0 +1,109 @@
+//! The settings file, and `saltgate config check`.
+
+use std::process::Command;
+
+use saltgate::internal::Config;
+
+use crate::support::{Daemon, State, saved_forms};
+
+const EXAMPLE: &str = include_str!("../config/saltgate.toml");
+
+fn load(content: impl AsRef<[u8]>) -> Config {
+    let state = State::empty();
+    Config::load(Some(&state.write("saltgate.toml", content))).unwrap()
+}
+
+/// The exit code, and all that was printed.
+fn check(state: &State) -> (Option<i32>, String) {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_saltgate"));
+    let output = command.args(["config", "check"]).arg(state.config_file()).output().unwrap();
+    (output.status.code(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+}
+
+#[test]
+fn the_example_names_every_setting_and_shows_the_true_defaults() {
+    assert_eq!(load(EXAMPLE), Config::default());
+    let settings = EXAMPLE
+        .lines()
+        .filter_map(|line| line.strip_prefix('#'))
+        .filter(|line| !line.starts_with(' '));
+    let uncommented = settings.collect::<Vec<_>>().join("\n");
+    let config = load(&uncommented);
+    for field in format!("{config:#?}").lines().filter_map(|line| line.trim().split_once(": ")) {
+        let [setting, table] = [format!("#{} = ", field.0), format!("#[{}]", field.0)];
+        assert!(EXAMPLE.contains(&setting) || EXAMPLE.contains(&table), "{}", field.0);
+    }
+    let without_examples = Config {
+        state_dir: None,
+        listen: Vec::new(),
+        metrics_listen: None,
+        autosign_file: None,
+        autoreject_file: None,
+        autosign_grains_dir: None,
+        key_pass_file: None,
+        signing_key_pass_file: None,
+        master_sign_pubkey: None,
+        tls: None,
+        ..config
+    };
+    assert_eq!(without_examples, Config::default());
+}
+
+#[test]
+fn the_file_means_the_same_however_it_is_saved_or_typed() {
+    let clean =
+        "auto_accept = true\nrotate_aes_key = false\nlisten = 'True:1'\n[log]\nformat = \"json\"\n";
+    let expected = load(clean);
+    assert!(expected.auto_accept && !expected.rotate_aes_key);
+    for text in [clean, &clean.replace("true", "True").replace("false", "FALSE # as in Salt")] {
+        for (name, form) in saved_forms(text) {
+            assert_eq!(load(form), expected, "{name}");
+        }
+    }
+}
+
+#[test]
+fn a_mistake_is_named_with_its_line_and_remedy() {
+    let cases = [
+        ("auto_acept = true", "line 3", "did you mean `auto_accept`?"),
+        ("max_minions = 5", "line 3", "use max_accepted_keys"),
+        ("key_pass = 'hunter2'", "line 3", "key_pass_file"),
+        ("auto_accept: True", "line 3", "name = value"),
+        ("auto_accept = yes", "line 3", "name = value"),
+        ("auto_accept = 'true'", "line 3", "true or false"),
+        ("open_mode = true\nopen_mode = false", "line 4", "each name once"),
+        ("publish_port = 70000", "line 3", "port number"),
+        ("keysize = 1024", "line 3", "2048 to 8192"),
+        ("minimum_auth_version = 4", "line 3", "use 0, 2 or 3"),
+        ("listen = '4506'", "line 3", "HOST:PORT"),
+        ("listen = 4506", "line 3", "HOST:PORT"),
+        ("[log]\nlevel = 'loud'", "line 4", "`debug`"),
+        ("[log]\nauto_accept = true", "line 4", "belongs to the [table] above it"),
+        ("[limits]\n\nqueue = 0", "line 5", "limits.queue: use 1 to"),
+        ("[tls]\ncertfile = 'a'", "line 3", "keyfile"),
+        ("[tls]\ncertfile = 'a'\nkeyfile = 'b'\nca_certs = 'c'", "line 6", "client_certificates"),
+    ];
+    let state = State::empty();
+    for (text, line, remedy) in cases {
+        state.configure(&format!("# top\r\n\r\n{text}\n"));
+        let (code, said) = check(&state);
+        assert_eq!(code, Some(1), "{text}");
+        assert!(
+            said.contains(&format!("saltgate.toml: {line}: ")) && said.contains(remedy),
+            "{said}"
+        );
+        assert!(!said.contains("hunter2"));
+    }
+    assert!(Daemon::refusal(&state).contains("line 6"));
+}
+
+#[test]
+fn the_check_covers_the_files_that_the_settings_name() {
+    let state = State::new("autosign_file = 'sign'");
+    state.write("sign", "web*\n(?i)db\n");
+    let (code, said) = check(&state);
+    assert!(code == Some(1) && said.contains("sign: line 2: "), "{said}");
+    state.write("sign", "web*\n");
+    let (code, said) = check(&state);
+    assert!(code == Some(0) && said.ends_with(": ok\n"), "{said}");
+}
