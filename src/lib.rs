@@ -21,8 +21,9 @@ mod pool;
 mod secrets;
 mod store;
 
-// Layer 2: one sign-in from start to finish.
+// Layer 2: one sign-in, or one import, from start to finish.
 mod gate;
+mod salt;
 
 // Layer 3: sockets.
 mod admin;

@@ -14,6 +14,13 @@ pub fn decode(bytes: &[u8]) -> Cow<'_, str> {
 #[derive(Clone, Copy)]
 pub struct Escaped<'a>(pub &'a [u8]);
 
+impl<'a> Escaped<'a> {
+    /// A path that may hold an id.
+    pub fn path(path: &'a std::path::Path) -> Self {
+        Self(path.as_os_str().as_encoded_bytes())
+    }
+}
+
 impl fmt::Display for Escaped<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for chunk in self.0.utf8_chunks() {

@@ -2,6 +2,7 @@
 
 mod config;
 mod events;
+mod import;
 mod key;
 mod logging;
 mod serve;
@@ -29,6 +30,8 @@ enum Command {
     Serve(serve::Arguments),
     /// List, accept, reject and delete minion keys, as salt-key does
     Key(Box<key::Arguments>),
+    /// Take over a Salt master's keys
+    Import(import::Arguments),
     /// Work with the settings file
     #[command(subcommand)]
     Config(config::Command),
@@ -62,6 +65,7 @@ pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Serve(arguments) => serve::run(&arguments),
         Command::Key(arguments) => key::run(&arguments),
+        Command::Import(arguments) => import::run(&arguments),
         Command::Config(command) => config::run(&command),
         Command::Events(arguments) => events::run(&arguments),
     };

@@ -12,7 +12,7 @@ use crate::crypto::{
     Backend, MasterKey, PrivateKey, PrivateKeyError, PubSig, PublicKey, pub_key_text,
 };
 use crate::files::{self, Contents};
-use crate::store::Disk;
+use crate::store::{Disk, UNFINISHED_IMPORT};
 use crate::text;
 
 /// The largest key, signature or passphrase file.
@@ -25,7 +25,7 @@ pub const PUB_SIG_NOTICE: &str = "With a signing key or a signature in its state
     master_sign.pub; if they lack those, set master_sign_pubkey = false.";
 
 /// The files of one key pair, and the ways to give its passphrase.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct KeyPair {
     /// The private key's file.
     pub private: &'static str,
@@ -67,8 +67,22 @@ pub struct MasterKeySettings {
     pub use_signature_file: bool,
 }
 
+impl MasterKeySettings {
+    /// The file that holds a pair's passphrase.
+    pub fn passphrase_file_of(&self, pair: KeyPair) -> Option<&Path> {
+        if pair == SIGNING { &self.signing_passphrase_file } else { &self.passphrase_file }
+            .as_deref()
+    }
+}
+
 /// Opens the master's keys, and makes them at the first start.
 pub fn load(disk: &Disk, settings: &MasterKeySettings) -> anyhow::Result<MasterKey> {
+    ensure!(
+        disk.stat(UNFINISHED_IMPORT)?.is_none(),
+        "an import into {} is unfinished, so some ids may be open to anyone; run `saltgate import` \
+         again",
+        disk.path().display()
+    );
     let (key, public) = MASTER.open_or_make(disk, settings, settings.passphrase_file.as_deref())?;
     let pub_key = pub_key_text(&public).context("master.pub is not PEM")?;
     let pub_sig = pub_sig(disk, settings, &pub_key)?;
@@ -122,6 +136,11 @@ impl KeyPair {
         }
     }
 
+    /// Where the passphrase can be given, for messages.
+    pub fn passphrase_sources(self) -> String {
+        format!("in {} or in the variable {}", self.setting, self.variable)
+    }
+
     /// Opens this pair's private key from the content of its file, which is at `path`.
     pub fn open(
         self,
@@ -133,7 +152,7 @@ impl KeyPair {
         PrivateKey::from_pem(pem, passphrase.map(str::as_bytes), backend).map_err(|error| {
             let remedy = match error {
                 PrivateKeyError::NeedsPassphrase | PrivateKeyError::WrongPassphrase => {
-                    format!("give it in {} or in the variable {}", self.setting, self.variable)
+                    format!("give it {}", self.passphrase_sources())
                 }
                 _ => "restore it from a backup".into(),
             };

@@ -54,7 +54,7 @@ pub(super) struct Made {
 
 impl Action {
     /// The key text to write, if there is one.
-    pub(super) fn text(&self) -> Option<&[u8]> {
+    pub fn text(&self) -> Option<&[u8]> {
         match self {
             Self::Create(_, text) | Self::Replace(_, _, text) | Self::Deny(text) => Some(text),
             Self::Move(..) | Self::Delete(_) | Self::Confirm(_) => None,

@@ -16,6 +16,10 @@ use crate::text;
 pub const STAGING: &str = "staging";
 /// Where an empty file named like an id admits that id once.
 pub const AUTOSIGN_STUBS: &str = "minions_autosign";
+/// There while an import is half done. It holds the public half of the master key to come.
+pub const UNFINISHED_IMPORT: &str = "unfinished-import";
+/// The record of what imports have brought in.
+pub const IMPORTED: &str = "imported";
 const FORMAT_FILE: &str = "format";
 const FORMAT: &str = "saltgate state 1";
 /// A file that is not empty while a rotation is owed.

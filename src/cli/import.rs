@@ -1,0 +1,86 @@
+//! `saltgate import`.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::{Location, note, say};
+use crate::id::MinionId;
+use crate::salt::{self, Observer, Summary};
+use crate::secrets::master_files::{PUB_SIG_NOTICE, SIGNATURE_FILE, SIGNING};
+use crate::store::Folder;
+
+/// How many of the ids that differ are named.
+const EXAMPLES: usize = 10;
+
+#[derive(Args)]
+pub(super) struct Arguments {
+    /// The Salt master's key folder, usually /etc/salt/pki/master. It is only read
+    pki_dir: PathBuf,
+    #[command(flatten)]
+    location: Location,
+}
+
+/// The bar draws itself only on a terminal.
+impl Observer for ProgressBar {
+    fn warn(&self, warning: String) {
+        self.suspend(|| note(format_args!("warning: {warning}")));
+    }
+
+    fn progress(&self, done: usize, total: usize) {
+        self.set_length(total as u64);
+        self.set_position(done as u64);
+    }
+}
+
+pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
+    let config = arguments.location.load()?;
+    let style = ProgressStyle::with_template("importing {wide_bar} {pos}/{len} ids, {eta} left")?;
+    let bar = ProgressBar::no_length().with_style(style);
+    let summary = salt::import(&arguments.pki_dir, &config.state_dir(), &config.master_key(), &bar);
+    bar.finish_and_clear();
+    report(&summary?);
+    Ok(())
+}
+
+fn report(summary: &Summary) {
+    let Summary { added, reserved, unchanged, differing, stubs, carried, locked } = summary;
+    let counts =
+        Folder::ALL.map(|folder| format!("{} {}", added.get(&folder).unwrap_or(&0), folder.name()));
+    say(format_args!("Imported keys: {}.", counts.join(", ")));
+    if *reserved > 0 {
+        say(format_args!(
+            "Reserved without a usable key: {reserved} of those. Mend the file and import again, \
+             or release the id with `saltgate key -d ID`."
+        ));
+    }
+    if *unchanged > 0 {
+        say(format_args!("Already there: {unchanged}."));
+    }
+    if !differing.is_empty() {
+        let named: Vec<_> = differing.iter().take(EXAMPLES).map(MinionId::to_string).collect();
+        say(format_args!(
+            "Ids that differ in the state folder, and stay as they are there: {} ({}{}).",
+            differing.len(),
+            named.join(", "),
+            if differing.len() > EXAMPLES { ", ..." } else { "" }
+        ));
+    }
+    if *stubs > 0 {
+        say(format_args!("Autosign stubs, with their age: {stubs}."));
+    }
+    if !carried.is_empty() {
+        say(format_args!("Master files: {}.", carried.join(", ")));
+    }
+    for pair in locked {
+        say(format_args!(
+            "{} has a passphrase, so it was not checked. `saltgate serve` needs that {}.",
+            pair.private,
+            pair.passphrase_sources()
+        ));
+    }
+    if carried.contains(&SIGNING.private) || carried.contains(&SIGNATURE_FILE) {
+        say(PUB_SIG_NOTICE);
+    }
+}

@@ -1,0 +1,8 @@
+//! What knows a stock Salt master's key folder, and how to take it over.
+
+mod import;
+mod ledger;
+mod master_keys;
+mod minion_keys;
+
+pub use import::{Observer, Summary, import};
