@@ -5,7 +5,10 @@ mod aws_lc;
 #[allow(unsafe_code)]
 pub(super) mod key_file;
 mod portable;
+#[allow(unsafe_code)]
+mod prime;
 
+pub use self::prime::is_probable_prime;
 use super::RsaError;
 
 /// Who does the arithmetic.
