@@ -9,12 +9,13 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use anyhow::{Context, Result};
 use crypto_bigint::{BoxedUint, ConcatenatingMul, Limb, NonZero, Odd, Resize};
 use crypto_primes::hazmat::{SetBits, SmallFactorsSieveFactory};
-use crypto_primes::{Flavor, is_prime, sieve_and_find};
+use crypto_primes::{Flavor, sieve_and_find};
 use indicatif::ProgressBar;
 use rand::RngExt;
 use rsa::pkcs1::RsaPrivateKeyRef;
 use rsa::pkcs1::der::Encode;
 use rsa::pkcs1::der::asn1::UintRef;
+use saltgate::internal::crypto::backend::is_probable_prime;
 use saltgate::internal::crypto::{Backend, PrivateKey, PublicKey};
 
 use crate::machine;
@@ -118,7 +119,8 @@ fn find_prime(seed: Seed, index: u32) -> Option<Odd<BoxedUint>> {
     let rng = &mut seed.stream(Purpose::Prime, index);
     let prime = sieve_and_find(rng, sieve, |_, candidate: &BoxedUint| {
         // The exponent has no inverse for a prime that is 1 modulo the exponent.
-        candidate.rem_limb(EXPONENT_LIMB) != Limb::ONE && is_prime(Flavor::Any, candidate)
+        candidate.rem_limb(EXPONENT_LIMB) != Limb::ONE
+            && is_probable_prime(&candidate.to_be_bytes())
     });
     prime.ok()??.to_odd().into_option()
 }

@@ -1,6 +1,7 @@
 //! A saltgate that lives for one run: this binary, started again as a separate process.
 
 use std::collections::VecDeque;
+use std::io::ErrorKind;
 use std::path::Path;
 use std::process::{ExitCode, Stdio};
 use std::time::Duration;
@@ -30,21 +31,21 @@ const KEPT_LOG_LINES: usize = 5;
 /// Runs the server, if this process was started to be one.
 pub fn serve_if_asked() -> Option<ExitCode> {
     let parent = Pid::from_raw(env::var(PARENT_VARIABLE).ok()?.parse().ok()?)?;
-    let _cleaner = OrphanCleaner(parent);
+    let _cleaner = FolderCleaner(parent);
     let tied = set_parent_process_death_signal(Some(Signal::TERM)).is_ok();
     // The parent may have died before the signal was asked for.
     Some(if tied && getppid() == Some(parent) { saltgate::internal::main() } else { 1.into() })
 }
 
-/// Removes the server's folder if loadgen was killed before it could.
-struct OrphanCleaner(Pid);
+/// Has the server remove its folder when it ends by itself, as it does if loadgen is killed.
+struct FolderCleaner(Pid);
 
-impl Drop for OrphanCleaner {
+impl Drop for FolderCleaner {
     fn drop(&mut self) {
         let Ok(folder) = env::current_dir() else { return };
         let mark = format!("{FOLDER_PREFIX}{}-", self.0.as_raw_nonzero());
         let ours = folder.file_name().is_some_and(|name| name.to_string_lossy().starts_with(&mark));
-        if ours && getppid() != Some(self.0) {
+        if ours {
             let _ = fs::remove_dir_all(folder);
         }
     }
@@ -112,7 +113,10 @@ impl Throwaway {
     pub async fn remove(mut self) -> Result<()> {
         // This fails only if it has ended already.
         let _ = self.child.kill().await;
-        self.folder.close().context("cannot remove the throwaway server's folder")
+        match self.folder.close() {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            removed => removed.context("cannot remove the throwaway server's folder"),
+        }
     }
 }
 
