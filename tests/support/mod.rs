@@ -7,7 +7,10 @@ mod daemon;
 mod embedded;
 mod keys;
 mod minion;
+mod monitor;
+mod self_signed;
 mod state;
+mod turnstile;
 
 use std::time::{Duration, Instant};
 
@@ -16,7 +19,10 @@ pub use daemon::{Daemon, saltgate};
 pub use embedded::Embedded;
 pub use keys::{Key, pem_with};
 pub use minion::{Grant, Minion, Reply, Request, pack};
+pub use monitor::Monitor;
+pub use self_signed::SelfSigned;
 pub use state::State;
+pub use turnstile::Turnstile;
 
 /// How long anything may take before a test gives up. It is a bound, not a measure of speed.
 pub const PATIENCE: Duration = Duration::from_secs(30);

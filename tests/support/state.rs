@@ -27,6 +27,14 @@ impl State {
         state
     }
 
+    /// Like [`State::new`], but where a sync costs nothing, if the system has such a place.
+    pub fn in_memory(settings: &str) -> Self {
+        let state = Self(TempDir::new_in("/dev/shm").or_else(|_| TempDir::new()).unwrap());
+        state.configure(settings);
+        state.write("state/master.pem", &Key::master().private_pem);
+        state
+    }
+
     /// A path in the scratch folder.
     pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
         self.0.path().join(name)
