@@ -1,0 +1,1 @@
+"""What the benchmark commands share. It needs Linux and nothing beyond the standard library."""

@@ -1,0 +1,77 @@
+#!/usr/bin/env python3
+"""Put saltgate through sign-in storms, and print each figure beside its target.
+
+Each scenario starts its own daemons on loopback. Their state is kept under TMPDIR, which should
+be on a real disk. The exit status is 0 if all targets are met, 1 if not, and 2 after an error.
+"""
+
+import argparse
+import os
+import resource
+import tempfile
+import time
+from pathlib import Path
+
+from harness.figures import show
+from harness.process import add_binaries_option, build_release, run_command
+from harness.stores import Stores
+from scenarios import arrivals, connections, floods
+from scenarios.rig import Rig
+
+# First contact comes first, since the others can use the keys that it leaves.
+SCENARIOS = {
+    "first-contact": arrivals.first_contact,
+    "storm": arrivals.storm,
+    "overload": arrivals.overload,
+    "flood": floods.flood,
+    "sources": floods.sources,
+    "descriptors": connections.descriptors,
+    "slow-openings": connections.slow_openings,
+    "idle-memory": connections.idle_memory,
+    "large-fleet": arrivals.large_fleet,
+}
+
+
+def parse_options() -> argparse.Namespace:
+    listing = "".join(f"\n  {name:<15}{run.__doc__}" for name, run in SCENARIOS.items())
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        epilog=f"scenarios:{listing}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("scenarios", nargs="*", metavar="SCENARIO", help="default: all")
+    parser.add_argument(
+        "--scale", type=float, default=1, help="shrink fleets, caps and times, such as by 0.01"
+    )
+    add_binaries_option(parser)
+    options = parser.parse_args()
+    if unknown := [name for name in options.scenarios if name not in SCENARIOS]:
+        parser.error(f"no scenario {unknown[0]}: choose from {', '.join(SCENARIOS)}")
+    if not 0 < options.scale <= 1:
+        parser.error("--scale must be above 0 and at most 1")
+    return options
+
+
+def main() -> bool:
+    options = parse_options()
+    binaries = options.binaries or build_release()
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    print(f"{len(os.sched_getaffinity(0))} cores, shared with the load; {limit:,} descriptors.")
+    print("Minions come from one address, and resend after 5 s as Salt's do (--retry salt).")
+    print("They check each reply's shape and nonce but do no RSA (--verify 0), to spare the cores.")
+    if options.scale < 1:
+        print(f"At scale {options.scale} this is a trial: the targets are for the full size.")
+
+    missed, started = 0, time.monotonic()
+    with tempfile.TemporaryDirectory(prefix="saltgate-storms-") as folder:
+        rig = Rig(binaries, Stores(binaries, Path(folder)), options.scale)
+        for name, scenario in SCENARIOS.items():
+            if name in (options.scenarios or SCENARIOS):
+                print(f"\n{name}: {scenario.__doc__}", flush=True)
+                missed += show(scenario(rig))
+    print(f"\nTargets missed: {missed}. The run took {time.monotonic() - started:.0f} s.")
+    return missed == 0
+
+
+if __name__ == "__main__":
+    run_command(main)

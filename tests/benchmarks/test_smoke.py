@@ -1,0 +1,78 @@
+"""The storm and soak commands, tiny and on debug binaries. Speed and memory are not judged."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from harness.figures import Figure, ratio
+from harness.process import REPOSITORY, TARGET_DIR
+from storms import SCENARIOS
+
+ROW = re.compile(r"^  (\S.*?)  +(-?[\d,.]+|nan)(.*)$", re.MULTILINE)
+MEASURED_UNIT = re.compile(r" (x|s|ms|B|KB|MB|%) ")
+
+
+def run(script: str, scratch: Path, *flags: object) -> str:
+    """Run a command, and check what holds on any machine: counts, status and cleaning up."""
+    command = [sys.executable, REPOSITORY / "benches" / script, "--binaries", TARGET_DIR / "debug"]
+    scratch.mkdir()
+    done = subprocess.run(
+        [str(word) for word in (*command, *flags)],
+        env={**os.environ, "TMPDIR": str(scratch)},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert "Targets missed" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == int("MISSED" in done.stdout)
+    missed = [row for row in ROW.findall(done.stdout) if row[2].endswith("MISSED")]
+    assert [row for row in missed if not MEASURED_UNIT.match(row[2])] == []
+    assert list(scratch.iterdir()) == []
+    for command_line in Path("/proc").glob("[0-9]*/cmdline"):
+        try:
+            assert bytes(scratch) not in command_line.read_bytes(), "a daemon was left running"
+        except OSError:
+            continue
+    return done.stdout
+
+
+def test_every_storm_scenario_gives_figures_and_lets_all_minions_in(tmp_path: Path) -> None:
+    report = run("storms.py", tmp_path / "scratch", "--scale", 0.002)
+    sections = {section.partition(":")[0]: section for section in report.split("\n\n")[1:-1]}
+    assert list(sections) == list(SCENARIOS)
+    for name, section in sections.items():
+        assert re.search(r"(met|MISSED)$", section, re.MULTILINE), f"{name} judges nothing"
+    assert re.search(r"minions signed in +20 +exactly 20 +met", sections["storm"])
+    assert re.search(r"minions signed in +200 +exactly 200 +met", sections["large-fleet"])
+
+
+def test_the_soak_sends_every_kind_and_draws_each_round(tmp_path: Path) -> None:
+    svg = tmp_path / "soak.svg"
+    report = run("soak.py", tmp_path / "scratch", "--sign-ins", 240, "--rounds", 3, "--svg", svg)
+    values = {name: value for name, value, _ in ROW.findall(report)}
+    kinds = ("requests received", "minions signed in", "pending", "denied", "malformed")
+    assert [values[kind] for kind in kinds] == ["240", "120", "30", "30", "30"]
+    assert float(values["memory at the end"]) > 1
+    chart = ElementTree.parse(svg)
+    assert [len(chart.findall(f"{{*}}{shape}")) for shape in ("polyline", "circle")] == [2, 6]
+
+
+@pytest.mark.parametrize(
+    ("figure", "verdict"),
+    [
+        (Figure("memory", 149.9, "MB", ("under", 150)), "met"),
+        (Figure("memory", 150, "MB", ("under", 150)), "MISSED"),
+        (Figure("CPU", 1.3, "x", ("at most", 1.3)), "met"),
+        (Figure("CPU", 1.31, "x", ("at most", 1.3)), "MISSED"),
+        (Figure("CPU", ratio(0, 0), "x", ("at most", 1.3)), "MISSED"),
+        (Figure("closed", 0, "", ("at least", 1)), "MISSED"),
+        (Figure("minions", 9, "", ("exactly", 10)), "MISSED"),
+    ],
+)
+def test_a_figure_is_judged_by_its_target(figure: Figure, verdict: str) -> None:
+    assert str(figure).split()[-1] == verdict
