@@ -1,0 +1,104 @@
+# Prometheus alert rules for saltgate. They expect the scrape job to be named "saltgate".
+# Each expression ends in its threshold.
+groups:
+  - name: saltgate
+    rules:
+      - alert: SaltgateDown
+        expr: up{job="saltgate"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer scrapes"
+          description: Minions that start now may be unable to sign in. Check the service and its log.
+
+      - alert: SaltgateRestarting
+        expr: changes(process_start_time_seconds{job="saltgate"}[30m]) > 2
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} started {{ $value }} times in 30 minutes"
+          description: Look in the log for why it stops, and in the kernel's for a lack of memory.
+
+      # Connections are taken out, so a growing fleet is quiet. A single step leaves the window
+      # before the wait is over, so only lasting growth fires. The same goes for memory.
+      - alert: SaltgateDescriptorGrowth
+        expr: >-
+          3600 * (deriv(process_open_fds{job="saltgate"}[1h])
+          - deriv(saltgate_connections{job="saltgate"}[1h])) > 5
+        for: 90m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} gains {{ $value | humanize }} descriptors an hour"
+          description: They are not minion connections. List /proc/PID/fd and report the leak.
+
+      - alert: SaltgateDescriptorsLow
+        expr: process_open_fds{job="saltgate"} / process_max_fds{job="saltgate"} > 0.8
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} uses {{ $value | humanizePercentage }} of its descriptors"
+          description: At the limit, idle minions are disconnected to make room. Raise the hard limit.
+
+      - alert: SaltgateMemoryGrowth
+        expr: >-
+          3600 * deriv(process_resident_memory_bytes{job="saltgate"}[2h])
+          / process_resident_memory_bytes{job="saltgate"} > 0.02
+        for: 3h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} grows by {{ $value | humanizePercentage }} an hour"
+          description: Unless connections or keys are growing too, report the leak.
+
+      # A minion that hangs up is no sign of overload: overdue work expires before it does so.
+      - alert: SaltgateShedding
+        expr: rate(saltgate_shed_total{job="saltgate", cause!="abandoned"}[5m]) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps dropping sign-ins: {{ $labels.cause }}"
+          description: This has outlasted a storm. Look for a flood, a slow disk or too few cores.
+
+      - alert: SaltgateSlowSignIns
+        expr: >-
+          histogram_quantile(0.99,
+          rate(saltgate_sign_in_duration_seconds_bucket{job="saltgate"}[5m])) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "p99 of sign-ins on {{ $labels.instance }} is {{ $value | humanizeDuration }}"
+          description: A long queue wait means too few cores. Otherwise suspect the key store's disk.
+
+      - alert: SaltgateDeniedKeys
+        expr: increase(saltgate_sign_ins_total{job="saltgate", outcome="denied"}[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} was offered another key for a known id"
+          description: A minion was rebuilt, or is being impersonated. The log has its id and address.
+
+      - alert: SaltgateStoreRetries
+        expr: rate(saltgate_sign_ins_total{job="saltgate", outcome="retry"}[5m]) > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot read or store keys"
+          description: The log says why, such as a full disk, a damaged key or max_pending_keys.
+
+      - alert: SaltgateFailedSignIns
+        expr: increase(saltgate_sign_ins_total{job="saltgate", outcome="failed"}[15m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} could not build a reply"
+          description: The fault is the server's, and the log has the error.
+
+      - alert: SaltgateWorkerRestarts
+        expr: increase(saltgate_worker_restarts_total{job="saltgate"}[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} survived a panic: {{ $labels.worker }}"
+          description: Service goes on. Report the log's "a bug" line.
+
+      - alert: SaltgateReloadRefused
+        expr: increase(saltgate_reloads_total{job="saltgate", result="refused"}[1h]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} refused its new settings"
+          description: The old ones stand, but the next start may fail. Run saltgate config check.
