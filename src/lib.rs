@@ -53,6 +53,9 @@ pub mod internal {
     pub mod policy {
         pub use crate::policy::*;
     }
+    pub mod salt {
+        pub use crate::salt::settings::*;
+    }
     pub mod store {
         pub use crate::store::*;
     }

@@ -4,5 +4,6 @@ mod import;
 mod ledger;
 mod master_keys;
 mod minion_keys;
+pub mod settings;
 
 pub use import::{Observer, Summary, import};
