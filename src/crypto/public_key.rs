@@ -54,8 +54,8 @@ impl PublicKey {
             .and_then(|pem| pem.der())
             .ok_or(KeyError::NotPem)?;
         let pkcs1 = match SubjectPublicKeyInfoRef::from_der(&der) {
-            Ok(info) if info.algorithm.oid == ALGORITHM_OID => info.subject_public_key.raw_bytes(),
-            _ => &der,
+            Ok(info) => rsa_content(&info).ok_or(KeyError::NotRsa)?,
+            Err(_) => &der,
         };
         let key = RsaPublicKeyRef::from_der(pkcs1).map_err(|_| KeyError::NotRsa)?;
         Self::from_parts(key.modulus.as_bytes(), key.public_exponent.as_bytes())
@@ -119,6 +119,12 @@ impl PublicKey {
     pub fn ready(&self, backend: Backend) -> Result<ReadyKey, RsaError> {
         Ok(ReadyKey { key: self.clone(), operation: backend.public(&self.to_pkcs1()?)? })
     }
+}
+
+/// The PKCS#1 inside. Parameters would be room for any bytes to be stored along with a key.
+fn rsa_content<'a>(info: &SubjectPublicKeyInfoRef<'a>) -> Option<&'a [u8]> {
+    let is_bare = info.algorithm.oid == ALGORITHM_OID && info.algorithm.parameters.is_none();
+    info.subject_public_key.as_bytes().filter(|_| is_bare || info.algorithm == ALGORITHM_ID)
 }
 
 /// A public key, loaded into a back end.
