@@ -179,9 +179,14 @@ impl Store {
             return self.disk.remove(&placed);
         };
         let home = shard.file(*folder, id);
-        if *kept_at != placed && home != placed {
-            self.disk.remove(&placed)?;
+        if *kept_at == placed || home == placed {
+            return self.disk.rename_over(kept_at, &home);
         }
-        self.disk.rename_over(kept_at, &home)
+        // Two renames, either of which may fail. In between, the id is taken and not accepted.
+        let steps = match target {
+            Folder::Accepted => [(&placed, &home), (kept_at, &home)],
+            _ => [(kept_at, &placed), (&placed, &home)],
+        };
+        steps.into_iter().try_for_each(|(from, to)| self.disk.rename_over(from, to))
     }
 }
