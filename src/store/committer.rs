@@ -142,6 +142,8 @@ struct Tally {
     count: usize,
     counted_at: Option<Instant>,
     counted_in_group: bool,
+    /// Admitted in this group, and so not on disk yet.
+    promised: usize,
 }
 
 impl Tally {
@@ -154,7 +156,7 @@ impl Tally {
     ) -> Result<bool, StoreError> {
         let stale = self.counted_at.is_none_or(|at| at.elapsed() >= lifetime);
         if !self.counted_in_group && (stale || self.count >= cap) {
-            self.count = self.census.count(store)?;
+            self.count = self.census.count(store)? + self.promised;
             (self.counted_at, self.counted_in_group) = (Some(Instant::now()), true);
         }
         Ok(self.count < cap)
@@ -170,11 +172,12 @@ impl Tallies {
             count: 0,
             counted_at: None,
             counted_in_group: false,
+            promised: 0,
         }))
     }
 
     fn next_group(&mut self) {
-        self.0.iter_mut().for_each(|tally| tally.counted_in_group = false);
+        self.0.iter_mut().for_each(|tally| (tally.counted_in_group, tally.promised) = (false, 0));
     }
 
     fn admit(&mut self, store: &Store, change: &Change, caps: Caps) -> Result<(), CommitError> {
@@ -198,6 +201,7 @@ impl Tallies {
             return Err(self.unless_taken(store, change, CommitError::Crowded(target)));
         }
         tally.count += 1;
+        tally.promised += 1;
         Ok(())
     }
 
