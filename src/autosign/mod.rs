@@ -13,7 +13,7 @@ use crate::files::Identity;
 use crate::id::MinionId;
 use crate::policy::Rule;
 use crate::policy::patterns::Patterns;
-use crate::store::{AUTOSIGN_STUBS, Disk, StoreError};
+use crate::store::{AUTOSIGN_STUBS, Change, Disk, Folder, StoreError};
 use crate::wire::value::Map;
 
 /// Salt's settings for automatic decisions.
@@ -76,7 +76,7 @@ impl Autosign {
 
     /// The id's stub, if it has one.
     pub fn stub(&self, disk: &Disk, id: &MinionId) -> Result<Option<Stub>, StoreError> {
-        let path = [AUTOSIGN_STUBS, id.as_str()].join("/");
+        let path = Stub::path(id);
         Ok(disk.stat(&path)?.map(|file| {
             let age = u64::try_from(Identity::now().saturating_sub(file.modified));
             let age = Duration::from_nanos(age.unwrap_or_default());
@@ -101,6 +101,19 @@ impl Autosign {
 }
 
 impl Stub {
+    fn path(id: &MinionId) -> String {
+        [AUTOSIGN_STUBS, id.as_str()].join("/")
+    }
+
+    /// Spends the stub of an id that `change` has accepted. Its sign-in may not live to do that.
+    pub fn spend_after(change: &Change, disk: &Disk) -> Result<(), StoreError> {
+        let path = Self::path(&change.id);
+        if change.action.target() != Some(Folder::Accepted) || disk.stat(&path)?.is_none() {
+            return Ok(());
+        }
+        Self { path, valid: true }.spend(disk)
+    }
+
     /// Removes the file, so that it cannot admit the id again after a later deletion.
     pub fn spend(self, disk: &Disk) -> Result<(), StoreError> {
         match disk.remove(&self.path) {

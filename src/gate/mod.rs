@@ -20,7 +20,7 @@ use replier::Replier;
 pub use settings::{GateSettings, Hooks, Rules, WorkHook};
 
 use crate::admission::{FixedTable, Job, Rate, WorkQueue};
-use crate::autosign::Autosign;
+use crate::autosign::{Autosign, Stub};
 use crate::crypto::MasterKey;
 use crate::events::Events;
 use crate::metrics::Metrics;
@@ -110,9 +110,14 @@ impl Gate {
         queue.set_pace(policy.rules.sign_ins_per_second);
         let (changes, panics) = (Arc::clone(&journal), Arc::clone(&journal));
         let committer = Committer::start(
-            keys,
+            Arc::clone(&keys),
             settings.queue.known,
-            move |change| changes.key_changed(change),
+            move |change| {
+                changes.key_changed(change);
+                if let Err(error) = Stub::spend_after(change, keys.store().disk()) {
+                    changes.trouble("cannot remove a used file in minions_autosign", &error);
+                }
+            },
             move || _ = panics.metrics.key_writer_restarts.inc(),
         );
         let jobs = Jobs { queue: Arc::clone(&queue), journal: Arc::clone(&journal) };
