@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use parking_lot::Mutex;
 
-use super::rule_file::{RuleFile, Trust};
+use super::rule_file::{RuleFile, Trust, is_passing};
 use crate::files::{self, Identity};
 use crate::policy::grains::GrainValues;
 use crate::wire::value::Map;
@@ -32,11 +32,10 @@ impl GrainsDir {
         let version = rustix::fs::stat(&self.path).ok().map(|stat| Identity::from(&stat));
         let mut listed = self.listed.lock();
         if listed.0 != version {
-            let files = self.list().unwrap_or_else(|error| {
+            *listed = self.list().map(|files| (version, files)).unwrap_or_else(|error| {
                 tracing::error!(folder = %self.path.display(), %error, "no grain can be checked");
-                Vec::new()
+                (version.filter(|_| !is_passing(&error)), Vec::new())
             });
-            *listed = (version, files);
         }
         listed.1.iter().any(|(grain, file)| {
             grains

@@ -25,6 +25,11 @@ type Loaded<T> = Option<Arc<T>>;
 
 type Version = Result<Identity, io::ErrorKind>;
 
+/// Running out of descriptors says nothing of a file, so it is tried again.
+pub(super) fn is_passing(error: &io::Error) -> bool {
+    error.raw_os_error().is_some() && error.kind() != io::ErrorKind::PermissionDenied
+}
+
 pub(super) struct RuleFile<T> {
     path: PathBuf,
     trust: Trust,
@@ -55,13 +60,12 @@ impl<T: Default> RuleFile<T> {
             Ok(rules) => Some(Arc::new(rules)),
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 tracing::warn!(%file, "this rule file is missing, so it matches nothing");
-                Some(Arc::default())
+                // Not under `version`: a link that was swapped meanwhile may bring that back.
+                return last.insert((Err(error.kind()), Some(Arc::default()))).1.clone();
             }
             Err(error) => {
                 tracing::error!(%file, %error, "this rule file cannot be used");
-                // Running out of descriptors says nothing of the file, so it is tried again.
-                if error.raw_os_error().is_some() && error.kind() != io::ErrorKind::PermissionDenied
-                {
+                if is_passing(&error) {
                     return None;
                 }
                 None
