@@ -1,0 +1,10 @@
+//! Seeded random inputs for each parser, and random histories for the key store.
+
+mod checks;
+mod generate;
+
+mod crypto;
+mod framing;
+mod key_states;
+mod requests;
+mod settings;
