@@ -78,9 +78,11 @@ impl Disk {
         }
         // Made now, so that a full disk cannot stand in the way of a revocation later.
         self.open_marker(ROTATE)?;
-        self.replace_file(FORMAT_FILE, format!("{FORMAT}\n").as_bytes())?;
+        self.sync(".")?;
         // The folder's own name must survive too, and its parent may be closed to us.
-        Ok(self.sync("..").or_else(|_| self.sync_all())?)
+        self.sync("..").or_else(|_| self.sync_all())?;
+        // Last, because no later start repeats the steps above once the mark is there.
+        Ok(self.replace_file(FORMAT_FILE, format!("{FORMAT}\n").as_bytes())?)
     }
 
     /// Claims the folder for one daemon, for as long as the result is kept.
