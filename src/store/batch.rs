@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::change::Made;
-use super::{Action, Change, ChangeError, Disk, KEYS, Seen, Shard, Store, StoreError};
+use super::{Action, Change, ChangeError, Disk, Folder, KEYS, Seen, Shard, Store, StoreError};
 
 /// Past this many paths, one sync of the file system is cheaper than one for each. Below it,
 /// a change does not have to wait for what other programs have written.
@@ -23,7 +23,7 @@ impl Store {
 
         let done =
             || changes.iter().zip(&made).filter_map(|(c, made)| Some((c, made.as_ref().ok()?)));
-        let synced = self.sync_each(&touched_folders(done()));
+        let synced = self.sync_each(&self.touched_folders(done()));
         if synced.is_err() {
             for (change, made) in done().rev() {
                 if let Err(error) = self.take_back(change, made) {
@@ -62,18 +62,29 @@ impl Store {
         }
         paths.iter().try_for_each(|path| self.disk.sync(path.as_ref()))
     }
-}
 
-/// The folders to sync. Those that gained a name come first, with their parents, which may be
-/// new: a power cut half-way then cannot lose a key that was being moved.
-fn touched_folders<'a>(done: impl Iterator<Item = (&'a Change, &'a Made)>) -> Vec<String> {
-    let (mut gained, mut lost) = (BTreeSet::new(), BTreeSet::new());
-    for (change, made) in done {
-        let shard = Shard::of(&change.id);
-        if let Some(result) = made.result {
-            gained.extend([KEYS.to_owned(), shard.path(), shard.folder(result.folder)]);
+    /// The folders to sync. Those that gained a name come first, with their parents, which may be
+    /// new: a power cut half-way then cannot lose a key that was being moved.
+    fn touched_folders<'a>(
+        &self,
+        done: impl Iterator<Item = (&'a Change, &'a Made)>,
+    ) -> Vec<String> {
+        let (mut gained, mut lost) = (BTreeSet::new(), BTreeSet::new());
+        for (change, made) in done {
+            let shard = Shard::of(&change.id);
+            if let Some(result) = made.result {
+                gained.extend([KEYS.to_owned(), shard.path(), shard.folder(result.folder)]);
+            }
+            lost.extend(change.action.source().map(|source| shard.folder(source.folder)));
+            // A process may have removed a rejection and died before its sync. After a power
+            // cut that file would be back, and would outrank the accepted key.
+            if made.result.is_some_and(|result| result.folder == Folder::Accepted) {
+                let rejected = shard.folder(Folder::Rejected);
+                if !matches!(self.disk.stat(&rejected), Ok(None)) {
+                    lost.insert(rejected);
+                }
+            }
         }
-        lost.extend(change.action.source().map(|source| shard.folder(source.folder)));
+        gained.iter().chain(lost.difference(&gained)).cloned().collect()
     }
-    gained.iter().chain(lost.difference(&gained)).cloned().collect()
 }
