@@ -9,11 +9,26 @@ use super::{Action, Change, ChangeError, Disk, Folder, KEYS, Seen, Shard, Store,
 /// a change does not have to wait for what other programs have written.
 const MOST_SINGLE_SYNCS: usize = 48;
 
+/// Removes a group's staged files after a panic, or each retry would leave another behind.
+struct PanicSweeper<'a> {
+    disk: &'a Disk,
+    names: &'a [[String; 2]],
+}
+
+impl Drop for PanicSweeper<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.names.iter().flatten().for_each(|name| drop(self.disk.remove(name)));
+        }
+    }
+}
+
 impl Store {
     /// Makes changes in order. Each that succeeds is on disk, and gives the file that it left.
     pub fn apply(&self, changes: &[Change]) -> Vec<Result<Option<Seen>, ChangeError>> {
         let names: Vec<_> =
             changes.iter().map(|_| [(); 2].map(|()| Disk::staging_name())).collect();
+        let _sweeper = PanicSweeper { disk: &self.disk, names: &names };
         let staged = self.stage(changes, &names);
         let made: Vec<_> = (changes.iter().zip(&names).zip(staged))
             .map(|((change, [text, spare]), staged)| {
