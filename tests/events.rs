@@ -7,8 +7,9 @@ use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 
 use rustix::process::Signal;
+use saltgate::internal::store::Disk;
 use saltgate::internal::wire::framing::Transport;
-use saltgate::internal::{Hooks, Peer};
+use saltgate::internal::{Config, Hooks, Peer, Server};
 use serde_json::{Value, json};
 
 use crate::support::{
@@ -117,7 +118,7 @@ fn every_subscriber_gets_each_kind_of_event_as_a_json_line() {
         daemon.signal(Signal::HUP);
         expect(json!({"event": "reload", "applied": applied}));
     }
-    let disk = saltgate::internal::store::Disk::open_state(&state.dir()).unwrap();
+    let disk = Disk::open_state(&state.dir()).unwrap();
     drop(disk.request_rotation().unwrap());
     expect(json!({"event": "rotation", "cause": "revocation"}));
 }
@@ -232,9 +233,9 @@ fn the_state_path_may_be_longer_than_a_socket_address() {
     let long = state.path("long-".repeat(50));
     std::fs::rename(state.dir(), &long).unwrap();
     let config = Embedded::config(&state).unwrap();
-    let config = saltgate::internal::Config { state_dir: Some(long.clone()), ..config };
+    let config = Config { state_dir: Some(long.clone()), ..config };
     let runtime = tokio::runtime::Runtime::new().unwrap();
-    let start = async { saltgate::internal::Server::start(config, Hooks::default()).unwrap() };
+    let start = async { Server::start(config, Hooks::default()).unwrap() };
     let server = runtime.block_on(start);
 
     let mut command = Command::new(env!("CARGO_BIN_EXE_saltgate"));

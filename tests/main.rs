@@ -8,6 +8,7 @@ mod autosign;
 mod bad_input;
 mod config;
 mod crashes;
+mod disk_faults;
 mod events;
 mod key_states;
 mod lifecycle;
