@@ -119,6 +119,10 @@ impl Store {
             return Ok(Made { result: found, displaced: None });
         };
         self.disk.make_folder(&shard.folder(target))?;
+        if matches!(target, Folder::Accepted | Folder::Pending) {
+            // Made now, so that a full disk cannot stand in the way of a rejection later.
+            self.disk.make_folder(&shard.folder(Folder::Rejected))?;
+        }
         let displaced = match action {
             Action::Move(old, _) => {
                 // Over, because damage may have left an outranked file there.
