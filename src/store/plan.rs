@@ -4,16 +4,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Action, Change, ChangeError, Folder, Seen, Selection, Store, StoreError};
+use super::{Action, Change, ChangeError, Folder, PRECEDENCE, Seen, Selection, Store, StoreError};
 use crate::crypto::PublicKey;
 use crate::id::MinionId;
 use crate::policy::KeyState;
 
 /// How many changes share a sync.
 const GROUP: usize = 1024;
-/// Outranked files go first, so that deleting a rejected key never uncovers an accepted one.
-const WEAKEST_FIRST: [Folder; 4] =
-    [Folder::Denied, Folder::Pending, Folder::Accepted, Folder::Rejected];
 
 /// What an operator can do to keys.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,24 +56,11 @@ impl Plan {
         selection: &Selection,
         folders: &[Folder],
     ) -> Result<Self, StoreError> {
-        let mut chosen = BTreeMap::<MinionId, Vec<Seen>>::new();
-        for folder in WEAKEST_FIRST.into_iter().filter(|folder| folders.contains(folder)) {
-            for (id, seen) in selection.files(store, folder)? {
-                chosen.entry(id).or_default().push(seen);
-            }
-        }
         let mut planner = Planner { store, selection, folders, plan: Self::default() };
-        for (id, files) in &chosen {
-            let denied = files.first().copied().filter(|seen| seen.folder == Folder::Denied);
-            let own = files.last().copied().filter(|seen| seen.folder != Folder::Denied);
-            match verb {
-                Verb::Accept => planner.accept(id, own, denied)?,
-                Verb::Reject => planner.reject(id, own, denied)?,
-                Verb::Delete => files.iter().for_each(|&seen| {
-                    planner.list(id, seen);
-                    planner.add(id, Action::Delete(seen), None);
-                }),
-            }
+        match verb {
+            Verb::Accept => planner.each_id(Planner::accept)?,
+            Verb::Reject => planner.each_id(Planner::reject)?,
+            Verb::Delete => planner.delete()?,
         }
         Ok(planner.plan)
     }
@@ -131,6 +115,35 @@ struct Planner<'a> {
 }
 
 impl Planner<'_> {
+    /// Accepted keys go before rejected ones, so a deletion never uncovers a key that signs in.
+    fn delete(&mut self) -> Result<(), StoreError> {
+        for folder in Folder::ALL.into_iter().filter(|folder| self.folders.contains(folder)) {
+            let mut files = self.selection.files(self.store, folder)?;
+            files.sort_by_cached_key(|(id, _)| id.as_str().to_lowercase());
+            for (id, seen) in files {
+                self.list(&id, seen);
+                self.add(&id, Action::Delete(seen), None);
+            }
+        }
+        Ok(())
+    }
+
+    /// Calls `decide` with each chosen id, its chosen key and its chosen denied record.
+    fn each_id(
+        &mut self,
+        decide: impl Fn(&mut Self, &MinionId, Option<Seen>, Option<Seen>) -> Result<(), StoreError>,
+    ) -> Result<(), StoreError> {
+        let mut chosen = BTreeMap::<_, (Option<Seen>, Option<Seen>)>::new();
+        // Of an id in two states, the file that counts is met first.
+        for folder in PRECEDENCE.into_iter().chain([Folder::Denied]).filter(|f| self.includes(*f)) {
+            for (id, seen) in self.selection.files(self.store, folder)? {
+                let (own, denied) = chosen.entry((id.as_str().to_lowercase(), id)).or_default();
+                if folder == Folder::Denied { denied } else { own }.get_or_insert(seen);
+            }
+        }
+        chosen.into_iter().try_for_each(|((_, id), (own, denied))| decide(self, &id, own, denied))
+    }
+
     fn accept(
         &mut self,
         id: &MinionId,
