@@ -21,7 +21,8 @@ mod pool;
 mod secrets;
 mod store;
 
-// Layer 2: one sign-in, or one import, from start to finish.
+// Layer 2: one sign-in, import or check, from start to finish.
+mod fsck;
 mod gate;
 mod salt;
 

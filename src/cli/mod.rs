@@ -2,6 +2,7 @@
 
 mod config;
 mod events;
+mod fsck;
 mod import;
 mod key;
 mod logging;
@@ -32,6 +33,8 @@ enum Command {
     Key(Box<key::Arguments>),
     /// Take over a Salt master's keys
     Import(import::Arguments),
+    /// Find damage in the state folder, and set it aside when asked
+    Fsck(fsck::Arguments),
     /// Work with the settings file
     #[command(subcommand)]
     Config(config::Command),
@@ -66,6 +69,7 @@ pub fn main() -> ExitCode {
         Command::Serve(arguments) => serve::run(&arguments),
         Command::Key(arguments) => key::run(&arguments),
         Command::Import(arguments) => import::run(&arguments),
+        Command::Fsck(arguments) => fsck::run(&arguments),
         Command::Config(command) => config::run(&command),
         Command::Events(arguments) => events::run(&arguments),
     };

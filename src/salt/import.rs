@@ -9,7 +9,7 @@ use std::path::Path;
 use anyhow::{Context, ensure};
 
 use super::ledger::{Ledger, Role};
-use super::master_keys::{MasterKeys, Pair};
+use super::master_keys::MasterKeys;
 use super::minion_keys::{self, Wanted};
 use crate::crypto::{PublicKey, pub_key_text};
 use crate::files;
@@ -17,6 +17,7 @@ use crate::id::MinionId;
 use crate::secrets::master_files::{
     KeyPair, MASTER, MAX_FILE_BYTES, MasterKeySettings, SIGNATURE_FILE, SIGNING,
 };
+use crate::secrets::saved::SavedPair;
 use crate::store::{
     AUTOSIGN_STUBS, Action, Change, ChangeError, Disk, Folder, Placeholder, Store,
     UNFINISHED_IMPORT,
@@ -111,11 +112,11 @@ fn ensure_apart(pki: &Path, state_dir: &Path) -> anyhow::Result<()> {
 /// The state folder's master key. It is an error if it has, or is being given, another one.
 fn held_master_key(
     state_dir: &Path,
-    master: &Pair,
+    master: &SavedPair,
     settings: &MasterKeySettings,
-) -> anyhow::Result<Option<Pair>> {
+) -> anyhow::Result<Option<SavedPair>> {
     let folder = state_dir.display();
-    let held = Pair::read(MASTER, &state_dir.join(MASTER.private), settings)
+    let held = SavedPair::in_folder(MASTER, state_dir, settings)
         .with_context(|| format!("cannot tell which master key {folder} holds"))?;
     ensure!(
         held.as_ref().is_none_or(|held| held.key == master.key),
@@ -253,8 +254,7 @@ impl Run<'_> {
     ) -> anyhow::Result<()> {
         let MasterKeys { master, signing, signature } = self.keys;
         if signing.is_some() || signature.is_some() {
-            let held =
-                Pair::read(SIGNING, &self.store.disk().path().join(SIGNING.private), settings)?;
+            let held = SavedPair::in_folder(SIGNING, self.store.disk().path(), settings)?;
             if held.zip(signing.as_ref()).is_some_and(|(held, ours)| held.key != ours.key) {
                 observer.warn("the state folder has another signing key, which it keeps".into());
             } else {
@@ -265,7 +265,7 @@ impl Run<'_> {
         self.copy_pair(master)
     }
 
-    fn copy_pair(&mut self, pair: &Pair) -> anyhow::Result<()> {
+    fn copy_pair(&mut self, pair: &SavedPair) -> anyhow::Result<()> {
         self.summary.locked.extend(pair.locked.then_some(pair.names));
         self.copy_file(pair.names.public, &pair.public)?;
         pair.private.iter().try_for_each(|pem| self.copy_file(pair.names.private, pem))

@@ -5,72 +5,19 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, bail, ensure};
-use zeroize::Zeroizing;
+use anyhow::{Context, bail};
 
 use super::Observer;
-use crate::crypto::{Backend, PrivateKey, PrivateKeyError, PubSig, PublicKey, pub_key_text};
-use crate::files;
-use crate::secrets::master_files::{
-    KeyPair, MASTER, MAX_FILE_BYTES, MasterKeySettings, SIGNATURE_FILE, SIGNING,
-};
+use crate::secrets::master_files::{KeyPair, MASTER, MasterKeySettings, SIGNATURE_FILE, SIGNING};
+use crate::secrets::saved::{self, Bytes, SavedPair};
 use crate::store::Folder;
 use crate::text::Escaped;
 
-type Bytes = Zeroizing<Vec<u8>>;
-
-/// A key pair whose halves, as far as they can be opened, belong together.
-pub(super) struct Pair {
-    pub names: KeyPair,
-    pub key: PublicKey,
-    pub public: Bytes,
-    pub private: Option<Bytes>,
-    /// The private key has a passphrase, and that is not at hand.
-    pub locked: bool,
-}
-
 /// All that a master presents to its minions.
 pub(super) struct MasterKeys {
-    pub master: Pair,
-    pub signing: Option<Pair>,
+    pub master: SavedPair,
+    pub signing: Option<SavedPair>,
     pub signature: Option<Bytes>,
-}
-
-impl Pair {
-    /// Reads the pair whose private key is `private`, if either half is there.
-    pub(super) fn read(
-        names: KeyPair,
-        private: &Path,
-        settings: &MasterKeySettings,
-    ) -> anyhow::Result<Option<Self>> {
-        let (private_path, public_path) =
-            (resolve(private), resolve(&private.with_extension("pub")));
-        let (private, public) = (read(&private_path)?, read(&public_path)?);
-        let passphrase = names.passphrase(settings.passphrase_file_of(names))?;
-        let passphrase = passphrase.as_deref().map(String::as_str);
-        let locked = passphrase.is_none()
-            && public.is_some()
-            && private.as_ref().is_some_and(|pem| {
-                let opened = PrivateKey::from_pem(pem, None, settings.backend);
-                matches!(opened, Err(PrivateKeyError::NeedsPassphrase))
-            });
-        let opened = (private.as_ref().filter(|_| !locked))
-            .map(|pem| names.open(&private_path, pem, passphrase, settings.backend))
-            .transpose()?;
-        let public = match (public, &opened) {
-            (Some(public), _) => public,
-            (None, Some(opened)) => opened.public().to_pem()?.into_bytes().into(),
-            (None, None) => return Ok(None),
-        };
-        let shown = Escaped::path(&public_path);
-        let key = PublicKey::from_pem(&public).with_context(|| shown.to_string())?;
-        ensure!(
-            opened.is_none_or(|opened| *opened.public() == key),
-            "{shown} is not the public half of {}; restore the one that is wrong",
-            Escaped::path(&private_path)
-        );
-        Ok(Some(Self { names, key, public, private, locked }))
-    }
 }
 
 impl MasterKeys {
@@ -97,7 +44,7 @@ impl MasterKeys {
             [only] if has_minions => only.clone(),
             _ => pki.join(MASTER.private),
         };
-        let master = Pair::read(MASTER, &master_path, settings)?;
+        let master = read_pair(MASTER, &master_path, settings)?;
         let Some(master) = master.filter(|master| master.private.is_some()) else {
             bail!(
                 "{} holds no {}; name the master's pki_dir, such as /etc/salt/pki/master",
@@ -122,26 +69,14 @@ impl MasterKeys {
                 ));
             }
         }
-        let signing = Pair::read(SIGNING, &signing_path, settings)?;
-        let keys = Self { master, signing, signature: read(&resolve(&signature_path))? };
-        if let Some(problem) = keys.signature_problem(settings.backend) {
-            observer.warn(format!("{}: {problem}", Escaped::path(&signature_path)));
+        let signing = read_pair(SIGNING, &signing_path, settings)?;
+        let signature = saved::read(&resolve(&signature_path))?;
+        if let Some(signature) = &signature
+            && let Err((what, remedy)) = master.check_signature(signature, signing.as_ref())
+        {
+            observer.warn(format!("{}: {what}; {remedy}", Escaped::path(&signature_path)));
         }
-        Ok(keys)
-    }
-
-    fn signature_problem(&self, backend: Backend) -> Option<&'static str> {
-        let signature = self.signature.as_ref()?;
-        let Some(signing) = &self.signing else {
-            return Some("serve needs master_sign.pub to check it; copy that from any minion");
-        };
-        let signer = signing.key.ready(backend).ok();
-        let checked = (signer.zip(pub_key_text(&self.master.public)))
-            .and_then(|(signer, pub_key)| PubSig::precomputed(signature, &signer, &pub_key));
-        checked.is_none().then_some(
-            "it does not match the master public key as that is sent, so serve will refuse to use \
-             it; remove it from the state folder and run `saltgate key --gen-signature`",
-        )
+        Ok(Self { master, signing, signature })
     }
 }
 
@@ -153,10 +88,10 @@ fn resolve(path: &Path) -> PathBuf {
     sibling.filter(is_file).unwrap_or_else(|| path.to_owned())
 }
 
-/// A broken link is an error, not an absent file.
-fn read(path: &Path) -> anyhow::Result<Option<Bytes>> {
-    let file = files::optional(path.symlink_metadata())
-        .and_then(|found| found.map(|_| files::read(path, MAX_FILE_BYTES)).transpose());
-    let file = file.with_context(|| format!("cannot read {}", Escaped::path(path)))?;
-    Ok(file.map(|file| file.bytes.into()))
+fn read_pair(
+    names: KeyPair,
+    private: &Path,
+    settings: &MasterKeySettings,
+) -> anyhow::Result<Option<SavedPair>> {
+    SavedPair::read(names, &resolve(private), &resolve(&private.with_extension("pub")), settings)
 }

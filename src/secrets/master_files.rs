@@ -17,6 +17,8 @@ use crate::text;
 
 /// The largest key, signature or passphrase file.
 pub const MAX_FILE_BYTES: usize = 64 * 1024;
+/// The mode bits that a private key's file must not have.
+pub const NOT_PRIVATE: u32 = 0o027;
 /// The precomputed `pub_sig`.
 pub const SIGNATURE_FILE: &str = "master_pubkey_signature";
 /// For commands that leave a signing key or a signature behind.
@@ -182,7 +184,7 @@ impl KeyPair {
         }
         let file =
             read(disk, self.private)?.with_context(|| format!("{private} is a broken link"))?;
-        let trust = file.check_trust(0o027, disk.owner());
+        let trust = file.check_trust(NOT_PRIVATE, disk.owner());
         let pem = Zeroizing::new(file.bytes);
         let key = self.open(Path::new(&private), &pem, passphrase, settings.backend)?;
         trust.with_context(|| format!("{private} is not private"))?;

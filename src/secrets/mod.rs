@@ -2,6 +2,7 @@
 
 pub mod master_files;
 mod publish;
+pub mod saved;
 mod session;
 
 use rand::TryRng;

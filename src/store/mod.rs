@@ -26,7 +26,7 @@ pub use layout::{Folder, KEYS, Shard};
 pub use placeholder::Placeholder;
 pub use plan::{Plan, Refusal, Verb};
 pub use selection::Selection;
-pub use state_dir::{AUTOSIGN_STUBS, IMPORTED, STAGING, UNFINISHED_IMPORT};
+pub use state_dir::{AUTOSIGN_STUBS, FORMAT_FILE, IMPORTED, ROTATE, STAGING, UNFINISHED_IMPORT};
 
 use crate::crypto::MAX_KEY_FILE_BYTES;
 use crate::files::Identity;

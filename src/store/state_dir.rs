@@ -20,10 +20,11 @@ pub const AUTOSIGN_STUBS: &str = "minions_autosign";
 pub const UNFINISHED_IMPORT: &str = "unfinished-import";
 /// The record of what imports have brought in.
 pub const IMPORTED: &str = "imported";
-const FORMAT_FILE: &str = "format";
+/// Names the layout of the state folder.
+pub const FORMAT_FILE: &str = "format";
 const FORMAT: &str = "saltgate state 1";
 /// A file that is not empty while a rotation is owed.
-const ROTATE: &str = "rotate";
+pub const ROTATE: &str = "rotate";
 /// Locks are held for microseconds, so only a stopped process makes anyone wait this long.
 const LOCK_PATIENCE: Duration = Duration::from_secs(2);
 /// A staged file this old belongs to no running command.
@@ -123,6 +124,12 @@ impl Disk {
         format!("{STAGING}/{:032x}", rand::random::<u128>())
     }
 
+    /// Whether a path has the form of those names.
+    pub fn is_staging_name(path: &str) -> bool {
+        let name = path.strip_prefix(STAGING).and_then(|rest| rest.strip_prefix('/'));
+        name.is_some_and(|name| hex::decode_to_slice(name, &mut [0; 16]).is_ok())
+    }
+
     /// Removes what killed processes left in the staging folder.
     pub fn sweep_staging(&self) -> Result<(), StoreError> {
         let mut paths = Vec::new();
@@ -130,14 +137,16 @@ impl Disk {
             paths.push(format!("{STAGING}/{}", String::from_utf8_lossy(name)))
         })?;
         for path in paths {
-            if self
-                .stat(&path)?
-                .is_some_and(|file| Identity::now() - file.changed > STALE_NANOSECONDS)
-            {
+            if self.is_stale(&path)? {
                 self.remove(&path)?;
             }
         }
         Ok(())
+    }
+
+    /// Whether a staged file is too old to belong to a running command.
+    pub fn is_stale(&self, path: &str) -> Result<bool, StoreError> {
+        Ok(self.stat(path)?.is_some_and(|file| Identity::now() - file.changed > STALE_NANOSECONDS))
     }
 
     /// Writes a top-level file durably and whole. It is an error if the name is taken.

@@ -1,0 +1,55 @@
+//! `saltgate fsck`.
+
+use std::collections::BTreeSet;
+
+use anyhow::ensure;
+use clap::Args;
+
+use super::{Location, say};
+use crate::fsck::{self, Finding, Verdict};
+use crate::store::{Disk, Store};
+use crate::text::Escaped;
+
+#[derive(Args)]
+pub(super) struct Arguments {
+    #[command(flatten)]
+    location: Location,
+    /// Move damage to the quarantine folder. The id of a damaged key stays reserved
+    #[arg(long)]
+    repair: bool,
+}
+
+pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
+    let config = arguments.location.load()?;
+    let store = Store::new(Disk::open_state(&config.state_dir())?);
+    let report = fsck::check(&store, &config.master_key(), arguments.repair);
+    let (mut left, mut set_aside) = (0_usize, 0_usize);
+    for Finding { path, what, verdict } in &report.findings {
+        let path = Escaped::path(path);
+        match verdict {
+            Verdict::Harmless => say(format_args!("note: {path}: {what}")),
+            Verdict::Repairable => say(format_args!(
+                "{path}: {what}\n  remedy: `saltgate fsck --repair` sets it aside"
+            )),
+            Verdict::Manual(remedy) => say(format_args!("{path}: {what}\n  remedy: {remedy}")),
+            Verdict::SetAside(kept_at) => {
+                say(format_args!("{path}: {what}\n  set aside as {}", Escaped::path(kept_at)));
+            }
+        }
+        left += usize::from(matches!(verdict, Verdict::Repairable | Verdict::Manual(_)));
+        set_aside += usize::from(matches!(verdict, Verdict::SetAside(_)));
+    }
+    let reserved: BTreeSet<_> = report.reserved.iter().collect();
+    reserved.iter().for_each(|id| say(format_args!("reserved: {id}")));
+    if !reserved.is_empty() {
+        say("Nobody can sign in under a reserved id. `saltgate key --literal -d ID` releases it, \
+             and its minion then comes back as new.");
+    }
+    say(format_args!(
+        "Sound keys: {}. Reserved ids: {}. Set aside: {set_aside}. Problems left: {left}.",
+        report.keys,
+        reserved.len()
+    ));
+    ensure!(left == 0, "the state folder {} is damaged", store.disk().path().display());
+    Ok(())
+}

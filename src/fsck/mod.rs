@@ -1,0 +1,197 @@
+//! Finds damage in a state folder and, when asked, sets it aside. A daemon may be running.
+
+mod keys;
+mod master;
+mod quarantine;
+
+use std::ffi::{OsStr, OsString};
+use std::fs::Metadata;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+
+use crate::files;
+use crate::id::MinionId;
+use crate::secrets::master_files::MasterKeySettings;
+use crate::store::{
+    AUTOSIGN_STUBS, Disk, FORMAT_FILE, IMPORTED, KEYS, ROTATE, STAGING, Store, UNFINISHED_IMPORT,
+};
+use crate::text::Escaped;
+use quarantine::{QUARANTINE, Quarantine};
+
+/// Something worth telling about one path.
+#[derive(Debug)]
+pub struct Finding {
+    /// Within the state folder.
+    pub path: PathBuf,
+    /// What was found.
+    pub what: String,
+    /// What comes of it.
+    pub verdict: Verdict,
+}
+
+/// What comes of a finding.
+#[derive(Debug)]
+pub enum Verdict {
+    /// It is no damage.
+    Harmless,
+    /// Damage that a repair would set aside.
+    Repairable,
+    /// Damage that only the operator can mend, in this way.
+    Manual(String),
+    /// Damage that is now at this path.
+    SetAside(PathBuf),
+}
+
+/// What a check found.
+#[derive(Debug, Default)]
+pub struct Report {
+    /// In the order of the walk.
+    pub findings: Vec<Finding>,
+    /// How many files are sound keys.
+    pub keys: usize,
+    /// The ids that a placeholder holds.
+    pub reserved: Vec<MinionId>,
+}
+
+/// Walks the whole state folder. The master's files are only ever read.
+pub fn check(store: &Store, settings: &MasterKeySettings, repair: bool) -> Report {
+    let quarantine = repair.then(|| Quarantine::new(store.disk()));
+    let mut check = Check { store, quarantine, report: Report::default() };
+    check.each_in(Path::new(""), Check::top_level_entry);
+    check.master_files(settings);
+    check.report
+}
+
+struct Check<'a> {
+    store: &'a Store,
+    /// There only in a repair.
+    quarantine: Option<Quarantine<'a>>,
+    report: Report,
+}
+
+impl Check<'_> {
+    fn top_level_entry(&mut self, path: &Path, entry: &Metadata) -> anyhow::Result<()> {
+        match path.to_str().unwrap_or_default() {
+            KEYS => self.folder(path, entry, Self::shard),
+            STAGING => self.folder(path, entry, Self::staged_file),
+            AUTOSIGN_STUBS | QUARANTINE | FORMAT_FILE | ROTATE | IMPORTED => {
+                self.owner(path, entry)
+            }
+            UNFINISHED_IMPORT => self.manual(
+                path,
+                "an import was cut short, and the daemon will not start",
+                "run `saltgate import` again",
+            ),
+            name if master::FILES.contains(&name) || entry.file_type().is_socket() => {}
+            // It may be a certificate or a rule file that the daemon needs.
+            _ => self.add(path, "not one of saltgate's files; left alone", Verdict::Harmless),
+        }
+        Ok(())
+    }
+
+    fn staged_file(&mut self, path: &Path, _: &Metadata) -> anyhow::Result<()> {
+        match path.to_str().filter(|path| Disk::is_staging_name(path)) {
+            None => self.set_aside(path, "not a name that saltgate gives"),
+            Some(name) if self.store.disk().is_stale(name)? => {
+                self.set_aside(path, "left behind by a process that was killed");
+            }
+            Some(_) => {}
+        }
+        Ok(())
+    }
+
+    /// Walks what must be a folder. A file in its place hides keys, so it is never moved.
+    fn folder(
+        &mut self,
+        path: &Path,
+        entry: &Metadata,
+        visit: impl FnMut(&mut Self, &Path, &Metadata) -> anyhow::Result<()>,
+    ) {
+        if entry.is_dir() {
+            self.owner(path, entry);
+            self.each_in(path, visit);
+        } else {
+            let remedy = "restore the folder from a backup; removing this frees any ids it held";
+            self.manual(path, "not a folder", remedy);
+        }
+    }
+
+    /// Visits a folder's entries in order. What cannot be read is a finding, and stops nothing.
+    fn each_in(
+        &mut self,
+        folder: &Path,
+        mut visit: impl FnMut(&mut Self, &Path, &Metadata) -> anyhow::Result<()>,
+    ) {
+        let names = self.names(folder).unwrap_or_else(|error| {
+            self.unreadable(folder, &error);
+            Vec::new()
+        });
+        for path in names.into_iter().map(|name| folder.join(name)) {
+            let visited = self.metadata(&path).and_then(|entry| match entry {
+                Some(entry) => visit(self, &path, &entry),
+                None => Ok(()),
+            });
+            visited.unwrap_or_else(|error| self.unreadable(&path, &error));
+        }
+    }
+
+    fn names(&self, folder: &Path) -> anyhow::Result<Vec<OsString>> {
+        let folder = Path::new(".").join(folder);
+        let mut names = Vec::new();
+        let visit = |name: &[u8]| names.push(OsStr::from_bytes(name).to_owned());
+        self.store.disk().list(folder.to_str().context("its name is not UTF-8")?, visit)?;
+        names.sort();
+        Ok(names)
+    }
+
+    fn metadata(&self, path: &Path) -> anyhow::Result<Option<Metadata>> {
+        Ok(files::optional(self.store.disk().path().join(path).symlink_metadata())?)
+    }
+
+    fn owner(&mut self, path: &Path, entry: &Metadata) {
+        let disk = self.store.disk();
+        if entry.uid() != disk.owner() {
+            let what = format!("belongs to user {}, not to the state folder's owner", entry.uid());
+            let shown = disk.path().join(path);
+            self.manual(path, what, format!("chown -h {} {}", disk.owner(), Escaped::path(&shown)));
+        }
+    }
+
+    fn set_aside(&mut self, path: &Path, what: impl Into<String>) {
+        let moved = self.quarantine.as_ref().map(|quarantine| quarantine.take(path));
+        self.add_repair(path, what, moved);
+    }
+
+    /// `outcome` is there if a repair was tried.
+    fn add_repair(
+        &mut self,
+        path: &Path,
+        what: impl Into<String>,
+        outcome: Option<anyhow::Result<PathBuf>>,
+    ) {
+        let verdict = match outcome {
+            None => Verdict::Repairable,
+            Some(Ok(kept_at)) => Verdict::SetAside(kept_at),
+            Some(Err(error)) => {
+                Verdict::Manual(format!("the repair failed ({error:#}); mend that"))
+            }
+        };
+        self.add(path, what, verdict);
+    }
+
+    fn unreadable(&mut self, path: &Path, error: &anyhow::Error) {
+        let remedy = "check its owner, its mode and the disk, and run fsck again";
+        self.manual(path, format!("cannot be checked: {error:#}"), remedy);
+    }
+
+    fn manual(&mut self, path: &Path, what: impl Into<String>, remedy: impl Into<String>) {
+        self.add(path, what, Verdict::Manual(remedy.into()));
+    }
+
+    fn add(&mut self, path: &Path, what: impl Into<String>, verdict: Verdict) {
+        self.report.findings.push(Finding { path: path.into(), what: what.into(), verdict });
+    }
+}
