@@ -8,6 +8,7 @@ mod embedded;
 mod keys;
 mod minion;
 mod monitor;
+pub mod operator;
 mod self_signed;
 mod state;
 mod turnstile;

@@ -1,0 +1,139 @@
+//! Running the operator's commands, and laying out what they work on.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io::Write;
+use std::os::unix::fs::{MetadataExt, lchown, symlink};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+
+use rustix::fs::{CWD, FileType, Mode};
+use sha2::{Digest, Sha256};
+
+use super::{Key, State, pem_with, saltgate};
+
+/// A command that has ended.
+#[derive(Debug)]
+pub struct Ran {
+    pub code: i32,
+    pub out: String,
+    pub err: String,
+}
+
+impl Ran {
+    pub fn of(command: &mut Command) -> Self {
+        Self::answered(start(command), "")
+    }
+
+    /// Types `input`, closes standard input and waits.
+    pub fn answered(mut child: Child, input: &str) -> Self {
+        // A command that asks nothing may be gone already.
+        let _ = child.stdin.take().unwrap().write_all(input.as_bytes());
+        let output = child.wait_with_output().unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        let code = output.status.code().unwrap();
+        Self { code, out: text(output.stdout), err: text(output.stderr) }
+    }
+
+    #[track_caller]
+    pub fn ok(self) -> Self {
+        assert_eq!(self.code, 0, "{self:#?}");
+        self
+    }
+
+    #[track_caller]
+    pub fn fails_with(self, part: &str) -> Self {
+        assert_eq!(self.code, 1, "{self:#?}");
+        self.says(part)
+    }
+
+    /// On either stream.
+    #[track_caller]
+    pub fn says(self, part: &str) -> Self {
+        assert!(self.out.contains(part) || self.err.contains(part), "no {part:?} in {self:#?}");
+        self
+    }
+}
+
+/// Starts a command with a pipe on each stream.
+pub fn start(command: &mut Command) -> Child {
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+}
+
+/// `saltgate key`, with flags that are separated by spaces.
+pub fn key(state: &State, flags: &str) -> Ran {
+    Ran::of(saltgate("key", state).args(flags.split_terminator(' ')))
+}
+
+/// The public half of a shared key.
+pub fn pem(index: usize) -> &'static str {
+    &Key::nth(index).public_pem
+}
+
+/// What a minion's `master_finger` must be for this PEM text.
+pub fn fingerprint(pem: &str) -> String {
+    let body: String = pem.split_inclusive('\n').filter(|line| !line.starts_with('-')).collect();
+    let pairs: Vec<_> = Sha256::digest(body).iter().map(|byte| format!("{byte:02x}")).collect();
+    pairs.join(":")
+}
+
+/// A state folder that is set up, with the shared master key and these shared minion keys.
+pub fn state_with(keys: &[(&str, &str, usize)]) -> State {
+    let state = State::new("");
+    state.write("state/master.pub", &Key::master().public_pem);
+    saltgate::internal::store::Disk::create_state(&state.dir(), None).unwrap();
+    for &(folder, id, index) in keys {
+        state.put_key(folder, id, pem(index));
+    }
+    state
+}
+
+/// Puts one of each kind of thing that is no key at `path_of(id)`, and gives the ids.
+pub fn put_unusable_files(path_of: impl Fn(&str) -> PathBuf) -> [&'static str; 9] {
+    let ids = ["empty", "exponent1", "fifo", "folder", "huge", "junk", "link", "loop", "torn"];
+    for id in ids {
+        let path = path_of(id);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        match id {
+            "empty" => fs::write(path, ""),
+            "exponent1" => fs::write(path, pem_with(1, 256)),
+            "fifo" => {
+                rustix::fs::mknodat(CWD, path, FileType::Fifo, Mode::RWXU, 0).map_err(Into::into)
+            }
+            "folder" => fs::create_dir(&path).and_then(|()| fs::write(path.join("inner"), "kept")),
+            "huge" => fs::File::create(path).and_then(|file| file.set_len(1 << 36)),
+            "junk" => fs::write(path, b"\x1b[2J\xff"),
+            "link" => symlink("nowhere", path),
+            "loop" => symlink(id, path),
+            _ => fs::write(path, &pem(0)[..200]),
+        }
+        .unwrap();
+    }
+    ids
+}
+
+/// Each path at and under `root`, with its owner, inode and time of last change.
+pub fn snapshot(root: &Path) -> BTreeMap<PathBuf, (u32, u64, i64, i64)> {
+    let entry = root.symlink_metadata().unwrap();
+    let facts = (entry.uid(), entry.ino(), entry.ctime(), entry.ctime_nsec());
+    let mut all = BTreeMap::from([(root.to_owned(), facts)]);
+    if entry.is_dir() {
+        all.extend(root.read_dir().unwrap().flat_map(|inner| snapshot(&inner.unwrap().path())));
+    }
+    all
+}
+
+/// As root, gives a tree to another user. Either way, says who owns it now.
+pub fn give_away_if_root(root: &Path) -> u32 {
+    if rustix::process::geteuid().is_root() {
+        snapshot(root).keys().for_each(|path| lchown(path, Some(4321), Some(4321)).unwrap());
+    }
+    root.metadata().unwrap().uid()
+}
+
+#[track_caller]
+pub fn assert_owned_by(root: &Path, owner: u32) {
+    for (path, (uid, ..)) in snapshot(root) {
+        assert_eq!(uid, owner, "{}", path.display());
+    }
+}
