@@ -1,6 +1,7 @@
 //! One pass of the fleet through the server: each minion is started on time, and waited for.
 
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use anyhow::Result;
 use parking_lot::Mutex;
@@ -20,6 +21,8 @@ use crate::schedule::Schedule;
 use crate::seed::{Purpose, Seed};
 use crate::tally::Tally;
 use crate::verifier::Verifier;
+
+const LAG_INTERVAL: Duration = Duration::from_millis(100);
 
 /// What the minions of a pass do.
 #[derive(Clone, Copy, Debug)]
@@ -66,6 +69,9 @@ impl<D: Dial> Pass<D> {
         let started = Instant::now();
         self.tally.lock().started = started;
 
+        // In a set, so that it stops with the pass.
+        let mut watcher = JoinSet::new();
+        watcher.spawn(self.clone().watch_lag());
         let mut minions = JoinSet::new();
         for ((index, attempt), verifies) in (0..).zip(attempts).zip(plan.sample()) {
             let planned_start = started + plan.schedule.start_of(index, plan.minions);
@@ -90,6 +96,16 @@ impl<D: Dial> Pass<D> {
             finished??;
         }
         Ok(())
+    }
+
+    /// Waits in the same queue as the minions, so it is as late as they are.
+    async fn watch_lag(self: Arc<Self>) {
+        loop {
+            let due = Instant::now() + LAG_INTERVAL;
+            sleep_until(due).await;
+            let mut tally = self.tally.lock();
+            tally.lag = tally.lag.max(due.elapsed());
+        }
     }
 }
 

@@ -25,6 +25,8 @@ pub struct Tally {
     pub being_verified: usize,
     pub requests: usize,
     pub retries: usize,
+    /// The longest that loadgen itself was late for a timer.
+    pub lag: Duration,
     /// How many of each kind, and the first.
     pub failures: BTreeMap<Kind, (usize, Failure)>,
 }
@@ -38,6 +40,7 @@ impl Default for Tally {
             being_verified: 0,
             requests: 0,
             retries: 0,
+            lag: Duration::ZERO,
             failures: BTreeMap::new(),
         }
     }

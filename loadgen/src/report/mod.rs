@@ -86,6 +86,7 @@ pub struct Report {
     target: String,
     server: Option<Usage>,
     loadgen: Option<Usage>,
+    lag_ms: f64,
     timeline: Timeline,
     histogram: Vec<Bin>,
     /// The kinds that occurred, commonest first: name, number and the first example.
@@ -133,6 +134,7 @@ impl Report {
             target,
             server,
             loadgen,
+            lag_ms: units::milliseconds(tally.lag),
             timeline: Timeline::of(tally.sign_ins.iter().map(|sign_in| sign_in.at), length),
             histogram: series::histogram(&latencies),
             examples,

@@ -9,6 +9,9 @@ use super::units::{count, rate, time};
 use super::{Ending, Report, charts};
 use crate::machine::Usage;
 
+/// A fifth of the time that a minion waits for a reply.
+const NOTABLE_LAG_MS: f64 = 1000.0;
+
 impl Display for Report {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         self.headline(f)?;
@@ -29,6 +32,10 @@ impl Display for Report {
                 let megabytes = peak_memory_bytes as f64 / 1e6;
                 row(f, name, format_args!("{cpu_seconds:.2} s of CPU, {megabytes:.0} MB at peak"))?;
             }
+        }
+        if self.lag_ms > NOTABLE_LAG_MS {
+            let lag = style(time(self.lag_ms)).yellow();
+            row(f, "Caution", format_args!("loadgen itself ran up to {lag} late, short of CPU"))?;
         }
         row(f, "Seed", format_args!("{} (ids {}*)", self.seed, self.id_prefix))
     }

@@ -5,7 +5,6 @@ use tokio::net::TcpSocket;
 use crate::support::{Server, loadgen};
 
 #[test]
-#[ignore = "needs saltgate key"]
 fn a_seed_brings_the_same_fleet_back_and_the_advice_removes_it() {
     let server = Server::start("--auto-accept");
     let seed = server.load("--minions 6").json(0)["seed"].clone();
@@ -23,7 +22,6 @@ fn a_seed_brings_the_same_fleet_back_and_the_advice_removes_it() {
 }
 
 #[test]
-#[ignore = "needs saltgate key"]
 fn pending_keys_time_out_with_a_remedy_and_rejected_ones_give_up() {
     let server = Server::start("");
     let ran = server.load("--minions 3 --seed 1 --timeout 3");

@@ -118,3 +118,15 @@ async fn a_pending_minion_gives_up_a_scarce_slot() {
     assert_eq!(sends(&seen), [(0, 0), (0, 1), (10, 2)]);
     assert!(seen[0].id == seen[2].id && seen[0].id != seen[1].id);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_stall_of_loadgen_itself_is_noticed() {
+    let script = [Act::AcceptAfter(4)];
+    assert_eq!(play(ONE_MINION, &script, 600).await.0.lag.as_secs(), 0);
+    let stall = async {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        tokio::time::advance(Duration::from_millis(2500)).await;
+    };
+    let ((tally, _), ()) = tokio::join!(play(ONE_MINION, &script, 600), stall);
+    assert_eq!(tally.lag.as_secs(), 2);
+}
