@@ -81,10 +81,16 @@ class Soak:
     async def load(self, round_number: int) -> int:
         transport = TRANSPORTS[round_number % len(TRANSPORTS)]
         flags = [*self.fleet.known(), "--in-flight", CALM_IN_FLIGHT, "--transport", transport]
-        both = asyncio.gather(
-            asyncio.to_thread(self.fleet.run, *flags),
-            at_most(OTHERS_IN_FLIGHT, self.others(round_number)),
-        )
+        quiet_descriptors = self.daemon.descriptors()
+        minions = asyncio.create_task(asyncio.to_thread(self.fleet.run, *flags))
+
+        async def join_in() -> None:
+            # loadgen makes its keys first, and the others would be done before it began.
+            while not minions.done() and self.daemon.descriptors() <= quiet_descriptors + 1:
+                await asyncio.sleep(0.01)
+            await at_most(OTHERS_IN_FLIGHT, self.others(round_number))
+
+        both = asyncio.gather(minions, join_in())
         while not both.done():
             self.under_load.append(self.sample())
             await asyncio.wait([both], timeout=SAMPLE_SECONDS)
@@ -122,7 +128,8 @@ def figures(soak: Soak, warm: Sample, signed_in: int) -> Iterator[Figure]:
     daemon, last = soak.daemon, soak.at_rest[-1]
     groups = len(soak.known) * len(soak.at_rest)
     requests = daemon.metric("sign_in_requests_total")
-    yield Figure("requests received", requests, "", ("exactly", groups * SIGN_INS_PER_GROUP))
+    # A minion that times out on a crowded machine sends another.
+    yield Figure("requests received", requests, "", ("at least", groups * SIGN_INS_PER_GROUP))
     yield Figure("minions signed in", signed_in, "", ("exactly", groups * ACCEPTED_FOR_EACH_OTHER))
     for outcome in ("pending", "denied", "malformed"):
         counted = daemon.metric("sign_ins_total", outcome=outcome)

@@ -55,8 +55,9 @@ def test_the_soak_sends_every_kind_and_draws_each_round(tmp_path: Path) -> None:
     svg = tmp_path / "soak.svg"
     report = run("soak.py", tmp_path / "scratch", "--sign-ins", 240, "--rounds", 3, "--svg", svg)
     values = {name: value for name, value, _ in ROW.findall(report)}
-    kinds = ("requests received", "minions signed in", "pending", "denied", "malformed")
-    assert [values[kind] for kind in kinds] == ["240", "120", "30", "30", "30"]
+    kinds = ("minions signed in", "pending", "denied", "malformed")
+    assert [values[kind] for kind in kinds] == ["120", "30", "30", "30"]
+    assert int(values["requests received"]) >= 240
     assert float(values["memory at the end"]) > 1
     chart = ElementTree.parse(svg)
     assert [len(chart.findall(f"{{*}}{shape}")) for shape in ("polyline", "circle")] == [2, 6]
