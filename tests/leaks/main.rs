@@ -18,6 +18,8 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 const SAMPLE_ROUNDS: u64 = 50;
 const FULL_ROUNDS: u64 = 1000;
 
+type Named<Case> = (&'static str, Case);
+
 /// Functions, each with its name.
 macro_rules! named {
     ($($case:path),* $(,)?) => { [$((stringify!($case), $case as _)),*] };
@@ -27,7 +29,7 @@ fn main() -> std::process::ExitCode {
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
 
-    let single: [(&str, fn()); _] = named![
+    let single: [Named<fn()>; _] = named![
         usage::each_kind_of_deliberate_leak_is_caught,
         panics::in_rsa_threads,
         panics::in_the_key_writer,
@@ -37,7 +39,7 @@ fn main() -> std::process::ExitCode {
         operations::a_subscriber_that_never_reads,
         operations::events_with_no_subscriber,
     ];
-    let repeated: [(&str, fn(u64)); _] = named![
+    let repeated: [Named<fn(u64)>; _] = named![
         outcomes::accepted,
         outcomes::accepted_at_first_contact,
         outcomes::pending,
