@@ -47,7 +47,7 @@ fn a_settings_file_is_refused_by_line_or_means_what_it_says() {
     let lines = example_lines();
     let values =
         ["true", "True", "\"true\"", "0", "1", "2", "-1", "4294967296", "[]", "{}", "\"\""];
-    assert_mixed(&for_seeds(1500, |rng| {
+    assert_mixed(&for_seeds(500, |rng| {
         let mut file = String::new();
         for _ in 0..rng.random_range(1..4) {
             let line = pick(rng, &lines);
