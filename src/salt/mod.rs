@@ -5,5 +5,6 @@ mod ledger;
 mod master_keys;
 mod minion_keys;
 pub mod settings;
+pub mod user;
 
 pub use import::{Observer, Summary, import};

@@ -1,5 +1,14 @@
 //! What saltgate needs from a stock master's own settings.
 
+mod differences;
+mod obstacles;
+pub(super) mod paths;
+mod read;
+pub(super) mod sources;
+mod tls;
+pub(super) mod value;
+mod yaml;
+
 use std::path::PathBuf;
 
 use crate::autosign::AutosignSettings;

@@ -1,0 +1,161 @@
+"""Tells saltgate the running master's settings and its live publish key.
+
+`saltgate salt-setup` installs this file and overwrites any change to it.
+
+A client of `sock_dir/saltgate.ipc` first gets one line of JSON. After that, each byte that it
+sends is answered with the 76 bytes of the key.
+"""
+
+import json
+import logging
+import multiprocessing
+import os
+import selectors
+import socket
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import salt.master
+import salt.version
+
+__opts__: Mapping[str, Any]  # Salt's loader provides it.
+
+log = logging.getLogger(__name__)
+
+MAX_CLIENTS = 64
+MAX_QUERIES_AT_ONCE = 256
+PATIENCE_SECONDS = 0.5
+
+SHOWN = (
+    "auth_events",
+    "auth_mode",
+    "auto_accept",
+    "autoreject_file",
+    "autosign_file",
+    "autosign_grains_dir",
+    "autosign_timeout",
+    "cachedir",
+    "cluster_id",
+    "disable_aes_with_tls",
+    "fips_mode",
+    "interface",
+    "ipc_mode",
+    "keys.cache_driver",
+    "master_pubkey_signature",
+    "master_sign_key_name",
+    "master_sign_pubkey",
+    "master_use_pubkey_signature",
+    "max_minions",
+    "minimum_auth_version",
+    "open_mode",
+    "permissive_pki_access",
+    "pki_dir",
+    "preserve_minion_cache",
+    "publish_port",
+    "publish_session",
+    "ret_port",
+    "rotate_aes_key",
+    "sock_dir",
+    "transport",
+    "user",
+)
+SHOWN_AS_SET_OR_NOT = ("auth_events_autosign_grains", "key_pass", "signing_key_pass")
+
+
+def hello(opts: Mapping[str, Any]) -> bytes:
+    """The first line. It holds no secret."""
+    settings = {name: opts[name] for name in SHOWN if name in opts}
+    settings.update({name: bool(opts.get(name)) for name in SHOWN_AS_SET_OR_NOT})
+    tls = opts.get("ssl")
+    if tls is not None:
+        settings["ssl"] = {name: tls.get(name) for name in ("certfile", "keyfile", "ca_certs")}
+        wanted = tls.get("cert_reqs")
+        settings["ssl"]["cert_reqs"] = getattr(wanted, "name", wanted)
+    line = {"version": 1, "salt": salt.version.__version__, "id": opts["id"], "settings": settings}
+    return json.dumps(line, default=str).encode() + b"\n"
+
+
+def publish_key() -> bytes:
+    """The key as it is now, or nothing if it cannot be had."""
+    if __opts__.get("cluster_id") is not None:
+        return b""  # A cluster gives its minions another key.
+    secret = salt.master.SMaster.secrets["aes"]["secret"]
+    # A process that was killed while it held the lock never lets go.
+    if not secret.get_lock().acquire(timeout=PATIENCE_SECONDS):
+        log.warning("The publish key is locked, so saltgate cannot have it")
+        return b""
+    try:
+        return bytes(secret.value)
+    finally:
+        secret.get_lock().release()
+
+
+def listen(path: Path) -> socket.socket:
+    """Binds while the old socket still exists, so that the inode is a new one."""
+    staged = path.with_name(f".saltgate.{os.getpid()}")
+    staged.unlink(missing_ok=True)
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(str(staged))
+    staged.chmod(0o600)
+    listener.listen(MAX_CLIENTS)
+    listener.setblocking(False)
+    staged.replace(path)
+    return listener
+
+
+def admit(selector: selectors.BaseSelector, listener: socket.socket, greeting: bytes) -> None:
+    try:
+        client, _ = listener.accept()
+    except (BlockingIOError, ConnectionError):
+        return
+    if len(selector.get_map()) > MAX_CLIENTS:
+        client.close()
+        return
+    client.setblocking(False)
+    selector.register(client, selectors.EVENT_WRITE, (client, greeting))
+
+
+def serve(selector: selectors.BaseSelector, client: socket.socket, owed: bytes) -> None:
+    """Reads from a client only once it has taken all that it is owed."""
+    try:
+        if not owed:
+            queries = len(client.recv(MAX_QUERIES_AT_ONCE))
+            owed = publish_key() * queries if queries else b""
+        finished = not owed
+        if owed:
+            owed = owed[client.send(owed) :]
+    except BlockingIOError:
+        finished = False
+    except OSError:
+        finished = True
+    if finished:
+        selector.unregister(client)
+        client.close()
+    else:
+        awaited = selectors.EVENT_WRITE if owed else selectors.EVENT_READ
+        selector.modify(client, awaited, (client, owed))
+
+
+def start() -> None:
+    """Serves until the master is gone. Salt calls this in a child of the master."""
+    master = multiprocessing.parent_process()
+    if master is None or __opts__.get("__role") != "master":
+        raise RuntimeError("the saltgate engine runs only in a salt-master")
+    greeting = hello(__opts__)
+    path = Path(__opts__["sock_dir"], "saltgate.ipc")
+    with listen(path) as listener, selectors.DefaultSelector() as selector:
+        selector.register(listener, selectors.EVENT_READ)
+        while True:
+            ready = selector.select(PATIENCE_SECONDS)
+            # An orphan's key is not the one that the next master will use.
+            if os.getppid() != master.pid:
+                break
+            for entry, _ in ready:
+                if entry.data is None:
+                    admit(selector, listener, greeting)
+                else:
+                    serve(selector, *entry.data)
+        for entry in selector.get_map().values():
+            if entry.data is not None:
+                entry.data[0].close()
