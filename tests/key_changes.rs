@@ -1,6 +1,6 @@
 //! What `saltgate key` does to the store and to a running daemon.
 
-use std::io::{self, Read};
+use std::io::{self, BufReader, Read};
 use std::process::Child;
 use std::sync::Arc;
 
@@ -22,7 +22,7 @@ fn rotation_was_asked(state: &State) -> bool {
 
 fn at_prompt(state: &State, flags: &[&str]) -> Child {
     let mut child = start(saltgate("key", state).args(flags));
-    let mut shown = child.stdout.as_mut().unwrap().bytes();
+    let mut shown = BufReader::new(child.stdout.as_mut().unwrap()).bytes();
     assert!(shown.any(|byte| byte.unwrap() == b']'), "no prompt");
     child
 }

@@ -101,6 +101,8 @@ fn changes_print_salt_keys_text() {
     key(&state, "-y -a bad --include-rejected").ok();
     let after = ["accepted/Web2", "accepted/bad", "accepted/new1", "rejected/Zed", "rejected/db"];
     assert_eq!(state.keys(), after);
+    state.put_key("pending", "z", pem(0));
+    key(&state, "-a z,db --include-all -y").says("z accepted.\nKey for minion db accepted.\n");
     key(&state, "-D -y").ok();
     assert_eq!(state.keys(), [""; 0]);
 }
@@ -215,8 +217,10 @@ fn listing_100_000_keys_opens_none() {
     let watch = inotify::init(CreateFlags::NONBLOCK | CreateFlags::CLOEXEC).unwrap();
     let folders = (0..256).map(|shard| state.path(format!("state/keys/{shard:02x}/accepted")));
     folders.clone().for_each(|folder| fs::create_dir_all(folder).unwrap());
+    let files = [0, 1, 2, 3].map(|index| state.write(format!("key{index}"), pem(0)));
     for number in 0..100_000 {
-        fs::File::create(state.key_path("accepted", &format!("m{number}"))).unwrap();
+        fs::hard_link(&files[number % 4], state.key_path("accepted", &format!("m{number}")))
+            .unwrap();
     }
     for folder in folders {
         inotify::add_watch(&watch, folder, WatchFlags::OPEN).unwrap();

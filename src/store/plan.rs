@@ -141,7 +141,15 @@ impl Planner<'_> {
                 if folder == Folder::Denied { denied } else { own }.get_or_insert(seen);
             }
         }
-        chosen.into_iter().try_for_each(|((_, id), (own, denied))| decide(self, &id, own, denied))
+        for ((_, id), (own, denied)) in chosen {
+            decide(self, &id, own, denied)?;
+        }
+        // salt-key reports one folder after another.
+        self.plan.steps.sort_by_key(|step| {
+            let Action::Move(old, _) = step.change.action else { return usize::MAX };
+            self.folders.iter().take_while(|folder| **folder != old.folder).count()
+        });
+        Ok(())
     }
 
     fn accept(
