@@ -26,4 +26,5 @@ mod reload;
 mod rotation;
 mod sign_in;
 mod store_races;
+mod threat_model;
 mod tls;

@@ -25,10 +25,8 @@ fn replace_with_faults(
     state.put_key(Folder::from(from).name(), "web1", "old");
     let sound = Store::new(Disk::create_state(&state.dir(), None).unwrap());
     let steps = AtomicUsize::new(0);
-    let watcher = move |step: Step<'_>| {
-        // Which of the folders fails to sync makes no difference.
-        let counts = !matches!(step, Step::Read(_) | Step::Sync("keys"));
-        let fails = counts && faults >> steps.fetch_add(1, SeqCst).min(31) & 1 == 1;
+    let watcher = move |_: Step<'_>| {
+        let fails = faults >> steps.fetch_add(1, SeqCst).min(31) & 1 == 1;
         if fails { Err(io::Error::other("injected fault")) } else { Ok(()) }
     };
     let failing = Store::new(Disk::create_state(&state.dir(), Some(Arc::new(watcher))).unwrap());
@@ -42,7 +40,7 @@ fn replace_with_faults(
 fn a_second_fault_while_a_replacement_is_taken_back_frees_no_id_and_accepts_no_wrong_key() {
     for (from, to) in [(Rejected, Accepted), (Accepted, Rejected), (Accepted, Accepted)] {
         let (old, new) = ((from.into(), b"old".to_vec()), (to.into(), b"new".to_vec()));
-        for (first, gap) in (2..12).flat_map(|first| (0..3).map(move |gap| (first, gap))) {
+        for (first, gap) in (2..14).flat_map(|first| (0..3).map(move |gap| (first, gap))) {
             let (done, files) = replace_with_faults(from, to, 1 << first | 1 << (first + gap));
             let case = format!("{from:?} to {to:?}, faults at {first} and {gap} later: {files:?}");
             let [file] = &files[..] else { panic!("{case}") };
