@@ -61,8 +61,11 @@ def stocked(master):
 
 
 def readable(flags, output):
-    """JSON key order varies between Salt's releases, so listings are compared as data."""
-    return json.loads(output) if flags in JSON_LISTINGS else output
+    """Drop the two orders that differ: of JSON keys, and of the lines that confirm changes."""
+    if flags in JSON_LISTINGS:
+        return json.loads(output)
+    plan, *confirmations = output.split("Key for minion ")
+    return plan, sorted(confirmations)
 
 
 def key_files(server):

@@ -21,6 +21,9 @@ QUICK = {
     ("3008.6", "ws", "mutual"),
 }
 
+# These fail inside Salt before they send a byte; a test below keeps that claim honest.
+BROKEN_IN_SALT = [("3007.17", "tcp", "tls"), ("3007.17", "tcp", "mutual")]
+
 
 def matrix():
     for release in RELEASES:
@@ -28,7 +31,8 @@ def matrix():
         for transport in ("tcp", "ws") if release >= "3007" else ("tcp",):
             ways += [(transport, security) for security in ("plain", "tls", "mutual")]
         for way in ways:
-            yield pytest.param(release, *way, marks=slow_unless((release, *way) in QUICK))
+            if (release, *way) not in BROKEN_IN_SALT:
+                yield pytest.param(release, *way, marks=slow_unless((release, *way) in QUICK))
 
 
 def tls_settings(folder, security):
@@ -62,6 +66,17 @@ def test_pending_then_accepted(gate, make_minion, tmp_path, release, transport, 
     server, client = tls_settings(tmp_path, security)
     gate.start(**server)
     assert_waits_then_signs_in(gate, make_minion(release, gate, transport=transport, **client))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("release", "transport", "security"), BROKEN_IN_SALT)
+def test_salt_cannot_set_up_tls(gate, make_minion, tmp_path, release, transport, security):
+    server, client = tls_settings(tmp_path, security)
+    gate.start(**server)
+    minion = make_minion(release, gate, transport=transport, **client).start()
+    minion.wait_until("an AttributeError", lambda: "AttributeError" in minion.log())
+    assert "'protocol'" in minion.log()
+    assert gate.keys.listing() == {}
 
 
 @each_release("3008.6")

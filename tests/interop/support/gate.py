@@ -39,7 +39,8 @@ class Saltgate(Daemon):
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         # Stands where a master's publisher would, to see who was sent there.
         self.publisher = socket.create_server((host, 0), family=family)
-        self.config.write_text(toml({"publish_port": self.publisher.getsockname()[1], **settings}))
+        self.publish_port = self.publisher.getsockname()[1]
+        self.config.write_text(toml({"publish_port": self.publish_port, **settings}))
         listen = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         flags = ["--state-dir", self.pki_dir, "--listen", listen, "--config", self.config]
         self.spawn(BINARY, "serve", *flags)

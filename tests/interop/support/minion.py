@@ -48,5 +48,10 @@ class Minion(Daemon):
         Only an accept names the publish port, and a minion dials it only once it has
         decrypted the keys and checked the signatures, the nonce and its token.
         """
-        self.wait_until("the minion dial the publish port", gate.publish_port_dialled)
+        # Under TLS, 3007's WebSocket subscriber raises an error of its own as it dials.
+        tried = f"exception while connecting to {gate.host}:{gate.publish_port} "
+        self.wait_until(
+            "the minion dial the publish port",
+            lambda: gate.publish_port_dialled() or tried in self.log(),
+        )
         assert self.cached_master_key.read_text().strip() == gate.public_pem().strip()

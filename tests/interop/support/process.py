@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -28,9 +29,16 @@ def run(*command, check=True, stdin="", timeout=PATIENCE, **options):
     return done
 
 
+# Below the range for outgoing connections, one of which could take the port before Salt binds it.
+PORTS = iter(random.sample(range(20_000, 32_000), 2000))
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    for port in PORTS:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise AssertionError("no free port")
 
 
 class Daemon:
