@@ -6,6 +6,7 @@ mod fsck;
 mod import;
 mod key;
 mod logging;
+mod salt_setup;
 mod serve;
 
 use std::fmt::Display;
@@ -35,6 +36,8 @@ enum Command {
     Import(import::Arguments),
     /// Find damage in the state folder, and set it aside when asked
     Fsck(fsck::Arguments),
+    /// Prepare a stock salt-master for saltgate to stand in front of it
+    SaltSetup(salt_setup::Arguments),
     /// Work with the settings file
     #[command(subcommand)]
     Config(config::Command),
@@ -70,6 +73,7 @@ pub fn main() -> ExitCode {
         Command::Key(arguments) => key::run(&arguments),
         Command::Import(arguments) => import::run(&arguments),
         Command::Fsck(arguments) => fsck::run(&arguments),
+        Command::SaltSetup(arguments) => salt_setup::run(&arguments),
         Command::Config(command) => config::run(&command),
         Command::Events(arguments) => events::run(&arguments),
     };

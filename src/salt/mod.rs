@@ -5,6 +5,7 @@ mod ledger;
 mod master_keys;
 mod minion_keys;
 pub mod settings;
+pub mod setup;
 pub mod user;
 
 pub use import::{Observer, Summary, import};

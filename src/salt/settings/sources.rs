@@ -79,6 +79,12 @@ impl Sources {
         Ok(Self { settings, patterns: groups.concat() })
     }
 
+    /// Whether one of the main file's patterns matches `path`.
+    pub(crate) fn includes(&self, path: &Path) -> bool {
+        let mut patterns = self.patterns.iter().filter_map(|pattern| paths::absolute(pattern).ok());
+        patterns.any(|pattern| paths::matches(&pattern, path))
+    }
+
     pub(crate) fn get(&self, name: &str) -> Option<&Setting> {
         debug_assert!(is_known(name), "{name} is never kept");
         self.settings.get(name)

@@ -70,7 +70,7 @@ impl Value {
     }
 
     /// Lays a later drop-in's value over this one: maps merge, and lists gain what they lack.
-    pub(super) fn merge(&mut self, later: Self) {
+    pub(crate) fn merge(&mut self, later: Self) {
         match (self, later) {
             (Self::Map(entries), Self::Map(later)) => {
                 for (key, value) in later {

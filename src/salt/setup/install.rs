@@ -1,0 +1,167 @@
+//! Working out what a master lacks.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, anyhow, ensure};
+
+use super::change::{Access, Change};
+use super::drop_in::{self, DropIn};
+use super::record::{RECORD_FILE, Record};
+use super::{ENGINE_FILE, ENGINE_FOLDER, Plan, STATE_FOLDER, is_our_drop_in, read};
+use crate::files;
+use crate::salt::settings::sources::{Pretend, Sources};
+use crate::salt::settings::{MasterSettings, paths};
+use crate::salt::user::Account;
+
+const ENGINE: &str = include_str!("../../../config/engine/saltgate.py");
+
+/// How things stand once a plan is applied.
+pub struct Installation {
+    /// The master's settings folder, as an absolute path.
+    pub etc: PathBuf,
+    /// The user's own settings. Their `ret_port` is the one that minions use.
+    pub own: MasterSettings,
+    /// Where the master's request port has moved to, if it has.
+    pub moved_to: Option<u16>,
+    /// A folder above the engine that the master's user seems unable to enter.
+    pub closed_folder: Option<PathBuf>,
+}
+
+impl Plan {
+    /// Installs the engine, and moves the request port to `port`. Without one, it stays put.
+    pub fn install(etc: &Path, port: Option<u16>) -> anyhow::Result<(Self, Installation)> {
+        let etc = paths::absolute(etc)?;
+        let earlier = Record::read(&etc)?;
+        let blank = earlier.as_ref().map(|record| Pretend { path: &record.drop_in, text: "" });
+        let sources = Sources::read(&etc, blank)?;
+        let own = MasterSettings::from_sources(&sources)?;
+        let port = port.map_or_else(|| MasterSettings::load(&etc).map(|now| now.ret_port), Ok)?;
+        ensure!(port != own.publish_port, "{port} is the master's publish port; choose another");
+        let moved_to = (port != own.ret_port).then_some(port);
+        let user = Account::named(&own.user)?;
+        user.check_reachable()?;
+
+        let earlier_path = earlier.as_ref().map(|record| record.drop_in.as_path());
+        let drop_in = choose_drop_in(&etc, &sources, earlier_path, moved_to)?;
+        let in_the_way = |path: &Path| format!("{} is not saltgate's; move it", path.display());
+        ensure!(is_our_drop_in(&drop_in.path)? != Some(false), in_the_way(&drop_in.path));
+        let engine = etc.join(ENGINE_FILE);
+        let is_ours = |file: files::Contents| earlier.is_some() || file.bytes == ENGINE.as_bytes();
+        ensure!(read(&engine)?.is_none_or(is_ours), in_the_way(&engine));
+
+        let mut changes = Vec::new();
+        let record_file = etc.join(RECORD_FILE);
+        make_folders(&mut changes, record_file.parent().unwrap_or(&etc), |_| (0o755, None))?;
+        let before_record = changes.len();
+        make_state_folder(&mut changes, &own.root_dir, &user)?;
+        for folder in [&etc.join(ENGINE_FOLDER), drop_in.path.parent().unwrap_or(&etc)] {
+            make_folders(&mut changes, folder, |_| (0o755, None))?;
+        }
+        let mut folders = earlier.as_ref().map(|record| record.folders.clone()).unwrap_or_default();
+        folders.extend(changes.iter().map(|change| change.path().to_owned()));
+        folders.sort();
+        folders.dedup();
+        // Written early, so that a run that fails halfway can be undone.
+        let record = Record { drop_in: drop_in.path.clone(), folders }.text(&etc)?;
+        let record = write(&record_file, &record, Access::PUBLIC, "")?;
+        changes.splice(before_record..before_record, record);
+        changes.extend(write(&engine, ENGINE, Access::PUBLIC, "")?);
+        let access = drop_in_access(&drop_in, &user)?;
+        changes.extend(write(&drop_in.path, &drop_in.text, access, &drop_in.summary)?);
+        if let Some(unused) = earlier_path.filter(|path| *path != drop_in.path)
+            && is_our_drop_in(unused)? == Some(true)
+        {
+            changes.push(Change::Remove(unused.into()));
+        }
+
+        let is_closed = |folder: &&Path| folder.metadata().is_ok_and(|it| !user.may_enter(&it));
+        let closed_folder = engine.ancestors().skip(1).find(is_closed).map(PathBuf::from);
+        let installation = Installation { etc: etc.clone(), own, moved_to, closed_folder };
+        Ok((Self { etc, changes, drop_in: Some(drop_in) }, installation))
+    }
+}
+
+/// The earlier drop-in if Salt still reads it, or else the first place where one has its effect.
+fn choose_drop_in(
+    etc: &Path,
+    own: &Sources,
+    earlier: Option<&Path>,
+    port: Option<u16>,
+) -> anyhow::Result<DropIn> {
+    let earlier = earlier.filter(|path| own.includes(path));
+    let mut refusal = None;
+    for place in earlier.map_or_else(|| drop_in::places(own), |path| vec![path.into()]) {
+        match DropIn::new(etc, place, own, port) {
+            Ok(drop_in) => return Ok(drop_in),
+            Err(error) => refusal = refusal.or(Some(error)),
+        }
+    }
+    Err(refusal.unwrap_or_else(|| {
+        let main = etc.join("master");
+        anyhow!("{} reads no drop-ins; add master.d/*.conf to its default_include", main.display())
+    }))
+}
+
+/// Adds each missing folder down to `folder`, with the mode and owner that `rule` gives it.
+fn make_folders(
+    changes: &mut Vec<Change>,
+    folder: &Path,
+    rule: impl Fn(&Path) -> (u32, Option<Account>),
+) -> anyhow::Result<()> {
+    let start = changes.len();
+    for path in folder.ancestors() {
+        let exists = path.try_exists().with_context(|| format!("cannot use {}", path.display()))?;
+        if exists || changes.iter().any(|change| change.path() == path) {
+            break;
+        }
+        let (mode, owner) = rule(path);
+        changes.insert(start, Change::MakeFolder { path: path.into(), mode, owner });
+    }
+    Ok(())
+}
+
+fn make_state_folder(changes: &mut Vec<Change>, root: &Path, user: &Account) -> anyhow::Result<()> {
+    let state = root.join(STATE_FOLDER);
+    if let Ok(found) = state.metadata() {
+        let (state, user_name) = (state.display(), &user.name);
+        ensure!(found.is_dir(), "{state} is not a folder; move it");
+        ensure!(
+            found.uid() == user.uid,
+            "{state} does not belong to the master's user; run `chown -R {user_name}: {state}`"
+        );
+    }
+    make_folders(changes, &state, |path| {
+        // A master with a root_dir of its own makes its other folders there.
+        let is_masters = path == state || (path.starts_with(root) && root != Path::new("/"));
+        (if path == state { 0o700 } else { 0o755 }, is_masters.then(|| user.clone()))
+    })
+}
+
+/// An engine's options may hold secrets, so a copy is open only to those who could read the
+/// original, and to the master.
+fn drop_in_access(drop_in: &DropIn, user: &Account) -> anyhow::Result<Access> {
+    let mut access = Access::PUBLIC;
+    for path in &drop_in.copied_from {
+        let source = path.metadata().with_context(|| format!("cannot read {}", path.display()))?;
+        if source.mode() & 0o004 != 0 {
+            continue;
+        }
+        let shared = source.mode() & 0o040 != 0 && access.mode != 0o600;
+        access = if shared && (user.is_in(source.gid()) || user.uid == 0) {
+            Access { mode: 0o640, group: Some(source.gid()) }
+        } else if user.is_us() {
+            Access { mode: 0o600, group: None }
+        } else {
+            Access { mode: 0o640, group: Some(user.gid) }
+        };
+    }
+    Ok(access)
+}
+
+/// `None` if the file is like that already.
+fn write(path: &Path, text: &str, access: Access, summary: &str) -> anyhow::Result<Option<Change>> {
+    let same = read(path)?.is_some_and(|it| it.bytes == text.as_bytes() && it.mode == access.mode);
+    let (path, text, summary) = (path.into(), text.into(), summary.into());
+    Ok((!same).then_some(Change::Write { path, text, access, summary }))
+}

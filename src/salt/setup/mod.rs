@@ -1,0 +1,116 @@
+//! Preparing a stock master for saltgate, and taking that back.
+
+mod change;
+mod drop_in;
+mod install;
+mod record;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use change::Change;
+use drop_in::DropIn;
+pub use install::Installation;
+use record::{RECORD_FILE, Record};
+
+use super::settings::paths;
+use super::settings::sources::Sources;
+use crate::{files, text};
+
+/// saltgate's own state, under the master's `root_dir`.
+pub const STATE_FOLDER: &str = "var/lib/saltgate";
+
+const ENGINE_FOLDER: &str = "saltgate/engines";
+const ENGINE_FILE: &str = "saltgate/engines/saltgate.py";
+
+/// Changes that have been worked out and not yet made. It displays one a line.
+pub struct Plan {
+    etc: PathBuf,
+    changes: Vec<Change>,
+    /// What must be in effect afterwards.
+    drop_in: Option<DropIn>,
+}
+
+impl Plan {
+    /// Takes back what `Plan::install` did, even if the master's settings are broken.
+    pub fn undo(etc: &Path) -> anyhow::Result<Self> {
+        let etc = paths::absolute(etc)?;
+        etc.read_dir().with_context(|| format!("cannot read {}", etc.display()))?;
+        let mut changes = Vec::new();
+        if let Some(record) = Record::read(&etc)? {
+            if is_our_drop_in(&record.drop_in)? == Some(true) {
+                changes.push(Change::Remove(record.drop_in));
+            }
+            changes.push(Change::Remove(etc.join(ENGINE_FILE)));
+            changes.extend(bytecode(&etc)?);
+            // The record outlasts all that it can, so that a failed run can be repeated.
+            let record_file = etc.join(RECORD_FILE);
+            let (around, apart): (Vec<_>, Vec<_>) =
+                record.folders.into_iter().rev().partition(|path| record_file.starts_with(path));
+            changes.extend(apart.into_iter().map(Change::RemoveIfEmpty));
+            changes.push(Change::Remove(record_file));
+            changes.extend(around.into_iter().map(Change::RemoveIfEmpty));
+        }
+        Ok(Self { etc, changes, drop_in: None })
+    }
+
+    /// Whether all is as it should be already.
+    pub fn is_empty(&self) -> bool {
+        self.changes.is_empty()
+    }
+
+    /// Makes the changes, and returns the folders that stay because they are not empty.
+    pub fn apply(&self) -> anyhow::Result<Vec<&Path>> {
+        for change in &self.changes {
+            change.apply().with_context(|| format!("cannot change {}", change.path().display()))?;
+        }
+        if let Some(drop_in) = &self.drop_in {
+            let checked = Sources::read(&self.etc, None).and_then(|now| drop_in.check(&now));
+            checked.context("the change was made and has no effect (--undo takes it back)")?;
+        }
+        let removals = self.changes.iter().filter(|one| matches!(one, Change::RemoveIfEmpty(_)));
+        let mut kept: Vec<&Path> = Vec::new();
+        for folder in removals.map(Change::path).filter(|folder| folder.exists()) {
+            if !kept.iter().any(|inner| inner.starts_with(folder)) {
+                kept.push(folder);
+            }
+        }
+        Ok(kept)
+    }
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.changes.iter().try_for_each(|change| writeln!(f, "  {change}"))
+    }
+}
+
+fn read(path: &Path) -> anyhow::Result<Option<files::Contents>> {
+    files::optional(files::read(path, 64 << 20))
+        .with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// `None` if there is no such file.
+fn is_our_drop_in(path: &Path) -> anyhow::Result<Option<bool>> {
+    Ok(read(path)?.map(|file| text::decode(&file.bytes).starts_with(drop_in::MARK)))
+}
+
+/// The removal of what Python compiled from the engine.
+fn bytecode(etc: &Path) -> anyhow::Result<Vec<Change>> {
+    let cache = etc.join(ENGINE_FOLDER).join("__pycache__");
+    let unlisted = || format!("cannot list {}", cache.display());
+    let Some(entries) = files::optional(cache.read_dir()).with_context(unlisted)? else {
+        return Ok(Vec::new());
+    };
+    let mut changes = Vec::new();
+    for entry in entries {
+        let path = entry.with_context(unlisted)?.path();
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        if name.starts_with("saltgate.") && name.ends_with(".pyc") {
+            changes.push(Change::Remove(path));
+        }
+    }
+    changes.push(Change::RemoveIfEmpty(cache));
+    Ok(changes)
+}

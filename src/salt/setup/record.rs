@@ -1,0 +1,40 @@
+//! What earlier runs made, so that it can be taken back without reading the master's settings.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use serde::{Deserialize, Serialize};
+
+use crate::files;
+
+pub(super) const RECORD_FILE: &str = "saltgate/setup.json";
+
+/// On disk, paths within the settings folder are relative, so a copy never undoes its original.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Record {
+    pub drop_in: PathBuf,
+    /// Parents come before their children.
+    pub folders: Vec<PathBuf>,
+}
+
+impl Record {
+    pub(super) fn read(etc: &Path) -> anyhow::Result<Option<Self>> {
+        let path = etc.join(RECORD_FILE);
+        let read = || -> anyhow::Result<_> {
+            let Some(file) = files::optional(files::read(&path, 1 << 20))? else { return Ok(None) };
+            let stored: Self = serde_json::from_slice(&file.bytes)?;
+            Ok(Some(stored.map(|path| etc.join(path))))
+        };
+        read().with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    pub(super) fn text(&self, etc: &Path) -> anyhow::Result<String> {
+        let stored = self.map(|path| path.strip_prefix(etc).unwrap_or(path).into());
+        Ok(serde_json::to_string_pretty(&stored)? + "\n")
+    }
+
+    fn map(&self, convert: impl Fn(&Path) -> PathBuf) -> Self {
+        let folders = self.folders.iter().map(|folder| convert(folder)).collect();
+        Self { drop_in: convert(&self.drop_in), folders }
+    }
+}
