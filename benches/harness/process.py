@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import random
 import resource
 import signal
 import socket
@@ -76,8 +77,12 @@ def wait_until(what: str, condition: Callable[[], object]) -> None:
 
 
 def free_port() -> int:
-    with socket.create_server((LOOPBACK, 0)) as listener:
-        return int(listener.getsockname()[1])
+    """Stay below the range for outgoing connections, which the load fills."""
+    for port in random.sample(range(20_000, 32_000), 100):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind((LOOPBACK, port))
+            return port
+    raise BenchError("no free port")
 
 
 @contextlib.contextmanager
