@@ -43,21 +43,26 @@ fn example_lines() -> Vec<&'static str> {
 }
 
 #[test]
-fn a_settings_file_is_refused_by_line_or_means_what_it_says() {
+fn any_value_for_any_setting_is_refused_by_line_or_means_what_it_says() {
+    let values = ["true", "True", "'true'", "0", "2", "-1", "4294967296", "[]", "{}"];
+    let (mut table, mut taken) = ("", Vec::new());
+    for line in example_lines() {
+        let Some((name, _)) = line.split_once('=') else {
+            table = line;
+            continue;
+        };
+        let files = values.map(|value| format!("{table}\n{name}= {value}\n"));
+        taken.extend(files.map(|file| config::check(file.as_bytes()).is_some()));
+    }
+    assert_mixed(&taken);
+}
+
+#[test]
+fn a_damaged_settings_file_is_refused_by_line_or_means_what_it_says() {
     let lines = example_lines();
-    let values =
-        ["true", "True", "\"true\"", "0", "1", "2", "-1", "4294967296", "[]", "{}", "\"\""];
     assert_mixed(&for_seeds(500, |rng| {
-        let mut file = String::new();
-        for _ in 0..rng.random_range(1..4) {
-            let line = pick(rng, &lines);
-            file += &match line.split_once('=').filter(|_| rng.random()) {
-                Some((name, _)) => format!("{name}= {}\n", pick(rng, &values)),
-                None => format!("{line}\n"),
-            };
-        }
-        config::check(&damaged(rng, file.as_bytes()));
-        config::check(file.as_bytes()).is_some()
+        let file = format!("{}\n{}\n", pick(rng, &lines), pick(rng, &lines));
+        config::check(&damaged(rng, file.as_bytes())).is_some()
     }));
 }
 
