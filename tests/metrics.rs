@@ -218,10 +218,9 @@ fn process_metrics_agree_with_the_kernel() {
         rest.split_whitespace().next().unwrap().parse::<f64>().unwrap()
     };
     let clients = [(); 7].map(|()| Client::connect(daemon.address, Wire::ZeroMq));
-    let samples = wait_for("the same descriptors, and one for the scrape", || {
-        let open = fs::read_dir(proc("fd")).unwrap().count() as f64;
-        Some(daemon.monitor().scrape()).filter(|samples| samples["process_open_fds"] == open + 1.0)
-    });
+    let open = fs::read_dir(proc("fd")).unwrap().count() as f64;
+    let samples = daemon.monitor().scrape();
+    assert_eq!(samples["process_open_fds"], open + 1.0, "one is the scrape's own");
     assert_eq!(samples["saltgate_connections"], clients.len() as f64);
     assert_eq!(samples["process_max_fds"], number("limits", "Max open files"));
     assert_eq!(samples["process_threads"], number("status", "Threads:"));
