@@ -55,6 +55,6 @@ async fn sign_in(gate: Arc<Gate>, request: Arc<Vec<u8>>) -> Option<Vec<u8>> {
     let peer = Peer { address: [127, 0, 0, 1].into(), transport: Transport::ZeroMq };
     match gate.receive(&request, peer) {
         Received::SignIn(answering) => answering.await,
-        Received::Reply(_) | Received::Other => None,
+        _ => None,
     }
 }

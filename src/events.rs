@@ -22,6 +22,13 @@ pub enum Event {
         version: Option<u8>,
         reason: Option<String>,
     },
+    /// In shadow mode, the master's answer was not the one that saltgate would have given.
+    Disagreement {
+        id: String,
+        address: std::net::IpAddr,
+        saltgate: &'static str,
+        master: &'static str,
+    },
     /// A sign-in changed the store.
     Key { id: String, state: &'static str },
     /// The publish key changed.

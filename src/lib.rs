@@ -21,13 +21,14 @@ mod pool;
 mod secrets;
 mod store;
 
-// Layer 2: one sign-in, import or check, from start to finish.
+// Layer 2: one sign-in or check, from start to finish.
 mod fsck;
 mod gate;
-mod salt;
 
-// Layer 3: sockets.
+// Layer 3: sockets, and a stock master.
 mod admin;
+mod relay;
+mod salt;
 mod transport;
 
 // Layer 4: assembly.
@@ -39,7 +40,7 @@ mod server;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::cli::main;
-    pub use crate::config::Config;
+    pub use crate::config::{Config, Limits, RelayTable};
     pub use crate::gate::{Gate, Hooks, Peer, Received};
     pub use crate::handshake::{Challenge, Grant};
     pub use crate::id::MinionId;

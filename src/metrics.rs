@@ -127,3 +127,55 @@ where
     let family: Labelled<M> = plain(registry, name, help);
     move |value| family.get_or_create_owned(&[(label, value)])
 }
+
+/// The metrics of a daemon that stands before a stock master.
+#[allow(missing_docs, reason = "each has its help text below")]
+pub struct FrontMetrics {
+    pub answering: Gauge,
+    pub disagreements: Counter,
+    /// In the order of `relay::Class::ALL`.
+    pub relayed: [Counter; 5],
+    pub refused: Counter,
+    pub dropped_full: Counter,
+    pub dropped_abandoned: Counter,
+    pub dropped_duplicate: Counter,
+    pub dropped_unanswered: Counter,
+    pub waiting: Gauge,
+    pub waiting_bytes: Gauge,
+    pub dropped_bus_events: Counter,
+}
+
+impl FrontMetrics {
+    /// Registers every metric, at zero.
+    pub fn register(registry: &mut Registry) -> Self {
+        let r = registry.sub_registry_with_prefix("saltgate");
+        let relayed = labelled(r, "relayed", "class", "Requests sent to the master");
+        let dropped =
+            labelled(r, "relay_dropped", "cause", "Requests with no reply from the master");
+        Self {
+            answering: plain(
+                r,
+                "answering",
+                "1 while saltgate answers sign-ins, 0 while it passes them",
+            ),
+            disagreements: plain(
+                r,
+                "shadow_disagreements",
+                "Answers of the master's that differed",
+            ),
+            relayed: ["return", "sign_in", "ordinary", "pillar", "unproven"].map(relayed),
+            refused: dropped("refused"),
+            dropped_full: dropped("queue_full"),
+            dropped_abandoned: dropped("abandoned"),
+            dropped_duplicate: dropped("duplicate"),
+            dropped_unanswered: dropped("unanswered"),
+            waiting: plain(r, "relay_requests", "Requests waiting for the master or with it"),
+            waiting_bytes: plain(r, "relay_request_bytes", "The size of those requests"),
+            dropped_bus_events: plain(
+                r,
+                "dropped_bus_events",
+                "Events that the master's bus did not take",
+            ),
+        }
+    }
+}

@@ -27,6 +27,8 @@ pub enum Outcome {
     Shed(ShedCause),
     /// Building the reply failed.
     Failed,
+    /// The stock master answered it.
+    Passed,
 }
 
 /// Why a request was dropped.
@@ -44,7 +46,7 @@ pub enum ShedCause {
 
 impl Outcome {
     /// Every outcome, each at its [`Outcome::index`].
-    pub const ALL: [Self; 15] = [
+    pub const ALL: [Self; 16] = [
         Self::Accepted,
         Self::BadToken,
         Self::Pending,
@@ -56,6 +58,7 @@ impl Outcome {
         Self::Malformed,
         Self::Retry,
         Self::Failed,
+        Self::Passed,
         Self::Shed(ShedCause::QueueFull),
         Self::Shed(ShedCause::Expired),
         Self::Shed(ShedCause::Abandoned),
@@ -76,7 +79,8 @@ impl Outcome {
             Self::Malformed => 8,
             Self::Retry => 9,
             Self::Failed => 10,
-            Self::Shed(cause) => 11 + cause as usize,
+            Self::Passed => 11,
+            Self::Shed(cause) => 12 + cause as usize,
         }
     }
 
@@ -95,6 +99,7 @@ impl Outcome {
             Self::Retry => "retry",
             Self::Shed(_) => "shed",
             Self::Failed => "failed",
+            Self::Passed => "passed",
         }
     }
 }

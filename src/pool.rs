@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use parking_lot::Mutex;
+use rustix::process::{getpriority_process, setpriority_process};
 
 /// Where a pool's jobs come from.
 pub trait JobSource: Send + Sync + 'static {
@@ -19,6 +20,7 @@ pub trait JobSource: Send + Sync + 'static {
 
 struct Shared {
     source: Box<dyn JobSource>,
+    niceness: i32,
     /// The newest thread in each place. A thread joins the one that it replaces.
     threads: Mutex<Vec<Option<JoinHandle<()>>>>,
 }
@@ -27,10 +29,10 @@ struct Shared {
 pub struct Pool(Arc<Shared>);
 
 impl Pool {
-    /// Starts `size` threads.
-    pub fn start(size: usize, source: impl JobSource) -> io::Result<Self> {
+    /// Starts `size` threads, each at least as nice as `niceness`.
+    pub fn start(size: usize, niceness: i32, source: impl JobSource) -> io::Result<Self> {
         let threads = Mutex::new((0..size).map(|_| None).collect());
-        let pool = Self(Arc::new(Shared { source: Box::new(source), threads }));
+        let pool = Self(Arc::new(Shared { source: Box::new(source), niceness, threads }));
         (0..size).try_for_each(|place| spawn(&pool.0, place))?;
         Ok(pool)
     }
@@ -42,6 +44,10 @@ fn spawn(shared: &Arc<Shared>, place: usize) -> io::Result<()> {
     let shared = Arc::clone(shared);
     let thread = std::thread::Builder::new().name(format!("rsa-{place}")).spawn(move || {
         let _ = predecessor.recv().map(JoinHandle::join);
+        // On Linux this concerns the calling thread alone.
+        if getpriority_process(None).is_ok_and(|now| now < shared.niceness) {
+            let _ = setpriority_process(None, shared.niceness);
+        }
         work(&shared, place);
     })?;
     let _ = threads[place].replace(thread).map(|old| hand_over.send(old));

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use saltgate::internal::Config;
+use saltgate::internal::{Config, Limits, RelayTable};
 
 use crate::support::{Daemon, State, saved_forms};
 
@@ -44,6 +44,9 @@ fn the_example_names_every_setting_and_shows_the_true_defaults() {
         signing_key_pass_file: None,
         master_sign_pubkey: None,
         tls: None,
+        salt_config: None,
+        limits: Limits { message_bytes: None, buffered_bytes: None, ..config.limits },
+        relay: RelayTable { certfile: None, keyfile: None, ..config.relay },
         ..config
     };
     assert_eq!(without_examples, Config::default());

@@ -168,7 +168,7 @@ fn events_lost_while_the_server_is_too_busy_to_forward_them_are_counted_too() {
     let peer = Peer { address: server.address.ip(), transport: Transport::Tcp };
     (0..EVENTS).fold(request, |request, number| {
         let request = request.set("id", bulky_id(number));
-        drop(server.server.gate().receive(&request.bytes(), peer));
+        drop(server.server.gate().unwrap().receive(&request.bytes(), peer));
         request
     });
     drop(busy);

@@ -151,7 +151,7 @@ fn the_outcomes_add_up_to_the_requests() {
     assert_eq!(samples["saltgate_sign_in_requests_total"], sent as f64);
     assert_eq!(sum(&samples, "saltgate_sign_ins_total"), sent as f64);
     let of = |outcome: &str| samples[&format!("saltgate_sign_ins_total{{outcome={outcome}}}")];
-    for outcome in Outcome::ALL {
+    for outcome in Outcome::ALL.into_iter().filter(|&outcome| outcome != Outcome::Passed) {
         let sample = match outcome {
             Outcome::Shed(why) => samples[&format!("saltgate_shed_total{{cause={}}}", why.name())],
             _ => of(outcome.name()),

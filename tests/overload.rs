@@ -54,7 +54,7 @@ fn what_is_shed_gets_silence_and_on_websocket_bad_load() {
     let request = Minion::new("web1").request();
     let mut clients = Wire::ALL.map(|wire| Client::connect(server.address, wire));
     clients[0].send(&request.bytes()).unwrap();
-    wait_until("a full queue", || server.server.gate().queue_depth() == 1);
+    wait_until("a full queue", || server.server.gate().unwrap().queue_depth() == 1);
     clients[1].send(&request.bytes()).unwrap();
     assert_eq!(request.send_on(&mut clients[2]), Reply::bad_load());
     wait_until("the deadline", || server.counted(Outcome::Shed(ShedCause::Expired)) == 1);
@@ -81,7 +81,7 @@ fn strangers_cannot_fill_the_queue_for_accepted_minions() {
     let (request, mut known) =
         (Minion::new("web1").request(), Client::connect(server.address, Wire::Tcp));
     known.send(&request.bytes()).unwrap();
-    wait_until("its place", || server.server.gate().queue_depth() == 3);
+    wait_until("its place", || server.server.gate().unwrap().queue_depth() == 3);
     drop(stalled);
     assert!(request.read(&known.receive().unwrap()).is_accepted());
 }

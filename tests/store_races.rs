@@ -77,7 +77,8 @@ impl Stoppable {
         let _runtime = self.daemon.runtime.enter();
         let peer = Peer { address: self.daemon.address.ip(), transport: Transport::ZeroMq };
         let request = Minion::new(id).request().bytes();
-        let Received::SignIn(mut answering) = self.daemon.server.gate().receive(&request, peer)
+        let Received::SignIn(mut answering) =
+            self.daemon.server.gate().unwrap().receive(&request, peer)
         else {
             panic!("not taken for a sign-in")
         };

@@ -13,7 +13,7 @@ use tokio::net::{UnixListener, UnixStream};
 
 use crate::events::{Event, Stamped};
 use crate::files;
-use crate::gate::Gate;
+use crate::gate::{Journal, Service};
 use crate::store::Disk;
 
 /// The socket's name in the state folder.
@@ -55,18 +55,18 @@ pub fn bind(disk: &Disk) -> io::Result<UnixListener> {
 }
 
 /// Answers clients until this future is dropped.
-pub async fn serve(listener: Arc<UnixListener>, gate: Arc<Gate>) {
+pub async fn serve(listener: Arc<UnixListener>, service: Arc<dyn Service>, owner: u32) {
     let serve = |(stream, _)| {
-        let gate = Arc::clone(&gate);
+        let service = Arc::clone(&service);
         // A client that leaves is no news.
-        async move { drop(connection(stream, &gate).await) }
+        async move { drop(connection(stream, service.journal(), owner).await) }
     };
     super::serve_bounded(MAX_CLIENTS, || listener.accept(), serve).await;
 }
 
-async fn connection(mut stream: UnixStream, gate: &Gate) -> io::Result<()> {
+async fn connection(mut stream: UnixStream, journal: &Journal, owner: u32) -> io::Result<()> {
     // The socket's mode is set only after it is bound, so the mode alone would leave a gap.
-    let trusted = [0, gate.store().disk().owner(), rustix::process::geteuid().as_raw()];
+    let trusted = [0, owner, rustix::process::geteuid().as_raw()];
     if !trusted.contains(&stream.peer_cred()?.uid()) {
         return Ok(());
     }
@@ -76,7 +76,7 @@ async fn connection(mut stream: UnixStream, gate: &Gate) -> io::Result<()> {
     drop(reader);
     let problem = match serde_json::from_slice(&line) {
         Ok(Request { version: VERSION, command: Command::Events }) => {
-            return stream_events(stream, gate).await;
+            return stream_events(stream, journal).await;
         }
         Ok(_) => format!("this daemon speaks version {VERSION}"),
         Err(error) => error.to_string(),
@@ -86,8 +86,8 @@ async fn connection(mut stream: UnixStream, gate: &Gate) -> io::Result<()> {
 
 /// Keeps taking events whether or not the client reads, so that a stalled one holds only
 /// its own bounded buffer.
-async fn stream_events(mut stream: UnixStream, gate: &Gate) -> io::Result<()> {
-    let mut events = gate.events().subscribe();
+async fn stream_events(mut stream: UnixStream, journal: &Journal) -> io::Result<()> {
+    let mut events = journal.events.subscribe();
     let (mut reader, mut writer) = stream.split();
     let (mut unsent, mut missed) = (Vec::new(), 0);
     append(&Event::Subscribed.into(), &mut unsent)?;
@@ -106,7 +106,7 @@ async fn stream_events(mut stream: UnixStream, gate: &Gate) -> io::Result<()> {
                     _ => append(&event, &mut unsent).map(|()| 0)?,
                 };
                 missed += lost;
-                gate.metrics().dropped_events.inc_by(lost);
+                journal.metrics.dropped_events.inc_by(lost);
             }
             // The client has nothing more to say, so this is it leaving.
             _ = reader.read_u8() => return Ok(()),

@@ -14,8 +14,8 @@ use prometheus_client::registry::Registry;
 use tokio::net::{TcpListener, TcpStream};
 
 use super::process::Process;
-use crate::gate::Gate;
-use crate::store::{Census, Folder, KEYS};
+use crate::gate::Service;
+use crate::store::{Census, Folder};
 use crate::transport::Port;
 
 const MAX_CLIENTS: usize = 16;
@@ -27,17 +27,22 @@ const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset
 /// What the routes report on.
 pub struct Monitor {
     registry: Registry,
-    gate: Arc<Gate>,
+    service: Arc<dyn Service>,
     port: Arc<Port>,
     censuses: Mutex<[Census; 4]>,
 }
 
 impl Monitor {
     /// Reports `registry`, which holds the gate's metrics, and those of the process.
-    pub fn new(mut registry: Registry, gate: Arc<Gate>, port: Arc<Port>) -> Arc<Self> {
+    pub fn new(mut registry: Registry, service: Arc<dyn Service>, port: Arc<Port>) -> Arc<Self> {
         let started = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
         registry.register_collector(Box::new(Process { started }));
-        Arc::new(Self { registry, gate, port, censuses: Mutex::new(Folder::ALL.map(Census::new)) })
+        Arc::new(Self {
+            registry,
+            service,
+            port,
+            censuses: Mutex::new(Folder::ALL.map(Census::new)),
+        })
     }
 
     /// Answers requests until this future is dropped.
@@ -83,18 +88,20 @@ impl Monitor {
         if self.port.connections().is_draining() {
             return Some("stopping");
         }
-        self.gate.store().disk().open_folder(KEYS).err().map(|_| "the key store cannot be read")
+        self.service.obstacle()
     }
 
     fn metrics(&self) -> String {
-        let (metrics, connections) = (self.gate.metrics(), self.port.connections());
+        let (metrics, connections) = (&self.service.journal().metrics, self.port.connections());
         let number = |count: usize| i64::try_from(count).unwrap_or(i64::MAX);
-        metrics.queue_depth.set(number(self.gate.queue_depth()));
+        metrics.queue_depth.set(number(self.service.queue_depth()));
         metrics.connections.set(number(connections.open()));
         metrics.max_connections.set(number(connections.capacity()));
+        let keys = self.service.keys();
         for (census, gauge) in self.censuses.lock().iter_mut().zip(&metrics.keys) {
             // After an error the last count stands, and sign-ins report the fault.
-            let _ = census.count(self.gate.store()).map(|count| gauge.set(number(count)));
+            let count = keys.as_ref().and_then(|keys| census.count(keys.store()).ok());
+            count.map(|count| gauge.set(number(count)));
         }
         let mut text = String::new();
         // Writing to a string cannot fail.

@@ -21,7 +21,7 @@ pub enum Class {
 
 /// Where a request waits.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Place {
+pub struct Place {
     class: Class,
     source: u64,
     order: (Instant, u64),
@@ -37,23 +37,31 @@ struct Lanes<T> {
     len: usize,
 }
 
-pub(super) struct FairQueue<T> {
+/// Requests of two classes, from sources that take turns.
+pub struct FairQueue<T> {
+    newest_first_after: Duration,
     classes: [Lanes<T>; 2],
     turn: u32,
     serial: u64,
 }
 
 impl<T> FairQueue<T> {
-    pub(super) fn new() -> Self {
-        let lanes = || Lanes { by_source: BTreeMap::new(), last_served: 0, len: 0 };
-        Self { classes: [lanes(), lanes()], turn: 0, serial: 0 }
+    /// For sign-ins.
+    pub fn new() -> Self {
+        Self::with_patience(NEWEST_FIRST_AFTER)
     }
 
-    pub(super) fn len(&self, class: Class) -> usize {
+    /// Serves each source's oldest request first, unless that has waited this long.
+    pub fn with_patience(newest_first_after: Duration) -> Self {
+        let lanes = || Lanes { by_source: BTreeMap::new(), last_served: 0, len: 0 };
+        Self { newest_first_after, classes: [lanes(), lanes()], turn: 0, serial: 0 }
+    }
+
+    pub fn len(&self, class: Class) -> usize {
         self.classes[class as usize].len
     }
 
-    pub(super) fn push(&mut self, class: Class, source: u64, arrived: Instant, item: T) -> Place {
+    pub fn push(&mut self, class: Class, source: u64, arrived: Instant, item: T) -> Place {
         self.serial += 1;
         let place = Place { class, source, order: (arrived, self.serial) };
         let lanes = &mut self.classes[class as usize];
@@ -62,7 +70,7 @@ impl<T> FairQueue<T> {
         place
     }
 
-    pub(super) fn remove(&mut self, place: Place) -> Option<T> {
+    pub fn remove(&mut self, place: Place) -> Option<T> {
         let lanes = &mut self.classes[place.class as usize];
         let lane = lanes.by_source.get_mut(&place.source)?;
         let item = lane.remove(&place.order)?;
@@ -73,7 +81,7 @@ impl<T> FairQueue<T> {
         Some(item)
     }
 
-    pub(super) fn pop(&mut self, now: Instant) -> Option<T> {
+    pub fn pop(&mut self, now: Instant) -> Option<T> {
         self.turn = (self.turn + 1) % TURNS;
         let classes = match self.turn {
             0 => [Class::Other, Class::Known],
@@ -84,7 +92,7 @@ impl<T> FairQueue<T> {
         let mut later = lanes.by_source.range((Excluded(lanes.last_served), Unbounded));
         let (&source, lane) = later.next().or_else(|| lanes.by_source.first_key_value())?;
         let (&oldest, &newest) = (lane.first_key_value()?.0, lane.last_key_value()?.0);
-        let backed_up = now.saturating_duration_since(oldest.0) >= NEWEST_FIRST_AFTER;
+        let backed_up = now.saturating_duration_since(oldest.0) >= self.newest_first_after;
         lanes.last_served = source;
         self.remove(Place { class, source, order: if backed_up { newest } else { oldest } })
     }

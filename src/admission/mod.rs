@@ -9,7 +9,7 @@ mod work_queue;
 use std::net::{IpAddr, Ipv6Addr};
 
 pub use connections::{ByteBudget, Charge, Connections, Seat};
-pub use fair_queue::Class;
+pub use fair_queue::{Class, FairQueue, Place};
 pub use rate::Rate;
 pub use table::FixedTable;
 pub use work_queue::{Job, QueueLimits, WorkQueue};

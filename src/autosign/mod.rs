@@ -69,6 +69,13 @@ impl Autosign {
         self.grains.iter().try_for_each(GrainsDir::check)
     }
 
+    /// Whether the autoreject file gives a sure answer for `id`.
+    pub fn can_screen(&self, id: &MinionId) -> bool {
+        self.reject
+            .as_ref()
+            .is_none_or(|file| file.rules().and_then(|rules| rules.matches(id.as_str())).is_some())
+    }
+
     /// Whether one of the offered grains admits the minion.
     pub fn grains_admit(&self, offered: &Map<'_>) -> bool {
         self.grains.as_ref().is_some_and(|grains| grains.admits(offered))

@@ -8,6 +8,7 @@ use clap::Subcommand;
 
 use crate::autosign::Autosign;
 use crate::config::{Config, DEFAULT_FILE};
+use crate::salt::settings::MasterSettings;
 use crate::secrets::master_files::{MASTER, SIGNING};
 use crate::transport::Tls;
 
@@ -41,6 +42,8 @@ pub(super) fn run(command: &Command) -> anyhow::Result<()> {
 }
 
 fn check_named_files(config: &Config) -> anyhow::Result<()> {
+    config.check_role()?;
+    config.salt_config.as_deref().map(MasterSettings::load).transpose()?;
     let state_owner = rustix::fs::stat(config.state_dir()).map_or(0, |stat| stat.st_uid);
     Autosign::new(&config.rules().autosign, state_owner).check()?;
     config.tls.as_ref().map(Tls::load).transpose()?;

@@ -20,7 +20,7 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
-    let config = arguments.location.load()?;
+    let config = arguments.location.load_alone()?;
     let store = Store::new(Disk::open_state(&config.state_dir())?);
     let report = fsck::check(&store, &config.master_key(), arguments.repair);
     let (mut left, mut set_aside) = (0_usize, 0_usize);

@@ -35,7 +35,7 @@ impl Observer for ProgressBar {
 }
 
 pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
-    let config = arguments.location.load()?;
+    let config = arguments.location.load_alone()?;
     let style = ProgressStyle::with_template("importing {wide_bar} {pos}/{len} ids, {eta} left")?;
     let bar = ProgressBar::no_length().with_style(style);
     let summary = salt::import(&arguments.pki_dir, &config.state_dir(), &config.master_key(), &bar);

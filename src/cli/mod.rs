@@ -17,6 +17,8 @@ use std::process::ExitCode;
 use clap::{Args, Parser, Subcommand};
 
 use crate::config::Config;
+use crate::salt::settings::MasterSettings;
+use crate::salt::setup::STATE_FOLDER;
 
 /// A fast sign-in server for Salt minions.
 #[derive(Parser)]
@@ -55,6 +57,9 @@ struct Location {
     /// The settings file [default: /etc/saltgate/saltgate.toml, if it exists]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// Work with the stock Salt master whose settings are in this folder, such as /etc/salt
+    #[arg(long, value_name = "ETC")]
+    salt_config: Option<PathBuf>,
 }
 
 impl Location {
@@ -62,6 +67,20 @@ impl Location {
     fn load(&self) -> anyhow::Result<Config> {
         let mut config = Config::load(self.config.as_deref())?;
         config.state_dir = self.state_dir.clone().or(config.state_dir);
+        config.salt_config = self.salt_config.clone().or(config.salt_config);
+        if let (None, Some(etc)) = (&config.state_dir, &config.salt_config) {
+            config.state_dir = Some(MasterSettings::load(etc)?.root_dir.join(STATE_FOLDER));
+        }
+        Ok(config)
+    }
+
+    /// The same, for a command that works only on saltgate's own keys.
+    fn load_alone(&self) -> anyhow::Result<Config> {
+        let config = self.load()?;
+        anyhow::ensure!(
+            config.salt_config.is_none(),
+            "this works on saltgate's own keys, and not on a stock master's"
+        );
         Ok(config)
     }
 }

@@ -9,7 +9,10 @@ use super::logging::Logging;
 use crate::autosign::Autosign;
 use crate::config::{Config, LogFormat, LogLevel};
 use crate::crypto::Pem;
-use crate::gate::Hooks;
+use crate::gate::{Gate, Hooks};
+use crate::salt::front::Mode;
+use crate::salt::settings::MasterSettings;
+use crate::salt::user::become_master_user;
 use crate::server::Server;
 
 #[derive(Args)]
@@ -22,6 +25,9 @@ pub(super) struct Arguments {
     /// Accept every new key without asking
     #[arg(long)]
     auto_accept: bool,
+    /// With --salt-config: who answers sign-ins [default: answer]
+    #[arg(long)]
+    mode: Option<Mode>,
     /// Serve /metrics, /healthz and /readyz here
     #[arg(long, value_name = "HOST:PORT")]
     metrics_listen: Option<String>,
@@ -42,6 +48,8 @@ impl Arguments {
         }
         config.auto_accept |= self.auto_accept;
         config.metrics_listen = self.metrics_listen.clone().or(config.metrics_listen);
+        config.mode = self.mode.unwrap_or(config.mode);
+        config.check_role()?;
         config.log.level = self.log_level.unwrap_or(config.log.level);
         config.log.format = self.log_format.unwrap_or(config.log.format);
         Ok(config)
@@ -54,6 +62,9 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let maximum = getrlimit(Resource::Nofile).maximum;
     if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
         tracing::warn!(%error, "cannot raise the limit on descriptors");
+    }
+    if let Some(etc) = &config.salt_config {
+        become_master_user(&MasterSettings::load(etc)?.user)?;
     }
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(config.io_threads())
@@ -92,19 +103,22 @@ async fn serve(arguments: &Arguments, config: Config, logging: &Logging) -> anyh
 }
 
 fn announce(server: &Server, config: &Config) {
-    let (master, disk) = (server.gate().master(), server.gate().store().disk());
+    let master = server.gate().map(Gate::master);
     tracing::info!(
         version = env!("CARGO_PKG_VERSION"),
-        state_dir = %disk.path().display(),
-        key_bits = master.key.public().bits(),
-        master_finger = Pem::find(&master.pub_key).map(|pem| pem.fingerprint().to_string()),
-        pub_sig = master.pub_sig.is_some(),
-        rsa_backend = master.key.backend().name(),
+        state_dir = %config.state_dir().display(),
+        key_bits = master.map(|master| master.key.public().bits()),
+        master_finger = master.and_then(|master| Pem::find(&master.pub_key)).map(|pem| pem.fingerprint().to_string()),
+        pub_sig = master.map(|master| master.pub_sig.is_some()),
+        rsa_backend = config.rsa_backend.name(),
         max_connections = server.port().connections().capacity(),
         "started"
     );
     warn_if_open(config);
-    if let Err(error) = Autosign::new(&config.rules().autosign, disk.owner()).check() {
+    let owner = server.gate().map(|gate| gate.store().disk().owner());
+    if let Some(Err(error)) =
+        owner.map(|owner| Autosign::new(&config.rules().autosign, owner).check())
+    {
         tracing::error!(%error, "new keys may stay pending until this rule file is mended");
     }
     if let Some(address) = server.metrics_address() {

@@ -10,6 +10,7 @@ use anyhow::Context;
 use serde::Deserialize;
 
 use crate::crypto::Backend;
+use crate::salt::front::Mode;
 use crate::transport::TlsSettings;
 use crate::wire::request::NEWEST_VERSION;
 use crate::{files, text};
@@ -27,6 +28,8 @@ pub struct Config {
     #[serde(deserialize_with = "parse::one_or_many")]
     pub listen: Vec<String>,
     pub metrics_listen: Option<String>,
+    pub salt_config: Option<PathBuf>,
+    pub mode: Mode,
     pub publish_port: u16,
     pub minimum_auth_version: u8,
 
@@ -59,6 +62,7 @@ pub struct Config {
 
     pub tls: Option<TlsSettings>,
     pub limits: Limits,
+    pub relay: RelayTable,
     pub log: Log,
 }
 
@@ -69,13 +73,30 @@ pub struct Config {
 pub struct Limits {
     pub connections: usize,
     pub queue: usize,
-    pub message_bytes: usize,
-    pub buffered_bytes: usize,
+    pub message_bytes: Option<usize>,
+    pub buffered_bytes: Option<usize>,
     pub stall_seconds: u32,
     pub cached_keys: u64,
     pub sign_ins_per_second: u32,
     pub new_keys_per_second: u32,
     pub tls_handshakes_per_second: u32,
+}
+
+/// The `[relay]` table.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[allow(missing_docs, reason = "the example file describes them")]
+pub struct RelayTable {
+    pub window: usize,
+    pub queued_bytes: usize,
+    pub certfile: Option<PathBuf>,
+    pub keyfile: Option<PathBuf>,
+}
+
+impl Default for RelayTable {
+    fn default() -> Self {
+        Self { window: 0, queued_bytes: 1 << 30, certfile: None, keyfile: None }
+    }
 }
 
 /// The `[log]` table.
@@ -118,6 +139,8 @@ impl Default for Config {
             state_dir: None,
             listen: Vec::new(),
             metrics_listen: None,
+            salt_config: None,
+            mode: Mode::default(),
             publish_port: 4505,
             minimum_auth_version: NEWEST_VERSION,
             auto_accept: false,
@@ -145,6 +168,7 @@ impl Default for Config {
             io_threads: 0,
             tls: None,
             limits: Limits::default(),
+            relay: RelayTable::default(),
             log: Log::default(),
         }
     }
@@ -155,8 +179,8 @@ impl Default for Limits {
         Self {
             connections: 250_000,
             queue: 100_000,
-            message_bytes: 1 << 20,
-            buffered_bytes: 32 << 20,
+            message_bytes: None,
+            buffered_bytes: None,
             stall_seconds: 10,
             cached_keys: 200_000,
             sign_ins_per_second: 0,
@@ -189,6 +213,9 @@ impl Config {
     fn anchor_paths(&mut self, base: &Path) {
         let optional = [
             &mut self.state_dir,
+            &mut self.salt_config,
+            &mut self.relay.certfile,
+            &mut self.relay.keyfile,
             &mut self.autosign_file,
             &mut self.autoreject_file,
             &mut self.autosign_grains_dir,

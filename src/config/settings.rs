@@ -1,5 +1,6 @@
 //! Builds each part's own settings. No part reads the `Config`.
 
+use std::net::SocketAddr;
 use std::num::NonZero;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -11,6 +12,8 @@ use crate::admission::QueueLimits;
 use crate::autosign::AutosignSettings;
 use crate::gate::{GateSettings, Rules};
 use crate::policy::NewKeyRule;
+use crate::relay::RelayLimits;
+use crate::salt::front::FrontSettings;
 use crate::secrets::RotationSettings;
 use crate::secrets::master_files::MasterKeySettings;
 use crate::store::Caps;
@@ -99,6 +102,41 @@ impl Config {
         }
     }
 
+    /// What a daemon before a master is told, if this is one that listens on `addresses`.
+    pub fn front(&self, addresses: &[SocketAddr]) -> Option<FrontSettings> {
+        let relay = &self.relay;
+        Some(FrontSettings {
+            etc: self.salt_config.clone()?,
+            mode: self.mode,
+            gate: self.gate(),
+            rules: self.rules(),
+            relay: RelayLimits {
+                window: relay.window,
+                queued_bytes: relay.queued_bytes,
+                message_bytes: self.message_bytes(),
+            },
+            relay_identity: relay.certfile.clone().zip(relay.keyfile.clone()),
+            addresses: addresses.into(),
+        })
+    }
+
+    /// Before a master, requests and replies carry files, pillar and job returns.
+    pub(super) fn message_bytes(&self) -> usize {
+        self.limits.message_bytes.unwrap_or(if self.salt_config.is_some() {
+            128 << 20
+        } else {
+            1 << 20
+        })
+    }
+
+    pub(super) fn buffered_bytes(&self) -> usize {
+        self.limits.buffered_bytes.unwrap_or(if self.salt_config.is_some() {
+            1 << 30
+        } else {
+            32 << 20
+        })
+    }
+
     /// What connections may cost, within the process's limit on descriptors.
     pub fn port(&self) -> PortLimits {
         let descriptors = getrlimit(Resource::Nofile).current;
@@ -106,8 +144,8 @@ impl Config {
         let spare = descriptors - RESERVED_DESCRIPTORS.min(descriptors / 2);
         PortLimits {
             connections: self.limits.connections.min(spare),
-            message_bytes: self.limits.message_bytes,
-            buffered_bytes: self.limits.buffered_bytes,
+            message_bytes: self.message_bytes(),
+            buffered_bytes: self.buffered_bytes(),
             stall: seconds(self.limits.stall_seconds),
             tls_handshakes_per_second: self.limits.tls_handshakes_per_second,
         }

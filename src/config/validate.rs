@@ -9,6 +9,42 @@ const MAX_THREADS: usize = 1024;
 const MAX_COUNT: usize = 10_000_000;
 
 impl Config {
+    /// Checks that each setting belongs to the way that the daemon is run.
+    pub fn check_role(&self) -> anyhow::Result<()> {
+        let usual = Self::default();
+        if self.salt_config.is_none() {
+            let for_front = self.mode != usual.mode || self.relay != usual.relay;
+            anyhow::ensure!(
+                !for_front,
+                "mode and [relay] need a master; name its settings with --salt-config"
+            );
+            return Ok(());
+        }
+        let masters = [
+            ("publish_port", self.publish_port != usual.publish_port),
+            ("minimum_auth_version", self.minimum_auth_version != usual.minimum_auth_version),
+            ("open_mode", self.open_mode),
+            ("autosign_file", self.autosign_file.is_some()),
+            ("autoreject_file", self.autoreject_file.is_some()),
+            ("autosign_grains_dir", self.autosign_grains_dir.is_some()),
+            ("autosign_timeout", self.autosign_timeout != usual.autosign_timeout),
+            ("permissive_pki_access", self.permissive_pki_access),
+            ("key_pass_file", self.key_pass_file.is_some()),
+            ("signing_key_pass_file", self.signing_key_pass_file.is_some()),
+            ("master_sign_pubkey", self.master_sign_pubkey.is_some()),
+            ("master_use_pubkey_signature", self.master_use_pubkey_signature),
+            ("publish_session", self.publish_session != usual.publish_session),
+            ("rotate_aes_key", !self.rotate_aes_key),
+            ("[tls]", self.tls.is_some()),
+        ];
+        match masters.into_iter().find(|(_, is_set)| *is_set) {
+            Some((setting, _)) => anyhow::bail!(
+                "{setting}: before a master, the master's own setting holds; set it there, and remove it here"
+            ),
+            None => Ok(()),
+        }
+    }
+
     /// The first setting whose value cannot be used, and the remedy.
     pub(super) fn first_fault(&self) -> Option<(&'static str, &'static str)> {
         const ADDRESS: &str = "write HOST:PORT, such as \"0.0.0.0:4506\" or \"[::]:4506\"";
@@ -56,15 +92,26 @@ impl Config {
             ("limits.queue", is_count(limits.queue), COUNT),
             (
                 "limits.message_bytes",
-                (MAX_SIGN_IN_BYTES..=1 << 30).contains(&limits.message_bytes),
+                (MAX_SIGN_IN_BYTES..=1 << 30).contains(&self.message_bytes()),
                 "use 65536 to 1073741824",
             ),
             (
                 "limits.buffered_bytes",
-                limits.buffered_bytes >= limits.message_bytes,
+                self.buffered_bytes() >= self.message_bytes(),
                 "make it at least message_bytes",
             ),
             ("limits.stall_seconds", limits.stall_seconds > 0, "use 1 or more"),
+            (
+                "relay.window",
+                self.relay.window <= MAX_THREADS,
+                "use 1 to 1024, or 0 to follow the master's worker_threads",
+            ),
+            ("relay.queued_bytes", self.relay.queued_bytes >= 1 << 20, "use 1048576 or more"),
+            (
+                "relay.certfile",
+                self.relay.certfile.is_some() == self.relay.keyfile.is_some(),
+                "set certfile and keyfile together",
+            ),
         ];
         checks
             .into_iter()

@@ -2,10 +2,17 @@
 
 use std::fmt;
 
+use aws_lc_rs::cipher::{
+    AES_192, AES_192_KEY_LEN, DecryptionContext, PaddedBlockDecryptingKey, UnboundCipherKey,
+};
+use aws_lc_rs::hmac;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use sha2::{Digest, Sha256};
 use zeroize::Zeroizing;
+
+/// What Salt puts before the msgpack that it encrypts.
+const PLAIN_PREFIX: &[u8] = b"pickle::";
 
 /// An AES-192 key and an HMAC key, as 76 characters of base64.
 ///
@@ -20,6 +27,34 @@ impl KeyString {
     /// Encodes random bytes.
     pub fn new(random: &[u8; Self::RANDOM_BYTES]) -> Self {
         Self(Zeroizing::new(BASE64_STANDARD.encode(random)))
+    }
+
+    /// Takes the text of a key that Salt made.
+    pub fn parse(text: &[u8]) -> Option<Self> {
+        let random = Zeroizing::new(BASE64_STANDARD.decode(text).ok()?);
+        random.as_slice().try_into().ok().map(Self::new)
+    }
+
+    /// Checks and decrypts what Salt encrypted under this key, and gives the msgpack inside.
+    pub fn open(&self, sealed: &[u8]) -> Option<Vec<u8>> {
+        let random = Zeroizing::new(BASE64_STANDARD.decode(self.expose()).ok()?);
+        let (cipher_key, tag_key) = random.split_at_checked(AES_192_KEY_LEN)?;
+        let (body, tag) = sealed.split_last_chunk::<32>()?;
+        hmac::verify(&hmac::Key::new(hmac::HMAC_SHA256, tag_key), body, tag).ok()?;
+        let (iv, ciphertext) = body.split_first_chunk::<16>()?;
+        let cipher = UnboundCipherKey::new(&AES_192, cipher_key).ok()?;
+        let mut plain = ciphertext.to_vec();
+        let context = DecryptionContext::Iv128(iv.into());
+        let length = PaddedBlockDecryptingKey::cbc_pkcs7(cipher)
+            .ok()?
+            .decrypt(&mut plain, context)
+            .ok()?
+            .len();
+        plain.truncate(length);
+        plain.starts_with(PLAIN_PREFIX).then(|| {
+            plain.drain(..PLAIN_PREFIX.len());
+            plain
+        })
     }
 
     /// The secret text.

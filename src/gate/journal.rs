@@ -15,7 +15,7 @@ use crate::id::{MAX_ID_BYTES, MinionId};
 use crate::metrics::Metrics;
 use crate::outcome::{Outcome, ShedCause};
 use crate::secrets::RotationCause;
-use crate::store::{Change, Folder};
+use crate::store::{Change, Disk, Folder, KeyCache, Store};
 use crate::text::Escaped;
 use crate::wire::request::SignIn;
 
@@ -25,7 +25,8 @@ const QUIET: Duration = Duration::from_secs(60);
 const LINE_RATE: (u32, u32) = (5, 100);
 const TABLE_SLOTS: usize = 16_384;
 
-pub(super) struct Journal {
+/// Where all that happens is written down.
+pub struct Journal {
     pub metrics: Arc<Metrics>,
     pub events: Events,
     /// When each piece of news was last logged, and how often it has come since.
@@ -38,7 +39,7 @@ pub(super) struct Journal {
 }
 
 /// One request's record. If it is dropped before it is closed, the minion has left.
-pub(super) struct Entry<'a> {
+pub struct Entry<'a> {
     journal: &'a Journal,
     pub peer: Peer,
     pub arrived: Instant,
@@ -50,7 +51,7 @@ pub(super) struct Entry<'a> {
 }
 
 impl Journal {
-    pub(super) fn new(metrics: Arc<Metrics>) -> Self {
+    pub fn new(metrics: Arc<Metrics>) -> Self {
         Self {
             metrics,
             events: Events::default(),
@@ -61,7 +62,13 @@ impl Journal {
         }
     }
 
-    pub(super) fn other_request(&self, peer: Peer) {
+    /// A cache over the keys in `disk`, whose hits and misses are counted here.
+    pub fn key_cache(&self, disk: Disk, capacity: u64) -> Arc<KeyCache> {
+        let (hits, misses) = (self.metrics.cache_hits.clone(), self.metrics.cache_misses.clone());
+        Arc::new(KeyCache::new(Store::new(disk), capacity, hits, misses))
+    }
+
+    pub fn other_request(&self, peer: Peer) {
         self.metrics.other_requests.inc();
         self.other_request.call_once(|| {
             tracing::warn!(
@@ -72,7 +79,7 @@ impl Journal {
         });
     }
 
-    pub(super) fn key_changed(&self, change: &Change) {
+    pub fn key_changed(&self, change: &Change) {
         let Some(folder) = change.action.target() else {
             return;
         };
@@ -84,21 +91,21 @@ impl Journal {
         self.events.publish(|| Event::Key { id: id.as_str().into(), state });
     }
 
-    pub(super) fn rotated(&self, cause: RotationCause) {
+    pub fn rotated(&self, cause: RotationCause) {
         self.metrics.rotations.inc();
         tracing::info!(cause = cause.name(), "publish key rotated");
         self.events.publish(|| Event::Rotation { cause: cause.name() });
     }
 
     /// Logs a fault of ours that may come again at every sign-in.
-    pub(super) fn trouble(&self, what: &'static str, error: &dyn Display) {
+    pub fn trouble(&self, what: &'static str, error: &dyn Display) {
         if let Some(repeats) = self.is_news(what, Outcome::Failed) {
             tracing::error!(%error, repeats, "{what}");
         }
     }
 
     /// Whether to log `news` now, and if so how often it came unlogged.
-    fn is_news(&self, news: impl Hash, kind: Outcome) -> Option<Option<u64>> {
+    pub fn is_news(&self, news: impl Hash, kind: Outcome) -> Option<Option<u64>> {
         self.logged.with((news, kind), |logged| {
             let recent = logged.is_some_and(|(at, _)| at.elapsed() < QUIET);
             if recent || self.line_rates[kind.index()].take().is_err() {
@@ -124,23 +131,23 @@ impl Journal {
 }
 
 impl<'a> Entry<'a> {
-    pub(super) fn open(journal: &'a Journal, peer: Peer) -> Self {
+    pub fn open(journal: &'a Journal, peer: Peer) -> Self {
         journal.metrics.requests.inc();
         let arrived = Instant::now();
         Self { journal, peer, arrived, id: None, bad_id: None, version: None, closed: false }
     }
 
-    pub(super) fn describe(&mut self, request: &SignIn<'_>, id: Option<&MinionId>) {
+    pub fn describe(&mut self, request: &SignIn<'_>, id: Option<&MinionId>) {
         self.version = Some(request.version);
         self.id = id.cloned();
         self.bad_id = id.is_none().then(|| request.id[..request.id.len().min(MAX_ID_BYTES)].into());
     }
 
-    pub(super) fn close(mut self, outcome: Outcome, reason: Option<&dyn Display>) {
+    pub fn close(mut self, outcome: Outcome, reason: Option<&dyn Display>) {
         self.record(outcome, reason);
     }
 
-    fn claimed_id(&self) -> Option<&[u8]> {
+    pub fn claimed_id(&self) -> Option<&[u8]> {
         self.id.as_ref().map(|id| id.as_str().as_bytes()).or(self.bad_id.as_deref())
     }
 
@@ -170,7 +177,7 @@ impl<'a> Entry<'a> {
     fn log(&self, outcome: Outcome, reason: Option<&dyn Display>) {
         let (journal, id, address) = (self.journal, self.claimed_id(), self.peer.address);
         let repeats = match outcome {
-            Outcome::Accepted | Outcome::Shed(ShedCause::Abandoned) => None,
+            Outcome::Accepted | Outcome::Passed | Outcome::Shed(ShedCause::Abandoned) => None,
             // Overload is one piece of news, however many minions it touches.
             Outcome::Shed(_) => journal.is_news((), outcome),
             _ => journal.is_news((id, address), outcome),

@@ -1,34 +1,39 @@
 //! One sign-in from start to finish. Only this layer puts the parts below it in order.
 
 mod journal;
+mod own_secrets;
+mod preview;
 mod replier;
+mod service;
 mod settings;
 mod sign_in;
 mod verdict;
 
 use std::fs::File;
-use std::net::IpAddr;
-use std::pin::Pin;
+
 use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Context;
-use parking_lot::{Mutex, RwLock};
+use parking_lot::RwLock;
 
-use journal::{Entry, Journal};
+pub use journal::{Entry, Journal};
+use own_secrets::OwnSecrets;
+pub use preview::Preview;
 use replier::Replier;
+pub use service::{Answering, Peer, Received, Service};
 pub use settings::{GateSettings, Hooks, Rules, WorkHook};
+pub use sign_in::PATIENCE;
 
 use crate::admission::{FixedTable, Job, Rate, WorkQueue};
 use crate::autosign::{Autosign, Stub};
 use crate::crypto::MasterKey;
-use crate::events::Events;
+use crate::id::MinionId;
 use crate::metrics::Metrics;
 use crate::outcome::Outcome;
 use crate::pool::{JobSource, Pool};
-use crate::secrets::{PublishKeys, SessionKeys, master_files};
+use crate::secrets::{SecretSource, master_files};
 use crate::store::{Committer, Disk, KeyCache, Store};
-use crate::wire::framing::Transport;
 use crate::wire::reply::BAD_LOAD;
 use crate::wire::request::Request;
 
@@ -37,26 +42,21 @@ const THROTTLE_SLOTS: usize = 16_384;
 /// How many seconds' worth of new keys may come at once.
 const NEW_KEY_BURST_SECONDS: u32 = 20;
 
-/// Where a request came from.
-#[derive(Clone, Copy, Debug)]
-pub struct Peer {
-    /// The sender's address.
-    pub address: IpAddr,
-    /// The transport that it used.
-    pub transport: Transport,
-}
+/// Hears the id, the key text and the outcome of each answered sign-in that had a usable key.
+pub type Announce = Box<dyn Fn(&MinionId, &[u8], Outcome) + Send + Sync>;
 
-/// A sign-in under way. It gives the reply, or `None` if it was shed. Dropping it cancels it.
-pub type Answering<'a> = Pin<Box<dyn Future<Output = Option<Vec<u8>>> + Send + 'a>>;
-
-/// What a gate made of a request.
-pub enum Received<'a> {
-    /// The reply needed no work.
-    Reply(Vec<u8>),
-    /// The reply takes time.
-    SignIn(Answering<'a>),
-    /// It is not a sign-in.
-    Other,
+/// What a gate works on. Alone these are its own; before a stock master they are the master's.
+pub struct Parts {
+    /// The minion keys.
+    pub keys: Arc<KeyCache>,
+    /// The key that signs replies.
+    pub master: MasterKey,
+    /// The keys to hand out.
+    pub secrets: Box<dyn SecretSource>,
+    /// Who else is told of sign-ins.
+    pub announce: Option<Announce>,
+    /// How far the RSA threads give way to other programs.
+    pub niceness: i32,
 }
 
 /// The rules in force, and the state that goes with them.
@@ -73,10 +73,11 @@ pub struct Gate {
     queue: Arc<WorkQueue>,
     journal: Arc<Journal>,
     throttled: FixedTable<Arc<Rate>>,
+    announce: Option<Announce>,
     committer: Committer,
     _pool: Pool,
     /// Last, so that the folder stays ours until the threads have stopped.
-    _claim: File,
+    _claim: Option<File>,
 }
 
 impl Gate {
@@ -93,18 +94,33 @@ impl Gate {
         // The key that is about to be made honours any request that is waiting.
         disk.take_rotation_request()?;
         let master = master_files::load(&disk, &settings.master_key)?;
-        let policy = Policy::new(rules, &disk);
-
-        let (hits, misses) = (metrics.cache_hits.clone(), metrics.cache_misses.clone());
-        let keys = Arc::new(KeyCache::new(Store::new(disk), settings.cached_keys, hits, misses));
         let journal = Arc::new(Journal::new(metrics));
+        let keys = journal.key_cache(disk, settings.cached_keys);
+        let secrets =
+            Box::new(OwnSecrets::new(&master.key, Arc::clone(&keys), Arc::clone(&journal))?);
+        let parts = Parts { keys, master, secrets, announce: None, niceness: 0 };
+        Ok(Self {
+            _claim: Some(claim),
+            ..Self::assemble(parts, settings, rules, journal, hooks.work)?
+        })
+    }
+
+    /// Starts the threads on parts that are open already.
+    pub fn assemble(
+        parts: Parts,
+        settings: &GateSettings,
+        rules: Rules,
+        journal: Arc<Journal>,
+        hook: Option<WorkHook>,
+    ) -> anyhow::Result<Self> {
+        let Parts { keys, master, secrets, announce, niceness } = parts;
+        let policy = Policy::new(rules, keys.store().disk().owner());
         let replier = Arc::new(Replier {
-            publish: Mutex::new(PublishKeys::new(&master.key, Instant::now())?),
-            sessions: SessionKeys::new()?,
             master,
+            secrets,
             keys: Arc::clone(&keys),
             journal: Arc::clone(&journal),
-            hook: hooks.work,
+            hook,
         });
         let queue = Arc::new(WorkQueue::new(settings.queue));
         queue.set_pace(policy.rules.sign_ins_per_second);
@@ -127,10 +143,11 @@ impl Gate {
             queue,
             journal,
             throttled: FixedTable::new(THROTTLE_SLOTS),
+            announce,
             committer: committer.context("cannot start the key writer")?,
-            _pool: Pool::start(settings.rsa_threads, jobs)
+            _pool: Pool::start(settings.rsa_threads, niceness, jobs)
                 .context("cannot start the RSA threads")?,
-            _claim: claim,
+            _claim: None,
         })
     }
 
@@ -157,13 +174,17 @@ impl Gate {
     /// Puts new rules in force. Sign-ins under way keep the old ones.
     pub fn set_rules(&self, rules: Rules) {
         self.queue.set_pace(rules.sign_ins_per_second);
-        *self.policy.write() = Policy::new(rules, self.store().disk());
+        *self.policy.write() = Policy::new(rules, self.store().disk().owner());
     }
 
     /// Rotates the publish key if that is due. Call it a few times a second.
     pub fn tick(&self) {
         // A failure is logged there, and the rotation stays due.
-        let _ = self.replier.publish_key(self.policy().rules.rotation);
+        let _ = self.replier.secrets.publish_key(
+            &self.master().key,
+            self.policy().rules.rotation,
+            Instant::now(),
+        );
     }
 
     /// The key store.
@@ -174,11 +195,6 @@ impl Gate {
     /// The master's key.
     pub fn master(&self) -> &MasterKey {
         &self.replier.master
-    }
-
-    /// The stream of events.
-    pub fn events(&self) -> &Events {
-        &self.journal.events
     }
 
     /// The counters.
@@ -197,10 +213,10 @@ impl Gate {
 }
 
 impl Policy {
-    fn new(rules: Rules, disk: &Disk) -> Arc<Self> {
+    fn new(rules: Rules, state_owner: u32) -> Arc<Self> {
         let per_second = rules.new_keys_per_second;
         Arc::new(Self {
-            autosign: Autosign::new(&rules.autosign, disk.owner()),
+            autosign: Autosign::new(&rules.autosign, state_owner),
             new_keys: Rate::new(per_second, per_second.saturating_mul(NEW_KEY_BURST_SECONDS)),
             rules,
         })

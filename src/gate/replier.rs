@@ -1,19 +1,18 @@
 //! What an RSA thread does for one sign-in.
 
 use std::sync::Arc;
-use std::time::{Instant, UNIX_EPOCH};
-
-use parking_lot::Mutex;
+use std::time::Instant;
 
 use super::journal::Journal;
 use super::verdict::Verdict;
 use super::{Rules, WorkHook};
-use crate::crypto::{MasterKey, PublicKey, PublishKey};
+use crate::crypto::{MasterKey, PublicKey};
 use crate::handshake::{Challenge, Grant};
 use crate::id::MinionId;
 use crate::outcome::Outcome;
-use crate::secrets::{PublishKeys, RotationSettings, SecretError, SessionKeys};
+use crate::secrets::{SecretError, SecretSource};
 use crate::store::{KeyCache, Seen};
+use crate::wire::reply::Ret;
 
 const BAD_TOKEN: &str = "token did not decrypt; the minion knows another master key, so delete \
     its minion_master.pub if this master is the right one";
@@ -34,35 +33,35 @@ impl Answer {
 /// What the RSA threads share.
 pub(super) struct Replier {
     pub master: MasterKey,
-    pub publish: Mutex<PublishKeys>,
-    pub sessions: SessionKeys,
+    pub secrets: Box<dyn SecretSource>,
     pub keys: Arc<KeyCache>,
     pub journal: Arc<Journal>,
     pub hook: Option<WorkHook>,
 }
 
 impl Replier {
-    pub(super) fn answer(&self, verdict: Verdict, challenge: &Challenge, rules: &Rules) -> Answer {
-        self.journal.metrics.replies_built.inc();
-        if let Some(hook) = &self.hook {
-            hook(if let Verdict::Accept { id, .. } = &verdict { Some(id) } else { None });
-        }
-
-        self.build(verdict, challenge, rules).unwrap_or_else(Answer::failed)
-    }
-
-    fn build(
+    pub(super) fn answer(
         &self,
         verdict: Verdict,
         challenge: &Challenge,
         rules: &Rules,
-    ) -> Result<Answer, SecretError> {
-        match verdict {
-            Verdict::Accept { id, key, seen, .. } => self.accept(&id, &key, seen, challenge, rules),
-            Verdict::Decline { ret, outcome, reason } => {
-                Ok(Answer { reply: Some(challenge.decline(&self.master, ret)?), outcome, reason })
-            }
+        arrived: Instant,
+    ) -> Answer {
+        self.journal.metrics.replies_built.inc();
+        if let Some(hook) = &self.hook {
+            hook(if let Verdict::Accept { id, .. } = &verdict { Some(id) } else { None });
         }
+        let (ret, outcome, reason) = match verdict {
+            Verdict::Accept { id, key, seen, .. } => match self
+                .accept(&id, &key, seen, challenge, rules, arrived)
+            {
+                Err(SecretError::Unavailable(reason)) => (Ret::Wait, Outcome::Retry, Some(reason)),
+                answer => return answer.unwrap_or_else(Answer::failed),
+            },
+            Verdict::Decline { ret, outcome, reason } => (ret, outcome, reason),
+        };
+        let reply = challenge.decline(&self.master, ret);
+        reply.map_or_else(Answer::failed, |reply| Answer { reply: Some(reply), outcome, reason })
     }
 
     fn accept(
@@ -72,22 +71,19 @@ impl Replier {
         seen: Seen,
         challenge: &Challenge,
         rules: &Rules,
+        arrived: Instant,
     ) -> Result<Answer, SecretError> {
         // The publish key first, and then the check. In the other order, a minion revoked in
         // between would get the very key that was made to shut it out.
-        let publish_key = self.publish_key(rules.rotation)?;
-        match self.keys.store().current(id) {
-            Ok(current) if current == Some(seen) => {}
-            Ok(_) => {
-                return self.build(Verdict::retry("the key changed meanwhile"), challenge, rules);
-            }
-            Err(error) => return self.build(Verdict::retry(error), challenge, rules),
+        let publish_key = self.secrets.publish_key(&self.master.key, rules.rotation, arrived)?;
+        let current = self.keys.store().current(id);
+        if current.map_err(|error| SecretError::Unavailable(error.to_string()))? != Some(seen) {
+            return Err(SecretError::Unavailable("the key changed meanwhile".into()));
         }
-        let now = UNIX_EPOCH.elapsed().unwrap_or_default();
         let grant = Grant {
             minion_key,
             publish_key: &publish_key,
-            session_key: &self.sessions.derive(id, minion_key, rules.rotation.lifetime, now),
+            session_key: &self.secrets.session_key(id, minion_key, rules.rotation.lifetime)?,
             publish_port: rules.publish_port,
         };
         let accepted = challenge.accept(&self.master, &grant, &mut rand::rng())?;
@@ -96,22 +92,5 @@ impl Replier {
             false => (Outcome::Accepted, None),
         };
         Ok(Answer { reply: Some(accepted.bytes), outcome, reason })
-    }
-
-    /// The publish key, after any rotation that is due or that another process has asked for.
-    pub(super) fn publish_key(
-        &self,
-        settings: RotationSettings,
-    ) -> Result<Arc<PublishKey>, SecretError> {
-        let mut publish = self.publish.lock();
-        match self.keys.store().disk().take_rotation_request() {
-            Ok(true) => publish.note_revocation(),
-            Ok(false) => {}
-            Err(error) => self.journal.trouble("cannot read the request for a rotation", &error),
-        }
-        let rotated = publish.rotate_if_due(&self.master.key, settings, Instant::now());
-        let rotated = rotated.inspect_err(|error| self.journal.trouble("cannot rotate", error))?;
-        rotated.inspect(|&cause| self.journal.rotated(cause));
-        Ok(publish.current())
     }
 }

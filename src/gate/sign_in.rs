@@ -19,7 +19,7 @@ use crate::wire::reply::{BAD_LOAD, Ret};
 use crate::wire::request::SignIn;
 
 /// A minion gives up after five seconds, so work that has not begun by now is wasted.
-const PATIENCE: Duration = Duration::from_millis(4500);
+pub const PATIENCE: Duration = Duration::from_millis(4500);
 /// The pace for a minion whose token did not decrypt: a second's worth, and a first burst.
 const BAD_TOKEN_RATE: (u32, u32) = (1, 5);
 
@@ -49,11 +49,16 @@ impl Gate {
                 return Received::Reply(ret.plain());
             }
         };
-        let applicant =
-            id.map_err(Verdict::refused).and_then(|id| Applicant::new(id, request, &policy));
+        let applicant = id
+            .map_err(Verdict::refused)
+            .and_then(|id| Applicant::new(id, request, &policy).map_err(Verdict::refused));
+        let announced = self.announce.as_ref().zip(applicant.as_ref().ok());
+        let announced = announced
+            .map(|(announce, applicant)| (announce, applicant.id.clone(), applicant.text.clone()));
         Received::SignIn(Box::pin(async move {
             match self.answer(applicant, challenge, policy, &entry).await {
                 Ok(answer) => {
+                    announced.inspect(|(announce, id, text)| announce(id, text, answer.outcome));
                     entry.close(answer.outcome, answer.reason.as_ref().map(|reason| reason as _));
                     answer.reply
                 }
@@ -114,15 +119,16 @@ impl Gate {
     ) -> Result<Answer, ShedCause> {
         let (sender, mut receiver) = oneshot::channel();
         let (class, replier, queued) = (verdict.class(), Arc::clone(&self.replier), Instant::now());
+        let arrived = entry.arrived.into_std();
         let job = Box::new(move || {
             let now = Instant::now();
             if now >= deadline || sender.is_closed() {
                 return drop(sender.send(Err(ShedCause::Expired)));
             }
             replier.journal.metrics.queue_wait.observe((now - queued).as_secs_f64());
-            let _ = sender.send(Ok(replier.answer(verdict, &challenge, &policy.rules)));
+            let _ = sender.send(Ok(replier.answer(verdict, &challenge, &policy.rules, arrived)));
         });
-        let ticket = self.queue.push(class, entry.peer.address, entry.arrived.into_std(), job);
+        let ticket = self.queue.push(class, entry.peer.address, arrived, job);
         let ticket = ticket.ok_or(ShedCause::QueueFull)?;
         let answered = match timeout_at(deadline, &mut receiver).await {
             Ok(answered) => answered,

@@ -8,7 +8,10 @@ use crate::crypto::{KeyError, Pem, PublicKey};
 use crate::id::MinionId;
 use crate::outcome::{Outcome, ShedCause};
 use crate::policy::{Decision, KeyState, Stored, decide};
-use crate::store::{Action, Change, ChangeError, CommitError, Folder, Seen, StoreError, StoredKey};
+use crate::store::{
+    Action, Change, ChangeError, CommitError, Folder, KeyCache, Layout, Seen, Store, StoreError,
+    StoredKey,
+};
 use crate::text;
 use crate::wire::reply::Ret;
 use crate::wire::request::SignIn;
@@ -18,11 +21,11 @@ const ROUNDS: usize = 6;
 
 /// A minion with a usable id and key.
 pub(super) struct Applicant {
-    id: MinionId,
-    key: PublicKey,
+    pub id: MinionId,
+    pub key: PublicKey,
     /// The PEM block alone: no other text from a minion reaches the disk.
-    text: Vec<u8>,
-    grains_admit: bool,
+    pub text: Vec<u8>,
+    pub grains_admit: bool,
 }
 
 /// What the reply will say.
@@ -42,7 +45,7 @@ pub(super) enum Verdict {
 }
 
 /// What a decision calls for next.
-enum Next {
+pub(super) enum Next {
     Done(Verdict),
     Change(Action),
 }
@@ -52,11 +55,10 @@ impl Applicant {
         id: MinionId,
         request: &SignIn<'_>,
         policy: &Policy,
-    ) -> Result<Self, Verdict> {
-        let key = PublicKey::from_pem(request.public_key).map_err(Verdict::refused)?;
+    ) -> Result<Self, KeyError> {
+        let key = PublicKey::from_pem(request.public_key)?;
         let offered = text::decode(request.public_key);
-        let mut text =
-            Pem::find(&offered).ok_or_else(|| Verdict::refused(KeyError::NotPem))?.text();
+        let mut text = Pem::find(&offered).ok_or(KeyError::NotPem)?.text();
         text.extend(offered.ends_with('\n').then_some('\n'));
         let grains_admit = request.grains.as_ref().is_some_and(|g| policy.autosign.grains_admit(g));
         Ok(Self { id, key, text: text.into(), grains_admit })
@@ -117,7 +119,7 @@ impl Gate {
         let class = if known { Class::Known } else { Class::Other };
 
         for _ in 0..ROUNDS {
-            let action = match self.next(applicant, found.as_ref(), vouched, class, policy)? {
+            let action = match applicant.next(keys, found.as_ref(), vouched, class, policy)? {
                 Next::Change(action) => action,
                 Next::Done(verdict) => {
                     if let Some(stub) = stub.filter(|stub| !stub.valid || verdict.is_final()) {
@@ -137,8 +139,8 @@ impl Gate {
             {
                 // The record is a courtesy: the refusal stands without it.
                 _ if denying => return Ok(Ok(denial())),
-                Ok(found) => found,
-                Err(CommitError::Change(ChangeError::Conflict)) => keys.lookup(id)?,
+                Ok(Some(found)) => Some(found),
+                Ok(None) | Err(CommitError::Change(ChangeError::Conflict)) => keys.lookup(id)?,
                 Err(CommitError::Busy) => return Ok(Err(ShedCause::QueueFull)),
                 Err(CommitError::Full) => return Ok(Ok(Verdict::plain(Ret::Full, Outcome::Full))),
                 Err(error) => return Ok(Ok(Verdict::retry(error))),
@@ -146,16 +148,19 @@ impl Gate {
         }
         Ok(Ok(Verdict::retry("the key keeps changing")))
     }
+}
 
-    fn next(
+impl Applicant {
+    /// The next step, given what is stored. It changes nothing.
+    pub(super) fn next(
         &self,
-        applicant: &Applicant,
+        keys: &KeyCache,
         found: Option<&Arc<StoredKey>>,
         vouched: bool,
         class: Class,
         policy: &Policy,
     ) -> Result<Next, StoreError> {
-        let Applicant { id, key, text, .. } = applicant;
+        let Applicant { id, key, text, .. } = self;
         let stored_key = found.and_then(|found| found.key.clone()).transpose()?;
         let state = found.and_then(|found| found.seen.folder.state());
         let stored =
@@ -171,8 +176,11 @@ impl Gate {
             (_, None) => Next::Done(Verdict::retry("the key is gone")),
             (Decision::Keep(KeyState::Accepted), Some(found)) => {
                 let seen = found.seen;
-                if !self.replier.keys.is_durable(id, found) {
+                if !keys.is_durable(id, found) {
                     return Ok(Next::Change(Action::Confirm(seen)));
+                }
+                if let Some(leftover) = self.leftover(keys.store()) {
+                    return Ok(Next::Change(Action::Delete(leftover)));
                 }
                 Next::Done(Verdict::Accept { id: id.clone(), key: key.clone(), seen, class })
             }
@@ -186,15 +194,23 @@ impl Gate {
             (Decision::Replace, Some(found)) => {
                 Next::Change(Action::Replace(found.seen, KeyState::Accepted, text.clone()))
             }
-            (Decision::Deny, _) if self.is_denied(applicant) => Next::Done(denial()),
+            // So that a minion in a loop writes nothing.
+            (Decision::Deny, _) if self.copy_in(Folder::Denied, keys.store()).is_some() => {
+                Next::Done(denial())
+            }
             (Decision::Deny, _) => Next::Change(Action::Deny(text.clone())),
         })
     }
 
-    /// Whether the denied record holds this key already, so that a loop writes nothing.
-    fn is_denied(&self, applicant: &Applicant) -> bool {
-        let record = self.store().read(Folder::Denied, &applicant.id).ok().flatten();
-        record.is_some_and(|(_, text)| PublicKey::from_pem(&text).as_ref() == Ok(&applicant.key))
+    /// A pending copy of an accepted key. Salt 3008 accepts in three unlocked steps, a sign-in
+    /// between them leaves one, and 3008 then serves the minion nothing.
+    fn leftover(&self, store: &Store) -> Option<Seen> {
+        (store.disk().layout() == Layout::Flat).then(|| self.copy_in(Folder::Pending, store))?
+    }
+
+    fn copy_in(&self, folder: Folder, store: &Store) -> Option<Seen> {
+        let (seen, text) = store.read(folder, &self.id).ok()??;
+        (PublicKey::from_pem(&text).as_ref() == Ok(&self.key)).then_some(seen)
     }
 }
 

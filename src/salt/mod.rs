@@ -1,11 +1,19 @@
-//! What knows a stock Salt master's key folder, and how to take it over.
+//! All that knows a stock Salt master: how to stand before one, and how to take its keys over.
 
+mod bus;
+mod engine;
+pub mod front;
+mod identity;
 mod import;
+mod key_admin;
 mod ledger;
 mod master_keys;
 mod minion_keys;
+mod rotation;
+mod sessions;
 pub mod settings;
 pub mod setup;
 pub mod user;
 
 pub use import::{Observer, Summary, import};
+pub use key_admin::KeyAdmin;

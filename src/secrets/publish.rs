@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{SecretError, random};
-use crate::crypto::{KeyString, PrivateKey, PublishKey};
+use super::{SecretError, random_key};
+use crate::crypto::{PrivateKey, PublishKey};
 
 /// When the publish key changes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,6 +24,8 @@ pub enum RotationCause {
     Timer,
     /// A minion that may know it was revoked.
     Revocation,
+    /// The stock master that holds it changed it.
+    Master,
 }
 
 impl RotationCause {
@@ -32,6 +34,7 @@ impl RotationCause {
         match self {
             Self::Timer => "timer",
             Self::Revocation => "revocation",
+            Self::Master => "master",
         }
     }
 }
@@ -48,7 +51,7 @@ pub struct PublishKeys {
 impl PublishKeys {
     /// Makes a first key.
     pub fn new(master: &PrivateKey, now: Instant) -> Result<Self, SecretError> {
-        let current = Arc::new(PublishKey::sign(KeyString::new(&*random()?), master)?);
+        let current = Arc::new(PublishKey::sign(random_key()?, master)?);
         Ok(Self { current, made_at: now, made_for: None, owed: false })
     }
 

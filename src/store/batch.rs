@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::change::Made;
-use super::{Action, Change, ChangeError, Disk, Folder, KEYS, Seen, Shard, Store, StoreError};
+use super::{Action, Change, ChangeError, Disk, Folder, Layout, Seen, Store, StoreError};
 
 /// Past this many paths, one sync of the file system is cheaper than one for each. Below it,
 /// a change does not have to wait for what other programs have written.
@@ -27,7 +27,7 @@ impl Store {
     /// Makes changes in order. Each that succeeds is on disk, and gives the file that it left.
     pub fn apply(&self, changes: &[Change]) -> Vec<Result<Option<Seen>, ChangeError>> {
         let names: Vec<_> =
-            changes.iter().map(|_| [(); 2].map(|()| Disk::staging_name())).collect();
+            changes.iter().map(|_| [(); 2].map(|()| self.disk.staging_name())).collect();
         let _sweeper = PanicSweeper { disk: &self.disk, names: &names };
         let staged = self.stage(changes, &names);
         let made: Vec<_> = (changes.iter().zip(&names).zip(staged))
@@ -86,9 +86,17 @@ impl Store {
     ) -> Vec<String> {
         let (mut gained, mut lost) = (BTreeSet::new(), BTreeSet::new());
         for (change, made) in done {
-            let shard = Shard::of(&change.id);
+            let shard = self.shard(&change.id);
             if let Some(result) = made.result {
-                gained.extend([KEYS.to_owned(), shard.path(), shard.folder(result.folder)]);
+                gained.extend([
+                    self.disk.layout().root().to_owned(),
+                    shard.path(),
+                    shard.folder(result.folder),
+                ]);
+            }
+            // Salt's own tools never sync what they write.
+            if let (Layout::Flat, Action::Confirm(seen)) = (self.disk.layout(), &change.action) {
+                gained.insert(shard.file(seen.folder, &change.id));
             }
             lost.extend(change.action.source().map(|source| shard.folder(source.folder)));
             // A process may have removed a rejection and died before its sync. After a power

@@ -9,7 +9,7 @@ use moka::sync::Cache;
 use prometheus_client::metrics::counter::Counter;
 
 use super::layout::SHARDS;
-use super::{Folder, Seen, Shard, Store, StoreError};
+use super::{Folder, Layout, Seen, Store, StoreError};
 use crate::crypto::PublicKey;
 use crate::id::MinionId;
 
@@ -70,7 +70,7 @@ impl KeyCache {
                 return Ok(Some(entry));
             }
         }
-        let path = Shard::of(id).path();
+        let path = self.store.shard(id).path();
         Err(self.store.disk.error(&path, io::Error::other("the key keeps changing")))
     }
 
@@ -82,7 +82,7 @@ impl KeyCache {
         Ok(self.store.read(seen.folder, id)?.map(|(seen, text)| {
             let key = PublicKey::from_pem(&text).map_err(|cause| {
                 let cause = io::Error::new(io::ErrorKind::InvalidData, cause);
-                self.store.disk.error(&Shard::of(id).file(seen.folder, id), cause)
+                self.store.disk.error(&self.store.shard(id).file(seen.folder, id), cause)
             });
             entry(seen, Some(key))
         }))
@@ -92,7 +92,8 @@ impl KeyCache {
     ///
     /// Being visible is not enough: its writer may not have synced yet, or may have been killed.
     pub fn is_durable(&self, id: &MinionId, entry: &StoredKey) -> bool {
-        let synced_before = || self.synced_before[Shard::of(id).index()].load(Ordering::Acquire);
+        let synced_before =
+            || self.synced_before[self.store.shard(id).index()].load(Ordering::Acquire);
         entry.durable.load(Ordering::Acquire) || entry.seen.identity.changed < synced_before()
     }
 
@@ -103,8 +104,9 @@ impl KeyCache {
         synced: Seen,
         started: i64,
     ) -> Result<Option<Arc<StoredKey>>, StoreError> {
-        if synced.folder == Folder::Accepted {
-            let shard = &self.synced_before[Shard::of(id).index()];
+        // A synced folder vouches for the files in it only if their writers synced them first.
+        if synced.folder == Folder::Accepted && self.store.disk.layout() == Layout::Hashed {
+            let shard = &self.synced_before[self.store.shard(id).index()];
             shard.store(started - TIME_STAMP_LAG, Ordering::Release);
         }
         Ok(self.lookup(id)?.inspect(|entry| {

@@ -1,7 +1,7 @@
 //! How many keys each folder holds. Only folders that have changed are counted again.
 
 use super::layout::SHARDS;
-use super::{Folder, Shard, Store, StoreError};
+use super::{Folder, Store, StoreError};
 use crate::files::Identity;
 
 /// A folder that changed this recently could change again without its time moving.
@@ -23,7 +23,9 @@ impl Census {
 
     /// The number of keys now, whoever wrote them. Costs one `stat` for each shard.
     pub fn count(&mut self, store: &Store) -> Result<usize, StoreError> {
-        for (shard, (counted, count)) in Shard::all().zip(&mut self.shards) {
+        for (shard, (counted, count)) in
+            store.disk.layout().shards().into_iter().zip(&mut self.shards)
+        {
             let path = shard.folder(self.folder);
             let version = store.disk.stat(&path)?;
             if version.is_none() {

@@ -100,7 +100,7 @@ impl Store {
         spare: &str,
     ) -> Result<Made, ChangeError> {
         let Change { id, action } = change;
-        let shard = Shard::of(id);
+        let shard = self.shard(id);
         let _lock = self.lock_shard(shard)?;
         let found = match action {
             Action::Deny(_) => None,
@@ -173,7 +173,7 @@ impl Store {
         let (Some(result), Some(target)) = (made.result, change.action.target()) else {
             return Ok(());
         };
-        let (id, shard) = (&change.id, Shard::of(&change.id));
+        let (id, shard) = (&change.id, self.shard(&change.id));
         let _lock = self.lock_shard(shard)?;
         if !PRECEDENCE.contains(&target) || self.current(id)? != Some(result) {
             return Ok(());

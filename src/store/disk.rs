@@ -11,6 +11,7 @@ use rustix::fs::{self, AtFlags, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
 use rustix::process::{Gid, Uid};
 
+use super::Layout;
 use crate::files::{self, Contents, Identity};
 use crate::text::Escaped;
 
@@ -60,11 +61,12 @@ pub struct Disk {
     owner: (Uid, Gid),
     /// Root is working in a folder that belongs to someone else.
     borrowed: bool,
+    layout: Layout,
     watcher: Option<Watcher>,
 }
 
 impl Disk {
-    pub(super) fn open(path: &Path, watcher: Option<Watcher>) -> io::Result<Self> {
+    pub(super) fn open(path: &Path, layout: Layout, watcher: Option<Watcher>) -> io::Result<Self> {
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let root = fs::open(path, flags, Mode::empty())?;
         let stat = fs::fstat(&root)?;
@@ -73,7 +75,12 @@ impl Disk {
         }
         let owner = (Uid::from_raw(stat.st_uid), Gid::from_raw(stat.st_gid));
         let borrowed = rustix::process::geteuid().is_root() && !owner.0.is_root();
-        Ok(Self { path: path.into(), root, owner, borrowed, watcher })
+        Ok(Self { path: path.into(), root, owner, borrowed, layout, watcher })
+    }
+
+    /// How the key files in it are arranged.
+    pub fn layout(&self) -> Layout {
+        self.layout
     }
 
     /// Where the folder is.

@@ -1,4 +1,4 @@
-//! Where each key file lives: `keys/<shard>/<folder>/<id>`.
+//! Where each key file lives.
 
 use sha2::{Digest, Sha256};
 
@@ -68,40 +68,66 @@ impl From<KeyState> for Folder {
     }
 }
 
-/// The part of the store that an id falls in. It is also the unit of locking.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Shard(u8);
+/// How a folder's key files are arranged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Layout {
+    /// saltgate's own: `keys/<shard>/<folder>/<id>`.
+    Hashed,
+    /// A stock master's, which it opens itself: `minions/<id>` and so on, as one shard.
+    Flat,
+}
 
-impl Shard {
-    /// The first byte of the id's SHA-256.
-    pub fn of(id: &MinionId) -> Self {
-        Self(Sha256::digest(id.as_str())[0])
+impl Layout {
+    /// The shard that an id falls in.
+    pub fn shard(self, id: &MinionId) -> Shard {
+        if self == Self::Hashed { Shard::of(id) } else { Shard(None) }
     }
 
     /// Every shard.
+    pub fn shards(self) -> Vec<Shard> {
+        if self == Self::Hashed { Shard::all().collect() } else { vec![Shard(None)] }
+    }
+
+    /// The folder that holds the shards.
+    pub fn root(self) -> &'static str {
+        if self == Self::Hashed { KEYS } else { "." }
+    }
+}
+
+/// A part of the store. It is also the unit of locking.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Shard(Option<u8>);
+
+impl Shard {
+    /// An id's shard in the hashed layout: the first byte of its SHA-256.
+    pub fn of(id: &MinionId) -> Self {
+        Self(Some(Sha256::digest(id.as_str())[0]))
+    }
+
+    /// Every shard of the hashed layout.
     pub fn all() -> impl Iterator<Item = Self> {
-        (0..=u8::MAX).map(Self)
+        (0..=u8::MAX).map(Some).map(Self)
     }
 
     pub(super) fn index(self) -> usize {
-        self.0.into()
+        self.0.unwrap_or_default().into()
     }
 
     /// The shard's own folder.
     pub fn path(self) -> String {
-        format!("{KEYS}/{:02x}", self.0)
+        self.0.map_or_else(|| ".".into(), |byte| format!("{KEYS}/{byte:02x}"))
     }
 
     /// One of its four folders.
     pub fn folder(self, folder: Folder) -> String {
-        format!("{KEYS}/{:02x}/{}", self.0, folder.name())
+        match self.0 {
+            Some(byte) => format!("{KEYS}/{byte:02x}/{}", folder.name()),
+            None => folder.salt_name().into(),
+        }
     }
 
     /// The file of an id in this shard.
     pub fn file(self, folder: Folder, id: &MinionId) -> String {
-        let mut shard = [0; 2];
-        let _ = hex::encode_to_slice([self.0], &mut shard);
-        let shard = str::from_utf8(&shard).unwrap_or_default();
-        [KEYS, shard, folder.name(), id.as_str()].join("/")
+        [&self.folder(folder), id.as_str()].join("/")
     }
 }

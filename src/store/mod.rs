@@ -22,7 +22,7 @@ pub use census::Census;
 pub use change::{Action, Change, ChangeError};
 pub use committer::{Caps, CommitError, Committer};
 pub use disk::{Disk, Step, StoreError, Watcher};
-pub use layout::{Folder, KEYS, Shard};
+pub use layout::{Folder, KEYS, Layout, Shard};
 pub use placeholder::Placeholder;
 pub use plan::{Plan, Refusal, Verb};
 pub use selection::Selection;
@@ -60,9 +60,13 @@ impl Store {
         &self.disk
     }
 
+    fn shard(&self, id: &MinionId) -> Shard {
+        self.disk.layout().shard(id)
+    }
+
     /// The file that gives an id its state. No file is opened.
     pub fn current(&self, id: &MinionId) -> Result<Option<Seen>, StoreError> {
-        let shard = Shard::of(id);
+        let shard = self.shard(id);
         for folder in PRECEDENCE {
             if let Some(identity) = self.disk.stat(&shard.file(folder, id))? {
                 return Ok(Some(Seen { folder, identity }));
@@ -73,7 +77,7 @@ impl Store {
 
     /// An id's file in one folder. No file is opened.
     pub fn seen(&self, folder: Folder, id: &MinionId) -> Result<Option<Seen>, StoreError> {
-        let identity = self.disk.stat(&Shard::of(id).file(folder, id))?;
+        let identity = self.disk.stat(&self.shard(id).file(folder, id))?;
         Ok(identity.map(|identity| Seen { folder, identity }))
     }
 
@@ -83,16 +87,16 @@ impl Store {
         folder: Folder,
         id: &MinionId,
     ) -> Result<Option<(Seen, Vec<u8>)>, StoreError> {
-        let file = self.disk.read(&Shard::of(id).file(folder, id), MAX_KEY_FILE_BYTES)?;
+        let file = self.disk.read(&self.shard(id).file(folder, id), MAX_KEY_FILE_BYTES)?;
         Ok(file.map(|file| (Seen { folder, identity: file.identity }, file.bytes)))
     }
 
     /// The ids in one folder. Only names are read; one that no lookup would find is left out.
     pub fn list(&self, folder: Folder) -> Result<BTreeSet<MinionId>, StoreError> {
         let mut ids = Vec::new();
-        for shard in Shard::all() {
+        for shard in self.disk.layout().shards() {
             self.disk.list(&shard.folder(folder), |name| {
-                ids.extend(MinionId::stored(name).ok().filter(|id| Shard::of(id) == shard));
+                ids.extend(MinionId::stored(name).ok().filter(|id| self.shard(id) == shard));
             })?;
         }
         Ok(ids.into_iter().collect())

@@ -8,12 +8,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail, ensure};
 
 use super::disk::{Disk, StoreError, Watcher};
-use super::layout::{Folder, KEYS};
+use super::layout::{Folder, KEYS, Layout};
 use crate::files::Identity;
 use crate::text;
 
 /// Where files are written before they get their real name.
 pub const STAGING: &str = "staging";
+/// The same, in a stock master's folders. In a key folder, Salt would take each for a minion.
+const SHARED_STAGING: &str = ".saltgate-staging";
 /// Where an empty file named like an id admits that id once.
 pub const AUTOSIGN_STUBS: &str = "minions_autosign";
 /// There while an import is half done. It holds the public half of the master key to come.
@@ -35,7 +37,7 @@ impl Disk {
     pub fn create_state(path: &Path, watcher: Option<Watcher>) -> anyhow::Result<Self> {
         let open = || {
             DirBuilder::new().recursive(true).mode(0o700).create(path)?;
-            let disk = Self::open(path, watcher)?;
+            let disk = Self::open(path, Layout::Hashed, watcher)?;
             if !disk.has_format()? {
                 disk.lay_out()?;
             }
@@ -58,6 +60,12 @@ impl Disk {
             bail!("{}: `saltgate serve` or `saltgate import` has not set it up", context());
         }
         Self::create_state(path, None)
+    }
+
+    /// Opens a folder of a stock master's. Nothing is written to it yet.
+    pub fn open_shared(path: &Path) -> anyhow::Result<Self> {
+        Self::open(path, Layout::Flat, None)
+            .with_context(|| format!("cannot use {}", path.display()))
     }
 
     fn has_format(&self) -> anyhow::Result<bool> {
@@ -120,8 +128,8 @@ impl Disk {
     }
 
     /// A name in the staging folder that nothing else has.
-    pub(super) fn staging_name() -> String {
-        format!("{STAGING}/{:032x}", rand::random::<u128>())
+    pub fn staging_name(&self) -> String {
+        format!("{}/{:032x}", self.staging(), rand::random::<u128>())
     }
 
     /// Whether a path has the form of those names.
@@ -130,11 +138,16 @@ impl Disk {
         name.is_some_and(|name| hex::decode_to_slice(name, &mut [0; 16]).is_ok())
     }
 
-    /// Removes what killed processes left in the staging folder.
+    fn staging(&self) -> &'static str {
+        if self.layout() == Layout::Hashed { STAGING } else { SHARED_STAGING }
+    }
+
+    /// Makes the staging folder, or removes what killed processes left in it.
     pub fn sweep_staging(&self) -> Result<(), StoreError> {
         let mut paths = Vec::new();
-        self.list(STAGING, |name| {
-            paths.push(format!("{STAGING}/{}", String::from_utf8_lossy(name)))
+        self.make_folder(self.staging())?;
+        self.list(self.staging(), |name| {
+            paths.push(format!("{}/{}", self.staging(), String::from_utf8_lossy(name)))
         })?;
         for path in paths {
             if self.is_stale(&path)? {
@@ -165,7 +178,7 @@ impl Disk {
         bytes: &[u8],
         rename: fn(&Self, &str, &str) -> Result<(), StoreError>,
     ) -> Result<(), StoreError> {
-        let staged = Self::staging_name();
+        let staged = self.staging_name();
         self.create(&staged, bytes)
             .and_then(|()| self.sync(&staged))
             .and_then(|()| rename(self, &staged, name))

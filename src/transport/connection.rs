@@ -64,7 +64,7 @@ impl Drop for PanicCounter<'_> {
 }
 
 pub(super) async fn serve(stream: TcpStream, address: IpAddr, seat: Seat, port: Arc<Port>) {
-    let metrics = port.gate.metrics();
+    let metrics = &port.service.journal().metrics;
     let _panics = PanicCounter(&metrics.connection_panics);
     let Err(end) = tokio::select! {
         biased;

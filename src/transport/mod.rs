@@ -4,6 +4,7 @@ mod connection;
 mod listener;
 mod request_loop;
 mod tls;
+mod under_way;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,13 +12,16 @@ use std::time::Duration;
 use parking_lot::RwLock;
 
 pub use listener::{accept_loop, bind};
-pub use tls::{ClientCertificates, Tls, TlsSettings};
+pub use tls::{ClientCertificates, Tls, TlsSettings, certificates, private_key};
 
 use crate::admission::{ByteBudget, Connections, FixedTable, Rate};
-use crate::gate::Gate;
+use crate::gate::Service;
 
 /// Slots in the table of sources that send junk.
 const JUNK_SLOTS: usize = 4096;
+
+/// The TLS settings for new connections. Open ones keep theirs when it changes.
+pub type SharedTls = Arc<RwLock<Option<Tls>>>;
 
 /// What connections may cost.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,11 +40,11 @@ pub struct PortLimits {
 
 /// What all connections share.
 pub struct Port {
-    gate: Arc<Gate>,
+    service: Arc<dyn Service>,
     limits: PortLimits,
     connections: Arc<Connections>,
     budget: ByteBudget,
-    tls: RwLock<Option<Tls>>,
+    tls: SharedTls,
     tls_handshakes: Rate,
     junk_rates: FixedTable<Arc<Rate>>,
     /// Paces the log lines about connections that were closed.
@@ -48,14 +52,14 @@ pub struct Port {
 }
 
 impl Port {
-    /// Serves `gate`.
-    pub fn new(gate: Arc<Gate>, limits: PortLimits, tls: Option<Tls>) -> Arc<Self> {
+    /// Serves `service`.
+    pub fn new(service: Arc<dyn Service>, limits: PortLimits, tls: SharedTls) -> Arc<Self> {
         Arc::new(Self {
-            gate,
+            service,
             limits,
             connections: Connections::new(limits.connections),
             budget: ByteBudget::new(limits.buffered_bytes),
-            tls: RwLock::new(tls),
+            tls,
             tls_handshakes: Rate::new(
                 limits.tls_handshakes_per_second,
                 limits.tls_handshakes_per_second,
@@ -63,11 +67,6 @@ impl Port {
             junk_rates: FixedTable::new(JUNK_SLOTS),
             complaints: Rate::new(1, 20),
         })
-    }
-
-    /// Gives new connections other TLS settings. Open ones keep theirs.
-    pub fn set_tls(&self, tls: Option<Tls>) {
-        *self.tls.write() = tls;
     }
 
     /// The open connections.

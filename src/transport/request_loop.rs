@@ -1,5 +1,4 @@
-//! The loop that all transports share. A connection has one sign-in under way at most: a resend
-//! replaces it, and a hang-up cancels it.
+//! The loop that all transports share. A hang-up cancels whatever a connection has under way.
 
 use std::future::pending;
 use std::sync::Arc;
@@ -9,8 +8,9 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use super::Port;
 use super::connection::{End, Served, read_more};
+use super::under_way::{Finished, Kind, UnderWay};
 use crate::admission::{Charge, Rate, Seat, source};
-use crate::gate::{Answering, Peer, Received};
+use crate::gate::{Peer, Received};
 use crate::wire::framing::{Framing, Message, Step, Transport};
 use crate::wire::reply::BAD_LOAD;
 
@@ -18,13 +18,15 @@ use crate::wire::reply::BAD_LOAD;
 /// only the connections that sent them wait.
 const JUNK_RATE: u32 = 2000;
 
+/// So much of a long message, in or out, earns it the allowed time anew.
+const PROGRESS_BYTES: usize = 64 * 1024;
+
 pub(super) struct RequestLoop<'a, S> {
     stream: S,
     framing: Box<dyn Framing>,
     input: Vec<u8>,
     output: Vec<u8>,
-    /// The sign-in under way, and the route for its reply.
-    current: Option<(Answering<'a>, Vec<u8>)>,
+    under_way: UnderWay<'a>,
     peer: Peer,
     seat: &'a Seat,
     charge: Charge<'a>,
@@ -44,7 +46,7 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
             framing: peer.transport.framing(port.limits.message_bytes),
             input,
             output: Vec::new(),
-            current: None,
+            under_way: UnderWay::new(peer.transport),
             peer,
             seat,
             charge: port.budget.charge(),
@@ -53,16 +55,18 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
     }
 
     pub(super) async fn run(&mut self, opening_deadline: Instant) -> Served {
-        let mut deadline = Some(opening_deadline);
+        let (mut deadline, mut progress) = (Some(opening_deadline), 0);
         loop {
             let completed = self.digest().await;
             self.flush().await?;
             let completed = completed?;
-            self.seat.set_idle(self.current.is_none());
+            self.seat.set_idle(self.under_way.is_empty());
             // A message's time runs from its first byte, and trickling does not restart it.
-            let unfinished = !self.input.is_empty() || self.framing.held() > 0;
-            deadline = match deadline.filter(|_| !completed) {
-                _ if self.framing.is_open() && !unfinished => None,
+            let unfinished = self.input.len() + self.framing.held();
+            let progressed =
+                std::mem::replace(&mut progress, unfinished / PROGRESS_BYTES) < progress;
+            deadline = match deadline.filter(|_| !completed && !progressed) {
+                _ if self.framing.is_open() && unfinished == 0 => None,
                 None => Some(Instant::now() + self.port.limits.stall),
                 running => running,
             };
@@ -70,7 +74,7 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
                 // Reading comes first, so that no work starts for a minion that has left.
                 biased;
                 read = read_more(&mut self.stream, &mut self.input) => read?,
-                reply = answered(&mut self.current) => self.finish(reply).await?,
+                finished = self.under_way.next() => self.finish(finished).await?,
                 () = expired(deadline) => return Err(End::Slow),
             }
         }
@@ -101,10 +105,11 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
         self.account().map(|()| completed)
     }
 
-    /// Hands a request to the gate, and says whether it was refused out of hand.
+    /// Hands a request over, and says whether it was refused out of hand.
     fn dispatch(&mut self, Message { route, body }: Message) -> Result<bool, End> {
-        match self.port.gate.receive(&body, self.peer) {
-            Received::SignIn(answering) => self.current = Some((answering, route)),
+        match self.port.service.take(body, self.peer) {
+            Received::SignIn(answering) => self.under_way.add(answering, route, Kind::SignIn),
+            Received::Relayed(answering) => self.under_way.add(answering, route, Kind::Relayed),
             Received::Other => {}
             Received::Reply(reply) => {
                 self.framing.reply(&route, &reply, &mut self.output);
@@ -122,40 +127,42 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
         has_turn.then_some(()).ok_or(End::Slow)
     }
 
-    async fn finish(&mut self, reply: Option<Vec<u8>>) -> Result<(), End> {
-        let route = self.current.take().map(|(_, route)| route).unwrap_or_default();
+    async fn finish(&mut self, Finished { reply, route, kind }: Finished) -> Result<(), End> {
         // Silence keeps a running minion's attempt alive, but on WebSocket it would wait for ever.
-        let instead = (self.peer.transport == Transport::WebSocket).then_some(BAD_LOAD);
-        if let Some(body) = reply.as_deref().or(instead) {
-            self.framing.reply(&route, body, &mut self.output);
+        match (reply, self.peer.transport, kind) {
+            (Some(body), ..) => self.framing.reply(&route, &body, &mut self.output),
+            (None, Transport::WebSocket, Kind::SignIn) => {
+                self.framing.reply(&route, BAD_LOAD, &mut self.output)
+            }
+            // Here `bad load` would cost a sign-in as well. A close makes the minion resend.
+            (None, Transport::WebSocket, Kind::Relayed) => return Err(End::Left),
+            (None, ..) => {}
         }
-        self.seat.set_idle(true);
+        if kind == Kind::Relayed {
+            self.account()?;
+        }
+        // A peer that is slow to take a sign-in's reply can be dismissed like an idle one.
+        self.seat.set_idle(kind == Kind::SignIn && self.under_way.is_empty());
         self.flush().await?;
-        if self.seat.is_draining() { Err(End::Dismissed) } else { Ok(()) }
+        let last = self.under_way.is_empty();
+        if last && self.seat.is_draining() { Err(End::Dismissed) } else { Ok(()) }
     }
 
     async fn flush(&mut self) -> Result<(), End> {
-        if self.output.is_empty() {
-            return Ok(());
+        let (stream, stall) = (&mut self.stream, self.port.limits.stall);
+        for chunk in std::mem::take(&mut self.output).chunks(PROGRESS_BYTES) {
+            let send = async {
+                stream.write_all(chunk).await?;
+                stream.flush().await
+            };
+            timeout(stall, send).await??;
         }
-        let (stream, output) = (&mut self.stream, std::mem::take(&mut self.output));
-        let send = async move {
-            stream.write_all(&output).await?;
-            stream.flush().await
-        };
-        Ok(timeout(self.port.limits.stall, send).await??)
+        Ok(())
     }
 
     fn account(&mut self) -> Result<(), End> {
         let held = self.input.len() + self.framing.held() + self.output.len();
         self.charge.hold(held).then_some(()).ok_or(End::OverBudget)
-    }
-}
-
-async fn answered(current: &mut Option<(Answering<'_>, Vec<u8>)>) -> Option<Vec<u8>> {
-    match current {
-        Some((answering, _)) => answering.await,
-        None => pending().await,
     }
 }
 

@@ -72,11 +72,7 @@ impl Tls {
             }
         };
         let chain = certificates(&settings.certfile, "tls.certfile")?;
-        let key = PrivateKeyDer::from_pem_slice(pem(&settings.keyfile, "tls.keyfile")?.as_bytes());
-        // The parser's own error may quote the file.
-        let key = key.ok().with_context(|| {
-            named("tls.keyfile", &settings.keyfile) + " holds no unencrypted PEM private key"
-        })?;
+        let key = private_key(&settings.keyfile, "tls.keyfile")?;
         let mut config = ServerConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(verifier)
@@ -94,7 +90,15 @@ impl Tls {
     }
 }
 
-fn certificates(path: &Path, setting: &str) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+/// The private key in the file that `setting` names.
+pub fn private_key(path: &Path, setting: &str) -> anyhow::Result<PrivateKeyDer<'static>> {
+    // The parser's own error may quote the file.
+    let key = PrivateKeyDer::from_pem_slice(pem(path, setting)?.as_bytes()).ok();
+    key.with_context(|| named(setting, path) + " holds no unencrypted PEM private key")
+}
+
+/// The certificates in the file that `setting` names. There is at least one.
+pub fn certificates(path: &Path, setting: &str) -> anyhow::Result<Vec<CertificateDer<'static>>> {
     let all: Result<Vec<_>, _> =
         CertificateDer::pem_slice_iter(pem(path, setting)?.as_bytes()).collect();
     let all = all.unwrap_or_default();

@@ -1,6 +1,7 @@
 //! Salt's messages and framings, as bytes. Nothing here touches a socket.
 
 pub mod framing;
+pub mod other;
 pub mod pack;
 pub mod reply;
 pub mod request;

@@ -1,6 +1,7 @@
 //! The shapes of a reply to a sign-in.
 
 use super::pack::{Dialect, Packer};
+use super::value::Value;
 
 /// The packed str `bad load`: the one unsigned reply that every minion survives.
 pub const BAD_LOAD: &[u8] = b"\xa8bad load";
@@ -95,4 +96,47 @@ pub fn signed(dialect: Dialect, load: &[u8], signature: &[u8]) -> Vec<u8> {
     let mut reply = Packer::new(dialect);
     reply.map(3).text("enc").text("clear");
     reply.text("load").binary(load).text("sig").binary(signature).finish()
+}
+
+/// What a reply to a sign-in tells the minion, whoever made it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the names say it")]
+pub enum Gist {
+    Accepted,
+    Pending,
+    Refused,
+    Full,
+    Complaint,
+}
+
+impl Gist {
+    /// Reads a reply. Its signature is not checked.
+    pub fn of(reply: &[u8]) -> Self {
+        Self::read(reply).unwrap_or(Self::Complaint)
+    }
+
+    fn read(reply: &[u8]) -> Option<Self> {
+        let outer = Value::parse(reply).ok()?;
+        let load = outer.map().ok()??.get("load").unwrap_or(outer);
+        let load = load.bytes().map_or(Ok(load), Value::parse).ok()?.map().ok()??;
+        let Some(ret) = load.get("ret") else {
+            return load.get("aes").map(|_| Self::Accepted);
+        };
+        match ret.boolean() {
+            Some(true) => Some(Self::Pending),
+            Some(false) => Some(Self::Refused),
+            None => (ret.bytes()? == b"full").then_some(Self::Full),
+        }
+    }
+
+    /// The name used in logs and events.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Accepted => "accepted",
+            Self::Pending => "pending",
+            Self::Refused => "refused",
+            Self::Full => "full",
+            Self::Complaint => "complaint",
+        }
+    }
 }

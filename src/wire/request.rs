@@ -89,7 +89,7 @@ impl<'a> SignIn<'a> {
     }
 }
 
-fn version(envelope: &Map<'_>) -> Result<u8, Malformed> {
+pub(super) fn version(envelope: &Map<'_>) -> Result<u8, Malformed> {
     let Some(value) = envelope.get("version") else {
         return Ok(0);
     };

@@ -54,7 +54,10 @@ fn cause_events(server: &Embedded, count: usize) {
     let request = Minion::new(&"\0".repeat(255)).request().bytes();
     let peer = Peer { address: server.address.ip(), transport: Transport::Tcp };
     for _ in 0..count {
-        assert!(matches!(server.server.gate().receive(&request, peer), Received::Reply(_)));
+        assert!(matches!(
+            server.server.gate().unwrap().receive(&request, peer),
+            Received::Reply(_)
+        ));
     }
 }
 

@@ -139,7 +139,7 @@ pub fn timed_out_in_the_queue(rounds: u64) {
             }
             wait_until("all to expire", || expired() == before + clients.len() as u64);
         });
-        assert_eq!(rig.server.server.gate().queue_depth(), 0);
+        assert_eq!(rig.server.server.gate().unwrap().queue_depth(), 0);
     });
 }
 
@@ -170,7 +170,7 @@ pub fn hung_up_in_the_queue(rounds: u64) {
     Rig::with_stuck_worker(|rig| {
         let abandoned = || rig.server.counted(Outcome::Shed(ShedCause::Abandoned));
         let request = request("known");
-        let queued = || rig.server.server.gate().queue_depth();
+        let queued = || rig.server.server.gate().unwrap().queue_depth();
         rig.repeat(rounds, abandoned, |size| {
             for _ in 0..size / 5 {
                 let mut clients: Vec<_> = rig.clients(5).map(Result::unwrap).collect();

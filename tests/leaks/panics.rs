@@ -66,7 +66,7 @@ pub fn in_the_key_writer() {
     let counted = |server: &Embedded| server.metrics().key_writer_restarts.get();
     survive(hooks, Outcome::Retry, counted, |server| {
         assert_eq!(Minion::new("unwritable").sign_in(server.address), Reply::Pending);
-        let staging = server.server.gate().store().disk().path().join("staging");
+        let staging = server.server.gate().unwrap().store().disk().path().join("staging");
         assert_eq!(staging.read_dir().unwrap().count(), 0, "a staged key was left behind");
     });
 }

@@ -98,7 +98,7 @@ impl History {
         // A sign-in that a loaded machine made late is sent again, as a minion would.
         let reply = wait_for("a reply", || {
             self.daemon.runtime.block_on(async {
-                match self.daemon.server.gate().receive(&request.bytes(), peer) {
+                match self.daemon.server.gate().unwrap().receive(&request.bytes(), peer) {
                     Received::SignIn(answering) => answering.await,
                     _ => panic!("not taken for a sign-in"),
                 }
@@ -123,7 +123,8 @@ impl History {
 
     /// A change that rests on an old look at the store must fail if the key has changed since.
     fn operate(&mut self, rng: &mut StdRng, name: Id, key: usize) {
-        let (store, id) = (self.daemon.server.gate().store(), MinionId::offered(name.as_bytes()));
+        let (store, id) =
+            (self.daemon.server.gate().unwrap().store(), MinionId::offered(name.as_bytes()));
         let (id, held) = (id.unwrap(), self.model.keys.get(name).copied());
         let now = (store.current(&id).unwrap(), held);
         let outdated = self.sightings.insert(name, now).filter(|old| old.1 != held && rng.random());
@@ -159,7 +160,7 @@ impl History {
         config.max_accepted_keys = model.max_accepted;
         config.autosign_file = Some(self.state.path("autosign"));
         config.autoreject_file = Some(self.state.path("autoreject"));
-        self.daemon.server.gate().set_rules(config.rules());
+        self.daemon.server.gate().unwrap().set_rules(config.rules());
     }
 
     /// With no reload: the daemon has to notice.

@@ -29,7 +29,7 @@ impl Embedded {
     }
 
     pub fn metrics(&self) -> &Metrics {
-        self.server.gate().metrics()
+        self.server.gate().unwrap().metrics()
     }
 
     pub fn counted(&self, outcome: Outcome) -> u64 {

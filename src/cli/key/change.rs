@@ -8,6 +8,7 @@ use super::Arguments;
 use super::output::{self, Group};
 use crate::cli::{note, say};
 use crate::id::MinionId;
+use crate::salt::KeyAdmin;
 use crate::store::{Folder, Plan, Refusal, Store, Verb};
 use crate::text::Escaped;
 
@@ -16,6 +17,7 @@ const MAX_ANSWER_BYTES: u64 = 1024;
 
 pub(super) fn run(
     store: &Store,
+    mut master: Option<KeyAdmin>,
     arguments: &Arguments,
     verb: Verb,
     pattern: Option<&str>,
@@ -42,18 +44,30 @@ pub(super) fn run(
         return Ok(());
     }
 
-    let rotation =
-        (arguments.rotate_aes_key && plan.revokes()).then(|| store.disk().request_rotation());
+    let rotates = arguments.rotate_aes_key && plan.revokes();
+    let rotation = (rotates && master.is_none()).then(|| store.disk().request_rotation());
+    if master.is_some() {
+        store.disk().sweep_staging()?;
+    }
     let mut failed = 0_usize;
     plan.carry_out(store, |id, result| match result {
-        Ok(()) if silent => {}
-        Ok(()) => say(format_args!("Key for minion {id} {}.", past_tense(verb))),
+        Ok(()) => {
+            if !silent {
+                say(format_args!("Key for minion {id} {}.", past_tense(verb)));
+            }
+            if let Some(Err(error)) = master.as_mut().map(|master| master.changed(store, verb, id))
+            {
+                note(format_args!("Minion {id}: {error:#}"));
+            }
+        }
         Err(error) => {
             note(format_args!("Key for minion {id} not {}: {error}", past_tense(verb)));
             failed += 1;
         }
     });
     rotation.transpose().context("cannot ask for a new publish key; restart the daemon")?;
+    let asked = master.filter(|_| rotates).map(|master| master.request_rotation());
+    asked.transpose().context("cannot ask the master for a new publish key")?;
     ensure!(failed == 0, "keys that were not {}: {failed}", past_tense(verb));
     Ok(())
 }

@@ -10,11 +10,18 @@ pub(super) use arguments::Arguments;
 use arguments::Task;
 use show::Detail;
 
+use crate::salt::KeyAdmin;
 use crate::store::{Disk, Store};
 
 pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
-    let config = || arguments.location.load();
-    let store = || anyhow::Ok(Store::new(Disk::open_state(&config()?.state_dir())?));
+    let open = || {
+        let config = arguments.location.load()?;
+        anyhow::Ok(match &config.salt_config {
+            Some(etc) => KeyAdmin::open(etc).map(|(master, store)| (store, Some(master)))?,
+            None => (Store::new(Disk::open_state(&config.state_dir())?), None),
+        })
+    };
+    let store = || open().map(|(store, _)| store);
     let details = |pattern, detail| {
         show::details(&store()?, arguments, &arguments.selection(pattern), detail)
     };
@@ -22,8 +29,13 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
         Task::List(folders) => show::list(&store()?, arguments, folders),
         Task::Print(pattern) => details(pattern, Detail::Text),
         Task::Finger(pattern) => details(pattern, Detail::Fingerprint),
-        Task::Change(verb, pattern) => change::run(&store()?, arguments, verb, pattern),
+        Task::Change(verb, pattern) => {
+            let (store, master) = open()?;
+            change::run(&store, master, arguments, verb, pattern)
+        }
         Task::GenerateKeys(name) => generate::key_pair(name, &arguments.generation),
-        Task::GenerateSignature => generate::signature(&config()?, &arguments.generation),
+        Task::GenerateSignature => {
+            generate::signature(&arguments.location.load_alone()?, &arguments.generation)
+        }
     }
 }

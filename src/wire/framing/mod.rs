@@ -5,7 +5,7 @@ pub mod websocket;
 pub mod zmtp;
 
 use super::Malformed;
-use super::pack::Dialect;
+use super::pack::{Dialect, Packer};
 
 /// The first byte of a TLS handshake.
 pub const TLS_FIRST_BYTE: u8 = 0x16;
@@ -49,6 +49,24 @@ impl Transport {
         }
     }
 
+    /// The client's end of a new connection. What it says first is appended to `output`.
+    pub fn dial(self, limit: usize, output: &mut Vec<u8>) -> Box<dyn Framing> {
+        match self {
+            Self::ZeroMq => Box::new(zmtp::Zmtp::dial(limit, output)),
+            Self::Tcp => Box::new(tcp::Tcp::new(limit)),
+            Self::WebSocket => Box::new(websocket::WebSocket::dial(limit, output)),
+        }
+    }
+
+    /// The route for a client's request number `serial`. The reply comes back with the same.
+    pub fn request_route(self, serial: u64) -> Vec<u8> {
+        match self {
+            Self::ZeroMq => vec![zmtp::MORE, 0],
+            Self::Tcp => Packer::new(Dialect::Typed).map(1).text("mid").uint(serial).finish(),
+            Self::WebSocket => Vec::new(),
+        }
+    }
+
     /// The server's end of a new connection, for messages of up to `limit` bytes.
     pub fn framing(self, limit: usize) -> Box<dyn Framing> {
         match self {
@@ -81,13 +99,13 @@ pub enum Step {
     Closed,
 }
 
-/// The server's end of one connection.
+/// One end of one connection.
 pub trait Framing: Send {
     /// Reads from the start of `input`, and appends to `output` whatever the protocol owes the
     /// peer. The caller drops the bytes used. After an error the stream cannot be followed.
     fn step(&mut self, input: &[u8], output: &mut Vec<u8>) -> Result<Step, Malformed>;
 
-    /// Appends a reply to `output`.
+    /// Appends a message to `output`: a reply, or at the client's end a request.
     fn reply(&self, route: &[u8], body: &[u8], output: &mut Vec<u8>);
 
     /// Whether the opening exchange is over.

@@ -17,9 +17,10 @@ const MAX_UPGRADE_BYTES: usize = 8 * 1024;
 const MAX_HEADERS: usize = 64;
 const MAX_CONTROL_BYTES: usize = 125;
 
-/// The server's end of a WebSocket connection.
+/// One end of a WebSocket connection.
 #[derive(Debug)]
 pub struct WebSocket {
+    is_client: bool,
     open: bool,
     /// How much of the upgrade request is known not to hold its end.
     searched: usize,
@@ -31,7 +32,30 @@ pub struct WebSocket {
 impl WebSocket {
     /// For messages of up to `limit` bytes.
     pub fn new(limit: usize) -> Self {
-        Self { open: false, searched: 0, fragments: None, limit }
+        Self { is_client: false, open: false, searched: 0, fragments: None, limit }
+    }
+
+    /// The client's end, for a master on this host. Key and mask are fixed: their randomness is
+    /// there to protect proxies from browsers.
+    pub fn dial(limit: usize, output: &mut Vec<u8>) -> Self {
+        output.extend(
+            b"GET / HTTP/1.1\r\nHost: localhost\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n",
+        );
+        output.extend(
+            b"Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n",
+        );
+        Self { is_client: true, ..Self::new(limit) }
+    }
+
+    fn write_frame(&self, opcode: OpCode, payload: &[u8], output: &mut Vec<u8>) {
+        let header = FrameHeader {
+            opcode,
+            mask: self.is_client.then_some([0; 4]),
+            ..FrameHeader::default()
+        };
+        // Writing to a vector cannot fail.
+        let _ = header.format(payload.len() as u64, output);
+        output.extend_from_slice(payload);
     }
 
     fn upgrade(&mut self, input: &[u8], output: &mut Vec<u8>) -> Result<Step, Malformed> {
@@ -46,6 +70,13 @@ impl WebSocket {
             };
         };
         let length = self.searched + end + 4;
+        if self.is_client {
+            self.open = input.starts_with(b"HTTP/1.1 101");
+            return self
+                .open
+                .then_some(Step::Used(length))
+                .ok_or(Malformed("the upgrade was refused"));
+        }
         let Some(accept) = accept_key(&input[..length]) else {
             output.extend(b"HTTP/1.1 400 Bad Request\r\nContent-Length: 0\r\n\r\n");
             return Err(Malformed("not a WebSocket upgrade"));
@@ -75,7 +106,11 @@ impl Framing for WebSocket {
         };
         let length = usize::try_from(length).ok().filter(|&n| n <= limit).ok_or(TOO_LARGE)?;
         let extended = header.rsv1 || header.rsv2 || header.rsv3;
-        let mask = header.mask.filter(|_| !extended).ok_or(BAD_FRAME)?;
+        let mask = header
+            .mask
+            .or(self.is_client.then_some([0; 4]))
+            .filter(|_| !extended)
+            .ok_or(BAD_FRAME)?;
         let start = usize::try_from(cursor.position()).map_err(|_| BAD_FRAME)?;
         let size = start + length;
         let Some(masked) = input.get(start..size) else {
@@ -91,11 +126,15 @@ impl Framing for WebSocket {
                 }
             }
             (OpCode::Control(Control::Ping), _) => {
-                write_frame(OpCode::Control(Control::Pong), &payload.collect::<Vec<_>>(), output);
+                self.write_frame(
+                    OpCode::Control(Control::Pong),
+                    &payload.collect::<Vec<_>>(),
+                    output,
+                );
             }
             (OpCode::Control(Control::Pong), _) => {}
             (OpCode::Control(Control::Close), _) => {
-                write_frame(header.opcode, &payload.take(2).collect::<Vec<_>>(), output);
+                self.write_frame(header.opcode, &payload.take(2).collect::<Vec<_>>(), output);
                 return Ok(Step::Closed);
             }
             _ => return Err(BAD_FRAME),
@@ -104,7 +143,7 @@ impl Framing for WebSocket {
     }
 
     fn reply(&self, _route: &[u8], body: &[u8], output: &mut Vec<u8>) {
-        write_frame(OpCode::Data(Data::Binary), body, output);
+        self.write_frame(OpCode::Data(Data::Binary), body, output);
     }
 
     fn is_open(&self) -> bool {
@@ -128,11 +167,4 @@ fn accept_key(bytes: &[u8]) -> Option<String> {
     let upgrades = header("Upgrade")?.eq_ignore_ascii_case(b"websocket");
     let key = header("Sec-WebSocket-Key")?;
     (complete && upgrades && request.method == Some("GET")).then(|| derive_accept_key(key))
-}
-
-fn write_frame(opcode: OpCode, payload: &[u8], output: &mut Vec<u8>) {
-    let header = FrameHeader { opcode, ..FrameHeader::default() };
-    // Writing to a vector cannot fail.
-    let _ = header.format(payload.len() as u64, output);
-    output.extend_from_slice(payload);
 }

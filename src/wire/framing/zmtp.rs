@@ -19,6 +19,7 @@ pub const GREETING: [u8; 64] = {
 const MECHANISM: std::ops::Range<usize> = 12..32;
 const READY: &[u8] = b"\x05READY";
 const SERVER_READY: &[u8] = b"\x05READY\x0bSocket-Type\0\0\0\x06ROUTER\x08Identity\0\0\0\0";
+const CLIENT_READY: &[u8] = b"\x05READY\x0bSocket-Type\0\0\0\x03REQ";
 const PING: &[u8] = b"\x04PING";
 
 /// The largest command. READY with the longest identity is under 400 bytes.
@@ -85,10 +86,11 @@ enum Stage {
     Open,
 }
 
-/// The server's end of a ZeroMQ connection.
+/// One end of a ZeroMQ connection.
 #[derive(Debug)]
 pub struct Zmtp {
     stage: Stage,
+    ready: &'static [u8],
     /// The frames ahead of the next body, as they were on the wire.
     route: Vec<u8>,
     limit: usize,
@@ -97,7 +99,13 @@ pub struct Zmtp {
 impl Zmtp {
     /// For messages of up to `limit` bytes.
     pub fn new(limit: usize) -> Self {
-        Self { stage: Stage::Start, route: Vec::new(), limit }
+        Self { stage: Stage::Start, ready: SERVER_READY, route: Vec::new(), limit }
+    }
+
+    /// The client's end, which greets first.
+    pub fn dial(limit: usize, output: &mut Vec<u8>) -> Self {
+        output.extend(GREETING);
+        Self { stage: Stage::Greeting, ready: CLIENT_READY, ..Self::new(limit) }
     }
 
     fn greet(&mut self, input: &[u8], output: &mut Vec<u8>) -> Result<Step, Malformed> {
@@ -116,7 +124,7 @@ impl Zmtp {
             return Err(Malformed("the ZeroMQ mechanism is not NULL"));
         }
         // Not sooner: libzmq would read it before it has queued its own READY, and skip that.
-        Frame::write(COMMAND, SERVER_READY, output);
+        Frame::write(COMMAND, self.ready, output);
         self.stage = Stage::Ready;
         Ok(Step::Used(GREETING.len()))
     }

@@ -1,5 +1,7 @@
 //! The daemon: start the parts, keep them running, reload, drain.
 
+mod role;
+
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -13,18 +15,17 @@ use prometheus_client::registry::Registry;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
+use role::Role;
+
 use crate::admin::control;
 use crate::admin::http::Monitor;
-use crate::autosign::Autosign;
 use crate::config::Config;
 use crate::events::Event;
 use crate::gate::{Gate, Hooks};
-use crate::metrics::Metrics;
-use crate::transport::{self, Port, Tls};
+use crate::store::Disk;
+use crate::transport::{self, Port, SharedTls};
 
 const DEFAULT_PORT: u16 = 4506;
-/// How often a rotation is looked for while nobody signs in.
-const TICK: Duration = Duration::from_millis(250);
 /// Longer than any sign-in waits.
 const DRAIN_DEADLINE: Duration = Duration::from_secs(6);
 /// Keeps a task that panics at once from spinning.
@@ -34,7 +35,9 @@ const PAUSE_AFTER_PANIC: Duration = Duration::from_millis(50);
 pub struct Server {
     /// The settings that it started with.
     config: Config,
-    gate: Arc<Gate>,
+    role: Role,
+    state: Disk,
+    tls: SharedTls,
     port: Arc<Port>,
     addresses: Vec<SocketAddr>,
     metrics_address: Option<SocketAddr>,
@@ -45,37 +48,58 @@ pub struct Server {
 impl Server {
     /// Opens the state, binds every socket, and serves on the current runtime.
     pub fn start(config: Config, hooks: Hooks) -> anyhow::Result<Self> {
-        let tls = config.tls.as_ref().map(Tls::load).transpose()?;
-        let mut registry = Registry::default();
-        let metrics = Arc::new(Metrics::register(&mut registry));
-        let gate = Arc::new(Gate::start(&config.gate(), config.rules(), metrics, hooks)?);
-        let port = Port::new(Arc::clone(&gate), config.port(), tls);
-        let restarts = &gate.metrics().listener_restarts;
-
-        let (mut listeners, mut addresses) = (JoinSet::new(), Vec::new());
-        for listener in bind_request_port(&config.listen)? {
-            addresses.push(listener.local_addr()?);
-            let parts = (Arc::new(listener), Arc::clone(&port));
-            listeners
-                .spawn(supervise(restarts.clone(), parts, |(l, p)| transport::accept_loop(l, p)));
-        }
+        let (mut registry, tls) = (Registry::default(), SharedTls::default());
+        let wanted =
+            config.listen.iter().map(|text| resolve(text)).collect::<Result<Vec<_>, _>>()?;
+        let everywhere = [(Ipv6Addr::UNSPECIFIED, DEFAULT_PORT).into()];
+        let role = Role::start(
+            &config,
+            if wanted.is_empty() { &everywhere } else { &wanted },
+            &tls,
+            &mut registry,
+            hooks,
+        )?;
+        let (service, state) = (role.service(), Disk::open_state(&config.state_dir())?);
+        let port = Port::new(Arc::clone(&service), config.port(), Arc::clone(&tls));
+        let restarts = &service.journal().metrics.listener_restarts;
+        let request_listeners = bind_request_port(&wanted)?;
+        let addresses =
+            request_listeners.iter().map(TcpListener::local_addr).collect::<Result<_, _>>()?;
 
         let mut background = JoinSet::new();
-        let socket =
-            control::bind(gate.store().disk()).context("cannot make the control socket")?;
-        let parts = (Arc::new(socket), Arc::clone(&gate));
-        background
-            .spawn(supervise(restarts.clone(), parts, |(socket, g)| control::serve(socket, g)));
-        background.spawn(supervise(restarts.clone(), Arc::clone(&gate), keep_time));
+        let socket = control::bind(&state).context("cannot make the control socket")?;
+        let parts = (Arc::new(socket), Arc::clone(&service), state.owner());
+        background.spawn(supervise(restarts.clone(), parts, |(socket, service, owner)| {
+            control::serve(socket, service, owner)
+        }));
         let mut metrics_address = None;
         if let Some(address) = &config.metrics_listen {
             let listener = bind(resolve(address)?, false)?;
             metrics_address = Some(listener.local_addr()?);
-            let parts =
-                (Monitor::new(registry, Arc::clone(&gate), Arc::clone(&port)), Arc::new(listener));
+            let parts = (
+                Monitor::new(registry, Arc::clone(&service), Arc::clone(&port)),
+                Arc::new(listener),
+            );
             background.spawn(supervise(restarts.clone(), parts, |(monitor, l)| monitor.serve(l)));
         }
-        Ok(Self { config, gate, port, addresses, metrics_address, listeners, background })
+        role.run(&state, &mut background)?;
+        let mut listeners = JoinSet::new();
+        for listener in request_listeners {
+            let parts = (Arc::new(listener), Arc::clone(&port));
+            listeners
+                .spawn(supervise(restarts.clone(), parts, |(l, p)| transport::accept_loop(l, p)));
+        }
+        Ok(Self {
+            config,
+            role,
+            state,
+            tls,
+            port,
+            addresses,
+            metrics_address,
+            listeners,
+            background,
+        })
     }
 
     /// Where minions connect.
@@ -88,9 +112,9 @@ impl Server {
         self.metrics_address
     }
 
-    /// The gate behind the port.
-    pub fn gate(&self) -> &Gate {
-        &self.gate
+    /// The gate of a daemon that stands alone.
+    pub fn gate(&self) -> Option<&Gate> {
+        if let Role::Alone(gate) = &self.role { Some(gate) } else { None }
     }
 
     /// What all connections share.
@@ -101,17 +125,15 @@ impl Server {
     /// Puts new rules and certificates in force: all of them, or after any error none.
     pub fn reload(&self, config: anyhow::Result<Config>) -> anyhow::Result<Config> {
         let result = config.and_then(|config| self.apply(&config).map(|()| config));
-        let metrics = self.gate.metrics();
+        let service = self.role.service();
+        let metrics = &service.journal().metrics;
         if result.is_ok() { &metrics.reloads_applied } else { &metrics.reloads_refused }.inc();
-        self.gate.events().publish(|| Event::Reload { applied: result.is_ok() });
+        service.journal().events.publish(|| Event::Reload { applied: result.is_ok() });
         result
     }
 
     fn apply(&self, config: &Config) -> anyhow::Result<()> {
-        let (rules, tls) = (config.rules(), config.tls.as_ref().map(Tls::load).transpose()?);
-        Autosign::new(&rules.autosign, self.gate.store().disk().owner()).check()?;
-        self.gate.set_rules(rules);
-        self.port.set_tls(tls);
+        self.role.reload(config, &self.addresses, &self.tls)?;
         let fixed = |c: &Config| {
             (
                 c.gate(),
@@ -120,6 +142,8 @@ impl Server {
                 c.metrics_listen.clone(),
                 c.io_threads,
                 c.log.format,
+                c.relay.window,
+                c.relay.queued_bytes,
             )
         };
         if fixed(config) != fixed(&self.config) {
@@ -140,9 +164,10 @@ impl Server {
                 "some connections did not finish"
             );
         }
+        self.role.finish(&self.state).await;
         self.background.shutdown().await;
         // The next start removes it if this fails.
-        let _ = self.gate.store().disk().remove(control::SOCKET);
+        let _ = self.state.remove(control::SOCKET);
     }
 }
 
@@ -166,22 +191,15 @@ async fn supervise<P: Clone, F: Future<Output = ()>>(
     }
 }
 
-async fn keep_time(gate: Arc<Gate>) {
-    loop {
-        tokio::time::sleep(TICK).await;
-        gate.tick();
-    }
-}
-
-fn bind_request_port(listen: &[String]) -> anyhow::Result<Vec<TcpListener>> {
-    if listen.is_empty() {
+fn bind_request_port(addresses: &[SocketAddr]) -> anyhow::Result<Vec<TcpListener>> {
+    if addresses.is_empty() {
         // Where the kernel has no IPv6, the second attempt serves; otherwise it names the fault.
         let both = transport::bind((Ipv6Addr::UNSPECIFIED, DEFAULT_PORT).into(), false);
         return Ok(vec![
             both.or_else(|_| bind((Ipv4Addr::UNSPECIFIED, DEFAULT_PORT).into(), false))?,
         ]);
     }
-    let addresses = listen.iter().map(|text| resolve(text)).collect::<Result<Vec<_>, _>>()?;
+
     let has_v4 = |port| addresses.iter().any(|other| other.is_ipv4() && other.port() == port);
     addresses.iter().map(|&address| bind(address, has_v4(address.port()))).collect()
 }

@@ -1,0 +1,60 @@
+//! The secrets of a gate that stands alone, and so makes and rotates them itself.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant, UNIX_EPOCH};
+
+use parking_lot::Mutex;
+
+use super::Journal;
+use crate::crypto::{KeyString, PrivateKey, PublicKey, PublishKey};
+use crate::id::MinionId;
+use crate::secrets::{PublishKeys, RotationSettings, SecretError, SecretSource, SessionKeys};
+use crate::store::KeyCache;
+
+pub(super) struct OwnSecrets {
+    publish: Mutex<PublishKeys>,
+    sessions: SessionKeys,
+    keys: Arc<KeyCache>,
+    journal: Arc<Journal>,
+}
+
+impl OwnSecrets {
+    pub(super) fn new(
+        master: &PrivateKey,
+        keys: Arc<KeyCache>,
+        journal: Arc<Journal>,
+    ) -> Result<Self, SecretError> {
+        let publish = Mutex::new(PublishKeys::new(master, Instant::now())?);
+        Ok(Self { publish, sessions: SessionKeys::new()?, keys, journal })
+    }
+}
+
+impl SecretSource for OwnSecrets {
+    /// First makes any rotation that is due, or that another process has asked for.
+    fn publish_key(
+        &self,
+        master: &PrivateKey,
+        rotation: RotationSettings,
+        _asked: Instant,
+    ) -> Result<Arc<PublishKey>, SecretError> {
+        let mut publish = self.publish.lock();
+        match self.keys.store().disk().take_rotation_request() {
+            Ok(true) => publish.note_revocation(),
+            Ok(false) => {}
+            Err(error) => self.journal.trouble("cannot read the request for a rotation", &error),
+        }
+        let rotated = publish.rotate_if_due(master, rotation, Instant::now());
+        let rotated = rotated.inspect_err(|error| self.journal.trouble("cannot rotate", error))?;
+        rotated.inspect(|&cause| self.journal.rotated(cause));
+        Ok(publish.current())
+    }
+
+    fn session_key(
+        &self,
+        id: &MinionId,
+        key: &PublicKey,
+        lifetime: Duration,
+    ) -> Result<KeyString, SecretError> {
+        Ok(self.sessions.derive(id, key, lifetime, UNIX_EPOCH.elapsed().unwrap_or_default()))
+    }
+}

@@ -1,0 +1,88 @@
+//! What a gate would do with a sign-in that a stock master is going to answer. Nothing is changed.
+
+use std::sync::Arc;
+
+use super::verdict::{Applicant, Next, Verdict};
+use super::{Policy, Rules};
+use crate::admission::Class;
+use crate::crypto::Hash;
+use crate::id::{IdError, MinionId};
+use crate::outcome::Outcome;
+use crate::store::{Folder, KeyCache, StoreError};
+use crate::wire::request::SignIn;
+
+/// A gate's rules and keys, without its secrets or threads.
+pub struct Preview {
+    keys: Option<Arc<KeyCache>>,
+    policy: Arc<Policy>,
+}
+
+impl Preview {
+    /// `keys` is `None` where the master keeps them in a form that saltgate cannot read.
+    pub fn new(keys: Option<Arc<KeyCache>>, rules: Rules) -> Self {
+        let owner = keys.as_ref().map_or(0, |keys| keys.store().disk().owner());
+        Self { keys, policy: Policy::new(rules, owner) }
+    }
+
+    /// The outcome that a gate would give, short of its caps and rates.
+    pub fn foresee(&self, request: &SignIn<'_>) -> Option<Outcome> {
+        let keys = self.keys.as_ref()?;
+        if request.version < self.policy.rules.minimum_version {
+            return Some(Outcome::TooOld);
+        }
+        let id = MinionId::offered(request.id);
+        if matches!(id, Err(IdError::Nul | IdError::NotText))
+            || Hash::named(request.enc_algo, Hash::encryption_name).is_none()
+            || Hash::named(request.sig_algo, Hash::signature_name).is_none()
+        {
+            return Some(Outcome::Malformed);
+        }
+        Some(match self.applicant(request) {
+            Ok(applicant) => self.first_step(&applicant, keys).unwrap_or(Outcome::Retry),
+            Err(_) => Outcome::Refused,
+        })
+    }
+
+    /// Why a rule that is saltgate's own, and that the master would not apply, stops this sign-in.
+    pub fn objection(&self, request: &SignIn<'_>) -> Option<(Outcome, String)> {
+        let Applicant { id, key, .. } = match self.applicant(request) {
+            Ok(applicant) => applicant,
+            Err(reason) => return Some((Outcome::Refused, reason)),
+        };
+        let found = self.keys.as_ref().and_then(|keys| keys.lookup(&id).ok().flatten());
+        let same = found.filter(|found| matches!(&found.key, Some(Ok(stored)) if *stored == key));
+        let (rules, folder) = (&self.policy.rules, same.map(|found| found.seen.folder));
+        if let (None, Err(fault)) = (folder, rules.new_keys.check(&key)) {
+            return Some((Outcome::Refused, fault.to_string()));
+        }
+        let held = match folder {
+            Some(Folder::Accepted) => return None,
+            _ if rules.caps.accepted.is_some() => "the master would not keep to max_accepted_keys",
+            _ if !self.policy.autosign.can_screen(&id) => "the autoreject file cannot be used",
+            _ => return None,
+        };
+        Some((Outcome::Retry, format!("not passed to the master: {held}")))
+    }
+
+    fn applicant(&self, request: &SignIn<'_>) -> Result<Applicant, String> {
+        let id = MinionId::offered(request.id).map_err(|fault| fault.to_string())?;
+        Applicant::new(id, request, &self.policy).map_err(|fault| fault.to_string())
+    }
+
+    fn first_step(&self, applicant: &Applicant, keys: &KeyCache) -> Result<Outcome, StoreError> {
+        let stub = self.policy.autosign.stub(keys.store().disk(), &applicant.id)?;
+        let vouched = applicant.grains_admit || stub.is_some_and(|stub| stub.valid);
+        let found = keys.lookup(&applicant.id)?;
+        Ok(match applicant.next(keys, found.as_ref(), vouched, Class::Other, &self.policy)? {
+            Next::Done(Verdict::Accept { .. }) => Outcome::Accepted,
+            Next::Done(Verdict::Decline { outcome, .. }) => outcome,
+            Next::Change(action) => match action.target() {
+                // A change with no target only tidies up for a key that is accepted.
+                Some(Folder::Accepted) | None => Outcome::Accepted,
+                Some(Folder::Pending) => Outcome::Pending,
+                Some(Folder::Rejected) => Outcome::Rejected,
+                Some(Folder::Denied) => Outcome::Denied,
+            },
+        })
+    }
+}

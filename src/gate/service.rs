@@ -1,0 +1,69 @@
+//! What the sockets ask of whatever stands behind them.
+
+use std::net::IpAddr;
+use std::pin::Pin;
+use std::sync::Arc;
+
+use super::{Gate, Journal};
+use crate::store::{KEYS, KeyCache};
+use crate::wire::framing::Transport;
+
+/// Where a request came from.
+#[derive(Clone, Copy, Debug)]
+pub struct Peer {
+    /// The sender's address.
+    pub address: IpAddr,
+    /// The transport that it used.
+    pub transport: Transport,
+}
+
+/// A request under way. It gives the reply, or `None` if it was shed. Dropping it cancels it.
+pub type Answering<'a> = Pin<Box<dyn Future<Output = Option<Vec<u8>>> + Send + 'a>>;
+
+/// What was made of a request.
+pub enum Received<'a> {
+    /// The reply needed no work.
+    Reply(Vec<u8>),
+    /// It is a sign-in, whose reply takes time.
+    SignIn(Answering<'a>),
+    /// It is on its way to a master.
+    Relayed(Answering<'a>),
+    /// It is not a sign-in, and gets no reply.
+    Other,
+}
+
+/// A gate alone, or one before a master.
+pub trait Service: Send + Sync {
+    /// Takes one envelope.
+    fn take(&self, body: Vec<u8>, peer: Peer) -> Received<'_>;
+    /// Where its metrics and events are.
+    fn journal(&self) -> &Journal;
+    /// How many sign-ins wait for an RSA thread.
+    fn queue_depth(&self) -> usize;
+    /// The minion keys, if they can be read.
+    fn keys(&self) -> Option<Arc<KeyCache>>;
+    /// Why no minion can be served, if that is so.
+    fn obstacle(&self) -> Option<&'static str>;
+}
+
+impl Service for Gate {
+    fn take(&self, body: Vec<u8>, peer: Peer) -> Received<'_> {
+        self.receive(&body, peer)
+    }
+
+    fn journal(&self) -> &Journal {
+        &self.journal
+    }
+
+    fn queue_depth(&self) -> usize {
+        self.queue_depth()
+    }
+
+    fn keys(&self) -> Option<Arc<KeyCache>> {
+        Some(Arc::clone(&self.replier.keys))
+    }
+
+    fn obstacle(&self) -> Option<&'static str> {
+        self.store().disk().open_folder(KEYS).err().map(|_| "the key store cannot be read")
+    }
+}

@@ -1,0 +1,340 @@
+//! Which request the master gets next. No sockets, and the time is an argument.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use sha2::{Digest, Sha256};
+use tokio::sync::oneshot;
+
+use crate::admission::{self, FairQueue, Place};
+use crate::id::MinionId;
+
+/// What a waiting request costs besides its bytes, so that the limit on bytes bounds their number.
+const OVERHEAD_BYTES: usize = 1024;
+
+/// What a request is for. The earlier, the sooner it is served.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Class {
+    /// A job's result. It is delivered even if its minion has left.
+    Return,
+    /// A sign-in that the master is to answer.
+    SignIn,
+    /// Files, events, the mine and all else.
+    Ordinary,
+    /// Pillar, which costs the master far more than the rest.
+    Pillar,
+    /// A ping, or a request whose sender cannot be told.
+    Unproven,
+}
+
+impl Class {
+    /// Every class, the most urgent first.
+    pub const ALL: [Self; 5] =
+        [Self::Return, Self::SignIn, Self::Ordinary, Self::Pillar, Self::Unproven];
+
+    /// Its turns in each round, while every class has work.
+    fn share(self) -> u32 {
+        match self {
+            Self::Return => 16,
+            Self::SignIn | Self::Ordinary => 8,
+            Self::Pillar | Self::Unproven => 1,
+        }
+    }
+
+    /// The eighths of the byte limit that it may fill, so that no class shuts another out.
+    fn eighths(self) -> usize {
+        match self {
+            Self::Return => 3,
+            Self::Ordinary | Self::Unproven | Self::SignIn => 1,
+            Self::Pillar => 2,
+        }
+    }
+}
+
+/// A SHA-256 digest.
+pub type Name = [u8; 32];
+
+/// A request for the master.
+pub struct Parcel {
+    /// What it is for.
+    pub class: Class,
+    /// Who sent it. Senders take turns.
+    pub sender: u64,
+    /// The minion whose session file the master will touch.
+    pub minion: Option<MinionId>,
+    /// For a return, what stays the same when its minion encrypts it again.
+    pub content: Option<Name>,
+    /// The envelope, as it came.
+    pub body: Vec<u8>,
+}
+
+struct Entry {
+    class: Class,
+    minion: Option<MinionId>,
+    content: Option<Name>,
+    body: Arc<Vec<u8>>,
+    waiters: Vec<oneshot::Sender<Vec<u8>>>,
+    /// `None` once it is with the master.
+    place: Option<Place>,
+}
+
+/// What became of a parcel that was handed in.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Admitted {
+    Queued,
+    /// It is a resend, and the master will see only one of the two.
+    Merged,
+    Full,
+}
+
+/// A request that is now with the master.
+pub(super) struct Taken {
+    pub name: Name,
+    pub class: Class,
+    pub body: Arc<Vec<u8>>,
+}
+
+struct Lane {
+    queue: FairQueue<Name>,
+    turns_left: u32,
+    in_flight: usize,
+    bytes: usize,
+}
+
+pub(super) struct Schedule {
+    entries: HashMap<Name, Entry>,
+    /// The returns that are not sent yet, by content.
+    unsent_returns: HashMap<Name, Name>,
+    /// How many requests each minion has with the master.
+    upstream: HashMap<MinionId, usize>,
+    lanes: [Lane; 5],
+    window: usize,
+    byte_limit: usize,
+}
+
+pub(super) fn name_of(body: &[u8]) -> Name {
+    Sha256::digest(body).into()
+}
+
+impl Schedule {
+    /// Each class may have `window` requests with the master at once.
+    pub(super) fn new(window: usize, byte_limit: usize) -> Self {
+        let lanes = Class::ALL.map(|class| Lane {
+            // One minion's other requests keep their order.
+            queue: if class == Class::SignIn {
+                FairQueue::new()
+            } else {
+                FairQueue::with_patience(Duration::MAX)
+            },
+            turns_left: class.share(),
+            in_flight: 0,
+            bytes: 0,
+        });
+        let (entries, unsent_returns, upstream) = Default::default();
+        Self { entries, unsent_returns, upstream, lanes, window, byte_limit }
+    }
+
+    pub(super) fn admit(
+        &mut self,
+        name: Name,
+        parcel: Parcel,
+        waiter: oneshot::Sender<Vec<u8>>,
+        now: Instant,
+    ) -> Admitted {
+        if let Some(same) = self.entries.get_mut(&name) {
+            same.waiters.push(waiter);
+            return Admitted::Merged;
+        }
+        let Parcel { class, sender, minion, content, body } = parcel;
+        // The reply is tied to the newer copy's nonce, so that is the copy to keep.
+        let older = content.and_then(|content| self.unsent_returns.get(&content).copied());
+        let replaced = older.and_then(|older| self.remove(&older)).is_some();
+        let lane = &mut self.lanes[class as usize];
+        // An empty class takes one request of any size, so that the largest can get through.
+        let bytes = lane.bytes + body.len() + OVERHEAD_BYTES;
+        if !replaced && lane.bytes > 0 && bytes > self.byte_limit / 8 * class.eighths() {
+            return Admitted::Full;
+        }
+        lane.bytes = bytes;
+        let place = Some(lane.queue.push(admission::Class::Known, sender, now, name));
+        self.unsent_returns.extend(content.map(|content| (content, name)));
+        self.entries.insert(
+            name,
+            Entry { class, minion, content, body: body.into(), waiters: vec![waiter], place },
+        );
+        if replaced { Admitted::Merged } else { Admitted::Queued }
+    }
+
+    /// Notes that a waiter has gone, and says whether that dropped the request.
+    pub(super) fn leave(&mut self, name: &Name) -> bool {
+        let Some(entry) = self.entries.get_mut(name) else {
+            return false;
+        };
+        entry.waiters.retain(|waiter| !waiter.is_closed());
+        let pointless =
+            entry.waiters.is_empty() && entry.place.is_some() && entry.class != Class::Return;
+        pointless && self.remove(name).is_some()
+    }
+
+    pub(super) fn is_sent(&self, name: &Name) -> bool {
+        self.entries.get(name).is_none_or(|entry| entry.place.is_none())
+    }
+
+    pub(super) fn is_awaited(&self, name: &Name) -> bool {
+        self.entries.get(name).is_some_and(|entry| !entry.waiters.is_empty())
+    }
+
+    pub(super) fn is_upstream(&self, minion: &MinionId) -> bool {
+        self.upstream.contains_key(minion)
+    }
+
+    pub(super) fn has_work(&self) -> bool {
+        self.lanes.iter().any(|lane| lane.can_go(self.window))
+    }
+
+    /// The most urgent class that has a turn left. When none has, a new round begins.
+    pub(super) fn take(&mut self, now: Instant) -> Option<Taken> {
+        let window = self.window;
+        let has_turn = |lane: &Lane| lane.can_go(window) && lane.turns_left > 0;
+        if !self.lanes.iter().any(has_turn) {
+            self.lanes
+                .iter_mut()
+                .zip(Class::ALL)
+                .for_each(|(lane, class)| lane.turns_left = class.share());
+        }
+        let lane = self.lanes.iter_mut().find(|lane| has_turn(lane))?;
+        let name = lane.queue.pop(now)?;
+        let entry = self.entries.get_mut(&name)?;
+        (lane.turns_left, lane.in_flight, entry.place) =
+            (lane.turns_left - 1, lane.in_flight + 1, None);
+        entry.content.take().map(|content| self.unsent_returns.remove(&content));
+        if let Some(minion) = &entry.minion {
+            *self.upstream.entry(minion.clone()).or_default() += 1;
+        }
+        Some(Taken { name, class: entry.class, body: Arc::clone(&entry.body) })
+    }
+
+    /// Ends a request that was with the master, and gives those who wait for its reply.
+    pub(super) fn finish(&mut self, name: &Name) -> Vec<oneshot::Sender<Vec<u8>>> {
+        self.remove(name).map(|entry| entry.waiters).unwrap_or_default()
+    }
+
+    /// Takes out the returns that the master has not been sent.
+    pub(super) fn take_unsent_returns(&mut self) -> Vec<Arc<Vec<u8>>> {
+        let unsent = |entry: &Entry| entry.class == Class::Return && entry.place.is_some();
+        let names: Vec<_> =
+            self.entries.iter().filter(|(_, entry)| unsent(entry)).map(|(name, _)| *name).collect();
+        names.iter().filter_map(|name| Some(self.remove(name)?.body)).collect()
+    }
+
+    pub(super) fn holds_returns(&self) -> bool {
+        self.lanes[Class::Return as usize].bytes > 0
+    }
+
+    /// How many requests are held, and their cost in bytes.
+    pub(super) fn load(&self) -> (usize, usize) {
+        (self.entries.len(), self.lanes.iter().map(|lane| lane.bytes).sum())
+    }
+
+    fn remove(&mut self, name: &Name) -> Option<Entry> {
+        let entry = self.entries.remove(name)?;
+        let lane = &mut self.lanes[entry.class as usize];
+        lane.bytes -= entry.body.len() + OVERHEAD_BYTES;
+        entry.content.map(|content| self.unsent_returns.remove(&content));
+        if let Some(place) = entry.place {
+            lane.queue.remove(place);
+            return Some(entry);
+        }
+        lane.in_flight -= 1;
+        if let Some((minion, count)) =
+            entry.minion.as_ref().and_then(|id| self.upstream.remove_entry(id))
+        {
+            self.upstream.extend((count > 1).then_some((minion, count - 1)));
+        }
+        Some(entry)
+    }
+}
+
+impl Lane {
+    fn can_go(&self, window: usize) -> bool {
+        self.in_flight < window && self.queue.len(admission::Class::Known) > 0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn hand_in(
+        schedule: &mut Schedule,
+        class: Class,
+        body: &str,
+        content: Option<Name>,
+    ) -> (Admitted, oneshot::Receiver<Vec<u8>>) {
+        let (waiter, reply) = oneshot::channel();
+        let parcel = Parcel { class, sender: 0, minion: None, content, body: body.into() };
+        (schedule.admit(name_of(body.as_bytes()), parcel, waiter, Instant::now()), reply)
+    }
+
+    fn serve(schedule: &mut Schedule) -> Option<Taken> {
+        schedule.take(Instant::now()).inspect(|taken| drop(schedule.finish(&taken.name)))
+    }
+
+    #[test]
+    fn returns_go_first_and_every_class_gets_its_share() {
+        let mut schedule = Schedule::new(1, 1 << 30);
+        for (class, n) in
+            Class::ALL.into_iter().rev().flat_map(|class| (0..100).map(move |n| (class, n)))
+        {
+            hand_in(&mut schedule, class, &format!("{class:?}{n}"), None);
+        }
+        let served: Vec<_> = (0..68).map(|_| serve(&mut schedule).unwrap().class).collect();
+        assert_eq!(served[..16], [Class::Return; 16]);
+        assert_eq!(
+            Class::ALL.map(|class| served.iter().filter(|&&c| c == class).count()),
+            [32, 16, 16, 2, 2]
+        );
+    }
+
+    #[test]
+    fn a_class_that_fills_its_window_or_its_bytes_leaves_room_for_the_others() {
+        let mut schedule = Schedule::new(2, 8 * 2100);
+        let admitted = ["a", "b", "c", "d", "e"]
+            .map(|body| hand_in(&mut schedule, Class::Pillar, body, None).0);
+        assert_eq!(admitted[3..], [Admitted::Queued, Admitted::Full]);
+        assert_eq!(std::iter::from_fn(|| schedule.take(Instant::now())).count(), 2);
+        assert_eq!(hand_in(&mut schedule, Class::Return, "r", None).0, Admitted::Queued);
+        assert_eq!(serve(&mut schedule).unwrap().class, Class::Return);
+    }
+
+    #[test]
+    fn only_a_return_outlives_its_minion() {
+        let mut schedule = Schedule::new(1, 1 << 20);
+        for class in Class::ALL {
+            drop(hand_in(&mut schedule, class, &format!("{class:?}"), None));
+            assert_eq!(
+                schedule.leave(&name_of(format!("{class:?}").as_bytes())),
+                class != Class::Return
+            );
+        }
+        assert_eq!(serve(&mut schedule).unwrap().class, Class::Return);
+        assert_eq!(schedule.load(), (0, 0));
+    }
+
+    #[test]
+    fn resends_reach_the_master_once() {
+        let mut schedule = Schedule::new(9, 1 << 20);
+        let _first = hand_in(&mut schedule, Class::Pillar, "same bytes", None);
+        let taken = schedule.take(Instant::now()).unwrap();
+        assert_eq!(hand_in(&mut schedule, Class::Pillar, "same bytes", None).0, Admitted::Merged);
+        assert_eq!(schedule.finish(&taken.name).len(), 2);
+        hand_in(&mut schedule, Class::Return, "old nonce", Some([1; 32]));
+        assert_eq!(
+            hand_in(&mut schedule, Class::Return, "new nonce", Some([1; 32])).0,
+            Admitted::Merged
+        );
+        assert_eq!(*serve(&mut schedule).unwrap().body, b"new nonce");
+        assert!(serve(&mut schedule).is_none() && schedule.unsent_returns.is_empty());
+    }
+}

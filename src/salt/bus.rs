@@ -1,0 +1,120 @@
+//! Events for a stock master's bus, in the form that its reactors expect.
+
+use std::io::{self, Write};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, SyncSender};
+use std::time::{Duration, SystemTime};
+
+use prometheus_client::metrics::counter::Counter;
+
+use crate::id::MinionId;
+use crate::outcome::Outcome;
+use crate::store::Verb;
+use crate::wire::pack::{Dialect, Packer};
+
+const SOCKET: &str = "master_event_pull.ipc";
+const DEADLINE: Duration = Duration::from_secs(5);
+/// Events that wait for a slow master: about 20 MB of them.
+const BACKLOG: usize = 32_768;
+
+/// One event, framed.
+pub struct BusEvent(Vec<u8>);
+
+impl BusEvent {
+    /// `salt/auth`, for the outcomes that Salt has one for.
+    pub fn sign_in(id: &MinionId, key: &[u8], outcome: Outcome, is_3008: bool) -> Option<Self> {
+        let (result, act) = match outcome {
+            Outcome::Accepted | Outcome::BadToken => (true, "accept"),
+            Outcome::Pending => (true, "pend"),
+            Outcome::Rejected => (false, "reject"),
+            Outcome::Denied => (false, "denied"),
+            Outcome::Full => (false, "full"),
+            _ => return None,
+        };
+        Some(Self::new("salt/auth", result, act, id, Some(key), is_3008))
+    }
+
+    /// `salt/key`, as that release's `salt-key` words it.
+    pub fn key_change(id: &MinionId, verb: Verb, key: Option<&[u8]>, is_3008: bool) -> Self {
+        let act = match (verb, is_3008) {
+            (Verb::Accept, false) => "accept",
+            (Verb::Accept, true) => "accepted",
+            (Verb::Reject, false) => "reject",
+            (Verb::Reject, true) => "rejected",
+            (Verb::Delete, _) => "delete",
+        };
+        Self::new("salt/key", true, act, id, key.filter(|_| is_3008), is_3008)
+    }
+
+    fn new(
+        tag: &str,
+        result: bool,
+        act: &str,
+        id: &MinionId,
+        key: Option<&[u8]>,
+        is_3008: bool,
+    ) -> Self {
+        let stamp = humantime::format_rfc3339_micros(SystemTime::now()).to_string();
+        let mut body = Packer::new(Dialect::Typed);
+        body.raw(tag.as_bytes()).raw(b"\n\n").map(4 + usize::from(key.is_some()));
+        body.text("result").boolean(result).text("act").text(act).text("id").text(id.as_str());
+        body.text("_stamp").text(stamp.replace('Z', if is_3008 { "+00:00" } else { "" }));
+        key.map(|key| body.text("pub").text(key));
+        let mut frame = Packer::new(Dialect::Typed);
+        let frame = frame.map(2).text("head").map(0).text("body").binary(&body.finish()).finish();
+        let length = u32::try_from(frame.len()).unwrap_or(u32::MAX);
+        Self([&length.to_be_bytes(), &frame[..]].concat())
+    }
+}
+
+/// The bus's socket. It connects when it has to.
+pub struct BusSocket {
+    path: PathBuf,
+    stream: Option<UnixStream>,
+}
+
+impl BusSocket {
+    /// For the master that uses `sock_dir`.
+    pub fn new(sock_dir: &Path) -> Self {
+        Self { path: sock_dir.join(SOCKET), stream: None }
+    }
+
+    /// Writes one event. Nothing is acknowledged.
+    pub fn send(&mut self, event: &BusEvent) -> io::Result<()> {
+        // An old connection may have died with its reader, who then got none of this event.
+        if self.stream.as_mut().is_some_and(|stream| stream.write_all(&event.0).is_ok()) {
+            return Ok(());
+        }
+        self.stream = None;
+        let mut stream = UnixStream::connect(&self.path)?;
+        stream.set_write_timeout(Some(DEADLINE))?;
+        stream.write_all(&event.0)?;
+        self.stream = Some(stream);
+        Ok(())
+    }
+}
+
+/// A thread that writes events, so that no sign-in waits for the bus. It ends with this.
+pub struct Bus {
+    events: SyncSender<BusEvent>,
+    dropped: Counter,
+}
+
+impl Bus {
+    /// Starts the thread. Events that are lost are counted in `dropped`.
+    pub fn start(mut socket: BusSocket, dropped: Counter) -> io::Result<Self> {
+        let ((events, inbox), lost) = (mpsc::sync_channel::<BusEvent>(BACKLOG), dropped.clone());
+        std::thread::Builder::new().name("salt-events".into()).spawn(move || {
+            for event in inbox {
+                lost.inc_by(socket.send(&event).is_err().into());
+            }
+        })?;
+        Ok(Self { events, dropped })
+    }
+
+    /// Queues an event.
+    pub fn send(&self, event: BusEvent) {
+        self.dropped.inc_by(self.events.try_send(event).is_err().into());
+    }
+}

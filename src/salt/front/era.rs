@@ -1,0 +1,150 @@
+//! All that holds for one run of the master under one set of saltgate's settings.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail, ensure};
+
+use super::secrets::MasterSecrets;
+use super::{FrontSettings, Mode, Shared};
+use crate::gate::{Announce, Gate, Parts, Preview, Rules};
+use crate::salt::bus::{Bus, BusEvent, BusSocket};
+use crate::salt::engine::Engine;
+use crate::salt::identity;
+use crate::salt::sessions::SessionFiles;
+use crate::salt::settings::MasterSettings;
+use crate::secrets::RotationSettings;
+use crate::store::{Disk, KeyCache};
+
+/// In a storm the master's own work comes first, so that jobs stay quick.
+const RSA_NICENESS: i32 = 10;
+
+pub(super) struct Era {
+    pub began: Instant,
+    pub mode: Mode,
+    pub settings: MasterSettings,
+    pub engine: Option<Arc<Engine>>,
+    /// The master's keys and sessions, if they are plain files that can be opened.
+    pub files: Option<(Arc<KeyCache>, Arc<SessionFiles>)>,
+    pub preview: Preview,
+    /// There while saltgate answers sign-ins.
+    pub gate: Option<Arc<Gate>>,
+    /// Why it cannot answer them, whatever the mode.
+    pub obstacle: Option<String>,
+}
+
+impl Era {
+    pub(super) fn new(
+        shared: &Shared,
+        own: &FrontSettings,
+        settings: MasterSettings,
+        engine: Result<Arc<Engine>, String>,
+    ) -> Self {
+        let rules = rules(&own.rules, &settings);
+        let files = open_files(shared, own, &settings);
+        let keys = files.as_ref().ok().map(|(keys, _)| Arc::clone(keys));
+        let mut era = Self {
+            began: Instant::now(),
+            mode: own.mode,
+            engine: engine.as_ref().ok().cloned(),
+            preview: Preview::new(keys, rules.clone()),
+            files: files.as_ref().ok().cloned(),
+            settings,
+            gate: None,
+            obstacle: None,
+        };
+        let gate = era.check(engine).and_then(|engine| {
+            let files = files?;
+            let answers = own.mode == Mode::Answer;
+            answers.then(|| era.start_gate(shared, own, rules, engine, files)).transpose()
+        });
+        match gate {
+            Ok(gate) => era.gate = gate.map(Arc::new),
+            Err(error) => era.obstacle = Some(format!("{error:#}")),
+        }
+        era
+    }
+
+    /// The gate, for as long as the master that it was set up for is running.
+    pub(super) fn live_gate(&self) -> Option<&Arc<Gate>> {
+        self.gate.as_ref().filter(|_| self.is_live())
+    }
+
+    pub(super) fn is_live(&self) -> bool {
+        self.engine.as_ref().is_some_and(|engine| engine.is_live())
+    }
+
+    fn check(&self, engine: Result<Arc<Engine>, String>) -> anyhow::Result<Arc<Engine>> {
+        ensure!(self.settings.obstacles.is_empty(), "{}", self.settings.obstacles.join("; "));
+        let engine = engine.map_err(anyhow::Error::msg)?;
+        let differences = self.settings.differences(&engine.hello.settings);
+        if !differences.is_empty() {
+            bail!(
+                "the master is running with other settings than its files hold, so restart it: {}",
+                differences.join("; ")
+            );
+        }
+        Ok(engine)
+    }
+
+    fn start_gate(
+        &self,
+        shared: &Shared,
+        own: &FrontSettings,
+        rules: Rules,
+        engine: Arc<Engine>,
+        (keys, sessions): (Arc<KeyCache>, Arc<SessionFiles>),
+    ) -> anyhow::Result<Gate> {
+        let master = identity::load(&self.settings, &engine.hello, own.gate.master_key.backend);
+        let master = master.context("cannot use the master's key")?;
+        keys.store().disk().sweep_staging()?;
+        sessions.prepare()?;
+        engine.publish_key(Instant::now()).context("no publish key from the engine")?;
+        let announce = self
+            .settings
+            .auth_events
+            .then(|| self.announce(shared, engine.hello.is_3008()))
+            .transpose()?;
+        let (relay, journal) = (Arc::clone(&shared.relay), Arc::clone(&shared.journal));
+        let secrets =
+            Box::new(MasterSecrets { engine, sessions, relay, journal, signed: None.into() });
+        let parts = Parts { keys, master, secrets, announce, niceness: RSA_NICENESS };
+        Gate::assemble(parts, &own.gate, rules, Arc::clone(&shared.journal), None)
+    }
+
+    fn announce(&self, shared: &Shared, is_3008: bool) -> std::io::Result<Announce> {
+        let socket = BusSocket::new(&self.settings.sock_dir);
+        let bus = Bus::start(socket, shared.metrics.dropped_bus_events.clone())?;
+        Ok(Box::new(move |id, key, outcome| {
+            BusEvent::sign_in(id, key, outcome, is_3008)
+                .into_iter()
+                .for_each(|event| bus.send(event));
+        }))
+    }
+}
+
+fn open_files(
+    shared: &Shared,
+    own: &FrontSettings,
+    settings: &MasterSettings,
+) -> anyhow::Result<(Arc<KeyCache>, Arc<SessionFiles>)> {
+    ensure!(settings.plain_key_files, "the master's keys are not plain files");
+    let keys =
+        shared.journal.key_cache(Disk::open_shared(&settings.pki_dir)?, own.gate.cached_keys);
+    Ok((keys, SessionFiles::open(&settings.cachedir)?.into()))
+}
+
+/// The master's settings, under the limits that only saltgate has.
+fn rules(own: &Rules, master: &MasterSettings) -> Rules {
+    let mut autosign = master.autosign.clone();
+    autosign.auto_accept |= own.autosign.auto_accept;
+    let lifetime = Duration::from_secs(master.publish_session.into());
+    Rules {
+        minimum_version: master.minimum_auth_version,
+        open_mode: master.open_mode,
+        autosign,
+        publish_port: master.publish_port,
+        rotation: RotationSettings { lifetime, ..own.rotation },
+        ..own.clone()
+    }
+}

@@ -1,0 +1,235 @@
+//! saltgate on a stock master's request port: it answers sign-ins, and relays the rest.
+
+mod era;
+mod keeper;
+mod passing;
+mod secrets;
+mod triage;
+
+use std::hash::{BuildHasher, Hash, RandomState};
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::{Mutex, RwLock};
+use tokio::time::Instant;
+
+use era::Era;
+use keeper::Keeper;
+use triage::Sorted;
+
+use super::settings::MasterSettings;
+use crate::admission::{Rate, source};
+use crate::gate::{Entry, GateSettings, Journal, Peer, Received, Rules, Service};
+use crate::metrics::FrontMetrics;
+use crate::outcome::Outcome;
+use crate::relay::{Class, Parcel, Relay, RelayLimits};
+use crate::store::KeyCache;
+use crate::transport::SharedTls;
+use crate::wire::framing::Transport;
+use crate::wire::reply::BAD_LOAD;
+use crate::wire::request::Request;
+
+/// How long a minion waits for a reply. On TCP it then resends with no sign that it gave up.
+const MINION_PATIENCE: Duration = Duration::from_secs(60);
+
+/// Who answers sign-ins.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    /// saltgate answers them whenever it can.
+    #[default]
+    Answer,
+    /// The master answers, and saltgate reports where it would have differed.
+    Shadow,
+    /// The master answers, and saltgate only paces them.
+    Pass,
+}
+
+impl Mode {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Answer => "answer",
+            Self::Shadow => "shadow",
+            Self::Pass => "pass",
+        }
+    }
+}
+
+/// What a front is told. The rest it reads from the master.
+#[derive(Clone, Debug)]
+pub struct FrontSettings {
+    /// The folder of the master's settings.
+    pub etc: PathBuf,
+    /// Who answers sign-ins.
+    pub mode: Mode,
+    /// Threads and sizes.
+    pub gate: GateSettings,
+    /// The limits that only saltgate has.
+    pub rules: Rules,
+    /// A window of 0 follows the master's number of workers.
+    pub relay: RelayLimits,
+    /// The certificate and key to show the master, if not its own.
+    pub relay_identity: Option<(PathBuf, PathBuf)>,
+    /// Where saltgate listens, which is where it must never relay to.
+    pub addresses: Vec<SocketAddr>,
+}
+
+/// What lasts through every era.
+struct Shared {
+    journal: Arc<Journal>,
+    metrics: Arc<FrontMetrics>,
+    relay: Arc<Relay>,
+    tls: SharedTls,
+}
+
+/// The service before a master.
+pub struct Front {
+    shared: Shared,
+    era: RwLock<Arc<Era>>,
+    keeper: Mutex<Keeper>,
+    /// The pace of sign-ins that are passed on.
+    pace: RwLock<Arc<Rate>>,
+    hasher: RandomState,
+}
+
+impl Front {
+    /// Reads the master's settings. The master need not be running. Its TLS goes into `tls`.
+    pub fn start(
+        own: FrontSettings,
+        journal: Arc<Journal>,
+        metrics: FrontMetrics,
+        tls: SharedTls,
+    ) -> anyhow::Result<Self> {
+        let settings = MasterSettings::load(&own.etc)?;
+        let target;
+        (*tls.write(), target) = keeper::endpoints(&own, &settings)?;
+        let window =
+            if own.relay.window > 0 { own.relay.window } else { settings.worker_threads.max(1) };
+        let (metrics, limits) = (Arc::new(metrics), RelayLimits { window, ..own.relay });
+        let relay =
+            Arc::new(Relay::new(target, limits, Arc::clone(&metrics), Arc::clone(&journal)));
+        let shared = Shared { journal, metrics, relay, tls };
+        let engine = keeper::connect(&settings);
+        let era = Era::new(&shared, &own, settings, engine);
+        keeper::announce(&shared, &era);
+        let (era, pace) = (RwLock::new(era.into()), RwLock::new(pace(&own)));
+        Ok(Self {
+            shared,
+            era,
+            keeper: Mutex::new(Keeper::new(own)),
+            pace,
+            hasher: RandomState::new(),
+        })
+    }
+
+    /// The queue before the master.
+    pub fn relay(&self) -> &Arc<Relay> {
+        &self.shared.relay
+    }
+
+    /// Follows the master. It blocks, and should be called a few times a second.
+    pub fn tick(&self) {
+        let mut keeper = self.keeper.lock();
+        keeper.tick(&self.shared, &self.era()).into_iter().for_each(|era| self.enter(era));
+    }
+
+    /// Puts new settings in force, or after an error none. It blocks.
+    pub fn reload(&self, own: FrontSettings) -> anyhow::Result<()> {
+        let (mut keeper, pace) = (self.keeper.lock(), pace(&own));
+        self.enter(keeper.reload(&self.shared, &self.era(), own)?);
+        *self.pace.write() = pace;
+        Ok(())
+    }
+
+    /// Queues a return that an earlier run took in.
+    pub fn resume(&self, body: Vec<u8>) {
+        let parcel = Parcel { class: Class::Return, sender: 0, minion: None, content: None, body };
+        drop(self.shared.relay.submit(parcel));
+    }
+
+    fn enter(&self, era: Era) {
+        // The last era's threads are joined outside the lock.
+        let last = std::mem::replace(&mut *self.era.write(), era.into());
+        drop(last);
+    }
+
+    fn era(&self) -> Arc<Era> {
+        Arc::clone(&self.era.read())
+    }
+
+    fn sender(&self, sender: impl Hash) -> u64 {
+        self.hasher.hash_one(sender)
+    }
+
+    fn relay_request(&self, era: &Era, body: Vec<u8>, peer: Peer) -> Received<'_> {
+        let Shared { journal, metrics, relay, .. } = &self.shared;
+        journal.metrics.other_requests.inc();
+        let Sorted { class, minion, content } = match era.triage(&body) {
+            Ok(sorted) => sorted,
+            Err(reason) => {
+                metrics.refused.inc();
+                if let Some(repeats) = journal.is_news((reason, peer.address), Outcome::Refused) {
+                    tracing::info!(address = %peer.address, reason, repeats, "a request is not relayed");
+                }
+                return Received::Reply(BAD_LOAD.into());
+            }
+        };
+        // Anyone can claim an id, so only a proven one has turns of its own.
+        let proven = minion.as_ref().filter(|_| class != Class::Unproven);
+        let sender = self.sender(proven.ok_or(source(peer.address)));
+        let receipt = relay.submit(Parcel { class, sender, minion, content, body });
+        let deadline = (peer.transport == Transport::Tcp).then(|| Instant::now() + MINION_PATIENCE);
+        Received::Relayed(Box::pin(async move { receipt?.reply(deadline).await }))
+    }
+}
+
+impl Service for Front {
+    fn take(&self, body: Vec<u8>, peer: Peer) -> Received<'_> {
+        let era = self.era();
+        let request = match Request::parse(&body) {
+            Ok(Request::SignIn(request)) => request,
+            Ok(Request::Other) => return self.relay_request(&era, body, peer),
+            Err(fault) => {
+                Entry::open(&self.shared.journal, peer).close(Outcome::Malformed, Some(&fault));
+                return Received::Reply(BAD_LOAD.into());
+            }
+        };
+        let Some(gate) = era.live_gate().cloned() else {
+            return self.pass(&era, &request, &body, peer);
+        };
+        // The future owns its gate, which may be replaced while the sign-in waits.
+        Received::SignIn(Box::pin(async move {
+            let received = gate.receive(&body, peer);
+            drop(body);
+            match received {
+                Received::Reply(reply) => Some(reply),
+                Received::SignIn(answering) | Received::Relayed(answering) => answering.await,
+                Received::Other => None,
+            }
+        }))
+    }
+
+    fn journal(&self) -> &Journal {
+        &self.shared.journal
+    }
+
+    fn queue_depth(&self) -> usize {
+        self.era().gate.as_ref().map_or(0, |gate| gate.queue_depth())
+    }
+
+    fn keys(&self) -> Option<Arc<KeyCache>> {
+        self.era().files.as_ref().map(|(keys, _)| Arc::clone(keys))
+    }
+
+    fn obstacle(&self) -> Option<&'static str> {
+        (self.shared.relay.is_unreachable() && !self.era().is_live())
+            .then_some("the master cannot be reached")
+    }
+}
+
+fn pace(own: &FrontSettings) -> Arc<Rate> {
+    let per_second = own.rules.sign_ins_per_second;
+    Arc::new(Rate::new(per_second, per_second))
+}

@@ -1,0 +1,55 @@
+//! The secrets of a gate before a stock master, which are the master's own.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use crate::crypto::{KeyString, PrivateKey, PublicKey, PublishKey};
+use crate::gate::Journal;
+use crate::id::MinionId;
+use crate::relay::Relay;
+use crate::salt::engine::Engine;
+use crate::salt::sessions::SessionFiles;
+use crate::secrets::{RotationCause, RotationSettings, SecretError, SecretSource};
+
+pub(super) struct MasterSecrets {
+    pub engine: Arc<Engine>,
+    pub sessions: Arc<SessionFiles>,
+    pub relay: Arc<Relay>,
+    pub journal: Arc<Journal>,
+    /// Saves signing the same key again. The key itself always comes from the engine.
+    pub signed: Mutex<Option<Arc<PublishKey>>>,
+}
+
+impl SecretSource for MasterSecrets {
+    fn publish_key(
+        &self,
+        master: &PrivateKey,
+        _rotation: RotationSettings,
+        asked: Instant,
+    ) -> Result<Arc<PublishKey>, SecretError> {
+        let mut signed = self.signed.lock();
+        let secret = self.engine.publish_key(asked);
+        let secret = secret.map_err(|error| {
+            SecretError::Unavailable(format!("no publish key from the engine: {error}"))
+        })?;
+        match &*signed {
+            Some(signed) if signed.secret.expose() == secret.expose() => {
+                return Ok(Arc::clone(signed));
+            }
+            Some(_) => self.journal.rotated(RotationCause::Master),
+            None => {}
+        }
+        Ok(Arc::clone(signed.insert(PublishKey::sign(secret, master)?.into())))
+    }
+
+    fn session_key(
+        &self,
+        id: &MinionId,
+        _key: &PublicKey,
+        lifetime: Duration,
+    ) -> Result<KeyString, SecretError> {
+        self.sessions.current(id, lifetime, |renew| self.relay.while_idle(id, renew))
+    }
+}

@@ -1,0 +1,124 @@
+//! Decides whether a request that is not a sign-in may reach the master, and in which class.
+
+use sha2::{Digest, Sha256};
+
+use super::Mode;
+use super::era::Era;
+use crate::id::MinionId;
+use crate::relay::{Class, Name};
+use crate::store::Folder;
+use crate::wire::other::Other;
+use crate::wire::request::MAX_SIGN_IN_BYTES;
+use crate::wire::value::{Map, Value};
+
+/// The one clear command that minions send besides `_auth`. `publish`, `wheel`, `runner` and the
+/// token commands are for local tools, which go straight to the master.
+const CLEAR_COMMANDS: [&[u8]; 1] = [b"ping"];
+/// The fields that a minion makes anew each time that it encrypts a request.
+const VOLATILE: [&[u8]; 4] = [b"nonce", b"ts", b"tok", b"sig"];
+
+/// What is known of a request that may pass.
+pub(super) struct Sorted {
+    pub class: Class,
+    pub minion: Option<MinionId>,
+    pub content: Option<Name>,
+}
+
+/// Why a request gets `bad load`.
+type Refusal = &'static str;
+
+impl Sorted {
+    fn unproven(minion: Option<MinionId>) -> Self {
+        Self { class: Class::Unproven, minion, content: None }
+    }
+}
+
+impl Era {
+    pub(super) fn triage(&self, body: &[u8]) -> Result<Sorted, Refusal> {
+        match Other::parse(body).map_err(|fault| fault.0)? {
+            Other::Clear(command)
+                if CLEAR_COMMANDS.contains(&command) && body.len() <= MAX_SIGN_IN_BYTES =>
+            {
+                Ok(Sorted::unproven(None))
+            }
+            Other::Clear(_) => Err("this clear-text command is not for minions"),
+            Other::UnderSessionKey(id, sealed) => self.under_session_key(id, sealed),
+            Other::UnderPublishKey(version, _) if version < self.settings.minimum_auth_version => {
+                Err("its protocol version is below minimum_auth_version")
+            }
+            Other::UnderPublishKey(_, sealed) => self.under_publish_key(sealed),
+        }
+    }
+
+    fn under_session_key(&self, id: &[u8], sealed: &[u8]) -> Result<Sorted, Refusal> {
+        let id = self.accepted(id)?;
+        let session = self.files.as_ref().and_then(|(_, sessions)| sessions.read(&id).ok()?);
+        // Without a file, a worker may still have the key in memory.
+        let Some(key) = session.and_then(|session| session.key) else {
+            return Ok(Sorted::unproven(Some(id)));
+        };
+        match key.open(sealed) {
+            Some(plain) => {
+                let load = load(&plain)?;
+                let same_id = load.bytes("id") == Some(id.as_str().as_bytes());
+                same_id.then(|| sort(&load, id)).ok_or("it names two ids")
+            }
+            // The master signed this minion in, with what its worker had in memory.
+            None if self.gate.is_none() => Ok(Sorted::unproven(Some(id))),
+            None => Err("it is not under the id's session key"),
+        }
+    }
+
+    fn under_publish_key(&self, sealed: &[u8]) -> Result<Sorted, Refusal> {
+        let key = self.engine.as_ref().and_then(|engine| engine.last_key());
+        match key.and_then(|key| key.open(sealed)) {
+            Some(plain) => {
+                let load = load(&plain)?;
+                // Older minions fetch files without naming themselves.
+                let id = load.bytes("id").map(|id| self.accepted(id)).transpose()?;
+                Ok(id
+                    .map_or(Sorted { class: Class::Ordinary, minion: None, content: None }, |id| {
+                        sort(&load, id)
+                    }))
+            }
+            None if self.live_gate().is_none() => Ok(Sorted::unproven(None)),
+            None => Err("it is not under the publish key"),
+        }
+    }
+
+    /// The master would make a session file for any id, so strangers stop here.
+    fn accepted(&self, id: &[u8]) -> Result<MinionId, Refusal> {
+        let check = if self.mode == Mode::Answer { MinionId::offered } else { MinionId::stored };
+        let id = check(id).map_err(|_| "its id is not valid")?;
+        // A fault of the disk is left for the master to meet, since `bad load` costs a sign-in.
+        match self.files.as_ref().map(|(keys, _)| keys.store().seen(Folder::Accepted, &id)) {
+            Some(Ok(None)) => Err("its id has no accepted key"),
+            _ => Ok(id),
+        }
+    }
+}
+
+fn load(plain: &[u8]) -> Result<Map<'_>, Refusal> {
+    Value::parse(plain)
+        .and_then(Value::map)
+        .map_err(|fault| fault.0)?
+        .ok_or("its load is not a map")
+}
+
+fn sort(load: &Map<'_>, id: MinionId) -> Sorted {
+    let class = match load.bytes("cmd") {
+        Some(b"_return" | b"_syndic_return") => Class::Return,
+        Some(b"_pillar") => Class::Pillar,
+        _ => Class::Ordinary,
+    };
+    // Scheduled jobs all return as `req`, and two of those can be alike without being one.
+    let is_one_job = class == Class::Return && load.bytes("jid").is_some_and(|jid| jid != b"req");
+    let content = is_one_job.then(|| {
+        let lasting = load.entries().filter(|(name, _)| !VOLATILE.contains(name));
+        let add = |hash: Sha256, (name, value): (&[u8], Value<'_>)| {
+            hash.chain_update(name.len().to_be_bytes()).chain_update(name).chain_update(value.raw())
+        };
+        lasting.fold(Sha256::new(), add).finalize().into()
+    });
+    Sorted { class, minion: Some(id), content }
+}

@@ -1,0 +1,88 @@
+//! What `salt-key` does besides moving files, for `saltgate key` on a stock master's keys.
+
+use std::io;
+use std::path::Path;
+
+use anyhow::{Context, ensure};
+
+use super::bus::{BusEvent, BusSocket};
+use super::engine::{Engine, Hello};
+use super::rotation;
+use super::settings::MasterSettings;
+use crate::files;
+use crate::id::MinionId;
+use crate::store::{Disk, Folder, Store, Verb};
+
+/// A stock master, as an operator's command sees it.
+pub struct KeyAdmin {
+    settings: MasterSettings,
+    /// `None` while the master is not running, or has no engine.
+    hello: Option<Hello>,
+    bus: BusSocket,
+}
+
+impl KeyAdmin {
+    /// Reads the settings in `etc`, and opens the master's keys.
+    pub fn open(etc: &Path) -> anyhow::Result<(Self, Store)> {
+        let settings = MasterSettings::load(etc)?;
+        ensure!(
+            settings.plain_key_files,
+            "this master does not keep its keys as plain files; use salt-key"
+        );
+        let store =
+            Store::new(Disk::open_shared(&settings.pki_dir).context("start the master once")?);
+        let hello = Engine::connect(&settings.sock_dir).ok().map(|engine| engine.hello);
+        Ok((Self { bus: BusSocket::new(&settings.sock_dir), settings, hello }, store))
+    }
+
+    /// Tells the master's reactors of a change, and drops what it has cached of an id now gone.
+    pub fn changed(&mut self, store: &Store, verb: Verb, id: &MinionId) -> anyhow::Result<()> {
+        let folder = store.current(id)?.map(|seen| seen.folder);
+        let key = folder
+            .filter(|_| verb != Verb::Delete)
+            .and_then(|folder| store.read(folder, id).ok()?);
+        let key = key.map(|(_, text)| crate::text::decode(&text).into_owned());
+        let is_3008 = self.hello.as_ref().is_some_and(Hello::is_3008);
+        // A master that is not running has nobody to tell.
+        let _ = self.bus.send(&BusEvent::key_change(
+            id,
+            verb,
+            key.as_ref().map(String::as_bytes),
+            is_3008,
+        ));
+        if folder.is_some()
+            || store.seen(Folder::Denied, id)?.is_some()
+            || self.settings.preserve_minion_cache
+        {
+            return Ok(());
+        }
+        let cache = &self.settings.cachedir;
+        store
+            .disk()
+            .as_owner(|| purge(cache, id))
+            .with_context(|| format!("cannot clear it from {}", cache.display()))
+    }
+
+    /// Asks the master for a new publish key, unless its settings say not to.
+    pub fn request_rotation(&self) -> anyhow::Result<()> {
+        if !self.settings.rotate_aes_key {
+            return Ok(());
+        }
+        let id = self.hello.as_ref().map(|hello| &hello.id).or(self.settings.id.as_ref());
+        let id = id
+            .context("the master's engine does not answer; if the master is running, restart it")?;
+        rotation::request(&self.settings.cachedir, id).map(drop)
+    }
+}
+
+/// Where each release keeps a minion's grains, pillar and mine.
+fn purge(cachedir: &Path, id: &MinionId) -> io::Result<()> {
+    files::optional(std::fs::remove_dir_all(cachedir.join("minions").join(id.as_str())))?;
+    for bank in ["grains", "pillar"] {
+        match std::fs::remove_file(cachedir.join(bank).join([id.as_str(), "p"].join("."))) {
+            Err(error) if error.kind() == io::ErrorKind::InvalidFilename => {}
+            removed => drop(files::optional(removed)?),
+        }
+    }
+    Ok(())
+}

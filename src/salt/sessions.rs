@@ -1,0 +1,116 @@
+//! A stock master's session files, which are the only truth about session keys.
+//!
+//! The master's workers cache them, and on 3006 never look again. So a live file is never
+//! replaced or removed, and no worker may ever see one half-written.
+
+use std::io;
+use std::path::Path;
+use std::time::Duration;
+
+use crate::crypto::KeyString;
+use crate::files::Identity;
+use crate::id::MinionId;
+use crate::secrets::{SecretError, random_key};
+use crate::store::{Disk, StoreError};
+
+const FOLDER: &str = "sessions";
+const MAX_FILE_BYTES: usize = 1024;
+/// A worker writes in place, so a file that is no key may be one in a moment. After this long it
+/// is what a crash left.
+const SETTLING: Duration = Duration::from_secs(10);
+
+/// The files in a master's `cachedir`.
+pub struct SessionFiles {
+    disk: Disk,
+}
+
+/// A session file's key, if it holds one, and its age.
+pub struct Session {
+    /// The key.
+    pub key: Option<KeyString>,
+    age: Duration,
+}
+
+impl From<StoreError> for SecretError {
+    fn from(error: StoreError) -> Self {
+        Self::Unavailable(error.to_string())
+    }
+}
+
+impl SessionFiles {
+    /// Writes nothing yet.
+    pub fn open(cachedir: &Path) -> anyhow::Result<Self> {
+        Disk::open_shared(cachedir).map(|disk| Self { disk })
+    }
+
+    /// Makes the folders that writing needs.
+    pub fn prepare(&self) -> Result<(), StoreError> {
+        self.disk.make_folder(FOLDER)?;
+        self.disk.sweep_staging()
+    }
+
+    /// The id's file as it is now.
+    pub fn read(&self, id: &MinionId) -> Result<Option<Session>, StoreError> {
+        Ok(self.disk.read(&path(id), MAX_FILE_BYTES)?.map(|file| {
+            let age = u64::try_from(Identity::now().saturating_sub(file.identity.modified));
+            let key = KeyString::parse(&zeroize::Zeroizing::new(file.bytes));
+            Session { key, age: Duration::from_nanos(age.unwrap_or_default()) }
+        }))
+    }
+
+    /// The id's key, made if there is none and renewed if it has expired.
+    ///
+    /// Workers renew too, without a lock. So `while_idle` must run a renewal only while the
+    /// master has no request of this minion's, and give `None` otherwise.
+    pub fn current(
+        &self,
+        id: &MinionId,
+        lifetime: Duration,
+        while_idle: impl FnOnce(&dyn Fn() -> Result<(), SecretError>) -> Option<Result<(), SecretError>>,
+    ) -> Result<KeyString, SecretError> {
+        let is_spent = |session: &Session| {
+            session.age > if session.key.is_some() { lifetime } else { SETTLING }
+        };
+        match self.read(id)? {
+            Some(Session { key: Some(key), age }) if age <= lifetime => return Ok(key),
+            Some(session) if is_spent(&session) => {
+                // Looked at again, since a worker or another thread may have just renewed it.
+                let renew = || match self.read(id)?.as_ref().is_some_and(is_spent) {
+                    true => self.write(id, Disk::rename_over),
+                    false => Ok(()),
+                };
+                while_idle(&renew)
+                    .ok_or_else(|| unavailable("the master is about to renew it"))??;
+            }
+            Some(_) => {}
+            None => self.write(id, Disk::rename)?,
+        }
+        self.read(id)?.and_then(|session| session.key).ok_or_else(|| unavailable("it holds no key"))
+    }
+
+    /// Needs no sync: the master only has to see the file.
+    fn write(
+        &self,
+        id: &MinionId,
+        place: fn(&Disk, &str, &str) -> Result<(), StoreError>,
+    ) -> Result<(), SecretError> {
+        let staged = self.disk.staging_name();
+        let placed = self
+            .disk
+            .create(&staged, random_key()?.expose())
+            .and_then(|()| place(&self.disk, &staged, &path(id)));
+        match placed.inspect_err(|_| drop(self.disk.remove(&staged))) {
+            // Whoever won the race has the key to use.
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+            placed => Ok(placed?),
+        }
+    }
+}
+
+fn path(id: &MinionId) -> String {
+    [FOLDER, id.as_str()].join("/")
+}
+
+fn unavailable(problem: &str) -> SecretError {
+    SecretError::Unavailable(format!("no session key from its file: {problem}"))
+}

@@ -1,0 +1,64 @@
+//! The requests of one connection that wait for their replies.
+
+use std::future::poll_fn;
+use std::task::Poll;
+
+use crate::gate::Answering;
+use crate::wire::framing::Transport;
+
+/// The most requests that one TCP connection has under way. Past that, the oldest is dropped.
+const MAX_REQUESTS: usize = 32;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    SignIn,
+    Relayed,
+}
+
+pub(super) struct Finished {
+    pub reply: Option<Vec<u8>>,
+    pub route: Vec<u8>,
+    pub kind: Kind,
+}
+
+pub(super) struct UnderWay<'a> {
+    requests: Vec<(Answering<'a>, Vec<u8>, Kind)>,
+    /// Only on TCP does a reply say which request it is for.
+    tagged: bool,
+}
+
+impl<'a> UnderWay<'a> {
+    pub(super) fn new(transport: Transport) -> Self {
+        Self { requests: Vec::new(), tagged: transport == Transport::Tcp }
+    }
+
+    /// A sign-in replaces the one before. Where replies carry no tag, any request replaces all,
+    /// or it could be given another's reply.
+    pub(super) fn add(&mut self, answering: Answering<'a>, route: Vec<u8>, kind: Kind) {
+        let tagged = self.tagged;
+        self.requests.retain(|(.., older)| tagged && [*older, kind] != [Kind::SignIn; 2]);
+        if self.requests.len() == MAX_REQUESTS {
+            drop(self.requests.remove(0));
+        }
+        self.requests.reserve_exact(1);
+        self.requests.push((answering, route, kind));
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.requests.is_empty()
+    }
+
+    /// The next request to finish. With none under way, it waits for ever.
+    pub(super) async fn next(&mut self) -> Finished {
+        poll_fn(|context| {
+            for place in 0..self.requests.len() {
+                if let Poll::Ready(reply) = self.requests[place].0.as_mut().poll(context) {
+                    let (_, route, kind) = self.requests.remove(place);
+                    return Poll::Ready(Finished { reply, route, kind });
+                }
+            }
+            Poll::Pending
+        })
+        .await
+    }
+}
