@@ -26,5 +26,6 @@ mod reload;
 mod rotation;
 mod sign_in;
 mod store_races;
+mod stored_formats;
 mod threat_model;
 mod tls;

@@ -54,7 +54,9 @@ fn leaving_out_any_sync_of_a_first_contact_is_caught() {
     for (size, syncs) in [(1, 4), (LARGE_GROUP, 2)] {
         let (steps, hazard) = commit_group(Kind::FIRST_CONTACT, size, None);
         assert_eq!(hazard, None);
-        let places = Vec::from_iter((0..steps.len()).filter(|&at| steps[at].starts_with("Sync")));
+        // The rejected folder's sync is for what other processes left, and has a test of its own.
+        let is_ours = |step: &str| step.starts_with("Sync") && !step.contains("rejected");
+        let places = Vec::from_iter((0..steps.len()).filter(|&at| is_ours(&steps[at])));
         assert_eq!(places.len(), syncs, "{steps:?}");
         for at in places {
             assert!(commit_group(Kind::FIRST_CONTACT, size, Some(at)).1.is_some(), "{}", steps[at]);

@@ -19,7 +19,10 @@ impl Key {
     /// A new pair.
     pub fn generate(bits: usize) -> Self {
         let pem = saltgate::internal::crypto::PrivateKey::generate_pem(bits, None).unwrap();
-        let private_pem = String::from_utf8(pem.to_vec()).unwrap();
+        Self::from_pem(String::from_utf8(pem.to_vec()).unwrap())
+    }
+
+    pub fn from_pem(private_pem: String) -> Self {
         let private = PrivateKey::from_pkcs1_pem(&private_pem).unwrap();
         let public_pem = private.to_public_key().to_public_key_pem(LineEnding::LF).unwrap();
         Self { private, private_pem, public_pem }

@@ -1,0 +1,66 @@
+//! What earlier releases stored still opens, whole.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use rsa::pkcs8::DecodePublicKey;
+
+use crate::support::{Daemon, Key, Minion, Reply, State, saltgate};
+
+const STATE_1: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/state-1");
+
+/// Git keeps neither modes nor empty folders, and nor do some backups.
+fn restore(from: &Path, state: &State, name: &Path) {
+    if from.is_dir() {
+        for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
+            restore(&entry.path(), state, &name.join(entry.file_name()));
+        }
+    } else {
+        state.write(name, fs::read(from).unwrap());
+    }
+}
+
+fn stdout(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    String::from_utf8(output.stdout).unwrap()
+}
+
+#[test]
+fn a_state_folder_of_format_1_opens() {
+    let state = State::empty();
+    restore(Path::new(STATE_1), &state, Path::new(""));
+    let read = |name| fs::read_to_string(state.path(name)).unwrap();
+    let expected = serde_json::json!({
+        "minions": ["reserved", "web1"],
+        "minions_pre": ["waiting"],
+        "minions_rejected": ["banned"],
+        "minions_denied": ["web1"],
+    });
+    let listing =
+        || stdout(saltgate("key", &state).args(["-L", "--out=json"])).parse::<serde_json::Value>();
+    assert_eq!(listing().unwrap(), expected);
+    stdout(&mut saltgate("fsck", &state));
+
+    let daemon = Daemon::start(&state);
+    let key = Key::from_pem(read("web1.pem"));
+    let master = rsa::PublicKey::from_public_key_pem(&read("state/master.pub")).unwrap();
+    let sign_in = |id| {
+        Minion { master: master.clone(), ..Minion::with_key(id, &key) }.sign_in(daemon.address)
+    };
+    let grant = sign_in("web1").grant();
+    assert!(grant.token_returned && grant.pub_sig == Some(read("state/master_pubkey_signature")));
+    assert_eq!(
+        ["waiting", "reserved", "banned"].map(sign_in),
+        [Reply::Pending, Reply::Pending, Reply::Refused]
+    );
+
+    // The record of imports still keeps out the key that was deleted after the first.
+    state.write("pki/minions/deleted", &key.public_pem);
+    for name in ["master.pem", "master.pub"] {
+        state.write(format!("pki/{name}"), fs::read(state.dir().join(name)).unwrap());
+    }
+    stdout(saltgate("import", &state).arg(state.path("pki")));
+    assert_eq!(listing().unwrap(), expected);
+}
