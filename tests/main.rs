@@ -24,6 +24,8 @@ mod overload;
 mod properties;
 mod reload;
 mod rotation;
+mod salt_settings;
+mod salt_setup;
 mod sign_in;
 mod store_races;
 mod stored_formats;

@@ -1,0 +1,231 @@
+//! `saltgate salt-setup`. The interop tests show that a real master obeys what it writes.
+
+use std::collections::BTreeMap;
+use std::fs::{self, Permissions};
+use std::io::Write;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use saltgate::internal::salt::MasterSettings;
+
+const DROP_IN: &str = "etc/master.d/zz-saltgate.conf";
+const ENGINE: &str = "etc/saltgate/engines/saltgate.py";
+const STATE: &str = "root/var/lib/saltgate";
+const INSTALL: &str = "--master-port 4507 -y";
+
+/// Each path's mode, owner, inode and content.
+type Tree = BTreeMap<PathBuf, (u32, u32, u64, Option<String>)>;
+
+/// A master that has never started.
+struct Host(tempfile::TempDir);
+
+impl Host {
+    fn new(settings: &str) -> Self {
+        let host = Self(tempfile::tempdir().unwrap());
+        host.configure(settings);
+        host
+    }
+
+    fn configure(&self, settings: &str) {
+        self.write("etc/master", &format!("root_dir: {}\n{settings}", self.path("root").display()));
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn write(&self, name: &str, text: &str) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), text).unwrap();
+    }
+
+    fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap()
+    }
+
+    fn mode(&self, name: &str) -> u32 {
+        self.path(name).metadata().unwrap().mode() & 0o7777
+    }
+
+    fn port(&self) -> u16 {
+        MasterSettings::load(&self.path("etc")).unwrap().ret_port
+    }
+
+    /// All that it prints, as an error if it fails. The umask is the strictest in use.
+    fn answer(&self, flags: &str, answer: &str) -> Result<String, String> {
+        let mut command = Command::new("sh");
+        command.args(["-c", r#"umask 077; exec "$0" "$@" 2>&1"#, env!("CARGO_BIN_EXE_saltgate")]);
+        command.args(["salt-setup", "--salt-config", "etc"]).args(flags.split_whitespace());
+        command.current_dir(&self.0).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut child = command.spawn().unwrap();
+        child.stdin.take().unwrap().write_all(answer.as_bytes()).unwrap();
+        let output = child.wait_with_output().unwrap();
+        let text = String::from_utf8(output.stdout).unwrap();
+        if output.status.success() { Ok(text) } else { Err(text) }
+    }
+
+    #[track_caller]
+    fn run(&self, flags: &str) -> String {
+        self.answer(flags, "").unwrap()
+    }
+
+    fn tree(&self) -> Tree {
+        fn walk(folder: &Path, tree: &mut Tree) {
+            for entry in folder.read_dir().unwrap() {
+                let path = entry.unwrap().path();
+                let it = path.symlink_metadata().unwrap();
+                if it.is_dir() {
+                    walk(&path, tree);
+                }
+                let content = fs::read_to_string(&path).ok();
+                tree.insert(path, (it.mode(), it.uid(), it.ino(), content));
+            }
+        }
+        let mut tree = Tree::new();
+        walk(self.0.path(), &mut tree);
+        tree
+    }
+}
+
+#[test]
+fn it_moves_the_port_and_says_what_comes_next() {
+    let host = Host::new("interface: '::'\nmax_minions: 5");
+    host.write("etc/master.d/ports.conf", "ret_port: 5506");
+    let said = host.run(INSTALL);
+    assert_eq!(host.port(), 4507);
+    assert_eq!(host.read(ENGINE), include_str!("../config/engine/saltgate.py"));
+    let modes = [DROP_IN, ENGINE, "etc/saltgate/engines", STATE].map(|name| host.mode(name));
+    assert_eq!(modes, [0o644, 0o644, 0o755, 0o700]);
+    let etc = host.path("etc").canonicalize().unwrap();
+    let serve = format!("saltgate serve --salt-config {} --listen '[::]:5506'", etc.display());
+    for part in [&serve, "restart salt-master", "close port 4507", "master: max_minions"] {
+        assert!(said.contains(part), "no {part:?} in {said}");
+    }
+}
+
+#[test]
+fn a_second_run_changes_only_what_is_asked() {
+    let host = Host::new("");
+    for flags in ["-y", "--master-port 4506 -y"] {
+        assert!(host.run(flags).contains("keeps port 4506"));
+        assert!(!host.read(DROP_IN).contains("ret_port") && host.path(ENGINE).exists());
+    }
+    host.run(INSTALL);
+    let installed = host.tree();
+    for flags in [INSTALL, ""] {
+        assert!(host.run(flags).contains("Nothing to change"));
+        assert_eq!(host.tree(), installed);
+    }
+    for port in [4508, 4506] {
+        host.run(&format!("--master-port {port} -y"));
+        assert_eq!(host.port(), port);
+    }
+}
+
+#[test]
+fn nothing_is_written_without_consent() {
+    let host = Host::new("");
+    for (flags, shown) in [("--master-port 4507", "ret_port: 4507"), ("--undo", "remove")] {
+        let before = host.tree();
+        assert!(host.run(&format!("{flags} --dry-run -y")).contains(shown));
+        for answer in ["", "\n", "n\n", "yesterday\n"] {
+            assert!(host.answer(flags, answer).unwrap_err().contains("nothing changed"));
+        }
+        assert_eq!(host.tree(), before);
+        host.answer(flags, "Y\r\n").unwrap();
+        assert_ne!(host.tree(), before);
+    }
+}
+
+#[test]
+fn undo_leaves_the_tree_as_it_was() {
+    for folders in [&[][..], &["etc/master.d", "etc/saltgate", STATE]] {
+        let host = Host::new("engines: [mine]");
+        folders.iter().for_each(|name| fs::create_dir_all(host.path(name)).unwrap());
+        let before = host.tree();
+        host.run(INSTALL);
+        host.run("--master-port 4508 -y");
+        host.write("etc/saltgate/engines/__pycache__/saltgate.cpython-311.pyc", "");
+        host.run("--undo -y");
+        assert_eq!(host.tree(), before);
+        assert!(host.run("--undo -y").contains("Nothing to undo"));
+    }
+}
+
+#[test]
+fn undo_keeps_the_users_files_and_needs_no_valid_settings() {
+    let host = Host::new("");
+    host.run(INSTALL);
+    let theirs = ["etc/master.d/a.conf", "etc/saltgate/engines/mine.py", "root/var/lib/saltgate/x"];
+    theirs.iter().for_each(|name| host.write(name, "[broken"));
+    assert_eq!(host.run("--undo -y").matches("Kept ").count(), 3);
+    assert_eq!(theirs.map(|name| host.read(name)), ["[broken"; 3]);
+    assert!(!host.path(DROP_IN).exists() && !host.path(ENGINE).exists());
+}
+
+#[test]
+fn a_refusal_names_the_remedy_and_changes_nothing() {
+    for (settings, file, text, remedy) in [
+        ("", "etc/master.d/zzz.conf", "ret_port: 1", "zzz.conf, line 1 sets ret_port"),
+        ("include: late", "etc/late", "engines: [mine]", "move the setting to the main file"),
+        ("default_include: ''", "etc/x", "", "add master.d/*.conf"),
+        ("engines_dirs: /srv", "etc/x", "", "neither a list nor a map"),
+        ("publish_port: 4507", "etc/x", "", "choose another"),
+        ("user: no-such-user", "etc/x", "", "does not exist"),
+        ("", DROP_IN, "timeout: 5", "is not saltgate's"),
+        ("", ENGINE, "# mine", "is not saltgate's"),
+        ("", STATE, "", "is not a folder"),
+    ] {
+        let host = Host::new(settings);
+        host.write(file, text);
+        let before = host.tree();
+        let said = host.answer(INSTALL, "").unwrap_err();
+        assert!(said.contains(remedy), "no {remedy:?} in {said}");
+        assert_eq!(host.tree(), before);
+    }
+}
+
+#[test]
+fn the_drop_in_follows_the_masters_includes() {
+    let host = Host::new("");
+    host.run(INSTALL);
+    host.configure("default_include: conf/*.yml");
+    host.run(INSTALL);
+    assert_eq!(host.port(), 4507);
+    assert!(host.path("etc/conf/zz-saltgate.yml").exists() && !host.path(DROP_IN).exists());
+}
+
+#[test]
+fn copied_engine_options_stay_private_and_are_refreshed() {
+    let host = Host::new("engines: [{chat: {token: hunter2}}]");
+    fs::set_permissions(host.path("etc/master"), Permissions::from_mode(0o600)).unwrap();
+    assert!(!host.run(INSTALL).contains("hunter2"));
+    assert!(host.read(DROP_IN).contains("hunter2"));
+    assert_eq!(host.mode(DROP_IN), 0o600);
+
+    host.configure("");
+    host.write("etc/master.d/chat.conf", "engines: [{chat: {token: hunter2}}]");
+    host.run(INSTALL);
+    assert!(!host.read(DROP_IN).contains("hunter2"), "drop-ins merge, so nothing is copied");
+}
+
+#[test]
+fn only_root_sets_up_for_another_user() {
+    let host = Host::new("user: daemon\nengines: [mine]");
+    if !rustix::process::geteuid().is_root() {
+        assert!(host.answer(INSTALL, "").unwrap_err().contains("as daemon or as root"));
+        return;
+    }
+    fs::set_permissions(host.path("etc/master"), Permissions::from_mode(0o600)).unwrap();
+    fs::set_permissions(host.path("etc"), Permissions::from_mode(0o700)).unwrap();
+    assert!(host.run(INSTALL).contains("daemon must be able to enter"));
+    let daemon = uzers::get_user_by_name("daemon").unwrap();
+    let owners = ["root", STATE, ENGINE, DROP_IN].map(|it| host.path(it).metadata().unwrap().uid());
+    assert_eq!(owners, [daemon.uid(), daemon.uid(), 0, 0]);
+    let group = host.path(DROP_IN).metadata().unwrap().gid();
+    assert_eq!((host.mode(DROP_IN), group), (0o640, daemon.primary_group_id()));
+
+    host.configure("");
+    assert!(host.answer(INSTALL, "").unwrap_err().contains("chown -R root"));
+}
