@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
-use std::io::Write;
+use std::io::{Read, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -228,4 +228,32 @@ fn only_root_sets_up_for_another_user() {
 
     host.configure("");
     assert!(host.answer(INSTALL, "").unwrap_err().contains("chown -R root"));
+}
+
+#[test]
+fn serve_becomes_the_masters_user_for_good() {
+    let master = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = master.local_addr().unwrap().port();
+    let host = Host::new(&format!("user: daemon\ninterface: 127.0.0.1\nret_port: {port}"));
+    fs::set_permissions(&host.0, Permissions::from_mode(0o755)).unwrap();
+    let mut serve = Command::new(env!("CARGO_BIN_EXE_saltgate"));
+    serve.args(["serve", "--listen", "127.0.0.1:0", "--salt-config"]).arg(host.path("etc"));
+    if !rustix::process::geteuid().is_root() {
+        let said = String::from_utf8(serve.output().unwrap().stderr).unwrap();
+        assert!(said.contains("as daemon or as root"), "{said}");
+        return;
+    }
+    host.run("-y");
+    let mut child = serve.stderr(Stdio::piped()).spawn().unwrap();
+    // It logs nothing before it has changed user.
+    let logged = child.stderr.as_mut().unwrap().read(&mut [0]);
+    let status = fs::read_to_string(format!("/proc/{}/status", child.id()));
+    child.kill().and_then(|()| child.wait()).and(logged).unwrap();
+    let daemon = uzers::get_user_by_name("daemon").unwrap();
+    let (uid, gid, status) = (daemon.uid(), daemon.primary_group_id(), status.unwrap());
+    let four = |id| format!("\t{id}").repeat(4);
+    for line in [format!("Uid:{}", four(uid)), format!("Gid:{}", four(gid))] {
+        assert!(status.lines().any(|found| found == line), "no {line:?} in {status}");
+    }
+    assert!(status.contains(&format!("Groups:\t{gid} ")), "{status}");
 }

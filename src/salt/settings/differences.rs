@@ -35,7 +35,7 @@ impl MasterSettings {
             compare(name, &|theirs| path(theirs) == ours.map(PathBuf::as_path));
         }
         for (name, ours) in [("ret_port", self.ret_port), ("publish_port", self.publish_port)] {
-            compare(name, &|theirs| *theirs == ours || *theirs == ours.to_string());
+            compare(name, &|theirs| *theirs == ours || theirs.as_str() == Some(&ours.to_string()));
         }
         for (name, ours) in [
             ("user", Json::from(self.user.as_str())),
