@@ -138,19 +138,7 @@ impl Relay {
     pub async fn carry(self: Arc<Self>) {
         let mut connection: Option<Upstream> = None;
         loop {
-            let mut work = pin!(self.work.notified());
-            work.as_mut().enable();
-            if !self.schedule.lock().has_work() {
-                match &mut connection {
-                    None => work.await,
-                    Some(upstream) => tokio::select! {
-                        biased;
-                        () = upstream.idle() => connection = None,
-                        () = work => {}
-                    },
-                }
-                continue;
-            }
+            self.wait_for_work(&mut connection).await;
             // The connection comes first, so that a request stays queued while the master is away.
             let Some(mut upstream) = self.connect(connection.take()).await else {
                 continue;
@@ -164,6 +152,25 @@ impl Relay {
                 None => true,
             };
             connection = usable.then_some(upstream);
+        }
+    }
+
+    /// Listens for work only in here: a busy carrier must not take an idle one's wake-up.
+    async fn wait_for_work(&self, connection: &mut Option<Upstream>) {
+        loop {
+            let mut work = pin!(self.work.notified());
+            work.as_mut().enable();
+            if self.schedule.lock().has_work() {
+                return;
+            }
+            match connection {
+                None => work.await,
+                Some(upstream) => tokio::select! {
+                    biased;
+                    () = upstream.idle() => *connection = None,
+                    () = work => {}
+                },
+            }
         }
     }
 
