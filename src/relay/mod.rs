@@ -1,6 +1,7 @@
 //! Carries requests to a master over a few connections, and holds the queue that it would hold
 //! badly. A request is sent once at most: the master may have acted on one that got no reply.
 
+mod reply;
 mod schedule;
 pub mod spool;
 pub mod tls;
@@ -15,6 +16,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
+use reply::{Reply, ReplyRoom};
 use schedule::{Admitted, Schedule, Taken, name_of};
 pub use schedule::{Class, Name, Parcel};
 pub use upstream::Target;
@@ -46,6 +48,7 @@ pub struct RelayLimits {
 /// The queue before a master. [`Relay::carry`] empties it.
 pub struct Relay {
     schedule: Mutex<Schedule>,
+    replies: ReplyRoom,
     work: Notify,
     target: Mutex<Arc<Target>>,
     unreachable: AtomicBool,
@@ -58,7 +61,7 @@ pub struct Relay {
 pub struct Receipt<'a> {
     relay: &'a Relay,
     name: Name,
-    reply: oneshot::Receiver<Vec<u8>>,
+    reply: oneshot::Receiver<Reply>,
 }
 
 impl Relay {
@@ -71,6 +74,7 @@ impl Relay {
     ) -> Self {
         Self {
             schedule: Mutex::new(Schedule::new(limits.window, limits.queued_bytes)),
+            replies: ReplyRoom::new(limits.queued_bytes.max(limits.message_bytes)),
             work: Notify::new(),
             target: Mutex::new(target.into()),
             unreachable: AtomicBool::new(false),
@@ -229,14 +233,18 @@ struct Flight<'a> {
 
 impl Drop for Flight<'_> {
     fn drop(&mut self) {
-        let mut waiters = self.relay.change(|schedule| schedule.finish(&self.name));
+        let waiters = self.relay.change(|schedule| schedule.finish(&self.name));
         let Some(reply) = self.reply.take() else {
             self.relay.metrics.dropped_unanswered.inc();
             return;
         };
-        let last = waiters.pop();
-        waiters.into_iter().for_each(|waiter| drop(waiter.send(reply.clone())));
-        let _ = last.map(|waiter| waiter.send(reply));
+        let Some(reply) = self.relay.replies.hold(reply) else {
+            self.relay.metrics.dropped_full.inc();
+            self.relay.journal.trouble("replies are dropped", &"relay.queued_bytes is reached");
+            return;
+        };
+        let copies = std::iter::repeat_n(reply, waiters.len());
+        waiters.into_iter().zip(copies).for_each(|(waiter, reply)| drop(waiter.send(reply)));
     }
 }
 
@@ -245,12 +253,12 @@ impl Receipt<'_> {
     pub async fn reply(mut self, deadline: Option<Instant>) -> Option<Vec<u8>> {
         if let Some(deadline) = deadline {
             match timeout_at(deadline, &mut self.reply).await {
-                Ok(reply) => return reply.ok(),
+                Ok(reply) => return reply.ok().map(Reply::into_bytes),
                 Err(_) if !self.relay.schedule.lock().is_sent(&self.name) => return None,
                 Err(_) => {}
             }
         }
-        (&mut self.reply).await.ok()
+        (&mut self.reply).await.ok().map(Reply::into_bytes)
     }
 }
 

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use sha2::{Digest, Sha256};
 use tokio::sync::oneshot;
 
+use super::reply::Reply;
 use crate::admission::{self, FairQueue, Place};
 use crate::id::MinionId;
 
@@ -74,7 +75,7 @@ struct Entry {
     minion: Option<MinionId>,
     content: Option<Name>,
     body: Arc<Vec<u8>>,
-    waiters: Vec<oneshot::Sender<Vec<u8>>>,
+    waiters: Vec<oneshot::Sender<Reply>>,
     /// `None` once it is with the master.
     place: Option<Place>,
 }
@@ -139,7 +140,7 @@ impl Schedule {
         &mut self,
         name: Name,
         parcel: Parcel,
-        waiter: oneshot::Sender<Vec<u8>>,
+        waiter: oneshot::Sender<Reply>,
         now: Instant,
     ) -> Admitted {
         if let Some(same) = self.entries.get_mut(&name) {
@@ -149,13 +150,16 @@ impl Schedule {
         let Parcel { class, sender, minion, content, body } = parcel;
         // The reply is tied to the newer copy's nonce, so that is the copy to keep.
         let older = content.and_then(|content| self.unsent_returns.get(&content).copied());
-        let replaced = older.and_then(|older| self.remove(&older)).is_some();
-        let lane = &mut self.lanes[class as usize];
+        let freed = older.and_then(|older| self.entries.get(&older));
+        let freed = freed.map_or(0, |entry| entry.body.len() + OVERHEAD_BYTES);
+        let others = self.lanes[class as usize].bytes - freed;
         // An empty class takes one request of any size, so that the largest can get through.
-        let bytes = lane.bytes + body.len() + OVERHEAD_BYTES;
-        if !replaced && lane.bytes > 0 && bytes > self.byte_limit / 8 * class.eighths() {
+        let bytes = others + body.len() + OVERHEAD_BYTES;
+        if others > 0 && bytes > self.byte_limit / 8 * class.eighths() {
             return Admitted::Full;
         }
+        let replaced = older.and_then(|older| self.remove(&older)).is_some();
+        let lane = &mut self.lanes[class as usize];
         lane.bytes = bytes;
         let place = Some(lane.queue.push(admission::Class::Known, sender, now, name));
         self.unsent_returns.extend(content.map(|content| (content, name)));
@@ -216,7 +220,7 @@ impl Schedule {
     }
 
     /// Ends a request that was with the master, and gives those who wait for its reply.
-    pub(super) fn finish(&mut self, name: &Name) -> Vec<oneshot::Sender<Vec<u8>>> {
+    pub(super) fn finish(&mut self, name: &Name) -> Vec<oneshot::Sender<Reply>> {
         self.remove(name).map(|entry| entry.waiters).unwrap_or_default()
     }
 
@@ -271,7 +275,7 @@ mod tests {
         class: Class,
         body: &str,
         content: Option<Name>,
-    ) -> (Admitted, oneshot::Receiver<Vec<u8>>) {
+    ) -> (Admitted, oneshot::Receiver<Reply>) {
         let (waiter, reply) = oneshot::channel();
         let parcel = Parcel { class, sender: 0, minion: None, content, body: body.into() };
         (schedule.admit(name_of(body.as_bytes()), parcel, waiter, Instant::now()), reply)
