@@ -7,6 +7,7 @@ use anyhow::{Context, bail, ensure};
 
 use super::secrets::MasterSecrets;
 use super::{FrontSettings, Mode, Shared};
+use crate::crypto::Backend;
 use crate::gate::{Announce, Gate, Parts, Preview, Rules};
 use crate::salt::bus::{Bus, BusEvent, BusSocket};
 use crate::salt::engine::Engine;
@@ -22,6 +23,7 @@ const RSA_NICENESS: i32 = 10;
 pub(super) struct Era {
     pub began: Instant,
     pub mode: Mode,
+    pub backend: Backend,
     pub settings: MasterSettings,
     pub engine: Option<Arc<Engine>>,
     /// The master's keys and sessions, if they are plain files that can be opened.
@@ -46,6 +48,7 @@ impl Era {
         let mut era = Self {
             began: Instant::now(),
             mode: own.mode,
+            backend: own.gate.master_key.backend,
             engine: engine.as_ref().ok().cloned(),
             preview: Preview::new(keys, rules.clone()),
             files: files.as_ref().ok().cloned(),

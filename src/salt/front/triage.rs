@@ -16,6 +16,9 @@ use crate::wire::value::{Map, Value};
 const CLEAR_COMMANDS: [&[u8]; 1] = [b"ping"];
 /// The fields that a minion makes anew each time that it encrypts a request.
 const VOLATILE: [&[u8]; 4] = [b"nonce", b"ts", b"tok", b"sig"];
+/// What a minion signs to make its `tok`.
+const TOKEN_TEXT: &[u8] = b"salt";
+const NOT_ITS_TOKEN: Refusal = "its tok is not from the id's accepted key";
 
 /// What is known of a request that may pass.
 pub(super) struct Sorted {
@@ -60,8 +63,11 @@ impl Era {
         match key.open(sealed) {
             Some(plain) => {
                 let load = load(&plain)?;
-                let same_id = load.bytes("id") == Some(id.as_str().as_bytes());
-                same_id.then(|| sort(&load, id)).ok_or("it names two ids")
+                if load.bytes("id") != Some(id.as_str().as_bytes()) {
+                    return Err("it names two ids");
+                }
+                self.check_token(&id, load.get("tok").ok_or(NOT_ITS_TOKEN)?)?;
+                Ok(sort(&load, id))
             }
             // The master signed this minion in, with what its worker had in memory.
             None if self.gate.is_none() => Ok(Sorted::unproven(Some(id))),
@@ -76,6 +82,11 @@ impl Era {
                 let load = load(&plain)?;
                 // Older minions fetch files without naming themselves.
                 let id = load.bytes("id").map(|id| self.accepted(id)).transpose()?;
+                // They also leave the token out of some requests, which the master allows.
+                if let Some((id, token)) = id.as_ref().zip(load.get("tok").filter(|t| !t.is_nil()))
+                {
+                    self.check_token(id, token)?;
+                }
                 Ok(id
                     .map_or(Sorted { class: Class::Ordinary, minion: None, content: None }, |id| {
                         sort(&load, id)
@@ -84,6 +95,19 @@ impl Era {
             None if self.live_gate().is_none() => Ok(Sorted::unproven(None)),
             None => Err("it is not under the publish key"),
         }
+    }
+
+    /// A session file outlives its id's key, so only the token shows who holds the accepted one.
+    fn check_token(&self, id: &MinionId, token: Value<'_>) -> Result<(), Refusal> {
+        let token = token.bytes().ok_or(NOT_ITS_TOKEN)?;
+        let found = self.files.as_ref().and_then(|(keys, _)| keys.lookup(id).ok()?);
+        let key = found
+            .filter(|found| found.seen.folder == Folder::Accepted)
+            .and_then(|found| found.key.as_ref()?.as_ref().ok()?.ready(self.backend).ok());
+        // A key that cannot be read here is left for the master to judge by.
+        key.is_none_or(|key| key.verifies_x931(TOKEN_TEXT, token))
+            .then_some(())
+            .ok_or(NOT_ITS_TOKEN)
     }
 
     /// The master would make a session file for any id, so strangers stop here.
