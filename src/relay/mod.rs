@@ -132,9 +132,11 @@ impl Relay {
             }
         };
         let _ = timeout(patience, delivered()).await;
-        let unsent = self.change(Schedule::take_unsent_returns);
+        let mut unsent = self.change(Schedule::take_unsent_returns);
         // What is on its way must at least be written whole.
         let _ = timeout(patience, delivered()).await;
+        // Connections that outlasted the drain may have brought more.
+        unsent.extend(self.change(Schedule::take_unsent_returns));
         unsent
     }
 

@@ -145,7 +145,12 @@ impl Front {
 
     /// Queues a return that an earlier run took in.
     pub fn resume(&self, body: Vec<u8>) {
-        let parcel = Parcel { class: Class::Return, sender: 0, minion: None, content: None, body };
+        // Sorted again, so that it merges with its minion's resend. A refusal is the master's.
+        let sorted = self.era().triage(&body).ok().filter(|sorted| sorted.class == Class::Return);
+        let (minion, content) =
+            sorted.map(|sorted| (sorted.minion, sorted.content)).unwrap_or_default();
+        let sender = self.sender(&minion);
+        let parcel = Parcel { class: Class::Return, sender, minion, content, body };
         drop(self.shared.relay.submit(parcel));
     }
 
