@@ -1,6 +1,9 @@
 //! What a gate would do with a sign-in that a stock master is going to answer. Nothing is changed.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::Mutex;
 
 use super::verdict::{Applicant, Next, Verdict};
 use super::{Policy, Rules};
@@ -8,20 +11,24 @@ use crate::admission::Class;
 use crate::crypto::Hash;
 use crate::id::{IdError, MinionId};
 use crate::outcome::Outcome;
-use crate::store::{Folder, KeyCache, StoreError};
+use crate::store::{Census, Folder, KeyCache, StoreError};
 use crate::wire::request::SignIn;
 
 /// A gate's rules and keys, without its secrets or threads.
 pub struct Preview {
     keys: Option<Arc<KeyCache>>,
     policy: Arc<Policy>,
+    /// For the pending keys, and then the rejected ones.
+    censuses: Mutex<[Census; 2]>,
+    crowded: [AtomicBool; 2],
 }
 
 impl Preview {
     /// `keys` is `None` where the master keeps them in a form that saltgate cannot read.
     pub fn new(keys: Option<Arc<KeyCache>>, rules: Rules) -> Self {
         let owner = keys.as_ref().map_or(0, |keys| keys.store().disk().owner());
-        Self { keys, policy: Policy::new(rules, owner) }
+        let censuses = [Folder::Pending, Folder::Rejected].map(Census::new).into();
+        Self { keys, policy: Policy::new(rules, owner), censuses, crowded: Default::default() }
     }
 
     /// The outcome that a gate would give, short of its caps and rates.
@@ -31,10 +38,7 @@ impl Preview {
             return Some(Outcome::TooOld);
         }
         let id = MinionId::offered(request.id);
-        if matches!(id, Err(IdError::Nul | IdError::NotText))
-            || Hash::named(request.enc_algo, Hash::encryption_name).is_none()
-            || Hash::named(request.sig_algo, Hash::signature_name).is_none()
-        {
+        if matches!(id, Err(IdError::Nul | IdError::NotText)) || !knows_algorithms(request) {
             return Some(Outcome::Malformed);
         }
         Some(match self.applicant(request) {
@@ -45,11 +49,16 @@ impl Preview {
 
     /// Why a rule that is saltgate's own, and that the master would not apply, stops this sign-in.
     pub fn objection(&self, request: &SignIn<'_>) -> Option<(Outcome, String)> {
+        // An unknown name can stop one of the master's workers for good.
+        if !knows_algorithms(request) {
+            return Some((Outcome::Malformed, "enc_algo or sig_algo is unknown".into()));
+        }
         let Applicant { id, key, .. } = match self.applicant(request) {
             Ok(applicant) => applicant,
             Err(reason) => return Some((Outcome::Refused, reason)),
         };
         let found = self.keys.as_ref().and_then(|keys| keys.lookup(&id).ok().flatten());
+        let is_new = found.is_none();
         let same = found.filter(|found| matches!(&found.key, Some(Ok(stored)) if *stored == key));
         let (rules, folder) = (&self.policy.rules, same.map(|found| found.seen.folder));
         if let (None, Err(fault)) = (folder, rules.new_keys.check(&key)) {
@@ -59,9 +68,31 @@ impl Preview {
             Some(Folder::Accepted) => return None,
             _ if rules.caps.accepted.is_some() => "the master would not keep to max_accepted_keys",
             _ if !self.policy.autosign.can_screen(&id) => "the autoreject file cannot be used",
+            _ if is_new && self.lacks_room(request) => "max_pending_keys is reached",
             _ => return None,
         };
         Some((Outcome::Retry, format!("not passed to the master: {held}")))
+    }
+
+    /// Counts the keys that `max_pending_keys` caps, for [`Preview::objection`]. It blocks.
+    pub fn count_waiting(&self) {
+        let Some(keys) = &self.keys else { return };
+        for (census, crowded) in self.censuses.lock().iter_mut().zip(&self.crowded) {
+            if let Ok(count) = census.count(keys.store()) {
+                crowded.store(count >= self.policy.rules.caps.waiting, Ordering::Relaxed);
+            }
+        }
+    }
+
+    fn lacks_room(&self, request: &SignIn<'_>) -> bool {
+        match self.crowded.each_ref().map(|crowded| crowded.load(Ordering::Relaxed)) {
+            [false, false] => false,
+            [pending, rejected] => match self.foresee(request) {
+                Some(Outcome::Pending) => pending,
+                Some(Outcome::Rejected) => rejected,
+                _ => false,
+            },
+        }
     }
 
     fn applicant(&self, request: &SignIn<'_>) -> Result<Applicant, String> {
@@ -85,4 +116,9 @@ impl Preview {
             },
         })
     }
+}
+
+fn knows_algorithms(request: &SignIn<'_>) -> bool {
+    Hash::named(request.enc_algo, Hash::encryption_name).is_some()
+        && Hash::named(request.sig_algo, Hash::signature_name).is_some()
 }

@@ -65,7 +65,15 @@ impl Era {
             Ok(gate) => era.gate = gate.map(Arc::new),
             Err(error) => era.obstacle = Some(format!("{error:#}")),
         }
+        era.count_if_passing();
         era
+    }
+
+    /// The master keeps to no cap on waiting keys, so they are counted while it stands in.
+    pub(super) fn count_if_passing(&self) {
+        if self.mode == Mode::Answer && self.gate.is_none() {
+            self.preview.count_waiting();
+        }
     }
 
     /// The gate, for as long as the master that it was set up for is running.

@@ -98,6 +98,7 @@ impl Keeper {
             // This finds an engine that has hung, and keeps the key for older minions' requests.
             let _ = era.obstacle.is_none().then(|| engine.publish_key(Instant::now()));
         }
+        era.count_if_passing();
         if let Err(error) = self.watch_revocations(era) {
             self.revocations = None;
             shared
