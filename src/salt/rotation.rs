@@ -3,23 +3,27 @@
 //! Removing a key file does not stop that minion reading jobs. Only a rotation does, and not
 //! every tool that removes keys asks for one.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs::Permissions;
 use std::hash::{BuildHasher, RandomState};
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use anyhow::Context;
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 
+use super::sessions::SessionFiles;
 use crate::crypto::PublicKey;
 use crate::id::MinionId;
 use crate::store::{Disk, Folder, Store};
 
 /// The file in `cachedir` that the master looks for in each round of maintenance.
 const REQUEST: &str = ".dfn";
+/// The master insists on this very mode.
+const REQUEST_MODE: u32 = 0o400;
 /// `salt-key` asks by itself after its last deletion, so it is given this long.
 const QUIET: Duration = Duration::from_secs(2);
 /// Deletions that never pause are still acted on after this long.
@@ -29,29 +33,44 @@ const LONGEST_WAIT: Duration = Duration::from_secs(20);
 /// from 3007 a request with another is never acted on, and blocks all later ones.
 pub fn request(cachedir: &Path, master_id: &str) -> anyhow::Result<bool> {
     let disk = Disk::open_shared(cachedir)?;
-    if disk.stat(REQUEST)?.is_some() {
+    if is_pending(&disk, master_id) {
         return Ok(false);
     }
     disk.sweep_staging()?;
     let staged = disk.staging_name();
-    disk.create(&staged, master_id.as_bytes())?;
-    // The master insists on this very mode.
-    disk.as_owner(|| {
-        std::fs::set_permissions(disk.short_path(&staged), Permissions::from_mode(0o400))
-    })?;
-    disk.rename_over(&staged, REQUEST)?;
-    Ok(true)
+    let place = || {
+        disk.create(&staged, master_id.as_bytes())?;
+        let mode = Permissions::from_mode(REQUEST_MODE);
+        disk.as_owner(|| std::fs::set_permissions(disk.short_path(&staged), mode))?;
+        anyhow::Ok(disk.rename_over(&staged, REQUEST)?)
+    };
+    place().inspect_err(|_| drop(disk.remove(&staged))).map(|()| true)
+}
+
+/// Whether a request is there that the master will act on. On 3006 it may name nobody.
+fn is_pending(disk: &Disk, master_id: &str) -> bool {
+    let mode = disk.short_path(REQUEST).metadata().map(|file| file.permissions().mode() & 0o7777);
+    let file = disk.read(REQUEST, master_id.len()).ok().flatten();
+    mode.is_ok_and(|mode| mode == REQUEST_MODE)
+        && file.is_some_and(|file| file.bytes.is_empty() || file.bytes == master_id.as_bytes())
 }
 
 /// Watches the accepted keys for any that go away.
 pub struct Revocations {
-    store: Store,
+    /// Opened at each use, because either may be replaced whole.
+    pki_dir: PathBuf,
+    cachedir: PathBuf,
     inotify: OwnedFd,
-    keys_watch: i32,
+    /// `None` while the folder of accepted keys is missing.
+    keys_watch: Option<i32>,
     /// A hash of each accepted key. Salt renames files into place, so names alone mislead.
     accepted: HashMap<MinionId, u64>,
+    /// The keys that went away and have not come back, of those that no rotation has followed.
+    gone: HashSet<u64>,
+    /// Ids whose files could not be read.
+    unread: HashSet<MinionId>,
     hasher: RandomState,
-    /// When the first and the latest key went away, of those that no rotation has followed.
+    /// When the first and the latest of `gone` went.
     owed: Option<(Instant, Instant)>,
 }
 
@@ -59,19 +78,18 @@ impl Revocations {
     /// Starts from the keys as they are now.
     pub fn watch(pki_dir: &Path, cachedir: &Path) -> anyhow::Result<Self> {
         let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
-        let keys_watch = watch_keys(&inotify, pki_dir)?;
-        inotify::add_watch(&inotify, cachedir, WatchFlags::DELETE)?;
-        let store = Store::new(Disk::open_shared(pki_dir)?);
-        let (accepted, hasher, owed) = Default::default();
-        let mut watch = Self { store, inotify, keys_watch, accepted, hasher, owed };
-        watch.compare(watch.store.list(Folder::Accepted)?);
-        Ok(watch)
+        let (pki_dir, cachedir) = (pki_dir.into(), cachedir.into());
+        let (keys_watch, accepted, gone, unread, hasher, owed) = Default::default();
+        let mut watch =
+            Self { pki_dir, cachedir, inotify, keys_watch, accepted, gone, unread, hasher, owed };
+        watch.poll(Instant::now()).map(|_| watch)
     }
 
-    /// Looks at what has happened, and says whether to ask for a rotation now.
+    /// Looks at what has happened, and says whether to ask for a rotation now. After an error
+    /// nothing is forgotten.
     pub fn poll(&mut self, now: Instant) -> anyhow::Result<bool> {
-        let (mut before, mut since) = (HashSet::new(), HashSet::new());
-        let (mut rotated, mut lost_track) = (false, false);
+        let (mut before, mut since) = (HashSet::new(), std::mem::take(&mut self.unread));
+        let (mut rotated, mut lost_track) = (false, self.keys_watch.is_none());
         let mut buffer = [MaybeUninit::uninit(); 16 * 1024];
         let mut events = inotify::Reader::new(&self.inotify, &mut buffer);
         while let Ok(event) = events.next() {
@@ -81,7 +99,7 @@ impl Revocations {
                 .intersects(ReadFlags::QUEUE_OVERFLOW | ReadFlags::MOVE_SELF | ReadFlags::IGNORED)
             {
                 lost_track = true;
-            } else if event.wd() == self.keys_watch {
+            } else if Some(event.wd()) == self.keys_watch {
                 since.extend(MinionId::stored(name));
             } else if name == REQUEST.as_bytes() {
                 // The master removes the request as it rotates, which settles all before it.
@@ -90,48 +108,82 @@ impl Revocations {
             }
         }
         if rotated {
-            self.compare(before.difference(&since).cloned());
-            self.owed = None;
+            self.compare(before.difference(&since).cloned().collect(), now);
+            self.settle();
         }
         if lost_track {
-            // The folder itself may have been swapped.
-            self.keys_watch = watch_keys(&self.inotify, self.store.disk().path())?;
-            since.extend(self.accepted.keys().cloned().chain(self.store.list(Folder::Accepted)?));
+            since.extend(self.accepted.keys().cloned());
         }
-        if self.compare(since) {
-            self.owed = Some((self.owed.map_or(now, |(first, _)| first), now));
-        }
-        Ok(self
-            .owed
-            .is_some_and(|(first, last)| now - last >= QUIET || now - first >= LONGEST_WAIT))
+        let found = if lost_track { self.watch_again() } else { Ok(BTreeSet::new()) };
+        since.extend(found.iter().flatten().cloned());
+        self.compare(since, now);
+        // Not only when track is lost: the folder may come back long after it went.
+        let _ = inotify::add_watch(&self.inotify, &self.cachedir, WatchFlags::DELETE);
+        let is_due = |(first, last)| now - last >= QUIET || now - first >= LONGEST_WAIT;
+        if self.owed.is_some_and(is_due) { Ok(true) } else { found.map(|_| false) }
+    }
+
+    /// Whether a key has gone, however lately, and no rotation has followed.
+    pub fn is_owed(&self) -> bool {
+        self.owed.is_some()
     }
 
     /// Notes that a rotation has been asked for.
     pub fn settle(&mut self) {
-        self.owed = None;
+        (self.gone, self.owed) = Default::default();
     }
 
-    /// Reads these ids' keys again, and says whether a key is now under none of them.
-    fn compare(&mut self, ids: impl IntoIterator<Item = MinionId>) -> bool {
+    /// Watches whichever folder now holds the accepted keys, and lists it.
+    fn watch_again(&mut self) -> anyhow::Result<BTreeSet<MinionId>> {
+        let changes = WatchFlags::CLOSE_WRITE
+            | WatchFlags::CREATE
+            | WatchFlags::DELETE
+            | WatchFlags::MOVE
+            | WatchFlags::MOVE_SELF;
+        self.keys_watch = None;
+        let folder = self.pki_dir.join(Folder::Accepted.salt_name());
+        let watch = inotify::add_watch(&self.inotify, &folder, changes);
+        let watch = watch.with_context(|| format!("cannot watch {}", folder.display()))?;
+        let ids = Store::new(Disk::open_shared(&self.pki_dir)?).list(Folder::Accepted)?;
+        self.keys_watch = Some(watch);
+        Ok(ids)
+    }
+
+    /// Reads these ids' keys again, and notes each key that is now under none of them.
+    fn compare(&mut self, ids: HashSet<MinionId>, now: Instant) {
+        let Some(Ok(disk)) = (!ids.is_empty()).then(|| Disk::open_shared(&self.pki_dir)) else {
+            return self.unread.extend(ids);
+        };
+        let (store, sessions) = (Store::new(disk), SessionFiles::open(&self.cachedir).ok());
+        let has_session = |id: &MinionId| {
+            sessions.as_ref().is_some_and(|files| matches!(files.read(id), Ok(Some(_))))
+        };
         let (mut old, mut new) = (HashSet::new(), HashSet::new());
         for id in ids {
-            let file = self.store.read(Folder::Accepted, &id).ok().flatten();
-            let key = file.and_then(|(_, text)| PublicKey::from_pem(&text).ok());
-            old.extend(self.accepted.remove(&id));
+            let (exists, key) = match store.read(Folder::Accepted, &id) {
+                Ok(None) => (false, None),
+                Ok(Some((_, text))) => (true, PublicKey::from_pem(&text).ok()),
+                Err(error) if error.is_odd_file() => (true, None),
+                Err(_) => {
+                    self.unread.insert(id);
+                    continue;
+                }
+            };
+            // A key may come and go between two looks. Only a minion, and no temporary file, has
+            // a session.
+            let unseen = || (!exists && has_session(&id)).then(|| self.hasher.hash_one(&id));
+            let last = self.accepted.remove(&id);
+            old.extend(last.or_else(unseen));
             if let Some(hash) = key.map(|key| self.hasher.hash_one(key)) {
                 new.insert(hash);
                 self.accepted.insert(id, hash);
             }
         }
-        !old.is_subset(&new)
+        if !old.is_subset(&new) {
+            self.owed = Some((self.owed.map_or(now, |(first, _)| first), now));
+        }
+        self.gone.extend(old);
+        self.gone.retain(|key| !new.contains(key));
+        self.owed = self.owed.filter(|_| !self.gone.is_empty());
     }
-}
-
-fn watch_keys(inotify: &OwnedFd, pki_dir: &Path) -> rustix::io::Result<i32> {
-    let changes = WatchFlags::CLOSE_WRITE
-        | WatchFlags::CREATE
-        | WatchFlags::DELETE
-        | WatchFlags::MOVE
-        | WatchFlags::MOVE_SELF;
-    inotify::add_watch(inotify, pki_dir.join(Folder::Accepted.salt_name()), changes)
 }

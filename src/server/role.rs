@@ -114,6 +114,7 @@ impl Role {
             }
             Err(error) => tracing::error!(count = unsent.len(), %error, "job returns are lost"),
         }
+        front.stop();
     }
 }
 

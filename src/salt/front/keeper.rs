@@ -99,12 +99,7 @@ impl Keeper {
             let _ = era.obstacle.is_none().then(|| engine.publish_key(Instant::now()));
         }
         era.count_if_passing();
-        if let Err(error) = self.watch_revocations(era) {
-            self.revocations = None;
-            shared
-                .journal
-                .trouble("cannot rotate after keys are removed", &format_args!("{error:#}"));
-        }
+        self.rotate_after_revocations(shared, era, false);
         if era.is_live() && (era.obstacle.is_none() || era.began.elapsed() < RETRY) {
             return None;
         }
@@ -185,9 +180,20 @@ impl Keeper {
         (if unchanged { known.clone() } else { written }, engine)
     }
 
-    fn watch_revocations(&mut self, era: &Era) -> anyhow::Result<()> {
+    /// Asks for a rotation if one is due, or `at_once` if one is owed. A failure leaves it owed.
+    pub(super) fn rotate_after_revocations(&mut self, shared: &Shared, era: &Era, at_once: bool) {
+        if let Err(error) = self.watch_revocations(era, at_once) {
+            shared
+                .journal
+                .trouble("cannot rotate after keys are removed", &format_args!("{error:#}"));
+        }
+    }
+
+    fn watch_revocations(&mut self, era: &Era, at_once: bool) -> anyhow::Result<()> {
         let settings = &era.settings;
-        if era.mode != Mode::Answer || !settings.rotate_aes_key || era.files.is_none() {
+        let has_keys =
+            settings.plain_key_files && (era.files.is_some() || self.revocations.is_some());
+        if era.mode != Mode::Answer || !settings.rotate_aes_key || !has_keys {
             self.revocations = None;
             return Ok(());
         }
@@ -195,7 +201,7 @@ impl Keeper {
             Some(watch) => watch,
             none => none.insert(Revocations::watch(&settings.pki_dir, &settings.cachedir)?),
         };
-        if watch.poll(Instant::now())? {
+        if watch.poll(Instant::now())? || (at_once && watch.is_owed()) {
             let id = self.master_id.as_ref().or(settings.id.as_ref());
             let id =
                 id.context("the master's id is unknown without its engine; restart the master")?;

@@ -135,6 +135,11 @@ impl Front {
         keeper.tick(&self.shared, &self.era()).into_iter().for_each(|era| self.enter(era));
     }
 
+    /// Asks for any rotation that is owed, since the next run would not know of it. It blocks.
+    pub fn stop(&self) {
+        self.keeper.lock().rotate_after_revocations(&self.shared, &self.era(), true);
+    }
+
     /// Puts new settings in force, or after an error none. It blocks.
     pub fn reload(&self, own: FrontSettings) -> anyhow::Result<()> {
         let (mut keeper, pace) = (self.keeper.lock(), pace(&own));
