@@ -1,6 +1,7 @@
 //! Tells a sign-in from other requests, and reads its fields.
 
 use super::Malformed;
+use super::scan::{MAX_ENVELOPE_VALUES, Scanner};
 use super::value::{Map, Value};
 
 /// The largest sign-in. A real one is under 3 KB, plus its autosign grains.
@@ -46,6 +47,9 @@ pub struct SignIn<'a> {
 impl<'a> Request<'a> {
     /// Reads one envelope.
     pub fn parse(bytes: &'a [u8]) -> Result<Self, Malformed> {
+        if bytes.len() as u64 > MAX_ENVELOPE_VALUES {
+            Scanner::for_envelope().scan(bytes, bytes.len())?;
+        }
         let envelope = Value::parse(bytes)?.map()?.ok_or(Malformed("the request is not a map"))?;
         let (Some(enc), Some(load)) = (envelope.bytes("enc"), envelope.get("load")) else {
             return Err(Malformed("the request lacks enc or load"));

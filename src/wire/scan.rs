@@ -4,6 +4,9 @@ use rmp::Marker;
 
 use super::{Malformed, TOO_LARGE};
 
+/// The most values in an envelope. Each takes a byte, so no shorter message has more.
+pub(super) const MAX_ENVELOPE_VALUES: u64 = 1 << 20;
+
 /// The start of one msgpack value.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Head {
@@ -64,15 +67,23 @@ pub(super) fn big_endian(bytes: &[u8]) -> u64 {
 pub struct Scanner {
     offset: usize,
     values_left: u64,
+    /// How many more values may be announced.
+    allowance: u64,
 }
 
 impl Default for Scanner {
     fn default() -> Self {
-        Self { offset: 0, values_left: 1 }
+        Self { offset: 0, values_left: 1, allowance: u64::MAX }
     }
 }
 
 impl Scanner {
+    /// For an envelope. A large one is nearly all ciphertext, so millions of values are only a
+    /// way to hold up an I/O thread.
+    pub fn for_envelope() -> Self {
+        Self { allowance: MAX_ENVELOPE_VALUES, ..Self::default() }
+    }
+
     /// The length of the value at the start of `bytes`, once all of it is there.
     ///
     /// A value that claims more than `limit` bytes is refused before they arrive.
@@ -87,6 +98,7 @@ impl Scanner {
             if end + values_left > limit as u64 {
                 return Err(TOO_LARGE);
             }
+            self.allowance = self.allowance.checked_sub(head.children).ok_or(TOO_LARGE)?;
             self.offset = usize::try_from(end).map_err(|_| TOO_LARGE)?;
             self.values_left = values_left;
         }

@@ -88,6 +88,8 @@ struct Shared {
 pub struct Front {
     shared: Shared,
     era: RwLock<Arc<Era>>,
+    /// Past eras that are still in use. Ending one joins threads, which no I/O thread may do.
+    past: Mutex<Vec<Arc<Era>>>,
     keeper: Mutex<Keeper>,
     /// The pace of sign-ins that are passed on.
     pace: RwLock<Arc<Rate>>,
@@ -118,6 +120,7 @@ impl Front {
         Ok(Self {
             shared,
             era,
+            past: Mutex::default(),
             keeper: Mutex::new(Keeper::new(own)),
             pace,
             hasher: RandomState::new(),
@@ -133,6 +136,10 @@ impl Front {
     pub fn tick(&self) {
         let mut keeper = self.keeper.lock();
         keeper.tick(&self.shared, &self.era()).into_iter().for_each(|era| self.enter(era));
+        self.past.lock().retain(|era| {
+            Arc::strong_count(era) > 1
+                || era.gate.as_ref().is_some_and(|gate| Arc::strong_count(gate) > 1)
+        });
     }
 
     /// Asks for any rotation that is owed, since the next run would not know of it. It blocks.
@@ -160,9 +167,8 @@ impl Front {
     }
 
     fn enter(&self, era: Era) {
-        // The last era's threads are joined outside the lock.
         let last = std::mem::replace(&mut *self.era.write(), era.into());
-        drop(last);
+        self.past.lock().push(last);
     }
 
     fn era(&self) -> Arc<Era> {

@@ -18,7 +18,7 @@ pub struct Tcp {
 impl Tcp {
     /// For messages of up to `limit` bytes.
     pub fn new(limit: usize) -> Self {
-        Self { scanner: Scanner::default(), limit }
+        Self { scanner: Scanner::for_envelope(), limit }
     }
 }
 
@@ -28,6 +28,7 @@ impl Framing for Tcp {
         let Some(length) = self.scanner.scan(input, self.limit)? else {
             return Ok(Step::Incomplete);
         };
+        self.scanner = Scanner::for_envelope();
         let frame = Value::parse(&input[..length])?.map()?.ok_or(NOT_A_FRAME)?;
         let (head, body) = frame.get("head").zip(frame.get("body")).ok_or(NOT_A_FRAME)?;
         if head.raw().len() > MAX_HEAD_BYTES {
