@@ -95,6 +95,12 @@ impl Relay {
         *self.target.lock() = target.into();
     }
 
+    /// Stops using the target's TLS, so that a master which wants it takes nothing.
+    pub fn withdraw_tls(&self) {
+        let mut target = self.target.lock();
+        *target = Target { address: target.address, transport: target.transport, tls: None }.into();
+    }
+
     /// Whether the latest attempt to connect failed.
     pub fn is_unreachable(&self) -> bool {
         self.unreachable.load(Ordering::Relaxed)

@@ -11,11 +11,11 @@ use tokio_rustls::TlsConnector;
 
 use crate::transport::{certificates, private_key};
 
-/// Trusts the certificate in `master_certfile` alone, and shows the given one if asked.
+/// Trusts the certificate in `master_certfile` alone. If asked for one, it shows `identity`,
+/// which is a certificate and its key.
 pub fn connector(
     master_certfile: &Path,
-    certfile: &Path,
-    keyfile: &Path,
+    identity: Option<(&Path, &Path)>,
 ) -> anyhow::Result<TlsConnector> {
     let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
     let pinned = Pinned {
@@ -25,11 +25,14 @@ pub fn connector(
     let config = ClientConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()?
         .dangerous()
-        .with_custom_certificate_verifier(Arc::new(pinned))
-        .with_client_auth_cert(
+        .with_custom_certificate_verifier(Arc::new(pinned));
+    let config = match identity {
+        Some((certfile, keyfile)) => config.with_client_auth_cert(
             certificates(certfile, "relay.certfile")?,
             private_key(keyfile, "relay.keyfile")?,
-        )?;
+        )?,
+        None => config.with_no_client_auth(),
+    };
     Ok(Arc::new(config).into())
 }
 

@@ -106,7 +106,7 @@ async fn open(mut stream: TcpStream, address: IpAddr, seat: &Seat, port: &Port) 
         }
         (false, _) => {
             let peer = Peer { address, transport: detect(&input)? };
-            RequestLoop::new(stream, input, peer, seat, port).run(deadline).await
+            RequestLoop::new(stream, input, peer, None, seat, port).run(deadline).await
         }
     }
 }
@@ -134,7 +134,7 @@ async fn open_tls(
     let mut input = Vec::new();
     timeout_at(deadline, read_more(&mut stream, &mut input)).await??;
     let peer = Peer { address, transport: detect(&input)? };
-    RequestLoop::new(stream, input, peer, seat, port).run(deadline).await
+    RequestLoop::new(stream, input, peer, tls.terms, seat, port).run(deadline).await
 }
 
 fn detect(input: &[u8]) -> Result<Transport, Malformed> {

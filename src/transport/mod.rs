@@ -20,7 +20,7 @@ use crate::gate::Service;
 /// Slots in the table of sources that send junk.
 const JUNK_SLOTS: usize = 4096;
 
-/// The TLS settings for new connections. Open ones keep theirs when it changes.
+/// The TLS settings for new connections. Open ones go on, unless who may connect changes.
 pub type SharedTls = Arc<RwLock<Option<Tls>>>;
 
 /// What connections may cost.

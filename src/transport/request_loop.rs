@@ -28,6 +28,8 @@ pub(super) struct RequestLoop<'a, S> {
     output: Vec<u8>,
     under_way: UnderWay<'a>,
     peer: Peer,
+    /// The terms of TLS that the peer met.
+    terms: Option<u64>,
     seat: &'a Seat,
     charge: Charge<'a>,
     port: &'a Port,
@@ -38,6 +40,7 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
         stream: S,
         input: Vec<u8>,
         peer: Peer,
+        terms: Option<u64>,
         seat: &'a Seat,
         port: &'a Port,
     ) -> Self {
@@ -48,6 +51,7 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
             output: Vec::new(),
             under_way: UnderWay::new(peer.transport),
             peer,
+            terms,
             seat,
             charge: port.budget.charge(),
             port,
@@ -107,6 +111,10 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
 
     /// Hands a request over, and says whether it was refused out of hand.
     fn dispatch(&mut self, Message { route, body }: Message) -> Result<bool, End> {
+        let terms = self.port.tls.read().as_ref().and_then(|tls| tls.terms);
+        if terms.is_some() && terms != self.terms {
+            return Err(End::Tls(std::io::Error::other("its settings have changed")));
+        }
         match self.port.service.take(body, self.peer) {
             Received::SignIn(answering) => self.under_way.add(answering, route, Kind::SignIn),
             Received::Relayed(answering) => self.under_way.add(answering, route, Kind::Relayed),

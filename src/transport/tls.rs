@@ -1,5 +1,6 @@
 //! Certificates, and who must show one.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -17,7 +18,7 @@ use crate::{files, text};
 const MAX_PEM_FILE_BYTES: usize = 1 << 20;
 
 /// Whether minions show a certificate.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ClientCertificates {
     /// None is asked for.
@@ -51,18 +52,23 @@ pub struct TlsSettings {
 pub struct Tls {
     pub(super) acceptor: TlsAcceptor,
     pub(super) allow_plain: bool,
+    /// A hash of what a peer must do to connect. `None` if it need not even use TLS.
+    pub(super) terms: Option<u64>,
 }
 
 impl Tls {
     /// Reads and checks the files.
     pub fn load(settings: &TlsSettings) -> anyhow::Result<Self> {
         let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+        let mut terms = DefaultHasher::new();
+        settings.client_certificates.hash(&mut terms);
         let verifier = match (settings.client_certificates, &settings.ca_certs) {
             (ClientCertificates::None, _) => WebPkiClientVerifier::no_client_auth(),
             (wanted, path) => {
                 let path = path.as_ref().context("tls.client_certificates needs tls.ca_certs")?;
                 let mut roots = RootCertStore::empty();
                 for certificate in certificates(path, "tls.ca_certs")? {
+                    certificate.hash(&mut terms);
                     roots.add(certificate).with_context(|| named("tls.ca_certs", path))?;
                 }
                 let builder =
@@ -83,10 +89,9 @@ impl Tls {
         config.send_tls13_tickets = 0;
         // A plain connection would be a way round a required certificate.
         let plain_by_default = settings.client_certificates != ClientCertificates::Required;
-        Ok(Self {
-            acceptor: Arc::new(config).into(),
-            allow_plain: settings.allow_plain.unwrap_or(plain_by_default),
-        })
+        let allow_plain = settings.allow_plain.unwrap_or(plain_by_default);
+        let terms = (!allow_plain).then(|| terms.finish());
+        Ok(Self { acceptor: Arc::new(config).into(), allow_plain, terms })
     }
 }
 

@@ -12,7 +12,7 @@ use crate::relay::{self, Target};
 use crate::salt::engine::Engine;
 use crate::salt::rotation::{self, Revocations};
 use crate::salt::settings::MasterSettings;
-use crate::transport::Tls;
+use crate::transport::{ClientCertificates, Tls};
 
 /// How often to try again while the master runs and something else is in the way.
 const RETRY: Duration = Duration::from_secs(10);
@@ -24,12 +24,15 @@ pub(super) struct Keeper {
     revocations: Option<Revocations>,
     /// The id of the master that was last heard from.
     master_id: Option<String>,
+    /// Whether the last attempt to take on the master's address and certificates failed.
+    astray: bool,
 }
 
 /// How minions reach saltgate, and how saltgate reaches the master.
 pub(super) fn endpoints(
     own: &FrontSettings,
     master: &MasterSettings,
+    engine: Option<&Engine>,
 ) -> anyhow::Result<(Option<Tls>, Target)> {
     let address = address(master)?;
     let is_ours = |ours: &SocketAddr| {
@@ -43,7 +46,14 @@ pub(super) fn endpoints(
     let connector = master.tls.as_ref().map(|tls| {
         let (certfile, keyfile) =
             own.relay_identity.clone().unwrap_or((tls.certfile.clone(), tls.keyfile.clone()));
-        relay::tls::connector(&tls.certfile, &certfile, &keyfile)
+        // A certificate vouches for every minion, so it is shown only while saltgate asks of
+        // them what the running master would.
+        let differs = |engine: &Engine| {
+            master.differences(&engine.hello.settings).iter().any(|name| name == "ssl")
+        };
+        let vouches =
+            tls.client_certificates == ClientCertificates::Required && !engine.is_some_and(differs);
+        relay::tls::connector(&tls.certfile, vouches.then_some((&certfile, &keyfile)))
     });
     let tls = master.tls.as_ref().map(Tls::load).transpose().context("the master's ssl setting")?;
     Ok((tls, Target { address, transport: master.transport, tls: connector.transpose()? }))
@@ -88,7 +98,7 @@ pub(super) fn announce(shared: &Shared, era: &Era) {
 
 impl Keeper {
     pub(super) fn new(own: FrontSettings) -> Self {
-        Self { own, revocations: None, master_id: None }
+        Self { own, revocations: None, master_id: None, astray: false }
     }
 
     /// Does whatever is due, and gives the next era if this one is over.
@@ -107,7 +117,7 @@ impl Keeper {
         let still_away = engine.is_err() && era.engine.is_none() && settings == era.settings;
         let files_appeared =
             era.files.is_none() && settings.plain_key_files && era.began.elapsed() >= RETRY;
-        if still_away && !files_appeared {
+        if still_away && !files_appeared && !self.astray {
             return None;
         }
         Some(self.begin(shared, era, settings, engine))
@@ -120,7 +130,7 @@ impl Keeper {
         era: &Era,
         own: FrontSettings,
     ) -> anyhow::Result<Era> {
-        endpoints(&own, &era.settings)?;
+        endpoints(&own, &era.settings, era.engine.as_deref())?;
         self.own = own;
         let (settings, engine) = self.find_master(shared, &era.settings);
         Ok(self.begin(shared, era, settings, engine))
@@ -133,12 +143,20 @@ impl Keeper {
         mut settings: MasterSettings,
         mut engine: Result<Arc<Engine>, String>,
     ) -> Era {
-        match endpoints(&self.own, &settings) {
+        let endpoints = endpoints(&self.own, &settings, engine.as_deref().ok());
+        self.astray = endpoints.is_err();
+        match endpoints {
             Ok((tls, target)) => {
                 *shared.tls.write() = tls;
                 shared.relay.set_target(target);
             }
-            Err(error) => (settings, engine) = (last.settings.clone(), Err(format!("{error:#}"))),
+            Err(error) => {
+                // The port keeps its old terms, which may let in more than the master's new ones.
+                if settings.tls != last.settings.tls {
+                    shared.relay.withdraw_tls();
+                }
+                (settings, engine) = (last.settings.clone(), Err(format!("{error:#}")));
+            }
         }
         if (&settings.pki_dir, &settings.cachedir)
             != (&last.settings.pki_dir, &last.settings.cachedir)

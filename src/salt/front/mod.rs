@@ -105,15 +105,15 @@ impl Front {
         tls: SharedTls,
     ) -> anyhow::Result<Self> {
         let settings = MasterSettings::load(&own.etc)?;
+        let engine = keeper::connect(&settings);
         let target;
-        (*tls.write(), target) = keeper::endpoints(&own, &settings)?;
+        (*tls.write(), target) = keeper::endpoints(&own, &settings, engine.as_deref().ok())?;
         let window =
             if own.relay.window > 0 { own.relay.window } else { settings.worker_threads.max(1) };
         let (metrics, limits) = (Arc::new(metrics), RelayLimits { window, ..own.relay });
         let relay =
             Arc::new(Relay::new(target, limits, Arc::clone(&metrics), Arc::clone(&journal)));
         let shared = Shared { journal, metrics, relay, tls };
-        let engine = keeper::connect(&settings);
         let era = Era::new(&shared, &own, settings, engine);
         keeper::announce(&shared, &era);
         let (era, pace) = (RwLock::new(era.into()), RwLock::new(pace(&own)));
