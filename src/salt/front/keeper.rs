@@ -163,11 +163,7 @@ impl Keeper {
         {
             self.revocations = None;
         }
-        let era = Era::new(shared, &self.own, settings, engine);
-        if (era.mode, &era.obstacle) != (last.mode, &last.obstacle) || era.gate.is_some() {
-            announce(shared, &era);
-        }
-        era
+        Era::new(shared, &self.own, settings, engine)
     }
 
     /// The settings that the running master has. Its files may have been edited since it started.

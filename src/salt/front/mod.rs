@@ -167,7 +167,11 @@ impl Front {
     }
 
     fn enter(&self, era: Era) {
-        let last = std::mem::replace(&mut *self.era.write(), era.into());
+        let era = Arc::new(era);
+        let last = std::mem::replace(&mut *self.era.write(), Arc::clone(&era));
+        if (era.mode, &era.obstacle) != (last.mode, &last.obstacle) || era.gate.is_some() {
+            keeper::announce(&self.shared, &era);
+        }
         self.past.lock().push(last);
     }
 
