@@ -10,6 +10,7 @@ mod config;
 mod crashes;
 mod disk_faults;
 mod events;
+mod front;
 mod fsck;
 mod import;
 mod import_master_key;

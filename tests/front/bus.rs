@@ -1,0 +1,127 @@
+//! What the master's event bus is told, by sign-ins and by `saltgate key --salt-config`.
+
+use std::fs;
+use std::io::Read;
+use std::os::unix::net::{UnixListener, UnixStream};
+
+use rmpv::Value;
+use rmpv::decode::read_value;
+use serde_json::json;
+
+use super::mock::{MASTER_ID, Rig, Site};
+use crate::support::operator::pem;
+use crate::support::{Key, Minion, PATIENCE, Reply, Wire, wait_for};
+
+fn listen(site: &Site) -> UnixListener {
+    let path = site.path("sock/master_event_pull.ipc");
+    let _ = fs::remove_file(&path);
+    let listener = UnixListener::bind(path).unwrap();
+    listener.set_nonblocking(true).unwrap();
+    listener
+}
+
+fn accept(listener: &UnixListener) -> UnixStream {
+    let (stream, _) = wait_for("a writer of events", || listener.accept().ok());
+    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream
+}
+
+/// The next event's data, which must have this tag, `act` and id.
+#[track_caller]
+fn expect(stream: &mut UnixStream, [tag, act, id]: [&str; 3]) -> Value {
+    let mut length = [0; 4];
+    stream.read_exact(&mut length).unwrap();
+    let mut bytes = vec![0; u32::from_be_bytes(length) as usize];
+    stream.read_exact(&mut bytes).unwrap();
+    let mut rest = &bytes[..];
+    let frame = read_value(&mut rest).unwrap();
+    assert!(rest.is_empty() && frame["head"] == Value::Map(Vec::new()) && frame["body"].is_bin());
+    let body = frame["body"].as_slice().unwrap().strip_prefix(format!("{tag}\n\n").as_bytes());
+    let data = read_value(&mut body.expect("the tag")).unwrap();
+    assert_eq!([&data["act"], &data["id"]], [&act.into(), &id.into()]);
+    data
+}
+
+#[test]
+fn each_decision_is_a_salt_auth_event_to_which_a_request_adds_nothing() {
+    for (release, stamp_length) in [("3007.17", 26), ("3008.6", 32)] {
+        let site = Site::new(Wire::ZeroMq, json!({}));
+        site.state.write("pki/minions_rejected/banned", pem(0));
+        let (listener, engine) = (listen(&site), site.engine(release));
+        let rig = site.run_with(Some(engine), "");
+        let cases = [
+            ("web1", 0, "accept", true),
+            ("new\n\nline", 0, "pend", true),
+            ("banned", 0, "reject", false),
+            ("web1", 1, "denied", false),
+        ];
+        for (id, key, ..) in cases {
+            let request = Minion::with_key(id, Key::nth(key)).request();
+            request
+                .set("tag", "salt/job")
+                .set("act", "accept")
+                .set("extra", 1)
+                .send_to(rig.address());
+        }
+        let mut stream = accept(&listener);
+        for (id, key, act, result) in cases {
+            let data = expect(&mut stream, ["salt/auth", act, id]);
+            assert_eq!([&data["result"], &data["pub"]], [&result.into(), &pem(key).trim().into()]);
+            assert_eq!(data["_stamp"].as_str().unwrap().len(), stamp_length);
+            assert_eq!(data.as_map().unwrap().len(), 5, "{data}");
+        }
+        assert!(rig.site.path("pki/minions_pre/new\n\nline").exists());
+    }
+}
+
+#[test]
+fn a_bus_that_is_away_costs_only_its_events() {
+    let rig = Rig::new(Wire::ZeroMq, "");
+    assert!(Minion::new("web1").sign_in(rig.address()).is_accepted());
+    rig.await_metric("dropped_bus_events_total", 1);
+    for id in ["web2", "web3"] {
+        let listener = listen(&rig.site);
+        assert_eq!(Minion::new(id).sign_in(rig.address()), Reply::Pending);
+        let mut stream = accept(&listener);
+        expect(&mut stream, ["salt/auth", "pend", id]);
+        stream.shutdown(std::net::Shutdown::Both).unwrap();
+    }
+}
+
+#[test]
+fn with_auth_events_off_there_are_none() {
+    let mut rig = Site::new(Wire::ZeroMq, json!({"auth_events": false})).run("");
+    let listener = listen(&rig.site);
+    assert!(Minion::new("web1").sign_in(rig.address()).is_accepted());
+    rig.await_ticks(1);
+    rig.stop_daemon();
+    assert!(listener.accept().is_err());
+}
+
+#[test]
+fn the_key_command_works_on_the_masters_keys_as_salt_key_does() {
+    let rig = Site::new(Wire::ZeroMq, json!({"auth_events": false})).run("");
+    let (site, web2) = (&rig.site, Minion::new("web2"));
+    let listener = listen(site);
+    assert_eq!(web2.sign_in(rig.address()), Reply::Pending);
+    site.key("-L").ok().says("Accepted Keys:\nweb1\nDenied Keys:\nUnaccepted Keys:\nweb2\n");
+    site.key("-a web2 -y").ok();
+    expect(&mut accept(&listener), ["salt/key", "accept", "web2"]);
+    assert!(site.path("pki/minions/web2").exists() && !site.path("cache/.dfn").exists());
+    assert!(web2.sign_in(rig.address()).is_accepted());
+
+    let cached =
+        ["web1", "web2"].map(|id| site.state.write(format!("cache/minions/{id}/data.p"), ""));
+    site.key("-d web2 -y").ok();
+    expect(&mut accept(&listener), ["salt/key", "delete", "web2"]);
+    assert_eq!(cached.map(|path| path.exists()), [true, false]);
+    assert_eq!(fs::read_to_string(site.path("cache/.dfn")).unwrap(), MASTER_ID);
+    assert_eq!(web2.sign_in(rig.address()), Reply::Pending);
+}
+
+#[test]
+fn the_key_command_leaves_alone_a_master_with_another_key_driver() {
+    let site = Site::new(Wire::ZeroMq, json!({"keys.cache_driver": "mmap_key"}));
+    site.key("-d web1 -y").fails_with("use salt-key");
+    assert!(site.path("pki/minions/web1").exists());
+}

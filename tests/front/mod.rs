@@ -1,0 +1,14 @@
+//! `saltgate serve --salt-config`, before a mock master that shares no framing code with it.
+
+mod mock;
+
+mod admission;
+mod bus;
+mod fallback;
+mod limits;
+mod modes;
+mod relay;
+mod restarts;
+mod rotation;
+mod sessions;
+mod tls;
