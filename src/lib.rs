@@ -8,6 +8,7 @@ mod handshake;
 mod id;
 mod outcome;
 mod policy;
+mod subnet;
 mod text;
 mod wire;
 
@@ -27,6 +28,7 @@ mod gate;
 
 // Layer 3: sockets, and a stock master.
 mod admin;
+mod redirect;
 mod relay;
 mod salt;
 mod transport;

@@ -4,6 +4,7 @@
 
 mod support;
 
+mod activation;
 mod autosign;
 mod bad_input;
 mod config;
@@ -23,6 +24,8 @@ mod master_key;
 mod metrics;
 mod overload;
 mod properties;
+mod proxy_protocol;
+mod redirect;
 mod reload;
 mod rotation;
 mod salt_settings;

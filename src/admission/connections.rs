@@ -13,16 +13,27 @@ use tokio::time::{Instant, timeout};
 const GRACE: Duration = Duration::from_millis(250);
 /// How often to look again while no connection can be closed.
 const RETRY: Duration = Duration::from_millis(10);
+/// How long a stopping server waits for a request that is on its way. New connections wait
+/// meanwhile, and a minion gives a sign-in five seconds.
+const LAST_CALL: Duration = Duration::from_secs(2);
 const ROOM: usize = 32;
 
 /// When a connection fell idle, and its serial number.
 type IdleKey = (Instant, u64);
 
+/// What a connection shares with whoever may dismiss it.
+#[derive(Default)]
+struct Occupant {
+    dismissal: Notify,
+    has_asked: AtomicBool,
+    is_sending: AtomicBool,
+}
+
 /// The open connections. When all seats are taken, the longest idle gives way.
 pub struct Connections {
     capacity: usize,
     seats: Arc<Semaphore>,
-    idle: Mutex<BTreeMap<IdleKey, Arc<Notify>>>,
+    idle: Mutex<BTreeMap<IdleKey, Arc<Occupant>>>,
     serial: AtomicU64,
     draining: AtomicBool,
 }
@@ -30,7 +41,7 @@ pub struct Connections {
 /// One connection's right to be open.
 pub struct Seat {
     connections: Arc<Connections>,
-    dismissal: Arc<Notify>,
+    occupant: Arc<Occupant>,
     serial: u64,
     idle_since: Mutex<Option<Instant>>,
     _permit: OwnedSemaphorePermit,
@@ -71,7 +82,7 @@ impl Connections {
         };
         let seat = Seat {
             connections: Arc::clone(self),
-            dismissal: Arc::default(),
+            occupant: Arc::default(),
             serial: self.serial.fetch_add(1, Ordering::Relaxed),
             idle_since: Mutex::new(None),
             _permit: permit,
@@ -90,7 +101,7 @@ impl Connections {
     fn dismiss_longest_idle(&self) -> bool {
         let mut idle = self.idle.lock();
         let longest = idle.first_entry().filter(|entry| entry.key().0.elapsed() >= GRACE);
-        longest.map(|entry| entry.remove().notify_one()).is_some()
+        longest.map(|entry| entry.remove().dismissal.notify_one()).is_some()
     }
 
     /// Whether [`Connections::drain`] has begun.
@@ -98,11 +109,26 @@ impl Connections {
         self.draining.load(Ordering::Relaxed)
     }
 
-    /// Closes each connection as it falls idle, and returns when none is left.
+    /// Closes each connection as it falls idle, and returns when none is left. One that is new,
+    /// or is in the middle of a message, first has time to finish its request.
     pub async fn drain(&self) {
         self.draining.store(true, Ordering::Relaxed);
+        let began = Instant::now();
         while self.open() > 0 {
-            while self.dismiss_longest_idle() {}
+            let now = Instant::now();
+            self.idle.lock().retain(|&(since, _), occupant| {
+                let until = if occupant.is_sending.load(Ordering::Relaxed) {
+                    since.max(began) + LAST_CALL
+                } else if occupant.has_asked.load(Ordering::Relaxed) {
+                    since + GRACE
+                } else {
+                    since + LAST_CALL
+                };
+                if now >= until {
+                    occupant.dismissal.notify_one();
+                }
+                now < until
+            });
             tokio::time::sleep(RETRY).await;
         }
     }
@@ -120,14 +146,20 @@ impl Seat {
             Some(since) => drop(all.remove(&(since, self.serial))),
             None => {
                 let now = *since.insert(Instant::now());
-                all.insert((now, self.serial), Arc::clone(&self.dismissal));
+                all.insert((now, self.serial), Arc::clone(&self.occupant));
             }
         }
     }
 
+    /// Says whether a read completed a request, and whether it left part of a message.
+    pub fn note_read(&self, completed: bool, unfinished: bool) {
+        self.occupant.has_asked.fetch_or(completed, Ordering::Relaxed);
+        self.occupant.is_sending.store(unfinished, Ordering::Relaxed);
+    }
+
     /// Resolves when the connection must close to make room.
     pub async fn dismissed(&self) {
-        self.dismissal.notified().await;
+        self.occupant.dismissal.notified().await;
     }
 
     /// Whether the server is stopping, so that no further sign-in should be begun.
@@ -208,6 +240,30 @@ mod tests {
         for seat in [busy, newer] {
             assert!(timeout(GRACE, seat.dismissed()).await.is_err());
         }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_drain_waits_a_while_for_requests_that_are_on_their_way() {
+        let connections = Connections::new(4);
+        let (silent, sending) = (connections.seat().await, connections.seat().await);
+        tokio::time::sleep(LAST_CALL).await;
+        let (new, answered) = (connections.seat().await, connections.seat().await);
+        sending.note_read(true, true);
+        answered.note_read(true, false);
+        let began = Instant::now();
+        let stay = async |seat: Seat| {
+            seat.dismissed().await;
+            began.elapsed()
+        };
+        let (silent, sending, new, answered, ()) = tokio::join!(
+            stay(silent),
+            stay(sending),
+            stay(new),
+            stay(answered),
+            connections.drain()
+        );
+        assert!(silent < GRACE && (GRACE..LAST_CALL).contains(&answered));
+        assert!(sending >= LAST_CALL && new >= LAST_CALL);
     }
 
     #[test]

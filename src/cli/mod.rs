@@ -6,6 +6,7 @@ mod fsck;
 mod import;
 mod key;
 mod logging;
+mod redirect;
 mod salt_setup;
 mod serve;
 
@@ -40,6 +41,8 @@ enum Command {
     Fsck(fsck::Arguments),
     /// Prepare a stock salt-master for saltgate to stand in front of it
     SaltSetup(salt_setup::Arguments),
+    /// Send some subnets' minions to saltgate, with nftables, for as long as it answers
+    Redirect(redirect::Arguments),
     /// Work with the settings file
     #[command(subcommand)]
     Config(config::Command),
@@ -93,6 +96,7 @@ pub fn main() -> ExitCode {
         Command::Import(arguments) => import::run(&arguments),
         Command::Fsck(arguments) => fsck::run(&arguments),
         Command::SaltSetup(arguments) => salt_setup::run(&arguments),
+        Command::Redirect(arguments) => redirect::run(&arguments),
         Command::Config(command) => config::run(&command),
         Command::Events(arguments) => events::run(&arguments),
     };

@@ -1,5 +1,7 @@
 //! `saltgate serve`: what belongs to the process, around a `Server`.
 
+use std::net::TcpListener;
+
 use clap::Args;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
@@ -13,7 +15,7 @@ use crate::gate::{Gate, Hooks};
 use crate::salt::front::Mode;
 use crate::salt::settings::MasterSettings;
 use crate::salt::user::become_master_user;
-use crate::server::Server;
+use crate::server::{Server, inherited_listeners};
 
 #[derive(Args)]
 pub(super) struct Arguments {
@@ -57,6 +59,7 @@ impl Arguments {
 }
 
 pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
+    let inherited = inherited_listeners()?;
     let config = arguments.config()?;
     let logging = Logging::start(config.log)?;
     let maximum = getrlimit(Resource::Nofile).maximum;
@@ -71,14 +74,19 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
         .thread_name("io")
         .enable_all()
         .build()?;
-    runtime.block_on(serve(arguments, config, &logging))
+    runtime.block_on(serve(arguments, config, inherited, &logging))
 }
 
-async fn serve(arguments: &Arguments, config: Config, logging: &Logging) -> anyhow::Result<()> {
+async fn serve(
+    arguments: &Arguments,
+    config: Config,
+    inherited: Vec<TcpListener>,
+    logging: &Logging,
+) -> anyhow::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut hang_up = signal(SignalKind::hangup())?;
-    let server = Server::start(config.clone(), Hooks::default())?;
+    let server = Server::start_on(inherited, config.clone(), Hooks::default())?;
     announce(&server, &config);
     loop {
         tokio::select! {

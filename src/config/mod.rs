@@ -11,6 +11,7 @@ use serde::Deserialize;
 
 use crate::crypto::Backend;
 use crate::salt::front::Mode;
+use crate::subnet::Subnet;
 use crate::transport::TlsSettings;
 use crate::wire::request::NEWEST_VERSION;
 use crate::{files, text};
@@ -28,6 +29,7 @@ pub struct Config {
     #[serde(deserialize_with = "parse::one_or_many")]
     pub listen: Vec<String>,
     pub metrics_listen: Option<String>,
+    pub proxy_protocol_from: Vec<Subnet>,
     pub salt_config: Option<PathBuf>,
     pub mode: Mode,
     pub publish_port: u16,
@@ -139,6 +141,7 @@ impl Default for Config {
             state_dir: None,
             listen: Vec::new(),
             metrics_listen: None,
+            proxy_protocol_from: Vec::new(),
             salt_config: None,
             mode: Mode::default(),
             publish_port: 4505,

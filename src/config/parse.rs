@@ -74,6 +74,7 @@ fn explain(message: &str) -> String {
             .replace("u32", "a whole number")
             .replace("u64", "a whole number")
             .replace("usize", "a whole number")
+            .replace("a sequence", "a list, in [brackets]")
             .replace("a boolean", "true or false, without quotes");
     };
     let mut names = rest.split('`').step_by(2).filter(|name| !name.is_empty());

@@ -1,5 +1,6 @@
 //! The daemon: start the parts, keep them running, reload, drain.
 
+mod activation;
 mod role;
 
 use std::io;
@@ -15,6 +16,7 @@ use prometheus_client::registry::Registry;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
+pub use activation::inherited_listeners;
 use role::Role;
 
 use crate::admin::control;
@@ -48,9 +50,22 @@ pub struct Server {
 impl Server {
     /// Opens the state, binds every socket, and serves on the current runtime.
     pub fn start(config: Config, hooks: Hooks) -> anyhow::Result<Self> {
+        Self::start_on(Vec::new(), config, hooks)
+    }
+
+    /// The same, but any `inherited` listeners take the place of the `listen` setting.
+    pub fn start_on(
+        inherited: Vec<std::net::TcpListener>,
+        config: Config,
+        hooks: Hooks,
+    ) -> anyhow::Result<Self> {
         let (mut registry, tls) = (Registry::default(), SharedTls::default());
-        let wanted =
-            config.listen.iter().map(|text| resolve(text)).collect::<Result<Vec<_>, _>>()?;
+        let wanted: Vec<_> = if inherited.is_empty() {
+            config.listen.iter().map(|text| resolve(text)).collect::<Result<_, _>>()?
+        } else {
+            tracing::info!(count = inherited.len(), "using inherited sockets");
+            inherited.iter().map(std::net::TcpListener::local_addr).collect::<Result<_, _>>()?
+        };
         let everywhere = [(Ipv6Addr::UNSPECIFIED, DEFAULT_PORT).into()];
         let role = Role::start(
             &config,
@@ -60,11 +75,17 @@ impl Server {
             hooks,
         )?;
         let (service, state) = (role.service(), Disk::open_state(&config.state_dir())?);
-        let port = Port::new(Arc::clone(&service), config.port(), Arc::clone(&tls));
         let restarts = &service.journal().metrics.listener_restarts;
-        let request_listeners = bind_request_port(&wanted)?;
-        let addresses =
+        let request_listeners = if inherited.is_empty() {
+            bind_request_port(&wanted)?
+        } else {
+            let adopted = inherited.into_iter().map(transport::adopt).collect::<Result<_, _>>();
+            adopted.context("cannot use an inherited socket")?
+        };
+        let addresses: Vec<_> =
             request_listeners.iter().map(TcpListener::local_addr).collect::<Result<_, _>>()?;
+        let port = Port::new(Arc::clone(&service), config.port(), Arc::clone(&tls), &addresses);
+        port.set_balancers(&config.proxy_protocol_from);
 
         let mut background = JoinSet::new();
         let socket = control::bind(&state).context("cannot make the control socket")?;
@@ -134,6 +155,7 @@ impl Server {
 
     fn apply(&self, config: &Config) -> anyhow::Result<()> {
         self.role.reload(config, &self.addresses, &self.tls)?;
+        self.port.set_balancers(&config.proxy_protocol_from);
         let fixed = |c: &Config| {
             (
                 c.gate(),

@@ -9,16 +9,17 @@ use std::sync::Arc;
 use std::task::{Poll, ready};
 
 use prometheus_client::metrics::counter::Counter;
-use tokio::io::{AsyncRead, AsyncReadExt, ReadBuf};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout_at};
 
 use super::request_loop::RequestLoop;
-use super::{Port, Tls};
+use super::{Port, Tls, probe};
 use crate::admission::Seat;
 use crate::gate::Peer;
 use crate::wire::Malformed;
 use crate::wire::framing::{TLS_FIRST_BYTE, Transport};
+use crate::wire::proxy::Header;
 
 /// The most bytes taken from a socket at once.
 const READ_BYTES: usize = 16 * 1024;
@@ -38,6 +39,8 @@ pub(super) enum End {
     OverBudget,
     #[error("TLS: {0}")]
     Tls(io::Error),
+    #[error("PROXY protocol: {0}")]
+    Proxy(Malformed),
 }
 
 impl From<io::Error> for End {
@@ -63,13 +66,13 @@ impl Drop for PanicCounter<'_> {
     }
 }
 
-pub(super) async fn serve(stream: TcpStream, address: IpAddr, seat: Seat, port: Arc<Port>) {
+pub(super) async fn serve(stream: TcpStream, mut address: IpAddr, seat: Seat, port: Arc<Port>) {
     let metrics = &port.service.journal().metrics;
     let _panics = PanicCounter(&metrics.connection_panics);
     let Err(end) = tokio::select! {
         biased;
         () = seat.dismissed() => Err(End::Dismissed),
-        result = open(stream, address, &seat, &port) => result,
+        result = open(stream, &mut address, &seat, &port) => result,
     };
     let counter = match end {
         End::Left => return,
@@ -79,6 +82,7 @@ pub(super) async fn serve(stream: TcpStream, address: IpAddr, seat: Seat, port: 
         End::Malformed(_) => &metrics.closed_malformed,
         End::OverBudget => &metrics.closed_over_budget,
         End::Tls(_) => &metrics.closed_tls,
+        End::Proxy(_) => &metrics.closed_proxy,
     };
     counter.inc();
     if port.complaints.take().is_ok() {
@@ -89,11 +93,21 @@ pub(super) async fn serve(stream: TcpStream, address: IpAddr, seat: Seat, port: 
 /// A connection only ever ends.
 pub(super) type Served = Result<std::convert::Infallible, End>;
 
-async fn open(mut stream: TcpStream, address: IpAddr, seat: &Seat, port: &Port) -> Served {
+/// A load balancer's `address` is replaced by its client's.
+async fn open(mut stream: TcpStream, address: &mut IpAddr, seat: &Seat, port: &Port) -> Served {
     let deadline = Instant::now() + port.limits.stall;
     let mut input = Vec::new();
     timeout_at(deadline, read_more(&mut stream, &mut input)).await??;
-    let tls = port.tls.read().clone();
+    if let Some(answer) = probe::answer(&input, &stream, &port.addresses) {
+        timeout_at(deadline, stream.write_all(answer)).await??;
+        return Err(End::Left);
+    }
+    if port.balancers.read().iter().any(|subnet| subnet.contains(*address)) {
+        timeout_at(deadline, take_header(&mut stream, &mut input, address)).await??;
+    } else if Header::may_start(&input) {
+        return Err(End::Proxy(Malformed("the peer is not in proxy_protocol_from")));
+    }
+    let (address, tls) = (*address, port.tls.read().clone());
     let refuse = |problem| Err(End::Tls(io::Error::other(problem)));
     match (input.first() == Some(&TLS_FIRST_BYTE), tls) {
         // Boxed, so that connections without TLS do not pay for its size.
@@ -109,6 +123,23 @@ async fn open(mut stream: TcpStream, address: IpAddr, seat: &Seat, port: &Port) 
             RequestLoop::new(stream, input, peer, None, seat, port).run(deadline).await
         }
     }
+}
+
+/// Takes a PROXY header off `input`, and leaves there at least one byte of what follows.
+async fn take_header(
+    stream: &mut TcpStream,
+    input: &mut Vec<u8>,
+    address: &mut IpAddr,
+) -> Result<(), End> {
+    let header = loop {
+        match Header::read(input).map_err(End::Proxy)? {
+            Some(header) => break header,
+            None => read_more(stream, input).await?,
+        }
+    };
+    *address = header.source.unwrap_or(*address);
+    *input = input.split_off(header.size);
+    if input.is_empty() { read_more(stream, input).await } else { Ok(()) }
 }
 
 async fn open_tls(

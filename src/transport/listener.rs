@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use tokio::net::{TcpListener, TcpSocket};
 use super::{Port, connection};
 
 /// The kernel lowers this to `net.core.somaxconn`.
-const BACKLOG: u32 = 65_535;
+const BACKLOG: u16 = 65_535;
 /// A peer that vanished is noticed after this silence and three probes.
 const KEEPALIVE_IDLE: Duration = Duration::from_secs(300);
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(20);
@@ -25,14 +26,27 @@ pub fn bind(address: SocketAddr, v6_only: bool) -> io::Result<TcpListener> {
         sockopt::set_ipv6_v6only(&socket, v6_only)?;
     }
     socket.set_reuseaddr(true)?;
-    // Accepted sockets inherit these, which saves five system calls on each.
-    socket.set_nodelay(true)?;
-    socket.set_keepalive(true)?;
+    set_options(&socket)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG.into())
+}
+
+/// Makes a listener from elsewhere like one of [`bind`]'s. Dropping it closes only this process's
+/// descriptor, so connections that were not accepted wait for the next process.
+pub fn adopt(listener: std::net::TcpListener) -> io::Result<TcpListener> {
+    set_options(&listener)?;
+    rustix::net::listen(&listener, BACKLOG.into())?;
+    listener.set_nonblocking(true)?;
+    TcpListener::from_std(listener)
+}
+
+/// Accepted sockets inherit these, which saves five system calls on each.
+fn set_options(socket: impl AsFd) -> io::Result<()> {
+    sockopt::set_tcp_nodelay(&socket, true)?;
+    sockopt::set_socket_keepalive(&socket, true)?;
     sockopt::set_tcp_keepidle(&socket, KEEPALIVE_IDLE)?;
     sockopt::set_tcp_keepintvl(&socket, KEEPALIVE_INTERVAL)?;
-    sockopt::set_tcp_keepcnt(&socket, 3)?;
-    socket.bind(address)?;
-    socket.listen(BACKLOG)
+    Ok(sockopt::set_tcp_keepcnt(&socket, 3)?)
 }
 
 /// Serves each connection on a task of its own, until this future is dropped.
@@ -40,9 +54,14 @@ pub async fn accept_loop(listener: Arc<TcpListener>, port: Arc<Port>) {
     loop {
         match listener.accept().await {
             Ok((stream, peer)) => {
-                let seat = port.connections.seat().await;
-                let address = peer.ip().to_canonical();
-                tokio::spawn(connection::serve(stream, address, seat, Arc::clone(&port)));
+                let is_full = port.connections.open() == port.connections.capacity();
+                let (address, port) = (peer.ip().to_canonical(), Arc::clone(&port));
+                let admit = async move {
+                    let seat = port.connections.seat().await;
+                    tokio::spawn(connection::serve(stream, address, seat, port));
+                };
+                // On a task of its own, a connection that waits for a seat outlasts this loop.
+                if is_full { drop(tokio::spawn(admit).await) } else { admit.await }
             }
             Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
             Err(error) => {

@@ -2,20 +2,23 @@
 
 mod connection;
 mod listener;
+pub mod probe;
 mod request_loop;
 mod tls;
 mod under_way;
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::RwLock;
 
-pub use listener::{accept_loop, bind};
+pub use listener::{accept_loop, adopt, bind};
 pub use tls::{ClientCertificates, Tls, TlsSettings, certificates, private_key};
 
 use crate::admission::{ByteBudget, Connections, FixedTable, Rate};
 use crate::gate::Service;
+use crate::subnet::Subnet;
 
 /// Slots in the table of sources that send junk.
 const JUNK_SLOTS: usize = 4096;
@@ -42,6 +45,9 @@ pub struct PortLimits {
 pub struct Port {
     service: Arc<dyn Service>,
     limits: PortLimits,
+    addresses: Vec<SocketAddr>,
+    /// The peers that speak the PROXY protocol.
+    balancers: RwLock<Vec<Subnet>>,
     connections: Arc<Connections>,
     budget: ByteBudget,
     tls: SharedTls,
@@ -52,11 +58,18 @@ pub struct Port {
 }
 
 impl Port {
-    /// Serves `service`.
-    pub fn new(service: Arc<dyn Service>, limits: PortLimits, tls: SharedTls) -> Arc<Self> {
+    /// Serves `service` to the listeners at `addresses`.
+    pub fn new(
+        service: Arc<dyn Service>,
+        limits: PortLimits,
+        tls: SharedTls,
+        addresses: &[SocketAddr],
+    ) -> Arc<Self> {
         Arc::new(Self {
             service,
             limits,
+            addresses: addresses.into(),
+            balancers: RwLock::default(),
             connections: Connections::new(limits.connections),
             budget: ByteBudget::new(limits.buffered_bytes),
             tls,
@@ -67,6 +80,11 @@ impl Port {
             junk_rates: FixedTable::new(JUNK_SLOTS),
             complaints: Rate::new(1, 20),
         })
+    }
+
+    /// Says which peers' new connections must start with a PROXY header. No other's may.
+    pub fn set_balancers(&self, subnets: &[Subnet]) {
+        *self.balancers.write() = subnets.into();
     }
 
     /// The open connections.

@@ -67,6 +67,7 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
             self.seat.set_idle(self.under_way.is_empty());
             // A message's time runs from its first byte, and trickling does not restart it.
             let unfinished = self.input.len() + self.framing.held();
+            self.seat.note_read(completed, unfinished > 0);
             let progressed =
                 std::mem::replace(&mut progress, unfinished / PROGRESS_BYTES) < progress;
             deadline = match deadline.filter(|_| !completed && !progressed) {

@@ -3,6 +3,7 @@
 pub mod framing;
 pub mod other;
 pub mod pack;
+pub mod proxy;
 pub mod reply;
 pub mod request;
 pub mod scan;

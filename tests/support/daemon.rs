@@ -38,10 +38,16 @@ impl Daemon {
 
     /// Gives the log if the daemon fails instead of listening.
     pub fn try_start(state: &State, adjust: impl FnOnce(&mut Command)) -> Result<Self, String> {
-        let log = state.path(format!("{:x}.log", rand::random::<u64>()));
         let mut command = saltgate("serve", state);
-        command.args(["--listen", "127.0.0.1:0"]).stderr(File::create(&log).unwrap());
+        command.args(["--listen", "127.0.0.1:0"]);
         adjust(&mut command);
+        Self::try_spawn(state, command)
+    }
+
+    /// The same, for any command that becomes `saltgate serve`.
+    pub fn try_spawn(state: &State, mut command: Command) -> Result<Self, String> {
+        let log = state.path(format!("{:x}.log", rand::random::<u64>()));
+        command.stderr(File::create(&log).unwrap());
         let mut daemon = Self { address: ([0; 4], 0).into(), child: command.spawn().unwrap(), log };
         daemon.address = wait_for("the daemon", || match daemon.child.try_wait().unwrap() {
             Some(status) => Some(Err(status)),

@@ -29,8 +29,16 @@ impl SelfSigned {
 
     /// Connects and finishes the handshake.
     pub fn connect(&self, to: SocketAddr) -> io::Result<StreamOwned<ClientConnection, TcpStream>> {
-        let mut session = ClientConnection::new(Arc::clone(&self.0), to.ip().into()).unwrap();
-        let mut socket = Client::socket(to)?;
+        self.handshake(Client::socket(to)?)
+    }
+
+    /// The same, on a connection that is open.
+    pub fn handshake(
+        &self,
+        mut socket: TcpStream,
+    ) -> io::Result<StreamOwned<ClientConnection, TcpStream>> {
+        let name = socket.peer_addr()?.ip().into();
+        let mut session = ClientConnection::new(Arc::clone(&self.0), name).unwrap();
         session.complete_io(&mut socket)?;
         Ok(StreamOwned::new(session, socket))
     }

@@ -1,0 +1,210 @@
+"""`saltgate redirect` with real nftables, between network namespaces."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from support.gate import BINARY
+from support.master import write_salt_config
+from support.network import Host
+from support.process import PATIENCE, REPOSITORY
+from support.releases import program
+
+STAND_IN = [sys.executable, "-I", REPOSITORY / "tests/interop/support/stand_in.py"]
+# The server's addresses, as the hosts inside and outside the redirected subnets see them.
+INSIDE, OUTSIDE = ("10.1.0.1", "fd00:1::1"), ("10.2.0.1", "fd00:2::1")
+SUBNETS = ("10.1.0.0/24", "fd00:1::/64")
+
+
+class Site:
+    """A server, one host in the redirected subnets, and one outside them."""
+
+    def __init__(self, owned, folder):
+        self.owned, self.folder, self.logs = owned, folder, 0
+        self.server = owned(Host())
+        self.inside, self.outside = (owned(Host(beside=self.server)) for _ in range(2))
+        self.server.link(self.inside, 1)
+        self.server.link(self.outside, 2)
+
+    def start(self, host, *command, until=""):
+        self.logs += 1
+        daemon = self.owned(host.start(self.folder / f"{self.logs}.log", *command))
+        daemon.wait_for_log(until)
+        return daemon
+
+    def stand_in(self, host, port=4506):
+        return self.start(host, *STAND_IN, "serve", port, until="listening")
+
+    def gate(self, listen, *flags):
+        (config := self.folder / "saltgate.toml").touch()
+        flags = ["--config", config, "--state-dir", self.folder / "state", *flags]
+        serve = [BINARY, "serve", "--listen", listen, "--log-level", "debug", *flags]
+        return self.start(self.server, *serve, until="listening")
+
+    def redirect(self, to, subnets=SUBNETS, until="installed"):
+        flags = ["--port", 4506, "--to", to, "--subnet", *subnets]
+        return self.start(self.server, BINARY, "redirect", *flags, until=until)
+
+    def tables(self):
+        return self.server.run("nft", "list", "tables").stdout.splitlines()
+
+
+def reached(host, *addresses):
+    return {host.run(*STAND_IN, "ask", address, 4506).stdout.strip() for address in addresses}
+
+
+def wait_to_reach(witness, whom, host, *addresses):
+    witness.wait_until(f"{whom} answer", lambda: reached(host, *addresses) == {whom})
+
+
+@pytest.fixture
+def site(owned, tmp_path):
+    return Site(owned, tmp_path)
+
+
+def test_the_subnets_reach_saltgate_only_while_both_processes_live(site):
+    master = site.stand_in(site.server)
+    # Overlapping and adjacent subnets, which nftables is particular about.
+    subnets = [*SUBNETS, "10.1.0.2", "10.1.1.0/25"]
+    redirect = site.redirect("[::]:4507", subnets, until="no lease")
+    assert reached(site.inside, *INSIDE) == {"master"}
+
+    gate = site.gate("[::]:4507")
+    wait_to_reach(redirect, "saltgate", site.inside, *INSIDE)
+    assert reached(site.outside, *OUTSIDE, *INSIDE) == {"master"}
+    assert reached(site.server, *INSIDE) == {"master"}
+    for source in ("10.1.0.2", "fd00:1::2"):
+        gate.wait_for_log(f"address={source}")
+
+    # A daemon that hangs still has its port open.
+    gate.process.send_signal(signal.SIGSTOP)
+    redirect.wait_for_log("does not answer")
+    master.wait_until("the lease end", lambda: "expires" not in ruleset(site))
+    assert reached(site.inside, *INSIDE) == {"master"}
+    gate.process.send_signal(signal.SIGCONT)
+    wait_to_reach(redirect, "saltgate", site.inside, *INSIDE)
+
+    redirect.stop()
+    wait_to_reach(master, "master", site.inside, *INSIDE)
+    assert site.tables() == ["table inet saltgate_4506"]
+    redirect = site.redirect("[::]:4507")
+    wait_to_reach(redirect, "saltgate", site.inside, *INSIDE)
+
+    gate.stop()
+    wait_to_reach(redirect, "master", site.inside, *INSIDE)
+
+
+def ruleset(site):
+    return site.server.run("nft", "list", "ruleset").stdout
+
+
+@pytest.mark.parametrize(
+    ("to", "subnet", "address"),
+    [("10.2.0.1:4507", "0.0.0.0/0", INSIDE[0]), ("[fd00:2::1]:4507", "::/0", INSIDE[1])],
+)
+def test_it_outlasts_a_flush_and_leaves_nothing_behind(site, to, subnet, address):
+    site.stand_in(site.server)
+    gate = site.gate(to)
+    before = gate.log()
+    redirect = site.redirect(to, [subnet], until="redirecting")
+    site.server.run("nft", "flush ruleset; add table inet theirs")
+    redirect.wait_for_log("installed again")
+    assert gate.log() == before, "probes are not logged"
+    wait_to_reach(redirect, "saltgate", site.inside, address)
+
+    second = site.server.run(BINARY, "redirect", "--to", to, "--subnet", subnet, check=False)
+    assert second.returncode == 1
+    assert "stop the other" in second.stderr
+
+    redirect.process.terminate()
+    assert redirect.process.wait(PATIENCE) == 0
+    assert site.tables() == ["table inet theirs"]
+    assert reached(site.inside, address) == {"master"}
+
+
+def test_open_and_forwarded_connections_are_left_alone(site):
+    site.stand_in(site.server)
+    site.stand_in(site.outside)
+    site.server.run("sh", "-c", "echo 1 >/proc/sys/net/ipv4/ip_forward")
+    site.gate("0.0.0.0:4507")
+    ask = site.inside.command(*STAND_IN, "ask", INSIDE[0], "4506")
+    with subprocess.Popen(ask, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as early:
+        assert early.stdout.readline() == "master\n"
+        redirect = site.redirect("0.0.0.0:4507", SUBNETS[:1])
+        wait_to_reach(redirect, "saltgate", site.inside, INSIDE[0])
+        assert early.communicate("again\n", PATIENCE)[0] == "master\n"
+    assert reached(site.inside, "10.2.0.2") == {"master"}
+
+
+def test_there_is_no_lease_unless_minions_would_reach_saltgate(site):
+    site.stand_in(site.server)
+    site.gate("127.0.0.1:4507")
+    redirect = site.redirect("127.0.0.1:4507", until="listens on loopback")
+    assert reached(site.inside, *INSIDE) == {"master"}
+    redirect.stop()
+
+    site.stand_in(site.server, 4508)
+    site.redirect("0.0.0.0:4508", until="does not answer")
+    assert "expires" not in ruleset(site)
+
+
+def test_without_nft_or_the_right_to_use_it_the_remedy_is_named(site, tmp_path):
+    redirect = [BINARY, "redirect", "--to", "0.0.0.0:4507", "--subnet", SUBNETS[0]]
+    for wrapper, remedy in [
+        (["env", f"PATH={tmp_path}"], "install nftables"),
+        (["setpriv", "--bounding-set=-net_admin"], "run this as root"),
+    ]:
+        done = site.server.run(*wrapper, *redirect, check=False)
+        assert done.returncode == 1
+        assert remedy in done.stderr
+    assert site.tables() == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("release", "transport"), [("3007.17", "zeromq"), ("3008.6", "tcp")])
+def test_real_minions_carry_on_with_the_master_when_saltgate_dies(
+    site, tmp_path_factory, release, transport
+):
+    def configure(kind, **settings):
+        folder = tmp_path_factory.mktemp(kind)
+        write_salt_config(folder / kind, user="root", transport=transport, **settings)
+        return folder
+
+    def pinged():
+        salt = [program(release, "salt"), "-c", etc, "-t", 10, "--out=json", "--static"]
+        said = site.server.run(*salt, "*", "test.ping", check=False).stdout
+        answers = json.loads(said) if said.startswith("{") else {}
+        return {minion for minion, answer in answers.items() if answer is True}
+
+    def minions_connected_to(port):
+        sockets = site.server.run("cat", "/proc/net/tcp").stdout.splitlines()[1:]
+        ends = (line.split()[1:4] for line in sockets)
+        peers = {peer[:8] for ours, peer, state in ends if (ours[9:], state) == (f"{port:X}", "01")}
+        names = {"inside": bytes([10, 1, 0, 2]), "outside": bytes([10, 2, 0, 2])}
+        return {n for n, ip in names.items() if f"{int.from_bytes(ip, sys.byteorder):08X}" in peers}
+
+    etc = configure("master", id="testmaster", worker_threads=2, auto_accept=True)
+    site.server.run(BINARY, "salt-setup", "--salt-config", etc, "-y")
+    master = site.start(site.server, program(release, "salt-master"), "-c", etc)
+    gate = site.gate("0.0.0.0:4507", "--salt-config", etc)
+    gate.wait_for_log("answering sign-ins")
+    site.redirect("0.0.0.0:4507", SUBNETS[:1], until="redirecting")
+    for name, host, address in [
+        ("inside", site.inside, INSIDE[0]),
+        ("outside", site.outside, OUTSIDE[0]),
+    ]:
+        folder = configure("minion", id=name, master=address, acceptance_wait_time=1)
+        site.start(host, program(release, "salt-minion"), "-c", folder)
+
+    master.wait_until("both minions answer", lambda: pinged() == {"inside", "outside"})
+    sign_ins = [line for line in gate.log().splitlines() if "outcome=" in line]
+    assert sign_ins
+    assert all("address=10.1.0.2" in line for line in sign_ins)
+    assert minions_connected_to(4507) == {"inside"}
+
+    gate.stop()
+    master.wait_until("both minions answer again", lambda: pinged() == {"inside", "outside"})
+    assert minions_connected_to(4506) == {"inside", "outside"}
