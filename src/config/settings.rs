@@ -147,6 +147,7 @@ impl Config {
             message_bytes: self.message_bytes(),
             buffered_bytes: self.buffered_bytes(),
             stall: seconds(self.limits.stall_seconds),
+            silence_is_idle: self.salt_config.is_some(),
             tls_handshakes_per_second: self.limits.tls_handshakes_per_second,
         }
     }

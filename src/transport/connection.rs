@@ -95,15 +95,17 @@ pub(super) type Served = Result<std::convert::Infallible, End>;
 
 /// A load balancer's `address` is replaced by its client's.
 async fn open(mut stream: TcpStream, address: &mut IpAddr, seat: &Seat, port: &Port) -> Served {
-    let deadline = Instant::now() + port.limits.stall;
-    let mut input = Vec::new();
-    timeout_at(deadline, read_more(&mut stream, &mut input)).await??;
+    let mut deadline = Instant::now() + port.limits.stall;
+    let mut input = first_words(&mut stream, port, &mut deadline).await?;
     if let Some(answer) = probe::answer(&input, &stream, &port.addresses) {
         timeout_at(deadline, stream.write_all(answer)).await??;
         return Err(End::Left);
     }
     if port.balancers.read().iter().any(|subnet| subnet.contains(*address)) {
         timeout_at(deadline, take_header(&mut stream, &mut input, address)).await??;
+        if input.is_empty() {
+            input = first_words(&mut stream, port, &mut deadline).await?;
+        }
     } else if Header::may_start(&input) {
         return Err(End::Proxy(Malformed("the peer is not in proxy_protocol_from")));
     }
@@ -125,7 +127,7 @@ async fn open(mut stream: TcpStream, address: &mut IpAddr, seat: &Seat, port: &P
     }
 }
 
-/// Takes a PROXY header off `input`, and leaves there at least one byte of what follows.
+/// Takes a PROXY header off `input`.
 async fn take_header(
     stream: &mut TcpStream,
     input: &mut Vec<u8>,
@@ -139,7 +141,7 @@ async fn take_header(
     };
     *address = header.source.unwrap_or(*address);
     *input = input.split_off(header.size);
-    if input.is_empty() { read_more(stream, input).await } else { Ok(()) }
+    Ok(())
 }
 
 async fn open_tls(
@@ -149,7 +151,7 @@ async fn open_tls(
     address: IpAddr,
     seat: &Seat,
     port: &Port,
-    deadline: Instant,
+    mut deadline: Instant,
 ) -> Served {
     let mut charge = port.budget.charge();
     if !charge.hold(first_bytes.len()) {
@@ -162,10 +164,25 @@ async fn open_tls(
     let replayed = tokio::io::join(Cursor::new(first_bytes).chain(reader), writer);
     let mut stream =
         timeout_at(deadline, tls.acceptor.accept(replayed)).await?.map_err(End::Tls)?;
-    let mut input = Vec::new();
-    timeout_at(deadline, read_more(&mut stream, &mut input)).await??;
+    let input = first_words(&mut stream, port, &mut deadline).await?;
     let peer = Peer { address, transport: detect(&input)? };
     RequestLoop::new(stream, input, peer, tls.terms, seat, port).run(deadline).await
+}
+
+/// Waits for the peer to speak. Where silence is idle, the time to open starts only then.
+async fn first_words(
+    stream: &mut (impl AsyncRead + Unpin),
+    port: &Port,
+    deadline: &mut Instant,
+) -> Result<Vec<u8>, End> {
+    let mut input = Vec::new();
+    if port.limits.silence_is_idle {
+        read_more(stream, &mut input).await?;
+        *deadline = Instant::now() + port.limits.stall;
+    } else {
+        timeout_at(*deadline, read_more(stream, &mut input)).await??;
+    }
+    Ok(input)
 }
 
 fn detect(input: &[u8]) -> Result<Transport, Malformed> {

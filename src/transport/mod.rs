@@ -37,6 +37,9 @@ pub struct PortLimits {
     pub buffered_bytes: usize,
     /// The time allowed to open a connection, to send one message, or to take one reply.
     pub stall: Duration,
+    /// Whether that time runs only from the first byte. A minion on TCP opens its lasting
+    /// connection long before it uses it, and may never recover if it finds it closed.
+    pub silence_is_idle: bool,
     /// TLS handshakes run on the I/O threads, outside the RSA queue, so they have their own pace.
     pub tls_handshakes_per_second: u32,
 }
