@@ -6,7 +6,11 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use parking_lot::Mutex;
-use rustix::process::{getpriority_process, setpriority_process};
+use rustix::process::{getpid, getpriority_process, setpriority_process};
+
+/// How much nicer than the process the threads are. They never rest in a storm, and a starved I/O
+/// thread would not see in time which jobs nobody waits for any more.
+const GIVE_WAY: i32 = 10;
 
 /// Where a pool's jobs come from.
 pub trait JobSource: Send + Sync + 'static {
@@ -29,9 +33,10 @@ struct Shared {
 pub struct Pool(Arc<Shared>);
 
 impl Pool {
-    /// Starts `size` threads, each at least as nice as `niceness`.
-    pub fn start(size: usize, niceness: i32, source: impl JobSource) -> io::Result<Self> {
+    /// Starts `size` threads.
+    pub fn start(size: usize, source: impl JobSource) -> io::Result<Self> {
         let threads = Mutex::new((0..size).map(|_| None).collect());
+        let niceness = getpriority_process(Some(getpid()))? + GIVE_WAY;
         let pool = Self(Arc::new(Shared { source: Box::new(source), niceness, threads }));
         (0..size).try_for_each(|place| spawn(&pool.0, place))?;
         Ok(pool)
@@ -45,9 +50,7 @@ fn spawn(shared: &Arc<Shared>, place: usize) -> io::Result<()> {
     let thread = std::thread::Builder::new().name(format!("rsa-{place}")).spawn(move || {
         let _ = predecessor.recv().map(JoinHandle::join);
         // On Linux this concerns the calling thread alone.
-        if getpriority_process(None).is_ok_and(|now| now < shared.niceness) {
-            let _ = setpriority_process(None, shared.niceness);
-        }
+        let _ = setpriority_process(None, shared.niceness);
         work(&shared, place);
     })?;
     let _ = threads[place].replace(thread).map(|old| hand_over.send(old));

@@ -154,6 +154,17 @@ fn undo_leaves_the_tree_as_it_was() {
 }
 
 #[test]
+fn a_record_of_version_1_can_be_undone() {
+    let host = Host::new("");
+    let before = host.tree();
+    host.run(INSTALL);
+    host.write("etc/saltgate/setup.json", include_str!("fixtures/setup-1.json"));
+    host.run("--undo -y");
+    fs::remove_dir_all(host.path("root")).unwrap();
+    assert_eq!(host.tree(), before);
+}
+
+#[test]
 fn undo_keeps_the_users_files_and_needs_no_valid_settings() {
     let host = Host::new("");
     host.run(INSTALL);

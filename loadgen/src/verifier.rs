@@ -9,8 +9,8 @@ use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
-/// About a tenth of a contested core. The lowest priority would stall on a busy machine.
-const NICENESS: i32 = 10;
+/// Below a throwaway's RSA threads, which run at 10.
+const NICENESS: i32 = 17;
 const QUEUED_JOBS: usize = 256;
 
 type Job = Box<dyn FnOnce() + Send>;

@@ -55,8 +55,6 @@ pub struct Parts {
     pub secrets: Box<dyn SecretSource>,
     /// Who else is told of sign-ins.
     pub announce: Option<Announce>,
-    /// How far the RSA threads give way to other programs.
-    pub niceness: i32,
 }
 
 /// The rules in force, and the state that goes with them.
@@ -98,7 +96,7 @@ impl Gate {
         let keys = journal.key_cache(disk, settings.cached_keys);
         let secrets =
             Box::new(OwnSecrets::new(&master.key, Arc::clone(&keys), Arc::clone(&journal))?);
-        let parts = Parts { keys, master, secrets, announce: None, niceness: 0 };
+        let parts = Parts { keys, master, secrets, announce: None };
         Ok(Self {
             _claim: Some(claim),
             ..Self::assemble(parts, settings, rules, journal, hooks.work)?
@@ -113,7 +111,7 @@ impl Gate {
         journal: Arc<Journal>,
         hook: Option<WorkHook>,
     ) -> anyhow::Result<Self> {
-        let Parts { keys, master, secrets, announce, niceness } = parts;
+        let Parts { keys, master, secrets, announce } = parts;
         let policy = Policy::new(rules, keys.store().disk().owner());
         let replier = Arc::new(Replier {
             master,
@@ -145,7 +143,7 @@ impl Gate {
             throttled: FixedTable::new(THROTTLE_SLOTS),
             announce,
             committer: committer.context("cannot start the key writer")?,
-            _pool: Pool::start(settings.rsa_threads, niceness, jobs)
+            _pool: Pool::start(settings.rsa_threads, jobs)
                 .context("cannot start the RSA threads")?,
             _claim: None,
         })

@@ -14,9 +14,9 @@ FLEET = 10_000
 
 
 @pytest.fixture(scope="module")
-def cargo(tmp_path_factory):
-    # One target folder, so that the dependencies are built once for both tests.
-    target = tmp_path_factory.mktemp("target")
+def cargo():
+    # The project's own target folder, so that the dependencies are not built again.
+    target = REPOSITORY / os.environ.get("CARGO_TARGET_DIR", "target")
 
     def cargo(*arguments, cwd):
         environment = os.environ | {"CARGO_TARGET_DIR": str(target)}

@@ -17,9 +17,6 @@ use crate::salt::settings::MasterSettings;
 use crate::secrets::RotationSettings;
 use crate::store::{Disk, KeyCache};
 
-/// In a storm the master's own work comes first, so that jobs stay quick.
-const RSA_NICENESS: i32 = 10;
-
 pub(super) struct Era {
     pub began: Instant,
     pub mode: Mode,
@@ -119,7 +116,7 @@ impl Era {
         let (relay, journal) = (Arc::clone(&shared.relay), Arc::clone(&shared.journal));
         let secrets =
             Box::new(MasterSecrets { engine, sessions, relay, journal, signed: None.into() });
-        let parts = Parts { keys, master, secrets, announce, niceness: RSA_NICENESS };
+        let parts = Parts { keys, master, secrets, announce };
         Gate::assemble(parts, &own.gate, rules, Arc::clone(&shared.journal), None)
     }
 

@@ -7,7 +7,7 @@ use anyhow::{Context, anyhow, ensure};
 
 use super::change::{Access, Change};
 use super::drop_in::{self, DropIn};
-use super::record::{RECORD_FILE, Record};
+use super::record::{RECORD_FILE, RECORD_VERSION, Record};
 use super::{ENGINE_FILE, ENGINE_FOLDER, Plan, STATE_FOLDER, is_our_drop_in, read};
 use crate::files;
 use crate::salt::settings::sources::{Pretend, Sources};
@@ -63,7 +63,8 @@ impl Plan {
         folders.sort();
         folders.dedup();
         // Written early, so that a run that fails halfway can be undone.
-        let record = Record { drop_in: drop_in.path.clone(), folders }.text(&etc)?;
+        let record = Record { version: RECORD_VERSION, drop_in: drop_in.path.clone(), folders }
+            .text(&etc)?;
         let record = write(&record_file, &record, Access::PUBLIC, "")?;
         changes.splice(before_record..before_record, record);
         changes.extend(write(&engine, ENGINE, Access::PUBLIC, "")?);

@@ -9,9 +9,12 @@ use crate::files;
 
 pub(super) const RECORD_FILE: &str = "saltgate/setup.json";
 
+pub(super) const RECORD_VERSION: u32 = 1;
+
 /// On disk, paths within the settings folder are relative, so a copy never undoes its original.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Record {
+    pub version: u32,
     pub drop_in: PathBuf,
     /// Parents come before their children.
     pub folders: Vec<PathBuf>,
@@ -23,6 +26,7 @@ impl Record {
         let read = || -> anyhow::Result<_> {
             let Some(file) = files::optional(files::read(&path, 1 << 20))? else { return Ok(None) };
             let stored: Self = serde_json::from_slice(&file.bytes)?;
+            anyhow::ensure!(stored.version == RECORD_VERSION, "it is from a newer saltgate");
             Ok(Some(stored.map(|path| etc.join(path))))
         };
         read().with_context(|| format!("cannot read {}", path.display()))
@@ -35,6 +39,6 @@ impl Record {
 
     fn map(&self, convert: impl Fn(&Path) -> PathBuf) -> Self {
         let folders = self.folders.iter().map(|folder| convert(folder)).collect();
-        Self { drop_in: convert(&self.drop_in), folders }
+        Self { version: self.version, drop_in: convert(&self.drop_in), folders }
     }
 }
