@@ -95,6 +95,8 @@ def measure(name: str, fleet: Fleet, rounds: int) -> float:
 def aws_lc_symbols(binaries: Path) -> set[str]:
     """Read from its archives, since its static and assembly functions share no prefix."""
     archives = list(binaries.glob("build/aws-lc-sys-*/out/**/*.a"))
+    if not archives:
+        raise BenchError(f"{binaries} has no build folder: name one that cargo made")
     lines = output_of(["nm", "--defined-only", *archives]).splitlines()
     return {words[2] for words in map(str.split, lines) if len(words) == 3}
 

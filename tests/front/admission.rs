@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::mock::{Load, Rig, SESSION, Site, clear, new_key};
 use crate::support::operator::pem;
-use crate::support::{Key, Minion, Wire, pack};
+use crate::support::{Client, Key, Minion, Reply, Wire, pack};
 
 fn map<const N: usize>(entries: [(&str, Value); N]) -> Value {
     Value::Map(entries.map(|(name, value)| (name.into(), value)).into())
@@ -108,5 +108,14 @@ fn no_secret_reaches_the_log() {
     rig.daemon.logged(&["not relayed", "two ids"]);
     for secret in [SESSION, &rig.engine().key(), "hunter2"] {
         assert!(!rig.daemon.log().contains(secret), "{secret}");
+    }
+}
+
+#[test]
+fn only_the_masters_transport_signs_in() {
+    let rig = Site::new(Wire::Tcp, json!({"auto_accept": true})).run("");
+    for wire in Wire::ALL {
+        let reply = Minion::new("new").request().send_on(&mut Client::connect(rig.address(), wire));
+        assert_eq!(reply == Reply::bad_load(), wire != Wire::Tcp, "{wire:?}");
     }
 }

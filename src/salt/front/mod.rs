@@ -216,6 +216,14 @@ impl Service for Front {
                 return Received::Reply(BAD_LOAD.into());
             }
         };
+        // A minion with `transport: detect` keeps what is answered, for the publish port too.
+        if peer.transport != era.settings.transport {
+            let mut entry = Entry::open(&self.shared.journal, peer);
+            entry.describe(&request, None);
+            let reason = format!("the master's transport is {}", era.settings.transport.name());
+            entry.close(Outcome::Refused, Some(&reason));
+            return Received::Reply(BAD_LOAD.into());
+        }
         let Some(gate) = era.live_gate().cloned() else {
             return self.pass(&era, &request, &body, peer);
         };
