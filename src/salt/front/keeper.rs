@@ -12,6 +12,7 @@ use crate::relay::{self, Target};
 use crate::salt::engine::Engine;
 use crate::salt::rotation::{self, Revocations};
 use crate::salt::settings::MasterSettings;
+use crate::store::Folder;
 use crate::transport::{ClientCertificates, Tls};
 
 /// How often to try again while the master runs and something else is in the way.
@@ -213,6 +214,12 @@ impl Keeper {
         }
         let watch = match &mut self.revocations {
             Some(watch) => watch,
+            // The master makes this folder when it first starts.
+            None if !era.is_live()
+                && !settings.pki_dir.join(Folder::Accepted.salt_name()).exists() =>
+            {
+                return Ok(());
+            }
             none => none.insert(Revocations::watch(&settings.pki_dir, &settings.cachedir)?),
         };
         if watch.poll(Instant::now())? || (at_once && watch.is_owed()) {
