@@ -52,6 +52,9 @@ class Connection:
     def exchange(self, message, timeout=PATIENCE):
         """Send one message and return the decoded reply, or None if none comes."""
         self.socket.send(msgpack.packb(message, use_bin_type=False))
+        return self.receive(timeout)
+
+    def receive(self, timeout=PATIENCE):
         return unpack(self.socket.recv()) if self.socket.poll(timeout * 1000) else None
 
 
