@@ -1,6 +1,7 @@
 """A bare client for the three plain transports, for the traffic that loadgen does not make."""
 
 import asyncio
+import contextlib
 import os
 import socket
 import struct
@@ -9,6 +10,8 @@ from typing import TypeVar
 
 from harness.process import LOOPBACK, PATIENCE_SECONDS, BenchError
 
+TRIES = 7
+REPLY_SECONDS = 5
 TRANSPORTS = ("zeromq", "tcp", "ws")
 
 ZEROMQ_GREETING = b"\xff\0\0\0\0\0\0\0\x01\x7f\x03\x01NULL".ljust(64, b"\0")
@@ -168,7 +171,10 @@ class Connection:
 
 
 async def ask(port: int, transport: str, request: bytes, source: str | None = None) -> None:
-    """One request, on a connection of its own."""
-    with Connection(transport) as connection:
-        await connection.open(port, source)
-        await connection.exchange(request)
+    """One request, on a connection of its own. Like a minion, it tries again after silence."""
+    for _ in range(TRIES):
+        with Connection(transport) as connection, contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(REPLY_SECONDS):
+                await connection.open(port, source)
+                return await connection.exchange(request)
+    raise BenchError(f"no reply to {TRIES} sends over {transport}")
