@@ -140,6 +140,7 @@ def test_the_wheel(site):
     assert listed["minions_denied"] == ["good"]
     ours = json.loads(site.front.command("key", "-L", "--out=json").stdout)
     assert ours == {folder: listed[folder] for folder in ours}
+    assert site.front.sign_ins("passed") == 0
 
 
 REMOVALS = {

@@ -6,10 +6,11 @@ import signal
 
 import pytest
 
-from support.client import Connection, SignIn
+from support.client import SignIn
 from support.keys import private_key, public_pem
 from support.process import free_port
 from support.releases import slow_unless
+from support.streams import connect
 
 CASES = {
     ("new", "visitor"): "pending",
@@ -45,10 +46,10 @@ def assert_ordinary_cases(site):
 def assert_only_the_master_writes(site):
     """With the master stopped in its tracks, any change would be saltgate's."""
     request = SignIn(site.master.public_pem(), "trusted-2", private_key("visitor"))
-    with Connection(site.front.port) as connection:
+    with connect(site.transport, site.front.port) as connection:
         with frozen(site.master):
             files, taken = shared_files(site), site.front.metric("relay_requests")
-            assert connection.exchange(request.message, timeout=0) is None
+            connection.send(request.message)
             site.front.wait_until("a relay", lambda: site.front.metric("relay_requests") > taken)
             assert shared_files(site) == files
         assert request.describe(connection.receive()) == "accepted"

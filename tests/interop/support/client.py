@@ -51,8 +51,11 @@ class Connection:
 
     def exchange(self, message, timeout=PATIENCE):
         """Send one message and return the decoded reply, or None if none comes."""
-        self.socket.send(msgpack.packb(message, use_bin_type=False))
+        self.send(message)
         return self.receive(timeout)
+
+    def send(self, message):
+        self.socket.send(msgpack.packb(message, use_bin_type=False))
 
     def receive(self, timeout=PATIENCE):
         return unpack(self.socket.recv()) if self.socket.poll(timeout * 1000) else None

@@ -4,7 +4,7 @@ import contextlib
 import json
 import time
 
-from support.client import Connection, SignIn
+from support.client import SignIn
 from support.controls import Bus, Console, ConsoleError
 from support.front import Front
 from support.keys import private_key
@@ -12,6 +12,7 @@ from support.master import SaltMaster
 from support.minion import TOLD_TO_WAIT, Minion
 from support.process import PATIENCE, free_port, run
 from support.releases import program
+from support.streams import connect
 
 # As a setting's value: leave it to Salt's default.
 DEFAULT = object()
@@ -131,7 +132,7 @@ class Site(contextlib.ExitStack):
     def sign_in(self, minion_id, key=None, **fields):
         """Sign in with the test client, which costs far less than another minion."""
         key = private_key(key or "visitor")
-        with Connection(self.front.port) as connection:
+        with connect(self.transport, self.front.port) as connection:
             return SignIn(self.master.public_pem(), minion_id, key, **fields).send(connection)
 
     def assert_saltgate_answered(self):
