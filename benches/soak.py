@@ -131,9 +131,11 @@ def figures(soak: Soak, warm: Sample, signed_in: int) -> Iterator[Figure]:
     # A minion that times out on a crowded machine sends another.
     yield Figure("requests received", requests, "", ("at least", groups * SIGN_INS_PER_GROUP))
     yield Figure("minions signed in", signed_in, "", ("exactly", groups * ACCEPTED_FOR_EACH_OTHER))
+    # On WebSocket, a request that a crowded machine sheds is answered and not sent again.
+    shed = daemon.metric("shed_total", cause="expired")
     for outcome in ("pending", "denied", "malformed"):
         counted = daemon.metric("sign_ins_total", outcome=outcome)
-        yield Figure(outcome, counted, "", ("exactly", groups))
+        yield Figure(outcome, counted, "", ("at least", groups - shed))
     abandoned = daemon.metric("shed_total", cause="abandoned")
     yield Figure("hung up before their reply", abandoned, "", ("at least", 1))
     yield Figure("memory after warm-up", warm.megabytes, "MB")
