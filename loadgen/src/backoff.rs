@@ -9,10 +9,39 @@ use saltgate::internal::wire::framing::Transport;
 pub const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
 /// Salt's `auth_tries`.
 const SALT_SENDS: u32 = 7;
+/// Salt's `request_channel_timeout`.
+const PILLAR_TIMEOUT: Duration = Duration::from_secs(60);
+/// Salt's `request_channel_tries`.
+const SALT_PILLAR_SENDS: u32 = 3;
 /// Salt's `acceptance_wait_time`.
 const SALT_PAUSE: Duration = Duration::from_secs(10);
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(16);
+
+/// What a minion asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Errand {
+    SignIn,
+    Pillar,
+}
+
+impl Errand {
+    pub fn patience(self) -> Duration {
+        match self {
+            Self::SignIn => REPLY_TIMEOUT,
+            Self::Pillar => PILLAR_TIMEOUT,
+        }
+    }
+
+    pub fn max_reply_bytes(self) -> usize {
+        match self {
+            // One from an 8192-bit master with `pub_sig` is under 8 KB.
+            Self::SignIn => 64 << 10,
+            // Salt's own cap on a message.
+            Self::Pillar => 100 << 20,
+        }
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, serde::Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -25,16 +54,17 @@ pub enum Retry {
 
 impl Retry {
     /// How often one nonce and token are sent.
-    pub fn sends_per_attempt(self) -> u32 {
-        match self {
-            Self::Backoff => 1,
-            Self::Salt => SALT_SENDS,
+    pub fn sends_per_attempt(self, errand: Errand) -> u32 {
+        match (self, errand) {
+            (Self::Backoff, _) => 1,
+            (Self::Salt, Errand::SignIn) => SALT_SENDS,
+            (Self::Salt, Errand::Pillar) => SALT_PILLAR_SENDS,
         }
     }
 
     /// `None` is to wait for as long as the connection lives.
-    pub fn reply_timeout(self, transport: Transport) -> Option<Duration> {
-        (self == Self::Backoff || transport != Transport::WebSocket).then_some(REPLY_TIMEOUT)
+    pub fn reply_timeout(self, errand: Errand, transport: Transport) -> Option<Duration> {
+        (self == Self::Backoff || transport != Transport::WebSocket).then_some(errand.patience())
     }
 
     /// The pause after a failed attempt that had `earlier` failed ones before it.

@@ -21,6 +21,7 @@ const DEFAULT_DURATION: f64 = 10.0;
 const MAX_SECONDS: f64 = 604_800.0;
 const BASE_TIMEOUT: Duration = Duration::from_secs(60);
 const TIMEOUT_PER_SIGN_IN: Duration = Duration::from_millis(10);
+const TIMEOUT_PER_PILLAR: Duration = Duration::from_millis(250);
 
 /// Signs a fleet of simulated Salt minions in, and reports how it went
 ///
@@ -37,7 +38,11 @@ pub struct Options {
     /// Print the report as JSON, and nothing else on standard output
     #[arg(long)]
     pub json: bool,
-    /// Stop after this long [default: the schedule, plus 60 s, plus 10 ms a sign-in]
+    /// Say on standard error when the measured pass starts, for a script that measures beside it
+    #[arg(long)]
+    announce: bool,
+    /// Stop after this long [default: the schedule, plus 60 s, plus 10 ms a sign-in and
+    /// 250 ms a pillar]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     timeout: Option<f64>,
     /// Decides ids, keys, jitter and the verified sample [default: random]
@@ -53,7 +58,7 @@ pub struct Options {
     /// How long arrivals go on, for steady and ramp [default: 10]
     #[arg(long, value_name = "SECONDS", value_parser = seconds, help_heading = "Load")]
     duration: Option<f64>,
-    /// The most sign-ins under way at once [default: no cap]
+    /// The most requests under way at once [default: no cap]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     #[arg(help_heading = "Load")]
     in_flight: Option<u32>,
@@ -113,6 +118,8 @@ pub enum Scenario {
     FirstContact,
     /// All at once, with accepted keys, a cached master key and a token
     Rotation,
+    /// As rotation, and then each fetches its pillar; needs a salt-master as --target
+    ColdStart,
     /// At a rate that climbs from zero
     Ramp,
     /// At a constant rate
@@ -147,6 +154,12 @@ impl Options {
             self.scenario != Scenario::FirstContact || !(self.enrol || self.enrolled),
             "enrolled minions make no first contact; add --scenario rotation, ramp or steady"
         );
+        let fetches_pillar = self.scenario == Scenario::ColdStart;
+        ensure!(
+            !fetches_pillar || self.target.is_some(),
+            "a cold start fetches pillar, which takes a salt-master; give its address, or that of \
+             a saltgate in front of it, as --target"
+        );
         let (minions, schedule) = self.arrivals()?;
         Ok(Plan {
             minions,
@@ -164,11 +177,14 @@ impl Options {
             },
             verify: self.verify,
             seed: self.seed.map_or_else(Seed::random, Seed),
+            fetches_pillar,
+            announces: self.announce,
         })
     }
 
     pub fn enrols(&self) -> bool {
-        self.enrol || (self.scenario == Scenario::Rotation && !self.enrolled)
+        self.enrol
+            || (matches!(self.scenario, Scenario::Rotation | Scenario::ColdStart) && !self.enrolled)
     }
 
     pub fn uses_tls(&self) -> bool {
@@ -183,7 +199,9 @@ impl Options {
     /// For all passes together.
     pub fn timeout(&self, plan: &Plan) -> Duration {
         let sign_ins = plan.minions * (1 + u32::from(self.enrols()));
-        let default = plan.schedule.length() + BASE_TIMEOUT + TIMEOUT_PER_SIGN_IN * sign_ins;
+        let pillars = plan.minions * u32::from(plan.fetches_pillar);
+        let work = TIMEOUT_PER_SIGN_IN * sign_ins + TIMEOUT_PER_PILLAR * pillars;
+        let default = plan.schedule.length() + BASE_TIMEOUT + work;
         self.timeout.map_or(default, Duration::from_secs_f64)
     }
 

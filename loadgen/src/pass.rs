@@ -17,6 +17,7 @@ use crate::client::Dial;
 use crate::fleet::Fleet;
 use crate::minion::Minion;
 use crate::minion::attempt::{Attempt, MasterPub};
+use crate::progress::say;
 use crate::schedule::Schedule;
 use crate::seed::{Purpose, Seed};
 use crate::tally::Tally;
@@ -36,6 +37,9 @@ pub struct Plan {
     /// The share of minions that do a real minion's RSA.
     pub verify: f64,
     pub seed: Seed,
+    pub fetches_pillar: bool,
+    /// Whether to say when the clock starts.
+    pub announces: bool,
 }
 
 /// What they share.
@@ -51,7 +55,9 @@ pub struct Pass<D> {
     pub deadline: Instant,
     /// One for each connection that may be open.
     pub slots: Arc<Semaphore>,
+    /// Of sign-ins.
     pub tally: Mutex<Tally>,
+    pub pillars: Mutex<Tally>,
     /// The master key in the first accepting reply.
     pub offered_master: OnceLock<Vec<u8>>,
 }
@@ -68,6 +74,10 @@ impl<D: Dial> Pass<D> {
         }
         let started = Instant::now();
         self.tally.lock().started = started;
+        self.pillars.lock().started = started;
+        if plan.announces {
+            say("the clock has started");
+        }
 
         // In a set, so that it stops with the pass.
         let mut watcher = JoinSet::new();
@@ -87,7 +97,7 @@ impl<D: Dial> Pass<D> {
                 _ => break,
             };
             let minion = Minion { pass: self.clone(), index, planned_start, verifies };
-            minions.spawn(minion.sign_in(attempt, slot));
+            minions.spawn(minion.start(attempt, slot));
             while let Some(finished) = minions.try_join_next() {
                 finished??;
             }

@@ -36,6 +36,7 @@ pub async fn follow(
     label: &'static str,
     minions: u32,
     tally: &Mutex<Tally>,
+    pillars: &Mutex<Tally>,
     id_prefix: &str,
 ) -> Infallible {
     let bar = bar(label, "{human_pos}/{human_len} {elapsed:.dim}{wide_msg}", minions);
@@ -45,9 +46,10 @@ pub async fn follow(
         let (accepted, being_verified, retries, pending) = {
             let tally = tally.lock();
             let pending = tally.failures_of(Kind::Pending);
-            (tally.sign_ins.len(), tally.being_verified, tally.retries, pending)
+            (tally.successes.len(), tally.being_verified, tally.retries, pending)
         };
-        let notes = [(being_verified, "to verify"), (retries, "retries")];
+        let served = pillars.lock().successes.len();
+        let notes = [(served, "pillars"), (being_verified, "to verify"), (retries, "retries")];
         let notes = notes.iter().filter(|(number, _)| *number > 0);
         let notes = notes.map(|(number, what)| format!("  {} {what}", count(*number)));
         bar.set_position((accepted + being_verified) as u64);

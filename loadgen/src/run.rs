@@ -114,6 +114,8 @@ impl Run<'_> {
                 in_flight: plan.in_flight.min(ENROLMENT_IN_FLIGHT),
                 retry: Retry::Backoff,
                 verify: 0.0,
+                fetches_pillar: false,
+                announces: false,
                 ..plan
             };
             let pass = stage.pass(enrolment);
@@ -136,10 +138,12 @@ impl Run<'_> {
         let interrupted = tokio::select! {
             result = self.signals.unless_caught(pass.clone().run()) => result.transpose()?.is_none(),
             error = death(&mut self.server) => return Err(error),
-            never = progress::follow(label, minions, &pass.tally, &self.id_prefix) => match never {},
+            never = progress::follow(label, minions, &pass.tally, &pass.pillars, &self.id_prefix) => match never {},
         };
         let tally = pass.tally.lock().clone();
-        let ending = if tally.sign_ins.len() == minions as usize {
+        let pillars = pass.pillars.lock().clone();
+        let last_errand = if pass.plan.fetches_pillar { &pillars } else { &tally };
+        let ending = if last_errand.successes.len() == minions as usize {
             Ending::Complete
         } else if interrupted {
             Ending::Interrupted
@@ -153,6 +157,7 @@ impl Run<'_> {
             ending,
             elapsed: Instant::now().min(pass.deadline) - tally.started,
             tally,
+            pillars,
             server: server.and_then(Meter::read),
             loadgen: own.and_then(Meter::read),
         })
@@ -171,6 +176,7 @@ impl Stage {
             deadline: self.deadline,
             slots: Arc::new(Semaphore::new(plan.in_flight)),
             tally: Mutex::new(Tally::default()),
+            pillars: Mutex::new(Tally::default()),
             offered_master: OnceLock::new(),
         })
     }

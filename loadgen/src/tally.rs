@@ -1,4 +1,4 @@
-//! What has happened so far in a pass.
+//! What has happened so far in a pass, to sign-ins or to requests for pillar.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -8,8 +8,8 @@ use tokio::time::Instant;
 use crate::failure::{Failure, Kind};
 
 #[derive(Clone, Copy, Debug)]
-pub struct SignIn {
-    /// From the start of the pass until the accepting reply was read.
+pub struct Success {
+    /// From the start of the pass until the reply was read.
     pub at: Duration,
     /// From the minion's planned start until then.
     pub latency: Duration,
@@ -18,8 +18,8 @@ pub struct SignIn {
 #[derive(Clone, Debug)]
 pub struct Tally {
     pub started: Instant,
-    pub sign_ins: Vec<SignIn>,
-    /// Sign-ins that passed all of a real minion's checks.
+    pub successes: Vec<Success>,
+    /// Successes that passed all of a real minion's checks.
     pub verified: usize,
     /// Accepting replies that wait for those checks.
     pub being_verified: usize,
@@ -35,7 +35,7 @@ impl Default for Tally {
     fn default() -> Self {
         Self {
             started: Instant::now(),
-            sign_ins: Vec::new(),
+            successes: Vec::new(),
             verified: 0,
             being_verified: 0,
             requests: 0,
@@ -56,8 +56,9 @@ impl Tally {
         self.failures.entry(failure.kind).or_insert((0, failure)).0 += 1;
     }
 
-    pub fn signed_in(&mut self, planned_start: Instant, arrived: Instant, verified: bool) {
-        self.sign_ins.push(SignIn { at: arrived - self.started, latency: arrived - planned_start });
+    pub fn succeeded(&mut self, planned_start: Instant, arrived: Instant, verified: bool) {
+        self.successes
+            .push(Success { at: arrived - self.started, latency: arrived - planned_start });
         self.verified += usize::from(verified);
     }
 

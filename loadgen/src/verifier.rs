@@ -1,7 +1,8 @@
 //! Threads for the minions' private-key work.
 //!
 //! A fleet does more RSA than its server, and real minions do it on their own machines. So these
-//! threads give way to the sockets, and to a server that shares the cores.
+//! threads give way to the sockets, and to a server that shares the cores. Work that a
+//! minion's next request depends on has threads that do not, or it would pace the load.
 
 use std::sync::Arc;
 
@@ -17,10 +18,36 @@ type Job = Box<dyn FnOnce() + Send>;
 
 /// The threads end when the last clone is dropped.
 #[derive(Clone)]
-pub struct Verifier(mpsc::Sender<Job>);
+pub struct Verifier {
+    checks: Pool,
+    urgent: Pool,
+}
 
 impl Verifier {
     pub fn start(threads: usize) -> Result<Self> {
+        Ok(Self { checks: Pool::start(threads, NICENESS)?, urgent: Pool::start(threads, 0)? })
+    }
+
+    pub async fn run<T: Send + 'static>(
+        &self,
+        job: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T> {
+        self.checks.run(job).await
+    }
+
+    pub async fn run_urgently<T: Send + 'static>(
+        &self,
+        job: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T> {
+        self.urgent.run(job).await
+    }
+}
+
+#[derive(Clone)]
+struct Pool(mpsc::Sender<Job>);
+
+impl Pool {
+    fn start(threads: usize, niceness: i32) -> Result<Self> {
         let (sender, receiver) = mpsc::channel::<Job>(QUEUED_JOBS);
         let receiver = Arc::new(Mutex::new(receiver));
         for _ in 0..threads {
@@ -28,7 +55,7 @@ impl Verifier {
             let next = move || receiver.lock().blocking_recv();
             let work = move || {
                 // On Linux this holds for the one thread. Results are right without it.
-                let _ = rustix::process::nice(NICENESS);
+                let _ = rustix::process::nice(niceness);
                 std::iter::from_fn(next).for_each(|job| job());
             };
             let thread = std::thread::Builder::new().name("verifier".into());
@@ -37,10 +64,7 @@ impl Verifier {
         Ok(Self(sender))
     }
 
-    pub async fn run<T: Send + 'static>(
-        &self,
-        job: impl FnOnce() -> T + Send + 'static,
-    ) -> Result<T> {
+    async fn run<T: Send + 'static>(&self, job: impl FnOnce() -> T + Send + 'static) -> Result<T> {
         let (sender, result) = oneshot::channel();
         // A job that cannot be queued drops its sender, which is the error below.
         let _ = self.0.send(Box::new(move || drop(sender.send(job())))).await;

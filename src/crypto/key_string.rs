@@ -3,7 +3,8 @@
 use std::fmt;
 
 use aws_lc_rs::cipher::{
-    AES_192, AES_192_KEY_LEN, DecryptionContext, PaddedBlockDecryptingKey, UnboundCipherKey,
+    AES_192, AES_192_KEY_LEN, DecryptionContext, PaddedBlockDecryptingKey,
+    PaddedBlockEncryptingKey, UnboundCipherKey,
 };
 use aws_lc_rs::hmac;
 use base64::Engine;
@@ -33,6 +34,19 @@ impl KeyString {
     pub fn parse(text: &[u8]) -> Option<Self> {
         let random = Zeroizing::new(BASE64_STANDARD.decode(text).ok()?);
         random.as_slice().try_into().ok().map(Self::new)
+    }
+
+    /// Encrypts msgpack as Salt does for a request, under a fresh IV.
+    pub fn seal(&self, packed: &[u8]) -> Option<Vec<u8>> {
+        let random = Zeroizing::new(BASE64_STANDARD.decode(self.expose()).ok()?);
+        let (cipher_key, tag_key) = random.split_at_checked(AES_192_KEY_LEN)?;
+        let cipher = UnboundCipherKey::new(&AES_192, cipher_key).ok()?;
+        let mut text = [PLAIN_PREFIX, packed].concat();
+        let context = PaddedBlockEncryptingKey::cbc_pkcs7(cipher).ok()?.encrypt(&mut text).ok()?;
+        let iv: &[u8] = (&context).try_into().ok()?;
+        let mut sealed = [iv, &text].concat();
+        sealed.extend(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, tag_key), &sealed).as_ref());
+        Some(sealed)
     }
 
     /// Checks and decrypts what Salt encrypted under this key, and gives the msgpack inside.

@@ -32,6 +32,17 @@ impl Packer {
         self
     }
 
+    /// Starts an array; the next `items` values are in it.
+    pub fn array(&mut self, items: usize) -> &mut Self {
+        let _ = encode::write_array_len(&mut self.out, length(items));
+        self
+    }
+
+    /// Appends nil.
+    pub fn nil(&mut self) -> &mut Self {
+        self.raw(&[Marker::Null.to_u8()])
+    }
+
     /// Appends text.
     pub fn text(&mut self, text: impl AsRef<[u8]>) -> &mut Self {
         let text = text.as_ref();

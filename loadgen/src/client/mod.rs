@@ -16,8 +16,6 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use crate::failure::{Failure, Kind};
 
-/// The largest reply. One from an 8192-bit master with `pub_sig` is under 8 KB.
-const MAX_REPLY_BYTES: usize = 64 * 1024;
 /// Room for a usual reply in one read, and no more: every open connection holds this much.
 const READ_BYTES: usize = 2560;
 
@@ -48,7 +46,9 @@ trait Codec: Send {
 
     fn request(&mut self, envelope: &[u8], output: &mut Vec<u8>);
 
-    fn step(&mut self, input: &[u8], output: &mut Vec<u8>) -> Result<Step, Malformed>;
+    /// A reply of more than `limit` bytes is malformed.
+    fn step(&mut self, input: &[u8], limit: usize, output: &mut Vec<u8>)
+    -> Result<Step, Malformed>;
 
     fn goodbye(&mut self, _output: &mut Vec<u8>) {}
 }
@@ -76,14 +76,14 @@ impl Connection {
 
     /// Sends a request and waits for its reply. Dropping the future loses no bytes, so the
     /// connection can carry a resend after a timeout.
-    pub async fn exchange(&mut self, envelope: &[u8]) -> Result<Vec<u8>, Failure> {
+    pub async fn exchange(&mut self, envelope: &[u8], limit: usize) -> Result<Vec<u8>, Failure> {
         self.is_answered = false;
         let mut unsent = Some(envelope);
         loop {
             if let Some(envelope) = unsent.take_if(|_| self.codec.is_open()) {
                 self.codec.request(envelope, &mut self.output);
             }
-            match self.codec.step(&self.input, &mut self.output)? {
+            match self.codec.step(&self.input, limit, &mut self.output)? {
                 Step::Incomplete => self.transfer().await?,
                 Step::Used(size) => drop(self.input.drain(..size)),
                 Step::Reply(size, reply) => {

@@ -5,7 +5,7 @@ use saltgate::internal::wire::pack::{Dialect, Packer};
 use saltgate::internal::wire::scan::Scanner;
 use saltgate::internal::wire::value::Value;
 
-use super::{Codec, MAX_REPLY_BYTES, Step};
+use super::{Codec, Step};
 
 #[derive(Default)]
 pub struct Tcp {
@@ -27,9 +27,14 @@ impl Codec for Tcp {
         output.extend(frame.text("body").raw(envelope).finish());
     }
 
-    fn step(&mut self, input: &[u8], _output: &mut Vec<u8>) -> Result<Step, Malformed> {
+    fn step(
+        &mut self,
+        input: &[u8],
+        limit: usize,
+        _output: &mut Vec<u8>,
+    ) -> Result<Step, Malformed> {
         const NOT_A_FRAME: Malformed = Malformed("not a map of head and body");
-        let Some(size) = self.scanner.scan(input, MAX_REPLY_BYTES)? else {
+        let Some(size) = self.scanner.scan(input, limit)? else {
             return Ok(Step::Incomplete);
         };
         let frame = Value::parse(&input[..size])?.map()?.ok_or(NOT_A_FRAME)?;

@@ -8,8 +8,9 @@ use tungstenite::handshake::derive_accept_key;
 use tungstenite::protocol::frame::FrameHeader;
 use tungstenite::protocol::frame::coding::{Control, Data, OpCode};
 
-use super::{Codec, MAX_REPLY_BYTES, Step};
+use super::{Codec, Step};
 
+const MAX_UPGRADE_BYTES: usize = 64 * 1024;
 const NORMAL_CLOSURE: u16 = 1000;
 
 pub struct WebSocket {
@@ -29,13 +30,18 @@ impl WebSocket {
         Self { upgrade: Some(upgrade), message: Vec::new() }
     }
 
-    fn frame(&mut self, input: &[u8], output: &mut Vec<u8>) -> Result<Step, Malformed> {
+    fn frame(
+        &mut self,
+        input: &[u8],
+        limit: usize,
+        output: &mut Vec<u8>,
+    ) -> Result<Step, Malformed> {
         const BAD_FRAME: Malformed = Malformed("a WebSocket frame breaks the protocol");
         let mut cursor = Cursor::new(input);
         let Some((header, length)) = FrameHeader::parse(&mut cursor).map_err(|_| BAD_FRAME)? else {
             return Ok(Step::Incomplete);
         };
-        let room = MAX_REPLY_BYTES - self.message.len();
+        let room = limit - self.message.len();
         let length = usize::try_from(length).ok().filter(|&n| n <= room).ok_or(TOO_LARGE)?;
         let start = usize::try_from(cursor.position()).map_err(|_| BAD_FRAME)?;
         let size = start + length;
@@ -68,7 +74,7 @@ impl Upgrade {
         let mut headers = [httparse::EMPTY_HEADER; 32];
         let mut response = httparse::Response::new(&mut headers);
         let httparse::Status::Complete(size) = response.parse(input).map_err(|_| REFUSED)? else {
-            return if input.len() > MAX_REPLY_BYTES { Err(TOO_LARGE) } else { Ok(None) };
+            return if input.len() > MAX_UPGRADE_BYTES { Err(TOO_LARGE) } else { Ok(None) };
         };
         let accept = derive_accept_key(self.key.as_bytes());
         let proves = |header: &httparse::Header<'_>| {
@@ -99,9 +105,14 @@ impl Codec for WebSocket {
         write(OpCode::Data(Data::Binary), envelope, output);
     }
 
-    fn step(&mut self, input: &[u8], output: &mut Vec<u8>) -> Result<Step, Malformed> {
+    fn step(
+        &mut self,
+        input: &[u8],
+        limit: usize,
+        output: &mut Vec<u8>,
+    ) -> Result<Step, Malformed> {
         let Some(upgrade) = &self.upgrade else {
-            return self.frame(input, output);
+            return self.frame(input, limit, output);
         };
         let Some(size) = upgrade.agreed(input)? else {
             return Ok(Step::Incomplete);

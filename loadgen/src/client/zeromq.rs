@@ -3,7 +3,7 @@
 use saltgate::internal::wire::Malformed;
 use saltgate::internal::wire::framing::zmtp::{COMMAND, Frame, GREETING, MORE};
 
-use super::{Codec, MAX_REPLY_BYTES, Step};
+use super::{Codec, Step};
 
 /// libzmq sends this much of its greeting, and the rest once it has seen as much of the peer's.
 const SIGNATURE_BYTES: usize = 10;
@@ -34,7 +34,12 @@ impl Codec for ZeroMq {
         Frame::write(0, envelope, output);
     }
 
-    fn step(&mut self, input: &[u8], output: &mut Vec<u8>) -> Result<Step, Malformed> {
+    fn step(
+        &mut self,
+        input: &[u8],
+        limit: usize,
+        output: &mut Vec<u8>,
+    ) -> Result<Step, Malformed> {
         const REST: usize = GREETING.len() - SIGNATURE_BYTES;
         let (next, step) = match *self {
             Self::Signature if input.first().is_some_and(|&first| first != GREETING[0]) => {
@@ -52,7 +57,7 @@ impl Codec for ZeroMq {
                 (Self::Ready, Step::Used(REST))
             }
             Self::Signature | Self::Greeting => return Ok(Step::Incomplete),
-            stage => match Frame::read(input, MAX_REPLY_BYTES)? {
+            stage => match Frame::read(input, limit)? {
                 Some(frame) => stage.after(&frame, output)?,
                 None => return Ok(Step::Incomplete),
             },

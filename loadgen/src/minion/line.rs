@@ -4,7 +4,7 @@ use saltgate::internal::wire::framing::Transport;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use crate::backoff::{REPLY_TIMEOUT, Retry};
+use crate::backoff::{Errand, Retry};
 use crate::client::{Connection, Dial};
 use crate::failure::{Failure, Kind};
 use crate::pass::Pass;
@@ -14,26 +14,31 @@ pub struct Line<'a, D> {
     // Declared ahead of the slot, so that the socket closes before another minion may open one.
     connection: Option<Connection>,
     slot: Option<OwnedSemaphorePermit>,
-    has_sent: bool,
+    /// For each errand.
+    has_sent: [bool; 2],
 }
 
 impl<'a, D: Dial> Line<'a, D> {
     pub fn new(pass: &'a Pass<D>, slot: OwnedSemaphorePermit) -> Self {
-        Self { pass, connection: None, slot: Some(slot), has_sent: false }
+        Self { pass, connection: None, slot: Some(slot), has_sent: [false; 2] }
     }
 
     /// Makes one attempt's sends, and records each that fails. With no reply, it hangs up.
-    pub async fn ask(&mut self, envelope: Vec<u8>) -> Option<Vec<u8>> {
+    pub async fn ask(&mut self, errand: Errand, envelope: Vec<u8>) -> Option<Vec<u8>> {
         let (retry, transport) = (self.pass.plan.retry, self.pass.plan.transport);
         if self.slot.is_none() {
             self.slot = self.pass.slots.clone().acquire_owned().await.ok();
         }
-        for _ in 0..retry.sends_per_attempt() {
-            self.pass.tally.lock().sent(std::mem::replace(&mut self.has_sent, true));
+        let tally = match errand {
+            Errand::SignIn => &self.pass.tally,
+            Errand::Pillar => &self.pass.pillars,
+        };
+        for _ in 0..retry.sends_per_attempt(errand) {
+            tally.lock().sent(std::mem::replace(&mut self.has_sent[errand as usize], true));
             let sent = Instant::now();
-            let result = match retry.reply_timeout(transport) {
-                Some(limit) => timeout_at(sent + limit, self.send(&envelope)).await.ok(),
-                None => Some(self.send(&envelope).await),
+            let result = match retry.reply_timeout(errand, transport) {
+                Some(limit) => timeout_at(sent + limit, self.send(errand, &envelope)).await.ok(),
+                None => Some(self.send(errand, &envelope).await),
             };
             let failure = match result {
                 Some(Ok(reply)) => return Some(reply),
@@ -41,14 +46,14 @@ impl<'a, D: Dial> Line<'a, D> {
                 None => Kind::Timeout.into(),
             };
             let kind = failure.kind;
-            self.pass.tally.lock().failed(failure);
+            tally.lock().failed(failure);
             if (transport, kind) != (Transport::Tcp, Kind::Timeout) {
                 self.connection = None;
             }
             // Only on TCP and WebSocket does Salt see a hang-up. All else looks like silence.
             let noticed = kind == Kind::Closed && transport != Transport::ZeroMq;
             if retry == Retry::Salt && !noticed {
-                sleep_until(sent + REPLY_TIMEOUT).await;
+                sleep_until(sent + errand.patience()).await;
             }
         }
         self.hang_up();
@@ -69,7 +74,7 @@ impl<'a, D: Dial> Line<'a, D> {
         self.slot = None;
     }
 
-    async fn send(&mut self, envelope: &[u8]) -> Result<Vec<u8>, Failure> {
+    async fn send(&mut self, errand: Errand, envelope: &[u8]) -> Result<Vec<u8>, Failure> {
         let connection = match &mut self.connection {
             Some(connection) => connection,
             none => {
@@ -77,6 +82,6 @@ impl<'a, D: Dial> Line<'a, D> {
                 none.insert(Connection::new(stream, self.pass.plan.transport, &self.pass.target))
             }
         };
-        connection.exchange(envelope).await
+        connection.exchange(envelope, errand.max_reply_bytes()).await
     }
 }

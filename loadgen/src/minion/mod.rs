@@ -1,7 +1,10 @@
 //! One simulated minion, from its planned start until it is in or has stopped.
 
 pub mod attempt;
+mod fetch;
+mod grains;
 mod line;
+mod pillar;
 mod reply;
 #[cfg(test)]
 mod tests;
@@ -13,8 +16,10 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 use self::attempt::Attempt;
+use self::fetch::Fetch;
 use self::line::Line;
 use self::reply::Reply;
+use crate::backoff::Errand;
 use crate::client::Dial;
 use crate::failure::{Failure, Kind};
 use crate::pass::Pass;
@@ -29,24 +34,35 @@ pub struct Minion<D> {
 }
 
 impl<D: Dial> Minion<D> {
-    /// Records its result in the pass's tally. An error is loadgen's own, never the server's.
-    pub async fn sign_in(self, mut attempt: Attempt, slot: OwnedSemaphorePermit) -> Result<()> {
+    /// Records its results in the pass's tallies. An error is loadgen's own, never the server's.
+    pub async fn start(self, mut attempt: Attempt, slot: OwnedSemaphorePermit) -> Result<()> {
         let pass = &*self.pass;
         let (retry, deadline) = (pass.plan.retry, pass.deadline);
         let mut line = Line::new(pass, slot);
         // Made at the first pause, which most minions never have.
         let mut jitter = None;
+        let (mut is_counted, mut has_hurried) = (false, false);
         for earlier in 0.. {
             let (id, public_pem) = (pass.fleet.id(self.index), pass.fleet.public_pem(self.index)?);
             let envelope = attempt.envelope(&id, &public_pem, pass.plan.transport.dialect());
             // Boxed, so that a minion that waits for the verifier holds little memory.
-            let Ok(reply) = Box::pin(timeout_at(deadline, line.ask(envelope))).await else { break };
-            let arrived = Instant::now();
+            let asking = Box::pin(timeout_at(deadline, line.ask(Errand::SignIn, envelope)));
+            let Ok(reply) = asking.await else { break };
+            let mut arrived = Instant::now();
+            let mut hurries = false;
             if let Some(reply) = reply {
                 match self.judge(reply, attempt, &mut line).await? {
-                    Ok(()) => {
-                        pass.tally.lock().signed_in(self.planned_start, arrived, self.verifies);
-                        break;
+                    Ok(session) => {
+                        if !std::mem::replace(&mut is_counted, true) {
+                            pass.tally.lock().succeeded(self.planned_start, arrived, self.verifies);
+                        }
+                        let Some(session) = session else { break };
+                        match Box::pin(self.fetch_pillar(session, &mut line)).await? {
+                            Fetch::Over => break,
+                            Fetch::TurnedAway => hurries = !has_hurried,
+                            Fetch::Failed => {}
+                        }
+                        arrived = Instant::now();
                     }
                     Err(failure) if failure.kind.is_final() => {
                         pass.tally.lock().failed(failure);
@@ -55,11 +71,14 @@ impl<D: Dial> Minion<D> {
                     Err(failure) => pass.tally.lock().failed(failure),
                 }
             }
-            let stream = || Box::new(pass.plan.seed.stream(Purpose::Jitter, self.index));
-            let resume = arrived + retry.pause(earlier, jitter.get_or_insert_with(stream));
-            sleep_until(resume.min(deadline)).await;
-            if resume >= deadline {
-                break;
+            has_hurried = hurries;
+            if !hurries {
+                let stream = || Box::new(pass.plan.seed.stream(Purpose::Jitter, self.index));
+                let resume = arrived + retry.pause(earlier, jitter.get_or_insert_with(stream));
+                sleep_until(resume.min(deadline)).await;
+                if resume >= deadline {
+                    break;
+                }
             }
             attempt = Attempt::new(pass.master.as_deref(), pass.plan.hash)?;
         }
@@ -67,15 +86,18 @@ impl<D: Dial> Minion<D> {
     }
 
     /// Frees the connection before the slow checks, so that they hold up no other minion.
+    /// Gives the encrypted session key to a minion that goes on to fetch pillar.
     async fn judge(
         &self,
         bytes: Vec<u8>,
         attempt: Attempt,
         line: &mut Line<'_, D>,
-    ) -> Result<Result<(), Failure>> {
+    ) -> Result<Result<Option<Vec<u8>>, Failure>> {
         let pass = &self.pass;
         let reply = Reply::read(&bytes, &attempt, pass.master.as_deref());
         let is_signed = reply.is_ok();
+        let session = reply.as_ref().ok().and_then(Reply::session);
+        let session = session.filter(|_| pass.plan.fetches_pillar).map(<[u8]>::to_vec);
         let glance = reply.and_then(|reply| reply.accepted());
         match &glance {
             Err(Failure { kind: Kind::Pending, .. }) => line.hold(),
@@ -86,17 +108,19 @@ impl<D: Dial> Minion<D> {
         }
         let accepted = glance.is_ok();
         if !(self.verifies && is_signed && (accepted || pass.master.is_some())) {
-            return Ok(glance.map(drop));
+            return Ok(glance.map(|_| session));
         }
 
         let (fleet, master, index) = (pass.fleet.clone(), pass.master.clone(), self.index);
         pass.tally.lock().being_verified += usize::from(accepted);
         let verdict = pass.verifier.run(move || {
             let own = fleet.private_key(index)?;
-            Ok(Reply::read(&bytes, &attempt, master.as_deref()).and_then(|read| read.verify(&own)))
+            anyhow::Ok(
+                Reply::read(&bytes, &attempt, master.as_deref()).and_then(|read| read.verify(&own)),
+            )
         });
         let verdict = verdict.await?;
         pass.tally.lock().being_verified -= usize::from(accepted);
-        verdict
+        Ok(verdict?.map(|()| session))
     }
 }

@@ -51,6 +51,11 @@ impl<'a> Reply<'a> {
         self.answer.as_ref().map(|keys| keys.pub_key).map_err(Failure::clone)
     }
 
+    /// The session key, still encrypted to the minion.
+    pub fn session(&self) -> Option<&'a [u8]> {
+        self.answer.as_ref().ok().map(|keys| keys.session)
+    }
+
     /// Makes the remaining checks of a real minion, whose key is `own`.
     pub fn verify(&self, own: &PrivateKey) -> Result<(), Failure> {
         let hash = self.attempt.hash;

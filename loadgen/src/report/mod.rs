@@ -2,6 +2,7 @@
 
 mod charts;
 mod series;
+mod summary;
 mod text;
 pub mod units;
 
@@ -10,9 +11,10 @@ use std::time::Duration;
 use serde::Serialize;
 
 use self::series::{Bin, Latency, Timeline};
+use self::summary::{Pillar, Summary};
 use self::units::count;
 use crate::backoff::Retry;
-use crate::failure::{Failure, Kind};
+use crate::failure::Failure;
 use crate::machine::Usage;
 use crate::options::{Options, Scenario};
 use crate::pass::Plan;
@@ -37,6 +39,7 @@ pub struct Findings {
     pub ending: Ending,
     pub elapsed: Duration,
     pub tally: Tally,
+    pub pillars: Tally,
     pub server: Option<Usage>,
     pub loadgen: Option<Usage>,
 }
@@ -45,7 +48,15 @@ impl Findings {
     pub fn unreachable(target: String, failure: Failure) -> Self {
         let (ending, mut tally) = (Ending::Unreachable, Tally::default());
         tally.failed(failure);
-        Self { target, ending, elapsed: Duration::ZERO, tally, server: None, loadgen: None }
+        Self {
+            target,
+            ending,
+            elapsed: Duration::ZERO,
+            tally,
+            pillars: Tally::default(),
+            server: None,
+            loadgen: None,
+        }
     }
 
     /// Keeps only the failures: nothing in an enrolment may pass for a measurement.
@@ -56,6 +67,7 @@ impl Findings {
             ending: if interrupted { self.ending } else { Ending::EnrolmentFailed },
             elapsed: Duration::ZERO,
             tally: Tally { failures: self.tally.failures, ..Tally::default() },
+            pillars: Tally::default(),
             server: None,
             loadgen: None,
         }
@@ -89,39 +101,28 @@ pub struct Report {
     lag_ms: f64,
     timeline: Timeline,
     histogram: Vec<Bin>,
-    /// The kinds that occurred, commonest first: name, number and the first example.
+    /// Null but for a cold start.
+    pillar: Option<Pillar>,
     #[serde(skip)]
-    examples: Vec<(&'static str, usize, Failure)>,
+    examples: Vec<summary::Example>,
     #[serde(skip)]
     is_throwaway: bool,
 }
 
 impl Report {
     pub fn new(options: &Options, plan: &Plan, id_prefix: String, findings: Findings) -> Self {
-        let Findings { target, ending, elapsed, tally, server, loadgen } = findings;
-        let last = tally.sign_ins.iter().map(|sign_in| sign_in.at).max().unwrap_or_default();
-        let length = if ending == Ending::Complete { last } else { elapsed.max(last) };
-        let mut latencies: Vec<_> = tally.sign_ins.iter().map(|sign_in| sign_in.latency).collect();
-        latencies.sort_unstable();
-        let signed_in = latencies.len();
-        let per_second = signed_in as f64 / length.as_secs_f64().max(1e-6);
-
-        let totals = Kind::ALL.map(|(kind, name, _)| (name.into(), tally.failures_of(kind).into()));
-        let occurred = Kind::ALL.iter().filter_map(|(kind, name, _)| {
-            tally.failures.get(kind).map(|(number, first)| (*name, *number, first.clone()))
-        });
-        let mut examples: Vec<_> = occurred.collect();
-        examples.sort_by_key(|(_, number, _)| std::cmp::Reverse(*number));
+        let Findings { target, ending, elapsed, tally, pillars, server, loadgen } = findings;
+        let sign_ins = Summary::of(&tally, plan.minions, elapsed);
         Self {
             minions: plan.minions,
-            signed_in,
-            seconds: units::seconds(length),
-            per_second: (per_second * 10.0).round() / 10.0,
+            signed_in: tally.successes.len(),
+            seconds: units::seconds(sign_ins.length),
+            per_second: sign_ins.per_second,
             ended: ending,
-            latency_ms: Latency::of(&latencies),
+            latency_ms: Latency::of(&sign_ins.latencies),
             requests: tally.requests,
             retries: tally.retries,
-            failures: totals.into_iter().collect(),
+            failures: sign_ins.failures,
             verified: tally.verified,
             verify_share: plan.verify,
             scenario: options.scenario,
@@ -135,9 +136,10 @@ impl Report {
             server,
             loadgen,
             lag_ms: units::milliseconds(tally.lag),
-            timeline: Timeline::of(tally.sign_ins.iter().map(|sign_in| sign_in.at), length),
-            histogram: series::histogram(&latencies),
-            examples,
+            timeline: sign_ins.timeline,
+            histogram: series::histogram(&sign_ins.latencies),
+            pillar: plan.fetches_pillar.then(|| Pillar::of(&pillars, plan.minions, elapsed)),
+            examples: sign_ins.examples,
             is_throwaway: options.target.is_none(),
         }
     }
@@ -155,16 +157,23 @@ impl Report {
     }
 
     fn shortfall(&self) -> Option<String> {
-        let missing = count(self.minions as usize - self.signed_in);
+        let minions = self.minions as usize;
+        let (missing, state, examples) = match &self.pillar {
+            Some(pillar) if self.signed_in == minions => {
+                (minions - pillar.served, "without pillar", &pillar.examples)
+            }
+            _ => (minions - self.signed_in, "not in", &self.examples),
+        };
+        let missing = count(missing);
         let what = match self.ended {
             Ending::Complete => return None,
-            Ending::Interrupted => return Some(format!("interrupted with {missing} not in")),
-            Ending::Timeout => format!("--timeout ran out with {missing} not in"),
+            Ending::Interrupted => return Some(format!("interrupted with {missing} {state}")),
+            Ending::Timeout => format!("--timeout ran out with {missing} {state}"),
             Ending::GaveUp => format!("{missing} gave up"),
             Ending::Unreachable => format!("cannot reach {}", self.target),
             Ending::EnrolmentFailed => "enrolment did not finish, so nothing was measured".into(),
         };
-        Some(match self.examples.first() {
+        Some(match examples.first() {
             Some((_, _, commonest)) => format!("{what} ({commonest})"),
             None => what,
         })

@@ -5,6 +5,7 @@ use std::fmt::{self, Display, Formatter};
 use clap::ValueEnum;
 use console::style;
 
+use super::summary::{Example, Pillar};
 use super::units::{count, rate, time};
 use super::{Ending, Report, charts};
 use crate::machine::Usage;
@@ -25,8 +26,11 @@ impl Display for Report {
         }
         let (requests, retries) = (count(self.requests), count(self.retries));
         row(f, "Requests", format_args!("{requests}, of which {retries} were retries"))?;
-        self.failure_rows(f)?;
+        failure_rows(f, &self.examples)?;
         row(f, "Verified", self.verification())?;
+        if let Some(pillar) = &self.pillar {
+            pillar_rows(f, pillar)?;
+        }
         for (name, usage) in [("Server", self.server), ("loadgen", self.loadgen)] {
             if let Some(Usage { cpu_seconds, peak_memory_bytes }) = usage {
                 let megabytes = peak_memory_bytes as f64 / 1e6;
@@ -55,6 +59,15 @@ impl Report {
             if self.ended == Ending::Complete { result.green() } else { result.red() }
         )?;
 
+        if let Some(pillar) = &self.pillar {
+            let mut result = format!("{} got their pillar", count(pillar.served));
+            if pillar.served > 0 {
+                result +=
+                    &format!(" in {} ({})", time(pillar.seconds * 1e3), rate(pillar.per_second));
+            }
+            writeln!(f, "{}", style(result).bold())?;
+        }
+
         let server = if self.is_throwaway { "a throwaway saltgate" } else { &self.target };
         let (scenario, retry) = (flag_value(&self.scenario), flag_value(&self.retry));
         let tls = if self.tls { " with TLS" } else { "" };
@@ -63,16 +76,6 @@ impl Report {
             setting += &format!(", {} in flight", count(self.in_flight));
         }
         writeln!(f, "{}", style(setting).dim())
-    }
-
-    fn failure_rows(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        if self.examples.is_empty() {
-            return row(f, "Failures", "none");
-        }
-        let labels = std::iter::once("Failures").chain(std::iter::repeat(""));
-        labels.zip(&self.examples).try_for_each(|(label, (name, number, first))| {
-            row(f, label, format_args!("{} {} ({first})", count(*number), style(name).red()))
-        })
     }
 
     fn verification(&self) -> String {
@@ -84,6 +87,30 @@ impl Report {
             format!("{verified} in full, as a real minion does")
         }
     }
+}
+
+fn failure_rows(f: &mut Formatter<'_>, examples: &[Example]) -> fmt::Result {
+    if examples.is_empty() {
+        return row(f, "Failures", "none");
+    }
+    let labels = std::iter::once("Failures").chain(std::iter::repeat(""));
+    labels.zip(examples).try_for_each(|(label, (name, number, first))| {
+        row(f, label, format_args!("{} {} ({first})", count(*number), style(name).red()))
+    })
+}
+
+fn pillar_rows(f: &mut Formatter<'_>, pillar: &Pillar) -> fmt::Result {
+    let [requests, retries, verified] =
+        [pillar.requests, pillar.retries, pillar.verified].map(count);
+    row(f, "Pillar", format_args!("{requests} requests, {retries} retries, {verified} verified"))?;
+    if let Some(latency) = &pillar.latency_ms {
+        let [p50, p99, max] = [latency.p50, latency.p99, latency.max].map(time);
+        row(f, "", format_args!("p50 {p50}, p99 {p99}, max {max}"))?;
+    }
+    for (name, number, first) in &pillar.examples {
+        row(f, "", format_args!("{} {} ({first})", count(*number), style(name).red()))?;
+    }
+    Ok(())
 }
 
 /// Starts its own line, so that the report ends without a newline, as the JSON does.

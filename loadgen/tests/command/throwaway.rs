@@ -56,7 +56,7 @@ fn the_json_report_keeps_its_promised_fields() {
         names(&report),
         "minions signed_in seconds per_second ended latency_ms requests retries failures verified \
          verify_share scenario transport tls retry in_flight seed id_prefix target server loadgen \
-         lag_ms timeline histogram"
+         lag_ms timeline histogram pillar"
     );
     assert_eq!(
         names(&report["failures"]),

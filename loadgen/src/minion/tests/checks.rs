@@ -105,13 +105,13 @@ async fn a_minion_is_in_only_once_a_reply_has_passed() {
     let plan = Plan { verify: 1.0, retry: Retry::Backoff, ..ONE_MINION };
     let (tally, _) = play(plan, &[Act::Spoil(Flaw::Signature)], 120).await;
     assert_eq!(tally.failures_of(Kind::BadSignature), 1);
-    assert_eq!((tally.sign_ins.len(), tally.verified, tally.retries), (1, 1, 1));
+    assert_eq!((tally.successes.len(), tally.verified, tally.retries), (1, 1, 1));
 }
 
 #[tokio::test]
 async fn the_sample_is_the_share_rounded_up() {
     for (verify, verified) in [(0.0, 0), (0.01, 1), (0.4, 2), (1.0, 5)] {
         let (tally, _) = play(Plan { minions: 5, verify, ..ONE_MINION }, &[], 120).await;
-        assert_eq!((tally.sign_ins.len(), tally.verified), (5, verified));
+        assert_eq!((tally.successes.len(), tally.verified), (5, verified));
     }
 }

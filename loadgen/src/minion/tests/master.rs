@@ -13,6 +13,7 @@ use saltgate::internal::wire::request::{Request, SignIn};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::time::{Instant, sleep};
 
+use super::pillar;
 use crate::client::{Dial, Stream};
 use crate::failure::Failure;
 use crate::fleet::tests::FLEET;
@@ -42,7 +43,8 @@ pub enum Flaw {
     Signature,
 }
 
-#[derive(Clone, Debug)]
+/// A request for pillar has no token.
+#[derive(Clone, Debug, Default)]
 pub struct Seen {
     pub at: Duration,
     pub connection: usize,
@@ -100,6 +102,18 @@ impl Master {
                     message
                 }
             };
+            if let Some(nonce) = pillar::nonce_in(&message.body) {
+                let seen = Seen { nonce: nonce.clone(), ..self.blank(&message.route, connection) };
+                let reply = match self.next_act(seen) {
+                    Act::Accept => pillar::reply(&nonce, None),
+                    Act::Spoil(flaw) => pillar::reply(&nonce, Some(flaw)),
+                    Act::BadLoad => reply::BAD_LOAD.into(),
+                    Act::Silence => continue,
+                    other => panic!("{other:?} is no answer to a request for pillar"),
+                };
+                framing.reply(&message.route, &reply, &mut output);
+                continue;
+            }
             let request = sign_in(&message.body);
             let reply = match self.note(&request, &message.route, connection) {
                 Act::Accept => acceptance(&request, None),
@@ -118,15 +132,21 @@ impl Master {
     }
 
     fn note(&self, request: &SignIn<'_>, route: &[u8], connection: usize) -> Act {
-        let mut state = self.state.lock();
-        state.seen.push(Seen {
-            at: self.started.elapsed(),
-            connection,
+        self.next_act(Seen {
             id: request.id.into(),
             nonce: request.nonce.unwrap().into(),
             token: request.token.unwrap().into(),
-            route: route.into(),
-        });
+            ..self.blank(route, connection)
+        })
+    }
+
+    fn blank(&self, route: &[u8], connection: usize) -> Seen {
+        Seen { at: self.started.elapsed(), connection, route: route.into(), ..Seen::default() }
+    }
+
+    fn next_act(&self, seen: Seen) -> Act {
+        let mut state = self.state.lock();
+        state.seen.push(seen);
         state.script.pop_front().unwrap_or(Act::Accept)
     }
 }
@@ -173,7 +193,7 @@ pub fn acceptance(request: &SignIn<'_>, flaw: Option<Flaw>) -> Vec<u8> {
         ("nonce", content("nonce", request.nonce.unwrap())),
         ("aes", seal(&content("aes", aes.expose()))),
         ("sig", MASTER.sign_x931(&content("sig", digest.as_bytes())).unwrap()),
-        ("session", seal(KeyString::new(&[8; 56]).expose())),
+        ("session", seal(pillar::session().expose())),
     ];
     let token = request.token.map(|token| MASTER.decrypt(hash, token).unwrap());
     fields.extend(token.map(|token| ("token", seal(&content("token", &token)))));

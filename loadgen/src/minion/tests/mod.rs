@@ -2,6 +2,7 @@
 
 mod checks;
 mod master;
+mod pillar;
 mod timing;
 
 use std::sync::{Arc, OnceLock};
@@ -33,6 +34,8 @@ const ONE_MINION: Plan = Plan {
     hash: Hash::Sha1,
     verify: 0.0,
     seed: Seed(1),
+    fetches_pillar: false,
+    announces: false,
 };
 
 fn cached_master() -> MasterPub {
@@ -41,6 +44,12 @@ fn cached_master() -> MasterPub {
 
 /// Runs a pass with the master key cached. The master follows `script`, and then accepts.
 async fn play(plan: Plan, script: &[Act], timeout_seconds: u64) -> (Tally, Vec<Seen>) {
+    let pass = run_pass(plan, script, timeout_seconds).await;
+    let tally = pass.tally.lock().clone();
+    (tally, pass.dialer.seen())
+}
+
+async fn run_pass(plan: Plan, script: &[Act], timeout_seconds: u64) -> Arc<Pass<Master>> {
     let pass = Arc::new(Pass {
         plan,
         target: "127.0.0.1:4506".into(),
@@ -51,9 +60,9 @@ async fn play(plan: Plan, script: &[Act], timeout_seconds: u64) -> (Tally, Vec<S
         deadline: Instant::now() + Duration::from_secs(timeout_seconds),
         slots: Arc::new(Semaphore::new(plan.in_flight)),
         tally: Mutex::default(),
+        pillars: Mutex::default(),
         offered_master: OnceLock::new(),
     });
     pass.clone().run().await.unwrap();
-    let tally = pass.tally.lock().clone();
-    (tally, pass.dialer.seen())
+    pass
 }

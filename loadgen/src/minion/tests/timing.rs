@@ -31,7 +31,7 @@ async fn zeromq_reconnects_to_resend_seven_times_and_then_starts_afresh() {
     assert!(seen[..7].iter().all(|it| it.nonce == seen[0].nonce && it.token == seen[0].token));
     assert!(seen[7].nonce != seen[0].nonce && seen[7].token != seen[0].token);
     assert_eq!((tally.requests, tally.retries, tally.failures_of(Kind::Timeout)), (8, 7, 7));
-    assert_eq!(tally.sign_ins[0].latency.as_secs(), 45);
+    assert_eq!(tally.successes[0].latency.as_secs(), 45);
 }
 
 #[tokio::test(start_paused = true)]
@@ -41,13 +41,13 @@ async fn tcp_resends_in_place_and_drops_a_late_reply() {
     assert!(seen.iter().all(|it| it.connection == 0 && it.nonce == seen[0].nonce));
     assert_eq!(seen.iter().map(|it| &it.route).collect::<HashSet<_>>().len(), 3);
     // The second request's reply came at 11 s, when the third was the one awaited.
-    assert_eq!(tally.sign_ins[0].latency.as_secs(), 13);
+    assert_eq!(tally.successes[0].latency.as_secs(), 13);
 }
 
 #[tokio::test(start_paused = true)]
 async fn websocket_waits_for_as_long_as_it_takes() {
     let (tally, seen) = play(on(Transport::WebSocket), &[Act::AcceptAfter(300)], 600).await;
-    assert_eq!((seen.len(), tally.sign_ins[0].latency.as_secs()), (1, 300));
+    assert_eq!((seen.len(), tally.successes[0].latency.as_secs()), (1, 300));
 }
 
 #[tokio::test(start_paused = true)]
@@ -73,7 +73,7 @@ async fn pending_keeps_the_connection_and_a_soft_failure_does_not() {
 async fn a_minion_stops_where_a_real_one_exits_or_hangs() {
     for act in [Act::Answer(Ret::Refuse), Act::Spoil(Flaw::No("session"))] {
         let (tally, seen) = play(ONE_MINION, &[act], 600).await;
-        assert_eq!((seen.len(), tally.sign_ins.len()), (1, 0));
+        assert_eq!((seen.len(), tally.successes.len()), (1, 0));
     }
 }
 
@@ -82,7 +82,7 @@ async fn the_deadline_ends_every_kind_of_wait() {
     for act in [Act::Silence, Act::Answer(Ret::Wait)] {
         let plan = Plan { minions: 2, ..on(Transport::WebSocket) };
         let (tally, _) = play(plan, &[act; 20], 23).await;
-        assert_eq!((tally.started.elapsed().as_secs(), tally.sign_ins.len()), (23, 0));
+        assert_eq!((tally.started.elapsed().as_secs(), tally.successes.len()), (23, 0));
     }
 }
 
@@ -108,7 +108,7 @@ async fn latency_runs_from_the_planned_start_though_the_slot_comes_later() {
     let plan = Plan { minions: 3, schedule, ..ONE_MINION };
     let (tally, seen) = play(plan, &[Act::AcceptAfter(3); 3], 600).await;
     assert_eq!(sends(&seen), [(0, 0), (3, 1), (6, 2)]);
-    let latencies: Vec<_> = tally.sign_ins.iter().map(|it| it.latency.as_secs()).collect();
+    let latencies: Vec<_> = tally.successes.iter().map(|it| it.latency.as_secs()).collect();
     assert_eq!(latencies, [3, 5, 7]);
 }
 
