@@ -5,7 +5,6 @@ Each scenario starts its own daemons on loopback. Their state is kept under TMPD
 be on a real disk. The exit status is 0 if all targets are met, 1 if not, and 2 after an error.
 """
 
-import argparse
 import os
 import resource
 import tempfile
@@ -13,7 +12,8 @@ import time
 from pathlib import Path
 
 from harness.figures import show
-from harness.process import add_binaries_option, build_release, run_command
+from harness.options import parse_scenarios, scenario_parser
+from harness.process import build_release, run_command
 from harness.stores import Stores
 from scenarios import arrivals, connections, floods
 from scenarios.rig import Rig
@@ -32,28 +32,8 @@ SCENARIOS = {
 }
 
 
-def parse_options() -> argparse.Namespace:
-    listing = "".join(f"\n  {name:<15}{run.__doc__}" for name, run in SCENARIOS.items())
-    parser = argparse.ArgumentParser(
-        description=__doc__,
-        epilog=f"scenarios:{listing}",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("scenarios", nargs="*", metavar="SCENARIO", help="default: all")
-    parser.add_argument(
-        "--scale", type=float, default=1, help="shrink fleets, caps and times, such as by 0.01"
-    )
-    add_binaries_option(parser)
-    options = parser.parse_args()
-    if unknown := [name for name in options.scenarios if name not in SCENARIOS]:
-        parser.error(f"no scenario {unknown[0]}: choose from {', '.join(SCENARIOS)}")
-    if not 0 < options.scale <= 1:
-        parser.error("--scale must be above 0 and at most 1")
-    return options
-
-
 def main() -> bool:
-    options = parse_options()
+    options = parse_scenarios(scenario_parser(__doc__, SCENARIOS), SCENARIOS)
     binaries = options.binaries or build_release()
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     print(f"{len(os.sched_getaffinity(0))} cores, shared with the load; {limit:,} descriptors.")
@@ -65,10 +45,9 @@ def main() -> bool:
     missed, started = 0, time.monotonic()
     with tempfile.TemporaryDirectory(prefix="saltgate-storms-") as folder:
         rig = Rig(binaries, Stores(binaries, Path(folder)), options.scale)
-        for name, scenario in SCENARIOS.items():
-            if name in (options.scenarios or SCENARIOS):
-                print(f"\n{name}: {scenario.__doc__}", flush=True)
-                missed += show(scenario(rig))
+        for name in options.scenarios:
+            print(f"\n{name}: {SCENARIOS[name].__doc__}", flush=True)
+            missed += show(SCENARIOS[name](rig))
     print(f"\nTargets missed: {missed}. The run took {time.monotonic() - started:.0f} s.")
     return missed == 0
 

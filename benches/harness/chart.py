@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from html import escape
 
 WIDTH, LEFT, RIGHT = 860, 64, 28
-HEADER, PANEL, PLOT = 64, 220, 160
+HEADER, PANEL, PLOT, TALL_PLOT = 64, 220, 160, 220
 INK, FAINT, GRID, SHADE, LINE, DOT = (
     "#1f2328",
     "#59636e",
@@ -15,6 +15,7 @@ INK, FAINT, GRID, SHADE, LINE, DOT = (
     "#6aa1dd",
     "#0b4a94",
 )
+RIVAL = "#bc4c00"
 
 Point = tuple[float, float]
 
@@ -24,6 +25,12 @@ class Panel:
     title: str
     line: Sequence[Point]
     dots: Sequence[Point]
+
+
+@dataclass
+class Curve:
+    label: str
+    points: Sequence[Point]
 
 
 def ticks(most: float, wanted: int) -> list[float]:
@@ -37,36 +44,50 @@ def text(x: float, y: float, words: str, style: str = f'fill="{FAINT}"') -> str:
     return f'<text x="{x:.0f}" y="{y:.0f}" {style}>{escape(words)}</text>'
 
 
+@dataclass
+class Axes:
+    top: int
+    height: int
+    seconds: float
+    levels: Sequence[float]
+
+    def x(self, time: float) -> float:
+        return round(LEFT + (WIDTH - LEFT - RIGHT) * time / self.seconds, 1)
+
+    def y(self, value: float) -> float:
+        return round(self.top + self.height * (1 - value / self.levels[-1]), 1)
+
+    def draw(self, title: str) -> Iterator[str]:
+        yield text(LEFT, self.top - 10, title, f'fill="{INK}" font-weight="bold"')
+        for level in self.levels:
+            y = self.y(level)
+            yield f'<path d="M{LEFT} {y}H{WIDTH - RIGHT}" stroke="{GRID}"/>'
+            yield text(LEFT - 8, y + 4, f"{level:,g}", f'fill="{FAINT}" text-anchor="end"')
+        for time in ticks(self.seconds, 10):
+            if time <= self.seconds:
+                style = f'fill="{FAINT}" text-anchor="middle"'
+                yield text(self.x(time), self.y(0) + 18, f"{time:g} s", style)
+
+    def line(self, points: Sequence[Point], style: str) -> str:
+        corners = " ".join(f"{self.x(time)},{self.y(value)}" for time, value in points)
+        return f'<polyline points="{corners}" fill="none" {style} stroke-linejoin="round"/>'
+
+    def dot(self, point: Point, colour: str) -> str:
+        return f'<circle cx="{self.x(point[0])}" cy="{self.y(point[1])}" r="3" fill="{colour}"/>'
+
+
 def draw_panel(panel: Panel, top: int, seconds: float, warm_up: float) -> Iterator[str]:
     levels = ticks(1.05 * max(value for _, value in (*panel.line, *panel.dots)), 5)
-    bottom = top + PLOT
-
-    def x(time: float) -> float:
-        return round(LEFT + (WIDTH - LEFT - RIGHT) * time / seconds, 1)
-
-    def y(value: float) -> float:
-        return round(bottom - PLOT * value / levels[-1], 1)
-
-    yield text(LEFT, top - 10, panel.title, f'fill="{INK}" font-weight="bold"')
-    shaded = round(x(warm_up) - LEFT, 1)
+    axes = Axes(top, PLOT, seconds, levels)
+    shaded = round(axes.x(warm_up) - LEFT, 1)
     yield f'<rect x="{LEFT}" y="{top}" width="{shaded}" height="{PLOT}" fill="{SHADE}"/>'
-    for level in levels:
-        yield f'<path d="M{LEFT} {y(level)}H{WIDTH - RIGHT}" stroke="{GRID}"/>'
-        yield text(LEFT - 8, y(level) + 4, f"{level:,g}", f'fill="{FAINT}" text-anchor="end"')
-    for time in ticks(seconds, 10):
-        if time <= seconds:
-            yield text(x(time), bottom + 18, f"{time:g} s", f'fill="{FAINT}" text-anchor="middle"')
-    points = " ".join(f"{x(time)},{y(value)}" for time, value in panel.line)
-    yield f'<polyline points="{points}" fill="none" stroke="{LINE}" stroke-linejoin="round"/>'
-    for time, value in panel.dots:
-        yield f'<circle cx="{x(time)}" cy="{y(value)}" r="3" fill="{DOT}"/>'
+    yield from axes.draw(panel.title)
+    yield axes.line(panel.line, f'stroke="{LINE}"')
+    yield from (axes.dot(point, DOT) for point in panel.dots)
 
 
-def draw(title: str, caption: str, panels: Sequence[Panel], warm_up: float) -> str:
-    """The panels one above the other, with the first `warm_up` seconds shaded."""
-    seconds = max(time for panel in panels for time, _ in (*panel.line, *panel.dots))
-    height = HEADER + PANEL * len(panels)
-    parts = [
+def page(title: str, caption: str, height: int, body: Sequence[str]) -> str:
+    head = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}"'
         f' viewBox="0 0 {WIDTH} {height}" font-family="sans-serif" font-size="13" role="img">',
         f"<title>{escape(title)}</title>",
@@ -75,6 +96,29 @@ def draw(title: str, caption: str, panels: Sequence[Panel], warm_up: float) -> s
         text(LEFT, 28, title, f'fill="{INK}" font-size="17" font-weight="bold"'),
         text(LEFT, 48, caption),
     ]
+    return "\n".join([*head, *body, "</svg>\n"])
+
+
+def draw(title: str, caption: str, panels: Sequence[Panel], warm_up: float) -> str:
+    """The panels one above the other, with the first `warm_up` seconds shaded."""
+    seconds = max(time for panel in panels for time, _ in (*panel.line, *panel.dots))
+    parts: list[str] = []
     for number, panel in enumerate(panels):
         parts += draw_panel(panel, HEADER + 28 + PANEL * number, seconds, warm_up)
-    return "\n".join([*parts, "</svg>\n"])
+    return page(title, caption, HEADER + PANEL * len(panels), parts)
+
+
+def compare(title: str, caption: str, quantity: str, curves: Sequence[Curve]) -> str:
+    """Two curves on the same axes, each with its label by its end."""
+    times, values = zip(*(point for curve in curves for point in curve.points), strict=True)
+    axes = Axes(HEADER + 28, TALL_PLOT, max(times), ticks(max(*values, 1), 5))
+    parts = list(axes.draw(quantity))
+    for curve, colour in zip(curves, (DOT, RIVAL), strict=True):
+        end = curve.points[-1]
+        x, y = axes.x(end[0]), axes.y(end[1])
+        # A rising curve leaves room to its right and above it.
+        x, y, anchor = (x + 10, y + 18, "start") if x < WIDTH * 0.65 else (x, y - 10, "end")
+        style = f'fill="{colour}" font-size="15" font-weight="bold" text-anchor="{anchor}"'
+        parts += [axes.line(curve.points, f'stroke="{colour}" stroke-width="2.5"')]
+        parts += [axes.dot(end, colour), text(x, y, curve.label, style)]
+    return page(title, caption, axes.top + TALL_PLOT + 36, parts)

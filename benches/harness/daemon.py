@@ -7,7 +7,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.process import LOOPBACK, PATIENCE_SECONDS, BenchError, Server, running, wait_until
+from harness.process import (
+    LOOPBACK,
+    PATIENCE_SECONDS,
+    BenchError,
+    Command,
+    Server,
+    running,
+    wait_until,
+)
 
 
 def http_get(port: int, path: str) -> str:
@@ -51,21 +59,34 @@ class Daemon(Server):
         return int(rest.split()[0]) * 1024
 
 
-@contextlib.contextmanager
 def saltgate(
     binaries: Path,
     state: Path,
     settings: Mapping[str, object] | None = None,
     descriptor_limit: int | None = None,
-) -> Iterator[Daemon]:
+) -> contextlib.AbstractContextManager[Daemon]:
     """Serve `state`, with the defaults for all but `settings`, whose keys may be dotted."""
+    flags = ["--state-dir", state]
+    return serving(binaries, flags, state, state / "master.pub", settings, descriptor_limit)
+
+
+@contextlib.contextmanager
+def serving(
+    binaries: Path,
+    flags: Command,
+    stem: Path,
+    master_pub: Path,
+    settings: Mapping[str, object] | None = None,
+    descriptor_limit: int | None = None,
+) -> Iterator[Daemon]:
+    """Run `saltgate serve` with `flags`. Its settings file and its log are named after `stem`."""
     # Always a file of our own, so that the machine's settings cannot take part.
-    config, log = state.with_suffix(".toml"), state.with_suffix(".log")
+    config, log = stem.with_suffix(".toml"), stem.with_suffix(".log")
     lines = (f"{key} = {json.dumps(value)}\n" for key, value in (settings or {}).items())
     config.write_text("".join(lines))
     command = [
         *(["prlimit", f"--nofile={descriptor_limit}"] if descriptor_limit else []),
-        *(binaries / "saltgate", "serve", "--state-dir", state, "--config", config),
+        *(binaries / "saltgate", "serve", *flags, "--config", config),
         *("--listen", f"{LOOPBACK}:0", "--metrics-listen", f"{LOOPBACK}:0", "--log-format", "json"),
     ]
 
@@ -76,4 +97,4 @@ def saltgate(
 
     with running(command, log, lambda: port_in_log("listening")) as pid:
         port, metrics_port = port_in_log("listening"), port_in_log("serving metrics")
-        yield Daemon(pid, port, state / "master.pub", metrics_port)
+        yield Daemon(pid, port, master_pub, metrics_port)

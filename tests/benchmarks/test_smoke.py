@@ -1,14 +1,16 @@
-"""The storm and soak commands, tiny and on debug binaries. Speed and memory are not judged."""
+"""The benchmark commands, tiny and on debug binaries. Speed and memory are not judged."""
 
 import os
 import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
+import front
 from harness.figures import Figure, ratio
 from harness.process import REPOSITORY, TARGET_DIR
 from storms import SCENARIOS
@@ -61,6 +63,22 @@ def test_the_soak_sends_every_kind_and_draws_each_round(tmp_path: Path) -> None:
     assert float(values["memory at the end"]) > 1
     chart = ElementTree.parse(svg)
     assert [len(chart.findall(f"{{*}}{shape}")) for shape in ("polyline", "circle")] == [2, 6]
+
+
+@pytest.mark.slow
+def test_every_front_scenario_gives_figures_and_the_storm_is_drawn(tmp_path: Path) -> None:
+    svg = tmp_path / "storm.svg"
+    # pytest's own folders are too deep for Salt's Unix sockets.
+    with tempfile.TemporaryDirectory() as short:
+        report = run("front.py", Path(short) / "s", "--scale", 0.01, "--svg", svg)
+    sections = {section.partition(":")[0]: section for section in report.split("\n\n")[1:-1]}
+    assert list(sections) == list(front.SCENARIOS)
+    assert len(re.findall(r"added .* under 10 %", sections["relay"])) == 2
+    assert re.search(r"jobs that failed +5 +exactly 5 +met", sections["leaks"])
+    assert len(re.findall(r"minions signed in +100\b", sections["storm"])) == 2
+    for name in ("cold-start", "pools"):
+        assert len(re.findall(r"pillars served +10\b", sections[name])) == 2
+    assert len(ElementTree.parse(svg).findall("{*}polyline")) == 2
 
 
 @pytest.mark.parametrize(
