@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::AsFd;
 use std::path::Path;
+use std::time::Duration;
 
 use rustix::fs::{Mode, OFlags, Stat};
 
@@ -37,6 +38,12 @@ impl From<&Stat> for Identity {
 }
 
 impl Identity {
+    /// The time since the content last changed; none if that lies in the future.
+    pub fn age(self) -> Duration {
+        let age = u64::try_from(Self::now().saturating_sub(self.modified));
+        Duration::from_nanos(age.unwrap_or_default())
+    }
+
     /// The wall clock, on the scale of [`Identity::changed`].
     pub fn now() -> i64 {
         let since_1970 = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();

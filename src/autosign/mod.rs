@@ -9,7 +9,6 @@ use std::time::Duration;
 use grains_dir::GrainsDir;
 use rule_file::{RuleFile, Trust};
 
-use crate::files::Identity;
 use crate::id::MinionId;
 use crate::policy::Rule;
 use crate::policy::patterns::Patterns;
@@ -85,8 +84,7 @@ impl Autosign {
     pub fn stub(&self, disk: &Disk, id: &MinionId) -> Result<Option<Stub>, StoreError> {
         let path = Stub::path(id);
         Ok(disk.stat(&path)?.map(|file| {
-            let age = u64::try_from(Identity::now().saturating_sub(file.modified));
-            let age = Duration::from_nanos(age.unwrap_or_default());
+            let age = file.age();
             Stub { path, valid: self.stub_lifetime.is_none_or(|lifetime| age <= lifetime) }
         }))
     }

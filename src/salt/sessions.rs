@@ -8,7 +8,6 @@ use std::path::Path;
 use std::time::Duration;
 
 use crate::crypto::KeyString;
-use crate::files::Identity;
 use crate::id::MinionId;
 use crate::secrets::{SecretError, random_key};
 use crate::store::{Disk, StoreError};
@@ -52,9 +51,9 @@ impl SessionFiles {
     /// The id's file as it is now.
     pub fn read(&self, id: &MinionId) -> Result<Option<Session>, StoreError> {
         Ok(self.disk.read(&path(id), MAX_FILE_BYTES)?.map(|file| {
-            let age = u64::try_from(Identity::now().saturating_sub(file.identity.modified));
+            let age = file.identity.age();
             let key = KeyString::parse(&zeroize::Zeroizing::new(file.bytes));
-            Session { key, age: Duration::from_nanos(age.unwrap_or_default()) }
+            Session { key, age }
         }))
     }
 

@@ -121,7 +121,8 @@ impl<S: Read + Write> Client<S> {
     }
 }
 
-fn zmtp_frame(stream: &mut impl Read) -> io::Result<(u8, Vec<u8>)> {
+/// One ZeroMQ frame's flags and body.
+pub fn zmtp_frame(stream: &mut impl Read) -> io::Result<(u8, Vec<u8>)> {
     let (mut flags, mut length) = ([0], [0; 8]);
     stream.read_exact(&mut flags)?;
     stream.read_exact(&mut length[if flags[0] & 2 == 0 { 7 } else { 0 }..])?;

@@ -15,7 +15,7 @@ mod turnstile;
 
 use std::time::{Duration, Instant};
 
-pub use client::{Client, Wire};
+pub use client::{Client, Wire, zmtp_frame};
 pub use daemon::{Daemon, saltgate};
 pub use embedded::Embedded;
 pub use keys::{Key, pem_with};

@@ -11,7 +11,7 @@ use rmpv::Value;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
 
-use crate::support::{PATIENCE, Wire, pack};
+use crate::support::{PATIENCE, Wire, pack, zmtp_frame};
 
 pub struct Master {
     pub address: SocketAddr,
@@ -137,14 +137,14 @@ fn serve(
         Wire::ZeroMq => {
             stream.write_all(&[&b"\xff\0\0\0\0\0\0\0\0\x7f\x03\x01NULL"[..], &[0; 48]].concat())?;
             stream.read_exact(&mut [0; 64])?;
-            assert!(frame(&mut stream)?.1.ends_with(b"REQ"));
+            assert!(zmtp_frame(&mut stream)?.1.ends_with(b"REQ"));
             stream.write_all(b"\x04\x1c\x05READY\x0bSocket-Type\0\0\0\x06ROUTER")?;
             loop {
-                assert_eq!(frame(&mut stream)?, (1, Vec::new()), "3008 takes no other route");
-                let reply = ask(frame(&mut stream)?.1)?;
+                assert_eq!(zmtp_frame(&mut stream)?, (1, Vec::new()), "3008 takes no other route");
+                let reply = ask(zmtp_frame(&mut stream)?.1)?;
                 // Like 3008, it wants its heartbeats answered.
                 stream.write_all(b"\x04\x07\x04PING\0\0")?;
-                assert_eq!(frame(&mut stream)?, (4, b"\x04PONG".into()));
+                assert_eq!(zmtp_frame(&mut stream)?, (4, b"\x04PONG".into()));
                 let length = (reply.len() as u64).to_be_bytes();
                 stream.write_all(&[&b"\x01\0\x02"[..], &length, &reply].concat())?;
             }
@@ -166,15 +166,6 @@ fn serve(
             }
         }
     }
-}
-
-fn frame(stream: &mut impl Read) -> io::Result<(u8, Vec<u8>)> {
-    let (mut flags, mut length) = ([0], [0; 8]);
-    stream.read_exact(&mut flags)?;
-    stream.read_exact(&mut length[if flags[0] & 2 == 0 { 7 } else { 0 }..])?;
-    let mut body = vec![0; u64::from_be_bytes(length).try_into().unwrap()];
-    stream.read_exact(&mut body)?;
-    Ok((flags[0], body))
 }
 
 /// One msgpack value, as it was on the wire.
