@@ -130,11 +130,10 @@ where
     move |value| family.get_or_create_owned(&[(label, value)])
 }
 
-/// The metrics of a daemon that stands before a stock master.
+/// The metrics of a daemon that relays requests to a master.
+#[derive(Clone)]
 #[allow(missing_docs, reason = "each has its help text below")]
-pub struct FrontMetrics {
-    pub answering: Gauge,
-    pub disagreements: Counter,
+pub struct RelayMetrics {
     /// In the order of `relay::Class::ALL`.
     pub relayed: [Counter; 5],
     pub refused: Counter,
@@ -144,10 +143,9 @@ pub struct FrontMetrics {
     pub dropped_unanswered: Counter,
     pub waiting: Gauge,
     pub waiting_bytes: Gauge,
-    pub dropped_bus_events: Counter,
 }
 
-impl FrontMetrics {
+impl RelayMetrics {
     /// Registers every metric, at zero.
     pub fn register(registry: &mut Registry) -> Self {
         let r = registry.sub_registry_with_prefix("saltgate");
@@ -155,6 +153,34 @@ impl FrontMetrics {
         let dropped =
             labelled(r, "relay_dropped", "cause", "Requests with no reply from the master");
         Self {
+            relayed: ["return", "sign_in", "ordinary", "pillar", "unproven"].map(relayed),
+            refused: dropped("refused"),
+            dropped_full: dropped("queue_full"),
+            dropped_abandoned: dropped("abandoned"),
+            dropped_duplicate: dropped("duplicate"),
+            dropped_unanswered: dropped("unanswered"),
+            waiting: plain(r, "relay_requests", "Requests waiting for the master or with it"),
+            waiting_bytes: plain(r, "relay_request_bytes", "The size of those requests"),
+        }
+    }
+}
+
+/// The metrics of a daemon that stands before a stock master.
+#[allow(missing_docs, reason = "each has its help text below")]
+pub struct FrontMetrics {
+    pub relay: RelayMetrics,
+    pub answering: Gauge,
+    pub disagreements: Counter,
+    pub dropped_bus_events: Counter,
+}
+
+impl FrontMetrics {
+    /// Registers every metric, at zero.
+    pub fn register(registry: &mut Registry) -> Self {
+        let relay = RelayMetrics::register(registry);
+        let r = registry.sub_registry_with_prefix("saltgate");
+        Self {
+            relay,
             answering: plain(
                 r,
                 "answering",
@@ -165,14 +191,6 @@ impl FrontMetrics {
                 "shadow_disagreements",
                 "Answers of the master's that differed",
             ),
-            relayed: ["return", "sign_in", "ordinary", "pillar", "unproven"].map(relayed),
-            refused: dropped("refused"),
-            dropped_full: dropped("queue_full"),
-            dropped_abandoned: dropped("abandoned"),
-            dropped_duplicate: dropped("duplicate"),
-            dropped_unanswered: dropped("unanswered"),
-            waiting: plain(r, "relay_requests", "Requests waiting for the master or with it"),
-            waiting_bytes: plain(r, "relay_request_bytes", "The size of those requests"),
             dropped_bus_events: plain(
                 r,
                 "dropped_bus_events",

@@ -1,12 +1,15 @@
 //! Carries requests to a master over a few connections, and holds the queue that it would hold
 //! badly. A request is sent once at most: the master may have acted on one that got no reply.
 
+mod intake;
 mod reply;
 mod schedule;
 pub mod spool;
 pub mod tls;
+mod triage;
 mod upstream;
 
+use std::hash::RandomState;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -19,12 +22,13 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use reply::{Reply, ReplyRoom};
 use schedule::{Admitted, Schedule, Taken, name_of};
 pub use schedule::{Class, Name, Parcel};
+pub use triage::{Refusal, Sorted};
 pub use upstream::Target;
 use upstream::Upstream;
 
 use crate::gate::Journal;
 use crate::id::MinionId;
-use crate::metrics::FrontMetrics;
+use crate::metrics::RelayMetrics;
 use crate::wire::framing::Transport;
 
 const DIAL_DEADLINE: Duration = Duration::from_secs(10);
@@ -53,8 +57,9 @@ pub struct Relay {
     target: Mutex<Arc<Target>>,
     unreachable: AtomicBool,
     limits: RelayLimits,
-    metrics: Arc<FrontMetrics>,
+    metrics: RelayMetrics,
     journal: Arc<Journal>,
+    hasher: RandomState,
 }
 
 /// A request in the relay. Dropping this drops the request too, unless it is a return or sent.
@@ -69,7 +74,7 @@ impl Relay {
     pub fn new(
         target: Target,
         limits: RelayLimits,
-        metrics: Arc<FrontMetrics>,
+        metrics: RelayMetrics,
         journal: Arc<Journal>,
     ) -> Self {
         Self {
@@ -81,6 +86,7 @@ impl Relay {
             limits,
             metrics,
             journal,
+            hasher: RandomState::new(),
         }
     }
 

@@ -23,6 +23,16 @@ pub struct Target {
     pub tls: Option<TlsConnector>,
 }
 
+impl Target {
+    /// Whether a listener at one of these addresses would get what is sent to `address`.
+    pub fn loops_back(address: SocketAddr, listeners: &[SocketAddr]) -> bool {
+        listeners.iter().any(|ours| {
+            ours.port() == address.port()
+                && (ours.ip().is_unspecified() || ours.ip() == address.ip())
+        })
+    }
+}
+
 trait Stream: AsyncRead + AsyncWrite + Unpin + Send {}
 impl<S: AsyncRead + AsyncWrite + Unpin + Send> Stream for S {}
 

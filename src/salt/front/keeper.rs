@@ -36,11 +36,8 @@ pub(super) fn endpoints(
     engine: Option<&Engine>,
 ) -> anyhow::Result<(Option<Tls>, Target)> {
     let address = address(master)?;
-    let is_ours = |ours: &SocketAddr| {
-        ours.port() == address.port() && (ours.ip().is_unspecified() || ours.ip() == address.ip())
-    };
     ensure!(
-        !own.addresses.iter().any(is_ours),
+        !Target::loops_back(address, &own.addresses),
         "the master's request port is {}, where saltgate listens; move it with `saltgate salt-setup`",
         address.port()
     );

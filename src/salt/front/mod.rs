@@ -6,33 +6,25 @@ mod passing;
 mod secrets;
 mod triage;
 
-use std::hash::{BuildHasher, Hash, RandomState};
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
-use tokio::time::Instant;
 
 use era::Era;
 use keeper::Keeper;
-use triage::Sorted;
 
 use super::settings::MasterSettings;
-use crate::admission::{Rate, source};
+use crate::admission::Rate;
 use crate::gate::{Entry, GateSettings, Journal, Peer, Received, Rules, Service};
 use crate::metrics::FrontMetrics;
 use crate::outcome::Outcome;
-use crate::relay::{Class, Parcel, Relay, RelayLimits};
+use crate::relay::{Relay, RelayLimits};
 use crate::store::KeyCache;
 use crate::transport::SharedTls;
-use crate::wire::framing::Transport;
 use crate::wire::reply::BAD_LOAD;
 use crate::wire::request::Request;
-
-/// How long a minion waits for a reply. On TCP it then resends with no sign that it gave up.
-const MINION_PATIENCE: Duration = Duration::from_secs(60);
 
 /// Who answers sign-ins.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize, clap::ValueEnum)]
@@ -79,7 +71,7 @@ pub struct FrontSettings {
 /// What lasts through every era.
 struct Shared {
     journal: Arc<Journal>,
-    metrics: Arc<FrontMetrics>,
+    metrics: FrontMetrics,
     relay: Arc<Relay>,
     tls: SharedTls,
 }
@@ -93,7 +85,6 @@ pub struct Front {
     keeper: Mutex<Keeper>,
     /// The pace of sign-ins that are passed on.
     pace: RwLock<Arc<Rate>>,
-    hasher: RandomState,
 }
 
 impl Front {
@@ -110,21 +101,14 @@ impl Front {
         (*tls.write(), target) = keeper::endpoints(&own, &settings, engine.as_deref().ok())?;
         let window =
             if own.relay.window > 0 { own.relay.window } else { settings.worker_threads.max(1) };
-        let (metrics, limits) = (Arc::new(metrics), RelayLimits { window, ..own.relay });
+        let limits = RelayLimits { window, ..own.relay };
         let relay =
-            Arc::new(Relay::new(target, limits, Arc::clone(&metrics), Arc::clone(&journal)));
+            Arc::new(Relay::new(target, limits, metrics.relay.clone(), Arc::clone(&journal)));
         let shared = Shared { journal, metrics, relay, tls };
         let era = Era::new(&shared, &own, settings, engine);
         keeper::announce(&shared, &era);
         let (era, pace) = (RwLock::new(era.into()), RwLock::new(pace(&own)));
-        Ok(Self {
-            shared,
-            era,
-            past: Mutex::default(),
-            keeper: Mutex::new(Keeper::new(own)),
-            pace,
-            hasher: RandomState::new(),
-        })
+        Ok(Self { shared, era, past: Mutex::default(), keeper: Mutex::new(Keeper::new(own)), pace })
     }
 
     /// The queue before the master.
@@ -157,13 +141,8 @@ impl Front {
 
     /// Queues a return that an earlier run took in.
     pub fn resume(&self, body: Vec<u8>) {
-        // Sorted again, so that it merges with its minion's resend. A refusal is the master's.
-        let sorted = self.era().triage(&body).ok().filter(|sorted| sorted.class == Class::Return);
-        let (minion, content) =
-            sorted.map(|sorted| (sorted.minion, sorted.content)).unwrap_or_default();
-        let sender = self.sender(&minion);
-        let parcel = Parcel { class: Class::Return, sender, minion, content, body };
-        drop(self.shared.relay.submit(parcel));
+        // A refusal is the master's.
+        self.shared.relay.resume(self.era().triage(&body).ok(), body);
     }
 
     fn enter(&self, era: Era) {
@@ -178,31 +157,6 @@ impl Front {
     fn era(&self) -> Arc<Era> {
         Arc::clone(&self.era.read())
     }
-
-    fn sender(&self, sender: impl Hash) -> u64 {
-        self.hasher.hash_one(sender)
-    }
-
-    fn relay_request(&self, era: &Era, body: Vec<u8>, peer: Peer) -> Received<'_> {
-        let Shared { journal, metrics, relay, .. } = &self.shared;
-        journal.metrics.other_requests.inc();
-        let Sorted { class, minion, content } = match era.triage(&body) {
-            Ok(sorted) => sorted,
-            Err(reason) => {
-                metrics.refused.inc();
-                if let Some(repeats) = journal.is_news((reason, peer.address), Outcome::Refused) {
-                    tracing::info!(address = %peer.address, reason, repeats, "a request is not relayed");
-                }
-                return Received::Reply(BAD_LOAD.into());
-            }
-        };
-        // Anyone can claim an id, so only a proven one has turns of its own.
-        let proven = minion.as_ref().filter(|_| class != Class::Unproven);
-        let sender = self.sender(proven.ok_or(source(peer.address)));
-        let receipt = relay.submit(Parcel { class, sender, minion, content, body });
-        let deadline = (peer.transport == Transport::Tcp).then(|| Instant::now() + MINION_PATIENCE);
-        Received::Relayed(Box::pin(async move { receipt?.reply(deadline).await }))
-    }
 }
 
 impl Service for Front {
@@ -210,7 +164,7 @@ impl Service for Front {
         let era = self.era();
         let request = match Request::parse(&body) {
             Ok(Request::SignIn(request)) => request,
-            Ok(Request::Other) => return self.relay_request(&era, body, peer),
+            Ok(Request::Other) => return self.shared.relay.forward(era.triage(&body), body, peer),
             Err(fault) => {
                 Entry::open(&self.shared.journal, peer).close(Outcome::Malformed, Some(&fault));
                 return Received::Reply(BAD_LOAD.into());

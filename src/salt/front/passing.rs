@@ -35,7 +35,7 @@ impl Front {
         let foreseen = (era.mode == Mode::Shadow).then(|| era.preview.foresee(request)).flatten();
         let foreseen =
             foreseen.map(|outcome| (outcome, entry.claimed_id().unwrap_or_default().to_vec()));
-        let sender = self.sender(source(peer.address));
+        let sender = self.shared.relay.sender(source(peer.address));
         let parcel =
             Parcel { class: Class::SignIn, sender, minion, content: None, body: body.into() };
         Received::SignIn(Box::pin(async move {

@@ -1,50 +1,21 @@
-//! Decides whether a request that is not a sign-in may reach the master, and in which class.
-
-use sha2::{Digest, Sha256};
+//! Opens a request that is not a sign-in with the master's keys, to see whether it may pass.
 
 use super::Mode;
 use super::era::Era;
 use crate::id::MinionId;
-use crate::relay::{Class, Name};
+use crate::relay::{Refusal, Sorted};
 use crate::store::Folder;
 use crate::wire::other::Other;
-use crate::wire::request::MAX_SIGN_IN_BYTES;
 use crate::wire::value::{Map, Value};
 
-/// The one clear command that minions send besides `_auth`. `publish`, `wheel`, `runner` and the
-/// token commands are for local tools, which go straight to the master.
-const CLEAR_COMMANDS: [&[u8]; 1] = [b"ping"];
-/// The fields that a minion makes anew each time that it encrypts a request.
-const VOLATILE: [&[u8]; 4] = [b"nonce", b"ts", b"tok", b"sig"];
 /// What a minion signs to make its `tok`.
 const TOKEN_TEXT: &[u8] = b"salt";
 const NOT_ITS_TOKEN: Refusal = "its tok is not from the id's accepted key";
 
-/// What is known of a request that may pass.
-pub(super) struct Sorted {
-    pub class: Class,
-    pub minion: Option<MinionId>,
-    pub content: Option<Name>,
-}
-
-/// Why a request gets `bad load`.
-type Refusal = &'static str;
-
-impl Sorted {
-    fn unproven(minion: Option<MinionId>) -> Self {
-        Self { class: Class::Unproven, minion, content: None }
-    }
-}
-
 impl Era {
     pub(super) fn triage(&self, body: &[u8]) -> Result<Sorted, Refusal> {
         match Other::parse(body).map_err(|fault| fault.0)? {
-            Other::Clear(command)
-                if CLEAR_COMMANDS.contains(&command) && body.len() <= MAX_SIGN_IN_BYTES =>
-            {
-                Ok(Sorted::unproven(None))
-            }
-            Other::Clear(_) => Err("this clear-text command is not for minions"),
+            Other::Clear(command) => Sorted::clear(command, body),
             Other::UnderSessionKey(id, sealed) => self.under_session_key(id, sealed),
             Other::UnderPublishKey(version, _) if version < self.settings.minimum_auth_version => {
                 Err("its protocol version is below minimum_auth_version")
@@ -67,7 +38,7 @@ impl Era {
                     return Err("it names two ids");
                 }
                 self.check_token(&id, load.get("tok").ok_or(NOT_ITS_TOKEN)?)?;
-                Ok(sort(&load, id))
+                Ok(Sorted::opened(&load, Some(id)))
             }
             // The master signed this minion in, with what its worker had in memory.
             None if self.gate.is_none() => Ok(Sorted::unproven(Some(id))),
@@ -87,10 +58,7 @@ impl Era {
                 {
                     self.check_token(id, token)?;
                 }
-                Ok(id
-                    .map_or(Sorted { class: Class::Ordinary, minion: None, content: None }, |id| {
-                        sort(&load, id)
-                    }))
+                Ok(Sorted::opened(&load, id))
             }
             None if self.live_gate().is_none() => Ok(Sorted::unproven(None)),
             None => Err("it is not under the publish key"),
@@ -127,22 +95,4 @@ fn load(plain: &[u8]) -> Result<Map<'_>, Refusal> {
         .and_then(Value::map)
         .map_err(|fault| fault.0)?
         .ok_or("its load is not a map")
-}
-
-fn sort(load: &Map<'_>, id: MinionId) -> Sorted {
-    let class = match load.bytes("cmd") {
-        Some(b"_return" | b"_syndic_return") => Class::Return,
-        Some(b"_pillar") => Class::Pillar,
-        _ => Class::Ordinary,
-    };
-    // Scheduled jobs all return as `req`, and two of those can be alike without being one.
-    let is_one_job = class == Class::Return && load.bytes("jid").is_some_and(|jid| jid != b"req");
-    let content = is_one_job.then(|| {
-        let lasting = load.entries().filter(|(name, _)| !VOLATILE.contains(name));
-        let add = |hash: Sha256, (name, value): (&[u8], Value<'_>)| {
-            hash.chain_update(name.len().to_be_bytes()).chain_update(name).chain_update(value.raw())
-        };
-        lasting.fold(Sha256::new(), add).finalize().into()
-    });
-    Sorted { class, minion: Some(id), content }
 }

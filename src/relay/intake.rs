@@ -1,0 +1,59 @@
+//! From a sorted request to its place in the queue, or to its refusal.
+
+use std::hash::{BuildHasher, Hash};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::{Class, Parcel, Refusal, Relay, Sorted};
+use crate::admission::source;
+use crate::gate::{Peer, Received};
+use crate::outcome::Outcome;
+use crate::wire::framing::Transport;
+use crate::wire::reply::BAD_LOAD;
+
+/// How long a minion waits for a reply. On TCP it then resends with no sign that it gave up.
+const MINION_PATIENCE: Duration = Duration::from_secs(60);
+
+impl Relay {
+    /// Takes a minion's request that is not a sign-in.
+    pub fn forward(
+        &self,
+        sorted: Result<Sorted, Refusal>,
+        body: Vec<u8>,
+        peer: Peer,
+    ) -> Received<'_> {
+        self.journal.metrics.other_requests.inc();
+        let Sorted { class, minion, content } = match sorted {
+            Ok(sorted) => sorted,
+            Err(reason) => {
+                self.metrics.refused.inc();
+                let news = self.journal.is_news((reason, peer.address), Outcome::Refused);
+                if let Some(repeats) = news {
+                    tracing::info!(address = %peer.address, reason, repeats, "a request is not relayed");
+                }
+                return Received::Reply(BAD_LOAD.into());
+            }
+        };
+        // Anyone can claim an id, so only a proven one has turns of its own.
+        let proven = minion.as_ref().filter(|_| class != Class::Unproven);
+        let sender = self.sender(proven.ok_or(source(peer.address)));
+        let receipt = self.submit(Parcel { class, sender, minion, content, body });
+        let deadline = (peer.transport == Transport::Tcp).then(|| Instant::now() + MINION_PATIENCE);
+        Received::Relayed(Box::pin(async move { receipt?.reply(deadline).await }))
+    }
+
+    /// Queues a return that an earlier run took in. Sorted, it merges with its minion's resend.
+    pub fn resume(&self, sorted: Option<Sorted>, body: Vec<u8>) {
+        let sorted = sorted.filter(|sorted| sorted.class == Class::Return);
+        let (minion, content) =
+            sorted.map(|sorted| (sorted.minion, sorted.content)).unwrap_or_default();
+        let sender = self.sender(&minion);
+        drop(self.submit(Parcel { class: Class::Return, sender, minion, content, body }));
+    }
+
+    /// The name under which a sender takes its turns.
+    pub fn sender(&self, sender: impl Hash) -> u64 {
+        self.hasher.hash_one(sender)
+    }
+}
