@@ -2,8 +2,12 @@
 
 use std::sync::Arc;
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 use tokio::sync::broadcast::{self, error::RecvError};
+
+use crate::id::MinionId;
+use crate::outcome::Outcome;
+use crate::store::Folder;
 
 /// How far a reader may fall behind. All readers share these, so they bound the memory too.
 const BACKLOG: usize = 4096;
@@ -15,7 +19,7 @@ const BACKLOG: usize = 4096;
 pub enum Event {
     /// A sign-in request reached its outcome.
     SignIn {
-        outcome: &'static str,
+        outcome: Outcome,
         id: Option<String>,
         address: std::net::IpAddr,
         transport: &'static str,
@@ -29,8 +33,10 @@ pub enum Event {
         saltgate: &'static str,
         master: &'static str,
     },
-    /// A sign-in changed the store.
-    Key { id: String, state: &'static str },
+    /// The gate stored a key, or changed its state.
+    Key { id: MinionId, state: Folder },
+    /// An id lost its accepted key.
+    Revocation { id: MinionId },
     /// The publish key changed.
     Rotation { cause: &'static str },
     /// The settings were read again.
@@ -40,6 +46,18 @@ pub enum Event {
     /// This reader fell behind.
     Missed { count: u64 },
 }
+
+macro_rules! serialize_as {
+    ($($kind:ident::$text:ident),*) => {$(
+        impl Serialize for $kind {
+            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.serialize_str(self.$text())
+            }
+        }
+    )*};
+}
+
+serialize_as!(MinionId::as_str, Outcome::name, Folder::name);
 
 /// An event and its time.
 #[derive(Debug, Serialize)]

@@ -124,6 +124,20 @@ fn every_subscriber_gets_each_kind_of_event_as_a_json_line() {
 }
 
 #[test]
+fn each_accepted_key_that_a_command_takes_away_is_a_revocation() {
+    let state = State::new("");
+    for (folder, id) in [("accepted", "a\nb"), ("accepted", "c"), ("pending", "d")] {
+        state.put_key(folder, id, &Key::nth(0).public_pem);
+    }
+    let _daemon = Daemon::start(&state);
+    let mut subscriber = Subscriber::start(&state);
+    assert!(saltgate("key", &state).args(["-D", "-y"]).output().unwrap().status.success());
+    assert_eq!(subscriber.next(), json!({"event": "revocation", "id": "a\nb"}));
+    assert_eq!(subscriber.next(), json!({"event": "revocation", "id": "c"}));
+    assert_eq!(subscriber.next(), json!({"event": "rotation", "cause": "revocation"}));
+}
+
+#[test]
 fn the_stream_starts_exactly_at_the_subscribed_line() {
     let state = State::new("");
     let daemon = Daemon::start(&state);

@@ -88,7 +88,11 @@ impl Journal {
         if folder != Folder::Denied {
             tracing::info!(id = id.to_string(), state, "key stored");
         }
-        self.events.publish(|| Event::Key { id: id.as_str().into(), state });
+        self.events.publish(|| Event::Key { id: id.clone(), state: folder });
+    }
+
+    pub fn revoked(&self, id: &MinionId) {
+        self.events.publish(|| Event::Revocation { id: id.clone() });
     }
 
     pub fn rotated(&self, cause: RotationCause) {
@@ -161,7 +165,7 @@ impl<'a> Entry<'a> {
             journal.metrics.latency.observe(self.arrived.elapsed().as_secs_f64());
         }
         journal.events.publish(|| Event::SignIn {
-            outcome: outcome.name(),
+            outcome,
             id: self.claimed_id().map(|id| String::from_utf8_lossy(id).into()),
             address: peer.address,
             transport: peer.transport.name(),

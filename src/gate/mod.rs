@@ -1,5 +1,6 @@
 //! One sign-in from start to finish. Only this layer puts the parts below it in order.
 
+mod custody;
 mod journal;
 mod own_secrets;
 mod preview;
@@ -10,9 +11,7 @@ mod sign_in;
 mod verdict;
 
 use std::fs::File;
-
 use std::sync::Arc;
-use std::time::Instant;
 
 use anyhow::Context;
 use parking_lot::RwLock;
@@ -68,6 +67,8 @@ struct Policy {
 pub struct Gate {
     policy: RwLock<Arc<Policy>>,
     replier: Arc<Replier>,
+    /// The replier's secrets, if they are the gate's own.
+    own: Option<Arc<OwnSecrets>>,
     queue: Arc<WorkQueue>,
     journal: Arc<Journal>,
     throttled: FixedTable<Arc<Rate>>,
@@ -94,10 +95,10 @@ impl Gate {
         let master = master_files::load(&disk, &settings.master_key)?;
         let journal = Arc::new(Journal::new(metrics));
         let keys = journal.key_cache(disk, settings.cached_keys);
-        let secrets =
-            Box::new(OwnSecrets::new(&master.key, Arc::clone(&keys), Arc::clone(&journal))?);
-        let parts = Parts { keys, master, secrets, announce: None };
+        let own = Arc::new(OwnSecrets::new(&master.key, Arc::clone(&keys), Arc::clone(&journal))?);
+        let parts = Parts { keys, master, secrets: Box::new(Arc::clone(&own)), announce: None };
         Ok(Self {
+            own: Some(own),
             _claim: Some(claim),
             ..Self::assemble(parts, settings, rules, journal, hooks.work)?
         })
@@ -127,6 +128,9 @@ impl Gate {
             Arc::clone(&keys),
             settings.queue.known,
             move |change| {
+                if change.action.revokes() {
+                    changes.revoked(&change.id);
+                }
                 changes.key_changed(change);
                 if let Err(error) = Stub::spend_after(change, keys.store().disk()) {
                     changes.trouble("cannot remove a used file in minions_autosign", &error);
@@ -138,6 +142,7 @@ impl Gate {
         Ok(Self {
             policy: RwLock::new(policy),
             replier,
+            own: None,
             queue,
             journal,
             throttled: FixedTable::new(THROTTLE_SLOTS),
@@ -178,11 +183,7 @@ impl Gate {
     /// Rotates the publish key if that is due. Call it a few times a second.
     pub fn tick(&self) {
         // A failure is logged there, and the rotation stays due.
-        let _ = self.replier.secrets.publish_key(
-            &self.master().key,
-            self.policy().rules.rotation,
-            Instant::now(),
-        );
+        let _ = self.current_publish_key();
     }
 
     /// The key store.

@@ -27,26 +27,60 @@ impl OwnSecrets {
         let publish = Mutex::new(PublishKeys::new(master, Instant::now())?);
         Ok(Self { publish, sessions: SessionKeys::new()?, keys, journal })
     }
-}
 
-impl SecretSource for OwnSecrets {
-    /// First makes any rotation that is due, or that another process has asked for.
-    fn publish_key(
+    pub(super) fn note_revocation(&self) {
+        self.publish.lock().note_revocation();
+    }
+
+    pub(super) fn note_demand(&self) {
+        self.publish.lock().note_demand();
+    }
+
+    /// A key that no minion revoked so far has had. No rotation is put off to be merged.
+    pub(super) fn unexposed_key(
         &self,
         master: &PrivateKey,
         rotation: RotationSettings,
-        _asked: Instant,
     ) -> Result<Arc<PublishKey>, SecretError> {
         let mut publish = self.publish.lock();
+        // A command that has ended cannot be told from one beside it that has not.
+        if self.keys.store().disk().has_rotation_request()? {
+            publish.note_revocation();
+        }
+        let at_once = RotationSettings { merge_window: Duration::ZERO, ..rotation };
+        self.keep_current(&mut publish, master, at_once)
+    }
+
+    /// First makes any rotation that is due, or that another process has asked for.
+    fn keep_current(
+        &self,
+        publish: &mut PublishKeys,
+        master: &PrivateKey,
+        rotation: RotationSettings,
+    ) -> Result<Arc<PublishKey>, SecretError> {
         match self.keys.store().disk().take_rotation_request() {
-            Ok(true) => publish.note_revocation(),
-            Ok(false) => {}
+            Ok(Some(revoked)) => {
+                publish.note_revocation();
+                revoked.iter().for_each(|id| self.journal.revoked(id));
+            }
+            Ok(None) => {}
             Err(error) => self.journal.trouble("cannot read the request for a rotation", &error),
         }
         let rotated = publish.rotate_if_due(master, rotation, Instant::now());
         let rotated = rotated.inspect_err(|error| self.journal.trouble("cannot rotate", error))?;
         rotated.inspect(|&cause| self.journal.rotated(cause));
         Ok(publish.current())
+    }
+}
+
+impl SecretSource for Arc<OwnSecrets> {
+    fn publish_key(
+        &self,
+        master: &PrivateKey,
+        rotation: RotationSettings,
+        _asked: Instant,
+    ) -> Result<Arc<PublishKey>, SecretError> {
+        self.keep_current(&mut self.publish.lock(), master, rotation)
     }
 
     fn session_key(

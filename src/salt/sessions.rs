@@ -30,12 +30,6 @@ pub struct Session {
     age: Duration,
 }
 
-impl From<StoreError> for SecretError {
-    fn from(error: StoreError) -> Self {
-        Self::Unavailable(error.to_string())
-    }
-}
-
 impl SessionFiles {
     /// Writes nothing yet.
     pub fn open(cachedir: &Path) -> anyhow::Result<Self> {

@@ -17,6 +17,7 @@ pub use session::SessionKeys;
 
 use crate::crypto::{KeyString, PrivateKey, PublicKey, PublishKey, RsaError};
 use crate::id::MinionId;
+use crate::store::StoreError;
 
 /// Where the keys that accepted minions get come from.
 pub trait SecretSource: Send + Sync {
@@ -49,6 +50,12 @@ pub enum SecretError {
     /// The secret could not be signed.
     #[error(transparent)]
     Rsa(#[from] RsaError),
+}
+
+impl From<StoreError> for SecretError {
+    fn from(error: StoreError) -> Self {
+        Self::Unavailable(error.to_string())
+    }
 }
 
 /// Bytes straight from the kernel: the thread's generator would repeat itself after a fork.

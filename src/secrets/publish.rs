@@ -26,6 +26,8 @@ pub enum RotationCause {
     Revocation,
     /// The stock master that holds it changed it.
     Master,
+    /// The program that publishes jobs asked for it.
+    Request,
 }
 
 impl RotationCause {
@@ -35,6 +37,7 @@ impl RotationCause {
             Self::Timer => "timer",
             Self::Revocation => "revocation",
             Self::Master => "master",
+            Self::Request => "request",
         }
     }
 }
@@ -46,13 +49,14 @@ pub struct PublishKeys {
     made_at: Instant,
     made_for: Option<RotationCause>,
     owed: bool,
+    demanded: bool,
 }
 
 impl PublishKeys {
     /// Makes a first key.
     pub fn new(master: &PrivateKey, now: Instant) -> Result<Self, SecretError> {
         let current = Arc::new(PublishKey::sign(random_key()?, master)?);
-        Ok(Self { current, made_at: now, made_for: None, owed: false })
+        Ok(Self { current, made_at: now, made_for: None, owed: false, demanded: false })
     }
 
     /// The key to hand out.
@@ -63,6 +67,11 @@ impl PublishKeys {
     /// Notes that a minion which may know the key has been revoked.
     pub fn note_revocation(&mut self) {
         self.owed = true;
+    }
+
+    /// Makes a rotation due, whatever the settings.
+    pub fn note_demand(&mut self) {
+        self.demanded = true;
     }
 
     /// Replaces the key if that is due, and says why. After an error it is still due.
@@ -76,7 +85,9 @@ impl PublishKeys {
         let merging =
             self.made_for == Some(RotationCause::Revocation) && age < settings.merge_window;
         self.owed &= settings.after_revocation;
-        let made_for = if self.owed && !merging {
+        let made_for = if self.demanded {
+            Some(RotationCause::Request)
+        } else if self.owed && !merging {
             Some(RotationCause::Revocation)
         } else {
             (age >= settings.lifetime).then_some(RotationCause::Timer)

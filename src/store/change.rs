@@ -52,7 +52,21 @@ pub(super) struct Made {
     pub displaced: Option<(Folder, String)>,
 }
 
+impl Change {
+    /// Whether the id may have lost its accepted key, given how this change ended.
+    pub fn revoked<T>(&self, result: &Result<T, ChangeError>) -> bool {
+        // After a fault of the disk, a change may stand all the same.
+        self.action.revokes() && !matches!(result, Err(ChangeError::Conflict))
+    }
+}
+
 impl Action {
+    /// Whether it takes an accepted key away.
+    pub fn revokes(&self) -> bool {
+        !matches!(self, Self::Confirm(_))
+            && self.source().is_some_and(|old| old.folder == Folder::Accepted)
+    }
+
     /// The key text to write, if there is one.
     pub fn text(&self) -> Option<&[u8]> {
         match self {

@@ -12,6 +12,7 @@ mod disk;
 mod layout;
 mod placeholder;
 mod plan;
+mod rotation_request;
 mod selection;
 mod state_dir;
 
@@ -25,6 +26,7 @@ pub use disk::{Disk, Step, StoreError, Watcher};
 pub use layout::{Folder, KEYS, Layout, Shard};
 pub use placeholder::Placeholder;
 pub use plan::{Plan, Refusal, Verb};
+pub use rotation_request::RotationRequest;
 pub use selection::Selection;
 pub use state_dir::{AUTOSIGN_STUBS, FORMAT_FILE, IMPORTED, ROTATE, STAGING, UNFINISHED_IMPORT};
 

@@ -86,7 +86,7 @@ impl Plan {
     pub fn carry_out(
         &self,
         store: &Store,
-        mut report: impl FnMut(&MinionId, Result<(), ChangeError>),
+        mut report: impl FnMut(&Change, Result<(), ChangeError>),
     ) {
         for group in self.steps.chunks(GROUP) {
             let changes: Vec<_> = group.iter().map(|step| step.change.clone()).collect();
@@ -95,12 +95,12 @@ impl Plan {
                 if let (Ok(_), Some(record)) = (&result, spent_record) {
                     spent.push(Change { id: change.id.clone(), action: Action::Delete(*record) });
                 }
-                report(&change.id, result.map(drop));
+                report(change, result.map(drop));
             }
             for (change, result) in spent.iter().zip(store.apply(&spent)) {
                 // After a conflict the record is of a newer attempt, which is worth keeping.
                 if let Err(error @ ChangeError::Store(_)) = result {
-                    report(&change.id, Err(error));
+                    report(change, Err(error));
                 }
             }
         }

@@ -185,27 +185,4 @@ impl Disk {
             .inspect_err(|_| drop(self.remove(&staged)))?;
         self.sync(".")
     }
-
-    /// Asks the daemon to rotate the publish key, as soon as the result is dropped.
-    ///
-    /// Take it before revoking keys and keep it meanwhile. The rotation then comes after the
-    /// last revocation, and comes even if this process is killed half-way.
-    pub fn request_rotation(&self) -> Result<File, StoreError> {
-        let marker = self.lock(self.open_marker(ROTATE)?, ROTATE, File::try_lock_shared)?;
-        marker.set_len(1).map_err(|cause| self.error(ROTATE, cause))?;
-        Ok(marker)
-    }
-
-    /// Takes a finished request for a rotation, if there is one.
-    pub fn take_rotation_request(&self) -> Result<bool, StoreError> {
-        if self.stat(ROTATE)?.is_none_or(|marker| marker.size == 0) {
-            return Ok(false);
-        }
-        let marker = self.open_marker(ROTATE)?;
-        match marker.try_lock() {
-            Err(TryLockError::WouldBlock) => return Ok(false),
-            result => result.map_err(|cause| self.error(ROTATE, cause))?,
-        }
-        marker.set_len(0).map(|()| true).map_err(|cause| self.error(ROTATE, cause))
-    }
 }

@@ -50,7 +50,7 @@ pub(super) fn run(
         store.disk().sweep_staging()?;
     }
     let mut failed = 0_usize;
-    plan.carry_out(store, |id, result| match result {
+    let mut report = |id: &MinionId, result| match result {
         Ok(()) => {
             if !silent {
                 say(format_args!("Key for minion {id} {}.", past_tense(verb)));
@@ -64,6 +64,12 @@ pub(super) fn run(
             note(format_args!("Key for minion {id} not {}: {error}", past_tense(verb)));
             failed += 1;
         }
+    };
+    plan.carry_out(store, |change, result| {
+        if let (true, Some(Ok(rotation))) = (change.revoked(&result), &rotation) {
+            rotation.name(&change.id);
+        }
+        report(&change.id, result);
     });
     rotation.transpose().context("cannot ask for a new publish key; restart the daemon")?;
     let asked = master.filter(|_| rotates).map(|master| master.request_rotation());

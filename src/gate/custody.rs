@@ -1,0 +1,75 @@
+//! What a master that is built on a gate asks of it: secrets, rotations and changes to keys.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::{Gate, OwnSecrets};
+use crate::crypto::{KeyString, PublicKey, PublishKey};
+use crate::id::MinionId;
+use crate::secrets::SecretError;
+use crate::store::{Change, ChangeError, Folder, Plan};
+
+/// What an accepted minion has.
+#[derive(Debug)]
+pub struct Credentials {
+    /// Its accepted key.
+    pub key: PublicKey,
+    /// The session key that a sign-in would give it now.
+    pub session: KeyString,
+}
+
+impl Gate {
+    /// The key of `id`, if that is accepted at this moment.
+    pub fn accepted_key(&self, id: &MinionId) -> Result<Option<PublicKey>, SecretError> {
+        let found = self.replier.keys.lookup(id)?;
+        let accepted = found.filter(|found| found.seen.folder == Folder::Accepted);
+        Ok(accepted.and_then(|found| found.key.clone()).transpose()?)
+    }
+
+    /// The credentials of `id`, if its key is accepted at this moment.
+    pub fn credentials(&self, id: &MinionId) -> Result<Option<Credentials>, SecretError> {
+        let Some(key) = self.accepted_key(id)? else {
+            return Ok(None);
+        };
+        let lifetime = self.policy().rules.rotation.lifetime;
+        let session = self.replier.secrets.session_key(id, &key, lifetime)?;
+        Ok(Some(Credentials { key, session }))
+    }
+
+    /// The publish key that a sign-in would get now. A rotation may be waiting to be merged.
+    pub fn current_publish_key(&self) -> Result<Arc<PublishKey>, SecretError> {
+        let rotation = self.policy().rules.rotation;
+        self.replier.secrets.publish_key(&self.master().key, rotation, Instant::now())
+    }
+
+    /// The key to encrypt a job with: any rotation that is owed is made first.
+    pub fn key_for_publication(&self) -> Result<Arc<PublishKey>, SecretError> {
+        self.own_secrets()?.unexposed_key(&self.master().key, self.policy().rules.rotation)
+    }
+
+    /// Replaces the publish key at once, and gives the new one.
+    pub fn rotate(&self) -> Result<Arc<PublishKey>, SecretError> {
+        self.own_secrets()?.note_demand();
+        self.current_publish_key()
+    }
+
+    /// Makes an operator's changes, with their events and the rotation that they call for.
+    /// It blocks until they are on disk.
+    pub fn carry_out(&self, plan: &Plan, mut report: impl FnMut(&Change, Result<(), ChangeError>)) {
+        plan.carry_out(self.store(), |change, result| {
+            if change.revoked(&result) {
+                self.own.iter().for_each(|own| own.note_revocation());
+                self.journal.revoked(&change.id);
+            }
+            if result.is_ok() {
+                self.journal.key_changed(change);
+            }
+            report(change, result);
+        });
+    }
+
+    fn own_secrets(&self) -> Result<&OwnSecrets, SecretError> {
+        let theirs = || SecretError::Unavailable("the master holds the publish key".into());
+        self.own.as_deref().ok_or_else(theirs)
+    }
+}

@@ -1,0 +1,65 @@
+//! How another process tells a running gate that it revoked keys.
+//!
+//! The file is not empty while a rotation is owed. It holds ids between NUL bytes, which no id
+//! has. A start empties it, so no version reads what an older run left.
+
+use std::fs::{File, TryLockError};
+use std::io::Write;
+
+use rustix::fs::{OFlags, fcntl_setfl};
+
+use super::{Disk, ROTATE, StoreError};
+use crate::id::{MAX_ID_BYTES, MinionId};
+
+/// Past this, ids are left out. No reader of events could keep up with so many at once.
+const MAX_BYTES: usize = 32 << 20;
+
+/// A request under way. The gate takes it once this is dropped.
+#[derive(Debug)]
+pub struct RotationRequest(File);
+
+impl RotationRequest {
+    /// Names an id that lost its accepted key. On a full disk only the rotation is asked for.
+    pub fn name(&self, id: &MinionId) {
+        let room = (MAX_BYTES - 64 * MAX_ID_BYTES) as u64;
+        if self.0.metadata().is_ok_and(|file| file.len() < room) {
+            let _ = (&self.0).write_all(format!("\0{}\0", id.as_str()).as_bytes());
+        }
+    }
+}
+
+impl Disk {
+    /// Asks the daemon to rotate the publish key, as soon as the result is dropped.
+    ///
+    /// Take it before revoking keys and keep it meanwhile. The rotation then comes after the
+    /// last revocation, and comes even if this process is killed half-way.
+    pub fn request_rotation(&self) -> Result<RotationRequest, StoreError> {
+        let mut marker = self.lock(self.open_marker(ROTATE)?, ROTATE, File::try_lock_shared)?;
+        fcntl_setfl(&marker, OFlags::APPEND).map_err(|cause| self.error(ROTATE, cause))?;
+        // A hole needs no block, so a full disk cannot stand in the way.
+        let marked = marker.write_all(b"\0").or_else(|_| marker.set_len(1));
+        marked.map(|()| RotationRequest(marker)).map_err(|cause| self.error(ROTATE, cause))
+    }
+
+    /// Whether there is a request, finished or not.
+    pub fn has_rotation_request(&self) -> Result<bool, StoreError> {
+        Ok(self.stat(ROTATE)?.is_some_and(|marker| marker.size > 0))
+    }
+
+    /// Takes a finished request, if there is one, and gives the ids that it names.
+    pub fn take_rotation_request(&self) -> Result<Option<Vec<MinionId>>, StoreError> {
+        if !self.has_rotation_request()? {
+            return Ok(None);
+        }
+        let marker = self.open_marker(ROTATE)?;
+        match marker.try_lock() {
+            Err(TryLockError::WouldBlock) => return Ok(None),
+            result => result.map_err(|cause| self.error(ROTATE, cause))?,
+        }
+        // The rotation matters more than the names.
+        let text = self.read(ROTATE, MAX_BYTES).ok().flatten().map(|file| file.bytes);
+        marker.set_len(0).map_err(|cause| self.error(ROTATE, cause))?;
+        let names = text.iter().flat_map(|text| text.split(|&byte| byte == 0));
+        Ok(Some(names.filter_map(|name| MinionId::stored(name).ok()).collect()))
+    }
+}
