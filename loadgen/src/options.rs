@@ -62,6 +62,11 @@ pub struct Options {
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     #[arg(help_heading = "Load")]
     in_flight: Option<u32>,
+    /// Arrive in this many waves, each when the one before is through [default: as few as
+    /// descriptors and ports allow]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    #[arg(conflicts_with = "in_flight", help_heading = "Load")]
+    waves: Option<u32>,
     /// Get the keys accepted in an unmeasured pass first, as rotation does
     #[arg(long, help_heading = "Load")]
     enrol: bool,
@@ -161,10 +166,11 @@ impl Options {
              a saltgate in front of it, as --target"
         );
         let (minions, schedule) = self.arrivals()?;
-        Ok(Plan {
+        let mut plan = Plan {
             minions,
             schedule,
             in_flight: self.in_flight.unwrap_or(minions).min(minions) as usize,
+            in_waves: false,
             transport: match self.transport {
                 TransportName::Zeromq => Transport::ZeroMq,
                 TransportName::Tcp => Transport::Tcp,
@@ -179,7 +185,12 @@ impl Options {
             seed: self.seed.map_or_else(Seed::random, Seed),
             fetches_pillar,
             announces: self.announce,
-        })
+        };
+        if let Some(waves) = self.waves {
+            ensure!(schedule == Schedule::AllAtOnce, "steady and ramp have no waves; drop --waves");
+            plan.divide(waves as usize);
+        }
+        Ok(plan)
     }
 
     pub fn enrols(&self) -> bool {

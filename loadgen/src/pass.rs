@@ -31,6 +31,9 @@ pub struct Plan {
     pub minions: u32,
     pub schedule: Schedule,
     pub in_flight: usize,
+    /// Whether minions come `in_flight` at a time, each lot when the one before has hung up.
+    /// Otherwise each takes the first slot that is free.
+    pub in_waves: bool,
     pub transport: Transport,
     pub retry: Retry,
     pub hash: Hash,
@@ -90,6 +93,10 @@ impl<D: Dial> Pass<D> {
                 if planned_start > Instant::now() {
                     sleep_until(planned_start).await;
                 }
+                if plan.in_waves && (index as usize).is_multiple_of(plan.in_flight) {
+                    let all = u32::try_from(plan.in_flight).unwrap_or(u32::MAX);
+                    drop(self.slots.acquire_many(all).await?);
+                }
                 self.slots.clone().acquire_owned().await
             };
             let slot = match timeout_at(self.deadline, turn).await {
@@ -120,6 +127,25 @@ impl<D: Dial> Pass<D> {
 }
 
 impl Plan {
+    /// Has the fleet arrive in `waves` of one size.
+    pub fn divide(&mut self, waves: usize) {
+        (self.in_flight, self.in_waves) = ((self.minions as usize).div_ceil(waves), true);
+    }
+
+    /// Keeps to `connections` at once. A fleet that would have come all at once comes in waves.
+    pub fn fit(&mut self, connections: usize) {
+        let minions = self.minions as usize;
+        let is_uncapped = self.schedule == Schedule::AllAtOnce && self.in_flight == minions;
+        if self.in_flight > connections && (is_uncapped || self.in_waves) {
+            self.divide(minions.div_ceil(connections));
+        }
+        self.in_flight = self.in_flight.min(connections);
+    }
+
+    pub fn waves(self) -> usize {
+        if self.in_waves { (self.minions as usize).div_ceil(self.in_flight) } else { 1 }
+    }
+
     /// For each minion, whether it verifies: the share rounded up, drawn evenly from the fleet.
     fn sample(self) -> impl Iterator<Item = bool> {
         let mut rng = self.seed.stream(Purpose::Sample, 0);

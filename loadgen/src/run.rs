@@ -33,7 +33,7 @@ pub async fn run(options: &Options) -> Result<Option<Report>> {
     if let Some(explanation) = limits.explain(plan.in_flight) {
         say(explanation);
     }
-    plan.in_flight = plan.in_flight.min(limits.connections());
+    plan.fit(limits.connections());
 
     // Signals are caught before there is anything to clean up.
     let signals = Signals::catch()?;
@@ -112,6 +112,7 @@ impl Run<'_> {
                 minions,
                 schedule: Schedule::AllAtOnce,
                 in_flight: plan.in_flight.min(ENROLMENT_IN_FLIGHT),
+                in_waves: false,
                 retry: Retry::Backoff,
                 verify: 0.0,
                 fetches_pillar: false,

@@ -103,6 +103,7 @@ pub struct Report {
     histogram: Vec<Bin>,
     /// Null but for a cold start.
     pillar: Option<Pillar>,
+    waves: usize,
     #[serde(skip)]
     examples: Vec<summary::Example>,
     #[serde(skip)]
@@ -130,6 +131,7 @@ impl Report {
             tls: options.uses_tls(),
             retry: plan.retry,
             in_flight: plan.in_flight,
+            waves: plan.waves(),
             seed: plan.seed.0,
             id_prefix,
             target,

@@ -72,7 +72,9 @@ impl Report {
         let (scenario, retry) = (flag_value(&self.scenario), flag_value(&self.retry));
         let tls = if self.tls { " with TLS" } else { "" };
         let mut setting = format!("{scenario}, {}{tls} to {server}, retry {retry}", self.transport);
-        if self.in_flight < self.minions as usize {
+        if self.waves > 1 {
+            setting += &format!(", {} waves of {}", count(self.waves), count(self.in_flight));
+        } else if self.in_flight < self.minions as usize {
             setting += &format!(", {} in flight", count(self.in_flight));
         }
         writeln!(f, "{}", style(setting).dim())

@@ -12,6 +12,7 @@ fn a_mistake_is_refused_with_its_remedy() {
         ("--prefix a*", "letters, digits"),
         ("--tls", "--transport tcp"),
         ("--rate 5", "--scenario steady"),
+        ("--scenario ramp --waves 2", "drop --waves"),
         ("--scenario cold-start", "takes a salt-master"),
         ("--enrol", "--scenario rotation"),
         ("--scenario rotation --enrolled", "--seed"),

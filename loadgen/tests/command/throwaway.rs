@@ -56,7 +56,7 @@ fn the_json_report_keeps_its_promised_fields() {
         names(&report),
         "minions signed_in seconds per_second ended latency_ms requests retries failures verified \
          verify_share scenario transport tls retry in_flight seed id_prefix target server loadgen \
-         lag_ms timeline histogram pillar"
+         lag_ms timeline histogram pillar waves"
     );
     assert_eq!(
         names(&report["failures"]),
@@ -93,7 +93,7 @@ fn a_fleet_above_the_descriptor_limit_arrives_in_waves() {
     let script = "ulimit -n 128 && exec \"$0\" --json --minions 150 --verify 0";
     let ran = Ran::from(Command::new("sh").args(["-c", script, BINARY]).output().unwrap());
     let report = ran.json(0);
-    assert_eq!([&report["signed_in"], &report["in_flight"]], [150, 64]);
+    assert_eq!([&report["signed_in"], &report["waves"], &report["in_flight"]], [150, 3, 50]);
     assert_eq!(report["failures"]["connect"], 0);
     assert!(ran.stderr.contains("descriptor limit of 128") && ran.stderr.contains("waves"));
 }

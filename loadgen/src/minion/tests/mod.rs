@@ -29,6 +29,7 @@ const ONE_MINION: Plan = Plan {
     minions: 1,
     schedule: Schedule::AllAtOnce,
     in_flight: 1,
+    in_waves: false,
     transport: Transport::ZeroMq,
     retry: Retry::Salt,
     hash: Hash::Sha1,

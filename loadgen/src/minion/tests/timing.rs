@@ -113,6 +113,18 @@ async fn latency_runs_from_the_planned_start_though_the_slot_comes_later() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_wave_waits_for_the_slowest_of_the_one_before() {
+    let script = [Act::AcceptAfter(1), Act::AcceptAfter(3)];
+    let starts = async |in_waves| {
+        let plan = Plan { minions: 4, in_flight: 2, in_waves, ..ONE_MINION };
+        let (_, seen) = play(plan, &script, 600).await;
+        seen.iter().map(|request| request.at.as_secs()).collect::<Vec<_>>()
+    };
+    assert_eq!(starts(true).await, [0, 0, 3, 3]);
+    assert_eq!(starts(false).await, [0, 0, 1, 1]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_pending_minion_gives_up_a_scarce_slot() {
     let (_, seen) = play(Plan { minions: 2, ..ONE_MINION }, &[Act::Answer(Ret::Wait)], 600).await;
     assert_eq!(sends(&seen), [(0, 0), (0, 1), (10, 2)]);
