@@ -126,7 +126,8 @@ impl Relay {
                 return None;
             }
         }
-        self.work.notify_one();
+        // The carrier that rested last has its buffers in the CPU's cache.
+        self.work.notify_last();
         Some(Receipt { relay: self, name, reply })
     }
 

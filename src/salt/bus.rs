@@ -3,20 +3,15 @@
 use std::io::{self, Write};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::sync::mpsc::{self, SyncSender};
 use std::time::{Duration, SystemTime};
-
-use prometheus_client::metrics::counter::Counter;
 
 use crate::id::MinionId;
 use crate::outcome::Outcome;
 use crate::store::Verb;
 use crate::wire::pack::{Dialect, Packer};
 
-const SOCKET: &str = "master_event_pull.ipc";
+pub(super) const SOCKET: &str = "master_event_pull.ipc";
 const DEADLINE: Duration = Duration::from_secs(5);
-/// Events that wait for a slow master: about 20 MB of them.
-const BACKLOG: usize = 32_768;
 
 /// One event, framed.
 pub struct BusEvent(Vec<u8>);
@@ -92,29 +87,5 @@ impl BusSocket {
         stream.write_all(&event.0)?;
         self.stream = Some(stream);
         Ok(())
-    }
-}
-
-/// A thread that writes events, so that no sign-in waits for the bus. It ends with this.
-pub struct Bus {
-    events: SyncSender<BusEvent>,
-    dropped: Counter,
-}
-
-impl Bus {
-    /// Starts the thread. Events that are lost are counted in `dropped`.
-    pub fn start(mut socket: BusSocket, dropped: Counter) -> io::Result<Self> {
-        let ((events, inbox), lost) = (mpsc::sync_channel::<BusEvent>(BACKLOG), dropped.clone());
-        std::thread::Builder::new().name("salt-events".into()).spawn(move || {
-            for event in inbox {
-                lost.inc_by(socket.send(&event).is_err().into());
-            }
-        })?;
-        Ok(Self { events, dropped })
-    }
-
-    /// Queues an event.
-    pub fn send(&self, event: BusEvent) {
-        self.dropped.inc_by(self.events.try_send(event).is_err().into());
     }
 }

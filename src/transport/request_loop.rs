@@ -137,8 +137,14 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
     }
 
     async fn finish(&mut self, Finished { reply, route, kind }: Finished) -> Result<(), End> {
+        // A piece of a file is sent from where it lies.
+        let mut long_body = Vec::new();
         // Silence keeps a running minion's attempt alive, but on WebSocket it would wait for ever.
         match (reply, self.peer.transport, kind) {
+            (Some(body), ..) if body.len() > PROGRESS_BYTES => {
+                self.framing.preface(&route, body.len(), &mut self.output);
+                long_body = body;
+            }
             (Some(body), ..) => self.framing.reply(&route, &body, &mut self.output),
             (None, Transport::WebSocket, Kind::SignIn) => {
                 self.framing.reply(&route, BAD_LOAD, &mut self.output)
@@ -148,18 +154,24 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
             (None, ..) => {}
         }
         if kind == Kind::Relayed {
-            self.account()?;
+            self.account_with(long_body.len())?;
         }
         // A peer that is slow to take a sign-in's reply can be dismissed like an idle one.
         self.seat.set_idle(kind == Kind::SignIn && self.under_way.is_empty());
         self.flush().await?;
+        self.send(&long_body).await?;
         let last = self.under_way.is_empty();
         if last && self.seat.is_draining() { Err(End::Dismissed) } else { Ok(()) }
     }
 
     async fn flush(&mut self) -> Result<(), End> {
+        let output = std::mem::take(&mut self.output);
+        self.send(&output).await
+    }
+
+    async fn send(&mut self, bytes: &[u8]) -> Result<(), End> {
         let (stream, stall) = (&mut self.stream, self.port.limits.stall);
-        for chunk in std::mem::take(&mut self.output).chunks(PROGRESS_BYTES) {
+        for chunk in bytes.chunks(PROGRESS_BYTES) {
             let send = async {
                 stream.write_all(chunk).await?;
                 stream.flush().await
@@ -170,7 +182,11 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
     }
 
     fn account(&mut self) -> Result<(), End> {
-        let held = self.input.len() + self.framing.held() + self.output.len();
+        self.account_with(0)
+    }
+
+    fn account_with(&mut self, extra: usize) -> Result<(), End> {
+        let held = self.input.len() + self.framing.held() + self.output.len() + extra;
         self.charge.hold(held).then_some(()).ok_or(End::OverBudget)
     }
 }

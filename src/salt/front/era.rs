@@ -9,7 +9,8 @@ use super::secrets::MasterSecrets;
 use super::{FrontSettings, Mode, Shared};
 use crate::crypto::Backend;
 use crate::gate::{Announce, Gate, Parts, Preview, Rules};
-use crate::salt::bus::{Bus, BusEvent, BusSocket};
+use crate::salt::bus::{BusEvent, BusSocket};
+use crate::salt::bus_queue::BusQueue;
 use crate::salt::engine::Engine;
 use crate::salt::identity;
 use crate::salt::sessions::SessionFiles;
@@ -122,7 +123,7 @@ impl Era {
 
     fn announce(&self, shared: &Shared, is_3008: bool) -> std::io::Result<Announce> {
         let socket = BusSocket::new(&self.settings.sock_dir);
-        let bus = Bus::start(socket, shared.metrics.dropped_bus_events.clone())?;
+        let bus = BusQueue::start(socket, shared.metrics.dropped_bus_events.clone())?;
         Ok(Box::new(move |id, key, outcome| {
             BusEvent::sign_in(id, key, outcome, is_3008)
                 .into_iter()

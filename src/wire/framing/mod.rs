@@ -105,8 +105,14 @@ pub trait Framing: Send {
     /// peer. The caller drops the bytes used. After an error the stream cannot be followed.
     fn step(&mut self, input: &[u8], output: &mut Vec<u8>) -> Result<Step, Malformed>;
 
+    /// Appends what goes before a body of `length` bytes. Nothing goes after it.
+    fn preface(&self, route: &[u8], length: usize, output: &mut Vec<u8>);
+
     /// Appends a message to `output`: a reply, or at the client's end a request.
-    fn reply(&self, route: &[u8], body: &[u8], output: &mut Vec<u8>);
+    fn reply(&self, route: &[u8], body: &[u8], output: &mut Vec<u8>) {
+        self.preface(route, body.len(), output);
+        output.extend_from_slice(body);
+    }
 
     /// Whether the opening exchange is over.
     fn is_open(&self) -> bool;

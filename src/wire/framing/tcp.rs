@@ -37,8 +37,8 @@ impl Framing for Tcp {
         Ok(Step::Message(length, Message { route: head.raw().into(), body: body.raw().into() }))
     }
 
-    fn reply(&self, head: &[u8], body: &[u8], output: &mut Vec<u8>) {
-        for part in [b"\x82\xa4head", head, b"\xa4body", body] {
+    fn preface(&self, head: &[u8], _length: usize, output: &mut Vec<u8>) {
+        for part in [b"\x82\xa4head", head, b"\xa4body"] {
             output.extend_from_slice(part);
         }
     }

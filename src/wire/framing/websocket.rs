@@ -48,14 +48,18 @@ impl WebSocket {
     }
 
     fn write_frame(&self, opcode: OpCode, payload: &[u8], output: &mut Vec<u8>) {
+        self.write_header(opcode, payload.len(), output);
+        output.extend_from_slice(payload);
+    }
+
+    fn write_header(&self, opcode: OpCode, length: usize, output: &mut Vec<u8>) {
         let header = FrameHeader {
             opcode,
             mask: self.is_client.then_some([0; 4]),
             ..FrameHeader::default()
         };
         // Writing to a vector cannot fail.
-        let _ = header.format(payload.len() as u64, output);
-        output.extend_from_slice(payload);
+        let _ = header.format(length as u64, output);
     }
 
     fn upgrade(&mut self, input: &[u8], output: &mut Vec<u8>) -> Result<Step, Malformed> {
@@ -142,8 +146,8 @@ impl Framing for WebSocket {
         Ok(Step::Used(size))
     }
 
-    fn reply(&self, _route: &[u8], body: &[u8], output: &mut Vec<u8>) {
-        self.write_frame(OpCode::Data(Data::Binary), body, output);
+    fn preface(&self, _route: &[u8], length: usize, output: &mut Vec<u8>) {
+        self.write_header(OpCode::Data(Data::Binary), length, output);
     }
 
     fn is_open(&self) -> bool {

@@ -59,13 +59,17 @@ impl<'a> Frame<'a> {
 
     /// Appends a frame to `output`.
     pub fn write(flags: u8, body: &[u8], output: &mut Vec<u8>) {
-        if let Ok(length) = u8::try_from(body.len()) {
+        Self::write_header(flags, body.len(), output);
+        output.extend_from_slice(body);
+    }
+
+    fn write_header(flags: u8, length: usize, output: &mut Vec<u8>) {
+        if let Ok(length) = u8::try_from(length) {
             output.extend([flags, length]);
         } else {
             output.push(flags | LONG);
-            output.extend((body.len() as u64).to_be_bytes());
+            output.extend((length as u64).to_be_bytes());
         }
-        output.extend_from_slice(body);
     }
 
     /// Appends the PONG that a PING is owed. Other commands need no answer.
@@ -157,9 +161,9 @@ impl Framing for Zmtp {
         Ok(Step::Used(frame.size))
     }
 
-    fn reply(&self, route: &[u8], body: &[u8], output: &mut Vec<u8>) {
+    fn preface(&self, route: &[u8], length: usize, output: &mut Vec<u8>) {
         output.extend_from_slice(route);
-        Frame::write(0, body, output);
+        Frame::write_header(0, length, output);
     }
 
     fn is_open(&self) -> bool {
