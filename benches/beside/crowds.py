@@ -15,8 +15,9 @@ STORM_MINIONS, COLD_MINIONS = 10_000, 1_000
 # A master on its own would take many minutes, or never finish.
 CAP_SECONDS = 30
 IDLE_PINGS = 11
-# Each ping forks the minion, on the master's cores. The storm is short and needs more of them.
-STORM_PAUSE, COLD_PAUSE = 0.25, 2.0
+# A ping costs as much CPU as three pillars, on the master's cores. The storm is short and needs
+# more of them.
+STORM_PAUSE, COLD_PAUSE = 0.25, 8.0
 # Few enough that all sign in within their 5 s, and then keep every worker busy with pillar.
 BURST = 150
 WARM_UP_MINIONS = 12
@@ -76,6 +77,8 @@ def rate_after_sign_ins(report: Any) -> float:
 def cold_start_on(rig: Rig, release: str, caps_both: bool) -> Iterator[Figure]:
     site, minions = rig.site(release), rig.scaled(COLD_MINIONS)
     rig.accept(site.master, minions)
+    # From either side of the run, since the machine's speed drifts.
+    bests: list[float] = []
 
     def start(gated: bool, count: int, pause: float | None, capped: bool) -> Watch:
         way = site.through if gated else site.direct
@@ -84,16 +87,23 @@ def cold_start_on(rig: Rig, release: str, caps_both: bool) -> Iterator[Figure]:
         cap = ["--timeout", CAP_SECONDS] if capped else []
         return watch(site, way, fleet.command(*flags, *cap), pause)
 
+    def best_rate(when: str) -> Iterator[Figure]:
+        burst = start(False, BURST, None, False)
+        bests.append(rate_after_sign_ins(burst.report))
+        yield Figure(f"master's best {when}: pillars a second, with no pings", bests[-1])
+        yield Figure(f"master's best {when}: cores that it used", burst.master_cores)
+
     start(False, WARM_UP_MINIONS, None, False)
-    burst = start(False, BURST, None, False)
-    best = rate_after_sign_ins(burst.report)
-    yield Figure("master's best: pillars a second, with no pings", best)
-    yield Figure("master's best: cores that it used", burst.master_cores)
+    yield from best_rate("before")
     # Both now, since a capped run leaves the master busy.
     idle = [idle_ping(site, way, rig.scaled(IDLE_PINGS)) for way in (site.direct, site.through)]
     for label, gated in ((WITH, True), (WITHOUT, False)):
         capped = caps_both or not gated
         seen = start(gated, minions, COLD_PAUSE, capped)
+        if gated:
+            # saltgate has dropped what was left of its queue, so these wait for little.
+            idle_ping(site, site.direct, 1)
+            yield from best_rate("after")
         pillar = seen.report["pillar"]
         everyone: tuple[Bound, float] | None = None if capped else ("exactly", minions)
         yield Figure(f"{label}: minions signed in", seen.report["signed_in"], "", everyone)
@@ -101,13 +111,10 @@ def cold_start_on(rig: Rig, release: str, caps_both: bool) -> Iterator[Figure]:
         yield Figure(f"{label}: in", pillar["seconds"], "s")
         rate = ratio(pillar["served"], pillar["seconds"])
         yield Figure(f"{label}: pillars a second", rate)
-        share = 100 * ratio(rate, best)
+        share = 100 * ratio(rate, statistics.mean(bests))
         yield Figure(f"{label}: of the best rate", share, "%", ("at least", 90) if gated else None)
         yield Figure(f"{label}: cores that the master used", seen.master_cores)
         yield from ping_figures(label, idle[gated], seen, 5 if gated else None)
-        if gated:
-            # saltgate has dropped what was left of its queue, so these wait for little.
-            idle_ping(site, site.direct, 1)
 
 
 def cold_start(rig: Rig) -> Iterator[Figure]:

@@ -11,7 +11,7 @@ from harness.daemon import Daemon
 from harness.figures import MEGABYTE, Figure, ratio
 from harness.process import BenchError
 
-SMALL_PAIRS, FILE_PAIRS = 200, 7
+SMALL_PAIRS, FILE_PAIRS = 200, 15
 FILE_BYTES = 50 * MEGABYTE
 CALLS = JOBS = 1_000
 # The first is warm-up.

@@ -64,9 +64,9 @@ class Fleet:
     def enrol(self, in_flight: int = CALM_IN_FLIGHT) -> None:
         self.run("--in-flight", in_flight).complete()
 
-    def storm(self) -> Run:
+    def storm(self, *flags: object) -> Run:
         """Known minions, all at once, with a real minion's timing."""
-        return self.run(*self.known(), "--retry", "salt")
+        return self.run(*self.known(), "--retry", "salt", *flags)
 
     def steady(self, seconds: float) -> Run:
         """The same minions, spread evenly over `seconds`."""

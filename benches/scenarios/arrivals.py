@@ -1,5 +1,6 @@
 """Whole fleets that arrive at once."""
 
+import statistics
 from collections.abc import Iterator
 
 from harness.daemon import Daemon, saltgate
@@ -22,7 +23,7 @@ def peak_memory(daemon: Daemon, limit: int) -> Figure:
 
 def timing(run: Run) -> Iterator[Figure]:
     if run.in_flight < run.minions:
-        yield Figure("at once, as descriptors and ports allow", run.in_flight)
+        yield Figure("in each wave", run.in_flight)
     yield Figure("until the last was in", run.seconds, "s")
     yield Figure("resends", run.retries)
 
@@ -100,18 +101,29 @@ def overload(rig: Rig) -> Iterator[Figure]:
 def large_fleet(rig: Rig) -> Iterator[Figure]:
     """Ten times the minions and the stored keys."""
     few, many = rig.scaled(FLEET), rig.scaled(LARGE_FLEET)
-    # Both stores first, so that the two storms are measured back to back.
+    # Both stores first, so that the storms are measured back to back.
     small_store, large_store = rig.stores.holding(few), rig.stores.holding(many)
-    with saltgate(rig.binaries, small_store) as daemon:
-        small = Fleet(rig.binaries, daemon, few).storm().complete()
-    with saltgate(rig.binaries, large_store) as daemon:
-        large = Fleet(rig.binaries, daemon, many).storm()
-        yield all_in(large)
-        yield Figure("stored keys", daemon.metric("keys", state="accepted"), "", ("exactly", many))
-        yield from timing(large)
-        yield peak_memory(daemon, 500)
-    yield Figure(f"until the last of {few:,} was in", small.seconds, "s")
-    cpu = ratio(large.cpu_seconds / many, small.cpu_seconds / few)
-    yield Figure("CPU for each minion, large fleet against small", cpu, "x")
-    time = ratio(large.seconds / many, small.seconds / few)
-    yield Figure("time for each minion, large fleet against small", time, "x", ("at most", 1))
+
+    def small_storm() -> Run:
+        with saltgate(rig.binaries, small_store) as daemon:
+            return Fleet(rig.binaries, daemon, few).storm().complete()
+
+    # A larger wave has more resends for each minion. Those of the small fleet's size show what
+    # the size of the fleet and of the store costs by itself.
+    before = small_storm()
+    for name, flags in (("the largest waves", []), ("ten waves", ["--waves", 10])):
+        with saltgate(rig.binaries, large_store) as daemon:
+            large = Fleet(rig.binaries, daemon, many).storm(*flags)
+            yield all_in(large, f"minions signed in, in {name}")
+            stored = daemon.metric("keys", state="accepted")
+            yield Figure("stored keys", stored, "", ("exactly", many))
+            yield from timing(large)
+            yield peak_memory(daemon, 500)
+        # One from either side, since the machine's speed drifts.
+        small = [before, before := small_storm()]
+        seconds = statistics.mean(run.seconds for run in small)
+        yield Figure(f"until the last of {few:,} was in", seconds, "s")
+        cpu = ratio(large.cpu_seconds / many, statistics.mean(r.cpu_seconds for r in small) / few)
+        yield Figure("CPU for each minion, large fleet against small", cpu, "x")
+        time = ratio(large.seconds / many, seconds / few)
+        yield Figure("time for each minion, large fleet against small", time, "x", ("at most", 1))
