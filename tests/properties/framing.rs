@@ -5,7 +5,7 @@ use rand::rngs::StdRng;
 use rmpv::Value;
 use saltgate::internal::wire::TOO_LARGE;
 
-use super::checks::framing::{LIMIT, check};
+use super::checks::framing::{LIMIT, check, check_replies};
 use super::checks::request::{Reading, second_opinion};
 use super::generate::{assert_mixed, bytes, captured_streams, damaged, for_seeds, pick, value};
 use crate::support::pack;
@@ -76,6 +76,17 @@ fn every_request_comes_out_as_it_went_in() {
         assert_eq!(transcript.ending, None);
         assert_eq!(transcript.messages.into_iter().map(|m| m.body).collect::<Vec<_>>(), bodies);
     });
+}
+
+#[test]
+fn every_reply_comes_out_at_the_relays_end_and_damage_is_met_the_same_way() {
+    assert_mixed(&for_seeds(600, |rng| {
+        let bodies: Vec<_> = (0..2).map(|_| pack(&bytes(rng, 30).into())).collect();
+        let served = check(&pick(rng, &ENCODERS)(rng, &bodies));
+        let heard = check_replies(&served.output);
+        assert_eq!((heard.messages, heard.ending), (served.messages, None));
+        check_replies(&damaged(rng, &served.output)).ending.is_some()
+    }));
 }
 
 #[test]

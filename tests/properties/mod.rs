@@ -1,6 +1,7 @@
 //! Seeded random inputs for each parser, and random histories for the key store.
 
 mod checks;
+mod front;
 mod generate;
 
 mod crypto;

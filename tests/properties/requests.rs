@@ -3,6 +3,7 @@
 use rand::RngExt;
 use rand::rngs::StdRng;
 use rmpv::Value;
+use saltgate::internal::wire::other::Other;
 use saltgate::internal::wire::request::{MAX_NONCE_BYTES, MAX_SIGN_IN_BYTES};
 use saltgate::internal::wire::value::MAX_MAP_ENTRIES;
 
@@ -101,6 +102,26 @@ fn every_marker_reads_as_it_does_to_rmpv() {
 fn requests_read_as_they_do_through_rmpv() {
     let draft = Draft::captured();
     assert_mixed(&for_seeds(2000, |rng| request::check(&draft.clone().varied(rng))));
+}
+
+#[test]
+fn encrypted_requests_read_as_they_do_through_rmpv() {
+    assert_mixed(&for_seeds(2000, |rng| {
+        let version = rng.random_range(-1..5).into();
+        let usual =
+            [("load", b"sealed".to_vec().into()), ("id", "web1".into()), ("version", version)];
+        let mut envelope: Entries = vec![("enc".into(), "aes".into())];
+        for (name, usual) in usual {
+            match rng.random_range(0..6) {
+                0 => {}
+                1 => envelope.push((name.into(), value(rng, 1))),
+                _ => envelope.push((name.into(), usual)),
+            }
+        }
+        let bytes = pack(&Value::Map(envelope));
+        assert!(!request::check(&bytes));
+        Other::parse(&bytes).is_ok()
+    }));
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! The three framings, however their input is cut up.
 
 use saltgate::internal::wire::Malformed;
-use saltgate::internal::wire::framing::{Message, Step, Transport};
+use saltgate::internal::wire::framing::{Framing, Message, Step, Transport};
 
 /// Small, so that short inputs reach it. A real sign-in still fits.
 pub const LIMIT: usize = 2000;
@@ -21,20 +21,35 @@ pub struct Transcript {
 
 /// Cutting the stream up changes nothing, and no limit is passed. Gives what came of it.
 pub fn check(stream: &[u8]) -> Transcript {
-    let whole = follow(stream, || stream.len());
-    assert_eq!(follow(stream, || 1), whole, "byte by byte");
+    let transport = stream.first().copied().and_then(Transport::detect);
+    transport.map(|transport| compare(stream, || transport.framing(LIMIT))).unwrap_or_default()
+}
+
+/// The same for what a server sends, at the relay's end.
+pub fn check_replies(stream: &[u8]) -> Transcript {
+    let transport = match stream.first() {
+        Some(b'H') => Transport::WebSocket,
+        Some(0xff) => Transport::ZeroMq,
+        _ => Transport::Tcp,
+    };
+    compare(stream, || transport.dial(LIMIT, &mut Vec::new()))
+}
+
+fn compare(stream: &[u8], end: impl Fn() -> Box<dyn Framing>) -> Transcript {
+    let whole = follow(end(), stream, || stream.len());
+    assert_eq!(follow(end(), stream, || 1), whole, "byte by byte");
     let mut sizes = stream.iter().rev().cycle().map(|&byte| 1 + usize::from(byte % 32));
-    assert_eq!(follow(stream, || sizes.next().unwrap()), whole, "in uneven pieces");
+    assert_eq!(follow(end(), stream, || sizes.next().unwrap()), whole, "in uneven pieces");
     whole
 }
 
 /// Feeds a framing as a connection does, and sends each request back as its reply.
-fn follow(mut stream: &[u8], mut piece_size: impl FnMut() -> usize) -> Transcript {
-    let mut transcript = Transcript::default();
-    let Some(transport) = stream.first().copied().and_then(Transport::detect) else {
-        return transcript;
-    };
-    let (mut framing, mut arrived) = (transport.framing(LIMIT), 0);
+fn follow(
+    mut framing: Box<dyn Framing>,
+    mut stream: &[u8],
+    mut piece_size: impl FnMut() -> usize,
+) -> Transcript {
+    let (mut transcript, mut arrived) = (Transcript::default(), 0);
     while arrived < stream.len() {
         arrived = stream.len().min(arrived + piece_size());
         while arrived > 0 {

@@ -1,6 +1,7 @@
 //! Our request reader against the same rules, written on top of rmpv.
 
 use rmpv::Value;
+use saltgate::internal::wire::other::Other;
 use saltgate::internal::wire::request::{MAX_NONCE_BYTES, MAX_SIGN_IN_BYTES, Request};
 use saltgate::internal::wire::value;
 
@@ -50,6 +51,9 @@ pub fn check(bytes: &[u8]) -> bool {
     if let Some(theirs) = second_opinion(bytes) {
         assert_eq!(ours, theirs);
     }
+    if let (Reading::Other, Ok(envelope)) = (&ours, rmpv::decode::read_value(&mut { bytes })) {
+        assert_eq!(Other::parse(bytes).ok(), read_other(&envelope));
+    }
     matches!(ours, Reading::SignIn(_))
 }
 
@@ -61,6 +65,19 @@ pub fn second_opinion(bytes: &[u8]) -> Option<Reading> {
     }
     let envelope = rmpv::decode::read_value(&mut { bytes }).ok()?;
     Some(read(&envelope, bytes.len()).unwrap_or(Reading::Malformed))
+}
+
+fn read_other(envelope: &Value) -> Option<Other<'_>> {
+    let envelope = entries(envelope)?;
+    let field = |name: &str| envelope.get(name.as_bytes()).copied();
+    if field("enc")?.as_slice()? == b"clear" {
+        return Some(Other::Clear(entries(field("load")?)?.get(&b"cmd"[..])?.as_slice()?));
+    }
+    let sealed = field("load")?.as_slice()?;
+    Some(match field("version").map_or(Some(0), integer)? {
+        3.. => Other::UnderSessionKey(field("id")?.as_slice()?, sealed),
+        older => Other::UnderPublishKey(older.try_into().ok()?, sealed),
+    })
 }
 
 fn read(envelope: &Value, size: usize) -> Option<Reading> {
