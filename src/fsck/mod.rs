@@ -16,7 +16,8 @@ use crate::files;
 use crate::id::MinionId;
 use crate::secrets::master_files::MasterKeySettings;
 use crate::store::{
-    AUTOSIGN_STUBS, Disk, FORMAT_FILE, IMPORTED, KEYS, ROTATE, STAGING, Store, UNFINISHED_IMPORT,
+    AUTOSIGN_STUBS, Disk, FORMAT_FILE, IMPORTED, KEY_RECORD, KEYS, ROTATE, SPOOL, STAGING, Store,
+    UNFINISHED_IMPORT,
 };
 use crate::text::Escaped;
 use quarantine::{QUARANTINE, Quarantine};
@@ -77,7 +78,7 @@ impl Check<'_> {
         match path.to_str().unwrap_or_default() {
             KEYS => self.folder(path, entry, Self::shard),
             STAGING => self.folder(path, entry, Self::staged_file),
-            AUTOSIGN_STUBS | QUARANTINE | FORMAT_FILE | ROTATE | IMPORTED => {
+            AUTOSIGN_STUBS | QUARANTINE | FORMAT_FILE | ROTATE | IMPORTED | KEY_RECORD | SPOOL => {
                 self.owner(path, entry)
             }
             UNFINISHED_IMPORT => self.manual(

@@ -4,10 +4,9 @@
 
 use anyhow::{Context, ensure};
 
-use crate::store::Disk;
+use crate::store::{Disk, SPOOL};
 use crate::wire::scan::Scanner;
 
-const FILE: &str = "returns.spool";
 const FORMAT: &[u8] = b"saltgate returns 1\n";
 
 /// Writes the file, if there is anything to keep.
@@ -17,18 +16,18 @@ pub fn save(disk: &Disk, returns: &[impl AsRef<Vec<u8>>]) -> anyhow::Result<()> 
     }
     let mut bytes = FORMAT.to_vec();
     returns.iter().for_each(|envelope| bytes.extend(envelope.as_ref()));
-    Ok(disk.replace_file(FILE, &bytes)?)
+    Ok(disk.replace_file(SPOOL, &bytes)?)
 }
 
 /// Reads the file and removes it, so that no return is sent twice.
 pub fn take(disk: &Disk) -> anyhow::Result<Vec<Vec<u8>>> {
     // It is no larger than what the last run held in memory.
-    let Some(file) = disk.read(FILE, isize::MAX.unsigned_abs())? else {
+    let Some(file) = disk.read(SPOOL, isize::MAX.unsigned_abs())? else {
         return Ok(Vec::new());
     };
     let returns = parse(&file.bytes)
-        .with_context(|| format!("{}; move it away", disk.path().join(FILE).display()))?;
-    disk.remove(FILE)?;
+        .with_context(|| format!("{}; move it away", disk.path().join(SPOOL).display()))?;
+    disk.remove(SPOOL)?;
     disk.sync(".")?;
     Ok(returns)
 }

@@ -7,6 +7,7 @@ pub mod front;
 mod identity;
 mod import;
 mod key_admin;
+mod key_record;
 mod ledger;
 mod master_keys;
 mod minion_keys;

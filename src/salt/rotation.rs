@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs::Permissions;
-use std::hash::{BuildHasher, RandomState};
+
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::PermissionsExt;
@@ -15,6 +15,7 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 
+use super::key_record::{self, Mark};
 use super::sessions::SessionFiles;
 use crate::crypto::PublicKey;
 use crate::id::MinionId;
@@ -28,6 +29,8 @@ const REQUEST_MODE: u32 = 0o400;
 const QUIET: Duration = Duration::from_secs(2);
 /// Deletions that never pause are still acted on after this long.
 const LONGEST_WAIT: Duration = Duration::from_secs(20);
+/// The record of keys is written this often at most.
+const RECORD_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Leaves a request for a rotation, unless one is there. `master_id` must be the master's own:
 /// from 3007 a request with another is never acted on, and blocks all later ones.
@@ -63,26 +66,54 @@ pub struct Revocations {
     inotify: OwnedFd,
     /// `None` while the folder of accepted keys is missing.
     keys_watch: Option<i32>,
-    /// A hash of each accepted key. Salt renames files into place, so names alone mislead.
-    accepted: HashMap<MinionId, u64>,
+    /// Each accepted key. Salt renames files into place, so names alone mislead.
+    accepted: HashMap<MinionId, Mark>,
     /// The keys that went away and have not come back, of those that no rotation has followed.
-    gone: HashSet<u64>,
+    gone: HashSet<Mark>,
     /// Ids whose files could not be read.
     unread: HashSet<MinionId>,
-    hasher: RandomState,
+
     /// When the first and the latest of `gone` went.
     owed: Option<(Instant, Instant)>,
+    /// saltgate's own folder, which holds the record of `accepted` and `gone`.
+    state: Disk,
+    is_recorded: bool,
+    next_record: Instant,
 }
 
 impl Revocations {
-    /// Starts from the keys as they are now.
-    pub fn watch(pki_dir: &Path, cachedir: &Path) -> anyhow::Result<Self> {
+    /// Starts from the keys as they are now. One that the last run saw, and that is missing, may
+    /// have gone after the latest rotation, so another is owed.
+    pub fn watch(pki_dir: &Path, cachedir: &Path, state: Disk) -> anyhow::Result<Self> {
         let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
         let (pki_dir, cachedir) = (pki_dir.into(), cachedir.into());
-        let (keys_watch, accepted, gone, unread, hasher, owed) = Default::default();
-        let mut watch =
-            Self { pki_dir, cachedir, inotify, keys_watch, accepted, gone, unread, hasher, owed };
-        watch.poll(Instant::now()).map(|_| watch)
+        let (keys_watch, accepted, unread, is_recorded) = Default::default();
+        let (gone, now) = (key_record::load(&state), Instant::now());
+        let owed = (!gone.is_empty()).then_some((now, now));
+        let mut watch = Self {
+            pki_dir,
+            cachedir,
+            inotify,
+            keys_watch,
+            accepted,
+            gone,
+            unread,
+            owed,
+            state,
+            is_recorded,
+            next_record: now,
+        };
+        watch.poll(now).map(|_| watch)
+    }
+
+    /// Writes down what the next run needs, if that is due or `at_once`.
+    pub fn record(&mut self, now: Instant, at_once: bool) -> anyhow::Result<()> {
+        if !self.is_recorded && (at_once || now >= self.next_record) {
+            self.next_record = now + RECORD_INTERVAL;
+            key_record::save(&self.state, self.accepted.values().chain(&self.gone).copied())?;
+            self.is_recorded = true;
+        }
+        Ok(())
     }
 
     /// Looks at what has happened, and says whether to ask for a rotation now. After an error
@@ -130,7 +161,7 @@ impl Revocations {
 
     /// Notes that a rotation has been asked for.
     pub fn settle(&mut self) {
-        (self.gone, self.owed) = Default::default();
+        (self.gone, self.owed, self.is_recorded) = Default::default();
     }
 
     /// Watches whichever folder now holds the accepted keys, and lists it.
@@ -159,6 +190,7 @@ impl Revocations {
             sessions.as_ref().is_some_and(|files| matches!(files.read(id), Ok(Some(_))))
         };
         let (mut old, mut new) = (HashSet::new(), HashSet::new());
+        self.is_recorded = false;
         for id in ids {
             let (exists, key) = match store.read(Folder::Accepted, &id) {
                 Ok(None) => (false, None),
@@ -171,12 +203,12 @@ impl Revocations {
             };
             // A key may come and go between two looks. Only a minion, and no temporary file, has
             // a session.
-            let unseen = || (!exists && has_session(&id)).then(|| self.hasher.hash_one(&id));
+            let unseen = || (!exists && has_session(&id)).then_some(key_record::UNKNOWN);
             let last = self.accepted.remove(&id);
             old.extend(last.or_else(unseen));
-            if let Some(hash) = key.map(|key| self.hasher.hash_one(key)) {
-                new.insert(hash);
-                self.accepted.insert(id, hash);
+            if let Some(mark) = key.as_ref().map(key_record::mark) {
+                new.insert(mark);
+                self.accepted.insert(id, mark);
             }
         }
         if !old.is_subset(&new) {

@@ -28,7 +28,9 @@ pub use placeholder::Placeholder;
 pub use plan::{Plan, Refusal, Verb};
 pub use rotation_request::RotationRequest;
 pub use selection::Selection;
-pub use state_dir::{AUTOSIGN_STUBS, FORMAT_FILE, IMPORTED, ROTATE, STAGING, UNFINISHED_IMPORT};
+pub use state_dir::{
+    AUTOSIGN_STUBS, FORMAT_FILE, IMPORTED, KEY_RECORD, ROTATE, SPOOL, STAGING, UNFINISHED_IMPORT,
+};
 
 use crate::crypto::MAX_KEY_FILE_BYTES;
 use crate::files::Identity;

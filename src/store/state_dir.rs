@@ -22,6 +22,10 @@ pub const AUTOSIGN_STUBS: &str = "minions_autosign";
 pub const UNFINISHED_IMPORT: &str = "unfinished-import";
 /// The record of what imports have brought in.
 pub const IMPORTED: &str = "imported";
+/// Before a stock master, the keys that were accepted when saltgate last looked.
+pub const KEY_RECORD: &str = "accepted.keys";
+/// Job returns that wait for the next run.
+pub const SPOOL: &str = "returns.spool";
 /// Names the layout of the state folder.
 pub const FORMAT_FILE: &str = "format";
 const FORMAT: &str = "saltgate state 1";

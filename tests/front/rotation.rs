@@ -8,9 +8,10 @@ use serde_json::json;
 
 use super::mock::{MASTER_ID, Rig, SESSION, Site};
 use crate::support::operator::{pem, snapshot};
-use crate::support::{Wire, wait_until};
+use crate::support::{Daemon, Wire, pem_with, wait_until};
 
 const KEY: &str = "pki/minions/web1";
+const RECORD: &str = "state/accepted.keys";
 const REQUEST: &str = "cache/.dfn";
 
 /// A name, the master's `rotate_aes_key`, saltgate's settings, and what happens to the keys.
@@ -132,4 +133,38 @@ fn a_request_that_cannot_be_written_stays_owed_and_is_made_once() {
     remove(&rig.site, REQUEST);
     rig.stop_daemon();
     assert!(!rig.site.path(REQUEST).exists());
+}
+
+/// Acts while the daemon is stopped, and says whether its next run asked for a rotation.
+fn asks_after(rig: &mut Rig, act: impl FnOnce(&Site)) -> bool {
+    act(&rig.site);
+    rig.daemon = Daemon::start(&rig.site.state);
+    rig.stop_daemon();
+    let asked = is_valid(&rig.site.path(REQUEST));
+    asked.then(|| remove(&rig.site, REQUEST));
+    asked
+}
+
+#[test]
+fn a_key_that_goes_between_two_runs_is_followed_by_one_request() {
+    let (_, mut rig) = start(&[("", true, "", |_| {})]).remove(0);
+    rig.stop_daemon();
+    assert!(!asks_after(&mut rig, |site| drop(site.state.write("pki/minions/web2", pem(1)))));
+    assert!(asks_after(&mut rig, |site| remove(site, "pki/minions/web2")));
+    assert!(!asks_after(&mut rig, |_| {}));
+    assert!(asks_after(&mut rig, |site| drop(site.state.write(KEY, pem(1)))));
+    assert!(asks_after(&mut rig, |site| drop(site.state.write(RECORD, "damaged"))));
+    assert!(!asks_after(&mut rig, |_| {}));
+}
+
+#[test]
+fn a_record_of_format_1_is_read() {
+    let (_, mut rig) = start(&[("", true, "", |_| {})]).remove(0);
+    rig.stop_daemon();
+    let restore = |site: &Site| {
+        site.state.write(RECORD, include_bytes!("../fixtures/accepted-1/accepted.keys"));
+    };
+    assert!(asks_after(&mut rig, restore));
+    rig.site.state.write("pki/minions/old", pem_with(65537, 256));
+    assert!(!asks_after(&mut rig, restore));
 }

@@ -12,7 +12,7 @@ use crate::relay::{self, Target};
 use crate::salt::engine::Engine;
 use crate::salt::rotation::{self, Revocations};
 use crate::salt::settings::MasterSettings;
-use crate::store::Folder;
+use crate::store::{Disk, Folder};
 use crate::transport::{ClientCertificates, Tls};
 
 /// How often to try again while the master runs and something else is in the way.
@@ -217,7 +217,10 @@ impl Keeper {
             {
                 return Ok(());
             }
-            none => none.insert(Revocations::watch(&settings.pki_dir, &settings.cachedir)?),
+            none => {
+                let state = Disk::open_state(&self.own.gate.state_dir)?;
+                none.insert(Revocations::watch(&settings.pki_dir, &settings.cachedir, state)?)
+            }
         };
         if watch.poll(Instant::now())? || (at_once && watch.is_owed()) {
             let id = self.master_id.as_ref().or(settings.id.as_ref());
@@ -230,6 +233,6 @@ impl Keeper {
             }
             watch.settle();
         }
-        Ok(())
+        watch.record(Instant::now(), at_once)
     }
 }
