@@ -1,8 +1,12 @@
-//! Turns a verdict into the bytes of a reply. All of a sign-in's RSA work happens here.
+//! Turns verdicts into the bytes of replies. All of a sign-in's RSA work happens here.
+//!
+//! Several replies are built together, step by step, so that their operations can share vectors.
+
+use std::sync::Arc;
 
 use rand::CryptoRng;
 
-use crate::crypto::{Hash, KeyString, MasterKey, PublicKey, PublishKey, RsaError};
+use crate::crypto::{Hash, KeyString, Letter, MasterKey, PublicKey, PublishKey, RsaError};
 use crate::wire::pack::Dialect;
 use crate::wire::reply::{self, Acceptance, Ret};
 use crate::wire::request::SignIn;
@@ -19,20 +23,23 @@ pub struct Challenge {
 
 /// What an accepted minion is given.
 #[derive(Debug)]
-pub struct Grant<'a> {
+pub struct Grant {
     /// The key that the secrets are encrypted to.
-    pub minion_key: &'a PublicKey,
+    pub minion_key: PublicKey,
     /// The fleet-wide key.
-    pub publish_key: &'a PublishKey,
+    pub publish_key: Arc<PublishKey>,
     /// The minion's own key.
-    pub session_key: &'a KeyString,
+    pub session_key: KeyString,
     /// Where the master publishes jobs.
     pub publish_port: u16,
 }
 
-/// An accepting reply.
+/// A request, and the keys that it gets or what it is told instead.
+pub type Order<'a> = (&'a Challenge, Result<&'a Grant, Ret>);
+
+/// A reply, or its load before that is signed.
 #[derive(Debug)]
-pub struct Accepted {
+pub struct Built {
     /// The reply.
     pub bytes: Vec<u8>,
     /// The request had a token that could not be returned, so the minion will not go on.
@@ -55,28 +62,18 @@ impl Challenge {
         })
     }
 
-    /// A reply that carries no keys.
-    pub fn decline(&self, master: &MasterKey, ret: Ret) -> Result<Vec<u8>, RsaError> {
-        match self.nonce.as_deref() {
-            Some(nonce) => self.sign(master, &ret.load(Some(nonce))),
-            None => Ok(ret.plain()),
-        }
+    /// A load that carries no keys.
+    fn decline(&self, ret: Ret) -> Built {
+        let bytes =
+            self.nonce.as_deref().map_or_else(|| ret.plain(), |nonce| ret.load(Some(nonce)));
+        Built { bytes, bad_token: false }
     }
 
-    /// The reply that lets a minion in.
-    pub fn accept(
-        &self,
-        master: &MasterKey,
-        grant: &Grant<'_>,
-        rng: &mut impl CryptoRng,
-    ) -> Result<Accepted, RsaError> {
-        let minion = grant.minion_key.ready(master.key.backend())?;
-        let mut encrypt = |secret: &[u8]| minion.encrypt(self.encryption, secret, rng);
-        let aes = encrypt(grant.publish_key.secret.expose())?;
-        let session = encrypt(grant.session_key.expose())?;
-        let token =
-            self.token.as_ref().and_then(|token| master.key.decrypt(self.encryption, token));
-        let token = token.and_then(|token| encrypt(&token).ok());
+    /// The load that lets a minion in, from its encrypted secrets and token.
+    fn accept(&self, master: &MasterKey, grant: &Grant, sealed: Sealed) -> Result<Built, RsaError> {
+        let mut sealed = sealed.into_iter();
+        let mut next = || sealed.next().unwrap_or(Err(RsaError));
+        let (aes, session, token) = (next()?, next()?, next().ok());
         let acceptance = Acceptance {
             pub_key: &master.pub_key,
             pub_sig: master.pub_sig.as_ref().map(|pub_sig| pub_sig.text(self.signing)),
@@ -86,14 +83,69 @@ impl Challenge {
             session: &session,
             sig: &grant.publish_key.signature,
         };
-        let bytes = match self.nonce.as_deref() {
-            Some(nonce) => self.sign(master, &acceptance.load(Dialect::Raw, Some(nonce)))?,
-            None => acceptance.load(self.dialect, None),
-        };
-        Ok(Accepted { bytes, bad_token: self.token.is_some() && token.is_none() })
+        let dialect = if self.nonce.is_some() { Dialect::Raw } else { self.dialect };
+        let bytes = acceptance.load(dialect, self.nonce.as_deref());
+        Ok(Built { bytes, bad_token: self.token.is_some() && token.is_none() })
     }
+}
 
-    fn sign(&self, master: &MasterKey, load: &[u8]) -> Result<Vec<u8>, RsaError> {
-        Ok(reply::signed(self.dialect, load, &master.key.sign(self.signing, load)?))
-    }
+type Sealed = Vec<Result<Vec<u8>, RsaError>>;
+
+/// One reply for each order. What is wrong with one changes nothing for the others.
+pub fn replies(
+    master: &MasterKey,
+    orders: &[Order<'_>],
+    rng: &mut impl CryptoRng,
+) -> Vec<Result<Built, RsaError>> {
+    let tokens = for_some(
+        orders,
+        |(challenge, grant)| {
+            Some((challenge.encryption, grant.ok().and(challenge.token.as_deref())?))
+        },
+        |tokens| master.key.decrypt_all(tokens),
+    );
+    let sealed = for_some(
+        orders.iter().zip(&tokens),
+        |((challenge, grant), token)| {
+            let grant = grant.ok()?;
+            let mut messages = vec![grant.publish_key.secret.expose(), grant.session_key.expose()];
+            // After a fault there is no letter, and so no reply.
+            let token = token.as_ref().map(Result::as_ref).transpose().ok()?;
+            messages.extend(token.and_then(Option::as_ref).map(|token| &token[..]));
+            Some(Letter { to: &grant.minion_key, hash: challenge.encryption, messages })
+        },
+        |letters| Letter::encrypt_all(letters, master.key.backend(), rng),
+    );
+    let load = |(&(challenge, grant), sealed): (&Order<'_>, Option<Sealed>)| match grant {
+        Ok(grant) => challenge.accept(master, grant, sealed.ok_or(RsaError)?),
+        Err(ret) => Ok(challenge.decline(ret)),
+    };
+    let loads: Vec<_> = orders.iter().zip(sealed).map(load).collect();
+    let signatures = for_some(
+        orders.iter().zip(&loads),
+        |((challenge, _), load)| {
+            challenge.nonce.as_ref().and(Some((challenge.signing, &load.as_ref().ok()?.bytes[..])))
+        },
+        |loads| master.key.sign_all(loads),
+    );
+    let signed = orders.iter().zip(loads).zip(signatures).map(|((order, load), signature)| {
+        let mut built = load?;
+        if let Some(signature) = signature {
+            built.bytes = reply::signed(order.0.dialect, &built.bytes, &signature?);
+        }
+        Ok(built)
+    });
+    signed.collect()
+}
+
+/// Does `work` once, on the inputs of those items that have one, and gives each item its output.
+fn for_some<Item, Input, Output>(
+    items: impl IntoIterator<Item = Item>,
+    input: impl Fn(Item) -> Option<Input>,
+    work: impl FnOnce(&[Input]) -> Vec<Output>,
+) -> Vec<Option<Output>> {
+    let inputs: Vec<_> = items.into_iter().map(input).collect();
+    let present: Vec<_> = inputs.iter().map(Option::is_some).collect();
+    let mut outputs = work(&inputs.into_iter().flatten().collect::<Vec<_>>()).into_iter();
+    present.into_iter().map(|present| present.then(|| outputs.next()).flatten()).collect()
 }

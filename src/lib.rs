@@ -44,7 +44,6 @@ pub mod internal {
     pub use crate::cli::main;
     pub use crate::config::{Config, Limits, RelayTable};
     pub use crate::gate::{Gate, Hooks, Peer, Received};
-    pub use crate::handshake::{Challenge, Grant};
     pub use crate::id::MinionId;
     pub use crate::metrics::Metrics;
     pub use crate::outcome::{Outcome, ShedCause};

@@ -6,6 +6,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
 
+use crate::crypto::Backend;
 use crate::outcome::Outcome;
 
 /// In seconds: from one RSA operation up to a minion's timeout.
@@ -22,6 +23,9 @@ pub struct Metrics {
     pub queue_wait: Histogram,
     pub queue_depth: Gauge,
     pub replies_built: Counter,
+    /// In the order of `Backend::ALL`.
+    pub rsa_backends: [Gauge; Backend::ALL.len()],
+    pub rsa_faults: Counter,
     pub cache_hits: Counter,
     pub cache_misses: Counter,
     /// In the order of `Folder::ALL`.
@@ -56,6 +60,7 @@ impl Metrics {
         let closed = labelled(r, "closed_connections", "cause", "Connections that saltgate closed");
         let restarts = labelled(r, "worker_restarts", "worker", "Panics that were survived");
         let reloads = labelled(r, "reloads", "result", "Attempts to read the settings again");
+        let backend = labelled(r, "rsa_backend", "backend", "1 for the RSA back end in use");
         let mut seconds = |name, help| {
             let histogram = Histogram::new(BUCKETS);
             r.register(name, help, histogram.clone());
@@ -72,6 +77,8 @@ impl Metrics {
             }),
             queue_depth: plain(r, "queue_depth", "Sign-ins waiting for an RSA thread"),
             replies_built: plain(r, "replies_built", "Sign-ins that an RSA thread worked on"),
+            rsa_backends: Backend::ALL.map(|each| backend(each.name())),
+            rsa_faults: plain(r, "rsa_faults", "Results of vector RSA that failed their check"),
             cache_hits: cache("hit"),
             cache_misses: cache("miss"),
             keys: ["accepted", "pending", "rejected", "denied"].map(keys),

@@ -7,6 +7,7 @@ mod support;
 mod activation;
 mod autosign;
 mod bad_input;
+mod batches;
 mod config;
 mod crashes;
 mod disk_faults;

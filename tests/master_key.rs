@@ -40,7 +40,7 @@ fn the_first_start_makes_a_private_key_that_later_starts_keep() {
 #[ignore = "slow"]
 fn the_largest_keys_work_on_both_sides() {
     let (master, key) = (Key::generate(8192), Key::generate(8192));
-    for backend in ["aws-lc", "portable"] {
+    for backend in ["auto", "aws-lc", "portable"] {
         let state = State::new(&format!("auto_accept = true\nrsa_backend = '{backend}'"));
         state.write("state/master.pem", &master.private_pem);
         let minion = Minion { master: master.public(), ..Minion::with_key("a", &key) };

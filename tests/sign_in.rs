@@ -6,7 +6,7 @@ use crate::support::{Client, Daemon, Key, Minion, Reply, State, Wire};
 
 #[test]
 fn every_version_and_algorithm_signs_in_on_every_transport() {
-    for backend in ["aws-lc", "portable"] {
+    for backend in ["auto", "aws-lc", "portable"] {
         let settings = "auto_accept = true\nminimum_auth_version = 0\npublish_port = 7505";
         let state = State::new(&format!("{settings}\nrsa_backend = '{backend}'"));
         let daemon = Daemon::start(&state);

@@ -12,7 +12,7 @@ pub use connections::{ByteBudget, Charge, Connections, Seat};
 pub use fair_queue::{Class, FairQueue, Place};
 pub use rate::Rate;
 pub use table::FixedTable;
-pub use work_queue::{Job, QueueLimits, WorkQueue};
+pub use work_queue::{QueueLimits, WorkQueue};
 
 /// The unit that takes turns: an IPv4 address, or an IPv6 /64, which one host can fill.
 pub fn source(address: IpAddr) -> IpAddr {

@@ -9,9 +9,6 @@ use parking_lot::{Condvar, Mutex};
 use super::fair_queue::{Class, FairQueue, Place};
 use super::{Rate, source};
 
-/// A piece of RSA work.
-pub type Job = Box<dyn FnOnce() + Send>;
-
 /// How many requests of each class may wait. Separate, so that strangers cannot fill the queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct QueueLimits {
@@ -21,27 +18,27 @@ pub struct QueueLimits {
     pub other: usize,
 }
 
-struct State {
+struct State<Job> {
     jobs: FairQueue<Job>,
     pace: Rate,
     closed: bool,
 }
 
 /// Jobs that wait for a thread.
-pub struct WorkQueue {
-    state: Mutex<State>,
+pub struct WorkQueue<Job> {
+    state: Mutex<State<Job>>,
     arrival: Condvar,
     limits: QueueLimits,
     hasher: RandomState,
 }
 
 /// A waiting job. Dropping this cancels the job, unless a thread has taken it.
-pub struct Ticket<'a> {
-    queue: &'a WorkQueue,
+pub struct Ticket<'a, Job> {
+    queue: &'a WorkQueue<Job>,
     place: Place,
 }
 
-impl WorkQueue {
+impl<Job> WorkQueue<Job> {
     /// An empty queue with no limit on its pace.
     pub fn new(limits: QueueLimits) -> Self {
         let state = State { jobs: FairQueue::new(), pace: Rate::new(0, 0), closed: false };
@@ -67,7 +64,7 @@ impl WorkQueue {
         from: IpAddr,
         arrived: Instant,
         job: Job,
-    ) -> Option<Ticket<'_>> {
+    ) -> Option<Ticket<'_, Job>> {
         let limit = match class {
             Class::Known => self.limits.known,
             Class::Other => self.limits.other,
@@ -83,8 +80,9 @@ impl WorkQueue {
         Some(Ticket { queue: self, place })
     }
 
-    /// Blocks until there is a job to run, or gives `None` once the queue is closed.
-    pub fn next(&self) -> Option<Job> {
+    /// Blocks until there is a job to run, or gives `None` once the queue is closed. With it come
+    /// others, up to `most` in all, if they are waiting already and the pace allows.
+    pub fn next(&self, most: usize) -> Option<Vec<Job>> {
         let mut state = self.state.lock();
         while !state.closed {
             if state.len() == 0 {
@@ -92,7 +90,12 @@ impl WorkQueue {
             } else if let Err(wait) = state.pace.take() {
                 self.arrival.wait_for(&mut state, wait);
             } else {
-                return state.jobs.pop(Instant::now());
+                let now = Instant::now();
+                let mut batch = Vec::from_iter(state.jobs.pop(now));
+                while batch.len() < most && state.len() > 0 && state.pace.take().is_ok() {
+                    batch.extend(state.jobs.pop(now));
+                }
+                return Some(batch);
             }
         }
         None
@@ -110,13 +113,13 @@ impl WorkQueue {
     }
 }
 
-impl State {
+impl<Job> State<Job> {
     fn len(&self) -> usize {
         self.jobs.len(Class::Known) + self.jobs.len(Class::Other)
     }
 }
 
-impl Ticket<'_> {
+impl<Job> Ticket<'_, Job> {
     /// Takes the job out of the queue, and says whether it was still there.
     pub fn cancel(&self) -> bool {
         let job = self.queue.state.lock().jobs.remove(self.place);
@@ -124,8 +127,35 @@ impl Ticket<'_> {
     }
 }
 
-impl Drop for Ticket<'_> {
+impl<Job> Drop for Ticket<'_, Job> {
     fn drop(&mut self) {
         self.cancel();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The first `count` batches of up to four, from six jobs of which the second is cancelled.
+    fn batches(per_second: u32, count: usize) -> Vec<Vec<u8>> {
+        let queue = WorkQueue::new(QueueLimits { known: 9, other: 9 });
+        queue.set_pace(per_second);
+        // Arrivals lie ahead, so that a slow machine cannot make the newest go first.
+        let (from, at) =
+            ([127, 0, 0, 1].into(), Instant::now() + std::time::Duration::from_secs(99));
+        let tickets = [0, 1, 2, 3, 4, 5].map(|n| queue.push(Class::Known, from, at, n).unwrap());
+        assert!(tickets[1].cancel());
+        (0..count).map(|_| queue.next(4).unwrap()).collect()
+    }
+
+    #[test]
+    fn a_batch_is_what_waits_already() {
+        assert_eq!(batches(0, 2), [vec![0, 2, 3, 4], vec![5]]);
+    }
+
+    #[test]
+    fn each_job_of_a_batch_takes_a_turn_of_the_pace() {
+        assert_eq!(batches(1, 1), [[0]]);
     }
 }

@@ -14,16 +14,22 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::LazyLock;
 
 use clap::{Args, Parser, Subcommand};
 
 use crate::config::Config;
+use crate::crypto::Backend;
 use crate::salt::settings::MasterSettings;
 use crate::salt::setup::STATE_FOLDER;
 
+static LONG_VERSION: LazyLock<String> = LazyLock::new(|| {
+    format!("{}\nRSA back end: {}", env!("CARGO_PKG_VERSION"), Backend::Auto.resolved().name())
+});
+
 /// A fast sign-in server for Salt minions.
 #[derive(Parser)]
-#[command(name = "saltgate", version)]
+#[command(name = "saltgate", version, long_version = LONG_VERSION.as_str())]
 struct Cli {
     #[command(subcommand)]
     command: Command,

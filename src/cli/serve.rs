@@ -118,7 +118,7 @@ fn announce(server: &Server, config: &Config) {
         key_bits = master.map(|master| master.key.public().bits()),
         master_finger = master.and_then(|master| Pem::find(&master.pub_key)).map(|pem| pem.fingerprint().to_string()),
         pub_sig = master.map(|master| master.pub_sig.is_some()),
-        rsa_backend = config.rsa_backend.name(),
+        rsa_backend = master.map_or(config.rsa_backend.resolved(), |master| master.key.backend()).name(),
         max_connections = server.port().connections().capacity(),
         "started"
     );

@@ -75,6 +75,11 @@ impl Config {
                 "it has no effect while master_sign_pubkey is false; remove one of them",
             ),
             ("publish_session", self.publish_session > 0, "use 1 or more seconds"),
+            (
+                "rsa_backend",
+                self.rsa_backend.is_available(),
+                "this processor lacks it; use \"auto\"",
+            ),
             ("rsa_threads", self.rsa_threads <= MAX_THREADS, THREADS),
             ("io_threads", self.io_threads <= MAX_THREADS, THREADS),
             (

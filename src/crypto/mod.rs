@@ -3,6 +3,7 @@
 pub mod backend;
 mod hash;
 mod key_string;
+mod letter;
 mod master_key;
 pub mod oaep;
 mod pem;
@@ -13,6 +14,7 @@ mod signature;
 pub use backend::Backend;
 pub use hash::Hash;
 pub use key_string::KeyString;
+pub use letter::Letter;
 pub use master_key::{MasterKey, PubSig, PublishKey, pub_key_text};
 pub use pem::{Fingerprint, Pem};
 pub use private_key::{PRIVATE_KEY_BITS, PrivateKey, PrivateKeyError};

@@ -7,7 +7,7 @@ use rsa::pkcs1::RsaPrivateKeyRef;
 use rsa::pkcs1::der::Decode;
 use zeroize::Zeroizing;
 
-use super::backend::{Backend, PrivateOperation, key_file};
+use super::backend::{Backend, PrivateOperation, VectorKey, key_file};
 use super::{Hash, KeyError, Pem, PublicKey, RsaError, oaep, signature};
 use crate::text;
 
@@ -30,11 +30,14 @@ pub enum PrivateKeyError {
     Public(#[from] KeyError),
 }
 
+type Secret = Zeroizing<Vec<u8>>;
+
 /// An RSA private key, loaded into a back end. Threads can share one.
 pub struct PrivateKey {
     public: PublicKey,
     backend: Backend,
     operation: Box<dyn PrivateOperation>,
+    vector: Option<VectorKey>,
 }
 
 impl PrivateKey {
@@ -75,7 +78,8 @@ impl PrivateKey {
             return Err(PrivateKeyError::Size(public.bits()));
         }
         let operation = backend.private(der).map_err(|_| PrivateKeyError::Damaged)?;
-        Ok(Self { public, backend, operation })
+        let vector = backend.kernel().and_then(|kernel| VectorKey::new(kernel, &parts, &public));
+        Ok(Self { public, backend: backend.resolved(), operation, vector })
     }
 
     /// The public half.
@@ -83,18 +87,56 @@ impl PrivateKey {
         &self.public
     }
 
-    /// The back end that does this key's arithmetic.
+    /// The back end that does this key's batches now.
     pub fn backend(&self) -> Backend {
-        self.backend
+        let is_chosen = self.vector().is_some() || self.backend == Backend::Portable;
+        if is_chosen { self.backend } else { Backend::AwsLc }
+    }
+
+    /// Tests the vector lanes on known answers. A wrong one is a fault.
+    pub fn self_test(&self) {
+        self.vector().inspect(|vector| vector.self_test(&self.public));
+    }
+
+    /// How many faults there have been since the last call. From the first, AWS-LC does the work.
+    pub fn take_faults(&self) -> u64 {
+        self.vector.as_ref().map_or(0, VectorKey::take_faults)
+    }
+
+    /// For tests: spoils the first result of the next batch in vector lanes.
+    pub fn inject_fault(&self) {
+        self.vector().inspect(|vector| vector.inject_fault());
+    }
+
+    /// `input^d mod n` for each input. One that is out of range gives `None`, and
+    /// a fault in the vector lanes gives an error.
+    pub fn apply_all(&self, inputs: &[&[u8]]) -> Vec<Result<Option<Secret>, RsaError>> {
+        match self.vector() {
+            // On some processors, a lone operation would be slower in lanes.
+            Some(vector) if inputs.len() > 1 => vector.apply_all(inputs),
+            _ => inputs.iter().map(|input| Ok(self.apply(input))).collect(),
+        }
     }
 
     /// Decrypts with OAEP. Every failure gives `None`.
-    pub fn decrypt(&self, hash: Hash, ciphertext: &[u8]) -> Option<Zeroizing<Vec<u8>>> {
-        if ciphertext.len() != self.size() {
-            return None;
-        }
-        let mut block = Zeroizing::new(self.operation.apply(ciphertext).ok()?);
-        oaep::decode(hash, &mut block).map(|message| Zeroizing::new(message.to_vec()))
+    pub fn decrypt(&self, hash: Hash, ciphertext: &[u8]) -> Option<Secret> {
+        unpad(hash, self.apply(ciphertext))
+    }
+
+    /// As `decrypt`, for several at once. An error is a fault of ours, whatever the ciphertext.
+    pub fn decrypt_all(&self, sealed: &[(Hash, &[u8])]) -> Vec<Result<Option<Secret>, RsaError>> {
+        let blocks = self.apply_all(&sealed.iter().map(|&(_, each)| each).collect::<Vec<_>>());
+        sealed.iter().zip(blocks).map(|(&(hash, _), block)| Ok(unpad(hash, block?))).collect()
+    }
+
+    /// As `sign`, for several at once.
+    pub fn sign_all(&self, messages: &[(Hash, &[u8])]) -> Vec<Result<Vec<u8>, RsaError>> {
+        // A block that could not be made is empty, and so refused.
+        let pad =
+            |&(hash, text)| signature::pkcs1_block(hash, text, self.size()).unwrap_or_default();
+        let blocks: Vec<_> = messages.iter().map(pad).collect();
+        let signed = self.apply_all(&blocks.iter().map(Vec::as_slice).collect::<Vec<_>>());
+        signed.into_iter().map(|each| Ok(std::mem::take(&mut *each?.ok_or(RsaError)?))).collect()
     }
 
     /// Signs with PKCS#1 v1.5.
@@ -108,9 +150,21 @@ impl PrivateKey {
         Ok(signature::negated(&signed, self.public.modulus()).min(signed))
     }
 
+    fn apply(&self, input: &[u8]) -> Option<Secret> {
+        (input.len() == self.size()).then(|| self.operation.apply(input).ok().map(Secret::new))?
+    }
+
+    fn vector(&self) -> Option<&VectorKey> {
+        self.vector.as_ref().filter(|vector| !vector.is_retired())
+    }
+
     fn size(&self) -> usize {
         self.public.modulus().len()
     }
+}
+
+fn unpad(hash: Hash, block: Option<Secret>) -> Option<Secret> {
+    oaep::decode(hash, &mut block?).map(|message| Secret::new(message.to_vec()))
 }
 
 impl fmt::Debug for PrivateKey {

@@ -147,18 +147,23 @@ impl ReadyKey {
     /// Checks a PKCS#1 v1.5 signature.
     pub fn verifies(&self, hash: Hash, message: &[u8], signed: &[u8]) -> bool {
         let expected = signature::pkcs1_block(hash, message, self.key.modulus.len());
-        self.recover(signed).is_some_and(|block| Ok(block) == expected)
+        self.apply(signed).is_ok_and(|block| Ok(block) == expected)
     }
 
     /// Checks an X9.31 signature.
     pub fn verifies_x931(&self, message: &[u8], signed: &[u8]) -> bool {
         let expected = signature::x931_block(message, self.key.modulus.len());
-        self.recover(signed).zip(expected.ok()).is_some_and(|(block, expected)| {
+        self.apply(signed).ok().zip(expected.ok()).is_some_and(|(block, expected)| {
             block == expected || signature::negated(&block, &self.key.modulus) == expected
         })
     }
 
-    fn recover(&self, signed: &[u8]) -> Option<Vec<u8>> {
-        (signed.len() == self.key.modulus.len()).then(|| self.operation.apply(signed).ok())?
+    /// `block^e mod n`.
+    pub(super) fn apply(&self, block: &[u8]) -> Result<Vec<u8>, RsaError> {
+        if block.len() == self.key.modulus.len() {
+            self.operation.apply(block)
+        } else {
+            Err(RsaError)
+        }
     }
 }

@@ -19,18 +19,18 @@ use parking_lot::RwLock;
 pub use journal::{Entry, Journal};
 use own_secrets::OwnSecrets;
 pub use preview::Preview;
-use replier::Replier;
+use replier::{Jobs, Replier, Task};
 pub use service::{Answering, Peer, Received, Service};
 pub use settings::{GateSettings, Hooks, Rules, WorkHook};
 pub use sign_in::PATIENCE;
 
-use crate::admission::{FixedTable, Job, Rate, WorkQueue};
+use crate::admission::{FixedTable, Rate, WorkQueue};
 use crate::autosign::{Autosign, Stub};
 use crate::crypto::MasterKey;
 use crate::id::MinionId;
 use crate::metrics::Metrics;
 use crate::outcome::Outcome;
-use crate::pool::{JobSource, Pool};
+use crate::pool::Pool;
 use crate::secrets::{SecretSource, master_files};
 use crate::store::{Committer, Disk, KeyCache, Store};
 use crate::wire::reply::BAD_LOAD;
@@ -69,7 +69,7 @@ pub struct Gate {
     replier: Arc<Replier>,
     /// The replier's secrets, if they are the gate's own.
     own: Option<Arc<OwnSecrets>>,
-    queue: Arc<WorkQueue>,
+    queue: Arc<WorkQueue<Box<Task>>>,
     journal: Arc<Journal>,
     throttled: FixedTable<Arc<Rate>>,
     announce: Option<Announce>,
@@ -121,6 +121,8 @@ impl Gate {
             journal: Arc::clone(&journal),
             hook,
         });
+        replier.master.key.self_test();
+        replier.report_backend();
         let queue = Arc::new(WorkQueue::new(settings.queue));
         queue.set_pace(policy.rules.sign_ins_per_second);
         let (changes, panics) = (Arc::clone(&journal), Arc::clone(&journal));
@@ -138,7 +140,7 @@ impl Gate {
             },
             move || _ = panics.metrics.key_writer_restarts.inc(),
         );
-        let jobs = Jobs { queue: Arc::clone(&queue), journal: Arc::clone(&journal) };
+        let jobs = Jobs { queue: Arc::clone(&queue), replier: Arc::clone(&replier) };
         Ok(Self {
             policy: RwLock::new(policy),
             replier,
@@ -219,24 +221,5 @@ impl Policy {
             new_keys: Rate::new(per_second, per_second.saturating_mul(NEW_KEY_BURST_SECONDS)),
             rules,
         })
-    }
-}
-
-struct Jobs {
-    queue: Arc<WorkQueue>,
-    journal: Arc<Journal>,
-}
-
-impl JobSource for Jobs {
-    fn next(&self) -> Option<Job> {
-        self.queue.next()
-    }
-
-    fn close(&self) {
-        self.queue.close();
-    }
-
-    fn panicked(&self) {
-        self.journal.metrics.rsa_restarts.inc();
     }
 }

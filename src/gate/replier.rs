@@ -1,15 +1,20 @@
-//! What an RSA thread does for one sign-in.
+//! What an RSA thread does for a batch of sign-ins.
 
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
-use std::time::Instant;
+
+use tokio::sync::oneshot;
+use tokio::time::Instant;
 
 use super::journal::Journal;
 use super::verdict::Verdict;
-use super::{Rules, WorkHook};
-use crate::crypto::{MasterKey, PublicKey};
-use crate::handshake::{Challenge, Grant};
+use super::{Policy, WorkHook};
+use crate::admission::WorkQueue;
+use crate::crypto::{Backend, MasterKey, PublicKey, RsaError};
+use crate::handshake::{self, Built, Challenge, Grant};
 use crate::id::MinionId;
-use crate::outcome::Outcome;
+use crate::outcome::{Outcome, ShedCause};
+use crate::pool::JobSource;
 use crate::secrets::{SecretError, SecretSource};
 use crate::store::{KeyCache, Seen};
 use crate::wire::reply::Ret;
@@ -30,6 +35,38 @@ impl Answer {
     }
 }
 
+/// A sign-in that waits for its reply.
+pub(super) struct Task {
+    pub verdict: Verdict,
+    pub challenge: Challenge,
+    pub policy: Arc<Policy>,
+    pub arrived: std::time::Instant,
+    pub queued: Instant,
+    pub deadline: Instant,
+    pub sender: oneshot::Sender<Result<Answer, ShedCause>>,
+}
+
+/// A sign-in with nothing left to do but its RSA.
+struct Prepared {
+    task: Box<Task>,
+    content: Result<Grant, Ret>,
+    outcome: Outcome,
+    reason: Option<String>,
+}
+
+impl Prepared {
+    fn finish(self, built: Result<Built, RsaError>) {
+        let answer = built.map_or_else(Answer::failed, |Built { bytes, bad_token }| {
+            let (outcome, reason) = match bad_token {
+                true => (Outcome::BadToken, Some(BAD_TOKEN.into())),
+                false => (self.outcome, self.reason),
+            };
+            Answer { reply: Some(bytes), outcome, reason }
+        });
+        let _ = self.task.sender.send(Ok(answer));
+    }
+}
+
 /// What the RSA threads share.
 pub(super) struct Replier {
     pub master: MasterKey,
@@ -40,57 +77,132 @@ pub(super) struct Replier {
 }
 
 impl Replier {
-    pub(super) fn answer(
-        &self,
-        verdict: Verdict,
-        challenge: &Challenge,
-        rules: &Rules,
-        arrived: Instant,
-    ) -> Answer {
-        self.journal.metrics.replies_built.inc();
-        if let Some(hook) = &self.hook {
-            hook(if let Verdict::Accept { id, .. } = &verdict { Some(id) } else { None });
+    /// Counts new faults, and shows which back end is in use.
+    pub(super) fn report_backend(&self) {
+        let (key, metrics) = (&self.master.key, &self.journal.metrics);
+        let faults = key.take_faults();
+        if faults > 0 {
+            metrics.rsa_faults.inc_by(faults);
+            self.journal.trouble(
+                "vector RSA gave a wrong result, which was not sent; AWS-LC takes over",
+                &"suspect the processor or its memory; rsa_backend = \"aws-lc\" makes this last",
+            );
         }
-        let (ret, outcome, reason) = match verdict {
-            Verdict::Accept { id, key, seen, .. } => match self
-                .accept(&id, &key, seen, challenge, rules, arrived)
-            {
-                Err(SecretError::Unavailable(reason)) => (Ret::Wait, Outcome::Retry, Some(reason)),
-                answer => return answer.unwrap_or_else(Answer::failed),
-            },
-            Verdict::Decline { ret, outcome, reason } => (ret, outcome, reason),
-        };
-        let reply = challenge.decline(&self.master, ret);
-        reply.map_or_else(Answer::failed, |reply| Answer { reply: Some(reply), outcome, reason })
+        for (backend, gauge) in Backend::ALL.into_iter().zip(&metrics.rsa_backends) {
+            gauge.set((backend == key.backend()).into());
+        }
     }
 
-    fn accept(
+    /// A panic costs only its own sign-in. It goes on to the pool once the others are answered.
+    fn answer_all(&self, tasks: impl Iterator<Item = Box<Task>>) {
+        let (mut panics, mut batch) = (Vec::new(), Vec::new());
+        for task in tasks {
+            match catch_unwind(AssertUnwindSafe(|| self.prepare(task))) {
+                Ok(prepared) => batch.extend(prepared),
+                Err(panic) => panics.push(panic),
+            }
+        }
+        match self.build(&batch) {
+            Ok(built) => batch.into_iter().zip(built).for_each(|(each, built)| each.finish(built)),
+            Err(panic) => {
+                panics.push(panic);
+                // Whose it was shows when each is built alone.
+                for each in batch {
+                    if let Ok(mut built) = self.build(std::slice::from_ref(&each)) {
+                        each.finish(built.remove(0));
+                    }
+                }
+            }
+        }
+        if let Some(panic) = panics.pop() {
+            self.journal.metrics.rsa_restarts.inc_by(panics.len() as u64);
+            resume_unwind(panic);
+        }
+    }
+
+    fn build(&self, batch: &[Prepared]) -> std::thread::Result<Vec<Result<Built, RsaError>>> {
+        let orders = batch
+            .iter()
+            .map(|each| (&each.task.challenge, each.content.as_ref().map_err(|ret| *ret)));
+        catch_unwind(AssertUnwindSafe(|| {
+            let built = handshake::replies(&self.master, &Vec::from_iter(orders), &mut rand::rng());
+            if built.iter().any(Result::is_err) {
+                self.report_backend();
+            }
+            built
+        }))
+    }
+
+    /// Gives `None` for a sign-in that is over already.
+    fn prepare(&self, mut task: Box<Task>) -> Option<Prepared> {
+        let (now, metrics) = (Instant::now(), &self.journal.metrics);
+        if now >= task.deadline || task.sender.is_closed() {
+            let _ = task.sender.send(Err(ShedCause::Expired));
+            return None;
+        }
+        metrics.queue_wait.observe((now - task.queued).as_secs_f64());
+        metrics.replies_built.inc();
+        if let Some(hook) = &self.hook {
+            hook(if let Verdict::Accept { id, .. } = &task.verdict { Some(id) } else { None });
+        }
+        let (content, outcome, reason) = match task.verdict {
+            Verdict::Decline { ret, outcome, ref mut reason } => (Err(ret), outcome, reason.take()),
+            Verdict::Accept { ref id, ref key, seen, .. } => match self.grant(id, key, seen, &task)
+            {
+                Ok(grant) => (Ok(grant), Outcome::Accepted, None),
+                Err(SecretError::Unavailable(why)) => (Err(Ret::Wait), Outcome::Retry, Some(why)),
+                Err(error) => {
+                    let _ = task.sender.send(Ok(Answer::failed(error)));
+                    return None;
+                }
+            },
+        };
+        Some(Prepared { task, content, outcome, reason })
+    }
+
+    fn grant(
         &self,
         id: &MinionId,
         minion_key: &PublicKey,
         seen: Seen,
-        challenge: &Challenge,
-        rules: &Rules,
-        arrived: Instant,
-    ) -> Result<Answer, SecretError> {
+        task: &Task,
+    ) -> Result<Grant, SecretError> {
+        let rules = &task.policy.rules;
         // The publish key first, and then the check. In the other order, a minion revoked in
         // between would get the very key that was made to shut it out.
-        let publish_key = self.secrets.publish_key(&self.master.key, rules.rotation, arrived)?;
+        let publish_key =
+            self.secrets.publish_key(&self.master.key, rules.rotation, task.arrived)?;
         let current = self.keys.store().current(id);
         if current.map_err(|error| SecretError::Unavailable(error.to_string()))? != Some(seen) {
             return Err(SecretError::Unavailable("the key changed meanwhile".into()));
         }
-        let grant = Grant {
-            minion_key,
-            publish_key: &publish_key,
-            session_key: &self.secrets.session_key(id, minion_key, rules.rotation.lifetime)?,
+        Ok(Grant {
+            minion_key: minion_key.clone(),
+            publish_key,
+            session_key: self.secrets.session_key(id, minion_key, rules.rotation.lifetime)?,
             publish_port: rules.publish_port,
-        };
-        let accepted = challenge.accept(&self.master, &grant, &mut rand::rng())?;
-        let (outcome, reason) = match accepted.bad_token {
-            true => (Outcome::BadToken, Some(BAD_TOKEN.into())),
-            false => (Outcome::Accepted, None),
-        };
-        Ok(Answer { reply: Some(accepted.bytes), outcome, reason })
+        })
+    }
+}
+
+/// The queue, as the pool sees it.
+pub(super) struct Jobs {
+    pub queue: Arc<WorkQueue<Box<Task>>>,
+    pub replier: Arc<Replier>,
+}
+
+impl JobSource for Jobs {
+    fn next(&self) -> Option<Box<dyn FnOnce() + Send>> {
+        let tasks = self.queue.next(self.replier.master.key.backend().batch_size())?;
+        let replier = Arc::clone(&self.replier);
+        Some(Box::new(move || replier.answer_all(tasks.into_iter())))
+    }
+
+    fn close(&self) {
+        self.queue.close();
+    }
+
+    fn panicked(&self) {
+        self.replier.journal.metrics.rsa_restarts.inc();
     }
 }

@@ -8,7 +8,7 @@ use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
 
 use super::journal::Entry;
-use super::replier::Answer;
+use super::replier::{Answer, Task};
 use super::verdict::{Applicant, Verdict};
 use super::{Gate, Policy, Received};
 use crate::admission::{Rate, source};
@@ -118,17 +118,9 @@ impl Gate {
         deadline: Instant,
     ) -> Result<Answer, ShedCause> {
         let (sender, mut receiver) = oneshot::channel();
-        let (class, replier, queued) = (verdict.class(), Arc::clone(&self.replier), Instant::now());
-        let arrived = entry.arrived.into_std();
-        let job = Box::new(move || {
-            let now = Instant::now();
-            if now >= deadline || sender.is_closed() {
-                return drop(sender.send(Err(ShedCause::Expired)));
-            }
-            replier.journal.metrics.queue_wait.observe((now - queued).as_secs_f64());
-            let _ = sender.send(Ok(replier.answer(verdict, &challenge, &policy.rules, arrived)));
-        });
-        let ticket = self.queue.push(class, entry.peer.address, arrived, job);
+        let (class, arrived, queued) = (verdict.class(), entry.arrived.into_std(), Instant::now());
+        let task = Task { verdict, challenge, policy, arrived, queued, deadline, sender };
+        let ticket = self.queue.push(class, entry.peer.address, arrived, Box::new(task));
         let ticket = ticket.ok_or(ShedCause::QueueFull)?;
         let answered = match timeout_at(deadline, &mut receiver).await {
             Ok(answered) => answered,

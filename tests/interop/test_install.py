@@ -40,17 +40,25 @@ def test_install_from_packaged_crates(cargo, tmp_path):
         run("tar", "-xf", crate, "-C", tmp_path)
     (saltgate,) = tmp_path.glob("saltgate-[0-9]*")
     (loadgen,) = tmp_path.glob("*loadgen-[0-9]*")
+    (lanes,) = tmp_path.glob("saltgate-lanes-[0-9]*")
+
+    def patch(name, folder):
+        return "--config", f"patch.crates-io.{name}.path={json.dumps(str(folder))}"
 
     root = tmp_path / "root"
-    patch = f"patch.crates-io.saltgate.path={json.dumps(str(saltgate))}"
-    cargo("install", "--root", root, "--path", saltgate, cwd=tmp_path)
-    cargo("install", "--root", root, "--path", loadgen, "--config", patch, cwd=tmp_path)
+    install = ("install", "--root", root, *patch("saltgate-lanes", lanes))
+    cargo(*install, "--path", saltgate, cwd=tmp_path)
+    cargo(*install, "--path", loadgen, *patch("saltgate", saltgate), cwd=tmp_path)
     assert_signs_a_fleet_in(root)
 
 
 def test_install_from_git(cargo, tmp_path):
     manifests = run("cargo", "metadata", "--no-deps", "--format-version=1", cwd=REPOSITORY)
-    packages = [package["name"] for package in json.loads(manifests.stdout)["packages"]]
+    packages = [
+        package["name"]
+        for package in json.loads(manifests.stdout)["packages"]
+        if any("bin" in target["kind"] for target in package["targets"])
+    ]
 
     root = tmp_path / "root"
     cargo("install", "--root", root, "--git", REPOSITORY.as_uri(), *packages, cwd=tmp_path)

@@ -15,9 +15,13 @@ pub struct Embedded {
 
 impl Embedded {
     pub fn start(state: &State, hooks: Hooks) -> Self {
+        Self::start_with(Self::config(state).unwrap(), hooks)
+    }
+
+    pub fn start_with(config: Config, hooks: Hooks) -> Self {
         let mut builder = tokio::runtime::Builder::new_multi_thread();
         let runtime = builder.worker_threads(1).enable_all().build().unwrap();
-        let server = runtime.block_on(async { Server::start(Self::config(state).unwrap(), hooks) });
+        let server = runtime.block_on(async { Server::start(config, hooks) });
         let server = server.unwrap();
         Self { address: server.addresses()[0], server, runtime }
     }

@@ -73,18 +73,22 @@ impl<'a> Reply<'a> {
             return Err(Kind::BadSignature.into());
         }
         let keys = self.answer.as_ref().map_err(Failure::clone)?;
-        if let Some(sent) = &self.attempt.token {
-            let returned = keys.token.and_then(|token| own.decrypt(hash, token));
-            if returned.is_none_or(|returned| *returned != sent.secret.expose()) {
-                return Err(Kind::BadToken.into());
-            }
+        // Together, so that they share vectors.
+        let sealed = [keys.aes, keys.session].into_iter().chain(keys.token);
+        let opened = own.decrypt_all(&Vec::from_iter(sealed.map(|each| (hash, each))));
+        let mut opened = opened.into_iter().map(|each| each.ok().flatten());
+        let [aes, session, token] = [(); 3].map(|()| opened.next().flatten());
+        if let Some(sent) = &self.attempt.token
+            && token.is_none_or(|returned| *returned != sent.secret.expose())
+        {
+            return Err(Kind::BadToken.into());
         }
-        let aes = own.decrypt(hash, keys.aes).ok_or(Kind::BadSecret)?;
+        let aes = aes.ok_or(Kind::BadSecret)?;
         let digest = KeyString::signed_digest(&aes);
         if !master.key.verifies_x931(digest.as_bytes(), keys.aes_signature) {
             return Err(Kind::BadInnerSignature.into());
         }
-        own.decrypt(hash, keys.session).map(drop).ok_or(Kind::BadSecret.into())
+        session.map(drop).ok_or(Kind::BadSecret.into())
     }
 }
 

@@ -1,0 +1,134 @@
+//! Four lanes of 29-bit limbs. A whole product fits one column.
+
+use std::arch::asm;
+use std::arch::x86_64::*;
+
+use crate::Kernel;
+use crate::lanes::Lanes;
+
+/// Six rows, their six columns, a limb and a product take 14 of the 16 registers.
+pub(crate) const ROWS: usize = 6;
+pub(crate) const BITS: usize = 29;
+/// 64 products of 58 bits fit a lane, and ten blocks are 60.
+pub(crate) const ROOM: usize = 10;
+
+pub(crate) fn kernel() -> Option<Kernel> {
+    is_x86_feature_detected!("avx2").then(Kernel::of::<Avx2, ROWS>)
+}
+
+/// Private, so that only `kernel` can put it to use.
+#[derive(Clone, Copy)]
+struct Avx2(__m256i);
+
+macro_rules! detected {
+    ($call:expr) => {
+        // SAFETY: it needs only AVX2, which `kernel` has found.
+        unsafe { $call }
+    };
+}
+
+impl Default for Avx2 {
+    #[inline(always)]
+    fn default() -> Self {
+        // SAFETY: any bits make a vector.
+        Self(unsafe { std::mem::zeroed() })
+    }
+}
+
+impl zeroize::DefaultIsZeroes for Avx2 {}
+
+impl Lanes for Avx2 {
+    const COUNT: usize = 4;
+    const BITS: usize = BITS;
+    const ROOM: usize = ROOM;
+
+    #[inline(always)]
+    fn enabled<T>(work: impl FnOnce() -> T) -> T {
+        #[target_feature(enable = "avx2")]
+        fn with_avx2<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
+        detected!(with_avx2(work))
+    }
+
+    #[inline(always)]
+    fn lanes(&mut self) -> &mut [u64] {
+        // SAFETY: the two types have one size and take any bits, and the vector is more aligned.
+        unsafe { &mut *(&raw mut self.0).cast::<[u64; 4]>() }
+    }
+
+    #[inline(always)]
+    fn splat(value: u64) -> Self {
+        Self(detected!(_mm256_set1_epi64x(value.cast_signed())))
+    }
+
+    #[inline(always)]
+    fn add(self, other: Self) -> Self {
+        Self(detected!(_mm256_add_epi64(self.0, other.0)))
+    }
+
+    #[inline(always)]
+    fn add_low(self, a: Self, b: Self) -> Self {
+        Self(detected!(multiply_add(self.0, a.0, b.0)))
+    }
+
+    #[inline(always)]
+    fn add_high(self, _: Self, _: Self) -> Self {
+        self
+    }
+
+    #[inline(always)]
+    fn limb(self) -> Self {
+        Self(detected!(_mm256_and_si256(self.0, Self::splat(Self::MASK).0)))
+    }
+
+    #[inline(always)]
+    fn carry(self) -> Self {
+        Self(detected!(_mm256_srli_epi64::<29>(self.0)))
+    }
+
+    #[inline(always)]
+    fn complement(self) -> Self {
+        Self(detected!(_mm256_xor_si256(self.0, Self::splat(Self::MASK).0)))
+    }
+
+    #[inline(always)]
+    fn equals(self, other: Self) -> Self {
+        Self(detected!(opaque(_mm256_cmpeq_epi64(self.0, other.0))))
+    }
+
+    #[inline(always)]
+    fn or_masked(self, value: Self, mask: Self) -> Self {
+        Self(detected!(_mm256_or_si256(self.0, _mm256_and_si256(value.0, mask.0))))
+    }
+}
+
+/// In assembly, or the optimiser regroups the sums until they no longer fit the registers.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn multiply_add(sum: __m256i, a: __m256i, b: __m256i) -> __m256i {
+    let result;
+    // SAFETY: both instructions are AVX2's, and touch only the registers named.
+    unsafe {
+        asm!(
+            "vpmuludq {result}, {a}, {b}",
+            "vpaddq {result}, {result}, {sum}",
+            result = out(ymm_reg) result,
+            a = in(ymm_reg) a,
+            b = in(ymm_reg) b,
+            sum = in(ymm_reg) sum,
+            options(nostack, preserves_flags),
+        );
+    }
+    result
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn opaque(mut value: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe {
+        asm!("/* {} */", inout(ymm_reg) value, options(pure, nomem, nostack, preserves_flags))
+    };
+    value
+}

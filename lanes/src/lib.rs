@@ -1,0 +1,100 @@
+//! Raw RSA with one operation in each lane of a vector.
+//!
+//! This is a part of saltgate, and changes without notice. It is a crate of its own so that debug
+//! builds can optimise it alone. saltgate's `docs/rsa.md` explains the arithmetic and its bounds.
+
+#[macro_use]
+mod lanes;
+
+#[cfg(target_arch = "x86_64")]
+#[allow(unsafe_code)]
+mod avx2;
+#[cfg(test)]
+mod bounds;
+mod columns;
+#[cfg(target_arch = "x86_64")]
+#[allow(unsafe_code)]
+mod ifma;
+mod number;
+mod plain;
+mod private;
+mod public;
+mod ring;
+
+use std::marker::PhantomData;
+
+use zeroize::Zeroizing;
+
+use self::lanes::Lanes;
+pub use self::private::{Fault, PrivateKey, PrivateParts};
+pub use self::public::PublicKey;
+
+/// The largest modulus for which overflow is ruled out.
+pub const MAX_BITS: usize = 4096;
+
+/// A big-endian number, as long as its modulus.
+pub type Bytes = Zeroizing<Vec<u8>>;
+
+/// The arithmetic for one instruction set.
+#[derive(Clone, Copy)]
+pub struct Kernel(&'static dyn Engine);
+
+impl Kernel {
+    /// Eight lanes of AVX-512 IFMA, if the processor has it.
+    pub fn ifma() -> Option<Self> {
+        #[cfg(target_arch = "x86_64")]
+        return ifma::kernel();
+        #[cfg(not(target_arch = "x86_64"))]
+        None
+    }
+
+    /// Four lanes of AVX2, if the processor has it.
+    pub fn avx2() -> Option<Self> {
+        #[cfg(target_arch = "x86_64")]
+        return avx2::kernel();
+        #[cfg(not(target_arch = "x86_64"))]
+        None
+    }
+
+    /// IFMA's exact arithmetic in plain Rust. It is slow, and only for tests.
+    pub fn plain() -> Self {
+        Self::of::<plain::Plain, { lanes::IFMA_ROWS }>()
+    }
+
+    /// How many operations leave no lane idle.
+    pub fn lanes(self) -> usize {
+        self.0.lanes()
+    }
+
+    fn of<L: Lanes, const R: usize>() -> Self {
+        Self(&Generic::<L, R>(PhantomData))
+    }
+}
+
+/// Hides the lanes type, so that all generic code is compiled here, with this crate's settings.
+trait Engine: Sync {
+    fn lanes(&self) -> usize;
+    fn block_bits(&self) -> usize;
+    fn public(&self, jobs: &[(&PublicKey, &[u8])]) -> Vec<Bytes>;
+    fn private(&self, parts: &PrivateParts<'_>) -> Box<dyn private::Halves>;
+}
+
+struct Generic<L, const R: usize>(PhantomData<L>);
+
+impl<L: Lanes, const R: usize> Engine for Generic<L, R> {
+    fn lanes(&self) -> usize {
+        L::COUNT
+    }
+
+    fn block_bits(&self) -> usize {
+        L::BITS * R
+    }
+
+    fn public(&self, jobs: &[(&PublicKey, &[u8])]) -> Vec<Bytes> {
+        public::pass::<L, R>(jobs)
+    }
+
+    fn private(&self, parts: &PrivateParts<'_>) -> Box<dyn private::Halves> {
+        Box::new(private::Primes::<L, R>::new(parts))
+    }
+}

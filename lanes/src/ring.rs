@@ -1,0 +1,181 @@
+//! Montgomery arithmetic, with another modulus in each lane.
+//!
+//! With `m` the modulus and `ρ` the weight just past a number's last limb, `m` is odd and below
+//! `ρ / 256`. Reducing `t` gives `t / ρ` modulo `m`, as a value below `t / ρ + 2m`. So factors below
+//! `3m` give a product below `3m`, and nothing is subtracted until the very end.
+
+use crypto_bigint::{BoxedUint, NonZero};
+use zeroize::Zeroize;
+
+use crate::columns;
+use crate::lanes::Lanes;
+use crate::number::Number;
+
+const SPARE_BITS: usize = 8;
+/// The size of an exponent's digits. A larger table would not fit the first-level cache.
+pub(crate) const DIGIT_BITS: usize = 4;
+
+/// How many blocks the numbers need for a modulus of so many bytes.
+pub(crate) fn blocks_for(bytes: usize, block_bits: usize) -> usize {
+    (8 * bytes + SPARE_BITS).div_ceil(block_bits)
+}
+
+/// `2^exponent` modulo a public, odd `modulus`. Its time depends on both.
+pub(crate) fn power_of_two(exponent: usize, modulus: &[u8]) -> Box<[u8]> {
+    let mut power = vec![0; exponent / 8 + 1];
+    power[0] = 1 << (exponent % 8);
+    let modulus = NonZero::new(BoxedUint::from_be_slice_vartime(modulus)).expect("it is odd");
+    BoxedUint::from_be_slice_vartime(&power).rem_vartime(&modulus).to_be_bytes()
+}
+
+pub(crate) struct Ring<L: Lanes, const R: usize> {
+    modulus: Number<L, R>,
+    /// `-1 / m`, to one block.
+    inverse: [L; R],
+    /// The inverse of a block's weight, modulo `m`.
+    fold: Number<L, R>,
+    /// Twice as long as a number, and zero between operations.
+    columns: Number<L, R>,
+}
+
+impl<L: Lanes, const R: usize> Ring<L, R> {
+    pub fn new(modulus: Number<L, R>) -> Self {
+        let blocks = modulus.len();
+        let (fold, columns) = (Number::zero(blocks), Number::zero(2 * blocks));
+        let mut ring = Self { modulus, inverse: [L::default(); R], fold, columns };
+        let Self { modulus, inverse, fold, columns } = &mut ring;
+        L::enabled(
+            #[inline(always)]
+            || {
+                // Newton's method: each round doubles the bits that are right.
+                inverse[0] = L::splat(1);
+                for _ in 0..=(L::BITS * R).ilog2() {
+                    let error = columns::low_product(*inverse, &modulus[0], L::splat(2));
+                    *inverse = columns::low_product(*inverse, &error, L::default());
+                }
+                columns[0][0] = L::splat(1);
+                columns::divide(columns, modulus, inverse, fold);
+            },
+        );
+        ring
+    }
+
+    /// `a = a * b / ρ`.
+    pub fn multiply(&mut self, a: &mut Number<L, R>, b: &Number<L, R>) {
+        self.add_product(a, b);
+        self.reduce_into(a);
+    }
+
+    /// `a = a * a / ρ`.
+    pub fn square(&mut self, a: &mut Number<L, R>) {
+        L::enabled(
+            #[inline(always)]
+            || columns::square(&mut self.columns, a),
+        );
+        self.reduce_into(a);
+    }
+
+    /// `value / ρ`. It may be up to twice as long as a number.
+    pub fn reduce(&mut self, value: &Number<L, R>) -> Number<L, R> {
+        let mut result = Number::zero(self.modulus.len());
+        self.columns[..value.len()].copy_from_slice(value);
+        self.reduce_into(&mut result);
+        result
+    }
+
+    /// `a * b + addend`, not reduced, and so twice as long.
+    pub fn widening(
+        &mut self,
+        a: &Number<L, R>,
+        b: &Number<L, R>,
+        addend: &Number<L, R>,
+    ) -> Number<L, R> {
+        self.columns[..addend.len()].copy_from_slice(addend);
+        self.add_product(a, b);
+        let mut result = std::mem::replace(&mut self.columns, Number::zero(2 * a.len()));
+        L::enabled(
+            #[inline(always)]
+            || {
+                let mut carry = L::default();
+                for block in result.iter_mut() {
+                    *block = columns::carried(*block, &mut carry);
+                }
+            },
+        );
+        result
+    }
+
+    /// The least residue of a value below `3m`.
+    pub fn least(&self, mut value: Number<L, R>) -> Number<L, R> {
+        for _ in 0..2 {
+            let mut choices = [value.clone(), value.clone()];
+            let was_too_large = choices[1].subtract(&self.modulus);
+            value.select(&choices, was_too_large);
+        }
+        value
+    }
+
+    /// `base` to a public power. Both it and the result are in Montgomery's form: times `ρ`.
+    pub fn public_power(&mut self, base: &Number<L, R>, exponent: u32) -> Number<L, R> {
+        let mut power = base.clone();
+        for bit in (0..exponent.ilog2()).rev() {
+            self.square(&mut power);
+            if exponent >> bit & 1 == 1 {
+                self.multiply(&mut power, base);
+            }
+        }
+        power
+    }
+
+    /// `base` to a secret power, whose digits come highest first. `one` is `ρ`.
+    pub fn secret_power(
+        &mut self,
+        base: &Number<L, R>,
+        digits: &[L],
+        one: &Number<L, R>,
+    ) -> Number<L, R> {
+        let mut table = vec![one.clone(), base.clone()];
+        for index in 2..1_usize << DIGIT_BITS {
+            let is_even = index.is_multiple_of(2);
+            let mut entry = table[if is_even { index / 2 } else { index - 1 }].clone();
+            if is_even {
+                self.square(&mut entry)
+            } else {
+                self.multiply(&mut entry, base)
+            }
+            table.push(entry);
+        }
+        let (mut power, mut factor) = (one.clone(), one.clone());
+        power.select(&table, digits[0]);
+        for &digit in &digits[1..] {
+            (0..DIGIT_BITS).for_each(|_| self.square(&mut power));
+            factor.select(&table, digit);
+            self.multiply(&mut power, &factor);
+        }
+        power
+    }
+
+    fn add_product(&mut self, a: &[[L; R]], b: &[[L; R]]) {
+        L::enabled(
+            #[inline(always)]
+            || columns::multiply(&mut self.columns, a, b),
+        );
+    }
+
+    fn reduce_into(&mut self, result: &mut [[L; R]]) {
+        let Self { modulus, inverse, fold, columns } = self;
+        L::enabled(
+            #[inline(always)]
+            || {
+                columns::fold(columns, fold);
+                columns::divide(&mut columns[modulus.len() - 1..], modulus, inverse, result);
+            },
+        );
+    }
+}
+
+impl<L: Lanes, const R: usize> Drop for Ring<L, R> {
+    fn drop(&mut self) {
+        self.inverse.zeroize();
+    }
+}
