@@ -95,7 +95,7 @@ enum Stage {
 pub struct Zmtp {
     stage: Stage,
     ready: &'static [u8],
-    /// The frames ahead of the next body, as they were on the wire.
+    /// The frames ahead of the next body.
     route: Vec<u8>,
     limit: usize,
 }
@@ -153,7 +153,8 @@ impl Framing for Zmtp {
             if self.route.len() + frame.size > MAX_ROUTE_BYTES {
                 return Err(Malformed("the ZeroMQ routing frames are larger than 1 KiB"));
             }
-            self.route.extend_from_slice(&input[..frame.size]);
+            // In the short form if it fits, so that routes can be compared.
+            Frame::write(frame.flags, frame.body, &mut self.route);
         } else {
             let route = std::mem::take(&mut self.route);
             return Ok(Step::Message(frame.size, Message { route, body: frame.body.into() }));
