@@ -32,6 +32,7 @@ mod redirect;
 mod relay;
 mod salt;
 mod transport;
+mod upstream;
 
 // Layer 4: assembly.
 mod cli;

@@ -45,6 +45,7 @@ fn the_example_names_every_setting_and_shows_the_true_defaults() {
         master_sign_pubkey: None,
         tls: None,
         salt_config: None,
+        upstream: None,
         limits: Limits { message_bytes: None, buffered_bytes: None, ..config.limits },
         relay: RelayTable { certfile: None, keyfile: None, ..config.relay },
         ..config

@@ -36,3 +36,4 @@ mod store_races;
 mod stored_formats;
 mod threat_model;
 mod tls;
+mod upstream;

@@ -7,7 +7,7 @@ use anyhow::{Context, bail};
 use clap::Args;
 
 use super::Location;
-use crate::admin::control::{Command, Request, SOCKET, VERSION};
+use crate::admin::control::{SOCKET, VERSION};
 use crate::store::Disk;
 
 #[derive(Args)]
@@ -22,7 +22,7 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let mut socket = UnixStream::connect(disk.short_path(SOCKET)).with_context(|| {
         format!("no saltgate is serving the state folder {}", state_dir.display())
     })?;
-    let request = serde_json::to_string(&Request { version: VERSION, command: Command::Events })?;
+    let request = serde_json::json!({ "version": VERSION, "command": "events" });
     // If the daemon has closed already, the missing answer below says so.
     let _ = socket.write_all(format!("{request}\n").as_bytes());
 

@@ -9,7 +9,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::Location;
 use super::logging::Logging;
 use crate::autosign::Autosign;
-use crate::config::{Config, LogFormat, LogLevel};
+use crate::config::{Config, LogFormat, LogLevel, UpstreamTransport};
 use crate::crypto::Pem;
 use crate::gate::{Gate, Hooks};
 use crate::salt::front::Mode;
@@ -30,6 +30,13 @@ pub(super) struct Arguments {
     /// With --salt-config: who answers sign-ins [default: answer]
     #[arg(long)]
     mode: Option<Mode>,
+    /// Relay all requests but sign-ins to a master here, which takes its keys from the control
+    /// socket
+    #[arg(long, value_name = "HOST:PORT", conflicts_with = "salt_config")]
+    upstream: Option<String>,
+    /// With --upstream: what that master speaks, whatever minions do [default: zeromq]
+    #[arg(long, value_name = "TRANSPORT")]
+    upstream_transport: Option<UpstreamTransport>,
     /// Serve /metrics, /healthz and /readyz here
     #[arg(long, value_name = "HOST:PORT")]
     metrics_listen: Option<String>,
@@ -51,6 +58,8 @@ impl Arguments {
         config.auto_accept |= self.auto_accept;
         config.metrics_listen = self.metrics_listen.clone().or(config.metrics_listen);
         config.mode = self.mode.unwrap_or(config.mode);
+        config.upstream = self.upstream.clone().or(config.upstream);
+        config.upstream_transport = self.upstream_transport.unwrap_or(config.upstream_transport);
         config.check_role()?;
         config.log.level = self.log_level.unwrap_or(config.log.level);
         config.log.format = self.log_format.unwrap_or(config.log.format);
@@ -118,6 +127,7 @@ fn announce(server: &Server, config: &Config) {
         key_bits = master.map(|master| master.key.public().bits()),
         master_finger = master.and_then(|master| Pem::find(&master.pub_key)).map(|pem| pem.fingerprint().to_string()),
         pub_sig = master.map(|master| master.pub_sig.is_some()),
+        upstream = config.upstream,
         rsa_backend = master.map_or(config.rsa_backend.resolved(), |master| master.key.backend()).name(),
         max_connections = server.port().connections().capacity(),
         "started"

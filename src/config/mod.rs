@@ -32,6 +32,8 @@ pub struct Config {
     pub proxy_protocol_from: Vec<Subnet>,
     pub salt_config: Option<PathBuf>,
     pub mode: Mode,
+    pub upstream: Option<String>,
+    pub upstream_transport: UpstreamTransport,
     pub publish_port: u16,
     pub minimum_auth_version: u8,
 
@@ -101,6 +103,17 @@ impl Default for RelayTable {
     }
 }
 
+/// What the master at `upstream` speaks, by Salt's name for it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+#[allow(missing_docs, reason = "the names say it")]
+pub enum UpstreamTransport {
+    #[default]
+    Zeromq,
+    Tcp,
+    Ws,
+}
+
 /// The `[log]` table.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -144,6 +157,8 @@ impl Default for Config {
             proxy_protocol_from: Vec::new(),
             salt_config: None,
             mode: Mode::default(),
+            upstream: None,
+            upstream_transport: UpstreamTransport::default(),
             publish_port: 4505,
             minimum_auth_version: NEWEST_VERSION,
             auto_accept: false,

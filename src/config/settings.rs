@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use rustix::process::{Resource, getrlimit};
 
-use super::Config;
+use super::{Config, UpstreamTransport};
 use crate::admission::QueueLimits;
 use crate::autosign::AutosignSettings;
 use crate::gate::{GateSettings, Rules};
@@ -18,6 +18,8 @@ use crate::secrets::RotationSettings;
 use crate::secrets::master_files::MasterKeySettings;
 use crate::store::Caps;
 use crate::transport::PortLimits;
+use crate::upstream::UpstreamSettings;
+use crate::wire::framing::Transport;
 
 const SYSTEM_STATE_DIR: &str = "/var/lib/saltgate";
 /// Descriptors kept from minions, for key files, listeners and operators' connections.
@@ -110,31 +112,44 @@ impl Config {
             mode: self.mode,
             gate: self.gate(),
             rules: self.rules(),
-            relay: RelayLimits {
-                window: relay.window,
-                queued_bytes: relay.queued_bytes,
-                message_bytes: self.message_bytes(),
-            },
+            relay: self.relay_limits(),
             relay_identity: relay.certfile.clone().zip(relay.keyfile.clone()),
             addresses: addresses.into(),
         })
     }
 
-    /// Before a master, requests and replies carry files, pillar and job returns.
-    pub(super) fn message_bytes(&self) -> usize {
-        self.limits.message_bytes.unwrap_or(if self.salt_config.is_some() {
-            128 << 20
-        } else {
-            1 << 20
+    /// Where a daemon with keys of its own relays to, if it does.
+    pub fn upstream(&self) -> Option<UpstreamSettings> {
+        Some(UpstreamSettings {
+            address: self.upstream.clone()?,
+            transport: match self.upstream_transport {
+                UpstreamTransport::Zeromq => Transport::ZeroMq,
+                UpstreamTransport::Tcp => Transport::Tcp,
+                UpstreamTransport::Ws => Transport::WebSocket,
+            },
+            relay: self.relay_limits(),
         })
     }
 
+    fn relay_limits(&self) -> RelayLimits {
+        RelayLimits {
+            window: self.relay.window,
+            queued_bytes: self.relay.queued_bytes,
+            message_bytes: self.message_bytes(),
+        }
+    }
+
+    fn relays(&self) -> bool {
+        self.salt_config.is_some() || self.upstream.is_some()
+    }
+
+    /// Before a master, requests and replies carry files, pillar and job returns.
+    pub(super) fn message_bytes(&self) -> usize {
+        self.limits.message_bytes.unwrap_or(if self.relays() { 128 << 20 } else { 1 << 20 })
+    }
+
     pub(super) fn buffered_bytes(&self) -> usize {
-        self.limits.buffered_bytes.unwrap_or(if self.salt_config.is_some() {
-            1 << 30
-        } else {
-            32 << 20
-        })
+        self.limits.buffered_bytes.unwrap_or(if self.relays() { 1 << 30 } else { 32 << 20 })
     }
 
     /// What connections may cost, within the process's limit on descriptors.
@@ -147,7 +162,7 @@ impl Config {
             message_bytes: self.message_bytes(),
             buffered_bytes: self.buffered_bytes(),
             stall: seconds(self.limits.stall_seconds),
-            silence_is_idle: self.salt_config.is_some(),
+            silence_is_idle: self.relays(),
             tls_handshakes_per_second: self.limits.tls_handshakes_per_second,
         }
     }

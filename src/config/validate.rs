@@ -7,11 +7,29 @@ use crate::wire::request::{MAX_SIGN_IN_BYTES, NEWEST_VERSION};
 
 const MAX_THREADS: usize = 1024;
 const MAX_COUNT: usize = 10_000_000;
+const UPSTREAM: &str = "write the master's HOST:PORT with no scheme, such as \"127.0.0.1:4516\"";
 
 impl Config {
     /// Checks that each setting belongs to the way that the daemon is run.
     pub fn check_role(&self) -> anyhow::Result<()> {
         let usual = Self::default();
+        if let Some(address) = &self.upstream {
+            anyhow::ensure!(is_upstream(address), "upstream: {UPSTREAM}");
+            anyhow::ensure!(
+                self.salt_config.is_none(),
+                "upstream and salt_config exclude each other: keep salt_config for a stock master, \
+                 or upstream for one that takes its keys from saltgate"
+            );
+            anyhow::ensure!(
+                self.mode == usual.mode && self.relay.certfile.is_none(),
+                "mode, relay.certfile and relay.keyfile are for a stock master, not for upstream"
+            );
+            return Ok(());
+        }
+        anyhow::ensure!(
+            self.upstream_transport == usual.upstream_transport,
+            "upstream_transport needs a master; name its address with --upstream"
+        );
         if self.salt_config.is_none() {
             let for_front = self.mode != usual.mode || self.relay != usual.relay;
             anyhow::ensure!(
@@ -58,6 +76,7 @@ impl Config {
         let checks = [
             ("listen", self.listen.iter().all(|each| is_address(each)), ADDRESS),
             ("metrics_listen", self.metrics_listen.as_deref().is_none_or(is_address), ADDRESS),
+            ("upstream", self.upstream.as_deref().is_none_or(is_upstream), UPSTREAM),
             ("publish_port", self.publish_port > 0, "use 1 to 65535"),
             ("minimum_auth_version", self.minimum_auth_version <= NEWEST_VERSION, "use 0, 2 or 3"),
             ("max_pending_keys", is_count(self.max_pending_keys), COUNT),
@@ -123,6 +142,11 @@ impl Config {
             .find(|(_, holds, _)| !holds)
             .map(|(setting, _, remedy)| (setting, remedy))
     }
+}
+
+/// ZeroMQ's `tcp://` would read as Salt's TCP transport, so no scheme is taken.
+fn is_upstream(text: &str) -> bool {
+    is_address(text) && !text.contains('/') && !text.ends_with(":0")
 }
 
 fn is_address(text: &str) -> bool {

@@ -54,7 +54,8 @@ impl Hash {
         Self::ALL.into_iter().find(|&hash| naming(hash).as_bytes() == name)
     }
 
-    pub(super) fn size(self) -> usize {
+    /// The length of a digest.
+    pub fn size(self) -> usize {
         match self {
             Self::Sha1 => 20,
             Self::Sha224 => 28,

@@ -144,6 +144,11 @@ impl PrivateKey {
         self.operation.apply(&signature::pkcs1_block(hash, message, self.size())?)
     }
 
+    /// The same, for a message whose digest is at hand.
+    pub fn sign_digest(&self, hash: Hash, digest: &[u8]) -> Result<Vec<u8>, RsaError> {
+        self.operation.apply(&signature::pkcs1_digest_block(hash, digest, self.size())?)
+    }
+
     /// Signs with X9.31.
     pub fn sign_x931(&self, message: &[u8]) -> Result<Vec<u8>, RsaError> {
         let signed = self.operation.apply(&signature::x931_block(message, self.size())?)?;

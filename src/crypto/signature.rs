@@ -4,7 +4,18 @@ use super::{Hash, RsaError};
 
 /// PKCS#1 v1.5 (RFC 8017, section 9.2).
 pub(super) fn pkcs1_block(hash: Hash, message: &[u8], size: usize) -> Result<Vec<u8>, RsaError> {
-    let content = [&[0], hash.digest_info(), &hash.digest(&[message])].concat();
+    pkcs1_digest_block(hash, &hash.digest(&[message]), size)
+}
+
+pub(super) fn pkcs1_digest_block(
+    hash: Hash,
+    digest: &[u8],
+    size: usize,
+) -> Result<Vec<u8>, RsaError> {
+    if digest.len() != hash.size() {
+        return Err(RsaError);
+    }
+    let content = [&[0], hash.digest_info(), digest].concat();
     padded(&[0, 1], 0xff, &content, size)
 }
 

@@ -17,7 +17,7 @@ use crate::id::MinionId;
 use crate::secrets::master_files::MasterKeySettings;
 use crate::store::{
     AUTOSIGN_STUBS, Disk, FORMAT_FILE, IMPORTED, KEY_RECORD, KEYS, ROTATE, SPOOL, STAGING, Store,
-    UNFINISHED_IMPORT,
+    UNFINISHED_IMPORT, UPSTREAM_SPOOL,
 };
 use crate::text::Escaped;
 use quarantine::{QUARANTINE, Quarantine};
@@ -78,9 +78,8 @@ impl Check<'_> {
         match path.to_str().unwrap_or_default() {
             KEYS => self.folder(path, entry, Self::shard),
             STAGING => self.folder(path, entry, Self::staged_file),
-            AUTOSIGN_STUBS | QUARANTINE | FORMAT_FILE | ROTATE | IMPORTED | KEY_RECORD | SPOOL => {
-                self.owner(path, entry)
-            }
+            AUTOSIGN_STUBS | QUARANTINE | FORMAT_FILE | ROTATE | IMPORTED | KEY_RECORD | SPOOL
+            | UPSTREAM_SPOOL => self.owner(path, entry),
             UNFINISHED_IMPORT => self.manual(
                 path,
                 "an import was cut short, and the daemon will not start",

@@ -36,6 +36,15 @@ impl Gate {
         Ok(Some(Credentials { key, session }))
     }
 
+    /// The session key that `id` had one period ago. A request that waited may be under it.
+    pub fn previous_session_key(
+        &self,
+        id: &MinionId,
+        key: &PublicKey,
+    ) -> Result<KeyString, SecretError> {
+        Ok(self.own_secrets()?.previous_session_key(id, key, self.policy().rules.rotation.lifetime))
+    }
+
     /// The publish key that a sign-in would get now. A rotation may be waiting to be merged.
     pub fn current_publish_key(&self) -> Result<Arc<PublishKey>, SecretError> {
         let rotation = self.policy().rules.rotation;

@@ -16,6 +16,7 @@ use std::sync::Arc;
 use anyhow::Context;
 use parking_lot::RwLock;
 
+pub use custody::Credentials;
 pub use journal::{Entry, Journal};
 use own_secrets::OwnSecrets;
 pub use preview::Preview;
@@ -196,6 +197,16 @@ impl Gate {
     /// The master's key.
     pub fn master(&self) -> &MasterKey {
         &self.replier.master
+    }
+
+    /// The rules in force.
+    pub fn rules(&self) -> Rules {
+        self.policy().rules.clone()
+    }
+
+    /// The journal, for a part that writes to it too.
+    pub fn shared_journal(&self) -> Arc<Journal> {
+        Arc::clone(&self.journal)
     }
 
     /// The counters.

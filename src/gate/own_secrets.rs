@@ -36,6 +36,16 @@ impl OwnSecrets {
         self.publish.lock().note_demand();
     }
 
+    pub(super) fn previous_session_key(
+        &self,
+        id: &MinionId,
+        key: &PublicKey,
+        lifetime: Duration,
+    ) -> KeyString {
+        let then = UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(lifetime);
+        self.sessions.derive(id, key, lifetime, then)
+    }
+
     /// A key that no minion revoked so far has had. No rotation is put off to be merged.
     pub(super) fn unexposed_key(
         &self,

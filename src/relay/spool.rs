@@ -1,33 +1,33 @@
 //! Job returns that were taken in and not delivered, kept from one run to the next.
 //!
-//! The file is a line that names the format, and then each envelope as it came.
+//! The file is a line that names the format, and then each envelope.
 
 use anyhow::{Context, ensure};
 
-use crate::store::{Disk, SPOOL};
+use crate::store::Disk;
 use crate::wire::scan::Scanner;
 
 const FORMAT: &[u8] = b"saltgate returns 1\n";
 
 /// Writes the file, if there is anything to keep.
-pub fn save(disk: &Disk, returns: &[impl AsRef<Vec<u8>>]) -> anyhow::Result<()> {
+pub fn save(disk: &Disk, name: &str, returns: &[impl AsRef<Vec<u8>>]) -> anyhow::Result<()> {
     if returns.is_empty() {
         return Ok(());
     }
     let mut bytes = FORMAT.to_vec();
     returns.iter().for_each(|envelope| bytes.extend(envelope.as_ref()));
-    Ok(disk.replace_file(SPOOL, &bytes)?)
+    Ok(disk.replace_file(name, &bytes)?)
 }
 
 /// Reads the file and removes it, so that no return is sent twice.
-pub fn take(disk: &Disk) -> anyhow::Result<Vec<Vec<u8>>> {
+pub fn take(disk: &Disk, name: &str) -> anyhow::Result<Vec<Vec<u8>>> {
     // It is no larger than what the last run held in memory.
-    let Some(file) = disk.read(SPOOL, isize::MAX.unsigned_abs())? else {
+    let Some(file) = disk.read(name, isize::MAX.unsigned_abs())? else {
         return Ok(Vec::new());
     };
     let returns = parse(&file.bytes)
-        .with_context(|| format!("{}; move it away", disk.path().join(SPOOL).display()))?;
-    disk.remove(SPOOL)?;
+        .with_context(|| format!("{}; move it away", disk.path().join(name).display()))?;
+    disk.remove(name)?;
     disk.sync(".")?;
     Ok(returns)
 }

@@ -19,7 +19,7 @@ use tokio::task::JoinSet;
 pub use activation::inherited_listeners;
 use role::Role;
 
-use crate::admin::control;
+use crate::admin::control::{self, Control};
 use crate::admin::http::Monitor;
 use crate::config::Config;
 use crate::events::Event;
@@ -89,10 +89,9 @@ impl Server {
 
         let mut background = JoinSet::new();
         let socket = control::bind(&state).context("cannot make the control socket")?;
-        let parts = (Arc::new(socket), Arc::clone(&service), state.owner());
-        background.spawn(supervise(restarts.clone(), parts, |(socket, service, owner)| {
-            control::serve(socket, service, owner)
-        }));
+        let control = Control::new(Arc::clone(&service), role.gate().cloned(), state.owner());
+        let parts = (control, Arc::new(socket));
+        background.spawn(supervise(restarts.clone(), parts, |(control, s)| control.serve(s)));
         let mut metrics_address = None;
         if let Some(address) = &config.metrics_listen {
             let listener = bind(resolve(address)?, false)?;
@@ -135,7 +134,7 @@ impl Server {
 
     /// The gate of a daemon that stands alone.
     pub fn gate(&self) -> Option<&Gate> {
-        if let Role::Alone(gate) = &self.role { Some(gate) } else { None }
+        self.role.gate().map(Arc::as_ref)
     }
 
     /// What all connections share.

@@ -1,4 +1,4 @@
-//! What differs between a daemon that stands alone and one before a stock master.
+//! What differs between a daemon with keys of its own and one before a stock master.
 
 use std::fs::File;
 use std::net::SocketAddr;
@@ -12,11 +12,12 @@ use super::supervise;
 use crate::autosign::Autosign;
 use crate::config::Config;
 use crate::gate::{Gate, Hooks, Journal, Service};
-use crate::metrics::{FrontMetrics, Metrics};
+use crate::metrics::{FrontMetrics, Metrics, RelayMetrics};
 use crate::relay::{Relay, spool};
 use crate::salt::front::Front;
-use crate::store::Disk;
+use crate::store::{Disk, SPOOL};
 use crate::transport::{SharedTls, Tls};
+use crate::upstream::Forwarder;
 
 /// How often a rotation or a restarted master is looked for.
 const TICK: Duration = Duration::from_millis(250);
@@ -24,7 +25,7 @@ const TICK: Duration = Duration::from_millis(250);
 const RETURN_DEADLINE: Duration = Duration::from_secs(5);
 
 pub(super) enum Role {
-    Alone(Arc<Gate>),
+    Alone { gate: Arc<Gate>, upstream: Option<Arc<Forwarder>> },
     Front { front: Arc<Front>, _claim: File },
 }
 
@@ -39,9 +40,14 @@ impl Role {
         let metrics = Arc::new(Metrics::register(registry));
         let Some(settings) = config.front(addresses) else {
             *tls.write() = config.tls.as_ref().map(Tls::load).transpose()?;
-            return Ok(Self::Alone(
-                Gate::start(&config.gate(), config.rules(), metrics, hooks)?.into(),
-            ));
+            let wanted = config.upstream();
+            let target = wanted.as_ref().map(|wanted| wanted.target(addresses)).transpose()?;
+            let gate = Arc::new(Gate::start(&config.gate(), config.rules(), metrics, hooks)?);
+            let upstream = wanted.zip(target).map(|(wanted, target)| {
+                let metrics = RelayMetrics::register(registry);
+                Arc::new(Forwarder::new(Arc::clone(&gate), target, wanted.relay, metrics))
+            });
+            return Ok(Self::Alone { gate, upstream });
         };
         let disk = Disk::create_state(&config.state_dir(), None)?;
         let claim = disk.claim()?;
@@ -54,8 +60,21 @@ impl Role {
 
     pub(super) fn service(&self) -> Arc<dyn Service> {
         match self {
-            Self::Alone(gate) => gate.clone(),
+            Self::Alone { gate, upstream: None } => gate.clone(),
+            Self::Alone { upstream: Some(upstream), .. } => upstream.clone(),
             Self::Front { front, .. } => front.clone(),
+        }
+    }
+
+    /// The gate, if its keys are saltgate's own.
+    pub(super) fn gate(&self) -> Option<&Arc<Gate>> {
+        if let Self::Alone { gate, .. } = self { Some(gate) } else { None }
+    }
+
+    fn relay(&self) -> Option<&Arc<Relay>> {
+        match self {
+            Self::Alone { upstream, .. } => upstream.as_deref().map(Forwarder::relay),
+            Self::Front { front, .. } => Some(front.relay()),
         }
     }
 
@@ -63,19 +82,18 @@ impl Role {
     pub(super) fn run(&self, state: &Disk, tasks: &mut JoinSet<()>) -> anyhow::Result<()> {
         let restarts = self.service().journal().metrics.listener_restarts.clone();
         match self {
-            Self::Alone(gate) => {
-                drop(tasks.spawn(supervise(restarts, Arc::clone(gate), keep_time)))
+            Self::Alone { gate, upstream } => {
+                upstream.as_ref().map(|upstream| upstream.resume(state)).transpose()?;
+                tasks.spawn(supervise(restarts.clone(), Arc::clone(gate), keep_time));
             }
             Self::Front { front, .. } => {
-                spool::take(state)?.into_iter().for_each(|body| front.resume(body));
-                for _ in 0..front.relay().carriers() {
-                    tasks.spawn(supervise(
-                        restarts.clone(),
-                        Arc::clone(front.relay()),
-                        Relay::carry,
-                    ));
-                }
-                tasks.spawn(supervise(restarts, Arc::clone(front), follow_master));
+                spool::take(state, SPOOL)?.into_iter().for_each(|body| front.resume(body));
+                tasks.spawn(supervise(restarts.clone(), Arc::clone(front), follow_master));
+            }
+        }
+        if let Some(relay) = self.relay() {
+            for _ in 0..relay.carriers() {
+                tasks.spawn(supervise(restarts.clone(), Arc::clone(relay), Relay::carry));
             }
         }
         Ok(())
@@ -88,12 +106,21 @@ impl Role {
         tls: &SharedTls,
     ) -> anyhow::Result<()> {
         match (self, config.front(addresses)) {
-            (Self::Alone(gate), None) => {
+            (Self::Alone { gate, upstream }, None) => {
+                let target =
+                    config.upstream().map(|wanted| wanted.target(addresses)).transpose()?;
+                anyhow::ensure!(
+                    target.is_some() == upstream.is_some(),
+                    "setting or removing upstream takes a restart"
+                );
                 let (rules, loaded) =
                     (config.rules(), config.tls.as_ref().map(Tls::load).transpose()?);
                 Autosign::new(&rules.autosign, gate.store().disk().owner()).check()?;
                 gate.set_rules(rules);
                 *tls.write() = loaded;
+                if let Some((upstream, target)) = upstream.as_ref().zip(target) {
+                    upstream.relay().set_target(target);
+                }
                 Ok(())
             }
             (Self::Front { front, .. }, Some(settings)) => front.reload(settings),
@@ -103,18 +130,24 @@ impl Role {
 
     /// Delivers the job returns that were taken in, or keeps them for the next run.
     pub(super) async fn finish(&self, state: &Disk) {
-        let Self::Front { front, .. } = self else {
+        let Some(relay) = self.relay() else {
             return;
         };
-        let unsent = front.relay().drain(RETURN_DEADLINE).await;
-        match spool::save(state, &unsent) {
+        let unsent = relay.drain(RETURN_DEADLINE).await;
+        let kept = match self {
+            Self::Alone { upstream: Some(upstream), .. } => upstream.keep(state, &unsent),
+            _ => spool::save(state, SPOOL, &unsent),
+        };
+        match kept {
             Ok(()) if unsent.is_empty() => {}
             Ok(()) => {
                 tracing::info!(count = unsent.len(), "job returns are kept for the next start")
             }
             Err(error) => tracing::error!(count = unsent.len(), %error, "job returns are lost"),
         }
-        front.stop();
+        if let Self::Front { front, .. } = self {
+            front.stop();
+        }
     }
 }
 

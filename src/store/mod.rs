@@ -30,6 +30,7 @@ pub use rotation_request::RotationRequest;
 pub use selection::Selection;
 pub use state_dir::{
     AUTOSIGN_STUBS, FORMAT_FILE, IMPORTED, KEY_RECORD, ROTATE, SPOOL, STAGING, UNFINISHED_IMPORT,
+    UPSTREAM_SPOOL,
 };
 
 use crate::crypto::MAX_KEY_FILE_BYTES;

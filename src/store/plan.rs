@@ -65,6 +65,12 @@ impl Plan {
         Ok(planner.plan)
     }
 
+    /// Gives an accepted key to an id that has no state.
+    pub fn add(id: &MinionId, text: Vec<u8>) -> Self {
+        let change = Change { id: id.clone(), action: Action::Create(KeyState::Accepted, text) };
+        Self { steps: vec![Step { change, spent_record: None }], ..Self::default() }
+    }
+
     /// The ids whose key, in the given folder, gives way to their denied one.
     pub fn replacements(&self) -> impl Iterator<Item = (&MinionId, Folder)> {
         self.steps.iter().filter_map(|Step { change, .. }| match &change.action {

@@ -26,6 +26,8 @@ pub const IMPORTED: &str = "imported";
 pub const KEY_RECORD: &str = "accepted.keys";
 /// Job returns that wait for the next run.
 pub const SPOOL: &str = "returns.spool";
+/// The same, for an upstream.
+pub const UPSTREAM_SPOOL: &str = "upstream.spool";
 /// Names the layout of the state folder.
 pub const FORMAT_FILE: &str = "format";
 const FORMAT: &str = "saltgate state 1";

@@ -1,6 +1,6 @@
 //! `saltgate serve --salt-config`, before a mock master that shares no framing code with it.
 
-mod mock;
+pub mod mock;
 
 mod admission;
 mod bus;

@@ -15,6 +15,14 @@ pub fn new_key() -> String {
     BASE64_STANDARD.encode(rand::random::<[u8; 56]>())
 }
 
+/// A minion's `tok`: X9.31 on the word `salt`.
+pub fn token(key: &Key) -> Vec<u8> {
+    let block = [&[0x6b][..], &vec![0xbb; key.private.size() - 7], b"\xbasalt\xcc"].concat();
+    let block = BoxedUint::from_be_slice_vartime(&block);
+    let signed = rsa::hazmat::rsa_decrypt_and_check(&key.private, Some(&mut rand::rng()), &block);
+    signed.unwrap().to_be_bytes().to_vec()
+}
+
 /// A clear-text command, unlike any other.
 pub fn clear(command: &str) -> Vec<u8> {
     let load = map([("cmd", command.into()), ("n", rand::random::<u64>().into())]);
@@ -58,13 +66,8 @@ impl Load {
         self
     }
 
-    /// Makes the `tok`: X9.31 on the word `salt`.
     pub fn signed_by(self, key: &Key) -> Self {
-        let block = [&[0x6b][..], &vec![0xbb; key.private.size() - 7], b"\xbasalt\xcc"].concat();
-        let block = BoxedUint::from_be_slice_vartime(&block);
-        let signed =
-            rsa::hazmat::rsa_decrypt_and_check(&key.private, Some(&mut rand::rng()), &block);
-        self.set("tok", signed.unwrap().to_be_bytes().to_vec())
+        self.set("tok", token(key))
     }
 
     /// An envelope with a new nonce, under the session key of an enrolled minion.

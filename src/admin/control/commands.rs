@@ -1,0 +1,73 @@
+//! What each command does. They all block.
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use serde_json::{Value, json};
+
+use super::keys;
+use super::protocol::{Base64, Code, Command, Failure, Id, SignatureHash, done};
+use crate::crypto::{Hash, KeyString, RsaError};
+use crate::gate::{Credentials, Gate};
+use crate::id::MinionId;
+use crate::store::{Folder, Verb};
+
+pub(super) fn run(gate: &Gate, command: Command) -> Result<Value, Failure> {
+    match command {
+        Command::PublishKey {} => Ok(json!({ "key": text(&gate.key_for_publication()?.secret) })),
+        Command::Rotate {} => Ok(json!({ "key": text(&gate.rotate()?.secret) })),
+        Command::SessionKey { id: Id(id) } => session_key(gate, &id),
+        Command::CheckToken { id: Id(id), token: Base64(token) } => check_token(gate, &id, &token),
+        Command::Sign { algorithm: SignatureHash(hash), digest: Base64(digest) } => {
+            sign(gate, hash, &digest)
+        }
+        Command::List {} => keys::list(gate.store()),
+        Command::Show { id: Id(id) } => keys::show(gate.store(), &id),
+        Command::Accept(choice) => keys::change(gate, Verb::Accept, choice, &[Folder::Pending]),
+        Command::Reject(choice) => {
+            keys::change(gate, Verb::Reject, choice, &[Folder::Pending, Folder::Accepted])
+        }
+        Command::Delete(choice) => keys::change(gate, Verb::Delete, choice, &Folder::ALL),
+        Command::Add { id: Id(id), public_key } => keys::add(gate, &id, &public_key),
+    }
+}
+
+fn text(key: &KeyString) -> Value {
+    String::from_utf8_lossy(key.expose()).into()
+}
+
+fn credentials(gate: &Gate, id: &MinionId) -> Result<Credentials, Failure> {
+    let missing = || Code::NotAccepted.because(format_args!("{id} has no accepted key"));
+    gate.credentials(id)?.ok_or_else(missing)
+}
+
+/// With the public key from the same lookup, so that pillar never goes to an id's next holder.
+fn session_key(gate: &Gate, id: &MinionId) -> Result<Value, Failure> {
+    let Credentials { key, session } = credentials(gate, id)?;
+    Ok(json!({
+        "key": text(&session),
+        "previous": text(&gate.previous_session_key(id, &key)?),
+        "public_key": key.to_pem()?,
+    }))
+}
+
+fn check_token(gate: &Gate, id: &MinionId, token: &[u8]) -> Result<Value, Failure> {
+    let key = credentials(gate, id)?.key.ready(gate.master().key.backend())?;
+    let foreign = || Code::Invalid.because(format_args!("the token is not from the key of {id}"));
+    key.verifies_x931(b"salt", token).then(done).ok_or_else(foreign)
+}
+
+/// Takes a digest, so that a pillar of any size costs one short line and stays with the master.
+fn sign(gate: &Gate, hash: Hash, digest: &[u8]) -> Result<Value, Failure> {
+    if digest.len() != hash.size() {
+        let (name, size) = (hash.signature_name(), hash.size());
+        return Err(Code::Invalid.because(format_args!("a digest for {name} has {size} bytes")));
+    }
+    let signature = gate.master().key.sign_digest(hash, digest)?;
+    Ok(json!({ "signature": BASE64_STANDARD.encode(signature) }))
+}
+
+impl From<RsaError> for Failure {
+    fn from(error: RsaError) -> Self {
+        Code::Failed.because(error)
+    }
+}

@@ -1,0 +1,9 @@
+//! `saltgate serve --upstream` and the control socket, with a mock master.
+
+mod keys;
+mod protocol;
+mod relay;
+mod restarts;
+mod rig;
+mod secrets;
+mod settings;

@@ -1,0 +1,126 @@
+//! The control socket's lines, limits and guards.
+
+use std::fs;
+use std::net::Shutdown;
+use std::os::unix::fs::MetadataExt;
+
+use rustix::process::{Uid, geteuid};
+use serde_json::{Value, json};
+
+use super::rig::Control;
+use crate::front::mock;
+use crate::support::{Daemon, Minion, State, Wire, wait_until};
+
+const LIST: &str = r#"{"version": 1, "command": "list"}"#;
+
+#[test]
+fn requests_may_be_sent_together_and_the_last_needs_no_line_end() {
+    let state = State::new("");
+    let _daemon = Daemon::start(&state);
+    let mut control = Control::connect(&state);
+    control.say(format!("{LIST}\r\n{}\n{LIST}", r#"{"version":1,"command":"show","id":"x"}"#));
+    control.0.get_ref().shutdown(Shutdown::Write).unwrap();
+    assert_eq!(control.next()["accepted"], json!([]));
+    assert_eq!(control.next(), json!({"error": "x has no key", "code": "not_found"}));
+    assert_eq!(control.next()["accepted"], json!([]));
+    assert_eq!(control.next(), Value::Null);
+}
+
+#[test]
+fn a_line_that_is_no_request_gets_an_error_and_ends_its_connection() {
+    let state = State::new("");
+    let _daemon = Daemon::start(&state);
+    let padded = |size: usize| LIST.to_owned() + &" ".repeat(size - LIST.len() - 1);
+    for (line, code, part) in [
+        ("list", "bad_request", "expected"),
+        (&"[".repeat(10_000), "bad_request", "expected a map"),
+        (r#"{"command": "list"}"#, "version", "version 1"),
+        (r#"{"version": 2, "command": "list"}"#, "version", "version 1"),
+        (r#"{"version": 1, "command": "publish"}"#, "bad_request", "`publish_key`"),
+        (r#"{"version": 1, "command": "show"}"#, "bad_request", "`id`"),
+        (r#"{"version": 1, "command": "rotate", "dry_run": true}"#, "bad_request", "`dry_run`"),
+        (
+            r#"{"version": 1, "command": "events", "only": ["revoked"]}"#,
+            "bad_request",
+            "`revocation`",
+        ),
+        (&padded(32_769), "bad_request", "32768 bytes"),
+    ] {
+        let mut control = Control::connect(&state);
+        let reply = control.say(format!("{line}\n{LIST}\n")).next();
+        assert!(reply["code"] == code && reply["error"].to_string().contains(part), "{reply}");
+        assert_eq!(control.next(), Value::Null);
+    }
+    assert_eq!(Control::connect(&state).say(padded(32_768) + "\n").next()["denied"], json!([]));
+}
+
+#[test]
+fn a_subscription_ignores_unknown_fields_as_it_always_has() {
+    let state = State::new("");
+    let daemon = Daemon::start(&state);
+    let mut events = Control::connect(&state);
+    assert_eq!(events.ask("events", json!({"client": "x"})), json!({"event": "subscribed"}));
+    Minion::new("web1").sign_in(daemon.address);
+    assert_eq!([(); 2].map(|()| events.next()["event"].take()), ["key", "sign_in"]);
+}
+
+#[test]
+fn clients_are_bounded_and_subscribers_leave_room_for_commands() {
+    let state = State::new("");
+    let _daemon = Daemon::start(&state);
+    let served = || {
+        let mut control = Control::connect(&state);
+        control.ask("list", json!({})).is_object().then_some(control)
+    };
+    let subscribers = [(); 32].map(|()| Control::subscribe(&state, &[]));
+    let mut surplus = Control::connect(&state);
+    assert_eq!(surplus.ask("events", json!({}))["code"], "busy");
+    assert_eq!(surplus.next(), Value::Null);
+    let _clients = [(); 32].map(|()| served().unwrap());
+    assert!(served().is_none());
+    drop(subscribers);
+    let subscribes = || Control::connect(&state).ask("events", json!({}))["event"] == "subscribed";
+    wait_until("a free seat", subscribes);
+}
+
+#[test]
+fn a_client_that_stalls_is_closed_and_one_that_rests_is_not() {
+    let state = State::new("");
+    let _daemon = Daemon::start(&state);
+    let [mut resting, mut silent, mut halting] = [(); 3].map(|()| Control::connect(&state));
+    resting.ask("list", json!({}));
+    halting.ask("list", json!({}));
+    assert_eq!([halting.say("{").next(), silent.next()], [Value::Null, Value::Null]);
+    assert!(resting.ask("list", json!({})).is_object());
+}
+
+#[test]
+fn only_the_owner_is_answered_whatever_the_sockets_mode() {
+    let state = State::new("");
+    let _daemon = Daemon::start(&state);
+    assert_eq!(fs::metadata(state.path("state/control.sock")).unwrap().mode() & 0o777, 0o600);
+    if !geteuid().is_root() {
+        return eprintln!("only root can be another user, so only the mode is checked");
+    }
+    for (path, mode) in [("", 0o711), ("state", 0o711), ("state/control.sock", 0o666)] {
+        state.chmod(path, mode);
+    }
+    let stranger = || {
+        rustix::thread::set_thread_uid(Uid::from_raw(4321)).unwrap();
+        Control::connect(&state).ask("publish_key", json!({}))
+    };
+    assert_eq!(std::thread::scope(|scope| scope.spawn(stranger).join().unwrap()), Value::Null);
+}
+
+#[test]
+fn before_a_stock_master_only_events_are_served() {
+    let rig = mock::Rig::new(Wire::ZeroMq, "");
+    let mut control = Control::connect(&rig.site.state);
+    for command in ["publish_key", "rotate", "list"] {
+        assert_eq!(control.ask(command, json!({}))["code"], "unsupported");
+    }
+    for command in ["session_key", "show", "accept", "reject", "delete"] {
+        assert_eq!(control.ask(command, json!({"id": "web1"}))["code"], "unsupported");
+    }
+    assert_eq!(control.ask("events", json!({}))["event"], "subscribed");
+}
