@@ -64,6 +64,12 @@ impl fmt::Display for MinionId {
     }
 }
 
+impl<'de> serde::Deserialize<'de> for MinionId {
+    fn deserialize<D: serde::Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        Self::stored(String::deserialize(input)?.as_bytes()).map_err(serde::de::Error::custom)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

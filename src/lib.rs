@@ -14,6 +14,7 @@ mod wire;
 
 // Layer 1: each owns one resource.
 mod admission;
+mod audit;
 mod autosign;
 mod events;
 mod files;
@@ -51,6 +52,9 @@ pub mod internal {
     pub use crate::server::Server;
     pub use crate::text::Escaped;
 
+    pub mod audit {
+        pub use crate::audit::*;
+    }
     pub mod crypto {
         pub use crate::crypto::*;
     }

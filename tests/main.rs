@@ -14,6 +14,7 @@ mod disk_faults;
 mod events;
 mod front;
 mod fsck;
+mod history;
 mod import;
 mod import_master_key;
 mod key_changes;

@@ -102,7 +102,8 @@ impl Check<'_> {
     fn misplaced(&mut self, folder: Folder, path: &Path, id: &MinionId) -> anyhow::Result<()> {
         if let (Some(_), Some(state)) = (&self.quarantine, folder.state()) {
             let action = Action::Create(state, Placeholder::Repair.text().to_vec());
-            for result in self.store.apply(&[Change { id: id.clone(), action }]) {
+            for result in self.store.apply_by(&[Change { id: id.clone(), action }], |_| &self.user)
+            {
                 match result {
                     Err(ChangeError::Conflict) => {}
                     result => result.map(|_| self.report.reserved.push(id.clone()))?,

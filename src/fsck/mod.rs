@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 
+use crate::audit::{AUDIT, Actor, Deed};
 use crate::files;
 use crate::id::MinionId;
 use crate::secrets::master_files::MasterKeySettings;
@@ -60,7 +61,8 @@ pub struct Report {
 /// Walks the whole state folder. The master's files are only ever read.
 pub fn check(store: &Store, settings: &MasterKeySettings, repair: bool) -> Report {
     let quarantine = repair.then(|| Quarantine::new(store.disk()));
-    let mut check = Check { store, quarantine, report: Report::default() };
+    let user = Actor::this_user("saltgate fsck");
+    let mut check = Check { store, user, quarantine, report: Report::default() };
     check.each_in(Path::new(""), Check::top_level_entry);
     check.master_files(settings);
     check.report
@@ -68,6 +70,7 @@ pub fn check(store: &Store, settings: &MasterKeySettings, repair: bool) -> Repor
 
 struct Check<'a> {
     store: &'a Store,
+    user: Actor,
     /// There only in a repair.
     quarantine: Option<Quarantine<'a>>,
     report: Report,
@@ -77,6 +80,10 @@ impl Check<'_> {
     fn top_level_entry(&mut self, path: &Path, entry: &Metadata) -> anyhow::Result<()> {
         match path.to_str().unwrap_or_default() {
             KEYS => self.folder(path, entry, Self::shard),
+            AUDIT => self.folder(path, entry, |check, path, entry| {
+                check.owner(path, entry);
+                Ok(())
+            }),
             STAGING => self.folder(path, entry, Self::staged_file),
             AUTOSIGN_STUBS | QUARANTINE | FORMAT_FILE | ROTATE | IMPORTED | KEY_RECORD | SPOOL
             | UPSTREAM_SPOOL => self.owner(path, entry),
@@ -172,6 +179,9 @@ impl Check<'_> {
         what: impl Into<String>,
         outcome: Option<anyhow::Result<PathBuf>>,
     ) {
+        let what = what.into();
+        let outcome =
+            outcome.map(|moved| moved.and_then(|kept_at| self.record(path, &what, kept_at)));
         let verdict = match outcome {
             None => Verdict::Repairable,
             Some(Ok(kept_at)) => Verdict::SetAside(kept_at),
@@ -180,6 +190,14 @@ impl Check<'_> {
             }
         };
         self.add(path, what, verdict);
+    }
+
+    fn record(&self, path: &Path, problem: &str, kept_at: PathBuf) -> anyhow::Result<PathBuf> {
+        let [path, shown] = [path, &kept_at].map(|path| Escaped::path(path).to_string());
+        let moved = format!("it is now at {shown}, but the audit log does not say so");
+        let deed = Deed::Repair { path, problem: problem.into(), kept_at: shown };
+        let recorded = self.store.audit().map(|audit| audit.record(&self.user, deed));
+        recorded.transpose().context(moved).map(|_| kept_at)
     }
 
     fn unreadable(&mut self, path: &Path, error: &anyhow::Error) {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::{Gate, OwnSecrets};
+use crate::audit::Actor;
 use crate::crypto::{KeyString, PublicKey, PublishKey};
 use crate::id::MinionId;
 use crate::secrets::SecretError;
@@ -58,7 +59,12 @@ impl Gate {
 
     /// Replaces the publish key at once, and gives the new one.
     pub fn rotate(&self) -> Result<Arc<PublishKey>, SecretError> {
-        self.own_secrets()?.note_demand();
+        self.rotate_for(Actor::this_user("library"))
+    }
+
+    /// The same, in the name of `actor`.
+    pub fn rotate_for(&self, actor: Actor) -> Result<Arc<PublishKey>, SecretError> {
+        self.own_secrets()?.note_demand(actor);
         self.current_publish_key()
     }
 

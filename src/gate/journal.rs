@@ -10,6 +10,7 @@ use tokio::time::Instant;
 
 use super::Peer;
 use crate::admission::{FixedTable, Rate};
+use crate::audit::{Actor, Audit, Deed};
 use crate::events::{Event, Events};
 use crate::id::{MAX_ID_BYTES, MinionId};
 use crate::metrics::Metrics;
@@ -29,6 +30,7 @@ const TABLE_SLOTS: usize = 16_384;
 pub struct Journal {
     pub metrics: Arc<Metrics>,
     pub events: Events,
+    pub audit: Arc<Audit>,
     /// When each piece of news was last logged, and how often it has come since.
     logged: FixedTable<(Instant, u64)>,
     /// One for each outcome, so that a flood of junk cannot hide a damaged key.
@@ -51,9 +53,10 @@ pub struct Entry<'a> {
 }
 
 impl Journal {
-    pub fn new(metrics: Arc<Metrics>) -> Self {
+    pub fn new(metrics: Arc<Metrics>, audit: Arc<Audit>) -> Self {
         Self {
             metrics,
+            audit,
             events: Events::default(),
             logged: FixedTable::new(TABLE_SLOTS),
             line_rates: Outcome::ALL.map(|_| Rate::new(LINE_RATE.0, LINE_RATE.1)),
@@ -63,9 +66,10 @@ impl Journal {
     }
 
     /// A cache over the keys in `disk`, whose hits and misses are counted here.
-    pub fn key_cache(&self, disk: Disk, capacity: u64) -> Arc<KeyCache> {
+    pub fn key_cache(&self, disk: impl Into<Arc<Disk>>, capacity: u64) -> Arc<KeyCache> {
         let (hits, misses) = (self.metrics.cache_hits.clone(), self.metrics.cache_misses.clone());
-        Arc::new(KeyCache::new(Store::new(disk), capacity, hits, misses))
+        let store = Store::new(disk).with_audit(Arc::clone(&self.audit));
+        Arc::new(KeyCache::new(store, capacity, hits, misses))
     }
 
     pub fn other_request(&self, peer: Peer) {
@@ -99,6 +103,13 @@ impl Journal {
         self.metrics.rotations.inc();
         tracing::info!(cause = cause.name(), "publish key rotated");
         self.events.publish(|| Event::Rotation { cause: cause.name() });
+    }
+
+    /// A rotation shuts revoked minions out, so it goes ahead even without its line.
+    pub fn audit_rotation(&self, cause: &str, actor: &Actor) {
+        if let Err(error) = self.audit.record(actor, Deed::Rotation { cause: cause.into() }) {
+            self.trouble("a rotation is missing from the audit log", &error);
+        }
     }
 
     /// Logs a fault of ours that may come again at every sign-in.

@@ -26,6 +26,7 @@ pub use settings::{GateSettings, Hooks, Rules, WorkHook};
 pub use sign_in::PATIENCE;
 
 use crate::admission::{FixedTable, Rate, WorkQueue};
+use crate::audit::{Actor, Audit, By};
 use crate::autosign::{Autosign, Stub};
 use crate::crypto::MasterKey;
 use crate::id::MinionId;
@@ -88,13 +89,14 @@ impl Gate {
         metrics: Arc<Metrics>,
         hooks: Hooks,
     ) -> anyhow::Result<Self> {
-        let disk = Disk::create_state(&settings.state_dir, hooks.disk)?;
+        let disk = Arc::new(Disk::create_state(&settings.state_dir, hooks.disk)?);
         let claim = disk.claim()?;
         disk.sweep_staging()?;
         // The key that is about to be made honours any request that is waiting.
         disk.take_rotation_request()?;
         let master = master_files::load(&disk, &settings.master_key)?;
-        let journal = Arc::new(Journal::new(metrics));
+        let journal = Arc::new(Journal::new(metrics, Audit::new(Arc::clone(&disk))));
+        journal.audit_rotation("start", &Actor::new(By::Saltgate));
         let keys = journal.key_cache(disk, settings.cached_keys);
         let own = Arc::new(OwnSecrets::new(&master.key, Arc::clone(&keys), Arc::clone(&journal))?);
         let parts = Parts { keys, master, secrets: Box::new(Arc::clone(&own)), announce: None };

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 use parking_lot::Mutex;
 
 use super::Journal;
+use crate::audit::{Actor, By};
 use crate::crypto::{KeyString, PrivateKey, PublicKey, PublishKey};
 use crate::id::MinionId;
 use crate::secrets::{PublishKeys, RotationSettings, SecretError, SecretSource, SessionKeys};
@@ -13,6 +14,8 @@ use crate::store::KeyCache;
 
 pub(super) struct OwnSecrets {
     publish: Mutex<PublishKeys>,
+    /// Who asked for the rotation that is due, if anyone did.
+    demander: Mutex<Option<Actor>>,
     sessions: SessionKeys,
     keys: Arc<KeyCache>,
     journal: Arc<Journal>,
@@ -25,15 +28,17 @@ impl OwnSecrets {
         journal: Arc<Journal>,
     ) -> Result<Self, SecretError> {
         let publish = Mutex::new(PublishKeys::new(master, Instant::now())?);
-        Ok(Self { publish, sessions: SessionKeys::new()?, keys, journal })
+        Ok(Self { publish, demander: None.into(), sessions: SessionKeys::new()?, keys, journal })
     }
 
     pub(super) fn note_revocation(&self) {
         self.publish.lock().note_revocation();
     }
 
-    pub(super) fn note_demand(&self) {
-        self.publish.lock().note_demand();
+    pub(super) fn note_demand(&self, actor: Actor) {
+        let mut publish = self.publish.lock();
+        *self.demander.lock() = Some(actor);
+        publish.note_demand();
     }
 
     pub(super) fn previous_session_key(
@@ -78,7 +83,11 @@ impl OwnSecrets {
         }
         let rotated = publish.rotate_if_due(master, rotation, Instant::now());
         let rotated = rotated.inspect_err(|error| self.journal.trouble("cannot rotate", error))?;
-        rotated.inspect(|&cause| self.journal.rotated(cause));
+        if let Some(cause) = rotated {
+            let actor = self.demander.lock().take().unwrap_or(Actor::new(By::Saltgate));
+            self.journal.audit_rotation(cause.name(), &actor);
+            self.journal.rotated(cause);
+        }
         Ok(publish.current())
     }
 }

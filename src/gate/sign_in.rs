@@ -87,7 +87,7 @@ impl Gate {
             return Err(ShedCause::RateLimited);
         }
         let verdict = match applicant {
-            Ok(applicant) => timeout_at(deadline, self.judge(applicant, &policy))
+            Ok(applicant) => timeout_at(deadline, self.judge(applicant, entry.peer, &policy))
                 .await
                 .unwrap_or(Err(ShedCause::Expired))?,
             Err(refusal) => refusal,

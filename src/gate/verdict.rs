@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{Gate, Policy};
+use super::{Gate, Peer, Policy};
 use crate::admission::Class;
+use crate::audit::{Actor, By};
 use crate::crypto::{KeyError, Pem, PublicKey};
 use crate::id::MinionId;
 use crate::outcome::{Outcome, ShedCause};
@@ -101,14 +102,18 @@ impl Gate {
     pub(super) async fn judge(
         &self,
         applicant: Applicant,
+        peer: Peer,
         policy: &Policy,
     ) -> Result<Verdict, ShedCause> {
-        self.settle(&applicant, policy).await.unwrap_or_else(|error| Ok(Verdict::retry(error)))
+        self.settle(&applicant, peer, policy)
+            .await
+            .unwrap_or_else(|error| Ok(Verdict::retry(error)))
     }
 
     async fn settle(
         &self,
         applicant: &Applicant,
+        peer: Peer,
         policy: &Policy,
     ) -> Result<Result<Verdict, ShedCause>, StoreError> {
         let (id, keys, disk) = (&applicant.id, &self.replier.keys, self.store().disk());
@@ -132,9 +137,10 @@ impl Gate {
                 return Ok(Err(ShedCause::RateLimited));
             }
             let denying = matches!(action, Action::Deny(_));
+            let actor = Actor::sign_in(decider(&action, policy), peer.address);
             found = match self
                 .committer
-                .commit(Change { id: id.clone(), action }, policy.rules.caps)
+                .commit(Change { id: id.clone(), action }, actor, policy.rules.caps)
                 .await
             {
                 // The record is a courtesy: the refusal stands without it.
@@ -211,6 +217,15 @@ impl Applicant {
     fn copy_in(&self, folder: Folder, store: &Store) -> Option<Seen> {
         let (seen, text) = store.read(folder, &self.id).ok()??;
         (PublicKey::from_pem(&text).as_ref() == Ok(&self.key)).then_some(seen)
+    }
+}
+
+/// What the audit log gives as the cause of a sign-in's change.
+fn decider(action: &Action, policy: &Policy) -> By {
+    match action.target() {
+        Some(Folder::Accepted) if policy.rules.open_mode => By::OpenMode,
+        Some(Folder::Accepted | Folder::Rejected) => By::Autosign,
+        _ => By::Minion,
     }
 }
 

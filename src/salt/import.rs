@@ -11,6 +11,7 @@ use anyhow::{Context, ensure};
 use super::ledger::{Ledger, Role};
 use super::master_keys::MasterKeys;
 use super::minion_keys::{self, Wanted};
+use crate::audit::Actor;
 use crate::crypto::{PublicKey, pub_key_text};
 use crate::files;
 use crate::id::MinionId;
@@ -168,6 +169,7 @@ impl Run<'_> {
         ids: &[&MinionId],
         observer: &impl Observer,
     ) -> anyhow::Result<()> {
+        let user = Actor::this_user("saltgate import");
         for (number, group) in ids.chunks(GROUP).enumerate() {
             observer.progress(number * GROUP, ids.len());
             let mut changes = Vec::new();
@@ -178,7 +180,8 @@ impl Run<'_> {
             if !changes.is_empty() {
                 self.mark_unfinished()?;
             }
-            for (Change { id, action }, result) in changes.iter().zip(self.store.apply(&changes)) {
+            let results = self.store.apply_by(&changes, |_| &user);
+            for (Change { id, action }, result) in changes.iter().zip(results) {
                 match result {
                     Err(ChangeError::Conflict) => self.summary.differing.push(id.clone()),
                     result => self.count(action, result?.map(|left| left.folder)),

@@ -9,6 +9,7 @@ use prometheus_client::registry::Registry;
 use tokio::task::JoinSet;
 
 use super::supervise;
+use crate::audit::Audit;
 use crate::autosign::Autosign;
 use crate::config::Config;
 use crate::gate::{Gate, Hooks, Journal, Service};
@@ -51,7 +52,8 @@ impl Role {
         };
         let disk = Disk::create_state(&config.state_dir(), None)?;
         let claim = disk.claim()?;
-        let (journal, metrics) = (Journal::new(metrics).into(), FrontMetrics::register(registry));
+        let (journal, metrics) =
+            (Journal::new(metrics, Audit::new(disk)).into(), FrontMetrics::register(registry));
         Ok(Self::Front {
             front: Front::start(settings, journal, metrics, Arc::clone(tls))?.into(),
             _claim: claim,

@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 
 use super::change::Made;
+use super::recording::Recording;
 use super::{Action, Change, ChangeError, Disk, Folder, Layout, Seen, Store, StoreError};
+use crate::audit::Actor;
 
 /// Past this many paths, one sync of the file system is cheaper than one for each. Below it,
 /// a change does not have to wait for what other programs have written.
@@ -24,28 +26,45 @@ impl Drop for PanicSweeper<'_> {
 }
 
 impl Store {
-    /// Makes changes in order. Each that succeeds is on disk, and gives the file that it left.
+    /// [`Store::apply_by`], in the name of whoever runs this process.
     pub fn apply(&self, changes: &[Change]) -> Vec<Result<Option<Seen>, ChangeError>> {
+        let user = Actor::this_user("library");
+        self.apply_by(changes, |_| &user)
+    }
+
+    /// Makes changes in order, each in the name of the actor for its place. Each that succeeds is
+    /// on disk with its line of the audit log, and gives the file that it left.
+    pub fn apply_by<'a>(
+        &self,
+        changes: &[Change],
+        actor: impl Fn(usize) -> &'a Actor,
+    ) -> Vec<Result<Option<Seen>, ChangeError>> {
         let names: Vec<_> =
             changes.iter().map(|_| [(); 2].map(|()| self.disk.staging_name())).collect();
         let _sweeper = PanicSweeper { disk: &self.disk, names: &names };
         let staged = self.stage(changes, &names);
-        let made: Vec<_> = (changes.iter().zip(&names).zip(staged))
-            .map(|((change, [text, spare]), staged)| {
-                staged.map(|()| self.make(change, text, spare))?
+        let mut recording = Recording::new(self);
+        let made: Vec<_> = (changes.iter().zip(&names).zip(staged).enumerate())
+            .map(|(place, ((change, [text, spare]), staged))| {
+                staged?;
+                self.make(change, text, spare, || recording.write(place, change, actor(place)))
             })
             .collect();
 
         let done =
             || changes.iter().zip(&made).filter_map(|(c, made)| Some((c, made.as_ref().ok()?)));
-        let synced = self.sync_each(&self.touched_folders(done()));
-        if synced.is_err() {
-            for (change, made) in done().rev() {
-                if let Err(error) = self.take_back(change, made) {
+        let synced = recording.sync().and(self.sync_each(&self.touched_folders(done())));
+        let mut stands: Vec<_> = made.iter().map(Result::is_ok).collect();
+        for (place, made) in made.iter().enumerate().rev().filter(|_| synced.is_err()) {
+            let (change, Ok(made)) = (&changes[place], made) else { continue };
+            match self.take_back(change, made) {
+                Ok(taken_back) => stands[place] = !taken_back,
+                Err(error) => {
                     tracing::error!(id = %change.id, %error, "cannot take back an unsynced change");
                 }
             }
         }
+        recording.correct(&stands);
         for ((change, [text, spare]), made) in changes.iter().zip(&names).zip(&made) {
             // Either may be gone already, and the next start sweeps up what cannot go now.
             if made.is_err() && change.action.text().is_some() {

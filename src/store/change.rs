@@ -106,12 +106,14 @@ impl Store {
 
     /// Makes a change whose key text, if it has one, is synced at `staged`.
     ///
-    /// A file that is replaced moves to `spare`, so that the change can be taken back.
+    /// A file that is replaced moves to `spare`, so that the change can be taken back. `record` runs
+    /// once nothing is in the change's way, and before anyone can see it.
     pub(super) fn make(
         &self,
         change: &Change,
         staged: &str,
         spare: &str,
+        record: impl FnOnce() -> Result<(), StoreError>,
     ) -> Result<Made, ChangeError> {
         let Change { id, action } = change;
         let shard = self.shard(id);
@@ -124,6 +126,7 @@ impl Store {
         if found != action.source() {
             return Err(ChangeError::Conflict);
         }
+        record()?;
         let file = |folder| shard.file(folder, id);
         let Some(target) = action.target() else {
             if let Action::Delete(seen) = action {
@@ -183,28 +186,29 @@ impl Store {
     }
 
     /// Takes back a change that could not be synced, unless someone has built on it since.
-    pub(super) fn take_back(&self, change: &Change, made: &Made) -> Result<(), StoreError> {
+    /// Says whether it did.
+    pub(super) fn take_back(&self, change: &Change, made: &Made) -> Result<bool, StoreError> {
         let (Some(result), Some(target)) = (made.result, change.action.target()) else {
-            return Ok(());
+            return Ok(false);
         };
         let (id, shard) = (&change.id, self.shard(&change.id));
         let _lock = self.lock_shard(shard)?;
         if !PRECEDENCE.contains(&target) || self.current(id)? != Some(result) {
-            return Ok(());
+            return Ok(false);
         }
         let placed = shard.file(target, id);
         let Some((folder, kept_at)) = &made.displaced else {
-            return self.disk.remove(&placed);
+            return self.disk.remove(&placed).map(|()| true);
         };
         let home = shard.file(*folder, id);
         if *kept_at == placed || home == placed {
-            return self.disk.rename_over(kept_at, &home);
+            return self.disk.rename_over(kept_at, &home).map(|()| true);
         }
         // Two renames, either of which may fail. In between, the id is taken and not accepted.
         let steps = match target {
             Folder::Accepted => [(&placed, &home), (kept_at, &home)],
             _ => [(kept_at, &placed), (&placed, &home)],
         };
-        steps.into_iter().try_for_each(|(from, to)| self.disk.rename_over(from, to))
+        steps.into_iter().try_for_each(|(from, to)| self.disk.rename_over(from, to)).map(|()| true)
     }
 }

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::{mpsc, oneshot};
 
 use super::{Action, Census, Change, ChangeError, Folder, KeyCache, Store, StoreError, StoredKey};
+use crate::audit::Actor;
 use crate::files::Identity;
 
 /// The most changes that share a sync. More would only make the first of them wait.
@@ -55,6 +56,7 @@ type Committed = Result<Option<Arc<StoredKey>>, CommitError>;
 
 struct Request {
     change: Change,
+    actor: Actor,
     caps: Caps,
     reply: oneshot::Sender<Committed>,
 }
@@ -90,10 +92,10 @@ impl Committer {
     }
 
     /// Makes one change durably. If the future is dropped before its turn, nothing is written.
-    pub async fn commit(&self, change: Change, caps: Caps) -> Committed {
+    pub async fn commit(&self, change: Change, actor: Actor, caps: Caps) -> Committed {
         let (reply, result) = oneshot::channel();
         let requests = self.requests.as_ref().ok_or(CommitError::Lost)?;
-        requests.try_send(Request { change, caps, reply }).map_err(|_| CommitError::Busy)?;
+        requests.try_send(Request { change, actor, caps, reply }).map_err(|_| CommitError::Busy)?;
         result.await.map_err(|_| CommitError::Lost)?
     }
 }
@@ -111,22 +113,24 @@ fn commit(
     tallies: &mut Tallies,
     on_change: &impl Fn(&Change),
 ) {
-    let (mut changes, mut replies) = (Vec::new(), Vec::new());
+    let (mut changes, mut actors, mut replies) = (Vec::new(), Vec::new(), Vec::new());
     tallies.next_group();
-    for Request { change, caps, reply } in group {
+    for Request { change, actor, caps, reply } in group {
         if reply.is_closed() {
             continue;
         }
         match tallies.admit(keys.store(), &change, caps) {
             Ok(()) => {
                 changes.push(change);
+                actors.push(actor);
                 replies.push(reply);
             }
             Err(error) => drop(reply.send(Err(error))),
         }
     }
     let started = Identity::now();
-    for ((change, result), reply) in changes.iter().zip(keys.store().apply(&changes)).zip(replies) {
+    let results = keys.store().apply_by(&changes, |place| &actors[place]);
+    for ((change, result), reply) in changes.iter().zip(results).zip(replies) {
         let committed = result.map_err(CommitError::from).and_then(|left| {
             on_change(change);
             let entry = left.map(|synced| keys.after_sync(&change.id, synced, started));

@@ -27,6 +27,9 @@ pub enum Step<'a> {
     MakeFolder(&'a str),
     Sync(&'a str),
     SyncAll,
+    /// A line goes to the audit log.
+    Append(&'a str),
+    SyncAppended(&'a str),
 }
 
 /// Sees each step before it is taken, and can fail it. Tests inject faults through this.
@@ -232,12 +235,13 @@ impl Disk {
         result?
     }
 
-    fn open_at(&self, path: &str, flags: OFlags) -> io::Result<File> {
+    /// Opens a file without following a link. A new one is for its owner alone.
+    pub(crate) fn open_at(&self, path: &str, flags: OFlags) -> io::Result<File> {
         let flags = flags | OFlags::CLOEXEC | OFlags::NOFOLLOW | OFlags::NONBLOCK;
         Ok(fs::openat(&self.root, path, flags, Mode::RUSR | Mode::WUSR)?.into())
     }
 
-    fn watch(&self, step: Step<'_>) -> io::Result<()> {
+    pub(crate) fn watch(&self, step: Step<'_>) -> io::Result<()> {
         self.watcher.as_ref().map_or(Ok(()), |watcher| watcher(step))
     }
 

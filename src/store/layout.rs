@@ -11,7 +11,8 @@ pub const KEYS: &str = "keys";
 pub(super) const SHARDS: usize = 256;
 
 /// One of the four places where an id can have a file.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Folder {
     /// Keys that sign in.
     Accepted,

@@ -12,11 +12,13 @@ mod disk;
 mod layout;
 mod placeholder;
 mod plan;
+mod recording;
 mod rotation_request;
 mod selection;
 mod state_dir;
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 pub use cache::{KeyCache, StoredKey};
 pub use census::Census;
@@ -33,7 +35,8 @@ pub use state_dir::{
     UPSTREAM_SPOOL,
 };
 
-use crate::crypto::MAX_KEY_FILE_BYTES;
+use crate::audit::Audit;
+use crate::crypto::{Fingerprint, MAX_KEY_FILE_BYTES};
 use crate::files::Identity;
 use crate::id::MinionId;
 
@@ -51,13 +54,26 @@ pub struct Seen {
 
 /// Minion keys in a state folder.
 pub struct Store {
-    disk: Disk,
+    disk: Arc<Disk>,
+    audit: Option<Arc<Audit>>,
 }
 
 impl Store {
-    /// The keys in an open state folder.
-    pub fn new(disk: Disk) -> Self {
-        Self { disk }
+    /// The keys in an open folder. Changes go to its audit log, if it is a state folder.
+    pub fn new(disk: impl Into<Arc<Disk>>) -> Self {
+        let disk = disk.into();
+        let audit = (disk.layout() == Layout::Hashed).then(|| Audit::new(Arc::clone(&disk)));
+        Self { disk, audit }
+    }
+
+    /// The same keys, with their changes going to `audit`.
+    pub fn with_audit(self, audit: Arc<Audit>) -> Self {
+        Self { audit: Some(audit), ..self }
+    }
+
+    /// Where changes are recorded. A stock master's folder has no log of its own.
+    pub fn audit(&self) -> Option<&Arc<Audit>> {
+        self.audit.as_ref()
     }
 
     /// The state folder.
@@ -94,6 +110,11 @@ impl Store {
     ) -> Result<Option<(Seen, Vec<u8>)>, StoreError> {
         let file = self.disk.read(&self.shard(id).file(folder, id), MAX_KEY_FILE_BYTES)?;
         Ok(file.map(|file| (Seen { folder, identity: file.identity }, file.bytes)))
+    }
+
+    /// The fingerprint of an id's file in one folder, if that can be read and is a key.
+    pub fn fingerprint(&self, folder: Folder, id: &MinionId) -> Option<Fingerprint> {
+        Fingerprint::of_file(&self.read(folder, id).ok()??.1)
     }
 
     /// The ids in one folder. Only names are read; one that no lookup would find is left out.

@@ -5,6 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Action, Change, ChangeError, Folder, PRECEDENCE, Seen, Selection, Store, StoreError};
+use crate::audit::Actor;
 use crate::crypto::PublicKey;
 use crate::id::MinionId;
 use crate::policy::KeyState;
@@ -46,6 +47,7 @@ pub struct Plan {
     /// Chosen keys that will not change.
     pub refused: Vec<(MinionId, Refusal)>,
     steps: Vec<Step>,
+    actor: Option<Actor>,
 }
 
 impl Plan {
@@ -88,22 +90,29 @@ impl Plan {
         })
     }
 
+    /// Names who is behind it, if that is not the program that the library is in.
+    pub fn by(self, actor: Actor) -> Self {
+        Self { actor: Some(actor), ..self }
+    }
+
     /// Makes the changes. `report` hears of each once it is on disk, or has failed.
     pub fn carry_out(
         &self,
         store: &Store,
         mut report: impl FnMut(&Change, Result<(), ChangeError>),
     ) {
+        let actor = self.actor.clone().unwrap_or_else(|| Actor::this_user("library"));
+        let apply = |changes: &[Change]| store.apply_by(changes, |_| &actor);
         for group in self.steps.chunks(GROUP) {
             let changes: Vec<_> = group.iter().map(|step| step.change.clone()).collect();
             let mut spent = Vec::new();
-            for (Step { change, spent_record }, result) in group.iter().zip(store.apply(&changes)) {
+            for (Step { change, spent_record }, result) in group.iter().zip(apply(&changes)) {
                 if let (Ok(_), Some(record)) = (&result, spent_record) {
                     spent.push(Change { id: change.id.clone(), action: Action::Delete(*record) });
                 }
                 report(change, result.map(drop));
             }
-            for (change, result) in spent.iter().zip(store.apply(&spent)) {
+            for (change, result) in spent.iter().zip(apply(&spent)) {
                 // After a conflict the record is of a newer attempt, which is worth keeping.
                 if let Err(error @ ChangeError::Store(_)) = result {
                     report(change, Err(error));

@@ -42,7 +42,7 @@ impl Model {
 
     pub fn take(&mut self, step: Step<'_>) {
         match step {
-            Step::Read(_) => {}
+            Step::Read(_) | Step::Append(_) | Step::SyncAppended(_) => {}
             Step::Create(path, bytes) => {
                 self.files.push((String::from_utf8_lossy(bytes).trim().into(), false));
                 self.set(path, Entry::File(self.files.len() - 1));

@@ -41,7 +41,9 @@ pub struct TestDisk(pub Arc<Mutex<Recorder>>);
 
 impl Recorder {
     fn take(&mut self, step: Step<'_>) -> io::Result<()> {
-        let counts = !matches!(step, Step::Read(_) | Step::Remove(_));
+        // The audit log's faults have tests of their own.
+        let is_audit = matches!(step, Step::Append(_) | Step::SyncAppended(_));
+        let counts = !is_audit && !matches!(step, Step::Read(_) | Step::Remove(_));
         if counts {
             let name =
                 if let Step::Create(path, _) = step { Step::Create(path, &[]) } else { step };

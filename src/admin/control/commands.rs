@@ -6,15 +6,17 @@ use serde_json::{Value, json};
 
 use super::keys;
 use super::protocol::{Base64, Code, Command, Failure, Id, SignatureHash, done};
+use crate::audit::Actor;
 use crate::crypto::{Hash, KeyString, RsaError};
 use crate::gate::{Credentials, Gate};
 use crate::id::MinionId;
 use crate::store::{Folder, Verb};
 
-pub(super) fn run(gate: &Gate, command: Command) -> Result<Value, Failure> {
+pub(super) fn run(gate: &Gate, command: Command, uid: u32) -> Result<Value, Failure> {
+    let user = || Actor::user(uid, "control socket");
     match command {
         Command::PublishKey {} => Ok(json!({ "key": text(&gate.key_for_publication()?.secret) })),
-        Command::Rotate {} => Ok(json!({ "key": text(&gate.rotate()?.secret) })),
+        Command::Rotate {} => Ok(json!({ "key": text(&gate.rotate_for(user())?.secret) })),
         Command::SessionKey { id: Id(id) } => session_key(gate, &id),
         Command::CheckToken { id: Id(id), token: Base64(token) } => check_token(gate, &id, &token),
         Command::Sign { algorithm: SignatureHash(hash), digest: Base64(digest) } => {
@@ -22,12 +24,14 @@ pub(super) fn run(gate: &Gate, command: Command) -> Result<Value, Failure> {
         }
         Command::List {} => keys::list(gate.store()),
         Command::Show { id: Id(id) } => keys::show(gate.store(), &id),
-        Command::Accept(choice) => keys::change(gate, Verb::Accept, choice, &[Folder::Pending]),
-        Command::Reject(choice) => {
-            keys::change(gate, Verb::Reject, choice, &[Folder::Pending, Folder::Accepted])
+        Command::Accept(choice) => {
+            keys::change(gate, user(), Verb::Accept, choice, &[Folder::Pending])
         }
-        Command::Delete(choice) => keys::change(gate, Verb::Delete, choice, &Folder::ALL),
-        Command::Add { id: Id(id), public_key } => keys::add(gate, &id, &public_key),
+        Command::Reject(choice) => {
+            keys::change(gate, user(), Verb::Reject, choice, &[Folder::Pending, Folder::Accepted])
+        }
+        Command::Delete(choice) => keys::change(gate, user(), Verb::Delete, choice, &Folder::ALL),
+        Command::Add { id: Id(id), public_key } => keys::add(gate, user(), &id, &public_key),
     }
 }
 

@@ -3,6 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::protocol::{Choice, Code, Failure, done};
+use crate::audit::Actor;
 use crate::crypto::{Fingerprint, PublicKey};
 use crate::gate::Gate;
 use crate::id::MinionId;
@@ -33,12 +34,13 @@ pub(super) fn show(store: &Store, id: &MinionId) -> Result<Value, Failure> {
 
 pub(super) fn change(
     gate: &Gate,
+    user: Actor,
     verb: Verb,
     Choice { id, fingerprint }: Choice,
     folders: &[Folder],
 ) -> Result<Value, Failure> {
     let selection = Selection::literal(id.0.as_str()).with_fingerprint(fingerprint);
-    let plan = Plan::new(gate.store(), verb, &selection, folders)?;
+    let plan = Plan::new(gate.store(), verb, &selection, folders)?.by(user);
     match plan.refused.first() {
         Some((_, Refusal::Invalid(cause))) => Err(Code::Invalid.because(cause)),
         Some((_, Refusal::Outranked(other) | Refusal::WouldDisplace(other))) => {
@@ -55,7 +57,7 @@ pub(super) fn change(
     }
 }
 
-pub(super) fn add(gate: &Gate, id: &MinionId, pem: &str) -> Result<Value, Failure> {
+pub(super) fn add(gate: &Gate, user: Actor, id: &MinionId, pem: &str) -> Result<Value, Failure> {
     MinionId::offered(id.as_str().as_bytes()).map_err(|fault| Code::Invalid.because(fault))?;
     let key = PublicKey::from_pem(pem.as_bytes()).and_then(|key| {
         gate.rules().new_keys.check(&key)?;
@@ -65,7 +67,7 @@ pub(super) fn add(gate: &Gate, id: &MinionId, pem: &str) -> Result<Value, Failur
     if let Some(state) = gate.store().current(id)?.map(|seen| seen.folder.name()) {
         return Err(Code::Conflict.because(format_args!("{id} is {state}; delete its key first")));
     }
-    carry_out(gate, &Plan::add(id, text.into()))
+    carry_out(gate, &Plan::add(id, text.into()).by(user))
 }
 
 fn carry_out(gate: &Gate, plan: &Plan) -> Result<Value, Failure> {

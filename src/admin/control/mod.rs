@@ -74,7 +74,8 @@ impl Control {
     async fn connection(&self, stream: UnixStream) -> io::Result<()> {
         // The socket's mode is set only after it is bound, so the mode alone would leave a gap.
         let trusted = [0, self.owner, rustix::process::geteuid().as_raw()];
-        if !trusted.contains(&stream.peer_cred()?.uid()) {
+        let uid = stream.peer_cred()?.uid();
+        if !trusted.contains(&uid) {
             return Ok(());
         }
         let mut stream = BufReader::new(stream);
@@ -93,7 +94,7 @@ impl Control {
                 },
                 Err(failure) => break failure,
             };
-            let reply = self.run(command).await.unwrap_or_else(Value::from);
+            let reply = self.run(command, uid).await.unwrap_or_else(Value::from);
             send(&mut stream, &reply).await?;
             // A master keeps its connections, however long it has nothing to ask.
             stream.fill_buf().await?;
@@ -101,7 +102,7 @@ impl Control {
         send(&mut stream, &last.into()).await
     }
 
-    async fn run(&self, command: Command) -> Result<Value, Failure> {
+    async fn run(&self, command: Command, uid: u32) -> Result<Value, Failure> {
         let gate = self.gate.clone().ok_or_else(|| {
             Code::Unsupported.because(
                 "a stock master holds its own keys, so only events are served here; \
@@ -109,7 +110,7 @@ impl Control {
             )
         })?;
         // Syncs, scans and RSA stay off the threads that serve minions.
-        let ran = tokio::task::spawn_blocking(move || commands::run(&gate, command)).await;
+        let ran = tokio::task::spawn_blocking(move || commands::run(&gate, command, uid)).await;
         ran.map_err(|_| Code::Failed.because("the command panicked"))?
     }
 }

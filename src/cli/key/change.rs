@@ -2,10 +2,11 @@
 
 use std::io::{self, BufRead, Read, Write};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 
 use super::Arguments;
 use super::output::{self, Group};
+use crate::audit::Actor;
 use crate::cli::{note, say};
 use crate::id::MinionId;
 use crate::salt::KeyAdmin;
@@ -24,6 +25,7 @@ pub(super) fn run(
 ) -> anyhow::Result<()> {
     let folders = arguments.folders(verb);
     let plan = Plan::new(store, verb, &arguments.selection(pattern), &folders)?;
+    let plan = plan.by(Actor::this_user("saltgate key"));
     let silent = arguments.quiet && arguments.yes;
     if plan.listed.is_empty() && plan.refused.is_empty() && !silent {
         say(no_match(verb, pattern.unwrap_or("*"), &folders));
@@ -75,6 +77,9 @@ pub(super) fn run(
     let asked = master.filter(|_| rotates).map(|master| master.request_rotation());
     asked.transpose().context("cannot ask the master for a new publish key")?;
     ensure!(failed == 0, "keys that were not {}: {failed}", past_tense(verb));
+    if let Some(error) = store.audit().and_then(|audit| audit.take_unrecorded()) {
+        bail!("the keys are {}, but the audit log does not say so: {error}", past_tense(verb));
+    }
     Ok(())
 }
 

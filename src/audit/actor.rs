@@ -1,0 +1,84 @@
+//! Who made a change, and from where.
+
+use std::net::IpAddr;
+use std::sync::LazyLock;
+
+use serde::{Deserialize, Serialize};
+
+/// The kind of thing that decided on a change.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum By {
+    /// Someone with a command, the control socket or the library.
+    User,
+    /// saltgate itself, as when it rotates the publish key.
+    Saltgate,
+    /// Another program that wrote to a stock master's key folders.
+    Outside,
+    /// A sign-in that nothing spoke for or against.
+    Minion,
+    /// `auto_accept`, a rule file, a stub or a grain.
+    Autosign,
+    /// `open_mode`.
+    OpenMode,
+    /// An ordered rule.
+    Rule,
+    /// A join token.
+    Token,
+    /// The policy hook, or the admission rule of a program that embeds the gate.
+    Hook,
+}
+
+/// Who made a change, and from where.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Actor {
+    /// What kind of thing it is.
+    pub by: By,
+    /// Which user, rule or token. Never a secret.
+    pub name: Option<String>,
+    /// A user's number.
+    pub uid: Option<u32>,
+    /// Who ran sudo, according to the environment.
+    pub sudo_user: Option<String>,
+    /// What a user worked through, such as `saltgate key`.
+    pub via: Option<String>,
+    /// The minion's address, or that of a user's SSH client.
+    pub address: Option<IpAddr>,
+}
+
+impl Actor {
+    /// One of whom only the kind is known.
+    pub fn new(by: By) -> Self {
+        Self { by, name: None, uid: None, sudo_user: None, via: None, address: None }
+    }
+
+    /// What decided on a sign-in from `address`.
+    pub fn sign_in(by: By, address: IpAddr) -> Self {
+        Self { address: Some(address), ..Self::new(by) }
+    }
+
+    /// The same, with the name of the rule or token.
+    pub fn named(self, name: impl Into<String>) -> Self {
+        Self { name: Some(name.into()), ..self }
+    }
+
+    /// The user `uid`, working through `via`.
+    pub fn user(uid: u32, via: &str) -> Self {
+        let name = uzers::get_user_by_uid(uid).map(|user| user.name().to_string_lossy().into());
+        Self { name, uid: Some(uid), via: Some(via.into()), ..Self::new(By::User) }
+    }
+
+    /// Whoever runs this process, working through `via`.
+    pub fn this_user(via: &str) -> Self {
+        // Looked up once, because a name service may be slow.
+        static USER: LazyLock<Actor> = LazyLock::new(|| {
+            let client = std::env::var("SSH_CONNECTION").unwrap_or_default();
+            Actor {
+                sudo_user: std::env::var("SUDO_USER").ok().filter(|name| name.len() <= 256),
+                address: client.split(' ').next().and_then(|address| address.parse().ok()),
+                ..Actor::user(rustix::process::getuid().as_raw(), "")
+            }
+        });
+        Self { via: Some(via.into()), ..USER.clone() }
+    }
+}

@@ -1,0 +1,135 @@
+//! The audit log: a JSON line for each change to a key, a token or the publish key.
+
+mod actor;
+mod file;
+mod line;
+
+use std::fs::File;
+use std::io::Write;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+pub use actor::{Actor, By};
+pub use file::{GENERATIONS, MAX_FILE_BYTES};
+pub use line::{Deed, KeyDeed, Line, Stream};
+
+use crate::admission::FixedTable;
+use crate::store::{Disk, Step, StoreError};
+use crate::text::inert_json;
+
+/// The log's folder, in the state folder.
+pub const AUDIT: &str = "audit";
+/// A change that a minion can repeat gets this many lines for its id in this time.
+const REPEATS: (u32, Duration) = (3, Duration::from_secs(3600));
+const REPEAT_SLOTS: usize = 16_384;
+
+/// The audit log of one state folder.
+pub struct Audit {
+    disk: Arc<Disk>,
+    repeats: OnceLock<FixedTable<Repeats>>,
+    unrecorded: Mutex<Option<StoreError>>,
+}
+
+struct Repeats {
+    since: Instant,
+    written: u32,
+    left_out: u64,
+}
+
+/// Writes the lines of a group of changes, which share a sync.
+pub struct Pen<'a> {
+    audit: &'a Audit,
+    /// Each stream's file, and whether its last write failed.
+    open: [Option<(File, bool)>; Stream::ALL.len()],
+}
+
+impl Audit {
+    /// The log in the state folder `disk`. Nothing is made before its first line.
+    pub fn new(disk: impl Into<Arc<Disk>>) -> Arc<Self> {
+        Arc::new(Self { disk: disk.into(), repeats: OnceLock::new(), unrecorded: None.into() })
+    }
+
+    /// The state folder.
+    pub fn disk(&self) -> &Disk {
+        &self.disk
+    }
+
+    /// Writes one line, and waits until it is on disk.
+    pub fn record(&self, actor: &Actor, deed: Deed) -> Result<(), StoreError> {
+        let mut pen = self.pen();
+        pen.write(actor, deed)?;
+        pen.sync()
+    }
+
+    /// Starts a group of lines.
+    pub fn pen(&self) -> Pen<'_> {
+        Pen { audit: self, open: Default::default() }
+    }
+
+    /// Notes that a change stands without its line, as a revocation does on a full disk.
+    pub fn note_unrecorded(&self, error: StoreError) {
+        if self.unrecorded.lock().replace(error.clone()).is_none() {
+            tracing::error!(%error, "a change is missing from the audit log");
+        }
+    }
+
+    /// Why a change is missing from the log, if one has gone missing since the last call.
+    pub fn take_unrecorded(&self) -> Option<StoreError> {
+        self.unrecorded.lock().take()
+    }
+
+    /// Whether the line is to be written. If so, it learns how many like it were not.
+    fn admits(&self, line: &mut Line) -> bool {
+        let Some(id) = line.repeatable().cloned() else {
+            return true;
+        };
+        self.repeats.get_or_init(|| FixedTable::new(REPEAT_SLOTS)).with(id, |repeats| {
+            let fresh = || Repeats { since: Instant::now(), written: 0, left_out: 0 };
+            let ended = repeats.take_if(|repeats| repeats.since.elapsed() >= REPEATS.1);
+            line.repeats = ended.map(|ended| ended.left_out).filter(|&count| count > 0);
+            let repeats = repeats.get_or_insert_with(fresh);
+            let admitted = repeats.written < REPEATS.0;
+            repeats.written += u32::from(admitted);
+            repeats.left_out += u64::from(!admitted);
+            admitted
+        })
+    }
+}
+
+impl Pen<'_> {
+    /// Appends a line, which outlives this process but not yet a power cut.
+    pub fn write(&mut self, actor: &Actor, deed: Deed) -> Result<(), StoreError> {
+        let mut line = Line::now(actor, deed);
+        if !self.audit.admits(&mut line) {
+            return Ok(());
+        }
+        let (disk, stream) = (self.audit.disk(), line.stream());
+        let path = stream.path(0);
+        let mut append = || {
+            let text = inert_json(&serde_json::to_string(&line)?) + "\n";
+            disk.watch(Step::Append(&path))?;
+            let (file, is_torn) = match &mut self.open[stream as usize] {
+                Some(open) => open,
+                none => none.insert((file::open(disk, stream)?, false)),
+            };
+            let text = if *is_torn { format!("\n{text}") } else { text };
+            let written = file.write_all(text.as_bytes());
+            *is_torn = written.is_err();
+            written
+        };
+        append().map_err(|cause| disk.error(&path, cause))
+    }
+
+    /// Makes the lines so far survive a power cut.
+    pub fn sync(&mut self) -> Result<(), StoreError> {
+        let disk = self.audit.disk();
+        let open = Stream::ALL.into_iter().zip(std::mem::take(&mut self.open));
+        open.filter_map(|(stream, open)| Some((stream, open?.0))).try_for_each(|(stream, file)| {
+            let path = stream.path(0);
+            let synced = disk.watch(Step::SyncAppended(&path)).and_then(|()| file.sync_data());
+            synced.map_err(|cause| disk.error(&path, cause))
+        })
+    }
+}
