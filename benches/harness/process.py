@@ -78,7 +78,7 @@ def wait_until(what: str, condition: Callable[[], object]) -> None:
 
 def free_port() -> int:
     """Stay below the range for outgoing connections, which the load fills."""
-    for port in random.sample(range(20_000, 32_000), 100):
+    for port in random.sample(range(30_000, 32_700), 100):
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind((LOOPBACK, port))
             return port

@@ -126,7 +126,9 @@ mod tests {
     }
 
     fn expect(stream: &mut UnixStream, numbers: std::ops::Range<usize>) {
+        let began = Instant::now();
         for number in numbers {
+            assert!(began.elapsed() < 6 * LAST_CALL, "event {number} is still held back");
             let mut length = [0; 4];
             stream.read_exact(&mut length).unwrap();
             let mut frame = vec![0; u32::from_be_bytes(length) as usize];

@@ -30,7 +30,11 @@ def run(*command, check=True, stdin="", timeout=PATIENCE, **options):
 
 
 # Below the range for outgoing connections, one of which could take the port before Salt binds it.
-PORTS = iter(random.sample(range(20_000, 32_000), 2000))
+# Test processes that run side by side have ports of their own, and so have the benchmarks.
+WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+WORKERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+OWN_PORTS = range(20_000 + WORKER, 30_000, WORKERS)
+PORTS = iter(random.sample(OWN_PORTS, len(OWN_PORTS)))
 
 
 def free_port():
