@@ -7,6 +7,7 @@ use tokio::sync::broadcast::{self, error::RecvError};
 
 use crate::id::MinionId;
 use crate::outcome::Outcome;
+use crate::refusal::Refusal;
 use crate::store::Folder;
 
 /// How far a reader may fall behind. All readers share these, so they bound the memory too.
@@ -21,11 +22,16 @@ pub enum Event {
     SignIn {
         outcome: Outcome,
         id: Option<String>,
+        /// The same id, if it is a valid one.
+        #[serde(skip)]
+        minion: Option<MinionId>,
         address: std::net::IpAddr,
         transport: &'static str,
         version: Option<u8>,
         reason: Option<String>,
     },
+    /// A gate inside another program did not believe a request.
+    Unopened { refusal: Refusal, address: std::net::IpAddr },
     /// In shadow mode, the master's answer was not the one that saltgate would have given.
     Disagreement {
         id: String,
@@ -57,7 +63,7 @@ macro_rules! serialize_as {
     )*};
 }
 
-serialize_as!(MinionId::as_str, Outcome::name, Folder::name);
+serialize_as!(MinionId::as_str, Outcome::name, Folder::name, Refusal::name);
 
 /// An event and its time.
 #[derive(Debug, Serialize)]

@@ -1,13 +1,50 @@
-//! A sign-in server for Salt minions.
+//! A sign-in server for Salt minions, and all of a Salt master's authentication as a library.
 //!
-//! The product is the `saltgate` command. This crate has no stable library interface.
+//! A [`Gate`] signs minions in, tells which of them really sent a request, and encrypts replies,
+//! pillar and jobs. What goes in and out is msgpack, and no call takes or gives a secret key.
+//!
+//! ```no_run
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let gate = saltgate::Gate::builder("/var/lib/my-master").publish_port(4505).build().await?;
+//! let listener = std::net::TcpListener::bind("0.0.0.0:4506")?;
+//! gate.serve(listener, |request| async move {
+//!     println!("{} asks for {:?}", request.id(), request.command());
+//!     request.reply(b"\x80").await.ok() // An empty map.
+//! })
+//! .await?;
+//! # Ok(()) }
+//! ```
+//!
+//! | To | Use |
+//! | --- | --- |
+//! | Take requests | [`Gate::serve`], or [`Gate::receive`] with sockets of your own |
+//! | Answer one, or send pillar | [`Request::reply`] |
+//! | Publish jobs | [`Gate::publication`], [`Gate::check_greeting`], [`Gate::rotate`] |
+//! | Decide who gets in | [`Builder::admission`], [`Gate::accept_key`], [`Gate::delete_key`] |
+//! | Follow what happens | [`Gate::events`], [`Builder::metrics`], and a `tracing` subscriber |
+//!
+//! The default feature `server` builds the `saltgate` command. A library needs none of it:
+//! turn default features off, and add `websocket` if [`Gate::serve`] should speak that transport.
+
+// Much of the lower layers is there for the command alone.
+#![cfg_attr(not(feature = "server"), allow(dead_code, unused_imports))]
+
+pub use api::{
+    Admission, Answer, Applicant, Builder, Error, ErrorKind, Event, Events, Gate, Key, KeyState,
+    MinionId, Outcome, Peer, Publication, Received, Reply, Request, Transport,
+};
+/// The release of `prometheus-client` whose registry [`Builder::metrics`] takes.
+pub use prometheus_client;
+pub use refusal::Refusal;
 
 // Layer 0: no sockets, files, tasks or clock.
 mod crypto;
+mod dispatch;
 mod handshake;
 mod id;
 mod outcome;
 mod policy;
+mod refusal;
 mod subnet;
 mod text;
 mod wire;
@@ -21,26 +58,41 @@ mod files;
 mod metrics;
 mod pool;
 mod secrets;
+mod senders;
 mod store;
 
 // Layer 2: one sign-in or check, from start to finish.
+#[cfg(feature = "server")]
 mod fsck;
 mod gate;
 
 // Layer 3: sockets, and a stock master.
+#[cfg(feature = "server")]
 mod admin;
+#[cfg(feature = "server")]
 mod redirect;
+#[cfg(feature = "server")]
 mod relay;
+#[cfg(feature = "server")]
 mod salt;
 mod transport;
+#[cfg(feature = "server")]
 mod upstream;
 
 // Layer 4: assembly.
+mod api;
+#[cfg(feature = "server")]
 mod cli;
 mod config;
+#[cfg(feature = "server")]
 mod server;
 
+#[cfg(doctest)]
+#[doc = include_str!("../docs/library.md")]
+struct Manual;
+
 /// What the project's own binaries, tests and benchmarks share. It changes without notice.
+#[cfg(feature = "server")]
 #[doc(hidden)]
 pub mod internal {
     pub use crate::cli::main;

@@ -8,6 +8,7 @@ use prometheus_client::registry::{Metric, Registry};
 
 use crate::crypto::Backend;
 use crate::outcome::Outcome;
+use crate::refusal::Refusal;
 
 /// In seconds: from one RSA operation up to a minion's timeout.
 const BUCKETS: [f64; 13] =
@@ -112,6 +113,29 @@ impl Metrics {
     pub fn counted(&self, outcome: Outcome) -> u64 {
         let (total, by_cause) = &self.outcomes[outcome.index()];
         by_cause.as_ref().unwrap_or(total).get()
+    }
+}
+
+/// The metrics of a gate that opens requests for the program that it is part of.
+pub struct RequestMetrics {
+    pub opened: Counter,
+    refused: [Counter; Refusal::ALL.len()],
+}
+
+impl RequestMetrics {
+    /// Registers every metric, at zero.
+    pub fn register(registry: &mut Registry) -> Self {
+        let r = registry.sub_registry_with_prefix("saltgate");
+        let refused = labelled(r, "unopened_requests", "cause", "Requests that were not believed");
+        Self {
+            opened: plain(r, "opened_requests", "Requests whose sender was proven"),
+            refused: Refusal::ALL.map(|refusal| refused(refusal.name())),
+        }
+    }
+
+    /// Counts one request that was not believed.
+    pub fn count(&self, refusal: Refusal) {
+        self.refused[refusal as usize].inc();
     }
 }
 

@@ -21,6 +21,7 @@ mod key_changes;
 mod key_command;
 mod key_generation;
 mod key_states;
+mod library;
 mod lifecycle;
 mod master_key;
 mod metrics;

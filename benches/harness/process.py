@@ -90,7 +90,9 @@ def running(command: Command, log: Path, is_ready: Callable[[], object]) -> Iter
     """Start a server in a process group of its own, and give the group's id once it is ready."""
     words = [str(word) for word in command]
     with log.open("wb") as output:
-        process = subprocess.Popen(words, stdout=output, stderr=output, start_new_session=True)
+        process = subprocess.Popen(
+            words, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+        )
     try:
         wait_until(f"{words[0]} to start", lambda: process.poll() is not None or is_ready())
         if process.poll() is not None:

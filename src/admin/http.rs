@@ -92,17 +92,7 @@ impl Monitor {
     }
 
     fn metrics(&self) -> String {
-        let (metrics, connections) = (&self.service.journal().metrics, self.port.connections());
-        let number = |count: usize| i64::try_from(count).unwrap_or(i64::MAX);
-        metrics.queue_depth.set(number(self.service.queue_depth()));
-        metrics.connections.set(number(connections.open()));
-        metrics.max_connections.set(number(connections.capacity()));
-        let keys = self.service.keys();
-        for (census, gauge) in self.censuses.lock().iter_mut().zip(&metrics.keys) {
-            // After an error the last count stands, and sign-ins report the fault.
-            let count = keys.as_ref().and_then(|keys| census.count(keys.store()).ok());
-            count.map(|count| gauge.set(number(count)));
-        }
+        self.service.set_gauges([self.port.connections()].into_iter(), &mut self.censuses.lock());
         let mut text = String::new();
         // Writing to a string cannot fail.
         let _ = prometheus_client::encoding::text::encode(&mut text, &self.registry);

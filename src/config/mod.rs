@@ -1,5 +1,6 @@
 //! saltgate's TOML file, and the settings that it gives each part.
 
+mod host;
 mod parse;
 mod settings;
 mod validate;
@@ -10,6 +11,7 @@ use anyhow::Context;
 use serde::Deserialize;
 
 use crate::crypto::Backend;
+#[cfg(feature = "server")]
 use crate::salt::front::Mode;
 use crate::subnet::Subnet;
 use crate::transport::TlsSettings;
@@ -31,6 +33,7 @@ pub struct Config {
     pub metrics_listen: Option<String>,
     pub proxy_protocol_from: Vec<Subnet>,
     pub salt_config: Option<PathBuf>,
+    #[cfg(feature = "server")]
     pub mode: Mode,
     pub upstream: Option<String>,
     pub upstream_transport: UpstreamTransport,
@@ -104,7 +107,8 @@ impl Default for RelayTable {
 }
 
 /// What the master at `upstream` speaks, by Salt's name for it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "server", derive(clap::ValueEnum))]
 #[serde(rename_all = "lowercase")]
 #[allow(missing_docs, reason = "the names say it")]
 pub enum UpstreamTransport {
@@ -125,13 +129,14 @@ pub struct Log {
 }
 
 /// How much is logged.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "server", derive(clap::ValueEnum))]
 #[serde(rename_all = "lowercase")]
 #[allow(missing_docs, reason = "the names say it")]
 pub enum LogLevel {
     Error,
     #[serde(alias = "warning")]
-    #[value(alias = "warning")]
+    #[cfg_attr(feature = "server", value(alias = "warning"))]
     Warn,
     #[default]
     Info,
@@ -139,7 +144,8 @@ pub enum LogLevel {
 }
 
 /// How the log is written.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "server", derive(clap::ValueEnum))]
 #[serde(rename_all = "lowercase")]
 #[allow(missing_docs, reason = "the names say it")]
 pub enum LogFormat {
@@ -156,6 +162,7 @@ impl Default for Config {
             metrics_listen: None,
             proxy_protocol_from: Vec::new(),
             salt_config: None,
+            #[cfg(feature = "server")]
             mode: Mode::default(),
             upstream: None,
             upstream_transport: UpstreamTransport::default(),

@@ -50,6 +50,11 @@ pub(super) fn parse(text: &str) -> Result<Config, Mistake> {
     }
 }
 
+/// Whether the text has a setting or a table of this name at its top level.
+pub(super) fn names(text: &str, name: &str) -> bool {
+    DeTable::parse(&respell_booleans(text)).is_ok_and(|table| table.get_ref().contains_key(name))
+}
+
 /// Salt's files say `True`, and nothing else can be meant by it.
 fn respell_booleans(text: &str) -> String {
     let mut text = text.to_owned();

@@ -12,12 +12,15 @@ use crate::admission::QueueLimits;
 use crate::autosign::AutosignSettings;
 use crate::gate::{GateSettings, Rules};
 use crate::policy::NewKeyRule;
+#[cfg(feature = "server")]
 use crate::relay::RelayLimits;
+#[cfg(feature = "server")]
 use crate::salt::front::FrontSettings;
 use crate::secrets::RotationSettings;
 use crate::secrets::master_files::MasterKeySettings;
 use crate::store::Caps;
 use crate::transport::PortLimits;
+#[cfg(feature = "server")]
 use crate::upstream::UpstreamSettings;
 use crate::wire::framing::Transport;
 
@@ -105,6 +108,7 @@ impl Config {
     }
 
     /// What a daemon before a master is told, if this is one that listens on `addresses`.
+    #[cfg(feature = "server")]
     pub fn front(&self, addresses: &[SocketAddr]) -> Option<FrontSettings> {
         let relay = &self.relay;
         Some(FrontSettings {
@@ -119,6 +123,7 @@ impl Config {
     }
 
     /// Where a daemon with keys of its own relays to, if it does.
+    #[cfg(feature = "server")]
     pub fn upstream(&self) -> Option<UpstreamSettings> {
         Some(UpstreamSettings {
             address: self.upstream.clone()?,
@@ -131,6 +136,7 @@ impl Config {
         })
     }
 
+    #[cfg(feature = "server")]
     fn relay_limits(&self) -> RelayLimits {
         RelayLimits {
             window: self.relay.window,

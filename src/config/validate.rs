@@ -11,6 +11,7 @@ const UPSTREAM: &str = "write the master's HOST:PORT with no scheme, such as \"1
 
 impl Config {
     /// Checks that each setting belongs to the way that the daemon is run.
+    #[cfg(feature = "server")]
     pub fn check_role(&self) -> anyhow::Result<()> {
         let usual = Self::default();
         if let Some(address) = &self.upstream {

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::hash::Hash;
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -15,6 +15,7 @@ use crate::events::{Event, Events};
 use crate::id::{MAX_ID_BYTES, MinionId};
 use crate::metrics::Metrics;
 use crate::outcome::{Outcome, ShedCause};
+use crate::refusal::Refusal;
 use crate::secrets::RotationCause;
 use crate::store::{Change, Disk, Folder, KeyCache, Store};
 use crate::text::Escaped;
@@ -25,6 +26,9 @@ const QUIET: Duration = Duration::from_secs(60);
 /// Lines a second for each outcome, and the burst before that applies.
 const LINE_RATE: (u32, u32) = (5, 100);
 const TABLE_SLOTS: usize = 16_384;
+
+/// Is given a sign-in's outcome and its valid id.
+pub type Witness = Arc<OnceLock<(Outcome, Option<MinionId>)>>;
 
 /// Where all that happens is written down.
 pub struct Journal {
@@ -49,6 +53,7 @@ pub struct Entry<'a> {
     /// The start of an id that is not valid.
     bad_id: Option<Box<[u8]>>,
     version: Option<u8>,
+    pub(super) witness: Option<Witness>,
     closed: bool,
 }
 
@@ -97,6 +102,13 @@ impl Journal {
 
     pub fn revoked(&self, id: &MinionId) {
         self.events.publish(|| Event::Revocation { id: id.clone() });
+    }
+
+    pub fn refused(&self, refusal: Refusal, address: IpAddr) {
+        self.events.publish(|| Event::Unopened { refusal, address });
+        if let Some(repeats) = self.is_news((refusal, address), Outcome::Refused) {
+            tracing::info!(%address, reason = refusal.to_string(), repeats, "a request is refused");
+        }
     }
 
     pub fn rotated(&self, cause: RotationCause) {
@@ -149,7 +161,8 @@ impl<'a> Entry<'a> {
     pub fn open(journal: &'a Journal, peer: Peer) -> Self {
         journal.metrics.requests.inc();
         let arrived = Instant::now();
-        Self { journal, peer, arrived, id: None, bad_id: None, version: None, closed: false }
+        let (id, bad_id, version, witness) = (None, None, None, None);
+        Self { journal, peer, arrived, id, bad_id, version, witness, closed: false }
     }
 
     pub fn describe(&mut self, request: &SignIn<'_>, id: Option<&MinionId>) {
@@ -172,12 +185,14 @@ impl<'a> Entry<'a> {
         let cause = if let Outcome::Shed(cause) = outcome { Some(cause.name()) } else { None };
         let reason = reason.or(cause.as_ref().map(|cause| cause as _));
         journal.metrics.count(outcome);
+        self.witness.as_ref().map(|witness| witness.set((outcome, self.id.clone())));
         if !matches!(outcome, Outcome::Shed(_) | Outcome::Malformed | Outcome::TooOld) {
             journal.metrics.latency.observe(self.arrived.elapsed().as_secs_f64());
         }
         journal.events.publish(|| Event::SignIn {
             outcome,
             id: self.claimed_id().map(|id| String::from_utf8_lossy(id).into()),
+            minion: self.id.clone(),
             address: peer.address,
             transport: peer.transport.name(),
             version: self.version,

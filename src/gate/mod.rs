@@ -1,7 +1,9 @@
 //! One sign-in from start to finish. Only this layer puts the parts below it in order.
 
 mod custody;
+mod host_rule;
 mod journal;
+mod opener;
 mod own_secrets;
 mod preview;
 mod replier;
@@ -17,7 +19,9 @@ use anyhow::Context;
 use parking_lot::RwLock;
 
 pub use custody::Credentials;
-pub use journal::{Entry, Journal};
+pub use host_rule::{HostRule, Offer, TextGrains};
+pub use journal::{Entry, Journal, Witness};
+pub use opener::{Opened, Opener, Unsealed};
 use own_secrets::OwnSecrets;
 pub use preview::Preview;
 use replier::{Jobs, Replier, Task};
@@ -63,6 +67,7 @@ struct Policy {
     rules: Rules,
     autosign: Autosign,
     new_keys: Rate,
+    host_rule: Option<HostRule>,
 }
 
 /// Decides who gets in, and hands out keys.
@@ -78,7 +83,17 @@ pub struct Gate {
     committer: Committer,
     _pool: Pool,
     /// Last, so that the folder stays ours until the threads have stopped.
-    _claim: Option<File>,
+    _claim: Option<Claim>,
+}
+
+/// The lock on the state folder.
+struct Claim(File);
+
+impl Drop for Claim {
+    /// Closing is not enough while a child that is being started holds a copy of the descriptor.
+    fn drop(&mut self) {
+        let _ = self.0.unlock();
+    }
 }
 
 impl Gate {
@@ -90,7 +105,7 @@ impl Gate {
         hooks: Hooks,
     ) -> anyhow::Result<Self> {
         let disk = Arc::new(Disk::create_state(&settings.state_dir, hooks.disk)?);
-        let claim = disk.claim()?;
+        let claim = Claim(disk.claim()?);
         disk.sweep_staging()?;
         // The key that is about to be made honours any request that is waiting.
         disk.take_rotation_request()?;
@@ -145,7 +160,7 @@ impl Gate {
         );
         let jobs = Jobs { queue: Arc::clone(&queue), replier: Arc::clone(&replier) };
         Ok(Self {
-            policy: RwLock::new(policy),
+            policy: RwLock::new(policy.into()),
             replier,
             own: None,
             queue,
@@ -161,28 +176,49 @@ impl Gate {
 
     /// Takes one envelope. Each sign-in gets exactly one outcome, even if it is dropped unpolled.
     pub fn receive(&self, bytes: &[u8], peer: Peer) -> Received<'_> {
+        self.sign_in(bytes, peer, None).unwrap_or_else(|| {
+            self.journal.other_request(peer);
+            Received::Other
+        })
+    }
+
+    /// The same, but a request that is no sign-in gives `None` and leaves no trace.
+    pub fn sign_in(
+        &self,
+        bytes: &[u8],
+        peer: Peer,
+        witness: Option<Witness>,
+    ) -> Option<Received<'_>> {
         let request = match Request::parse(bytes) {
             Ok(Request::SignIn(request)) => Ok(request),
-            Ok(Request::Other) => {
-                self.journal.other_request(peer);
-                return Received::Other;
-            }
+            Ok(Request::Other) => return None,
             Err(fault) => Err(fault),
         };
-        let entry = Entry::open(&self.journal, peer);
-        match request {
+        let mut entry = Entry::open(&self.journal, peer);
+        entry.witness = witness;
+        Some(match request {
             Ok(request) => self.begin(&request, entry),
             Err(fault) => {
                 entry.close(Outcome::Malformed, Some(&fault));
                 Received::Reply(BAD_LOAD.into())
             }
-        }
+        })
+    }
+
+    /// Gives the host a say in which new and pending keys are accepted.
+    pub fn with_host_rule(self, host_rule: Option<HostRule>) -> Self {
+        *self.policy.write() = self.renewed(self.policy().rules.clone(), host_rule);
+        self
     }
 
     /// Puts new rules in force. Sign-ins under way keep the old ones.
     pub fn set_rules(&self, rules: Rules) {
         self.queue.set_pace(rules.sign_ins_per_second);
-        *self.policy.write() = Policy::new(rules, self.store().disk().owner());
+        *self.policy.write() = self.renewed(rules, self.policy().host_rule.clone());
+    }
+
+    fn renewed(&self, rules: Rules, host_rule: Option<HostRule>) -> Arc<Policy> {
+        Arc::new(Policy { host_rule, ..Policy::new(rules, self.store().disk().owner()) })
     }
 
     /// Rotates the publish key if that is due. Call it a few times a second.
@@ -227,12 +263,13 @@ impl Gate {
 }
 
 impl Policy {
-    fn new(rules: Rules, state_owner: u32) -> Arc<Self> {
+    fn new(rules: Rules, state_owner: u32) -> Self {
         let per_second = rules.new_keys_per_second;
-        Arc::new(Self {
+        Self {
             autosign: Autosign::new(&rules.autosign, state_owner),
             new_keys: Rate::new(per_second, per_second.saturating_mul(NEW_KEY_BURST_SECONDS)),
+            host_rule: None,
             rules,
-        })
+        }
     }
 }

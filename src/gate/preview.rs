@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 
-use super::verdict::{Applicant, Next, Verdict};
+use super::verdict::{Advice, Applicant, Next, Verdict};
 use super::{Policy, Rules};
 use crate::admission::Class;
 use crate::crypto::Hash;
@@ -17,7 +17,7 @@ use crate::wire::request::SignIn;
 /// A gate's rules and keys, without its secrets or threads.
 pub struct Preview {
     keys: Option<Arc<KeyCache>>,
-    policy: Arc<Policy>,
+    policy: Policy,
     /// For the pending keys, and then the rejected ones.
     censuses: Mutex<[Census; 2]>,
     crowded: [AtomicBool; 2],
@@ -103,8 +103,8 @@ impl Preview {
     fn first_step(&self, applicant: &Applicant, keys: &KeyCache) -> Result<Outcome, StoreError> {
         let stub = self.policy.autosign.stub(keys.store().disk(), &applicant.id)?;
         let vouched = applicant.grains_admit || stub.is_some_and(|stub| stub.valid);
-        let found = keys.lookup(&applicant.id)?;
-        Ok(match applicant.next(keys, found.as_ref(), vouched, Class::Other, &self.policy)? {
+        let (advice, found) = (Advice { vouched, host: None }, keys.lookup(&applicant.id)?);
+        Ok(match applicant.next(keys, found.as_ref(), advice, Class::Other, &self.policy)? {
             Next::Done(Verdict::Accept { .. }) => Outcome::Accepted,
             Next::Done(Verdict::Decline { outcome, .. }) => outcome,
             Next::Change(action) => match action.target() {

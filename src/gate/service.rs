@@ -5,7 +5,8 @@ use std::pin::Pin;
 use std::sync::Arc;
 
 use super::{Gate, Journal};
-use crate::store::{KEYS, KeyCache};
+use crate::admission::Connections;
+use crate::store::{Census, KEYS, KeyCache};
 use crate::wire::framing::Transport;
 
 /// Where a request came from.
@@ -44,6 +45,26 @@ pub trait Service: Send + Sync {
     fn keys(&self) -> Option<Arc<KeyCache>>;
     /// Why no minion can be served, if that is so.
     fn obstacle(&self) -> Option<&'static str>;
+}
+
+impl dyn Service + '_ {
+    /// Sets the gauges that nothing keeps up between scrapes. `censuses` follow `Folder::ALL`.
+    pub fn set_gauges<'a>(
+        &self,
+        ports: impl Iterator<Item = &'a Connections> + Clone,
+        censuses: &mut [Census; 4],
+    ) {
+        let (metrics, keys) = (&self.journal().metrics, self.keys());
+        let number = |count: usize| i64::try_from(count).unwrap_or(i64::MAX);
+        metrics.queue_depth.set(number(self.queue_depth()));
+        metrics.connections.set(number(ports.clone().map(Connections::open).sum()));
+        metrics.max_connections.set(number(ports.map(Connections::capacity).sum()));
+        for (census, gauge) in censuses.iter_mut().zip(&metrics.keys) {
+            // After an error the last count stands, and sign-ins report the fault.
+            let count = keys.as_ref().and_then(|keys| census.count(keys.store()).ok());
+            count.map(|count| gauge.set(number(count)));
+        }
+    }
 }
 
 impl Service for Gate {

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
+use super::host_rule::{Offer, TextGrains, text_grains};
 use super::{Gate, Peer, Policy};
 use crate::admission::Class;
 use crate::audit::{Actor, By};
 use crate::crypto::{KeyError, Pem, PublicKey};
 use crate::id::MinionId;
 use crate::outcome::{Outcome, ShedCause};
-use crate::policy::{Decision, KeyState, Stored, decide};
+use crate::policy::{Decision, KeyState, Rule, Stored, decide};
 use crate::store::{
     Action, Change, ChangeError, CommitError, Folder, KeyCache, Layout, Seen, Store, StoreError,
     StoredKey,
@@ -27,6 +28,28 @@ pub(super) struct Applicant {
     /// The PEM block alone: no other text from a minion reaches the disk.
     pub text: Vec<u8>,
     pub grains_admit: bool,
+    /// Kept only for a host's rule.
+    grains: TextGrains,
+}
+
+/// What speaks for or against an applicant, besides the rule files.
+#[derive(Clone, Copy)]
+pub(super) struct Advice {
+    /// A stub or a grain admits it.
+    pub vouched: bool,
+    pub host: Option<Rule>,
+}
+
+impl Advice {
+    /// The host has the last word, except that it cannot get past the autoreject file.
+    fn rule(self, id: &MinionId, policy: &Policy) -> Rule {
+        let vouched = self.vouched || self.host == Some(Rule::Accept);
+        match (policy.autosign.rule(id, vouched), self.host) {
+            (Rule::Reject, _) | (_, Some(Rule::Reject)) => Rule::Reject,
+            (_, Some(Rule::Hold)) => Rule::Hold,
+            (rule, _) => rule,
+        }
+    }
 }
 
 /// What the reply will say.
@@ -62,7 +85,26 @@ impl Applicant {
         let mut text = Pem::find(&offered).ok_or(KeyError::NotPem)?.text();
         text.extend(offered.ends_with('\n').then_some('\n'));
         let grains_admit = request.grains.as_ref().is_some_and(|g| policy.autosign.grains_admit(g));
-        Ok(Self { id, key, text: text.into(), grains_admit })
+        let grains = request.grains.as_ref().filter(|_| policy.host_rule.is_some());
+        let grains = grains.map(text_grains).unwrap_or_default();
+        Ok(Self { id, key, text: text.into(), grains_admit, grains })
+    }
+
+    /// Whether this very key waits for a decision. What is said of an impostor must not touch
+    /// the key that is stored.
+    fn is_undecided(&self, found: Option<&Arc<StoredKey>>, policy: &Policy) -> bool {
+        found.map_or_else(
+            || policy.rules.new_keys.check(&self.key).is_ok(),
+            |found| {
+                found.seen.folder == Folder::Pending
+                    && matches!(&found.key, Some(Ok(stored)) if *stored == self.key)
+            },
+        )
+    }
+
+    fn offer(&self, peer: Peer) -> Offer {
+        let (id, text, grains) = (self.id.clone(), self.text.clone(), self.grains.clone());
+        Offer { id, text, address: peer.address, grains }
     }
 }
 
@@ -123,8 +165,18 @@ impl Gate {
         let known = found.as_ref().is_some_and(|found| found.seen.folder == Folder::Accepted);
         let class = if known { Class::Known } else { Class::Other };
 
+        let mut said = None;
         for _ in 0..ROUNDS {
-            let action = match applicant.next(keys, found.as_ref(), vouched, class, policy)? {
+            let mut advice = Advice { vouched, host: None };
+            if let Some(rule) = &policy.host_rule
+                && applicant.is_undecided(found.as_ref(), policy)
+            {
+                if said.is_none() {
+                    said = Some(rule(applicant.offer(peer)).await);
+                }
+                advice.host = said.flatten();
+            }
+            let action = match applicant.next(keys, found.as_ref(), advice, class, policy)? {
                 Next::Change(action) => action,
                 Next::Done(verdict) => {
                     if let Some(stub) = stub.filter(|stub| !stub.valid || verdict.is_final()) {
@@ -137,7 +189,7 @@ impl Gate {
                 return Ok(Err(ShedCause::RateLimited));
             }
             let denying = matches!(action, Action::Deny(_));
-            let actor = Actor::sign_in(decider(&action, policy), peer.address);
+            let actor = Actor::sign_in(decider(&action, advice, policy), peer.address);
             found = match self
                 .committer
                 .commit(Change { id: id.clone(), action }, actor, policy.rules.caps)
@@ -162,7 +214,7 @@ impl Applicant {
         &self,
         keys: &KeyCache,
         found: Option<&Arc<StoredKey>>,
-        vouched: bool,
+        advice: Advice,
         class: Class,
         policy: &Policy,
     ) -> Result<Next, StoreError> {
@@ -171,7 +223,7 @@ impl Applicant {
         let state = found.and_then(|found| found.seen.folder.state());
         let stored =
             state.map(|state| Stored { state, same_key: stored_key.as_ref() == Some(key) });
-        let decision = decide(stored, policy.rules.open_mode, || policy.autosign.rule(id, vouched));
+        let decision = decide(stored, policy.rules.open_mode, || advice.rule(id, policy));
         if matches!(decision, Decision::Create(_) | Decision::Replace | Decision::Deny)
             && let Err(fault) = policy.rules.new_keys.check(key)
         {
@@ -221,8 +273,10 @@ impl Applicant {
 }
 
 /// What the audit log gives as the cause of a sign-in's change.
-fn decider(action: &Action, policy: &Policy) -> By {
+fn decider(action: &Action, advice: Advice, policy: &Policy) -> By {
     match action.target() {
+        Some(Folder::Accepted) if advice.host == Some(Rule::Accept) => By::Hook,
+        Some(Folder::Rejected) if advice.host == Some(Rule::Reject) => By::Hook,
         Some(Folder::Accepted) if policy.rules.open_mode => By::OpenMode,
         Some(Folder::Accepted | Folder::Rejected) => By::Autosign,
         _ => By::Minion,

@@ -20,13 +20,13 @@ use crate::store::{Disk, SPOOL};
 use crate::transport::{SharedTls, Tls};
 use crate::upstream::Forwarder;
 
-/// How often a rotation or a restarted master is looked for.
+/// How often a restarted master is looked for.
 const TICK: Duration = Duration::from_millis(250);
 /// How long a stopping daemon waits for the master to take job returns.
 const RETURN_DEADLINE: Duration = Duration::from_secs(5);
 
 pub(super) enum Role {
-    Alone { gate: Arc<Gate>, upstream: Option<Arc<Forwarder>> },
+    Alone { gate: crate::Gate, upstream: Option<Arc<Forwarder>> },
     Front { front: Arc<Front>, _claim: File },
 }
 
@@ -43,10 +43,10 @@ impl Role {
             *tls.write() = config.tls.as_ref().map(Tls::load).transpose()?;
             let wanted = config.upstream();
             let target = wanted.as_ref().map(|wanted| wanted.target(addresses)).transpose()?;
-            let gate = Arc::new(Gate::start(&config.gate(), config.rules(), metrics, hooks)?);
+            let gate = crate::Gate::for_daemon(config, metrics, hooks)?;
             let upstream = wanted.zip(target).map(|(wanted, target)| {
                 let metrics = RelayMetrics::register(registry);
-                Arc::new(Forwarder::new(Arc::clone(&gate), target, wanted.relay, metrics))
+                Arc::new(Forwarder::new(Arc::clone(gate.core()), target, wanted.relay, metrics))
             });
             return Ok(Self::Alone { gate, upstream });
         };
@@ -62,7 +62,7 @@ impl Role {
 
     pub(super) fn service(&self) -> Arc<dyn Service> {
         match self {
-            Self::Alone { gate, upstream: None } => gate.clone(),
+            Self::Alone { gate, upstream: None } => gate.core().clone(),
             Self::Alone { upstream: Some(upstream), .. } => upstream.clone(),
             Self::Front { front, .. } => front.clone(),
         }
@@ -70,7 +70,7 @@ impl Role {
 
     /// The gate, if its keys are saltgate's own.
     pub(super) fn gate(&self) -> Option<&Arc<Gate>> {
-        if let Self::Alone { gate, .. } = self { Some(gate) } else { None }
+        if let Self::Alone { gate, .. } = self { Some(gate.core()) } else { None }
     }
 
     fn relay(&self) -> Option<&Arc<Relay>> {
@@ -84,9 +84,8 @@ impl Role {
     pub(super) fn run(&self, state: &Disk, tasks: &mut JoinSet<()>) -> anyhow::Result<()> {
         let restarts = self.service().journal().metrics.listener_restarts.clone();
         match self {
-            Self::Alone { gate, upstream } => {
+            Self::Alone { upstream, .. } => {
                 upstream.as_ref().map(|upstream| upstream.resume(state)).transpose()?;
-                tasks.spawn(supervise(restarts.clone(), Arc::clone(gate), keep_time));
             }
             Self::Front { front, .. } => {
                 spool::take(state, SPOOL)?.into_iter().for_each(|body| front.resume(body));
@@ -117,8 +116,8 @@ impl Role {
                 );
                 let (rules, loaded) =
                     (config.rules(), config.tls.as_ref().map(Tls::load).transpose()?);
-                Autosign::new(&rules.autosign, gate.store().disk().owner()).check()?;
-                gate.set_rules(rules);
+                Autosign::new(&rules.autosign, gate.core().store().disk().owner()).check()?;
+                gate.core().set_rules(rules);
                 *tls.write() = loaded;
                 if let Some((upstream, target)) = upstream.as_ref().zip(target) {
                     upstream.relay().set_target(target);
@@ -150,13 +149,6 @@ impl Role {
         if let Self::Front { front, .. } = self {
             front.stop();
         }
-    }
-}
-
-async fn keep_time(gate: Arc<Gate>) {
-    loop {
-        tokio::time::sleep(TICK).await;
-        gate.tick();
     }
 }
 

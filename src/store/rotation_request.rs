@@ -28,6 +28,13 @@ impl RotationRequest {
     }
 }
 
+impl Drop for RotationRequest {
+    /// Closing is not enough while a child that is being started holds a copy of the descriptor.
+    fn drop(&mut self) {
+        let _ = self.0.unlock();
+    }
+}
+
 impl Disk {
     /// Asks the daemon to rotate the publish key, as soon as the result is dropped.
     ///

@@ -1,14 +1,15 @@
 //! Binding, and an accept loop that outlasts a lack of descriptors.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::sockopt;
-use tokio::net::{TcpListener, TcpSocket};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::task::JoinSet;
 
 use super::{Port, connection};
 
@@ -52,17 +53,36 @@ fn set_options(socket: impl AsFd) -> io::Result<()> {
 /// Serves each connection on a task of its own, until this future is dropped.
 pub async fn accept_loop(listener: Arc<TcpListener>, port: Arc<Port>) {
     loop {
-        match listener.accept().await {
-            Ok((stream, peer)) => {
-                let is_full = port.connections.open() == port.connections.capacity();
-                let (address, port) = (peer.ip().to_canonical(), Arc::clone(&port));
-                let admit = async move {
-                    let seat = port.connections.seat().await;
-                    tokio::spawn(connection::serve(stream, address, seat, port));
-                };
-                // On a task of its own, a connection that waits for a seat outlasts this loop.
-                if is_full { drop(tokio::spawn(admit).await) } else { admit.await }
+        let ((stream, address), port) = (accept(&listener, &port).await, Arc::clone(&port));
+        let is_full = port.connections.open() == port.connections.capacity();
+        let admit = async move {
+            let seat = port.connections.seat().await;
+            tokio::spawn(connection::serve(stream, address, seat, port));
+        };
+        // On a task of its own, a connection that waits for a seat outlasts this loop.
+        if is_full { drop(tokio::spawn(admit).await) } else { admit.await }
+    }
+}
+
+/// The same, but dropping this future ends the connections too.
+pub async fn serve_until_dropped(listener: TcpListener, port: Arc<Port>) {
+    let mut tasks = JoinSet::new();
+    loop {
+        tokio::select! {
+            biased;
+            Some(_) = tasks.join_next() => {}
+            (stream, address) = accept(&listener, &port) => {
+                let seat = port.connections.seat().await;
+                tasks.spawn(connection::serve(stream, address, seat, Arc::clone(&port)));
             }
+        }
+    }
+}
+
+async fn accept(listener: &TcpListener, port: &Port) -> (TcpStream, IpAddr) {
+    loop {
+        match listener.accept().await {
+            Ok((stream, peer)) => return (stream, peer.ip().to_canonical()),
             Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
             Err(error) => {
                 if port.complaints.take().is_ok() {

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use parking_lot::RwLock;
 
-pub use listener::{accept_loop, adopt, bind};
+pub use listener::{accept_loop, adopt, bind, serve_until_dropped};
 pub use tls::{ClientCertificates, Tls, TlsSettings, certificates, private_key};
 
 use crate::admission::{ByteBudget, Connections, FixedTable, Rate};

@@ -7,6 +7,7 @@ pub mod proxy;
 pub mod reply;
 pub mod request;
 pub mod scan;
+pub mod sealed;
 pub mod value;
 
 /// Bytes that break the protocol. The text names what was wrong, and never quotes the peer.

@@ -1,11 +1,12 @@
-"""Both ways of installing give binaries that work away from the checkout."""
+"""Both ways of installing, and the library, work away from the checkout."""
 
 import json
 import os
+import re
 
 import pytest
 
-from support.process import REPOSITORY, run
+from support.process import REPOSITORY, Daemon, run
 
 pytestmark = pytest.mark.slow
 
@@ -63,3 +64,49 @@ def test_install_from_git(cargo, tmp_path):
     root = tmp_path / "root"
     cargo("install", "--root", root, "--git", REPOSITORY.as_uri(), *packages, cwd=tmp_path)
     assert_signs_a_fleet_in(root)
+
+
+HOST_MANIFEST = """
+[package]
+name = "host"
+edition = "2024"
+
+[dependencies]
+saltgate = {{ git = "{url}", rev = "{revision}", default-features = false }}
+tokio = {{ version = "1", features = ["macros", "rt"] }}
+
+[profile.dev]
+debug = false
+"""
+
+HOST_SOURCE = """
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    let state = std::env::args().nth(1).ok_or("no state folder")?;
+    let gate = saltgate::Gate::builder(state).auto_accept(true).build().await?;
+    let listener = std::net::TcpListener::bind("127.0.0.1:0")?;
+    println!("port {}.", listener.local_addr()?.port());
+    let handler = |request: saltgate::Request| async move {
+        println!("{} sent {}", request.id(), request.command());
+        request.reply(b"\\x80").await.ok()
+    };
+    Ok(gate.serve(listener, handler).await?)
+}
+"""
+
+
+def test_a_crate_outside_the_checkout_signs_a_minion_in(cargo, owned, make_minion, tmp_path):
+    revision = run("git", "rev-parse", "HEAD", cwd=REPOSITORY).stdout.strip()
+    manifest = HOST_MANIFEST.format(url=REPOSITORY.as_uri(), revision=revision)
+    (tmp_path / "Cargo.toml").write_text(manifest)
+    (tmp_path / "src").mkdir()
+    (tmp_path / "src/main.rs").write_text(HOST_SOURCE)
+    target = cargo("build", cwd=tmp_path)
+
+    host = owned(Daemon(tmp_path / "log"))
+    host.spawn(target / "debug/host", tmp_path / "state")
+    found = host.wait_until("its port", lambda: re.search(r"port (\d+)\.", host.log()))
+    host.host, host.port = "127.0.0.1", int(found[1])
+    # It sends this only once it has checked the sign-in's reply.
+    make_minion("3008.6", host).start()
+    host.wait_for_log("web1 sent _pillar")

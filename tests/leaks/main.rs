@@ -5,6 +5,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod guest;
 mod links;
 mod operations;
 mod outcomes;
@@ -31,6 +32,8 @@ fn main() -> std::process::ExitCode {
 
     let single: [Named<fn()>; _] = named![
         usage::each_kind_of_deliberate_leak_is_caught,
+        guest::a_hundred_gates_built_and_dropped,
+        guest::futures_that_are_dropped,
         panics::in_rsa_threads,
         panics::in_the_key_writer,
         panics::in_connection_tasks,

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use peak_alloc::PeakAlloc;
 use saltgate::internal::Hooks;
+use tokio::runtime::Runtime;
 
 use crate::support::{Embedded, PATIENCE, State};
 
@@ -22,31 +23,35 @@ struct Handles {
 }
 
 impl Handles {
-    fn count(server: &Embedded) -> Self {
+    fn count(runtime: &Runtime) -> Self {
         let entries = |path| fs::read_dir(path).unwrap().count();
         Self {
             descriptors: entries("/proc/self/fd"),
             threads: entries("/proc/self/task"),
-            tasks: server.runtime.metrics().num_alive_tasks(),
+            tasks: runtime.metrics().num_alive_tasks(),
         }
     }
 }
 
 /// What the process held while a server was at rest.
 pub struct Baseline<'a> {
-    server: &'a Embedded,
+    runtime: &'a Runtime,
     handles: Handles,
     heap: usize,
 }
 
 impl<'a> Baseline<'a> {
     pub fn take(server: &'a Embedded) -> Self {
+        Self::on(&server.runtime)
+    }
+
+    pub fn on(runtime: &'a Runtime) -> Self {
         // A thread that an earlier case has joined can stay listed for a moment.
-        let mut handles = Handles::count(server);
+        let mut handles = Handles::count(runtime);
         loop {
             std::thread::sleep(Duration::from_millis(50));
-            if std::mem::replace(&mut handles, Handles::count(server)) == handles {
-                return Self { server, handles, heap: HEAP.current_usage() };
+            if std::mem::replace(&mut handles, Handles::count(runtime)) == handles {
+                return Self { runtime, handles, heap: HEAP.current_usage() };
             }
         }
     }
@@ -79,7 +84,7 @@ impl<'a> Baseline<'a> {
     fn leak(&self, heap_slack: usize, patience: Duration) -> Option<String> {
         let start = Instant::now();
         loop {
-            let (handles, growth) = (Handles::count(self.server), self.heap_growth());
+            let (handles, growth) = (Handles::count(self.runtime), self.heap_growth());
             if handles == self.handles && growth <= heap_slack {
                 return None;
             }

@@ -119,7 +119,7 @@ impl<'a> Minion<'a> {
         self.request().send_to(address)
     }
 
-    fn decrypt(&self, field: &Value) -> Vec<u8> {
+    pub fn decrypt(&self, field: &Value) -> Vec<u8> {
         let sealed = field.as_slice().unwrap();
         let opened = match self.sha224 {
             true => self.key.private.decrypt(Oaep::<Sha224>::new(), sealed),

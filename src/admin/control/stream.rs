@@ -60,6 +60,6 @@ fn kind(event: &Event) -> Option<EventKind> {
         Event::Revocation { .. } => EventKind::Revocation,
         Event::Rotation { .. } => EventKind::Rotation,
         Event::Reload { .. } => EventKind::Reload,
-        Event::Subscribed | Event::Missed { .. } => return None,
+        Event::Subscribed | Event::Missed { .. } | Event::Unopened { .. } => return None,
     })
 }

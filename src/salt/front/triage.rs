@@ -6,10 +6,9 @@ use crate::id::MinionId;
 use crate::relay::{Refusal, Sorted};
 use crate::store::Folder;
 use crate::wire::other::Other;
+use crate::wire::sealed::TOKEN_TEXT;
 use crate::wire::value::{Map, Value};
 
-/// What a minion signs to make its `tok`.
-const TOKEN_TEXT: &[u8] = b"salt";
 const NOT_ITS_TOKEN: Refusal = "its tok is not from the id's accepted key";
 
 impl Era {

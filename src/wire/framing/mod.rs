@@ -1,6 +1,7 @@
 //! How each transport cuts a byte stream into requests, and wraps replies.
 
 pub mod tcp;
+#[cfg_attr(not(feature = "websocket"), path = "no_websocket.rs")]
 pub mod websocket;
 pub mod zmtp;
 

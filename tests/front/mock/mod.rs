@@ -13,7 +13,7 @@ use serde_json::{Value as Json, json};
 
 pub use engine::Engine;
 pub use master::{Master, Taken};
-pub use sealed::{Load, clear, new_key, token};
+pub use sealed::{Load, clear, encrypt, new_key, token};
 
 use crate::support::operator::{Ran, pem};
 use crate::support::{Client, Daemon, Key, Monitor, State, Wire, saltgate, wait_until};

@@ -77,17 +77,21 @@ impl Load {
 
     pub fn sealed_with(&self, key: &str, version: u8) -> Vec<u8> {
         let nonce = ("nonce", format!("{:032x}", rand::random::<u128>()).into());
-        let load = pack(&map(self.fields.iter().cloned().chain([nonce])));
-        let (key, mut text) =
-            (BASE64_STANDARD.decode(key).unwrap(), [b"pickle::", &load[..]].concat());
-        let cipher = UnboundCipherKey::new(&AES_192, &key[..24]).unwrap();
-        let iv = PaddedBlockEncryptingKey::cbc_pkcs7(cipher).unwrap().encrypt(&mut text).unwrap();
-        let mut blob = [<&[u8]>::try_from(&iv).unwrap(), &text].concat();
-        blob.extend(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &key[24..]), &blob).as_ref());
+        let blob = encrypt(key.as_bytes(), &pack(&map(self.fields.iter().cloned().chain([nonce]))));
         // As from Salt, the ciphertext is a str that is not UTF-8. No encoder would make it again.
         let rest =
             [("enc", "aes".into()), ("version", version.into()), ("id", self.id.as_str().into())];
         let length = u32::try_from(blob.len()).unwrap().to_be_bytes();
         [&b"\x84\xa4load\xdb"[..], &length, &blob, &pack(&map(rest))[1..]].concat()
     }
+}
+
+/// As Salt encrypts under a key string.
+pub fn encrypt(key: &[u8], load: &[u8]) -> Vec<u8> {
+    let (key, mut text) = (BASE64_STANDARD.decode(key).unwrap(), [b"pickle::", load].concat());
+    let cipher = UnboundCipherKey::new(&AES_192, &key[..24]).unwrap();
+    let iv = PaddedBlockEncryptingKey::cbc_pkcs7(cipher).unwrap().encrypt(&mut text).unwrap();
+    let mut blob = [<&[u8]>::try_from(&iv).unwrap(), &text].concat();
+    blob.extend(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &key[24..]), &blob).as_ref());
+    blob
 }

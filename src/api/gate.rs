@@ -1,0 +1,121 @@
+//! The handle on a gate, and what lives as long as it does.
+
+use std::fmt;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use anyhow::Context;
+use parking_lot::Mutex;
+use tokio::sync::{Semaphore, watch};
+
+use super::Error;
+use super::metrics::HostMetrics;
+use super::timekeeper::Timekeeper;
+use crate::config::Config;
+use crate::crypto::Fingerprint;
+use crate::gate::{Gate as Core, Hooks, HostRule, Opener};
+use crate::transport::{Port, Tls};
+
+/// All of a Salt master's authentication: who gets in, who sent a request, and what only the
+/// right minions can read.
+///
+/// Clones share one gate. Its futures need a Tokio runtime with timers, and
+/// [`serve`](Gate::serve) needs I/O too. Any of them may be dropped at any point: a change that
+/// has begun is finished, and one that has not is never made.
+///
+/// The gate has threads of its own, for RSA, for writing keys and for rotation. Dropping the last
+/// clone stops them and frees the state folder, and blocks until the work in their hands is done.
+#[derive(Clone)]
+pub struct Gate(pub(super) Arc<Shared>);
+
+/// The fields are dropped in this order, which stops each thread before what it uses.
+pub(super) struct Shared {
+    _timekeeper: Timekeeper,
+    pub(super) core: Arc<Core>,
+    pub(super) opener: Arc<Opener>,
+    pub(super) config: Config,
+    pub(super) tls: Option<Tls>,
+    pub(super) metrics: HostMetrics,
+    pub(super) ports: Mutex<Vec<Weak<Port>>>,
+    /// Pillar is signed on the runtime's blocking threads, so that it never waits behind a storm.
+    pub(super) pillar_turns: Arc<Semaphore>,
+    /// The serial number of the last publication.
+    pub(super) serial: Arc<tokio::sync::Mutex<u64>>,
+    alive: watch::Sender<()>,
+}
+
+/// All that a gate starts from.
+pub(super) struct Plan {
+    pub(super) config: Config,
+    pub(super) tls: Option<Tls>,
+    pub(super) max_request_age: Duration,
+    pub(super) admission: Option<HostRule>,
+    pub(super) metrics: HostMetrics,
+    pub(super) hooks: Hooks,
+}
+
+impl Gate {
+    /// What minions should have as `master_finger`, so that they trust no other master.
+    pub fn master_fingerprint(&self) -> String {
+        let fingerprint = Fingerprint::of_file(self.core().master().pub_key.as_bytes());
+        fingerprint.map(|fingerprint| fingerprint.to_string()).unwrap_or_default()
+    }
+
+    /// Drops this clone without blocking, and waits until the gate has stopped and its state
+    /// folder is free. That is once every other clone and [`Request`](crate::Request) is gone too.
+    pub async fn close(self) {
+        let mut alive = self.0.alive.subscribe();
+        tokio::task::spawn_blocking(|| drop(self));
+        let _ = alive.changed().await;
+    }
+
+    pub(super) fn start(plan: Plan) -> anyhow::Result<Self> {
+        let Plan { config, tls, max_request_age, admission, metrics, hooks } = plan;
+        let settings = config.gate();
+        let core = Core::start(&settings, config.rules(), Arc::clone(&metrics.common), hooks)?;
+        let core = Arc::new(core.with_host_rule(admission));
+        let opener = Arc::new(Opener::new(max_request_age));
+        let timekeeper = Timekeeper::start(Arc::clone(&core), Arc::clone(&opener));
+        let shared = Arc::new(Shared {
+            _timekeeper: timekeeper.context("cannot start the thread that rotates keys")?,
+            core,
+            opener,
+            config,
+            tls,
+            metrics,
+            ports: Mutex::default(),
+            pillar_turns: Semaphore::new(settings.rsa_threads).into(),
+            serial: Arc::default(),
+            alive: watch::Sender::new(()),
+        });
+        shared.metrics.follow(&shared);
+        Ok(Self(shared))
+    }
+
+    /// The part that signs minions in.
+    pub(crate) fn core(&self) -> &Arc<Core> {
+        &self.0.core
+    }
+
+    /// Runs `work` where it may block. Once begun, it ends whatever becomes of this future.
+    pub(super) async fn blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Core) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let gate = self.clone();
+        blocking(move || work(gate.core())).await
+    }
+}
+
+pub(super) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    tokio::task::spawn_blocking(work).await.map_err(Error::unavailable)?
+}
+
+impl fmt::Debug for Gate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let state_dir = self.core().store().disk().path();
+        f.debug_struct("Gate").field("state_dir", &state_dir).finish_non_exhaustive()
+    }
+}

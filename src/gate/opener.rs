@@ -1,0 +1,139 @@
+//! Decides which minion sent an encrypted request or a greeting. Whatever is in doubt is refused.
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use sha2::{Digest, Sha256};
+
+use super::Gate;
+use super::custody::Credentials;
+use crate::crypto::{Hash, KeyString, PublicKey};
+use crate::dispatch::ReplyTerms;
+use crate::id::MinionId;
+use crate::refusal::Refusal;
+use crate::secrets::SecretError;
+use crate::senders::{Proof, Senders};
+use crate::wire::other::Other;
+use crate::wire::pack::Dialect;
+use crate::wire::request::MAX_SIGN_IN_BYTES;
+use crate::wire::sealed::{self, TOKEN_TEXT};
+
+/// The command whose reply is encrypted to the minion's own key.
+const PILLAR: &str = "_pillar";
+
+/// A request that may be answered.
+pub enum Unsealed {
+    /// The one clear command that minions send besides `_auth`.
+    Ping,
+    Request(Box<Opened>),
+}
+
+/// A request whose sender is proven.
+pub struct Opened {
+    pub id: MinionId,
+    pub command: String,
+    pub load: Vec<u8>,
+    pub key: PublicKey,
+    pub session: KeyString,
+    pub terms: ReplyTerms,
+}
+
+impl Opened {
+    pub fn wants_pillar(&self) -> bool {
+        self.command == PILLAR
+    }
+}
+
+/// Opens the requests to one gate.
+pub struct Opener(Senders);
+
+impl Opener {
+    pub fn new(max_age: Duration) -> Self {
+        Self(Senders::new(seconds(max_age)))
+    }
+
+    /// Checks an envelope that is no sign-in. Nothing is remembered until all else has passed.
+    pub fn open(&self, gate: &Gate, bytes: &[u8], dialect: Dialect) -> Result<Unsealed, Refusal> {
+        let (id, ciphertext) = match Other::parse(bytes).map_err(|_| Refusal::Malformed)? {
+            Other::Clear(b"ping") if bytes.len() <= MAX_SIGN_IN_BYTES => return Ok(Unsealed::Ping),
+            Other::Clear(_) => return Err(Refusal::ClearText),
+            Other::UnderPublishKey(..) => return Err(Refusal::OldProtocol),
+            Other::UnderSessionKey(id, ciphertext) => (id, ciphertext),
+        };
+        let (encryption, signing) = algorithms(bytes).ok_or(Refusal::Malformed)?;
+        let id = MinionId::offered(id).map_err(|_| Refusal::Malformed)?;
+        let credentials = gate.credentials(&id).map_err(|error| gate.unavailable(&error))?;
+        let Credentials { key, session } = credentials.ok_or(Refusal::NotAccepted)?;
+        let plain = session.open(ciphertext).ok_or(Refusal::WrongKey)?;
+        let load = sealed::map(&plain).ok_or(Refusal::Malformed)?;
+        if load.bytes("id") != Some(id.as_str().as_bytes()) {
+            return Err(Refusal::IdMismatch);
+        }
+
+        let token = load.bytes("tok").ok_or(Refusal::WrongTok)?;
+        // A session key belongs to one id and one public key, so a `tok` is verified once in it.
+        let proof: Proof =
+            Sha256::new().chain_update(session.expose()).chain_update(token).finalize().into();
+        if !self.0.knows(&id, &proof) {
+            gate.check_token(&key, token)?;
+        }
+
+        let command = load.bytes("cmd").and_then(|command| str::from_utf8(command).ok());
+        let stamp = load.get("ts").and_then(|stamp| i64::try_from(stamp.integer()?).ok());
+        let (Some(command), Some(stamp), Some(nonce)) = (command, stamp, sealed::nonce(&load))
+        else {
+            return Err(Refusal::Malformed);
+        };
+        // After `bad load`, a minion encrypts its pillar request anew but keeps the nonce.
+        let tag = ciphertext.last_chunk::<32>().filter(|_| command == PILLAR);
+        self.0.admit(&id, proof, (nonce, tag), stamp, now())?;
+
+        let terms = ReplyTerms { nonce, encryption, signing, dialect };
+        let (command, load) = (command.into(), sealed::without_proofs(&load));
+        Ok(Unsealed::Request(Opened { id, command, load, key, session, terms }.into()))
+    }
+
+    /// Forgets requests that are too old to be replayed.
+    pub fn sweep(&self) {
+        self.0.sweep(now());
+    }
+}
+
+impl Gate {
+    /// The minion whose greeting this is.
+    pub fn greeted_by(&self, frame: &[u8]) -> Result<MinionId, Refusal> {
+        let ciphertext = sealed::greeting(frame).ok_or(Refusal::Malformed)?;
+        let publish_key = self.current_publish_key().map_err(|error| self.unavailable(&error))?;
+        let plain = publish_key.secret.open(ciphertext).ok_or(Refusal::WrongKey)?;
+        let load = sealed::map(&plain).ok_or(Refusal::Malformed)?;
+        let id = load.bytes("id").and_then(|id| MinionId::offered(id).ok());
+        let id = id.ok_or(Refusal::Malformed)?;
+        let key = self.accepted_key(&id).map_err(|error| self.unavailable(&error))?;
+        let token = load.bytes("tok").unwrap_or_default();
+        self.check_token(&key.ok_or(Refusal::NotAccepted)?, token).map(|()| id)
+    }
+
+    fn check_token(&self, key: &PublicKey, token: &[u8]) -> Result<(), Refusal> {
+        let key = key.ready(self.master().key.backend());
+        let is_its_own = key.is_ok_and(|key| key.verifies_x931(TOKEN_TEXT, token));
+        is_its_own.then_some(()).ok_or(Refusal::WrongTok)
+    }
+
+    fn unavailable(&self, error: &SecretError) -> Refusal {
+        self.journal.trouble("cannot check who sent a request", error);
+        Refusal::Unavailable
+    }
+}
+
+fn algorithms(envelope: &[u8]) -> Option<(Hash, Hash)> {
+    let envelope = sealed::map(envelope)?;
+    let encryption = Hash::named(envelope.bytes("enc_algo"), Hash::encryption_name);
+    encryption.zip(Hash::named(envelope.bytes("sig_algo"), Hash::signature_name))
+}
+
+fn now() -> i64 {
+    seconds(UNIX_EPOCH.elapsed().unwrap_or_default())
+}
+
+fn seconds(time: Duration) -> i64 {
+    time.as_secs().try_into().unwrap_or(i64::MAX)
+}

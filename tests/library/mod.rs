@@ -1,0 +1,12 @@
+//! The public library, used as a host would use it.
+
+mod rig;
+
+mod admission;
+mod guest;
+mod keys;
+mod listening;
+mod publishing;
+mod requests;
+mod sign_in;
+mod surface;

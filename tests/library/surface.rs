@@ -1,0 +1,126 @@
+//! Keeps docs/public-api.txt true, so that a change to the promise shows in review.
+//!
+//! Stable Rust has no listing of its own, so this reads the source as rustfmt lays it out.
+
+use std::fs;
+use std::path::Path;
+
+use saltgate::{Gate, Key, MinionId, Peer, Request};
+
+const LISTING: &str = "docs/public-api.txt";
+
+fn path(name: &str) -> std::path::PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(name)
+}
+
+/// Each public declaration on a line, with its attributes, variants and bounds, and no body.
+fn declarations(source: &str) -> String {
+    let mut lines = source.lines().filter(|line| !line.trim_start().starts_with("//"));
+    let (mut listing, mut attributes, mut block) = (String::new(), Vec::new(), None);
+    while let Some(line) = lines.next() {
+        let is_method = line.starts_with("    pub ");
+        if line.starts_with("#[") {
+            attributes.push(line);
+            continue;
+        } else if line.starts_with("impl") {
+            block = Some(line.trim_end_matches(" {"));
+        } else if line.starts_with("pub ") || is_method {
+            let ends =
+                |last: &str| match line.starts_with("pub enum") || line.starts_with("pub use") {
+                    true => last == "}" || last.ends_with(';'),
+                    false => last.ends_with(['{', ';']),
+                };
+            let mut parts = vec![line];
+            while !ends(parts.last().unwrap()) {
+                parts.push(lines.next().unwrap());
+            }
+            let parts = parts.iter().filter(|part| !part.contains("#[error("));
+            let text = if line.starts_with("pub enum") {
+                parts.copied().collect::<Vec<_>>().join("\n")
+            } else {
+                let words: Vec<_> = parts.flat_map(|part| part.split_whitespace()).collect();
+                let text = words.join(" ");
+                // The field of a tuple struct is nobody's business, unless it is public.
+                let hidden = text.starts_with("pub struct") && !text.contains("(pub ");
+                text.split(if hidden { &['(', '{'][..] } else { &[] }).next().unwrap().into()
+            };
+            let heading = block.take().filter(|_| is_method);
+            let head: String =
+                heading.iter().chain(&attributes).map(|it| format!("{it}\n")).collect();
+            let indent = if is_method { "    " } else { "" };
+            listing += &format!("{head}{indent}{}\n", text.trim_end_matches([' ', '{']));
+        }
+        if let Some(implementation) = block.take_if(|block| block.contains(" for ")) {
+            let name = implementation.rsplit(' ').next().unwrap();
+            if source.contains(&format!("pub struct {name}"))
+                || !source.contains(&format!("struct {}", name.split('<').next().unwrap()))
+            {
+                listing += &format!("{implementation}\n");
+            }
+        }
+        attributes.clear();
+    }
+    listing
+}
+
+#[test]
+fn the_listing_of_the_public_interface_is_true() {
+    let read = |name: &str| fs::read_to_string(path(name)).unwrap();
+    let root = read("src/lib.rs");
+    let (promised, internal) = root.split_once("\npub mod internal {").unwrap();
+    assert_eq!(internal.split_once("\n}\n").unwrap().1, "", "put `internal` last");
+    let manifest = read("Cargo.toml");
+    let features = manifest.split_once("[features]\n").unwrap().1.split("\n\n").next().unwrap();
+    let features = features.lines().filter_map(|line| Some(line.split_once(" = ")?.0));
+    let mut listing = format!(
+        "// All that saltgate promises. A test compares it with the source.\n\n// Features: {}\n\n{}",
+        features.collect::<Vec<_>>().join(", "),
+        declarations(promised),
+    );
+    let files = fs::read_dir(path("src/api")).unwrap().map(|file| file.unwrap().file_name());
+    let mut names: Vec<_> = files.map(|name| format!("src/api/{}", name.display())).collect();
+    names.sort();
+    for name in names.iter().map(String::as_str).chain(["src/refusal.rs"]) {
+        let declared = declarations(&read(name));
+        if !declared.is_empty() && !name.ends_with("mod.rs") {
+            listing += &format!("\n{declared}");
+        }
+    }
+    if std::env::var_os("UPDATE_PUBLIC_API").is_some() {
+        fs::write(path(LISTING), &listing).unwrap();
+    }
+    assert!(
+        read(LISTING) == listing,
+        "the public interface has changed; if that is meant and breaks no user, run this test with \
+         UPDATE_PUBLIC_API=1 and commit {LISTING}"
+    );
+}
+
+#[test]
+fn without_default_features_there_is_no_command_line_or_http_dependency() {
+    let tree = |features: &[&str]| {
+        let mut cargo = std::process::Command::new(env!("CARGO"));
+        cargo.args("tree --offline -p saltgate -e normal --prefix none".split(' ')).args(features);
+        let output = cargo.current_dir(path("")).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        let tree = String::from_utf8(output.stdout).unwrap();
+        ["clap", "indicatif", "tracing-subscriber", "signal-hook", "hyper", "http"]
+            .map(|name| tree.contains(&format!("\n{name}")))
+    };
+    assert_eq!((tree(&[]), tree(&["--no-default-features"])), ([true; 6], [false; 6]));
+}
+
+/// What the listing cannot show. It holds if this compiles.
+#[expect(dead_code)]
+fn all_can_cross_threads(gate: Gate, request: Request, key: Key, id: MinionId, peer: Peer) {
+    use saltgate::{Applicant, Builder, Error, Event, Events, Publication, Received, Reply};
+    fn shared<T: Send + Sync + 'static>() {}
+    fn sent(_: impl Send) {}
+    shared::<(Gate, Builder, Applicant, Error, Event, Events, Key, Publication, Received, Reply)>();
+    let listener = std::net::TcpListener::bind("").unwrap();
+    sent((gate.receive(b"", peer), gate.serve(listener, |_| async { None }), request.reply(b"")));
+    sent((gate.publication(b""), gate.check_greeting(b""), gate.rotate(), gate.events().next()));
+    sent((gate.list_keys(key.state()), gate.key(&id, key.state()), gate.accept_key(&key)));
+    sent((gate.add_key(&id, ""), gate.reject_key(&id), gate.delete_key(&id)));
+    sent((Gate::builder("").build(), gate.close()));
+}
