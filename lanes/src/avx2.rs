@@ -69,7 +69,7 @@ impl Lanes for Avx2 {
 
     #[inline(always)]
     fn add_low(self, a: Self, b: Self) -> Self {
-        Self(detected!(multiply_add(self.0, a.0, b.0)))
+        Self(detected!(opaque(_mm256_add_epi64(self.0, product(a.0, b.0)))))
     }
 
     #[inline(always)]
@@ -103,32 +103,29 @@ impl Lanes for Avx2 {
     }
 }
 
-/// In assembly, or the optimiser regroups the sums until they no longer fit the registers.
+/// In assembly that claims side effects, so that products keep their order and their registers.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn multiply_add(sum: __m256i, a: __m256i, b: __m256i) -> __m256i {
+fn product(a: __m256i, b: __m256i) -> __m256i {
     let result;
-    // SAFETY: both instructions are AVX2's, and touch only the registers named.
+    // SAFETY: the instruction is AVX2's, and touches only the registers named.
     unsafe {
         asm!(
-            "vpmuludq {result}, {a}, {b}",
-            "vpaddq {result}, {result}, {sum}",
-            result = out(ymm_reg) result,
-            a = in(ymm_reg) a,
-            b = in(ymm_reg) b,
-            sum = in(ymm_reg) sum,
+            "vpmuludq {}, {}, {}",
+            lateout(ymm_reg) result,
+            in(ymm_reg) a,
+            in(ymm_reg) b,
             options(nostack, preserves_flags),
         );
     }
     result
 }
 
+/// Hides where a value came from: that it is a mask, or a sum that could be regrouped.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn opaque(mut value: __m256i) -> __m256i {
     // SAFETY: there is no instruction.
-    unsafe {
-        asm!("/* {} */", inout(ymm_reg) value, options(pure, nomem, nostack, preserves_flags))
-    };
+    unsafe { asm!("/* {} */", inout(ymm_reg) value, options(nostack, preserves_flags)) };
     value
 }

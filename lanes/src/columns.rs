@@ -3,23 +3,30 @@
 //! A block of `R` rows sweeps along the other factor. The rows and the `R` columns under them stay
 //! in registers, so each limb that is loaded gives `R` products.
 
+use std::mem::take;
+
 use crate::lanes::Lanes;
 
-/// A block of rows, and the unfinished columns under it.
+/// A block of rows, and what they have added so far to the columns under them.
 struct Sweep<L, const R: usize> {
     rows: [L; R],
     window: [L; R],
 }
 
 impl<L: Lanes, const R: usize> Sweep<L, R> {
-    /// Adds `limb` times the first `active` rows, and moves on by one column: `incoming` enters
-    /// the window, and the lowest column leaves it.
     #[inline(always)]
-    fn step(&mut self, limb: L, incoming: L, active: usize) -> L {
+    fn new(rows: [L; R]) -> Self {
+        Self { rows, window: [L::default(); R] }
+    }
+
+    /// Adds `limb` times the first `active` rows, and moves on by one column. Gives the sum for
+    /// the column that it leaves.
+    #[inline(always)]
+    fn step(&mut self, limb: L, active: usize) -> L {
         let Self { rows, window } = self;
         let done = if active > 0 { window[0].add_low(rows[0], limb) } else { window[0] };
         for r in 0..R {
-            window[r] = if r + 1 < R { window[r + 1] } else { incoming };
+            window[r] = if r + 1 < R { window[r + 1] } else { L::default() };
             if r < active {
                 window[r] = window[r].add_high(rows[r], limb);
             }
@@ -30,14 +37,14 @@ impl<L: Lanes, const R: usize> Sweep<L, R> {
         done
     }
 
-    /// Goes along `factor`. The window must hold the first block of `columns`.
+    /// Goes along `factor`, adding to `columns`.
     #[inline(always)]
     fn along(mut self, factor: &[[L; R]], columns: &mut [[L; R]]) {
-        let columns = &mut columns[..factor.len() + 1];
-        for (at, block) in factor.iter().enumerate() {
-            unrolled!(r < R, { columns[at][r] = self.step(block[r], columns[at + 1][r], R) });
+        let (columns, last) = columns.split_at_mut(factor.len());
+        for (sums, block) in columns.iter_mut().zip(factor) {
+            unrolled!(r < R, { sums[r] = self.step(block[r], R).add(sums[r]) });
         }
-        columns[factor.len()] = self.window;
+        unrolled!(r < R, { last[0][r] = self.window[r].add(last[0][r]) });
     }
 }
 
@@ -49,7 +56,7 @@ pub(crate) fn multiply<L: Lanes, const R: usize>(
     b: &[[L; R]],
 ) {
     for (at, &rows) in a.iter().enumerate() {
-        Sweep { rows, window: columns[at] }.along(b, &mut columns[at..]);
+        Sweep::new(rows).along(b, &mut columns[at..]);
         if (at + 1) % L::ROOM == 0 {
             relieve(columns, at + 1);
         }
@@ -61,15 +68,15 @@ pub(crate) fn multiply<L: Lanes, const R: usize>(
 #[inline(always)]
 pub(crate) fn square<L: Lanes, const R: usize>(columns: &mut [[L; R]], a: &[[L; R]]) {
     for (at, &rows) in a.iter().enumerate() {
-        let own = &mut columns[2 * at..];
-        let mut sweep = Sweep { rows, window: own[0] };
-        unrolled!(r < R, { own[0][r] = doubled(sweep.step(rows[r], own[1][r], r), &rows, r) });
+        let [low, high, above @ ..] = &mut columns[2 * at..] else { unreachable!() };
+        let mut sweep = Sweep::new(rows);
+        unrolled!(r < R, { low[r] = doubled(sweep.step(rows[r], r).add(low[r]), &rows, r) });
         let Some((next, rest)) = a[at + 1..].split_first() else {
-            unrolled!(r < R, { own[1][r] = doubled(sweep.window[r], &rows, R + r) });
+            unrolled!(r < R, { high[r] = doubled(sweep.window[r].add(high[r]), &rows, R + r) });
             return;
         };
-        unrolled!(r < R, { own[1][r] = doubled(sweep.step(next[r], own[2][r], R), &rows, R + r) });
-        sweep.along(rest, &mut own[2..]);
+        unrolled!(r < R, { high[r] = doubled(sweep.step(next[r], R).add(high[r]), &rows, R + r) });
+        sweep.along(rest, above);
         if (at + 1) % (L::ROOM / 2) == 0 {
             relieve(columns, 2 * (at + 1));
         }
@@ -89,11 +96,11 @@ fn doubled<L: Lanes, const R: usize>(column: L, rows: &[L; R], place: usize) -> 
 pub(crate) fn fold<L: Lanes, const R: usize>(columns: &mut [[L; R]], factor: &[[L; R]]) {
     relieve(columns, 0);
     for at in 1..factor.len() {
-        let mut carry = L::default();
-        let rows = carried(std::mem::replace(&mut columns[at - 1], [L::default(); R]), &mut carry);
-        let mut window = columns[at];
-        window[0] = window[0].add(carry);
-        Sweep { rows, window }.along(factor, &mut columns[at..]);
+        let (lowest, mut carry) =
+            (std::mem::replace(&mut columns[at - 1], [L::default(); R]), L::default());
+        let mut sweep = Sweep::new(carried(lowest, &mut carry));
+        sweep.window[0] = carry;
+        sweep.along(factor, &mut columns[at..]);
         if at % L::ROOM == 0 {
             relieve(columns, at);
         }
@@ -111,19 +118,19 @@ pub(crate) fn divide<L: Lanes, const R: usize>(
 ) {
     let (zero, blocks) = (L::default(), modulus.len());
     let (columns, result) = (&mut columns[..blocks + 1], &mut result[..blocks]);
-    let rows = low_product(carried(columns[0], &mut L::default()), inverse, zero);
-    let mut sweep = Sweep { rows, window: std::mem::replace(&mut columns[0], [zero; R]) };
+    let mut sweep = Sweep::new(low_product(carried(columns[0], &mut { zero }), inverse, zero));
     let mut carry = zero;
     unrolled!(r < R, {
-        carry = sweep.step(modulus[0][r], std::mem::take(&mut columns[1][r]), R).add(carry).carry();
+        carry = sweep.step(modulus[0][r], R).add(take(&mut columns[0][r])).add(carry).carry();
     });
-    for at in 1..blocks {
+    let (middle, last) = columns[1..].split_at_mut(blocks - 1);
+    for ((sums, block), limbs) in middle.iter_mut().zip(&modulus[1..]).zip(result.iter_mut()) {
         unrolled!(r < R, {
-            let incoming = std::mem::take(&mut columns[at + 1][r]);
-            let sum = sweep.step(modulus[at][r], incoming, R).add(carry);
-            (result[at - 1][r], carry) = (sum.limb(), sum.carry());
+            let sum = sweep.step(block[r], R).add(take(&mut sums[r])).add(carry);
+            (limbs[r], carry) = (sum.limb(), sum.carry());
         });
     }
+    unrolled!(r < R, { sweep.window[r] = sweep.window[r].add(take(&mut last[0][r])) });
     result[blocks - 1] = carried(sweep.window, &mut carry);
 }
 
@@ -131,8 +138,8 @@ pub(crate) fn divide<L: Lanes, const R: usize>(
 #[inline(always)]
 pub(crate) fn low_product<L: Lanes, const R: usize>(a: [L; R], b: &[L; R], addend: L) -> [L; R] {
     let mut low = [L::default(); R];
-    let mut sweep = Sweep { rows: a, window: low };
-    unrolled!(r < R, { low[r] = sweep.step(b[r], L::default(), R - r) });
+    let mut sweep = Sweep::new(a);
+    unrolled!(r < R, { low[r] = sweep.step(b[r], R - r) });
     carried(low, &mut { addend })
 }
 

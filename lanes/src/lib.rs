@@ -20,6 +20,7 @@ mod plain;
 mod private;
 mod public;
 mod ring;
+mod table;
 
 use std::marker::PhantomData;
 

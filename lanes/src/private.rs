@@ -6,7 +6,8 @@ use zeroize::Zeroizing;
 
 use crate::lanes::Lanes;
 use crate::number::Number;
-use crate::ring::{DIGIT_BITS, Ring, blocks_for, power_of_two};
+use crate::ring::{Ring, blocks_for, power_of_two};
+use crate::table::digits;
 use crate::{Bytes, Kernel, PublicKey};
 
 /// The random bytes behind each lane's blinding factor.
@@ -178,16 +179,4 @@ impl<L: Lanes, const R: usize> Halves for Primes<L, R> {
         blinding.uses = BLINDING_USES - 1;
         self.blindings.lock().push(blinding);
     }
-}
-
-/// The digits of each lane's big-endian exponent, highest first, padded to `length` bytes.
-fn digits<'a, L: Lanes>(length: usize, exponent: impl Fn(usize) -> &'a [u8]) -> Zeroizing<Vec<L>> {
-    let mut digits = Zeroizing::new(vec![L::default(); 8 * length / DIGIT_BITS]);
-    for lane in 0..L::COUNT {
-        let lowest_first = exponent(lane).iter().rev().flat_map(|byte| [byte & 0xf, byte >> 4]);
-        for (digit, value) in digits.iter_mut().rev().zip(lowest_first) {
-            digit.lanes()[lane] = value.into();
-        }
-    }
-    digits
 }

@@ -10,10 +10,9 @@ use zeroize::Zeroize;
 use crate::columns;
 use crate::lanes::Lanes;
 use crate::number::Number;
+use crate::table::{Table, digit_bits};
 
 const SPARE_BITS: usize = 8;
-/// The size of an exponent's digits. A larger table would not fit the first-level cache.
-pub(crate) const DIGIT_BITS: usize = 4;
 
 /// How many blocks the numbers need for a modulus of so many bytes.
 pub(crate) fn blocks_for(bytes: usize, block_bits: usize) -> usize {
@@ -135,7 +134,7 @@ impl<L: Lanes, const R: usize> Ring<L, R> {
         one: &Number<L, R>,
     ) -> Number<L, R> {
         let mut table = vec![one.clone(), base.clone()];
-        for index in 2..1_usize << DIGIT_BITS {
+        for index in 2..1_usize << digit_bits::<L>() {
             let is_even = index.is_multiple_of(2);
             let mut entry = table[if is_even { index / 2 } else { index - 1 }].clone();
             if is_even {
@@ -146,10 +145,11 @@ impl<L: Lanes, const R: usize> Ring<L, R> {
             table.push(entry);
         }
         let (mut power, mut factor) = (one.clone(), one.clone());
-        power.select(&table, digits[0]);
+        let table = Table::new(table);
+        table.read(digits[0], &mut power);
         for &digit in &digits[1..] {
-            (0..DIGIT_BITS).for_each(|_| self.square(&mut power));
-            factor.select(&table, digit);
+            (0..digit_bits::<L>()).for_each(|_| self.square(&mut power));
+            table.read(digit, &mut factor);
             self.multiply(&mut power, &factor);
         }
         power
