@@ -96,6 +96,13 @@ groups:
           summary: "{{ $labels.instance }} survived a panic: {{ $labels.worker }}"
           description: Service goes on. Report the log's "a bug" line.
 
+      - alert: SaltgateRsaFault
+        expr: saltgate_rsa_faults_total{job="saltgate"} > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} got a wrong result from vector RSA"
+          description: It was not sent, and AWS-LC has taken over. Suspect the processor or its memory.
+
       - alert: SaltgateReloadRefused
         expr: increase(saltgate_reloads_total{job="saltgate", result="refused"}[1h]) > 0
         labels: {severity: warning}

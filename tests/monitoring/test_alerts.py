@@ -48,6 +48,7 @@ def counted_once(series: str, minutes: int = 20, unrelated: str = sign_ins("acce
 
 FDS, MAX_FDS, CONNECTIONS = "process_open_fds", "process_max_fds", "saltgate_connections"
 MEMORY, STARTED = "process_resident_memory_bytes", "process_start_time_seconds"
+FAULTS = "saltgate_rsa_faults_total"
 RELOADS = 'saltgate_reloads_total{{result="{}"}}'.format
 
 CASES = {
@@ -91,6 +92,8 @@ CASES = {
     ),
     "SaltgateFailedSignIns": counted_once(sign_ins("failed")),
     "SaltgateWorkerRestarts": counted_once('saltgate_worker_restarts_total{worker="rsa"}'),
+    # A fault at start-up is there from the first sample.
+    "SaltgateRsaFault": Case(10, fires=[{FAULTS: "1x10"}], quiet=[{FAULTS: "0x10"}]),
     "SaltgateReloadRefused": counted_once(RELOADS("refused"), 70, RELOADS("applied")),
 }
 
