@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Compare saltgate with salt-master in sign-ins per CPU second.
 
-Each server in turn gets the same load: accepted keys, and a new connection, nonce and
+The servers take turns at the same load: accepted keys, and a new connection, nonce and
 token for every sign-in. CPU time is that of the server's whole process tree.
 The exit status is 1 if the ratio misses its target, and 2 after an error.
 """
@@ -16,10 +16,11 @@ import statistics
 import subprocess
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from harness.daemon import saltgate
+from harness import chart
+from harness.daemon import Daemon, saltgate
 from harness.fleet import CALM_IN_FLIGHT, Fleet
 from harness.process import (
     LOOPBACK,
@@ -40,7 +41,8 @@ SALT_RELEASE = "3006.30"
 SALT_WORKERS = 3
 # A minion that checks everything does more RSA than the server, and would starve it of cores.
 VERIFIED_SHARE = 0.05
-TARGET_RATIO = 2.2
+# By saltgate's back end. They are for 2048-bit keys; larger ones are only reported.
+TARGET_RATIOS = {"avx512-ifma": 8, "avx2": 4.5, "aws-lc": 2.2}
 TARGET_OVERHEAD = 0.20
 
 
@@ -50,7 +52,7 @@ def is_listening(port: int) -> bool:
 
 
 @contextlib.contextmanager
-def salt_master(venv: Path, folder: Path) -> Iterator[Server]:
+def salt_master(venv: Path, folder: Path, bits: int) -> Iterator[Server]:
     port = free_port()
     settings = {
         "id": "bench",
@@ -62,6 +64,7 @@ def salt_master(venv: Path, folder: Path) -> Iterator[Server]:
         "publish_port": free_port(),
         "worker_threads": SALT_WORKERS,
         "auto_accept": True,
+        "keysize": bits,
         # Gathering these looks names up in DNS, and has no part in a sign-in.
         "disable_grains": ["core"],
     }
@@ -75,21 +78,33 @@ def round_flags(fleet: Fleet) -> Command:
     return [*fleet.known(), "--in-flight", CALM_IN_FLIGHT]
 
 
-def measure(name: str, fleet: Fleet, rounds: int) -> float:
-    """Print each round, and return the median of sign-ins per CPU second."""
-    fleet.enrol()
-    rates: list[float] = []
-    for _ in range(rounds):
+def measure(fleets: Mapping[str, Fleet], rounds: int) -> dict[str, float]:
+    """Print each round, and return each server's median of sign-ins per CPU second."""
+    print(f"{'server':<20} signed in  retries  seconds    CPU s  per CPU second")
+    rates: dict[str, list[float]] = {name: [] for name in fleets}
+    for fleet in fleets.values():
+        fleet.enrol()
+    for name, fleet in [*fleets.items()] * rounds:
         run = fleet.run(*round_flags(fleet)).complete()
         if run.cpu_seconds == 0:
             raise BenchError("the run was too short to time: raise --minions")
-        rates.append(run.signed_in / run.cpu_seconds)
+        rates[name].append(run.signed_in / run.cpu_seconds)
         print(
             f"{name:<20} {run.signed_in:>9} {run.retries:>8}"
-            f" {run.seconds:>8.2f} {run.cpu_seconds:>8.2f} {rates[-1]:>15.0f}",
+            f" {run.seconds:>8.2f} {run.cpu_seconds:>8.2f} {rates[name][-1]:>15.0f}",
             flush=True,
         )
-    return statistics.median(rates)
+    return {name: statistics.median(each) for name, each in rates.items()}
+
+
+def backend_of(daemon: Daemon) -> str:
+    return next(name for name in TARGET_RATIOS if daemon.metric("rsa_backend", backend=name))
+
+
+def processor() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
+    return next(names, "an unknown processor")
 
 
 def aws_lc_symbols(binaries: Path) -> set[str]:
@@ -117,12 +132,13 @@ def profile(fleet: Fleet, folder: Path) -> str:
     for line in output_of([perf, "script", "-i", data, "-F", "ip,sym"]).splitlines():
         address, _, symbol = line.strip().partition(" ")
         in_kernel = int(address, 16) >= 1 << 63
-        samples["kernel" if in_kernel else "rsa" if symbol in aws_lc else "rest"] += 1
+        is_rsa = symbol in aws_lc or "saltgate_lanes" in symbol
+        samples["kernel" if in_kernel else "rsa" if is_rsa else "rest"] += 1
     if not samples["kernel"]:
         return "No profile: perf may not sample the kernel (see kernel.perf_event_paranoid)."
     rsa, kernel, rest = (samples[part] / samples.total() for part in ("rsa", "kernel", "rest"))
     return (
-        f"saltgate's CPU time, from {samples.total()} samples: {rsa:.1%} RSA (AWS-LC),"
+        f"saltgate's CPU time, from {samples.total()} samples: {rsa:.1%} RSA,"
         f" {kernel:.1%} kernel, {rest:.1%} outside both (target: at most {TARGET_OVERHEAD:.0%})."
     )
 
@@ -131,6 +147,8 @@ def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minions", type=int, default=10_000, help="sign-ins in each round")
     parser.add_argument("--rounds", type=int, default=3, help="timed rounds for each server")
+    parser.add_argument("--bits", type=int, default=2048, help="the size of the master keys")
+    parser.add_argument("--svg", type=Path, help="draw the result in this file")
     add_binaries_option(parser)
     options = parser.parse_args()
     if min(options.minions, options.rounds) < 1:
@@ -139,22 +157,37 @@ def main() -> bool:
     binaries = options.binaries or build_release()
     venv = Path(output_of([REPOSITORY / "tests/interop/install", SALT_RELEASE]).strip())
 
-    print(f"{'server':<20} signed in  retries  seconds    CPU s  per CPU second")
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        saltgate(binaries, Path(folder) / "state", {"auto_accept": True}) as daemon,
-    ):
-        fleet = Fleet(binaries, daemon, options.minions, VERIFIED_SHARE)
-        ours = measure("saltgate", fleet, options.rounds)
-        shares = profile(fleet, Path(folder))
-    with tempfile.TemporaryDirectory() as folder, salt_master(venv, Path(folder)) as server:
-        fleet = Fleet(binaries, server, options.minions, VERIFIED_SHARE)
-        theirs = measure(f"salt-master {SALT_RELEASE}", fleet, options.rounds)
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
 
-    print(f"\nMedian sign-ins per CPU second: saltgate {ours:.0f}, salt-master {theirs:.0f}.")
-    print(f"Ratio: {ours / theirs:.2f} (target: at least {TARGET_RATIO}).")
+        def start(backend: str) -> Daemon:
+            settings = {"auto_accept": True, "keysize": options.bits, "rsa_backend": backend}
+            return stack.enter_context(saltgate(binaries, folder / backend, settings))
+
+        backend = backend_of(fastest := start("auto"))
+        ours, theirs = f"saltgate, {backend}", f"salt-master {SALT_RELEASE}"
+        servers: dict[str, Server] = {ours: fastest}
+        if backend != "aws-lc":
+            servers["saltgate, aws-lc"] = start("aws-lc")
+        servers[theirs] = stack.enter_context(salt_master(venv, folder, options.bits))
+        fleets = {
+            name: Fleet(binaries, server, options.minions, VERIFIED_SHARE)
+            for name, server in servers.items()
+        }
+        rates = measure(fleets, options.rounds)
+        shares = profile(fleets[ours], folder)
+
+    print("\nMedian sign-ins per CPU second:")
+    for name, rate in rates.items():
+        print(f"{name:<22}{rate:>6.0f}{rate / rates[theirs]:>7.2f} times")
+    target = TARGET_RATIOS[backend] if options.bits == 2048 else 0
+    if target:
+        print(f"Target for {backend}: at least {target} times.")
     print(shares)
-    return ours / theirs >= TARGET_RATIO
+    if options.svg:
+        caption = f"{options.bits}-bit master key, on {processor()}. From benches/side_by_side.py."
+        options.svg.write_text(chart.bars("Sign-ins per CPU second", caption, rates))
+    return rates[ours] / rates[theirs] >= target
 
 
 if __name__ == "__main__":

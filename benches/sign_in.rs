@@ -1,4 +1,4 @@
-//! A whole sign-in through the gate, without sockets, against the cost of its RSA alone.
+//! Whole sign-ins through the gate, without sockets: alone, in a crowd, and on two RSA threads.
 
 mod support;
 
@@ -6,48 +6,71 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use prometheus_client::registry::Registry;
-use saltgate::internal::crypto::{Backend, Hash};
+use saltgate::internal::crypto::{Backend, PrivateKey};
 use saltgate::internal::wire::framing::Transport;
 use saltgate::internal::{Config, Gate, Hooks, Metrics, Outcome, Peer, Received};
-use support::{microseconds, new_key, row};
+use support::{in_turns, new_key, row};
+use tempfile::TempDir;
+use tokio::runtime::Runtime;
 use tokio::task::JoinSet;
 
-const IN_FLIGHT: usize = 64;
+const CROWD: usize = 256;
+
+struct Rig {
+    gate: Arc<Gate>,
+    requests: Vec<Arc<Vec<u8>>>,
+    runtime: Runtime,
+    _folder: TempDir,
+}
+
+impl Rig {
+    fn start(rsa_backend: Backend, rsa_threads: usize, minion: &PrivateKey) -> Result<Self> {
+        let folder = tempfile::tempdir()?;
+        let state_dir = Some(folder.path().into());
+        let config =
+            Config { state_dir, auto_accept: true, rsa_backend, rsa_threads, ..Config::default() };
+        let metrics = Arc::new(Metrics::register(&mut Registry::default()));
+        let gate = Gate::start(&config.gate(), config.rules(), metrics, Hooks::default())?;
+        let master = gate.master().key.public();
+        let request =
+            |n| support::request(&format!("web{n}"), minion.public(), master).map(Arc::new);
+        let requests = (0..CROWD).map(request).collect::<Result<_>>()?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build()?;
+        let rig = Self { gate: Arc::new(gate), requests, runtime, _folder: folder };
+        rig.sign_in(CROWD);
+        Ok(rig)
+    }
+
+    fn sign_in(&self, count: usize) {
+        let requests = self.requests[..count].iter().cloned();
+        let sign_ins = requests.map(|request| sign_in(Arc::clone(&self.gate), request));
+        self.runtime.block_on(async { sign_ins.collect::<JoinSet<_>>().join_all().await });
+    }
+}
 
 fn main() -> Result<()> {
-    let folder = tempfile::tempdir()?;
-    let state_dir = Some(folder.path().into());
-    let config = Config { state_dir, auto_accept: true, rsa_threads: 1, ..Config::default() };
-    let metrics = Arc::new(Metrics::register(&mut Registry::default()));
-    let gate = Arc::new(Gate::start(&config.gate(), config.rules(), metrics, Hooks::default())?);
-    let (master, minion) = (&gate.master().key, new_key(2048)?);
-    let request =
-        |n| support::request(&format!("web{n}"), minion.public(), master.public()).map(Arc::new);
-    let requests = (0..IN_FLIGHT).map(request).collect::<Result<Vec<_>>>()?;
+    let (minion, fastest) = (new_key(2048)?, Backend::Auto.resolved());
+    let rigs = [
+        Rig::start(Backend::AwsLc, 1, &minion)?,
+        Rig::start(fastest, 1, &minion)?,
+        Rig::start(fastest, 2, &minion)?,
+    ];
+    let alone = in_turns(500, [&rigs[0], &rigs[1]].map(|rig| move || rig.sign_in(1)));
+    let crowd = in_turns(9, rigs.each_ref().map(|rig| move || rig.sign_in(CROWD)));
+    for metrics in rigs.iter().map(|rig| rig.gate.metrics()) {
+        ensure!(
+            metrics.counted(Outcome::Accepted) == metrics.requests.get(),
+            "some were not accepted"
+        );
+    }
 
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build()?;
-    let wave = || {
-        let sign_ins =
-            requests.iter().map(|request| sign_in(Arc::clone(&gate), Arc::clone(request)));
-        runtime.block_on(async { sign_ins.collect::<JoinSet<_>>().join_all().await })
-    };
-    wave();
-    let whole = microseconds(wave) / IN_FLIGHT as f64;
-    let metrics = gate.metrics();
-    ensure!(metrics.counted(Outcome::Accepted) == metrics.requests.get(), "some were not accepted");
-
-    let encrypt = |key: &saltgate::internal::crypto::ReadyKey| {
-        key.encrypt(Hash::Sha1, &[1; 76], &mut rand::rng())
-    };
-    let token = encrypt(&master.public().ready(Backend::default())?)?;
-    let arithmetic = microseconds(|| {
-        let sealed =
-            minion.public().ready(Backend::default()).map(|key| [(); 3].map(|()| encrypt(&key)));
-        (sealed, master.decrypt(Hash::Sha1, &token), master.sign(Hash::Sha1, &[1; 1600]))
-    });
-    row("an accepted sign-in, on one RSA thread", whole);
-    row("its five RSA operations alone", arithmetic);
-    println!("the sign-in takes {:.2} times its RSA", whole / arithmetic);
+    let name = fastest.name();
+    row("a lone sign-in, aws-lc", alone[0]);
+    row(&format!("a lone sign-in, {name}"), alone[1]);
+    row("one of a crowd, aws-lc", crowd[0] / CROWD as f64);
+    row(&format!("one of a crowd, {name}"), crowd[1] / CROWD as f64);
+    row(&format!("one of a crowd, {name}, two RSA threads"), crowd[2] / CROWD as f64);
+    println!("two RSA threads are {:.2} times as fast as one", crowd[1] / crowd[2]);
     Ok(())
 }
 

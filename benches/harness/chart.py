@@ -1,7 +1,7 @@
-"""Line charts over a shared time axis, as SVG."""
+"""Line charts over a shared time axis, and bar charts, as SVG."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 
@@ -122,3 +122,19 @@ def compare(title: str, caption: str, quantity: str, curves: Sequence[Curve]) ->
         parts += [axes.line(curve.points, f'stroke="{colour}" stroke-width="2.5"')]
         parts += [axes.dot(end, colour), text(x, y, curve.label, style)]
     return page(title, caption, axes.top + TALL_PLOT + 36, parts)
+
+
+def bars(title: str, caption: str, values: Mapping[str, float]) -> str:
+    """One bar for each label. The first is the one to look at, and the last is the rival."""
+    start, step, thickness = LEFT + 170, 38, 26
+    scale = (WIDTH - RIGHT - start - 60) / max(values.values())
+    colours = [DOT, *[LINE] * (len(values) - 2), RIVAL]
+    parts: list[str] = []
+    for number, ((label, value), colour) in enumerate(zip(values.items(), colours, strict=True)):
+        y, length = HEADER + 8 + step * number, round(value * scale)
+        parts += [
+            text(LEFT, y + 18, label, f'fill="{INK}"'),
+            f'<rect x="{start}" y="{y}" width="{length}" height="{thickness}" fill="{colour}"/>',
+            text(start + length + 8, y + 18, f"{value:,.0f}", f'fill="{INK}" font-weight="bold"'),
+        ]
+    return page(title, caption, HEADER + 16 + step * len(values), parts)

@@ -26,6 +26,19 @@ pub fn microseconds<T>(mut call: impl FnMut() -> T) -> f64 {
     }))
 }
 
+/// The mean microseconds of each call. They take turns, so that a noisy neighbour slows all alike.
+pub fn in_turns<const N: usize>(rounds: usize, calls: [impl Fn(); N]) -> [f64; N] {
+    let mut totals = [Duration::ZERO; N];
+    for _ in 0..rounds {
+        for (call, total) in calls.iter().zip(&mut totals) {
+            let start = Instant::now();
+            call();
+            *total += start.elapsed();
+        }
+    }
+    totals.map(|total| total.as_secs_f64() * 1e6 / rounds as f64)
+}
+
 pub fn median(values: impl Iterator<Item = f64>) -> f64 {
     let mut values: Vec<_> = values.collect();
     values.sort_by(f64::total_cmp);
