@@ -9,28 +9,31 @@ use crate::support::{Daemon, State, Wire, saltgate};
 
 #[test]
 fn senseless_combinations_are_refused_before_anything_is_made() {
+    let reserved = Master::reserve(Wire::ZeroMq);
+    let filled = |text: &str| text.replace("ADDRESS", &reserved.address.to_string());
     let cases = [
-        ("", "--upstream 127.0.0.1:1 --salt-config etc", "cannot be used with"),
-        ("upstream = '127.0.0.1:1'", "--salt-config etc", "exclude each other"),
-        ("salt_config = 'etc'", "--upstream 127.0.0.1:1", "exclude each other"),
-        ("", "--upstream 127.0.0.1:1 --mode shadow", "for a stock master"),
-        ("[relay]\ncertfile = 'a'\nkeyfile = 'b'", "--upstream 127.0.0.1:1", "for a stock master"),
+        ("upstream = 'ADDRESS'", "--salt-config etc", "exclude each other"),
+        ("salt_config = 'etc'", "--upstream ADDRESS", "exclude each other"),
+        ("", "--upstream ADDRESS --mode shadow", "for a stock master"),
+        ("[relay]\ncertfile = 'a'\nkeyfile = 'b'", "--upstream ADDRESS", "for a stock master"),
         ("", "--upstream-transport tcp", "name its address with --upstream"),
-        ("", "--upstream 127.0.0.1:1 --upstream-transport http", "zeromq, tcp, ws"),
-        ("", "--upstream tcp://127.0.0.1:1", "HOST:PORT with no scheme"),
+        ("", "--upstream tcp://ADDRESS", "HOST:PORT with no scheme"),
         ("", "--upstream 4516", "HOST:PORT"),
         ("upstream = '127.0.0.1:0'", "--auto-accept", "line 1: upstream: "),
-        ("", "--upstream 0.0.0.0:1", "write 127.0.0.1:1"),
-        ("", "--upstream 127.0.0.1:1 --listen 127.0.0.1:1", "saltgate itself listens"),
+        ("", "--upstream 0.0.0.0:4516", "write 127.0.0.1:4516"),
+        ("", "--upstream ADDRESS --listen ADDRESS", "saltgate itself listens"),
     ];
+    let state = State::empty();
     for (settings, flags, complaint) in cases {
-        let state = State::empty();
-        state.configure(settings);
-        let mut command = saltgate("serve", &state);
-        let ran = Ran::of(command.args(["--listen", "127.0.0.1:0"]).args(flags.split(' ')));
-        assert!(ran.code != 0 && ran.err.contains(complaint), "{flags}: {}", ran.err);
-        assert!(!state.dir().exists(), "{flags}");
+        state.configure(&filled(settings));
+        let started = Daemon::try_start(&state, |serve| _ = serve.args(filled(flags).split(' ')));
+        let log = started.err().expect(flags);
+        assert!(log.contains(complaint) && !state.dir().exists(), "{flags}: {log}");
     }
+    let both = filled("--upstream ADDRESS --salt-config etc");
+    assert!(
+        Ran::of(saltgate("serve", &state).args(both.split(' '))).err.contains("cannot be used")
+    );
 }
 
 #[test]

@@ -23,5 +23,6 @@ def master(gate, owned, tmp_path):
     program = sys.executable, "-S", Path(__file__).with_name("small_master.py")
     master.spawn(*program, gate.pki_dir / "control.sock", *ports)
     master.wait_for_log("listening")
-    gate.start(upstream=f"127.0.0.1:{ports[0]}", publish_port=ports[1], rotation_merge_seconds=0)
+    master.address = f"127.0.0.1:{ports[0]}"
+    gate.start(upstream=master.address, publish_port=ports[1], rotation_merge_seconds=0)
     return master

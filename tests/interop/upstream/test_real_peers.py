@@ -6,7 +6,8 @@ import pytest
 import zmq
 from plain import PATIENCE, ZeroMq, pack
 
-from support.releases import each_release
+from support.process import run
+from support.releases import each_release, program
 
 
 @each_release("3008.6")
@@ -20,6 +21,15 @@ def test_a_real_minion_takes_pillar_and_a_job_from_the_small_master(
     minion.wait_until("an answer to test.ping", lambda: pong in master.requests())
     assert master.requests()[0]["cmd"] == "_pillar"
     assert "Traceback" not in minion.log()
+
+
+@pytest.mark.slow
+def test_a_minion_on_tcp_takes_its_pillar_from_a_zeromq_master(gate, master, make_minion):
+    # Without the small master's publish port, which speaks ZeroMQ only.
+    gate.stop()
+    gate.start(upstream=master.address, auto_accept=True)
+    minion = make_minion("3008.6", gate, transport="tcp")
+    assert "- for" in run(program("3008.6", "salt-call"), "-c", minion.root, "pillar.ls").stdout
 
 
 @pytest.mark.parametrize("kind", [zmq.REP, zmq.ROUTER], ids=["REP", "ROUTER"])
