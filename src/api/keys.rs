@@ -1,10 +1,11 @@
 //! Listing and changing minion keys.
 
 use super::{Error, ErrorKind, Gate, MinionId};
-use crate::crypto::{Fingerprint, Pem, PublicKey};
-use crate::gate::Gate as Core;
-use crate::store::{ChangeError, Folder, Plan, Refusal, Selection, Verb};
-use crate::{id, text};
+use crate::audit::Actor;
+use crate::crypto::{Fingerprint, Pem};
+use crate::gate::KeyFault;
+use crate::store::{Folder, Verb};
+use crate::text;
 
 /// Where a key stands. An id has at most one key that is not denied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -70,82 +71,52 @@ impl Gate {
     pub async fn accept_key(&self, key: &Key) -> Result<(), Error> {
         let (id, folder) = (key.id.clone(), key.state.folder());
         let fingerprint = key.fingerprint.parse().map_err(Error::invalid)?;
-        let selection = Selection::literal(id.as_str()).with_fingerprint(Some(fingerprint));
-        self.blocking(move |core| change(core, &id, Verb::Accept, &selection, &[folder])).await
+        self.change(&id, Verb::Accept, Some(fingerprint), vec![folder]).await
     }
 
     /// Accepts a public key for an id that has none, before its minion first signs in.
     pub async fn add_key(&self, id: &MinionId, pem: &str) -> Result<(), Error> {
-        let id = id::MinionId::offered(id.as_str().as_bytes()).map_err(Error::invalid)?;
-        let key = PublicKey::from_pem(pem.as_bytes()).map_err(Error::invalid)?;
-        self.core().rules().new_keys.check(&key).map_err(Error::invalid)?;
-        let plan = Plan::add(&id, key.to_pem().map_err(Error::invalid)?.into());
-        self.blocking(move |core| carry_out(core, &id, &plan)).await
+        let (id, pem) = (id.0.clone(), pem.to_owned());
+        self.blocking(move |core| core.add_key(host(), &id, &pem).map_err(explain)).await
     }
 
     /// Rejects the id's accepted or pending key. No key gets in under that id until it is deleted.
     pub async fn reject_key(&self, id: &MinionId) -> Result<(), Error> {
-        self.change_all(id, Verb::Reject, &[Folder::Pending, Folder::Accepted]).await
+        self.change(id, Verb::Reject, None, vec![Folder::Pending, Folder::Accepted]).await
     }
 
     /// Deletes the id's keys in every state. Its next sign-in is a new minion's.
     pub async fn delete_key(&self, id: &MinionId) -> Result<(), Error> {
-        self.change_all(id, Verb::Delete, &Folder::ALL).await
+        self.change(id, Verb::Delete, None, Folder::ALL.into()).await
     }
 
-    async fn change_all(
+    async fn change(
         &self,
         id: &MinionId,
         verb: Verb,
-        folders: &'static [Folder],
+        fingerprint: Option<Fingerprint>,
+        folders: Vec<Folder>,
     ) -> Result<(), Error> {
-        let (id, selection) = (id.clone(), Selection::literal(id.as_str()));
-        self.blocking(move |core| change(core, &id, verb, &selection, folders)).await
+        let id = id.0.clone();
+        self.blocking(move |core| {
+            core.change_key(host(), verb, &id, fingerprint, &folders).map_err(explain)
+        })
+        .await
     }
 }
 
-/// A key that is already as `verb` would leave it is no error.
-fn change(
-    core: &Core,
-    id: &MinionId,
-    verb: Verb,
-    selection: &Selection,
-    folders: &[Folder],
-) -> Result<(), Error> {
-    let store = core.store();
-    let goal = match verb {
-        Verb::Accept => Some(Folder::Accepted),
-        Verb::Reject => Some(Folder::Rejected),
-        Verb::Delete => None,
+fn host() -> Actor {
+    Actor::this_user("library")
+}
+
+fn explain(fault: KeyFault) -> Error {
+    let kind = match fault {
+        KeyFault::Invalid(_) => ErrorKind::Invalid,
+        KeyFault::NotFound(_) => ErrorKind::NotFound,
+        KeyFault::Conflict(_) => ErrorKind::Conflict,
+        KeyFault::Store(_) => ErrorKind::Unavailable,
     };
-    let there = goal.map(|goal| selection.ids(store, goal)).transpose();
-    if there.map_err(Error::unavailable)?.is_some_and(|ids| !ids.is_empty()) {
-        return Ok(());
-    }
-    let plan = Plan::new(store, verb, selection, folders).map_err(Error::unavailable)?;
-    match plan.refused.first() {
-        Some((_, Refusal::Invalid(cause))) => return Err(Error::invalid(cause)),
-        Some((_, Refusal::WouldDisplace(folder) | Refusal::Outranked(folder))) => {
-            let problem = format!("the {} key of {id} is in the way", folder.name());
-            return Err(Error::new(ErrorKind::Conflict, problem));
-        }
-        None if plan.listed.is_empty() => {
-            return Err(Error::new(ErrorKind::NotFound, format!("{id} has no such key")));
-        }
-        None => {}
-    }
-    carry_out(core, &id.0, &plan)
-}
-
-fn carry_out(core: &Core, id: &id::MinionId, plan: &Plan) -> Result<(), Error> {
-    let mut outcome = Ok(());
-    core.carry_out(plan, |_, result| outcome = outcome.clone().and(result));
-    outcome.map_err(|error| match error {
-        ChangeError::Conflict => {
-            Error::new(ErrorKind::Conflict, format!("another key of {id} is in the way"))
-        }
-        error => Error::unavailable(error),
-    })
+    Error::new(kind, fault)
 }
 
 impl Key {

@@ -3,6 +3,7 @@
 mod custody;
 mod host_rule;
 mod journal;
+mod key_changes;
 mod opener;
 mod own_secrets;
 mod preview;
@@ -21,6 +22,9 @@ use parking_lot::RwLock;
 pub use custody::Credentials;
 pub use host_rule::{HostRule, Offer, TextGrains};
 pub use journal::{Entry, Journal, Witness};
+pub use key_changes::KeyFault;
+#[cfg(feature = "server")]
+pub use opener::load_of;
 pub use opener::{Opened, Opener, Unsealed};
 use own_secrets::OwnSecrets;
 pub use preview::Preview;

@@ -16,6 +16,7 @@ use crate::wire::other::Other;
 use crate::wire::pack::Dialect;
 use crate::wire::request::MAX_SIGN_IN_BYTES;
 use crate::wire::sealed::{self, TOKEN_TEXT};
+use crate::wire::value::Map;
 
 /// The command whose reply is encrypted to the minion's own key.
 const PILLAR: &str = "_pillar";
@@ -60,16 +61,8 @@ impl Opener {
             Other::UnderSessionKey(id, ciphertext) => (id, ciphertext),
         };
         let (encryption, signing) = algorithms(bytes).ok_or(Refusal::Malformed)?;
-        let id = MinionId::offered(id).map_err(|_| Refusal::Malformed)?;
-        let credentials = gate.credentials(&id).map_err(|error| gate.unavailable(&error))?;
-        let Credentials { key, session } = credentials.ok_or(Refusal::NotAccepted)?;
-        let plain = session.open(ciphertext).ok_or(Refusal::WrongKey)?;
-        let load = sealed::map(&plain).ok_or(Refusal::Malformed)?;
-        if load.bytes("id") != Some(id.as_str().as_bytes()) {
-            return Err(Refusal::IdMismatch);
-        }
-
-        let token = load.bytes("tok").ok_or(Refusal::WrongTok)?;
+        let (id, Credentials { key, session }, plain) = gate.decrypt_session(id, ciphertext)?;
+        let (load, token) = load_of(&id, &plain)?;
         // A session key belongs to one id and one public key, so a `tok` is verified once in it.
         let proof: Proof =
             Sha256::new().chain_update(session.expose()).chain_update(token).finalize().into();
@@ -102,17 +95,40 @@ impl Gate {
     /// The minion whose greeting this is.
     pub fn greeted_by(&self, frame: &[u8]) -> Result<MinionId, Refusal> {
         let ciphertext = sealed::greeting(frame).ok_or(Refusal::Malformed)?;
-        let publish_key = self.current_publish_key().map_err(|error| self.unavailable(&error))?;
-        let plain = publish_key.secret.open(ciphertext).ok_or(Refusal::WrongKey)?;
+        let plain = self.decrypt_shared(ciphertext)?;
         let load = sealed::map(&plain).ok_or(Refusal::Malformed)?;
         let id = load.bytes("id").and_then(|id| MinionId::offered(id).ok());
         let id = id.ok_or(Refusal::Malformed)?;
-        let key = self.accepted_key(&id).map_err(|error| self.unavailable(&error))?;
         let token = load.bytes("tok").unwrap_or_default();
-        self.check_token(&key.ok_or(Refusal::NotAccepted)?, token).map(|()| id)
+        self.check_token(&self.key_of_sender(&id)?, token).map(|()| id)
     }
 
-    fn check_token(&self, key: &PublicKey, token: &[u8]) -> Result<(), Refusal> {
+    /// Decrypts with the session key of `id`, if that has an accepted key.
+    pub fn decrypt_session(
+        &self,
+        id: &[u8],
+        ciphertext: &[u8],
+    ) -> Result<(MinionId, Credentials, Vec<u8>), Refusal> {
+        let id = MinionId::offered(id).map_err(|_| Refusal::Malformed)?;
+        let credentials = self.credentials(&id).map_err(|error| self.unavailable(&error))?;
+        let credentials = credentials.ok_or(Refusal::NotAccepted)?;
+        let plain = credentials.session.open(ciphertext).ok_or(Refusal::WrongKey)?;
+        Ok((id, credentials, plain))
+    }
+
+    /// Decrypts with the publish key, which every minion has.
+    pub fn decrypt_shared(&self, ciphertext: &[u8]) -> Result<Vec<u8>, Refusal> {
+        let publish_key = self.current_publish_key().map_err(|error| self.unavailable(&error))?;
+        publish_key.secret.open(ciphertext).ok_or(Refusal::WrongKey)
+    }
+
+    /// The accepted key of the id that a message names.
+    pub fn key_of_sender(&self, id: &MinionId) -> Result<PublicKey, Refusal> {
+        self.accepted_key(id).map_err(|error| self.unavailable(&error))?.ok_or(Refusal::NotAccepted)
+    }
+
+    /// Checks that `token` is the `tok` of `key`.
+    pub fn check_token(&self, key: &PublicKey, token: &[u8]) -> Result<(), Refusal> {
         let key = key.ready(self.master().key.backend());
         let is_its_own = key.is_ok_and(|key| key.verifies_x931(TOKEN_TEXT, token));
         is_its_own.then_some(()).ok_or(Refusal::WrongTok)
@@ -122,6 +138,16 @@ impl Gate {
         self.journal.trouble("cannot check who sent a request", error);
         Refusal::Unavailable
     }
+}
+
+/// The load in `plain` and its `tok`, if it names the id whose session key opened it.
+pub fn load_of<'a>(id: &MinionId, plain: &'a [u8]) -> Result<(Map<'a>, &'a [u8]), Refusal> {
+    let load = sealed::map(plain).ok_or(Refusal::Malformed)?;
+    if load.bytes("id") != Some(id.as_str().as_bytes()) {
+        return Err(Refusal::IdMismatch);
+    }
+    let token = load.bytes("tok").ok_or(Refusal::WrongTok)?;
+    Ok((load, token))
 }
 
 fn algorithms(envelope: &[u8]) -> Option<(Hash, Hash)> {

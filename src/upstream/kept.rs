@@ -38,7 +38,7 @@ impl Forwarder {
         let spool_key = [self.spool_key()?];
         let resume = |kept: &[u8]| {
             let body = resealed(kept, &spool_key, self.keys_of(kept)?.first()?)?;
-            let sorted = triage(&self.gate, &body).ok()?.ok()?;
+            let sorted = triage(&self.gate, &body).ok()?;
             self.relay.resume(Some(sorted), body);
             Some(())
         };

@@ -11,6 +11,7 @@ use anyhow::{Context, ensure};
 
 use crate::gate::{Gate, Journal, Peer, Received, Service};
 use crate::metrics::RelayMetrics;
+use crate::refusal::Refusal;
 use crate::relay::{Relay, RelayLimits, Target};
 use crate::store::KeyCache;
 use crate::wire::framing::Transport;
@@ -83,13 +84,12 @@ impl Service for Forwarder {
             return self.gate.receive(&body, peer);
         }
         match triage::triage(&self.gate, &body) {
-            Ok(sorted) => self.relay.forward(sorted, body, peer),
             // The master counts on these checks, and `bad load` would cost the minion a sign-in.
-            Err(error) => {
+            Err(Refusal::Unavailable) => {
                 self.journal().metrics.other_requests.inc();
-                self.journal().trouble("cannot check a request", &error);
                 Received::Relayed(Box::pin(async { None }))
             }
+            sorted => self.relay.forward(sorted.map_err(Refusal::name), body, peer),
         }
     }
 

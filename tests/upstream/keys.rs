@@ -70,7 +70,12 @@ fn no_key_is_accepted_but_the_pending_one_that_was_meant() {
     }
     assert_eq!(state.keys(), before);
     let meant = json!({"id": "web1", "fingerprint": fingerprint(pem(0))});
-    assert_eq!(Control::connect(&state).ask("accept", meant)["ok"], true);
+    let mut control = Control::connect(&state);
+    for _ in 0..2 {
+        assert_eq!(control.ask("accept", meant.clone())["ok"], true);
+    }
+    let impostor = json!({"id": "web1", "fingerprint": other});
+    assert_eq!(control.ask("accept", impostor)["code"], "not_found");
     assert_eq!(state.key_text("accepted", "web1"), pem(0));
 }
 

@@ -75,8 +75,9 @@ fn a_request_that_cannot_be_checked_gets_silence_and_goes_nowhere() {
     rig.state.put_key("accepted", "web1", "damaged");
     let request = Load::new("_pillar").sealed_with(&session, 3);
     // On WebSocket, a close takes the place of silence.
-    assert!(rig.send(Wire::WebSocket, &request).receive().is_err());
-    rig.daemon.logged(&["cannot check a request", "web1"]);
+    let error = rig.send(Wire::WebSocket, &request).receive().unwrap_err();
+    assert!(error.to_string().contains("reset"), "{error}");
+    rig.daemon.logged(&["cannot check who sent a request", "web1"]);
     rig.assert_master_got_nothing();
 }
 

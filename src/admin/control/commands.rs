@@ -55,9 +55,8 @@ fn session_key(gate: &Gate, id: &MinionId) -> Result<Value, Failure> {
 }
 
 fn check_token(gate: &Gate, id: &MinionId, token: &[u8]) -> Result<Value, Failure> {
-    let key = credentials(gate, id)?.key.ready(gate.master().key.backend())?;
-    let foreign = || Code::Invalid.because(format_args!("the token is not from the key of {id}"));
-    key.verifies_x931(b"salt", token).then(done).ok_or_else(foreign)
+    let checked = gate.check_token(&credentials(gate, id)?.key, token);
+    checked.map(|()| done()).map_err(|refusal| Code::Invalid.because(refusal))
 }
 
 /// Takes a digest, so that a pillar of any size costs one short line and stays with the master.

@@ -4,10 +4,10 @@ use serde_json::{Map, Value, json};
 
 use super::protocol::{Choice, Code, Failure, done};
 use crate::audit::Actor;
-use crate::crypto::{Fingerprint, PublicKey};
-use crate::gate::Gate;
+use crate::crypto::Fingerprint;
+use crate::gate::{Gate, KeyFault};
 use crate::id::MinionId;
-use crate::store::{ChangeError, Folder, Plan, Refusal, Selection, Store, Verb};
+use crate::store::{Folder, Store, Verb};
 use crate::text;
 
 pub(super) fn list(store: &Store) -> Result<Value, Failure> {
@@ -39,42 +39,19 @@ pub(super) fn change(
     Choice { id, fingerprint }: Choice,
     folders: &[Folder],
 ) -> Result<Value, Failure> {
-    let selection = Selection::literal(id.0.as_str()).with_fingerprint(fingerprint);
-    let plan = Plan::new(gate.store(), verb, &selection, folders)?.by(user);
-    match plan.refused.first() {
-        Some((_, Refusal::Invalid(cause))) => Err(Code::Invalid.because(cause)),
-        Some((_, Refusal::Outranked(other) | Refusal::WouldDisplace(other))) => {
-            let (id, other) = (id.0, other.name());
-            Err(Code::Conflict.because(format_args!("{id} is also {other}; run `saltgate fsck`")))
-        }
-        None if plan.listed.is_empty() => {
-            let states: Vec<_> = folders.iter().map(|folder| folder.name()).collect();
-            let (id, states) = (id.0, states.join(" or "));
-            let which = if fingerprint.is_some() { " with that fingerprint" } else { "" };
-            Err(Code::NotFound.because(format_args!("{id} has no {states} key{which}")))
-        }
-        None => carry_out(gate, &plan),
-    }
+    gate.change_key(user, verb, &id.0, fingerprint, folders).map(|()| done()).map_err(explain)
 }
 
 pub(super) fn add(gate: &Gate, user: Actor, id: &MinionId, pem: &str) -> Result<Value, Failure> {
-    MinionId::offered(id.as_str().as_bytes()).map_err(|fault| Code::Invalid.because(fault))?;
-    let key = PublicKey::from_pem(pem.as_bytes()).and_then(|key| {
-        gate.rules().new_keys.check(&key)?;
-        Ok(key)
-    });
-    let text = key.map_err(|fault| Code::Invalid.because(fault))?.to_pem()?;
-    if let Some(state) = gate.store().current(id)?.map(|seen| seen.folder.name()) {
-        return Err(Code::Conflict.because(format_args!("{id} is {state}; delete its key first")));
-    }
-    carry_out(gate, &Plan::add(id, text.into()).by(user))
+    gate.add_key(user, id, pem).map(|()| done()).map_err(explain)
 }
 
-fn carry_out(gate: &Gate, plan: &Plan) -> Result<Value, Failure> {
-    let mut outcome = Ok(());
-    gate.carry_out(plan, |_, result| outcome = outcome.clone().and(result));
-    outcome.map(|()| done()).map_err(|error| match error {
-        ChangeError::Conflict => Code::Conflict.because(error),
-        ChangeError::Store(error) => error.into(),
-    })
+fn explain(fault: KeyFault) -> Failure {
+    let code = match fault {
+        KeyFault::Invalid(_) => Code::Invalid,
+        KeyFault::NotFound(_) => Code::NotFound,
+        KeyFault::Conflict(_) => Code::Conflict,
+        KeyFault::Store(_) => Code::Failed,
+    };
+    code.because(fault)
 }
