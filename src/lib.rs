@@ -53,6 +53,7 @@ mod wire;
 mod admission;
 mod audit;
 mod autosign;
+mod enrolment;
 mod events;
 mod files;
 mod metrics;

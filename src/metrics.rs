@@ -47,6 +47,19 @@ pub struct Metrics {
     pub dropped_events: Counter,
     pub reloads_applied: Counter,
     pub reloads_refused: Counter,
+    pub enrolment: EnrolmentMetrics,
+}
+
+/// The metrics of join tokens and the policy hook.
+#[allow(missing_docs, reason = "each has its help text below")]
+pub struct EnrolmentMetrics {
+    pub admitted: Counter,
+    pub unknown_tokens: Counter,
+    pub expired_tokens: Counter,
+    pub spent_tokens: Counter,
+    pub mismatched_tokens: Counter,
+    pub answered_calls: Counter,
+    pub failed_calls: Counter,
 }
 
 impl Metrics {
@@ -62,6 +75,9 @@ impl Metrics {
         let restarts = labelled(r, "worker_restarts", "worker", "Panics that were survived");
         let reloads = labelled(r, "reloads", "result", "Attempts to read the settings again");
         let backend = labelled(r, "rsa_backend", "backend", "1 for the RSA back end in use");
+        let tokens =
+            labelled(r, "join_tokens", "result", "Tokens offered with a new or pending key");
+        let calls = labelled(r, "hook_calls", "result", "Questions for the policy hook");
         let mut seconds = |name, help| {
             let histogram = Histogram::new(BUCKETS);
             r.register(name, help, histogram.clone());
@@ -99,6 +115,15 @@ impl Metrics {
             dropped_events: plain(r, "dropped_events", "Events that a slow subscriber missed"),
             reloads_applied: reloads("applied"),
             reloads_refused: reloads("refused"),
+            enrolment: EnrolmentMetrics {
+                admitted: tokens("admitted"),
+                unknown_tokens: tokens("unknown"),
+                expired_tokens: tokens("expired"),
+                spent_tokens: tokens("spent"),
+                mismatched_tokens: tokens("mismatched"),
+                answered_calls: calls("answered"),
+                failed_calls: calls("failed"),
+            },
         }
     }
 

@@ -19,6 +19,11 @@ impl Subnet {
         self.0.contains(&address)
     }
 
+    /// Whether `address`, in either of its forms, meets a restriction. No subnets are no restriction.
+    pub fn allow(subnets: &[Self], address: IpAddr) -> bool {
+        subnets.is_empty() || subnets.iter().any(|subnet| subnet.contains(address.to_canonical()))
+    }
+
     /// Whether it holds IPv4 addresses.
     pub fn is_ipv4(self) -> bool {
         self.0.addr().is_ipv4()
@@ -64,6 +69,12 @@ impl TryFrom<String> for Subnet {
 
     fn try_from(text: String) -> Result<Self, String> {
         text.parse()
+    }
+}
+
+impl serde::Serialize for Subnet {
+    fn serialize<S: serde::Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
+        output.collect_str(self)
     }
 }
 

@@ -30,7 +30,7 @@ fn the_example_names_every_setting_and_shows_the_true_defaults() {
     let uncommented = settings.collect::<Vec<_>>().join("\n");
     let config = load(&uncommented);
     for field in format!("{config:#?}").lines().filter_map(|line| line.trim().split_once(": ")) {
-        let [setting, table] = [format!("#{} = ", field.0), format!("#[{}]", field.0)];
+        let [setting, table] = [format!("#{} = ", field.0), format!("[{}]", field.0)];
         assert!(EXAMPLE.contains(&setting) || EXAMPLE.contains(&table), "{}", field.0);
     }
     let without_examples = Config {
@@ -43,6 +43,8 @@ fn the_example_names_every_setting_and_shows_the_true_defaults() {
         key_pass_file: None,
         signing_key_pass_file: None,
         master_sign_pubkey: None,
+        rule: Vec::new(),
+        hook: None,
         tls: None,
         salt_config: None,
         upstream: None,

@@ -4,3 +4,4 @@ mod errors;
 mod model;
 mod power_cuts;
 mod rig;
+mod tokens;

@@ -11,6 +11,7 @@ mod batches;
 mod config;
 mod crashes;
 mod disk_faults;
+mod enrolment;
 mod events;
 mod front;
 mod fsck;

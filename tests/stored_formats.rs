@@ -64,3 +64,18 @@ fn a_state_folder_of_format_1_opens() {
     stdout(saltgate("import", &state).arg(state.path("pki")));
     assert_eq!(listing().unwrap(), expected);
 }
+
+#[test]
+fn a_token_of_format_1_keeps_its_terms_and_its_uses() {
+    let (state, fixture) = (State::in_memory(""), Path::new(STATE_1).with_file_name("tokens-1"));
+    restore(&fixture.join("tokens"), &state, Path::new("state/tokens"));
+    let token = fs::read_to_string(fixture.join("token.txt")).unwrap();
+    let key = Key::from_pem(fs::read_to_string(format!("{STATE_1}/web1.pem")).unwrap());
+    let daemon = Daemon::start(&state);
+    let gets_in = |id| {
+        let grains = rmpv::Value::Map(vec![("saltgate_token".into(), token.as_str().into())]);
+        let request = Minion::with_key(id, &key).request().set("autosign_grains", grains);
+        request.send_to(daemon.address).is_accepted()
+    };
+    assert_eq!(["web1", "db1", "web2", "web3"].map(gets_in), [false, false, true, false]);
+}

@@ -53,12 +53,12 @@ impl Applicant {
         &self.fingerprint
     }
 
-    /// One of its `autosign_grains`, if that is text. They travel in clear.
+    /// One of its `autosign_grains`, if that is text and not the join token. They travel in clear.
     pub fn grain(&self, name: &str) -> Option<&str> {
         self.grains.iter().find(|(each, _)| each == name).map(|(_, value)| &**value)
     }
 
-    pub(super) fn new(Offer { id, text, address, grains }: Offer) -> Self {
+    pub(super) fn new(Offer { id, text, address, grains, .. }: Offer) -> Self {
         let fingerprint = Fingerprint::of_file(&text).map(|it| it.to_string()).unwrap_or_default();
         let pem = String::from_utf8_lossy(&text).into();
         Self { id: MinionId(id), address, pem, fingerprint, grains }

@@ -116,7 +116,7 @@ impl Builder {
     {
         let rule: HostRule = Arc::new(move |offer| {
             let admission = rule(Applicant::new(offer));
-            Box::pin(async { admission.await.rule() })
+            Box::pin(async { Ok(admission.await.rule()) })
         });
         Self { admission: Some(rule), ..self }
     }

@@ -43,6 +43,7 @@ pub(super) fn run(command: &Command) -> anyhow::Result<()> {
 
 fn check_named_files(config: &Config) -> anyhow::Result<()> {
     config.check_role()?;
+    config.check_hook()?;
     config.salt_config.as_deref().map(MasterSettings::load).transpose()?;
     let state_owner = rustix::fs::stat(config.state_dir()).map_or(0, |stat| stat.st_uid);
     Autosign::new(&config.rules().autosign, state_owner).check()?;

@@ -1,14 +1,17 @@
 //! The `saltgate` command.
 
+mod cloud_init;
 mod config;
 mod events;
 mod fsck;
 mod import;
 mod key;
 mod logging;
+mod policy;
 mod redirect;
 mod salt_setup;
 mod serve;
+mod token;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -41,6 +44,11 @@ enum Command {
     Serve(serve::Arguments),
     /// List, accept, reject and delete minion keys, as salt-key does
     Key(Box<key::Arguments>),
+    /// Make, list and revoke the tokens that admit new minions
+    Token(Box<token::Arguments>),
+    /// Try the rules that accept, reject or hold new minions
+    #[command(subcommand)]
+    Policy(policy::Command),
     /// Take over a Salt master's keys
     Import(import::Arguments),
     /// Find damage in the state folder, and set it aside when asked
@@ -99,6 +107,8 @@ pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Serve(arguments) => serve::run(&arguments),
         Command::Key(arguments) => key::run(&arguments),
+        Command::Token(arguments) => token::run(&arguments),
+        Command::Policy(command) => policy::run(&command),
         Command::Import(arguments) => import::run(&arguments),
         Command::Fsck(arguments) => fsck::run(&arguments),
         Command::SaltSetup(arguments) => salt_setup::run(&arguments),

@@ -11,6 +11,8 @@ use anyhow::Context;
 use serde::Deserialize;
 
 use crate::crypto::Backend;
+use crate::enrolment::HookSettings;
+use crate::policy::ordered::OrderedRule;
 #[cfg(feature = "server")]
 use crate::salt::front::Mode;
 use crate::subnet::Subnet;
@@ -67,6 +69,8 @@ pub struct Config {
     pub rsa_threads: usize,
     pub io_threads: usize,
 
+    pub rule: Vec<OrderedRule>,
+    pub hook: Option<HookSettings>,
     pub tls: Option<TlsSettings>,
     pub limits: Limits,
     pub relay: RelayTable,
@@ -191,6 +195,8 @@ impl Default for Config {
             rsa_backend: Backend::default(),
             rsa_threads: 0,
             io_threads: 0,
+            rule: Vec::new(),
+            hook: None,
             tls: None,
             limits: Limits::default(),
             relay: RelayTable::default(),
@@ -250,6 +256,15 @@ impl Config {
         let tls = self.tls.iter_mut().flat_map(|tls| {
             [&mut tls.certfile, &mut tls.keyfile].into_iter().chain(&mut tls.ca_certs)
         });
-        optional.into_iter().flatten().chain(tls).for_each(|path| *path = base.join(&path));
+        let hook = self
+            .hook
+            .iter_mut()
+            .flat_map(|hook| [&mut hook.program, &mut hook.ca_certs, &mut hook.bearer_file]);
+        optional
+            .into_iter()
+            .chain(hook)
+            .flatten()
+            .chain(tls)
+            .for_each(|path| *path = base.join(&path));
     }
 }

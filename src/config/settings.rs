@@ -88,6 +88,8 @@ impl Config {
                     .then(|| seconds(self.autosign_timeout) * 60),
                 group_writable: self.permissive_pki_access,
             },
+            ordered: self.rule.clone(),
+            hook: self.hook.clone(),
             new_keys: NewKeyRule {
                 bits: self.min_key_bits..=self.max_key_bits,
                 any_exponent: self.any_key_exponent,

@@ -2,6 +2,7 @@
 
 use super::Config;
 use crate::crypto::{PRIVATE_KEY_BITS, PUBLIC_KEY_BITS};
+use crate::policy::ordered::MAX_ORDERED_RULES;
 use crate::transport::ClientCertificates;
 use crate::wire::request::{MAX_SIGN_IN_BYTES, NEWEST_VERSION};
 
@@ -64,6 +65,12 @@ impl Config {
         }
     }
 
+    /// Checks the hook's settings, and the files that they name.
+    #[cfg(feature = "server")]
+    pub fn check_hook(&self) -> anyhow::Result<()> {
+        self.hook.as_ref().map(crate::enrolment::Hook::new).transpose().map(drop)
+    }
+
     /// The first setting whose value cannot be used, and the remedy.
     pub(super) fn first_fault(&self) -> Option<(&'static str, &'static str)> {
         const ADDRESS: &str = "write HOST:PORT, such as \"0.0.0.0:4506\" or \"[::]:4506\"";
@@ -80,6 +87,26 @@ impl Config {
             ("upstream", self.upstream.as_deref().is_none_or(is_upstream), UPSTREAM),
             ("publish_port", self.publish_port > 0, "use 1 to 65535"),
             ("minimum_auth_version", self.minimum_auth_version <= NEWEST_VERSION, "use 0, 2 or 3"),
+            (
+                "open_mode",
+                !self.open_mode || (self.rule.is_empty() && self.hook.is_none()),
+                "it would let in whomever [[rule]] and [hook] keep out; remove it, or them",
+            ),
+            (
+                "rule",
+                self.rule.len() <= MAX_ORDERED_RULES,
+                "use 1000 at most; id and from take lists",
+            ),
+            (
+                "hook.timeout_ms",
+                self.hook.iter().all(|hook| (1..=3000).contains(&hook.timeout_ms)),
+                "use 1 to 3000, since a minion gives up after five seconds",
+            ),
+            (
+                "hook.concurrency",
+                self.hook.iter().all(|hook| (1..=16).contains(&hook.concurrency)),
+                "use 1 to 16",
+            ),
             ("max_pending_keys", is_count(self.max_pending_keys), COUNT),
             ("min_key_bits", PUBLIC_KEY_BITS.contains(&self.min_key_bits), "use 1024 to 16384"),
             ("max_key_bits", PUBLIC_KEY_BITS.contains(&self.max_key_bits), "use 1024 to 16384"),

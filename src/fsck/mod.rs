@@ -13,6 +13,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 
 use crate::audit::{AUDIT, Actor, Deed};
+use crate::enrolment::{Listed, TOKENS, Tokens};
 use crate::files;
 use crate::id::MinionId;
 use crate::secrets::master_files::MasterKeySettings;
@@ -84,6 +85,7 @@ impl Check<'_> {
                 check.owner(path, entry);
                 Ok(())
             }),
+            TOKENS => return self.tokens(path, entry),
             STAGING => self.folder(path, entry, Self::staged_file),
             AUTOSIGN_STUBS | QUARANTINE | FORMAT_FILE | ROTATE | IMPORTED | KEY_RECORD | SPOOL
             | UPSTREAM_SPOOL => self.owner(path, entry),
@@ -95,6 +97,21 @@ impl Check<'_> {
             name if master::FILES.contains(&name) || entry.file_type().is_socket() => {}
             // It may be a certificate or a rule file that the daemon needs.
             _ => self.add(path, "not one of saltgate's files; left alone", Verdict::Harmless),
+        }
+        Ok(())
+    }
+
+    fn tokens(&mut self, path: &Path, entry: &Metadata) -> anyhow::Result<()> {
+        self.folder(path, entry, |check, path, entry| {
+            check.owner(path, entry);
+            Ok(())
+        });
+        let tokens = self.store.audit().cloned().map(Tokens::new).context("it is a master's")?;
+        for Listed { name, facts } in tokens.list()? {
+            if let Err(error) = facts {
+                let remedy = format!("`saltgate token revoke {name}`");
+                self.manual(&path.join(name.to_string()), error.to_string(), remedy);
+            }
         }
         Ok(())
     }

@@ -2,12 +2,14 @@
 
 mod custody;
 mod host_rule;
+mod joining;
 mod journal;
 mod key_changes;
 mod opener;
 mod own_secrets;
 mod preview;
 mod replier;
+mod screening;
 mod service;
 mod settings;
 mod sign_in;
@@ -37,6 +39,7 @@ use crate::admission::{FixedTable, Rate, WorkQueue};
 use crate::audit::{Actor, Audit, By};
 use crate::autosign::{Autosign, Stub};
 use crate::crypto::MasterKey;
+use crate::enrolment::Tokens;
 use crate::id::MinionId;
 use crate::metrics::Metrics;
 use crate::outcome::Outcome;
@@ -84,6 +87,7 @@ pub struct Gate {
     journal: Arc<Journal>,
     throttled: FixedTable<Arc<Rate>>,
     announce: Option<Announce>,
+    tokens: Tokens,
     committer: Committer,
     _pool: Pool,
     /// Last, so that the folder stays ours until the threads have stopped.
@@ -168,6 +172,7 @@ impl Gate {
             replier,
             own: None,
             queue,
+            tokens: Tokens::new(Arc::clone(&journal.audit)),
             journal,
             throttled: FixedTable::new(THROTTLE_SLOTS),
             announce,
@@ -218,11 +223,14 @@ impl Gate {
     /// Puts new rules in force. Sign-ins under way keep the old ones.
     pub fn set_rules(&self, rules: Rules) {
         self.queue.set_pace(rules.sign_ins_per_second);
-        *self.policy.write() = self.renewed(rules, self.policy().host_rule.clone());
+        let old = self.policy();
+        let hosts_own = old.host_rule.clone().filter(|_| old.rules.hook.is_none());
+        *self.policy.write() = self.renewed(rules, hosts_own);
     }
 
     fn renewed(&self, rules: Rules, host_rule: Option<HostRule>) -> Arc<Policy> {
-        Arc::new(Policy { host_rule, ..Policy::new(rules, self.store().disk().owner()) })
+        let policy = Policy::new(rules, self.store().disk().owner());
+        Arc::new(Policy { host_rule: host_rule.or(policy.host_rule), ..policy })
     }
 
     /// Rotates the publish key if that is due. Call it a few times a second.
@@ -272,6 +280,9 @@ impl Policy {
         Self {
             autosign: Autosign::new(&rules.autosign, state_owner),
             new_keys: Rate::new(per_second, per_second.saturating_mul(NEW_KEY_BURST_SECONDS)),
+            #[cfg(feature = "server")]
+            host_rule: rules.hook.as_ref().map(host_rule::of_hook),
+            #[cfg(not(feature = "server"))]
             host_rule: None,
             rules,
         }

@@ -1,16 +1,20 @@
 //! What a gate would do with a sign-in that a stock master is going to answer. Nothing is changed.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 
-use super::verdict::{Advice, Applicant, Next, Verdict};
+use super::screening::{Advice, Standing};
+use super::verdict::{Applicant, Next, Verdict};
 use super::{Policy, Rules};
 use crate::admission::Class;
 use crate::crypto::Hash;
 use crate::id::{IdError, MinionId};
 use crate::outcome::Outcome;
+use crate::policy::Rule;
+use crate::policy::ordered::Ruling;
 use crate::store::{Census, Folder, KeyCache, StoreError};
 use crate::wire::request::SignIn;
 
@@ -31,8 +35,8 @@ impl Preview {
         Self { keys, policy: Policy::new(rules, owner), censuses, crowded: Default::default() }
     }
 
-    /// The outcome that a gate would give, short of its caps and rates.
-    pub fn foresee(&self, request: &SignIn<'_>) -> Option<Outcome> {
+    /// The outcome that a gate would give, short of its caps, rates, tokens and hook.
+    pub fn foresee(&self, request: &SignIn<'_>, address: IpAddr) -> Option<Outcome> {
         let keys = self.keys.as_ref()?;
         if request.version < self.policy.rules.minimum_version {
             return Some(Outcome::TooOld);
@@ -42,18 +46,18 @@ impl Preview {
             return Some(Outcome::Malformed);
         }
         Some(match self.applicant(request) {
-            Ok(applicant) => self.first_step(&applicant, keys).unwrap_or(Outcome::Retry),
+            Ok(applicant) => self.first_step(&applicant, address, keys).unwrap_or(Outcome::Retry),
             Err(_) => Outcome::Refused,
         })
     }
 
     /// Why a rule that is saltgate's own, and that the master would not apply, stops this sign-in.
-    pub fn objection(&self, request: &SignIn<'_>) -> Option<(Outcome, String)> {
+    pub fn objection(&self, request: &SignIn<'_>, address: IpAddr) -> Option<(Outcome, String)> {
         // An unknown name can stop one of the master's workers for good.
         if !knows_algorithms(request) {
             return Some((Outcome::Malformed, "enc_algo or sig_algo is unknown".into()));
         }
-        let Applicant { id, key, .. } = match self.applicant(request) {
+        let Applicant { id, key, token, .. } = match self.applicant(request) {
             Ok(applicant) => applicant,
             Err(reason) => return Some((Outcome::Refused, reason)),
         };
@@ -64,11 +68,17 @@ impl Preview {
         if let (None, Err(fault)) = (folder, rules.new_keys.check(&key)) {
             return Some((Outcome::Refused, fault.to_string()));
         }
+        let ruling = || Ruling::first(&rules.ordered, &id, address).map(|ruling| ruling.action);
         let held = match folder {
             Some(Folder::Accepted) => return None,
+            _ if matches!(ruling(), Some(Rule::Reject | Rule::Hold)) => {
+                "a rule rejects or holds it"
+            }
+            _ if rules.hook.is_some() => "the master would not ask the policy hook",
+            None if !is_new && token.is_some() => "the master would deny it despite its join token",
             _ if rules.caps.accepted.is_some() => "the master would not keep to max_accepted_keys",
             _ if !self.policy.autosign.can_screen(&id) => "the autoreject file cannot be used",
-            _ if is_new && self.lacks_room(request) => "max_pending_keys is reached",
+            _ if is_new && self.lacks_room(request, address) => "max_pending_keys is reached",
             _ => return None,
         };
         Some((Outcome::Retry, format!("not passed to the master: {held}")))
@@ -84,10 +94,10 @@ impl Preview {
         }
     }
 
-    fn lacks_room(&self, request: &SignIn<'_>) -> bool {
+    fn lacks_room(&self, request: &SignIn<'_>, address: IpAddr) -> bool {
         match self.crowded.each_ref().map(|crowded| crowded.load(Ordering::Relaxed)) {
             [false, false] => false,
-            [pending, rejected] => match self.foresee(request) {
+            [pending, rejected] => match self.foresee(request, address) {
                 Some(Outcome::Pending) => pending,
                 Some(Outcome::Rejected) => rejected,
                 _ => false,
@@ -100,10 +110,18 @@ impl Preview {
         Applicant::new(id, request, &self.policy).map_err(|fault| fault.to_string())
     }
 
-    fn first_step(&self, applicant: &Applicant, keys: &KeyCache) -> Result<Outcome, StoreError> {
+    fn first_step(
+        &self,
+        applicant: &Applicant,
+        address: IpAddr,
+        keys: &KeyCache,
+    ) -> Result<Outcome, StoreError> {
         let stub = self.policy.autosign.stub(keys.store().disk(), &applicant.id)?;
         let vouched = applicant.grains_admit || stub.is_some_and(|stub| stub.valid);
-        let (advice, found) = (Advice { vouched, host: None }, keys.lookup(&applicant.id)?);
+        let found = keys.lookup(&applicant.id)?;
+        let ruled = (Standing::of(applicant, found.as_ref(), &self.policy) == Standing::Undecided)
+            .then(|| Advice::of_rules(&applicant.id, address, &self.policy));
+        let advice = &mut Advice { vouched, ..ruled.unwrap_or_default() };
         Ok(match applicant.next(keys, found.as_ref(), advice, Class::Other, &self.policy)? {
             Next::Done(Verdict::Accept { .. }) => Outcome::Accepted,
             Next::Done(Verdict::Decline { outcome, .. }) => outcome,

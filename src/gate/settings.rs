@@ -5,8 +5,10 @@ use std::sync::Arc;
 
 use crate::admission::QueueLimits;
 use crate::autosign::AutosignSettings;
+use crate::enrolment::HookSettings;
 use crate::id::MinionId;
 use crate::policy::NewKeyRule;
+use crate::policy::ordered::OrderedRule;
 use crate::secrets::RotationSettings;
 use crate::secrets::master_files::MasterKeySettings;
 use crate::store::{Caps, Watcher};
@@ -35,6 +37,10 @@ pub struct Rules {
     pub open_mode: bool,
     /// Who is accepted or rejected without an operator.
     pub autosign: AutosignSettings,
+    /// The `[[rule]]` tables.
+    pub ordered: Vec<OrderedRule>,
+    /// Whom to ask about new keys.
+    pub hook: Option<HookSettings>,
     /// What a new key must be like.
     pub new_keys: NewKeyRule,
     /// How many keys sign-ins may store.

@@ -1,15 +1,18 @@
 //! Decides a sign-in against the store, and makes the change that the decision calls for.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::host_rule::{Offer, TextGrains, text_grains};
+use super::screening::{Advice, Screening};
 use super::{Gate, Peer, Policy};
 use crate::admission::Class;
 use crate::audit::{Actor, By};
 use crate::crypto::{KeyError, Pem, PublicKey};
+use crate::enrolment::{Claim, TOKEN_GRAIN, TokenHash, TokenName};
 use crate::id::MinionId;
 use crate::outcome::{Outcome, ShedCause};
-use crate::policy::{Decision, KeyState, Rule, Stored, decide};
+use crate::policy::{Decision, KeyState, Stored, decide};
 use crate::store::{
     Action, Change, ChangeError, CommitError, Folder, KeyCache, Layout, Seen, Store, StoreError,
     StoredKey,
@@ -28,28 +31,9 @@ pub(super) struct Applicant {
     /// The PEM block alone: no other text from a minion reaches the disk.
     pub text: Vec<u8>,
     pub grains_admit: bool,
+    pub token: Option<TokenHash>,
     /// Kept only for a host's rule.
     grains: TextGrains,
-}
-
-/// What speaks for or against an applicant, besides the rule files.
-#[derive(Clone, Copy)]
-pub(super) struct Advice {
-    /// A stub or a grain admits it.
-    pub vouched: bool,
-    pub host: Option<Rule>,
-}
-
-impl Advice {
-    /// The host has the last word, except that it cannot get past the autoreject file.
-    fn rule(self, id: &MinionId, policy: &Policy) -> Rule {
-        let vouched = self.vouched || self.host == Some(Rule::Accept);
-        match (policy.autosign.rule(id, vouched), self.host) {
-            (Rule::Reject, _) | (_, Some(Rule::Reject)) => Rule::Reject,
-            (_, Some(Rule::Hold)) => Rule::Hold,
-            (rule, _) => rule,
-        }
-    }
 }
 
 /// What the reply will say.
@@ -87,24 +71,24 @@ impl Applicant {
         let grains_admit = request.grains.as_ref().is_some_and(|g| policy.autosign.grains_admit(g));
         let grains = request.grains.as_ref().filter(|_| policy.host_rule.is_some());
         let grains = grains.map(text_grains).unwrap_or_default();
-        Ok(Self { id, key, text: text.into(), grains_admit, grains })
+        let token = request.grains.as_ref().and_then(|grains| grains.bytes(TOKEN_GRAIN));
+        Ok(Self {
+            id,
+            key,
+            text: text.into(),
+            grains_admit,
+            token: token.map(TokenHash::of),
+            grains,
+        })
     }
 
-    /// Whether this very key waits for a decision. What is said of an impostor must not touch
-    /// the key that is stored.
-    fn is_undecided(&self, found: Option<&Arc<StoredKey>>, policy: &Policy) -> bool {
-        found.map_or_else(
-            || policy.rules.new_keys.check(&self.key).is_ok(),
-            |found| {
-                found.seen.folder == Folder::Pending
-                    && matches!(&found.key, Some(Ok(stored)) if *stored == self.key)
-            },
-        )
+    pub(super) fn claim(&self, address: IpAddr) -> Option<Claim<'_>> {
+        Some(Claim { token: self.token?, id: &self.id, key: &self.key, address })
     }
 
-    fn offer(&self, peer: Peer) -> Offer {
+    pub(super) fn offer(&self, address: IpAddr, token: Option<TokenName>) -> Offer {
         let (id, text, grains) = (self.id.clone(), self.text.clone(), self.grains.clone());
-        Offer { id, text, address: peer.address, grains }
+        Offer { id, text, address, grains, token }
     }
 }
 
@@ -124,6 +108,13 @@ impl Verdict {
 
     fn plain(ret: Ret, outcome: Outcome) -> Self {
         Self::Decline { ret, outcome, reason: None }
+    }
+
+    fn remarking(mut self, remark: Option<String>) -> Self {
+        if let (Self::Decline { reason, .. }, Some(remark)) = (&mut self, remark) {
+            *reason = Some(reason.take().map(|reason| reason + "; ").unwrap_or_default() + &remark);
+        }
+        self
     }
 
     /// Whether the id's own key is settled, so that nothing is left for a stub to do.
@@ -165,38 +156,39 @@ impl Gate {
         let known = found.as_ref().is_some_and(|found| found.seen.folder == Folder::Accepted);
         let class = if known { Class::Known } else { Class::Other };
 
-        let mut said = None;
+        let mut screening = Screening::new(self, policy, applicant, peer.address);
         for _ in 0..ROUNDS {
-            let mut advice = Advice { vouched, host: None };
-            if let Some(rule) = &policy.host_rule
-                && applicant.is_undecided(found.as_ref(), policy)
-            {
-                if said.is_none() {
-                    said = Some(rule(applicant.offer(peer)).await);
-                }
-                advice.host = said.flatten();
-            }
-            let action = match applicant.next(keys, found.as_ref(), advice, class, policy)? {
+            let mut advice = Advice { vouched, ..screening.advise(found.as_ref()).await? };
+            let action = match applicant.next(keys, found.as_ref(), &mut advice, class, policy)? {
                 Next::Change(action) => action,
                 Next::Done(verdict) => {
                     if let Some(stub) = stub.filter(|stub| !stub.valid || verdict.is_final()) {
                         stub.spend(disk)?;
                     }
-                    return Ok(Ok(verdict));
+                    if matches!(verdict, Verdict::Accept { .. }) {
+                        self.catch_up_on_token(applicant, peer.address).await;
+                    }
+                    return Ok(Ok(verdict.remarking(advice.remark)));
                 }
             };
             if !matches!(action, Action::Confirm(_)) && policy.new_keys.take().is_err() {
                 return Ok(Err(ShedCause::RateLimited));
             }
             let denying = matches!(action, Action::Deny(_));
-            let actor = Actor::sign_in(decider(&action, advice, policy), peer.address);
-            found = match self
-                .committer
-                .commit(Change { id: id.clone(), action }, actor, policy.rules.caps)
-                .await
-            {
+            let usual = || Actor::sign_in(decider(&action, policy), peer.address);
+            let actor = advice.said.map_or_else(usual, |(_, actor)| actor);
+            let mut sequel = None;
+            if let Some(ticket) = advice.ticket {
+                sequel = self.take_use(ticket, &actor, &action).await?;
+                if sequel.is_none() {
+                    found = keys.lookup(id)?;
+                    continue;
+                }
+            }
+            let change = Change { id: id.clone(), action };
+            found = match self.committer.commit(change, actor, policy.rules.caps, sequel).await {
                 // The record is a courtesy: the refusal stands without it.
-                _ if denying => return Ok(Ok(denial())),
+                _ if denying => return Ok(Ok(denial().remarking(advice.remark))),
                 Ok(Some(found)) => Some(found),
                 Ok(None) | Err(CommitError::Change(ChangeError::Conflict)) => keys.lookup(id)?,
                 Err(CommitError::Busy) => return Ok(Err(ShedCause::QueueFull)),
@@ -214,7 +206,7 @@ impl Applicant {
         &self,
         keys: &KeyCache,
         found: Option<&Arc<StoredKey>>,
-        advice: Advice,
+        advice: &mut Advice,
         class: Class,
         policy: &Policy,
     ) -> Result<Next, StoreError> {
@@ -223,7 +215,13 @@ impl Applicant {
         let state = found.and_then(|found| found.seen.folder.state());
         let stored =
             state.map(|state| Stored { state, same_key: stored_key.as_ref() == Some(key) });
-        let decision = decide(stored, policy.rules.open_mode, || advice.rule(id, policy));
+        if let Some(verdict) = advice.verdict.take() {
+            advice.remark = None;
+            return Ok(Next::Done(verdict));
+        }
+        // A token is given a ticket only for a key that it may displace.
+        let displaces = policy.rules.open_mode || advice.ticket.is_some();
+        let decision = decide(stored, displaces, || advice.rule(id, policy));
         if matches!(decision, Decision::Create(_) | Decision::Replace | Decision::Deny)
             && let Err(fault) = policy.rules.new_keys.check(key)
         {
@@ -273,10 +271,8 @@ impl Applicant {
 }
 
 /// What the audit log gives as the cause of a sign-in's change.
-fn decider(action: &Action, advice: Advice, policy: &Policy) -> By {
+fn decider(action: &Action, policy: &Policy) -> By {
     match action.target() {
-        Some(Folder::Accepted) if advice.host == Some(Rule::Accept) => By::Hook,
-        Some(Folder::Rejected) if advice.host == Some(Rule::Reject) => By::Hook,
         Some(Folder::Accepted) if policy.rules.open_mode => By::OpenMode,
         Some(Folder::Accepted | Folder::Rejected) => By::Autosign,
         _ => By::Minion,

@@ -2,7 +2,10 @@
 //!
 //! There is no escape character, `[!...]` negates, and an unclosed `[` is literal.
 
-#[derive(Debug)]
+use std::convert::Infallible;
+use std::str::FromStr;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
 enum Token {
     Literal(char),
     AnyOne,
@@ -11,7 +14,7 @@ enum Token {
 }
 
 /// A case-sensitive pattern for a whole name.
-#[derive(Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Glob(Vec<Token>);
 
 impl Glob {
@@ -58,6 +61,14 @@ impl Glob {
                 (tokens, rest) = (after_star.clone(), resume.clone());
             }
         }
+    }
+}
+
+impl FromStr for Glob {
+    type Err = Infallible;
+
+    fn from_str(pattern: &str) -> Result<Self, Infallible> {
+        Ok(Self::new(pattern))
     }
 }
 

@@ -2,6 +2,7 @@
 
 pub mod glob;
 pub mod grains;
+pub mod ordered;
 pub mod patterns;
 mod python_regex;
 
@@ -30,7 +31,8 @@ pub struct Stored {
 }
 
 /// What the automatic rules say of a minion.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Rule {
     /// An autoreject rule matches. This beats any autosign rule.
     Reject,
@@ -38,6 +40,17 @@ pub enum Rule {
     Accept,
     /// Neither.
     Hold,
+}
+
+impl Rule {
+    /// As the settings spell it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Reject => "reject",
+            Self::Accept => "accept",
+            Self::Hold => "hold",
+        }
+    }
 }
 
 /// What to do with a sign-in.

@@ -34,7 +34,8 @@ pub struct KeyPair {
     /// The public key's file.
     pub public: &'static str,
     setting: &'static str,
-    variable: &'static str,
+    /// The environment variable that may hold its passphrase.
+    pub variable: &'static str,
 }
 
 /// The key that signs replies.

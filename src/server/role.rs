@@ -38,6 +38,7 @@ impl Role {
         registry: &mut Registry,
         hooks: Hooks,
     ) -> anyhow::Result<Self> {
+        config.check_hook()?;
         let metrics = Arc::new(Metrics::register(registry));
         let Some(settings) = config.front(addresses) else {
             *tls.write() = config.tls.as_ref().map(Tls::load).transpose()?;
@@ -106,6 +107,7 @@ impl Role {
         addresses: &[SocketAddr],
         tls: &SharedTls,
     ) -> anyhow::Result<()> {
+        config.check_hook()?;
         match (self, config.front(addresses)) {
             (Self::Alone { gate, upstream }, None) => {
                 let target =

@@ -54,10 +54,14 @@ impl From<StoreError> for CommitError {
 /// The id's state after a change.
 type Committed = Result<Option<Arc<StoredKey>>, CommitError>;
 
+/// Runs once a change is on disk, even if its minion has left. Otherwise it is dropped.
+pub type Sequel = Box<dyn FnOnce() + Send>;
+
 struct Request {
     change: Change,
     actor: Actor,
     caps: Caps,
+    sequel: Option<Sequel>,
     reply: oneshot::Sender<Committed>,
 }
 
@@ -92,10 +96,18 @@ impl Committer {
     }
 
     /// Makes one change durably. If the future is dropped before its turn, nothing is written.
-    pub async fn commit(&self, change: Change, actor: Actor, caps: Caps) -> Committed {
+    pub async fn commit(
+        &self,
+        change: Change,
+        actor: Actor,
+        caps: Caps,
+        sequel: Option<Sequel>,
+    ) -> Committed {
         let (reply, result) = oneshot::channel();
         let requests = self.requests.as_ref().ok_or(CommitError::Lost)?;
-        requests.try_send(Request { change, actor, caps, reply }).map_err(|_| CommitError::Busy)?;
+        requests
+            .try_send(Request { change, actor, caps, sequel, reply })
+            .map_err(|_| CommitError::Busy)?;
         result.await.map_err(|_| CommitError::Lost)?
     }
 }
@@ -115,7 +127,7 @@ fn commit(
 ) {
     let (mut changes, mut actors, mut replies) = (Vec::new(), Vec::new(), Vec::new());
     tallies.next_group();
-    for Request { change, actor, caps, reply } in group {
+    for Request { change, actor, caps, sequel, reply } in group {
         if reply.is_closed() {
             continue;
         }
@@ -123,15 +135,16 @@ fn commit(
             Ok(()) => {
                 changes.push(change);
                 actors.push(actor);
-                replies.push(reply);
+                replies.push((sequel, reply));
             }
             Err(error) => drop(reply.send(Err(error))),
         }
     }
     let started = Identity::now();
     let results = keys.store().apply_by(&changes, |place| &actors[place]);
-    for ((change, result), reply) in changes.iter().zip(results).zip(replies) {
+    for ((change, result), (sequel, reply)) in changes.iter().zip(results).zip(replies) {
         let committed = result.map_err(CommitError::from).and_then(|left| {
+            sequel.into_iter().for_each(|sequel| sequel());
             on_change(change);
             let entry = left.map(|synced| keys.after_sync(&change.id, synced, started));
             Ok(entry.transpose()?.flatten())

@@ -23,7 +23,7 @@ use std::sync::Arc;
 pub use cache::{KeyCache, StoredKey};
 pub use census::Census;
 pub use change::{Action, Change, ChangeError};
-pub use committer::{Caps, CommitError, Committer};
+pub use committer::{Caps, CommitError, Committer, Sequel};
 pub use disk::{Disk, Step, StoreError, Watcher};
 pub use layout::{Folder, KEYS, Layout, Shard};
 pub use placeholder::Placeholder;

@@ -115,7 +115,7 @@ impl Disk {
     }
 
     /// Takes a lock on `file`, which is open at `path`, waiting a bounded time.
-    pub(super) fn lock(
+    pub fn lock(
         &self,
         file: File,
         path: &str,
@@ -168,12 +168,12 @@ impl Disk {
         Ok(self.stat(path)?.is_some_and(|file| Identity::now() - file.changed > STALE_NANOSECONDS))
     }
 
-    /// Writes a top-level file durably and whole. It is an error if the name is taken.
+    /// Writes a file durably and whole. It is an error if the name is taken.
     pub fn add_file(&self, name: &str, bytes: &[u8]) -> Result<(), StoreError> {
         self.place(name, bytes, Self::rename)
     }
 
-    /// Writes a top-level file durably and whole, over any older one.
+    /// Writes a file durably and whole, over any older one.
     pub fn replace_file(&self, name: &str, bytes: &[u8]) -> Result<(), StoreError> {
         self.place(name, bytes, Self::rename_over)
     }
@@ -189,6 +189,6 @@ impl Disk {
             .and_then(|()| self.sync(&staged))
             .and_then(|()| rename(self, &staged, name))
             .inspect_err(|_| drop(self.remove(&staged)))?;
-        self.sync(".")
+        self.sync(name.rsplit_once('/').map_or(".", |(folder, _)| folder))
     }
 }

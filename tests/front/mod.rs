@@ -4,6 +4,7 @@ pub mod mock;
 
 mod admission;
 mod bus;
+mod enrolment;
 mod fallback;
 mod limits;
 mod modes;

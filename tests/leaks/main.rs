@@ -6,6 +6,7 @@
 mod support;
 
 mod guest;
+mod hook;
 mod links;
 mod operations;
 mod outcomes;
@@ -53,6 +54,8 @@ fn main() -> std::process::ExitCode {
         outcomes::timed_out_in_the_queue,
         outcomes::hung_up_sending,
         outcomes::hung_up_in_the_queue,
+        hook::program,
+        hook::service,
     ];
     let mut trials = Vec::from(single.map(|(name, case)| trial(name.into(), case)));
     for (name, case) in repeated {

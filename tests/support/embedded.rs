@@ -20,6 +20,8 @@ impl Embedded {
 
     pub fn start_with(config: Config, hooks: Hooks) -> Self {
         let mut builder = tokio::runtime::Builder::new_multi_thread();
+        // Idle threads end soon, so that a count of threads settles.
+        builder.thread_keep_alive(std::time::Duration::from_millis(200));
         let runtime = builder.worker_threads(1).enable_all().build().unwrap();
         let server = runtime.block_on(async { Server::start(config, hooks) });
         let server = server.unwrap();

@@ -5,6 +5,7 @@
 mod client;
 mod daemon;
 mod embedded;
+pub mod enrolment;
 mod keys;
 mod minion;
 mod monitor;

@@ -40,7 +40,7 @@ impl Era {
         settings: MasterSettings,
         engine: Result<Arc<Engine>, String>,
     ) -> Self {
-        let rules = rules(&own.rules, &settings);
+        let rules = settings.rules(&own.rules);
         let files = open_files(shared, own, &settings);
         let keys = files.as_ref().ok().map(|(keys, _)| Arc::clone(keys));
         let mut era = Self {
@@ -143,17 +143,20 @@ fn open_files(
     Ok((keys, SessionFiles::open(&settings.cachedir)?.into()))
 }
 
-/// The master's settings, under the limits that only saltgate has.
-fn rules(own: &Rules, master: &MasterSettings) -> Rules {
-    let mut autosign = master.autosign.clone();
-    autosign.auto_accept |= own.autosign.auto_accept;
-    let lifetime = Duration::from_secs(master.publish_session.into());
-    Rules {
-        minimum_version: master.minimum_auth_version,
-        open_mode: master.open_mode,
-        autosign,
-        publish_port: master.publish_port,
-        rotation: RotationSettings { lifetime, ..own.rotation },
-        ..own.clone()
+impl MasterSettings {
+    /// The master's settings, under the limits and rules that only saltgate has.
+    pub fn rules(&self, own: &Rules) -> Rules {
+        let mut autosign = self.autosign.clone();
+        autosign.auto_accept |= own.autosign.auto_accept;
+        let lifetime = Duration::from_secs(self.publish_session.into());
+        Rules {
+            minimum_version: self.minimum_auth_version,
+            // It would let in whomever the rules and the hook are there to keep out.
+            open_mode: self.open_mode && own.ordered.is_empty() && own.hook.is_none(),
+            autosign,
+            publish_port: self.publish_port,
+            rotation: RotationSettings { lifetime, ..own.rotation },
+            ..own.clone()
+        }
     }
 }

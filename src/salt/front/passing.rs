@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use super::era::Era;
 use super::{Front, Mode};
 use crate::admission::source;
+use crate::enrolment::TOKEN_GRAIN;
 use crate::events::Event;
 use crate::gate::{Entry, PATIENCE, Peer, Received};
 use crate::id::MinionId;
@@ -25,19 +26,22 @@ impl Front {
         let mut entry = Entry::open(&self.shared.journal, peer);
         let minion = MinionId::offered(request.id).ok();
         entry.describe(request, minion.as_ref());
-        if let Some((outcome, reason)) =
-            (era.mode == Mode::Answer).then(|| era.preview.objection(request)).flatten()
+        if let Some((outcome, reason)) = (era.mode == Mode::Answer)
+            .then(|| era.preview.objection(request, peer.address))
+            .flatten()
         {
             // The master's key may be out of reach, and this is the one reply that needs none.
             entry.close(outcome, Some(&reason));
             return Received::Reply(BAD_LOAD.into());
         }
-        let foreseen = (era.mode == Mode::Shadow).then(|| era.preview.foresee(request)).flatten();
+        let foreseen = (era.mode == Mode::Shadow)
+            .then(|| era.preview.foresee(request, peer.address))
+            .flatten();
         let foreseen =
             foreseen.map(|outcome| (outcome, entry.claimed_id().unwrap_or_default().to_vec()));
         let sender = self.shared.relay.sender(source(peer.address));
-        let parcel =
-            Parcel { class: Class::SignIn, sender, minion, content: None, body: body.into() };
+        let body = without_token(request, body);
+        let parcel = Parcel { class: Class::SignIn, sender, minion, content: None, body };
         Received::SignIn(Box::pin(async move {
             let reply = self.ask_master(parcel, &entry).await;
             if let (Ok(Some(reply)), Some((outcome, id))) = (&reply, foreseen) {
@@ -88,4 +92,15 @@ impl Front {
             tracing::warn!(id, %address, saltgate, master, repeats, "the master disagrees");
         }
     }
+}
+
+/// The master may log a sign-in's grains, or put them on its bus. No other byte changes.
+fn without_token(request: &SignIn<'_>, body: &[u8]) -> Vec<u8> {
+    let mut blanked = body.to_vec();
+    if let Some(token) = request.grains.as_ref().and_then(|grains| grains.bytes(TOKEN_GRAIN)) {
+        // The request borrows from `body`.
+        let start = token.as_ptr().addr().wrapping_sub(body.as_ptr().addr());
+        blanked.iter_mut().skip(start).take(token.len()).for_each(|byte| *byte = b'*');
+    }
+    blanked
 }

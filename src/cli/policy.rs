@@ -1,0 +1,79 @@
+//! `saltgate policy`.
+
+use std::io::{self, Write};
+use std::net::IpAddr;
+
+use clap::Subcommand;
+use serde_json::json;
+
+use super::Location;
+use crate::autosign::Autosign;
+use crate::id::MinionId;
+use crate::policy::Rule;
+use crate::policy::ordered::Ruling;
+use crate::salt::settings::MasterSettings;
+use crate::text::inert_json;
+
+#[derive(Subcommand)]
+pub(super) enum Command {
+    /// Say which rule would decide a new minion. Nothing is changed, and the hook is not called
+    Test {
+        /// The minion's id
+        #[arg(value_parser = |text: &str| MinionId::offered(text.as_bytes()))]
+        id: MinionId,
+        /// The address that it signs in from
+        #[arg(long, value_name = "ADDRESS")]
+        from: IpAddr,
+        #[command(flatten)]
+        location: Location,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+pub(super) fn run(Command::Test { id, from, location, json }: &Command) -> anyhow::Result<()> {
+    let config = location.load()?;
+    let (rules, keys) = match config.salt_config.as_deref().map(MasterSettings::load).transpose()? {
+        Some(master) => (master.rules(&config.rules()), master.pki_dir),
+        None => (config.rules(), config.state_dir()),
+    };
+    let owner = rustix::fs::stat(keys).map_or(0, |stat| stat.st_uid);
+    let autosign = Autosign::new(&rules.autosign, owner);
+    let ruling = Ruling::first(&rules.ordered, id, *from);
+    let (action, decider) = match (autosign.rule(id, true), ruling) {
+        _ if rules.open_mode => (Rule::Accept, "open_mode"),
+        (refusal @ (Rule::Reject | Rule::Hold), _) => (refusal, "autoreject_file"),
+        (_, Some(ruling)) => (ruling.action, "rule"),
+        _ if rules.autosign.auto_accept => (Rule::Accept, "auto_accept"),
+        _ if autosign.rule(id, false) == Rule::Accept => (Rule::Accept, "autosign_file"),
+        _ => (Rule::Hold, "default"),
+    };
+    let ruling = ruling.filter(|_| decider == "rule");
+    let asks_hook = rules.hook.is_some() && (action == Rule::Accept || decider == "default");
+    let mut out = io::stdout().lock();
+    if *json {
+        let verdict = json!({
+            "id": id.as_str(),
+            "address": from,
+            "action": action.name(),
+            "decided_by": decider,
+            "rule": ruling.map(|ruling| ruling.number),
+            "asks_hook": asks_hook,
+        });
+        return Ok(writeln!(out, "{}", inert_json(&verdict.to_string()))?);
+    }
+    let cause = match (ruling, decider) {
+        (Some(ruling), _) => format!("by rule {}", ruling.number),
+        (_, "default") => "since no rule matches; a token, a grain or a stub could admit it".into(),
+        (_, setting) => format!("by {setting}"),
+    };
+    writeln!(out, "{id} from {from}: {}, {cause}", action.name())?;
+    if action == Rule::Reject && ruling.is_some_and(|ruling| ruling.by_address) {
+        writeln!(out, "That depends on the address, so the key is refused and not stored.")?;
+    }
+    if asks_hook {
+        writeln!(out, "The hook is asked first, and may decide otherwise.")?;
+    }
+    Ok(())
+}

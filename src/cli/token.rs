@@ -1,0 +1,218 @@
+//! `saltgate token`.
+
+use std::io::{self, Write};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use anyhow::{Context, ensure};
+use clap::{Args, Subcommand};
+use serde_json::{Value, json};
+
+use super::cloud_init::MinionConfig;
+use super::{Location, note};
+use crate::audit::{Actor, Audit};
+use crate::config::Config;
+use crate::enrolment::{Listed, MAX_USES, Terms, TokenHash, TokenName, Tokens, millis};
+use crate::id::MinionId;
+use crate::store::Disk;
+use crate::subnet::Subnet;
+use crate::text::{Escaped, inert_json};
+
+const COMMAND: &str = "saltgate token";
+const LONGEST_TTL: Duration = Duration::from_secs(366 * 86_400);
+/// The last second that RFC 3339 can spell.
+const LATEST_SECOND: u64 = 253_402_300_799;
+
+#[derive(Args)]
+pub(super) struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Make a token, and print it alone. It cannot be shown again
+    Create(Create),
+    /// List the tokens, by name
+    List(Common),
+    /// Remove a token. Minions that it has admitted stay
+    Revoke {
+        /// Its name, or the token itself
+        token: String,
+        #[command(flatten)]
+        common: Common,
+    },
+}
+
+#[derive(Args)]
+struct Common {
+    #[command(flatten)]
+    location: Location,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Args)]
+struct Create {
+    #[command(flatten)]
+    common: Common,
+    /// How long it is good for, such as 90s, 10m or 7d
+    #[arg(long, value_name = "TIME", default_value = "1h", value_parser = ttl)]
+    ttl: Duration,
+    /// How many minions it admits
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_USES)))]
+    uses: u32,
+    /// Admit only ids that match
+    #[arg(long, value_name = "GLOB", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    id: Option<String>,
+    /// Admit only minions from this address or subnet; may be repeated
+    #[arg(long, value_name = "SUBNET", value_delimiter = ',')]
+    from: Vec<Subnet>,
+    /// Admit this one id, in place of its accepted key
+    #[arg(long, value_name = "ID", conflicts_with = "id")]
+    #[arg(value_parser = |text: &str| MinionId::offered(text.as_bytes()))]
+    replace: Option<MinionId>,
+    /// Print cloud-init user data that sets a minion up with the token
+    #[arg(long)]
+    cloud_init: bool,
+    /// With --cloud-init: where minions reach saltgate [default: this host's name]
+    #[arg(long, value_name = "HOST[:PORT]", requires = "cloud_init")]
+    master: Option<String>,
+}
+
+pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
+    match &arguments.command {
+        Command::Create(wanted) => create(wanted),
+        Command::List(common) => list(common),
+        Command::Revoke { token, common } => revoke(token, common),
+    }
+}
+
+fn open(config: &Config) -> anyhow::Result<Arc<Audit>> {
+    Disk::open_state(&config.state_dir()).map(Audit::new)
+}
+
+fn create(wanted: &Create) -> anyhow::Result<()> {
+    ensure!(wanted.replace.is_none() || wanted.uses == 1, "a token replaces once; drop --uses");
+    let config = wanted.common.location.load()?;
+    let tokens = Tokens::new(open(&config)?);
+    let minion = || MinionConfig::new(&config, wanted.master.clone(), wanted.replace.clone());
+    let minion = wanted.cloud_init.then(minion).transpose()?;
+    let now = SystemTime::now();
+    let terms = Terms {
+        created: millis(now),
+        expires: millis(now + wanted.ttl),
+        uses: wanted.uses,
+        id: wanted.id.clone(),
+        from: wanted.from.clone(),
+        replace: wanted.replace.as_ref().map(|id| id.as_str().into()),
+    };
+    let (name, token) =
+        tokens.create(&terms, &Actor::this_user(COMMAND)).context("cannot make the token")?;
+    let user_data = minion.map(|minion| minion.user_data(&token));
+    if !wanted.common.json {
+        note(format_args!("Token {name} expires at {}.", time(terms.expires)));
+        return Ok(writeln!(io::stdout(), "{}", user_data.as_ref().unwrap_or(&token))?);
+    }
+    let mut described = describe(name, &terms, 0);
+    described["token"] = token.as_str().into();
+    described["cloud_init"] = user_data.into();
+    print_json(&described)
+}
+
+fn list(common: &Common) -> anyhow::Result<()> {
+    let (mut sound, mut damaged) = (Vec::new(), 0);
+    for Listed { name, facts } in Tokens::new(open(&common.location.load()?)?).list()? {
+        match facts {
+            Ok((terms, used)) => sound.push((name, terms, used)),
+            Err(error) => {
+                note(format_args!("saltgate: {error}"));
+                damaged += 1;
+            }
+        }
+    }
+    sound.sort_by_key(|(_, terms, _)| terms.created);
+    if common.json {
+        print_json(
+            &sound.iter().map(|(name, terms, used)| describe(*name, terms, *used)).collect(),
+        )?;
+    } else {
+        let mut out = io::stdout().lock();
+        writeln!(out, "{:16}  {:7}  {:11}  {:20}  FOR", "NAME", "STATE", "USED", "EXPIRES")?;
+        for (name, terms, used) in &sound {
+            let (state, used) = (state(terms, *used), format!("{used}/{}", terms.uses));
+            writeln!(
+                out,
+                "{name}  {state:7}  {used:11}  {}  {}",
+                time(terms.expires),
+                whom(terms)
+            )?;
+        }
+    }
+    ensure!(damaged == 0, "tokens that could not be read: {damaged}");
+    Ok(())
+}
+
+fn revoke(token: &str, common: &Common) -> anyhow::Result<()> {
+    // What was typed may be a secret, so only a name is ever repeated.
+    let token = token.as_bytes();
+    let name = TokenName::parse(token).unwrap_or_else(|| TokenHash::of(token).name());
+    let audit = open(&common.location.load()?)?;
+    let existed = Tokens::new(Arc::clone(&audit)).revoke(name, &Actor::this_user(COMMAND))?;
+    if let Some(error) = audit.take_unrecorded() {
+        note(format_args!("This is not written to the audit log: {error}"));
+    }
+    ensure!(existed, "there is no such token; `saltgate token list` gives the names");
+    match common.json {
+        true => print_json(&json!({"name": name.to_string(), "state": "revoked"})),
+        false => Ok(writeln!(io::stdout(), "Token {name} revoked.")?),
+    }
+}
+
+fn describe(name: TokenName, terms: &Terms, used: u32) -> Value {
+    json!({
+        "name": name.to_string(),
+        "state": state(terms, used),
+        "created": time(terms.created),
+        "expires": time(terms.expires),
+        "uses": terms.uses,
+        "used": used,
+        "id": terms.id,
+        "from": terms.from,
+        "replace": terms.replace,
+    })
+}
+
+fn state(terms: &Terms, used: u32) -> &'static str {
+    match (used >= terms.uses, terms.has_expired(SystemTime::now())) {
+        (true, _) => "spent",
+        (_, true) => "expired",
+        _ => "live",
+    }
+}
+
+fn whom(terms: &Terms) -> String {
+    let ids = match (&terms.replace, &terms.id) {
+        (Some(id), _) => format!("replacing {}", Escaped(id.as_bytes())),
+        (_, pattern) => Escaped(pattern.as_deref().unwrap_or("*").as_bytes()).to_string(),
+    };
+    let ranges: Vec<_> = terms.from.iter().map(Subnet::to_string).collect();
+    if ranges.is_empty() { ids } else { format!("{ids} from {}", ranges.join(", ")) }
+}
+
+fn time(millis: u64) -> String {
+    let since_1970 = Duration::from_secs((millis / 1000).min(LATEST_SECOND));
+    humantime::format_rfc3339_seconds(UNIX_EPOCH + since_1970).to_string()
+}
+
+fn ttl(text: &str) -> Result<Duration, &'static str> {
+    let ttl = humantime::parse_duration(text).ok();
+    ttl.filter(|ttl| !ttl.is_zero() && *ttl <= LONGEST_TTL)
+        .ok_or("write a time such as 90s, 10m or 7d, of a year at most")
+}
+
+fn print_json(value: &Value) -> anyhow::Result<()> {
+    Ok(writeln!(io::stdout(), "{}", inert_json(&value.to_string()))?)
+}

@@ -1,0 +1,45 @@
+//! What goes with the acceptance of a key on a join token.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use super::verdict::Applicant;
+use super::{Gate, Journal};
+use crate::audit::Actor;
+use crate::enrolment::Ticket;
+use crate::store::{Action, Sequel, StoreError};
+
+impl Gate {
+    /// Takes a use of the token for `action`, and gives what must follow it. `None` if the token
+    /// has gone to someone else.
+    pub(super) async fn take_use(
+        &self,
+        ticket: Ticket,
+        actor: &Actor,
+        action: &Action,
+    ) -> Result<Option<Sequel>, StoreError> {
+        let Some(binding) = self.tokens.bind(ticket, actor.clone()).await? else { return Ok(None) };
+        // Before a master, the watch on its keys asks for the rotation.
+        let rotates = action.revokes() && self.own.is_some();
+        let rotation = rotates.then(|| self.store().disk().request_rotation()).transpose()?;
+        let journal = Arc::clone(&self.journal);
+        Ok(Some(Box::new(move || {
+            drop(rotation);
+            journal.metrics.enrolment.admitted.inc();
+            report(&journal, binding.spend());
+        })))
+    }
+
+    /// Finishes what a crash may have cut short. A fault here must not lock a known minion out.
+    pub(super) async fn catch_up_on_token(&self, accepted: &Applicant, address: IpAddr) {
+        if let Some(claim) = accepted.claim(address) {
+            report(&self.journal, self.tokens.catch_up(claim).await);
+        }
+    }
+}
+
+fn report(journal: &Journal, spent: Result<(), StoreError>) {
+    if let Err(error) = spent {
+        journal.trouble("cannot mark a join token's use as spent", &error);
+    }
+}

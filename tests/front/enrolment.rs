@@ -1,0 +1,79 @@
+//! Tokens, rules and the hook before a master.
+
+use serde_json::json;
+
+use super::mock::{Rig, Site};
+use crate::support::enrolment::{audit, command, install_hook, offer, token};
+use crate::support::operator::pem;
+use crate::support::{Minion, Reply, Wire, wait_until};
+
+const RULES: &str = "[[rule]]\naction = 'hold'\nid = 'db*'\n[[rule]]\naction = 'reject'\n\
+                     id = ['web*', 'test*']\nfrom = '127.0.0.0/8'";
+
+fn sign_in(id: &str) -> Vec<u8> {
+    Minion::new(id).request().bytes()
+}
+
+#[test]
+fn a_token_admits_to_the_masters_folders_and_a_replacement_asks_for_a_rotation() {
+    let rig = Rig::new(Wire::Tcp, "");
+    let state = &rig.site.state;
+    let (plain, replacing) = (token(state, ""), token(state, "--replace web1 --cloud-init"));
+    assert!(replacing.contains("transport: \"tcp\""), "{replacing}");
+    let send = |id, key, token: &str| offer(id, key, token).send_on(&mut rig.connect());
+    assert!(send("web2", 0, &plain).is_accepted());
+    assert_eq!(send("web3", 0, &plain), Reply::Pending);
+    assert_eq!(audit(state, "admissions")[1]["by"], "token");
+    rig.await_ticks(1);
+    assert!(send("web1", 1, replacing.rsplit_once(' ').unwrap().1).is_accepted());
+    let stored = std::fs::read_to_string(rig.site.path("pki/minions/web1")).unwrap();
+    assert_eq!(stored.trim(), pem(1).trim());
+    wait_until("a request for a rotation", || rig.site.path("cache/.dfn").exists());
+}
+
+#[test]
+fn rules_and_the_hook_hold_over_the_masters_auto_accept_and_open_mode() {
+    for setting in ["auto_accept", "open_mode"] {
+        let rig = Site::new(Wire::ZeroMq, json!({setting: true})).run("");
+        install_hook(&rig.site.state);
+        rig.reload(&format!("{RULES}\n[hook]\nprogram = 'hook'"));
+        let replies = ["db1", "test1", "hold"].map(|id| Minion::new(id).sign_in(rig.address()));
+        assert_eq!(replies, [Reply::Pending, Reply::Refused, Reply::Pending], "{setting}");
+        assert!(Minion::new("accept").sign_in(rig.address()).is_accepted());
+        command(&rig.site.state, "policy test db1 --from 127.0.0.1").ok().says("hold, by rule 1");
+    }
+}
+
+#[test]
+fn what_a_rule_or_the_hook_might_stop_is_never_passed() {
+    let rig = Site::new(Wire::ZeroMq, json!({"auto_accept": true})).run_with(None, RULES);
+    rig.site.state.write("pki/minions_pre/db2", pem(0));
+    ["db1", "db2", "test1"].iter().for_each(|id| rig.assert_refused(&sign_in(id)));
+    ["web1", "mail1"].iter().for_each(|id| rig.assert_relayed(&sign_in(id)));
+
+    install_hook(&rig.site.state);
+    rig.reload("[hook]\nprogram = 'hook'");
+    rig.assert_refused(&sign_in("accept"));
+    rig.assert_relayed(&sign_in("web1"));
+
+    // The master would deny it, and it would exit.
+    rig.reload("");
+    rig.assert_refused(&offer("web1", 1, token(&rig.site.state, "--replace web1")).bytes());
+    for mode in ["shadow", "pass"] {
+        rig.reload(&format!("mode = '{mode}'\n{RULES}"));
+        ["db1", "test1"].iter().for_each(|id| rig.assert_relayed(&sign_in(id)));
+    }
+}
+
+#[test]
+fn a_sign_in_that_is_passed_loses_its_token_and_nothing_else() {
+    for mode in ["answer", "shadow", "pass"] {
+        let rig = Site::new(Wire::ZeroMq, json!({})).run_with(None, &format!("mode = '{mode}'"));
+        let request = offer("web2", 0, "sgt_secret");
+        let _client = rig.send(&request.bytes());
+        let mut expected = request.bytes();
+        let at = expected.windows(10).position(|part| part == b"sgt_secret").unwrap();
+        expected[at..at + 10].fill(b'*');
+        rig.next().expect(&expected).answer(1);
+    }
+}
