@@ -19,7 +19,7 @@ def join(site, folder, *flags):
 
 @each_release("3008.6")
 def test_a_token_admits_a_minion(make_site, release):
-    site = make_site(release, auth_events_autosign_grains=["accept", "pend"]).start()
+    site = make_site(release).start()
     join(site, "first")
     assert site.bus.events("salt/auth")[0]["act"] == "accept"
     site.assert_saltgate_answered()
