@@ -1,7 +1,8 @@
 //! Supervised threads for CPU-bound jobs. Nothing here knows of Salt.
 
+use std::any::Any;
 use std::io;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
@@ -77,5 +78,55 @@ impl Drop for Pool {
         while let Some(thread) = take() {
             let _ = thread.join();
         }
+    }
+}
+
+/// The panics within one job that serves several parties. Each costs only the party that caused it.
+#[derive(Default)]
+pub struct Panics(Vec<Box<dyn Any + Send>>);
+
+impl Panics {
+    /// Gives `None` if `work` panics.
+    pub fn catch<T>(&mut self, work: impl FnOnce() -> T) -> Option<T> {
+        catch_unwind(AssertUnwindSafe(work)).map_err(|panic| self.0.push(panic)).ok()
+    }
+
+    /// One output for each item. If `work` panics on all together, it gets each alone.
+    pub fn catch_each<I, T>(
+        &mut self,
+        items: &[I],
+        work: impl Fn(&[I]) -> Vec<T>,
+    ) -> Vec<Option<T>> {
+        match self.catch(|| work(items)) {
+            Some(outputs) => outputs.into_iter().map(Some).collect(),
+            None => {
+                items.chunks(1).map(|item| Self::default().catch(|| work(item))?.pop()).collect()
+            }
+        }
+    }
+
+    /// Hands one panic on to the pool, which replaces the thread. `count` hears of each other one.
+    pub fn resume(mut self, count: impl Fn()) {
+        if let Some(panic) = self.0.pop() {
+            self.0.iter().for_each(|_| count());
+            resume_unwind(panic);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_in_shared_work_costs_only_its_cause_and_still_reaches_the_pool() {
+        let (mut panics, counted) = (Panics::default(), std::cell::Cell::new(0));
+        let divide = |items: &[u8]| items.iter().map(|item| 6 / item).collect();
+        assert_eq!(panics.catch_each(&[1, 2], divide), [Some(6), Some(3)]);
+        assert_eq!(panics.catch_each(&[1, 0, 2], divide), [Some(6), None, Some(3)]);
+        assert_eq!(panics.catch(|| divide(&[0])), None);
+        let resume = || panics.resume(|| counted.set(counted.get() + 1));
+        assert!(catch_unwind(AssertUnwindSafe(resume)).is_err());
+        assert_eq!(counted.get(), 1);
     }
 }

@@ -163,6 +163,17 @@ fn a_fault_in_the_lanes_sends_nothing_is_counted_and_brings_in_aws_lc() {
 }
 
 #[test]
+fn a_fault_at_start_up_brings_in_aws_lc_before_any_sign_in() {
+    let state = State::new(&format!("auto_accept = true\n{}", Monitor::SETTING));
+    let config = Config { rsa_backend: Backend::PlainLanes, ..Embedded::config(&state).unwrap() };
+    let server = Embedded::start_with(config, Hooks { rsa_fault: true, ..Hooks::default() });
+    let samples = server.monitor().scrape();
+    assert_eq!(samples["saltgate_rsa_faults_total"], 1.0);
+    assert_eq!(samples["saltgate_rsa_backend{backend=aws-lc}"], 1.0);
+    assert!(Minion::new("a").sign_in(server.address).is_accepted());
+}
+
+#[test]
 fn the_log_and_a_metric_name_the_back_end_and_a_missing_one_is_refused() {
     for backend in Backend::ALL.into_iter().chain([Backend::Auto]) {
         let state =

@@ -33,6 +33,9 @@ pub use self::public::PublicKey;
 /// The largest modulus for which overflow is ruled out.
 pub const MAX_BITS: usize = 4096;
 
+/// Whether this looks like an optimised build. Any other is far slower than a C library.
+pub const IS_OPTIMISED: bool = !cfg!(debug_assertions);
+
 /// A big-endian number, as long as its modulus.
 pub type Bytes = Zeroizing<Vec<u8>>;
 
@@ -70,6 +73,11 @@ impl Kernel {
     fn of<L: Lanes, const R: usize>() -> Self {
         Self(&Generic::<L, R>(PhantomData))
     }
+}
+
+/// Overwrites the stack below the caller, where the loops have spilled limbs of secrets.
+fn zero_stack() {
+    zeroize::zeroize_stack::<{ 16 * 1024 }>();
 }
 
 /// Hides the lanes type, so that all generic code is compiled here, with this crate's settings.

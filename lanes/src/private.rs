@@ -8,7 +8,7 @@ use crate::lanes::Lanes;
 use crate::number::Number;
 use crate::ring::{Ring, blocks_for, power_of_two};
 use crate::table::digits;
-use crate::{Bytes, Kernel, PublicKey};
+use crate::{Bytes, Kernel, PublicKey, zero_stack};
 
 /// The random bytes behind each lane's blinding factor.
 const BLINDING_BYTES: usize = 16;
@@ -44,7 +44,9 @@ impl Kernel {
     /// Sets a key up, unless it is too large.
     pub fn private_key(self, parts: &PrivateParts<'_>) -> Option<PrivateKey> {
         let public = self.public_key(parts.modulus, parts.exponent)?;
-        Some(PrivateKey { kernel: self, public, halves: self.0.private(parts) })
+        let halves = self.0.private(parts);
+        zero_stack();
+        Some(PrivateKey { kernel: self, public, halves })
     }
 }
 
@@ -54,10 +56,9 @@ impl PrivateKey {
     pub fn apply(&self, inputs: &[&[u8]]) -> Vec<Result<Bytes, Fault>> {
         let passes = inputs.chunks(self.kernel.lanes() / 2);
         let outputs: Vec<_> = passes.flat_map(|inputs| self.halves.pass(inputs)).collect();
+        zero_stack();
         let checks: Vec<_> = outputs.iter().map(|output| (&self.public, &output[..])).collect();
         let undone = self.kernel.public(&checks);
-        // Registers that the loops spilled hold limbs of the primes.
-        zeroize::zeroize_stack::<{ 16 * 1024 }>();
         let passed = undone.iter().zip(inputs).map(|(undone, input)| undone[..] == **input);
         outputs
             .into_iter()
@@ -178,5 +179,32 @@ impl<L: Lanes, const R: usize> Halves for Primes<L, R> {
         blinding.after[0][0].lanes()[0] ^= 1;
         blinding.uses = BLINDING_USES - 1;
         self.blindings.lock().push(blinding);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+    use crate::lanes::IFMA_ROWS;
+    use crate::plain::Plain;
+
+    #[test]
+    fn no_blinding_factor_serves_twice_and_each_is_replaced_in_time() {
+        // The factors need only odd moduli, not a real key.
+        let (prime, modulus) = (&b"any number that is odd will do: 1"[..], &[0xc5; 64]);
+        let (primes, exponents) = ([prime; 2], [&[3][..]; 2]);
+        let parts = PrivateParts { modulus, exponent: 65537, primes, exponents, coefficient: &[1] };
+        let key = Primes::<Plain, IFMA_ROWS>::new(&parts);
+        let mut seen = HashSet::new();
+        for uses in 1..=2 * BLINDING_USES {
+            key.pass(&[&[2; 64]]);
+            let mut kept = key.blindings.lock();
+            assert_eq!(kept.is_empty(), uses % BLINDING_USES == 0);
+            for Blinding { before, .. } in kept.iter_mut() {
+                assert!((0..Plain::COUNT).all(|lane| seen.insert(before.bytes(lane, 40).to_vec())));
+            }
+        }
     }
 }

@@ -3,7 +3,7 @@
 use crate::lanes::Lanes;
 use crate::number::Number;
 use crate::ring::{Ring, blocks_for, power_of_two};
-use crate::{Bytes, Kernel, MAX_BITS};
+use crate::{Bytes, Kernel, MAX_BITS, zero_stack};
 
 /// A public key, set up for one kernel.
 pub struct PublicKey {
@@ -50,6 +50,7 @@ impl Kernel {
             let chosen: Vec<_> = group.iter().map(|&at| jobs[at]).collect();
             group.iter().zip(self.0.public(&chosen)).for_each(|(&at, output)| outputs[at] = output);
         }
+        zero_stack();
         outputs
     }
 }

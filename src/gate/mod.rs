@@ -118,6 +118,9 @@ impl Gate {
         // The key that is about to be made honours any request that is waiting.
         disk.take_rotation_request()?;
         let master = master_files::load(&disk, &settings.master_key)?;
+        if hooks.rsa_fault {
+            master.key.inject_fault();
+        }
         let journal = Arc::new(Journal::new(metrics, Audit::new(Arc::clone(&disk))));
         journal.audit_rotation("start", &Actor::new(By::Saltgate));
         let keys = journal.key_cache(disk, settings.cached_keys);

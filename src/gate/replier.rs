@@ -1,6 +1,5 @@
 //! What an RSA thread does for a batch of sign-ins.
 
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
 use tokio::sync::oneshot;
@@ -14,7 +13,7 @@ use crate::crypto::{Backend, MasterKey, PublicKey, RsaError};
 use crate::handshake::{self, Built, Challenge, Grant};
 use crate::id::MinionId;
 use crate::outcome::{Outcome, ShedCause};
-use crate::pool::JobSource;
+use crate::pool::{JobSource, Panics};
 use crate::secrets::{SecretError, SecretSource};
 use crate::store::{KeyCache, Seen};
 use crate::wire::reply::Ret;
@@ -95,42 +94,27 @@ impl Replier {
 
     /// A panic costs only its own sign-in. It goes on to the pool once the others are answered.
     fn answer_all(&self, tasks: impl Iterator<Item = Box<Task>>) {
-        let (mut panics, mut batch) = (Vec::new(), Vec::new());
-        for task in tasks {
-            match catch_unwind(AssertUnwindSafe(|| self.prepare(task))) {
-                Ok(prepared) => batch.extend(prepared),
-                Err(panic) => panics.push(panic),
+        let mut panics = Panics::default();
+        let batch: Vec<_> = tasks.filter_map(|task| panics.catch(|| self.prepare(task))?).collect();
+        let replies = panics.catch_each(&batch, |batch| self.build(batch));
+        // A sign-in that is dropped unanswered knows that its thread panicked.
+        for (each, built) in batch.into_iter().zip(replies) {
+            if let Some(built) = built {
+                each.finish(built);
             }
         }
-        match self.build(&batch) {
-            Ok(built) => batch.into_iter().zip(built).for_each(|(each, built)| each.finish(built)),
-            Err(panic) => {
-                panics.push(panic);
-                // Whose it was shows when each is built alone.
-                for each in batch {
-                    if let Ok(mut built) = self.build(std::slice::from_ref(&each)) {
-                        each.finish(built.remove(0));
-                    }
-                }
-            }
-        }
-        if let Some(panic) = panics.pop() {
-            self.journal.metrics.rsa_restarts.inc_by(panics.len() as u64);
-            resume_unwind(panic);
-        }
+        panics.resume(|| _ = self.journal.metrics.rsa_restarts.inc());
     }
 
-    fn build(&self, batch: &[Prepared]) -> std::thread::Result<Vec<Result<Built, RsaError>>> {
+    fn build(&self, batch: &[Prepared]) -> Vec<Result<Built, RsaError>> {
         let orders = batch
             .iter()
             .map(|each| (&each.task.challenge, each.content.as_ref().map_err(|ret| *ret)));
-        catch_unwind(AssertUnwindSafe(|| {
-            let built = handshake::replies(&self.master, &Vec::from_iter(orders), &mut rand::rng());
-            if built.iter().any(Result::is_err) {
-                self.report_backend();
-            }
-            built
-        }))
+        let replies = handshake::replies(&self.master, &Vec::from_iter(orders), &mut rand::rng());
+        if replies.iter().any(Result::is_err) {
+            self.report_backend();
+        }
+        replies
     }
 
     /// Gives `None` for a sign-in that is over already.

@@ -65,4 +65,6 @@ pub struct Hooks {
     pub disk: Option<Watcher>,
     /// Sees each job.
     pub work: Option<WorkHook>,
+    /// Spoils a result of the start-up test of vector RSA.
+    pub rsa_fault: bool,
 }

@@ -100,7 +100,7 @@ impl TestDisk {
     pub fn hooks(&self) -> Hooks {
         let disk = self.clone();
         let work = move |id: Option<&MinionId>| _ = id.map(|id| disk.0.lock().promise(id));
-        Hooks { disk: Some(self.watcher()), work: Some(Arc::new(work)) }
+        Hooks { disk: Some(self.watcher()), work: Some(Arc::new(work)), ..Hooks::default() }
     }
 
     /// The store as another process on this disk sees it.

@@ -156,7 +156,8 @@ fn a_wrong_token_costs_one_lookup_and_a_known_minions_costs_no_read() {
         seen.lock().push(format!("{step:?}"));
         Ok(())
     };
-    let server = Embedded::start(&state, Hooks { disk: Some(Arc::new(watcher)), work: None });
+    let server =
+        Embedded::start(&state, Hooks { disk: Some(Arc::new(watcher)), ..Hooks::default() });
     let steps_of = |id, token: &str| {
         offer(id, 0, token).send_to(server.address);
         steps.lock().clear();

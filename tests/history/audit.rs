@@ -72,7 +72,7 @@ fn the_line_is_written_before_the_change_and_synced_before_the_reply() {
     let work = move |_: Option<&MinionId>| at_work.lock().push("reply");
     let server = Embedded::start(
         &state,
-        Hooks { disk: Some(Arc::new(watcher)), work: Some(Arc::new(work)) },
+        Hooks { disk: Some(Arc::new(watcher)), work: Some(Arc::new(work)), ..Hooks::default() },
     );
     assert!(Minion::new("web1").sign_in(server.address).is_accepted());
     assert_eq!(*steps.lock(), ["line", "change", "sync", "reply"]);
@@ -89,7 +89,7 @@ fn no_key_is_accepted_without_its_line_and_a_failed_change_is_corrected() {
     ];
     for (watcher, lines) in faults {
         let state = State::new("auto_accept = true");
-        let server = Embedded::start(&state, Hooks { disk: Some(watcher), work: None });
+        let server = Embedded::start(&state, Hooks { disk: Some(watcher), ..Hooks::default() });
         assert_eq!(Minion::new("web1").sign_in(server.address), Reply::Pending);
         assert_eq!((server.counted(Outcome::Retry), state.keys().len()), (1, 0));
         assert_eq!(key_lines(&state, "admissions"), lines);

@@ -71,8 +71,13 @@ impl Backend {
 
     /// What `Auto` stands for here.
     pub fn resolved(self) -> Self {
-        let fastest = || Self::ALL.into_iter().find(|each| each.is_available());
-        if self == Self::Auto { fastest().unwrap_or(Self::AwsLc) } else { self }
+        match self {
+            Self::Auto if saltgate_lanes::IS_OPTIMISED => {
+                Self::ALL.into_iter().find(|each| each.is_available()).unwrap_or(Self::AwsLc)
+            }
+            Self::Auto => Self::AwsLc,
+            chosen => chosen,
+        }
     }
 
     /// How many operations are best done together.

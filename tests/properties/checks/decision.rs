@@ -159,6 +159,7 @@ impl Observer {
                 // Unlike a panic, this prints nothing and does not stop a fuzzer.
                 std::panic::resume_unwind(Box::new(()));
             })),
+            ..Hooks::default()
         }
     }
 }
