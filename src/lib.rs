@@ -60,12 +60,15 @@ mod metrics;
 mod pool;
 mod secrets;
 mod senders;
+mod sightings;
 mod store;
 
 // Layer 2: one sign-in or check, from start to finish.
 #[cfg(feature = "server")]
 mod fsck;
 mod gate;
+#[cfg(feature = "server")]
+mod history;
 
 // Layer 3: sockets, and a stock master.
 #[cfg(feature = "server")]
@@ -110,6 +113,9 @@ pub mod internal {
     }
     pub mod crypto {
         pub use crate::crypto::*;
+    }
+    pub mod history {
+        pub use crate::history::{check_copy, copy_to};
     }
     pub mod policy {
         pub use crate::policy::*;

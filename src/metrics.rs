@@ -45,6 +45,7 @@ pub struct Metrics {
     pub listener_restarts: Counter,
     pub connection_panics: Counter,
     pub dropped_events: Counter,
+    pub history_dropped: Counter,
     pub reloads_applied: Counter,
     pub reloads_refused: Counter,
     pub enrolment: EnrolmentMetrics,
@@ -113,6 +114,11 @@ impl Metrics {
             listener_restarts: restarts("listener"),
             connection_panics: restarts("connection"),
             dropped_events: plain(r, "dropped_events", "Events that a slow subscriber missed"),
+            history_dropped: plain(
+                r,
+                "history_dropped",
+                "Requests that the history could not take",
+            ),
             reloads_applied: reloads("applied"),
             reloads_refused: reloads("refused"),
             enrolment: EnrolmentMetrics {

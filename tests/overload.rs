@@ -9,7 +9,7 @@ use saltgate::internal::{Hooks, MinionId, Outcome, ShedCause};
 use crate::support::{Client, Daemon, Embedded, Key, Minion, Reply, State, Wire, wait_until};
 
 /// A server with one RSA thread, which stands still while `stall` is locked for writing.
-fn stalling_server(state: &State, stall: &Arc<RwLock<()>>) -> Embedded {
+pub fn stalling_server(state: &State, stall: &Arc<RwLock<()>>) -> Embedded {
     state.put_key("accepted", "web1", &Key::nth(0).public_pem);
     let stall = Arc::clone(stall);
     let hook = move |_: Option<&MinionId>| drop(stall.read());
@@ -19,7 +19,7 @@ fn stalling_server(state: &State, stall: &Arc<RwLock<()>>) -> Embedded {
 }
 
 /// Gives the RSA thread a request to stand still on.
-fn occupy(server: &Embedded) -> Client {
+pub fn occupy(server: &Embedded) -> Client {
     let (taken, mut client) =
         (server.metrics().replies_built.get(), Client::connect(server.address, Wire::Tcp));
     client.send(&Minion::new("web1").request().bytes()).unwrap();

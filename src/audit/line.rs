@@ -1,12 +1,11 @@
 //! One line of the audit log, and the file that it belongs in.
 
-use std::time::SystemTime;
-
 use serde::{Deserialize, Serialize};
 
 use super::{Actor, By};
 use crate::crypto::Fingerprint;
 use crate::id::MinionId;
+use crate::sightings::{self, Time};
 use crate::store::Folder;
 
 const FORMAT: u32 = 1;
@@ -90,10 +89,13 @@ impl Stream {
     }
 }
 
+pub(super) fn timestamp(time: Time) -> String {
+    humantime::format_rfc3339_micros(sightings::system_time(time)).to_string()
+}
+
 impl Line {
     pub(super) fn now(actor: &Actor, deed: Deed) -> Self {
-        let time = SystemTime::now().max(SystemTime::UNIX_EPOCH);
-        let time = humantime::format_rfc3339_micros(time).to_string();
+        let time = timestamp(sightings::now());
         Self { format: FORMAT, time, deed, actor: actor.clone(), repeats: None }
     }
 

@@ -3,6 +3,7 @@
 mod actor;
 mod file;
 mod line;
+mod reader;
 
 use std::fs::File;
 use std::io::Write;
@@ -14,6 +15,7 @@ use parking_lot::Mutex;
 pub use actor::{Actor, By};
 pub use file::{GENERATIONS, MAX_FILE_BYTES};
 pub use line::{Deed, KeyDeed, Line, Stream};
+pub use reader::Reader;
 
 use crate::admission::FixedTable;
 use crate::store::{Disk, Step, StoreError};
@@ -21,6 +23,8 @@ use crate::text::inert_json;
 
 /// The log's folder, in the state folder.
 pub const AUDIT: &str = "audit";
+/// Before a stock master, the keys that the log had accounted for when saltgate last looked.
+pub const AUDITED_KEYS: &str = "audited-keys.json";
 /// A change that a minion can repeat gets this many lines for its id in this time.
 const REPEATS: (u32, Duration) = (3, Duration::from_secs(3600));
 const REPEAT_SLOTS: usize = 16_384;

@@ -1,5 +1,6 @@
 //! The `saltgate` command.
 
+mod audit;
 mod cloud_init;
 mod config;
 mod events;
@@ -7,11 +8,15 @@ mod fsck;
 mod import;
 mod key;
 mod logging;
+mod minions;
 mod policy;
+mod prune;
+mod record;
 mod redirect;
 mod salt_setup;
 mod serve;
 mod token;
+mod why;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -25,6 +30,7 @@ use crate::config::Config;
 use crate::crypto::Backend;
 use crate::salt::settings::MasterSettings;
 use crate::salt::setup::STATE_FOLDER;
+use salt_setup::shell_word;
 
 static LONG_VERSION: LazyLock<String> = LazyLock::new(|| {
     format!("{}\nRSA back end: {}", env!("CARGO_PKG_VERSION"), Backend::Auto.resolved().name())
@@ -49,6 +55,14 @@ enum Command {
     /// Try the rules that accept, reject or hold new minions
     #[command(subcommand)]
     Policy(policy::Command),
+    /// Say what happened at a minion's latest sign-ins, and what mends it
+    Why(why::Arguments),
+    /// List keys with when and where their minions were seen
+    Minions(minions::Arguments),
+    /// Delete the keys of minions that have not been seen for a time
+    Prune(prune::Arguments),
+    /// Print the audit log of changes to keys, tokens and the publish key
+    Audit(audit::Arguments),
     /// Take over a Salt master's keys
     Import(import::Arguments),
     /// Find damage in the state folder, and set it aside when asked
@@ -91,7 +105,20 @@ impl Location {
         Ok(config)
     }
 
-    /// The same, for a command that works only on saltgate's own keys.
+    /// The flags that were given, each after a space, for a command that the user may paste.
+    fn flags(&self) -> String {
+        let given = [
+            ("state-dir", &self.state_dir),
+            ("config", &self.config),
+            ("salt-config", &self.salt_config),
+        ];
+        let flag = |(name, path): (&str, &Option<PathBuf>)| {
+            Some(format!(" --{name} {}", shell_word(&path.as_ref()?.to_string_lossy())))
+        };
+        given.into_iter().filter_map(flag).collect()
+    }
+
+    /// The settings, for a command that works only on saltgate's own keys.
     fn load_alone(&self) -> anyhow::Result<Config> {
         let config = self.load()?;
         anyhow::ensure!(
@@ -109,6 +136,10 @@ pub fn main() -> ExitCode {
         Command::Key(arguments) => key::run(&arguments),
         Command::Token(arguments) => token::run(&arguments),
         Command::Policy(command) => policy::run(&command),
+        Command::Why(arguments) => why::run(&arguments),
+        Command::Minions(arguments) => minions::run(&arguments),
+        Command::Prune(arguments) => prune::run(&arguments),
+        Command::Audit(arguments) => audit::run(&arguments),
         Command::Import(arguments) => import::run(&arguments),
         Command::Fsck(arguments) => fsck::run(&arguments),
         Command::SaltSetup(arguments) => salt_setup::run(&arguments),

@@ -129,7 +129,7 @@ fn next_steps(Installation { etc, own, moved_to, .. }: &Installation) -> String 
     )
 }
 
-fn shell_word(text: &str) -> String {
+pub(super) fn shell_word(text: &str) -> String {
     if text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-:".contains(c)) {
         return text.into();
     }

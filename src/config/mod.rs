@@ -65,6 +65,8 @@ pub struct Config {
     pub rotate_aes_key: bool,
     pub rotation_merge_seconds: u32,
 
+    pub history: bool,
+
     pub rsa_backend: Backend,
     pub rsa_threads: usize,
     pub io_threads: usize,
@@ -192,6 +194,7 @@ impl Default for Config {
             publish_session: 86_400,
             rotate_aes_key: true,
             rotation_merge_seconds: 5,
+            history: true,
             rsa_backend: Backend::default(),
             rsa_threads: 0,
             io_threads: 0,

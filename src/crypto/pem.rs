@@ -78,14 +78,25 @@ pub(super) fn encode(label: &str, der: &[u8]) -> String {
 }
 
 /// SHA-256 of a key's PEM lines, shown as hex pairs joined by colons.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Fingerprint([u8; 32]);
 
 impl Fingerprint {
+    /// The digest itself.
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+
     /// The fingerprint of a saved key, if the file holds PEM.
     pub fn of_file(file: &[u8]) -> Option<Self> {
         let text = Zeroizing::new(text::decode(file).into_owned());
         Pem::find(&text).map(|pem| pem.fingerprint())
+    }
+}
+
+impl From<[u8; 32]> for Fingerprint {
+    fn from(digest: [u8; 32]) -> Self {
+        Self(digest)
     }
 }
 
@@ -114,8 +125,11 @@ impl<'de> serde::Deserialize<'de> for Fingerprint {
 
 impl fmt::Display for Fingerprint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [first, rest @ ..] = self.0;
-        write!(f, "{first:02x}")?;
-        rest.iter().try_for_each(|byte| write!(f, ":{byte:02x}"))
+        // Without `write!` for each pair, which would be most of the cost of a long listing.
+        let mut text = [b':'; 95];
+        for (pair, byte) in text.chunks_mut(3).zip(self.0) {
+            hex::encode_to_slice([byte], &mut pair[..2]).map_err(|_| fmt::Error)?;
+        }
+        f.write_str(str::from_utf8(&text).map_err(|_| fmt::Error)?)
     }
 }

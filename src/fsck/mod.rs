@@ -12,9 +12,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 
-use crate::audit::{AUDIT, Actor, Deed};
+use crate::audit::{AUDIT, AUDITED_KEYS, Actor, Deed};
 use crate::enrolment::{Listed, TOKENS, Tokens};
 use crate::files;
+use crate::history::HISTORY;
 use crate::id::MinionId;
 use crate::secrets::master_files::MasterKeySettings;
 use crate::store::{
@@ -81,7 +82,8 @@ impl Check<'_> {
     fn top_level_entry(&mut self, path: &Path, entry: &Metadata) -> anyhow::Result<()> {
         match path.to_str().unwrap_or_default() {
             KEYS => self.folder(path, entry, Self::shard),
-            AUDIT => self.folder(path, entry, |check, path, entry| {
+            AUDITED_KEYS => self.owner(path, entry),
+            AUDIT | HISTORY => self.folder(path, entry, |check, path, entry| {
                 check.owner(path, entry);
                 Ok(())
             }),

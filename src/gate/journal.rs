@@ -11,14 +11,17 @@ use tokio::time::Instant;
 use super::Peer;
 use crate::admission::{FixedTable, Rate};
 use crate::audit::{Actor, Audit, Deed};
+use crate::crypto::Fingerprint;
 use crate::events::{Event, Events};
 use crate::id::{MAX_ID_BYTES, MinionId};
 use crate::metrics::Metrics;
 use crate::outcome::{Outcome, ShedCause};
 use crate::refusal::Refusal;
 use crate::secrets::RotationCause;
+use crate::sightings::{REQUEST, Sighting, Sightings};
 use crate::store::{Change, Disk, Folder, KeyCache, Store};
 use crate::text::Escaped;
+use crate::wire::reply::Gist;
 use crate::wire::request::SignIn;
 
 /// The same news about the same minion is logged once in this time, with a count of repeats.
@@ -35,12 +38,14 @@ pub struct Journal {
     pub metrics: Arc<Metrics>,
     pub events: Events,
     pub audit: Arc<Audit>,
+    /// There once a history is kept.
+    pub sightings: OnceLock<Arc<Sightings>>,
     /// When each piece of news was last logged, and how often it has come since.
     logged: FixedTable<(Instant, u64)>,
     /// One for each outcome, so that a flood of junk cannot hide a damaged key.
     line_rates: [Rate; Outcome::ALL.len()],
     /// Where and when each id last got in.
-    sightings: FixedTable<(IpAddr, Instant)>,
+    admissions: FixedTable<(IpAddr, Instant)>,
     other_request: std::sync::Once,
 }
 
@@ -53,6 +58,10 @@ pub struct Entry<'a> {
     /// The start of an id that is not valid.
     bad_id: Option<Box<[u8]>>,
     version: Option<u8>,
+    /// Of the offered key, if a history is kept.
+    fingerprint: Option<Fingerprint>,
+    /// What a stock master answered.
+    passed_as: Option<Outcome>,
     pub(super) witness: Option<Witness>,
     closed: bool,
 }
@@ -62,10 +71,11 @@ impl Journal {
         Self {
             metrics,
             audit,
+            sightings: OnceLock::new(),
             events: Events::default(),
             logged: FixedTable::new(TABLE_SLOTS),
             line_rates: Outcome::ALL.map(|_| Rate::new(LINE_RATE.0, LINE_RATE.1)),
-            sightings: FixedTable::new(TABLE_SLOTS),
+            admissions: FixedTable::new(TABLE_SLOTS),
             other_request: std::sync::Once::new(),
         }
     }
@@ -86,6 +96,19 @@ impl Journal {
                  keys only, so point minions at a Salt master for pillar, files and jobs"
             );
         });
+    }
+
+    /// Notes a request that `id` has been proven to have sent: a sign of life between sign-ins.
+    pub fn relayed(&self, id: &MinionId, peer: Peer) {
+        if let Some(sightings) = self.sightings.get() {
+            let what = Sighting {
+                id: id.clone(),
+                address: peer.address,
+                outcome: REQUEST,
+                fingerprint: None,
+            };
+            sightings.add(what, peer.transport.name(), None, None);
+        }
     }
 
     pub fn key_changed(&self, change: &Change) {
@@ -146,7 +169,7 @@ impl Journal {
 
     /// Two hosts made from one image share an id and a key, and both get every job for it.
     fn watch_for_clone(&self, id: &MinionId, address: IpAddr) {
-        let last = self.sightings.with(id, |last| last.replace((address, Instant::now())));
+        let last = self.admissions.with(id, |last| last.replace((address, Instant::now())));
         if let Some((other, at)) = last
             && other != address
             && at.elapsed() < QUIET
@@ -161,18 +184,43 @@ impl<'a> Entry<'a> {
     pub fn open(journal: &'a Journal, peer: Peer) -> Self {
         journal.metrics.requests.inc();
         let arrived = Instant::now();
-        let (id, bad_id, version, witness) = (None, None, None, None);
-        Self { journal, peer, arrived, id, bad_id, version, witness, closed: false }
+        let (id, bad_id, version, fingerprint, passed_as, witness) = Default::default();
+        Self {
+            journal,
+            peer,
+            arrived,
+            id,
+            bad_id,
+            version,
+            fingerprint,
+            passed_as,
+            witness,
+            closed: false,
+        }
     }
 
     pub fn describe(&mut self, request: &SignIn<'_>, id: Option<&MinionId>) {
         self.version = Some(request.version);
         self.id = id.cloned();
+        self.fingerprint =
+            self.journal.sightings.get().and_then(|_| Fingerprint::of_file(request.public_key));
         self.bad_id = id.is_none().then(|| request.id[..request.id.len().min(MAX_ID_BYTES)].into());
     }
 
     pub fn close(mut self, outcome: Outcome, reason: Option<&dyn Display>) {
         self.record(outcome, reason);
+    }
+
+    /// Closes a sign-in that a stock master answered.
+    pub fn close_passed(mut self, answer: Gist) {
+        self.passed_as = match answer {
+            Gist::Accepted => Some(Outcome::Accepted),
+            Gist::Pending => Some(Outcome::Pending),
+            Gist::Refused => Some(Outcome::Refused),
+            Gist::Full => Some(Outcome::Full),
+            Gist::Complaint => None,
+        };
+        self.record(Outcome::Passed, None);
     }
 
     pub fn claimed_id(&self) -> Option<&[u8]> {
@@ -201,7 +249,22 @@ impl<'a> Entry<'a> {
         if let (Outcome::Accepted, Some(id)) = (outcome, &self.id) {
             journal.watch_for_clone(id, peer.address);
         }
+        self.remember(self.passed_as.unwrap_or(outcome), reason);
         self.log(outcome, reason);
+    }
+
+    fn remember(&self, outcome: Outcome, reason: Option<&dyn Display>) -> Option<()> {
+        let sightings = self.journal.sightings.get()?;
+        let id = self.id.clone().or_else(|| MinionId::stored(self.bad_id.as_ref()?).ok())?;
+        let (address, outcome, fingerprint) = (self.peer.address, outcome.name(), self.fingerprint);
+        let (transport, reason) = (self.peer.transport.name(), reason.map(ToString::to_string));
+        sightings.add(
+            Sighting { id, address, outcome, fingerprint },
+            transport,
+            self.version,
+            reason,
+        );
+        Some(())
     }
 
     fn log(&self, outcome: Outcome, reason: Option<&dyn Display>) {

@@ -37,6 +37,7 @@ impl Relay {
         };
         // Anyone can claim an id, so only a proven one has turns of its own.
         let proven = minion.as_ref().filter(|_| class != Class::Unproven);
+        proven.inspect(|id| self.journal.relayed(id, peer));
         let sender = self.sender(proven.ok_or(source(peer.address)));
         let receipt = self.submit(Parcel { class, sender, minion, content, body });
         let deadline = (peer.transport == Transport::Tcp).then(|| Instant::now() + MINION_PATIENCE);

@@ -8,9 +8,11 @@ use anyhow::{Context, ensure};
 use super::bus::{BusEvent, BusSocket};
 use super::engine::{Engine, Hello};
 use super::rotation;
+use super::sessions::SessionFiles;
 use super::settings::MasterSettings;
 use crate::files;
 use crate::id::MinionId;
+use crate::sightings::Time;
 use crate::store::{Disk, Folder, Store, Verb};
 
 /// A stock master, as an operator's command sees it.
@@ -61,6 +63,12 @@ impl KeyAdmin {
             .disk()
             .as_owner(|| purge(cache, id))
             .with_context(|| format!("cannot clear it from {}", cache.display()))
+    }
+
+    /// When an id's session key was last made, which its minion causes even if it bypasses saltgate.
+    pub fn session_renewed(&self, id: &MinionId) -> anyhow::Result<Option<Time>> {
+        let file = SessionFiles::open(&self.settings.cachedir)?.identity(id)?;
+        Ok(file.map(|file| file.modified / 1000))
     }
 
     /// Asks the master for a new publish key, unless its settings say not to.

@@ -5,17 +5,12 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs::Permissions;
-
-use std::mem::MaybeUninit;
-use std::os::fd::OwnedFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
-use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
-
 use super::key_record::{self, Mark};
+use super::key_watch::{KeyWatch, Touch};
 use super::sessions::SessionFiles;
 use crate::crypto::PublicKey;
 use crate::id::MinionId;
@@ -60,12 +55,9 @@ fn is_pending(disk: &Disk, master_id: &str) -> bool {
 
 /// Watches the accepted keys for any that go away.
 pub struct Revocations {
-    /// Opened at each use, because either may be replaced whole.
-    pki_dir: PathBuf,
+    keys: KeyWatch,
+    /// Opened at each use, because it may be replaced whole.
     cachedir: PathBuf,
-    inotify: OwnedFd,
-    /// `None` while the folder of accepted keys is missing.
-    keys_watch: Option<i32>,
     /// Each accepted key. Salt renames files into place, so names alone mislead.
     accepted: HashMap<MinionId, Mark>,
     /// The keys that went away and have not come back, of those that no rotation has followed.
@@ -85,16 +77,13 @@ impl Revocations {
     /// Starts from the keys as they are now. One that the last run saw, and that is missing, may
     /// have gone after the latest rotation, so another is owed.
     pub fn watch(pki_dir: &Path, cachedir: &Path, state: Disk) -> anyhow::Result<Self> {
-        let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
-        let (pki_dir, cachedir) = (pki_dir.into(), cachedir.into());
-        let (keys_watch, accepted, unread, is_recorded) = Default::default();
+        let (keys, cachedir) = (KeyWatch::new(pki_dir, &[Folder::Accepted])?, cachedir.into());
+        let (accepted, unread, is_recorded) = Default::default();
         let (gone, now) = (key_record::load(&state), Instant::now());
         let owed = (!gone.is_empty()).then_some((now, now));
         let mut watch = Self {
-            pki_dir,
+            keys,
             cachedir,
-            inotify,
-            keys_watch,
             accepted,
             gone,
             unread,
@@ -120,24 +109,17 @@ impl Revocations {
     /// nothing is forgotten.
     pub fn poll(&mut self, now: Instant) -> anyhow::Result<bool> {
         let (mut before, mut since) = (HashSet::new(), std::mem::take(&mut self.unread));
-        let (mut rotated, mut lost_track) = (false, self.keys_watch.is_none());
-        let mut buffer = [MaybeUninit::uninit(); 16 * 1024];
-        let mut events = inotify::Reader::new(&self.inotify, &mut buffer);
-        while let Ok(event) = events.next() {
-            let name = event.file_name().map(std::ffi::CStr::to_bytes).unwrap_or_default();
-            if event
-                .events()
-                .intersects(ReadFlags::QUEUE_OVERFLOW | ReadFlags::MOVE_SELF | ReadFlags::IGNORED)
-            {
-                lost_track = true;
-            } else if Some(event.wd()) == self.keys_watch {
-                since.extend(MinionId::stored(name));
-            } else if name == REQUEST.as_bytes() {
-                // The master removes the request as it rotates, which settles all before it.
+        let mut rotated = false;
+        self.keys.drain(|touch| match touch {
+            Touch::Key(id) => drop(since.insert(id)),
+            // The master removes the request as it rotates, which settles all before it.
+            Touch::Deletion(name) if name == REQUEST.as_bytes() => {
                 rotated = true;
                 before.extend(since.drain());
             }
-        }
+            Touch::Deletion(_) => {}
+        });
+        let lost_track = self.keys.has_lost(Folder::Accepted);
         if rotated {
             self.compare(before.difference(&since).cloned().collect(), now);
             self.settle();
@@ -145,11 +127,12 @@ impl Revocations {
         if lost_track {
             since.extend(self.accepted.keys().cloned());
         }
-        let found = if lost_track { self.watch_again() } else { Ok(BTreeSet::new()) };
+        let found =
+            if lost_track { self.keys.find_again(Folder::Accepted) } else { Ok(BTreeSet::new()) };
         since.extend(found.iter().flatten().cloned());
         self.compare(since, now);
         // Not only when track is lost: the folder may come back long after it went.
-        let _ = inotify::add_watch(&self.inotify, &self.cachedir, WatchFlags::DELETE);
+        self.keys.add_deletions(&self.cachedir);
         let is_due = |(first, last)| now - last >= QUIET || now - first >= LONGEST_WAIT;
         if self.owed.is_some_and(is_due) { Ok(true) } else { found.map(|_| false) }
     }
@@ -164,25 +147,10 @@ impl Revocations {
         (self.gone, self.owed, self.is_recorded) = Default::default();
     }
 
-    /// Watches whichever folder now holds the accepted keys, and lists it.
-    fn watch_again(&mut self) -> anyhow::Result<BTreeSet<MinionId>> {
-        let changes = WatchFlags::CLOSE_WRITE
-            | WatchFlags::CREATE
-            | WatchFlags::DELETE
-            | WatchFlags::MOVE
-            | WatchFlags::MOVE_SELF;
-        self.keys_watch = None;
-        let folder = self.pki_dir.join(Folder::Accepted.salt_name());
-        let watch = inotify::add_watch(&self.inotify, &folder, changes);
-        let watch = watch.with_context(|| format!("cannot watch {}", folder.display()))?;
-        let ids = Store::new(Disk::open_shared(&self.pki_dir)?).list(Folder::Accepted)?;
-        self.keys_watch = Some(watch);
-        Ok(ids)
-    }
-
     /// Reads these ids' keys again, and notes each key that is now under none of them.
     fn compare(&mut self, ids: HashSet<MinionId>, now: Instant) {
-        let Some(Ok(disk)) = (!ids.is_empty()).then(|| Disk::open_shared(&self.pki_dir)) else {
+        let Some(Ok(disk)) = (!ids.is_empty()).then(|| Disk::open_shared(&self.keys.pki_dir))
+        else {
             return self.unread.extend(ids);
         };
         let (store, sessions) = (Store::new(disk), SessionFiles::open(&self.cachedir).ok());

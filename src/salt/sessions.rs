@@ -51,6 +51,11 @@ impl SessionFiles {
         }))
     }
 
+    /// Which version of the id's file is there, if any.
+    pub fn identity(&self, id: &MinionId) -> Result<Option<crate::files::Identity>, StoreError> {
+        self.disk.stat(&path(id))
+    }
+
     /// The id's key, made if there is none and renewed if it has expired.
     ///
     /// Workers renew too, without a lock. So `while_idle` must run a renewal only while the

@@ -24,6 +24,7 @@ use crate::admin::http::Monitor;
 use crate::config::Config;
 use crate::events::Event;
 use crate::gate::{Gate, Hooks};
+use crate::history::Recorder;
 use crate::store::Disk;
 use crate::transport::{self, Port, SharedTls};
 
@@ -37,6 +38,8 @@ const PAUSE_AFTER_PANIC: Duration = Duration::from_millis(50);
 pub struct Server {
     /// The settings that it started with.
     config: Config,
+    /// Before the role, so that its last batch is written while the folder is still claimed.
+    history: Option<Recorder>,
     role: Role,
     state: Disk,
     tls: SharedTls,
@@ -87,6 +90,8 @@ impl Server {
         let port = Port::new(Arc::clone(&service), config.port(), Arc::clone(&tls), &addresses);
         port.set_balancers(&config.proxy_protocol_from);
 
+        let history = config.history.then(|| Recorder::start(role.journal()));
+        let history = history.transpose().context("cannot start the history writer")?;
         let mut background = JoinSet::new();
         let socket = control::bind(&state).context("cannot make the control socket")?;
         let control = Control::new(Arc::clone(&service), role.gate().cloned(), state.owner());
@@ -111,6 +116,7 @@ impl Server {
         }
         Ok(Self {
             config,
+            history,
             role,
             state,
             tls,
@@ -161,7 +167,7 @@ impl Server {
                 c.port(),
                 c.listen.clone(),
                 c.metrics_listen.clone(),
-                c.io_threads,
+                (c.io_threads, c.history),
                 c.log.format,
                 c.relay.window,
                 c.relay.queued_bytes,
@@ -169,7 +175,7 @@ impl Server {
         };
         if fixed(config) != fixed(&self.config) {
             tracing::warn!(
-                "changes to addresses, state_dir, the master key, threads, sizes under [limits] and \
+                "changes to addresses, state_dir, history, the master key, threads, sizes under [limits] and \
                  the log's format wait for a restart"
             );
         }
@@ -187,6 +193,7 @@ impl Server {
         }
         self.role.finish(&self.state).await;
         self.background.shutdown().await;
+        drop(self.history.take());
         // The next start removes it if this fails.
         let _ = self.state.remove(control::SOCKET);
     }

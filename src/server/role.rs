@@ -69,6 +69,13 @@ impl Role {
         }
     }
 
+    pub(super) fn journal(&self) -> Arc<Journal> {
+        match self {
+            Self::Alone { gate, .. } => gate.core().shared_journal(),
+            Self::Front { front, .. } => front.shared_journal(),
+        }
+    }
+
     /// The gate, if its keys are saltgate's own.
     pub(super) fn gate(&self) -> Option<&Arc<Gate>> {
         if let Self::Alone { gate, .. } = self { Some(gate.core()) } else { None }

@@ -38,6 +38,11 @@ impl Selection {
         selection
     }
 
+    /// Just these ids.
+    pub fn of(ids: impl IntoIterator<Item = MinionId>) -> Self {
+        Self { ids: ids.into_iter().collect(), ..Self::default() }
+    }
+
     fn add_name(&mut self, name: &str) {
         if name.contains('\\') {
             self.escaped.insert(name.to_owned());

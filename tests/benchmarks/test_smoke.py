@@ -66,6 +66,13 @@ def test_the_soak_sends_every_kind_and_draws_each_round(tmp_path: Path) -> None:
 
 
 @pytest.mark.slow
+def test_the_history_benchmark_judges_each_figure(tmp_path: Path) -> None:
+    report = run("history.py", tmp_path / "scratch", "--scale", 0.002)
+    assert re.search(r"minions listed with an address +200 +exactly 200 +met", report)
+    assert len(re.findall(r"(met|MISSED)$", report, re.MULTILINE)) == 6
+
+
+@pytest.mark.slow
 def test_every_front_scenario_gives_figures_and_the_storm_is_drawn(tmp_path: Path) -> None:
     svg = tmp_path / "storm.svg"
     # pytest's own folders are too deep for Salt's Unix sockets.

@@ -8,6 +8,7 @@ mod enrolment;
 mod fallback;
 mod limits;
 mod modes;
+mod record;
 mod relay;
 mod restarts;
 mod rotation;

@@ -12,7 +12,7 @@ use crate::support::operator::{pem, snapshot};
 use crate::support::{Key, Minion, PATIENCE, Wire, pack, saltgate};
 
 /// Has the master answer a sign-in with this field in its signed load.
-fn master_says(rig: &Rig, minion: &Minion, field: &str, value: impl Into<Value>) {
+pub fn master_says(rig: &Rig, minion: &Minion, field: &str, value: impl Into<Value>) {
     let load = pack(&Value::Map(vec![(field.into(), value.into())]));
     let reply = Value::Map(vec![("enc".into(), "clear".into()), ("load".into(), load.into())]);
     let request = minion.request().bytes();

@@ -1,6 +1,8 @@
 //! Every change has its line, on disk before the change is confirmed.
 
 use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -172,6 +174,23 @@ fn several_processes_at_once_lose_and_mix_no_line() {
     expected.sort();
     assert_eq!(lines, expected);
     assert_owned_by(&state.dir(), owner);
+}
+
+#[test]
+fn the_control_socket_names_its_user() {
+    let state = state_with(&[("pending", "web1", 0)]);
+    let _daemon = Daemon::start(&state);
+    let mut socket = UnixStream::connect(state.dir().join("control.sock")).unwrap();
+    for command in [r#""accept", "id": "web1""#, r#""rotate""#] {
+        writeln!(socket, r#"{{"version": 1, "command": {command}}}"#).unwrap();
+        BufReader::new(&socket).read_line(&mut String::new()).unwrap();
+    }
+    let [_, accepted, rotated] = &audit_lines(&state.dir(), "operators")[..] else { panic!() };
+    assert_eq!([&accepted["to"], &rotated["cause"]], ["accepted", "request"]);
+    for line in [accepted, rotated] {
+        assert_eq!(line["via"], "control socket");
+        assert_eq!(line["uid"], rustix::process::geteuid().as_raw());
+    }
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! The control socket: JSON lines in, JSON lines out. Only the state folder's owner and root can
 //! connect. `docs/control.md` is its contract.
 
+mod barrier;
 mod commands;
 mod keys;
 mod protocol;
@@ -18,6 +19,7 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
+pub use barrier::flush_history;
 pub use protocol::VERSION;
 use protocol::{Code, Command, Failure, Request};
 
@@ -83,8 +85,9 @@ impl Control {
             let Some(request) = timeout(DEADLINE, read_request(&mut stream)).await?? else {
                 return Ok(());
             };
-            let command = match request {
-                Ok(Request::Command(command)) => command,
+            let reply = match request {
+                Ok(Request::Command(command)) => self.run(command, uid).await,
+                Ok(Request::FlushHistory) => barrier::answer(self.service.journal()).await,
                 Ok(Request::Events { only }) => match self.subscribers.try_acquire() {
                     Ok(_seat) => {
                         let journal = self.service.journal();
@@ -94,8 +97,7 @@ impl Control {
                 },
                 Err(failure) => break failure,
             };
-            let reply = self.run(command, uid).await.unwrap_or_else(Value::from);
-            send(&mut stream, &reply).await?;
+            send(&mut stream, &reply.unwrap_or_else(Value::from)).await?;
             // A master keeps its connections, however long it has nothing to ask.
             stream.fill_buf().await?;
         };

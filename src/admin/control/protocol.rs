@@ -20,6 +20,8 @@ pub const VERSION: u32 = 1;
 pub(super) enum Request {
     /// The stream of events, perhaps of some kinds only.
     Events { only: Option<Vec<EventKind>> },
+    /// A reply once the history holds every sign-in so far.
+    FlushHistory,
     /// Something with one reply.
     Command(Command),
 }
@@ -77,6 +79,9 @@ impl Request {
         if fields.get("command").is_some_and(|command| command == "events") {
             let only = serde_json::from_value(fields.remove("only").unwrap_or_default());
             return Ok(Self::Events { only: only.map_err(bad)? });
+        }
+        if fields.len() == 1 && fields.get("command").is_some_and(|name| name == "flush_history") {
+            return Ok(Self::FlushHistory);
         }
         serde_json::from_value(fields.into()).map(Self::Command).map_err(bad)
     }

@@ -24,7 +24,11 @@ pub(in crate::cli) struct Arguments {
     pub(super) quiet: bool,
     /// How to print keys
     #[arg(long, visible_alias = "output", value_name = "FORMAT", default_value = "key")]
+    #[arg(default_value_if("json", "true", "json"))]
     pub(super) out: Format,
+    /// The same as --out=json
+    #[arg(long, conflicts_with = "out")]
+    json: bool,
     /// Spaces for each level of JSON; a negative number gives one line
     #[arg(long, alias = "output-indent", value_name = "N", default_value_t = 4)]
     #[arg(allow_negative_numbers = true)]

@@ -1,5 +1,6 @@
 //! Accept, reject and delete: show the plan, ask, and report.
 
+use std::collections::BTreeSet;
 use std::io::{self, BufRead, Read, Write};
 
 use anyhow::{Context, anyhow, bail, ensure};
@@ -7,24 +8,24 @@ use anyhow::{Context, anyhow, bail, ensure};
 use super::Arguments;
 use super::output::{self, Group};
 use crate::audit::Actor;
+use crate::cli::record::{Fleet, ago, cell};
 use crate::cli::{note, say};
+use crate::history::KeyFile;
 use crate::id::MinionId;
-use crate::salt::KeyAdmin;
-use crate::store::{Folder, Plan, Refusal, Store, Verb};
+use crate::store::{Folder, Plan, Refusal, Verb};
 use crate::text::Escaped;
 
 /// An answer is a word. This keeps an endless input from filling memory.
 const MAX_ANSWER_BYTES: u64 = 1024;
 
 pub(super) fn run(
-    store: &Store,
-    mut master: Option<KeyAdmin>,
+    mut fleet: Fleet,
     arguments: &Arguments,
     verb: Verb,
     pattern: Option<&str>,
 ) -> anyhow::Result<()> {
     let folders = arguments.folders(verb);
-    let plan = Plan::new(store, verb, &arguments.selection(pattern), &folders)?;
+    let plan = Plan::new(&fleet.store, verb, &arguments.selection(pattern), &folders)?;
     let plan = plan.by(Actor::this_user("saltgate key"));
     let silent = arguments.quiet && arguments.yes;
     if plan.listed.is_empty() && plan.refused.is_empty() && !silent {
@@ -39,14 +40,31 @@ pub(super) fn run(
     if plan.listed.is_empty() {
         return Ok(());
     }
+    if verb == Verb::Accept && !arguments.yes {
+        show_origins(&fleet, &plan)?;
+    }
     // With -y, a reader that has left must not stop a revocation. Without, nobody saw the list.
     let confirmed = arguments.yes
         || shown.and_then(|()| ask(verb)).map_err(|error| anyhow!("nothing changed: {error}"))?;
     if !confirmed {
         return Ok(());
     }
+    carry_out(&mut fleet, &plan, verb, arguments.rotate_aes_key, |id| {
+        if !silent {
+            say(format_args!("Key for minion {id} {}.", past_tense(verb)));
+        }
+    })
+}
 
-    let rotates = arguments.rotate_aes_key && plan.revokes();
+/// Makes the changes, and tells the daemon or the master. `done` hears of each that is on disk.
+pub(in crate::cli) fn carry_out(
+    Fleet { store, master }: &mut Fleet,
+    plan: &Plan,
+    verb: Verb,
+    may_rotate: bool,
+    mut done: impl FnMut(&MinionId),
+) -> anyhow::Result<()> {
+    let (store, rotates) = (&*store, may_rotate && plan.revokes());
     let rotation = (rotates && master.is_none()).then(|| store.disk().request_rotation());
     if master.is_some() {
         store.disk().sweep_staging()?;
@@ -54,9 +72,7 @@ pub(super) fn run(
     let mut failed = 0_usize;
     let mut report = |id: &MinionId, result| match result {
         Ok(()) => {
-            if !silent {
-                say(format_args!("Key for minion {id} {}.", past_tense(verb)));
-            }
+            done(id);
             if let Some(Err(error)) = master.as_mut().map(|master| master.changed(store, verb, id))
             {
                 note(format_args!("Minion {id}: {error:#}"));
@@ -74,7 +90,7 @@ pub(super) fn run(
         report(&change.id, result);
     });
     rotation.transpose().context("cannot ask for a new publish key; restart the daemon")?;
-    let asked = master.filter(|_| rotates).map(|master| master.request_rotation());
+    let asked = master.as_ref().filter(|_| rotates).map(|master| master.request_rotation());
     asked.transpose().context("cannot ask the master for a new publish key")?;
     ensure!(failed == 0, "keys that were not {}: {failed}", past_tense(verb));
     if let Some(error) = store.audit().and_then(|audit| audit.take_unrecorded()) {
@@ -90,8 +106,33 @@ fn show(plan: &Plan, arguments: &Arguments, verb: Verb) -> io::Result<()> {
     output::print(&groups, arguments.out, arguments.out_indent)
 }
 
+/// Each key's fingerprint, and who offered it. On standard error, so that the rest is salt-key's.
+///
+/// If a file is swapped after the plan saw it, the plan fails, whichever version is shown here.
+fn show_origins(fleet: &Fleet, plan: &Plan) -> anyhow::Result<()> {
+    let history = fleet.history_at_hand();
+    for (&folder, ids) in &plan.listed {
+        for id in ids {
+            let Some(key) = KeyFile::read(&fleet.store, folder, id)? else { continue };
+            let (mut origins, mut listed) = (Vec::new(), BTreeSet::new());
+            for attempt in history.attempts(id).unwrap_or_default() {
+                if key.made(&attempt) && listed.insert(attempt.address) {
+                    origins.push(format!("{} ({})", attempt.address, ago(attempt.last)));
+                }
+            }
+            let origins = if origins.is_empty() {
+                "an unknown address".into()
+            } else {
+                origins.join(" and ")
+            };
+            note(format_args!("  {id}: {} from {origins}", cell(key.fingerprint)));
+        }
+    }
+    Ok(())
+}
+
 /// An empty line takes the default. The end of the input is no answer, and so a no.
-fn ask(verb: Verb) -> io::Result<bool> {
+pub(in crate::cli) fn ask(verb: Verb) -> io::Result<bool> {
     let by_default = verb != Verb::Delete;
     let mut out = io::stdout();
     write!(out, "Proceed? [{}] ", if by_default { "n/Y" } else { "N/y" })?;

@@ -5,13 +5,17 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
+use sha2::{Digest, Sha256};
 
 use super::era::Era;
 use super::{FrontSettings, Mode, Shared};
+use crate::audit::{Actor, By};
 use crate::relay::{self, Target};
 use crate::salt::engine::Engine;
+use crate::salt::outside::OutsideChanges;
 use crate::salt::rotation::{self, Revocations};
 use crate::salt::settings::MasterSettings;
+use crate::secrets::RotationCause;
 use crate::store::{Disk, Folder};
 use crate::transport::{ClientCertificates, Tls};
 
@@ -23,6 +27,9 @@ const PROBE_DEADLINE: Duration = Duration::from_secs(1);
 pub(super) struct Keeper {
     own: FrontSettings,
     revocations: Option<Revocations>,
+    outside: Option<OutsideChanges>,
+    /// A digest of the publish key that the engine last gave.
+    publish_key: Option<[u8; 32]>,
     /// The id of the master that was last heard from.
     master_id: Option<String>,
     /// Whether the last attempt to take on the master's address and certificates failed.
@@ -96,7 +103,14 @@ pub(super) fn announce(shared: &Shared, era: &Era) {
 
 impl Keeper {
     pub(super) fn new(own: FrontSettings) -> Self {
-        Self { own, revocations: None, master_id: None, astray: false }
+        Self {
+            own,
+            revocations: None,
+            outside: None,
+            publish_key: None,
+            master_id: None,
+            astray: false,
+        }
     }
 
     /// Does whatever is due, and gives the next era if this one is over.
@@ -104,10 +118,20 @@ impl Keeper {
         if let Some(engine) = &era.engine {
             self.master_id = Some(engine.hello.id.clone());
             // This finds an engine that has hung, and keeps the key for older minions' requests.
-            let _ = era.obstacle.is_none().then(|| engine.publish_key(Instant::now()));
+            if let Some(Ok(key)) =
+                era.obstacle.is_none().then(|| engine.publish_key(Instant::now()))
+            {
+                let digest = Sha256::digest(key.expose()).into();
+                if self.publish_key.replace(digest).is_some_and(|last| last != digest) {
+                    shared
+                        .journal
+                        .audit_rotation(RotationCause::Master.name(), &Actor::new(By::Outside));
+                }
+            }
         }
         era.count_if_passing();
         self.rotate_after_revocations(shared, era, false);
+        self.audit_outside_changes(shared, era, false);
         if era.is_live() && (era.obstacle.is_none() || era.began.elapsed() < RETRY) {
             return None;
         }
@@ -159,7 +183,7 @@ impl Keeper {
         if (&settings.pki_dir, &settings.cachedir)
             != (&last.settings.pki_dir, &last.settings.cachedir)
         {
-            self.revocations = None;
+            (self.revocations, self.outside) = (None, None);
         }
         Era::new(shared, &self.own, settings, engine)
     }
@@ -198,6 +222,23 @@ impl Keeper {
             shared
                 .journal
                 .trouble("cannot rotate after keys are removed", &format_args!("{error:#}"));
+        }
+    }
+
+    /// Logs what others have done to the master's keys. `at_once`, the next run is told too.
+    pub(super) fn audit_outside_changes(&mut self, shared: &Shared, era: &Era, at_once: bool) {
+        let mut poll = || match &mut self.outside {
+            Some(changes) => changes.poll(at_once),
+            None if era.files.is_none() => Ok(()),
+            none => {
+                let audit = Arc::clone(&shared.journal.audit);
+                none.insert(OutsideChanges::watch(&era.settings.pki_dir, audit)?).poll(at_once)
+            }
+        };
+        if let Err(error) = poll() {
+            shared
+                .journal
+                .trouble("cannot audit the master's key folders", &format_args!("{error:#}"));
         }
     }
 

@@ -111,6 +111,11 @@ impl Front {
         Ok(Self { shared, era, past: Mutex::default(), keeper: Mutex::new(Keeper::new(own)), pace })
     }
 
+    /// The journal, for a part that writes to it too.
+    pub fn shared_journal(&self) -> Arc<Journal> {
+        Arc::clone(&self.shared.journal)
+    }
+
     /// The queue before the master.
     pub fn relay(&self) -> &Arc<Relay> {
         &self.shared.relay
@@ -128,7 +133,9 @@ impl Front {
 
     /// Asks for any rotation that is owed, since the next run would not know of it. It blocks.
     pub fn stop(&self) {
-        self.keeper.lock().rotate_after_revocations(&self.shared, &self.era(), true);
+        let (mut keeper, era) = (self.keeper.lock(), self.era());
+        keeper.rotate_after_revocations(&self.shared, &era, true);
+        keeper.audit_outside_changes(&self.shared, &era, true);
     }
 
     /// Puts new settings in force, or after an error none. It blocks.

@@ -48,7 +48,7 @@ impl Front {
                 self.compare(outcome, Gist::of(reply), &id, peer.address);
             }
             match &reply {
-                Ok(Some(_)) => entry.close(Outcome::Passed, None),
+                Ok(Some(reply)) => entry.close_passed(Gist::of(reply)),
                 Ok(None) => entry.close(Outcome::Shed(ShedCause::Expired), None),
                 Err(cause) => entry.close(Outcome::Shed(*cause), None),
             }

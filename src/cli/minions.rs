@@ -1,0 +1,203 @@
+//! `saltgate minions`.
+
+use std::net::IpAddr;
+use std::num::NonZero;
+use std::time::Duration;
+
+use clap::{Args, ValueEnum};
+use serde::Serialize;
+
+use super::Location;
+use super::record::{Fleet, cell, print_json, print_table, timestamp};
+use crate::crypto::Fingerprint;
+use crate::history::{History, KeyFile, Standing};
+use crate::id::MinionId;
+use crate::sightings;
+use crate::store::{Folder, Selection, Store, StoreError};
+use crate::subnet::Subnet;
+use crate::text::Escaped;
+
+#[derive(Args)]
+pub(super) struct Arguments {
+    /// Only these ids: a glob, or a comma-separated list
+    #[arg(default_value = "*", hide_default_value = true)]
+    glob: String,
+    #[command(flatten)]
+    location: Location,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    filters: Filters,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Filters")]
+struct Filters {
+    /// Only keys in these states
+    #[arg(long, value_delimiter = ',')]
+    state: Vec<State>,
+    /// Only the key with this fingerprint
+    #[arg(long, value_name = "FINGERPRINT")]
+    with_finger: Option<Fingerprint>,
+    /// Only minions last seen at this address, or in this subnet
+    #[arg(long, value_name = "SUBNET")]
+    address: Option<Subnet>,
+    /// Only minions last seen on this transport
+    #[arg(long, value_parser = ["zeromq", "tcp", "ws"])]
+    transport: Option<String>,
+    /// Only minions that this minimum_auth_version would lock out
+    #[arg(long, value_name = "VERSION")]
+    protocol_below: Option<u8>,
+    /// Only minions seen in this time, such as 1h
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    seen_within: Option<Duration>,
+    /// Only minions not seen in this time, such as 30d, or never
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    unseen: Option<Duration>,
+    /// Only minions that were never seen
+    #[arg(long)]
+    never_seen: bool,
+    /// Only likely clones
+    #[arg(long)]
+    clones: bool,
+}
+
+/// In the order of `Folder::ALL`.
+#[derive(Clone, Copy, ValueEnum)]
+enum State {
+    Accepted,
+    Pending,
+    Rejected,
+    Denied,
+}
+
+#[derive(Serialize)]
+struct Minion {
+    id: MinionId,
+    state: Folder,
+    fingerprint: Option<Fingerprint>,
+    first_seen: Option<String>,
+    last_seen: Option<String>,
+    address: Option<IpAddr>,
+    transport: Option<String>,
+    version: Option<u8>,
+    likely_clone: bool,
+}
+
+pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
+    let (fleet, filters) = (Fleet::open(&arguments.location)?, &arguments.filters);
+    let folders = Vec::from_iter(filters.state.iter().map(|&state| Folder::ALL[state as usize]));
+    let mut folders = if folders.is_empty() { Folder::ALL.into() } else { folders };
+    folders.sort();
+    folders.dedup();
+    let keys = key_files(&fleet.store, &Selection::patterns(&arguments.glob), &folders)?;
+    let standings = standings(&keys, &fleet.history_at_hand())?;
+    let chosen =
+        keys.into_iter().zip(standings).filter(|((_, key), known)| filters.admit(key, known));
+    let minions = chosen.map(|((id, key), known)| Minion {
+        id,
+        state: key.folder,
+        fingerprint: key.fingerprint,
+        first_seen: known.first_seen.map(timestamp),
+        last_seen: known.last_seen.map(timestamp),
+        address: known.address,
+        transport: known.transport,
+        version: known.version,
+        likely_clone: !known.clones.is_empty(),
+    });
+    if arguments.json {
+        return print_json(&Vec::from_iter(minions));
+    }
+    let headings = [
+        "ID",
+        "STATE",
+        "FIRST SEEN",
+        "LAST SEEN",
+        "ADDRESS",
+        "TRANSPORT",
+        "PROTOCOL",
+        "FINGERPRINT",
+    ];
+    Ok(print_table(headings, &Vec::from_iter(minions.map(Minion::row)))?)
+}
+
+/// The chosen files, in order of id. Opening them is most of the work, so all cores share it.
+pub(super) fn key_files(
+    store: &Store,
+    selection: &Selection,
+    folders: &[Folder],
+) -> Result<Vec<(MinionId, KeyFile)>, StoreError> {
+    let mut names = Vec::new();
+    for &folder in folders {
+        names.extend(selection.ids(store, folder)?.into_iter().map(|id| (id, folder)));
+    }
+    names.sort();
+    let read = |names: &[(MinionId, Folder)]| {
+        let read = |(id, folder): &(MinionId, _)| {
+            KeyFile::read(store, *folder, id).map(|key| Some((id.clone(), key?))).transpose()
+        };
+        Vec::from_iter(names.iter().filter_map(read))
+    };
+    let share = names.len().div_ceil(std::thread::available_parallelism().map_or(1, NonZero::get));
+    std::thread::scope(|scope| {
+        let parts =
+            Vec::from_iter(names.chunks(share.max(1024)).map(|part| scope.spawn(|| read(part))));
+        let parts = parts
+            .into_iter()
+            .map(|part| part.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+        parts.flatten().collect()
+    })
+}
+
+/// One for each of `keys`, which are in order of id as the history is.
+fn standings(keys: &[(MinionId, KeyFile)], history: &History) -> anyhow::Result<Vec<Standing>> {
+    let mut standings = Vec::with_capacity(keys.len());
+    history.each_id(|seen, attempts| {
+        while let Some((id, key)) = keys.get(standings.len()).filter(|(id, _)| id.as_str() <= seen)
+        {
+            standings.push(if id.as_str() == seen {
+                key.standing(attempts)
+            } else {
+                Standing::default()
+            });
+        }
+    })?;
+    standings.resize(keys.len(), Standing::default());
+    Ok(standings)
+}
+
+impl Filters {
+    fn admit(&self, key: &KeyFile, known: &Standing) -> bool {
+        let seen_within = |time| {
+            known.last_seen.is_some_and(|last| {
+                sightings::now().saturating_sub(last) <= sightings::micros(time)
+            })
+        };
+        self.with_finger.is_none_or(|wanted| key.fingerprint == Some(wanted))
+            && self.address.is_none_or(|subnet| known.address.is_some_and(|at| subnet.contains(at)))
+            && (self.transport.is_none() || self.transport == known.transport)
+            && self
+                .protocol_below
+                .is_none_or(|minimum| known.version.is_some_and(|its| its < minimum))
+            && self.seen_within.is_none_or(seen_within)
+            && !self.unseen.is_some_and(seen_within)
+            && (!self.never_seen || known.last_seen.is_none())
+            && (!self.clones || !known.clones.is_empty())
+    }
+}
+
+impl Minion {
+    fn row(self) -> [String; 8] {
+        [
+            self.id.to_string(),
+            self.state.name().into(),
+            cell(self.first_seen),
+            cell(self.last_seen),
+            cell(self.address),
+            cell(self.transport.as_ref().map(|name| Escaped(name.as_bytes()))),
+            cell(self.version),
+            cell(self.fingerprint),
+        ]
+    }
+}

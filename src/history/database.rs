@@ -1,0 +1,127 @@
+//! The database's file: its format, and opening, copying and checking it.
+
+use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use rusqlite::config::DbConfig;
+use rusqlite::{Connection, OpenFlags};
+
+use crate::store::Disk;
+
+/// The history's folder, in the state folder.
+pub const HISTORY: &str = "history";
+pub(super) const DATABASE: &str = "history/history.db";
+const FORMAT: i32 = 1;
+const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+
+/// Times are microseconds since 1970. A fingerprint is 32 bytes, or empty if there was no key.
+const SCHEMA: &str = "
+    CREATE TABLE sightings (
+        id TEXT NOT NULL,
+        address TEXT NOT NULL,
+        outcome TEXT NOT NULL,
+        fingerprint BLOB NOT NULL,
+        admitted INTEGER NOT NULL,
+        first INTEGER NOT NULL,
+        last INTEGER NOT NULL,
+        count INTEGER NOT NULL,
+        transport TEXT NOT NULL,
+        version INTEGER,
+        reason TEXT,
+        PRIMARY KEY (id, address, outcome, fingerprint)
+    ) STRICT, WITHOUT ROWID;
+    CREATE TABLE watches (start INTEGER PRIMARY KEY, end INTEGER NOT NULL) STRICT;
+";
+
+fn connect(path: &Path) -> anyhow::Result<Connection> {
+    // Opening a FIFO would never return.
+    ensure!(path.symlink_metadata()?.is_file(), "it is not a regular file");
+    let flags = OpenFlags::SQLITE_OPEN_READ_WRITE
+        | OpenFlags::SQLITE_OPEN_NOFOLLOW
+        | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+    let database = Connection::open_with_flags(path, flags)?;
+    database.busy_timeout(LOCK_PATIENCE)?;
+    // Root may be reading a file that another user wrote.
+    database.set_db_config(DbConfig::SQLITE_DBCONFIG_TRUSTED_SCHEMA, false)?;
+    Ok(database)
+}
+
+/// Whether the tables are there. It is an error if they are those of another format.
+fn is_laid_out(database: &Connection) -> anyhow::Result<bool> {
+    let found: i32 = database.pragma_query_value(None, "user_version", |row| row.get(0))?;
+    ensure!(
+        [0, FORMAT].contains(&found),
+        "its format is {found}, not {FORMAT}; use a newer saltgate"
+    );
+    Ok(found == FORMAT)
+}
+
+/// SQLite gives its side files to the database's owner, even when root opens it.
+fn connect_in(state: &Disk) -> anyhow::Result<Connection> {
+    connect(&state.path().canonicalize()?.join(DATABASE))
+}
+
+/// Opens the database, unless no daemon has made one yet.
+pub(super) fn open_existing(state: &Disk) -> anyhow::Result<Option<Connection>> {
+    let open = || {
+        let database = state.stat(DATABASE)?.map(|_| connect_in(state)).transpose()?;
+        let usable = database.as_ref().map(is_laid_out).transpose()? == Some(true);
+        anyhow::Ok(database.filter(|_| usable))
+    };
+    open().with_context(|| format!("cannot read {}", state.path().join(DATABASE).display()))
+}
+
+/// Opens the database for the daemon, and makes it first if it is missing.
+pub(super) fn open_for_writing(state: &Disk) -> anyhow::Result<Connection> {
+    if state.stat(DATABASE)?.is_none() {
+        state.make_folder(HISTORY)?;
+        state.open_marker(DATABASE)?;
+    }
+    let database = connect_in(state)?;
+    let is_laid_out = is_laid_out(&database)?;
+    // A power cut may cost the latest batches, and never the database.
+    database.execute_batch(
+        "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA temp_store = MEMORY;
+         PRAGMA journal_size_limit = 16777216; PRAGMA max_page_count = 262144;",
+    )?;
+    if !is_laid_out {
+        database
+            .execute_batch(&format!("BEGIN; {SCHEMA} PRAGMA user_version = {FORMAT}; COMMIT;"))?;
+    }
+    Ok(database)
+}
+
+/// Writes the database as it is at one moment to a new file, and syncs it. A daemon may be
+/// serving. Says whether there was a database. The copy's place is `history/history.db`.
+pub fn copy_to(state: &Disk, target: &Path) -> anyhow::Result<bool> {
+    let Some(database) = open_existing(state)? else {
+        return Ok(false);
+    };
+    let copy = || {
+        let file = File::options().write(true).create_new(true).mode(0o600).open(target)?;
+        let path = target.canonicalize()?;
+        database.execute("VACUUM INTO ?1", [path.to_str().context("its name is not UTF-8")?])?;
+        anyhow::Ok(file.sync_all()?)
+    };
+    copy()
+        .map(|()| true)
+        .with_context(|| format!("cannot copy the history to {}", target.display()))
+}
+
+/// Checks that a copy is whole, and of a format that this release reads.
+pub fn check_copy(copy: &Path) -> anyhow::Result<()> {
+    let check = || {
+        let database = connect(&copy.canonicalize()?)?;
+        ensure!(is_laid_out(&database)?, "it is not saltgate's history");
+        let verdict: String =
+            database.query_row("PRAGMA integrity_check(1)", [], |row| row.get(0))?;
+        ensure!(verdict == "ok", "it is damaged: {verdict:?}");
+        let history = super::History::over(database);
+        history.watch()?;
+        history.each_id(|_, _| {})
+    };
+    check().with_context(|| format!("cannot use {} as the history", copy.display()))
+}

@@ -1,0 +1,118 @@
+//! The thread that writes the history. Whatever befalls the database, sign-ins go on.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use rusqlite::ErrorCode;
+
+use super::database::DATABASE;
+use super::writer::{MOST_ROWS, Writer};
+use crate::gate::Journal;
+use crate::sightings::{self, Batch, Sightings, Time};
+
+/// The time between batches, and so the most that a killed daemon forgets.
+const INTERVAL: Duration = Duration::from_secs(1);
+/// How often an idle daemon writes down that it is still watching.
+const HEARTBEAT: Duration = Duration::from_secs(60);
+
+/// A handle on the thread. Dropping it writes what is left and stops the thread.
+pub struct Recorder {
+    queue: Arc<Sightings>,
+    thread: Option<JoinHandle<()>>,
+}
+
+struct Scribe {
+    journal: Arc<Journal>,
+    writer: Option<Writer>,
+}
+
+impl Recorder {
+    /// Starts recording the sign-ins of `journal`, beside its audit log.
+    pub fn start(journal: Arc<Journal>) -> std::io::Result<Self> {
+        let queue = Arc::clone(journal.sightings.get_or_init(Arc::default));
+        let mut scribe = Scribe { journal, writer: None };
+        // The watch begins before the first sign-in. A failure is logged, and tried again.
+        let _ = scribe.record(&Batch::default());
+        let inbox = Arc::clone(&queue);
+        let thread =
+            std::thread::Builder::new().name("history".into()).spawn(move || scribe.run(&inbox))?;
+        Ok(Self { queue, thread: Some(thread) })
+    }
+}
+
+impl Drop for Recorder {
+    fn drop(&mut self) {
+        self.queue.close();
+        self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl Scribe {
+    fn run(mut self, queue: &Sightings) {
+        let mut written_at = Instant::now();
+        loop {
+            let batch = queue.next(INTERVAL);
+            let is_idle = batch.sightings.is_empty() && batch.barriers.is_empty() && !batch.is_last;
+            if is_idle && written_at.elapsed() < HEARTBEAT {
+                continue;
+            }
+            let result = self.record(&batch);
+            written_at = Instant::now();
+            batch.barriers.into_iter().for_each(|barrier| drop(barrier.send(result.clone())));
+            if batch.is_last {
+                return;
+            }
+        }
+    }
+
+    fn record(&mut self, batch: &Batch) -> Result<(), String> {
+        let now = sightings::now();
+        let written = catch_unwind(AssertUnwindSafe(|| match self.write(batch, now) {
+            Err(error) if is_damage(&error) => {
+                self.set_aside(&error)?;
+                self.write(batch, now)
+            }
+            result => result,
+        }));
+        let written = written.unwrap_or_else(|_| Err(anyhow::anyhow!("the writer panicked")));
+        let lost = &self.journal.metrics.history_dropped;
+        lost.inc_by(batch.dropped);
+        written.map_err(|error| {
+            lost.inc_by(batch.sightings.values().map(|tally| u64::from(tally.count)).sum());
+            let error = format!("{DATABASE}: {error:#}");
+            self.journal.trouble("cannot write the history; sign-ins go on", &error);
+            error
+        })
+    }
+
+    /// After an error the connection is closed, which rolls back, and ends the watch.
+    fn write(&mut self, batch: &Batch, now: Time) -> anyhow::Result<()> {
+        let state = self.journal.audit.disk();
+        let mut writer = match self.writer.take().filter(|writer| !writer.is_orphaned(state)) {
+            Some(writer) => writer,
+            None => Writer::open(state, MOST_ROWS)?,
+        };
+        writer.write(state, batch, now)?;
+        self.writer = Some(writer);
+        Ok(())
+    }
+
+    fn set_aside(&self, error: &anyhow::Error) -> anyhow::Result<()> {
+        let kept_at = format!("{DATABASE}.damaged");
+        tracing::error!(%error, kept_at, "the history is damaged, and starts afresh");
+        let state = self.journal.audit.disk();
+        state.rename_over(DATABASE, &kept_at)?;
+        for side_file in ["wal", "shm"] {
+            // They are usually gone, and SQLite disregards those of another database.
+            let _ = state.remove(&format!("{DATABASE}-{side_file}"));
+        }
+        Ok(())
+    }
+}
+
+fn is_damage(error: &anyhow::Error) -> bool {
+    let code = error.downcast_ref().and_then(rusqlite::Error::sqlite_error_code);
+    matches!(code, Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase))
+}

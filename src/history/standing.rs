@@ -1,0 +1,125 @@
+//! A stored key, and what the history knows of the minion that holds it.
+
+use std::net::IpAddr;
+
+use super::Attempt;
+use crate::crypto::Fingerprint;
+use crate::id::MinionId;
+use crate::outcome::Outcome;
+use crate::sightings::Time;
+use crate::store::{Folder, Store, StoreError};
+
+const MINUTE: Time = 60_000_000;
+/// Minions sign in daily by default, so one that is silent for longer has gone.
+const CLONE_MEMORY: Time = 2 * 24 * 60 * MINUTE;
+
+/// One of an id's files.
+#[derive(Clone, Copy, Debug)]
+pub struct KeyFile {
+    /// Where it is.
+    pub folder: Folder,
+    /// `None` if the file is no key.
+    pub fingerprint: Option<Fingerprint>,
+    /// When it was written.
+    pub written: Time,
+    /// When it came to this folder, at the latest.
+    pub placed: Time,
+}
+
+/// What is known of a key's holder. Others who claim its id are left out.
+#[derive(Clone, Debug, Default)]
+#[allow(missing_docs, reason = "the names say it")]
+pub struct Standing {
+    pub first_seen: Option<Time>,
+    pub last_seen: Option<Time>,
+    pub address: Option<IpAddr>,
+    pub transport: Option<String>,
+    pub version: Option<u8>,
+    /// The addresses that seem to share the key, if there are several.
+    pub clones: Vec<IpAddr>,
+}
+
+impl KeyFile {
+    /// An id's file in one folder, if it has one.
+    pub fn read(store: &Store, folder: Folder, id: &MinionId) -> Result<Option<Self>, StoreError> {
+        let found = match store.read(folder, id) {
+            Err(error) if error.is_odd_file() => {
+                store.seen(folder, id)?.map(|seen| (seen, Vec::new()))
+            }
+            found => found?,
+        };
+        Ok(found.map(|(seen, text)| Self {
+            folder,
+            fingerprint: Fingerprint::of_file(&text),
+            written: seen.identity.modified / 1000,
+            placed: seen.identity.changed / 1000,
+        }))
+    }
+
+    /// Whether the attempt was made with this key. The same key can come in other text, and a
+    /// request shows none, so whatever got in since the file was written counts too.
+    pub fn made(&self, attempt: &Attempt) -> bool {
+        let got_in = self.folder == Folder::Accepted && attempt.is_admitted();
+        (got_in && attempt.last >= self.written)
+            || (self.fingerprint.is_some() && attempt.fingerprint == self.fingerprint)
+    }
+
+    /// What an id's attempts, the latest first, say of this key's holder.
+    pub fn standing(&self, attempts: &[Attempt]) -> Standing {
+        let own = || attempts.iter().filter(|attempt| self.made(attempt));
+        let latest = own().next();
+        Standing {
+            first_seen: own().map(|attempt| attempt.first).min(),
+            last_seen: latest.map(|attempt| attempt.last),
+            address: latest.map(|attempt| attempt.address),
+            transport: latest.map(|attempt| attempt.transport.clone()),
+            version: own().find_map(|attempt| attempt.version),
+            clones: clones(
+                own().filter(|attempt| attempt.is_admitted() || attempt.was(Outcome::Pending)),
+            ),
+        }
+    }
+}
+
+/// A host that moves stops at one address before it starts at the next. Clones take turns, or
+/// come within a minute of each other.
+fn clones<'a>(attempts: impl Iterator<Item = &'a Attempt> + Clone) -> Vec<IpAddr> {
+    let newest = attempts.clone().next().map_or(0, |attempt| attempt.last);
+    let recent = attempts.filter(|attempt| newest.saturating_sub(attempt.last) < CLONE_MEMORY);
+    let meets = |one: &Attempt, other: &Attempt| one.first < other.last.saturating_add(MINUTE);
+    let has_twin = |one: &&Attempt| {
+        recent
+            .clone()
+            .any(|other| other.address != one.address && meets(one, other) && meets(other, one))
+    };
+    let mut addresses =
+        Vec::from_iter(recent.clone().filter(has_twin).map(|attempt| attempt.address));
+    addresses.sort();
+    addresses.dedup();
+    addresses
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_host_that_moved_is_no_clone_and_hosts_that_take_turns_are() {
+        let attempt = |(host, first, last): (u8, Time, Time)| Attempt {
+            address: [10, 0, 0, host].into(),
+            outcome: "accepted".into(),
+            fingerprint: None,
+            first: first * MINUTE,
+            last: last * MINUTE,
+            count: 2,
+            transport: "tcp".into(),
+            version: None,
+            reason: None,
+        };
+        let count = |spans: [_; 2]| clones(spans.map(attempt).iter()).len();
+        assert_eq!(count([(2, 20, 30), (1, 0, 10)]), 0);
+        assert_eq!(count([(2, 5, 30), (1, 0, 10)]), 2);
+        assert_eq!(count([(2, 10, 10), (1, 10, 10)]), 2);
+        assert_eq!(count([(2, 5, 9000), (1, 0, 10)]), 0);
+    }
+}
