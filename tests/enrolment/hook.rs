@@ -142,6 +142,18 @@ fn the_hook_is_not_asked_about_what_is_decided_already() {
 }
 
 #[test]
+fn an_answer_that_rested_on_a_token_does_not_outlive_its_loss_to_a_rival() {
+    let state = with_program("", "");
+    let (daemon, token) = (Daemon::start(&state), token(&state, ""));
+    let requests = ["bearer1", "bearer2", "bearer3"].map(|id| offer(id, 0, &*token));
+    let address = daemon.address;
+    std::thread::scope(|scope| {
+        requests.iter().for_each(|request| drop(scope.spawn(move || request.send_to(address))));
+    });
+    assert_eq!(state.keys().iter().filter(|key| key.starts_with("accepted/")).count(), 1);
+}
+
+#[test]
 fn calls_are_capped_and_hanging_ones_hold_up_no_known_minion() {
     let state = with_program(Monitor::SETTING, "concurrency = 2\ntimeout_ms = 3000");
     let daemon = Daemon::start(&state);

@@ -55,6 +55,7 @@ pub fn install_hook(state: &State) {
 cd "${0%/*}" && read -r question && printf '%s\n' "$question" >> asked
 case $question in
   *'"id":"accept'*) echo '{"action": "accept", "note": "ignored"}' ;;
+  *'"id":"bearer'*'"token":"'*) sleep 0.3; echo '{"action": "accept"}' ;;
   *'"id":"reject'*) echo '{"action": "reject"}' ;;
   *'"id":"hold'*) echo '{"action": "hold"}' ;;
   *'"id":"fail'*) echo '{"action": "accept"}'; printf 'no \033[2J inventory' >&2; exit 3 ;;
