@@ -90,6 +90,11 @@ pub fn read_at(base: impl AsFd, path: &Path, flags: OFlags, limit: usize) -> io:
     })
 }
 
+/// The folder that `path` is a name in.
+pub fn parent(path: &Path) -> &Path {
+    path.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."))
+}
+
 /// Turns "no such file" into `None`.
 pub fn optional<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {

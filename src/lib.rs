@@ -50,6 +50,7 @@ mod text;
 mod wire;
 
 // Layer 1: each owns one resource.
+mod activity;
 mod admission;
 mod audit;
 mod autosign;
@@ -61,6 +62,8 @@ mod pool;
 mod secrets;
 mod senders;
 mod sightings;
+#[cfg(feature = "server")]
+mod sockets;
 mod store;
 
 // Layer 2: one sign-in or check, from start to finish.
@@ -88,6 +91,8 @@ mod api;
 #[cfg(feature = "server")]
 mod cli;
 mod config;
+#[cfg(feature = "server")]
+mod doctor;
 #[cfg(feature = "server")]
 mod server;
 

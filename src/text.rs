@@ -38,6 +38,18 @@ impl fmt::Display for Escaped<'_> {
     }
 }
 
+/// One word of a command that someone may paste into a shell. It is safe to show.
+pub fn shell_word(text: &str) -> String {
+    if text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-:".contains(c)) {
+        text.into()
+    } else if Escaped(text.as_bytes()).to_string() == text {
+        format!("'{}'", text.replace('\'', r"'\''"))
+    } else {
+        // No quote is left inside, so a shell that lacks this form runs nothing either.
+        format!("$'{}'", text.as_bytes().escape_ascii().to_string().replace(r"\'", r"\x27"))
+    }
+}
+
 /// The same JSON in printable ASCII. JSON's own escaping lets C1 controls and direction marks
 /// through to a terminal.
 pub fn inert_json(json: &str) -> String {

@@ -26,6 +26,7 @@ mod library;
 mod lifecycle;
 mod master_key;
 mod metrics;
+mod operating;
 mod overload;
 mod properties;
 mod proxy_protocol;

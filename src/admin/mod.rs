@@ -3,6 +3,7 @@
 pub mod control;
 pub mod http;
 mod process;
+pub mod status;
 
 use std::io;
 use std::time::Duration;

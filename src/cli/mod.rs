@@ -3,7 +3,9 @@
 mod audit;
 mod cloud_init;
 mod config;
+mod doctor;
 mod events;
+mod export;
 mod fsck;
 mod import;
 mod key;
@@ -15,7 +17,9 @@ mod record;
 mod redirect;
 mod salt_setup;
 mod serve;
+mod status;
 mod token;
+mod top;
 mod why;
 
 use std::fmt::Display;
@@ -30,7 +34,8 @@ use crate::config::Config;
 use crate::crypto::Backend;
 use crate::salt::settings::MasterSettings;
 use crate::salt::setup::STATE_FOLDER;
-use salt_setup::shell_word;
+use crate::text::shell_word;
+use record::print_json;
 
 static LONG_VERSION: LazyLock<String> = LazyLock::new(|| {
     format!("{}\nRSA back end: {}", env!("CARGO_PKG_VERSION"), Backend::Auto.resolved().name())
@@ -65,6 +70,10 @@ enum Command {
     Audit(audit::Arguments),
     /// Take over a Salt master's keys
     Import(import::Arguments),
+    /// Write a key folder that a stock Salt master starts on
+    Export(export::Arguments),
+    /// Check this host's limits, files, keys, engine and ports, and name remedies
+    Doctor(doctor::Arguments),
     /// Find damage in the state folder, and set it aside when asked
     Fsck(fsck::Arguments),
     /// Prepare a stock salt-master for saltgate to stand in front of it
@@ -76,6 +85,10 @@ enum Command {
     Config(config::Command),
     /// Print the running daemon's events as JSON lines
     Events(events::Arguments),
+    /// Show how the running daemon is doing
+    Status(status::Arguments),
+    /// Watch rate, queue, latency, the noisiest sources and pending keys
+    Top(top::Arguments),
 }
 
 /// The flags that tell a command which settings and state to use.
@@ -141,11 +154,15 @@ pub fn main() -> ExitCode {
         Command::Prune(arguments) => prune::run(&arguments),
         Command::Audit(arguments) => audit::run(&arguments),
         Command::Import(arguments) => import::run(&arguments),
+        Command::Export(arguments) => export::run(&arguments),
+        Command::Doctor(arguments) => doctor::run(&arguments),
         Command::Fsck(arguments) => fsck::run(&arguments),
         Command::SaltSetup(arguments) => salt_setup::run(&arguments),
         Command::Redirect(arguments) => redirect::run(&arguments),
         Command::Config(command) => config::run(&command),
         Command::Events(arguments) => events::run(&arguments),
+        Command::Status(arguments) => status::run(&arguments),
+        Command::Top(arguments) => top::run(&arguments),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

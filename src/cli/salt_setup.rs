@@ -9,6 +9,7 @@ use clap::Args;
 use super::{note, say};
 use crate::salt::settings::MasterSettings;
 use crate::salt::setup::{Installation, Plan};
+use crate::text::shell_word;
 
 const MAX_ANSWER_BYTES: u64 = 1024;
 
@@ -127,13 +128,6 @@ fn next_steps(Installation { etc, own, moved_to, .. }: &Installation) -> String 
         shell_word(&etc.to_string_lossy()),
         shell_word(&address),
     )
-}
-
-pub(super) fn shell_word(text: &str) -> String {
-    if text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-:".contains(c)) {
-        return text.into();
-    }
-    format!("'{}'", text.replace('\'', r"'\''"))
 }
 
 fn compare(etc: &Path, hello: &str) -> anyhow::Result<()> {

@@ -10,6 +10,8 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use serde::Deserialize;
 
+pub use settings::RESERVED_DESCRIPTORS;
+
 use crate::crypto::Backend;
 use crate::enrolment::HookSettings;
 use crate::policy::ordered::OrderedRule;

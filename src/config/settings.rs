@@ -26,7 +26,7 @@ use crate::wire::framing::Transport;
 
 const SYSTEM_STATE_DIR: &str = "/var/lib/saltgate";
 /// Descriptors kept from minions, for key files, listeners and operators' connections.
-const RESERVED_DESCRIPTORS: usize = 128;
+pub const RESERVED_DESCRIPTORS: usize = 128;
 /// One I/O thread keeps about this many cores supplied with RSA work.
 const CORES_PER_IO_THREAD: usize = 8;
 

@@ -7,13 +7,11 @@ use zeroize::Zeroizing;
 
 use super::{Check, Verdict};
 use crate::secrets::master_files::{
-    self, KeyPair, MASTER, MasterKeySettings, NOT_PRIVATE, SIGNATURE_FILE, SIGNING,
+    self, FILES, KeyPair, MASTER, MasterKeySettings, NOT_PRIVATE, SIGNATURE_FILE, SIGNING,
 };
 use crate::secrets::saved::{self, SavedPair};
 use crate::store::UNFINISHED_IMPORT;
 
-pub(super) const FILES: [&str; 5] =
-    [MASTER.private, MASTER.public, SIGNING.private, SIGNING.public, SIGNATURE_FILE];
 const RESTORE: &str = "restore it from a backup; minions would not accept a new key";
 
 impl Check<'_> {

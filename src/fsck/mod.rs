@@ -17,12 +17,12 @@ use crate::enrolment::{Listed, TOKENS, Tokens};
 use crate::files;
 use crate::history::HISTORY;
 use crate::id::MinionId;
-use crate::secrets::master_files::MasterKeySettings;
+use crate::secrets::master_files::{self, MasterKeySettings};
 use crate::store::{
     AUTOSIGN_STUBS, Disk, FORMAT_FILE, IMPORTED, KEY_RECORD, KEYS, ROTATE, SPOOL, STAGING, Store,
     UNFINISHED_IMPORT, UPSTREAM_SPOOL,
 };
-use crate::text::Escaped;
+use crate::text::{Escaped, shell_word};
 use quarantine::{QUARANTINE, Quarantine};
 
 /// Something worth telling about one path.
@@ -96,7 +96,7 @@ impl Check<'_> {
                 "an import was cut short, and the daemon will not start",
                 "run `saltgate import` again",
             ),
-            name if master::FILES.contains(&name) || entry.file_type().is_socket() => {}
+            name if master_files::FILES.contains(&name) || entry.file_type().is_socket() => {}
             // It may be a certificate or a rule file that the daemon needs.
             _ => self.add(path, "not one of saltgate's files; left alone", Verdict::Harmless),
         }
@@ -181,8 +181,8 @@ impl Check<'_> {
         let disk = self.store.disk();
         if entry.uid() != disk.owner() {
             let what = format!("belongs to user {}, not to the state folder's owner", entry.uid());
-            let shown = disk.path().join(path);
-            self.manual(path, what, format!("chown -h {} {}", disk.owner(), Escaped::path(&shown)));
+            let word = shell_word(&disk.path().join(path).to_string_lossy());
+            self.manual(path, what, format!("chown -h {} {word}", disk.owner()));
         }
     }
 

@@ -9,6 +9,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::Peer;
+use crate::activity::Activity;
 use crate::admission::{FixedTable, Rate};
 use crate::audit::{Actor, Audit, Deed};
 use crate::crypto::Fingerprint;
@@ -37,6 +38,7 @@ pub type Witness = Arc<OnceLock<(Outcome, Option<MinionId>)>>;
 pub struct Journal {
     pub metrics: Arc<Metrics>,
     pub events: Events,
+    pub activity: Activity,
     pub audit: Arc<Audit>,
     /// There once a history is kept.
     pub sightings: OnceLock<Arc<Sightings>>,
@@ -73,6 +75,7 @@ impl Journal {
             audit,
             sightings: OnceLock::new(),
             events: Events::default(),
+            activity: Activity::new(Instant::now().into_std()),
             logged: FixedTable::new(TABLE_SLOTS),
             line_rates: Outcome::ALL.map(|_| Rate::new(LINE_RATE.0, LINE_RATE.1)),
             admissions: FixedTable::new(TABLE_SLOTS),
@@ -234,8 +237,13 @@ impl<'a> Entry<'a> {
         let reason = reason.or(cause.as_ref().map(|cause| cause as _));
         journal.metrics.count(outcome);
         self.witness.as_ref().map(|witness| witness.set((outcome, self.id.clone())));
-        if !matches!(outcome, Outcome::Shed(_) | Outcome::Malformed | Outcome::TooOld) {
-            journal.metrics.latency.observe(self.arrived.elapsed().as_secs_f64());
+        let is_signed = !matches!(outcome, Outcome::Shed(_) | Outcome::Malformed | Outcome::TooOld);
+        let now = Instant::now();
+        let latency = is_signed.then(|| now - self.arrived);
+        latency.inspect(|latency| journal.metrics.latency.observe(latency.as_secs_f64()));
+        journal.activity.count(now.into_std(), peer.address, outcome, latency);
+        if let (Outcome::Pending, Some(id)) = (outcome, &self.id) {
+            journal.activity.note_waiting(id, peer.address);
         }
         journal.events.publish(|| Event::SignIn {
             outcome,

@@ -107,6 +107,16 @@ impl Relay {
         *target = Target { address: target.address, transport: target.transport, tls: None }.into();
     }
 
+    /// Where requests are sent.
+    pub fn address(&self) -> std::net::SocketAddr {
+        self.target.lock().address
+    }
+
+    /// How many requests wait for the master or are with it.
+    pub fn requests(&self) -> i64 {
+        self.metrics.waiting.get()
+    }
+
     /// Whether the latest attempt to connect failed.
     pub fn is_unreachable(&self) -> bool {
         self.unreachable.load(Ordering::Relaxed)

@@ -10,11 +10,8 @@ use crate::crypto::{MAX_KEY_FILE_BYTES, PublicKey};
 use crate::files;
 use crate::id::MinionId;
 use crate::policy::KeyState;
-use crate::store::{Folder, Placeholder};
+use crate::store::{Folder, KEY_CACHE, Placeholder};
 use crate::text::Escaped;
-
-/// Salt's own index of `minions/`, which is no key.
-const KEY_CACHE: &[u8] = b".key_cache";
 
 /// What the store should hold for one id.
 pub(super) struct Wanted {

@@ -3,10 +3,12 @@
 mod bus;
 mod bus_queue;
 mod engine;
+mod export;
 pub mod front;
 mod identity;
 mod import;
 mod key_admin;
+pub mod key_folder;
 mod key_record;
 mod key_watch;
 mod ledger;
@@ -19,5 +21,7 @@ pub mod settings;
 pub mod setup;
 pub mod user;
 
+pub use engine::Engine;
+pub use export::export;
 pub use import::{Observer, Summary, import};
 pub use key_admin::KeyAdmin;

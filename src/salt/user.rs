@@ -60,6 +60,11 @@ impl Account {
     }
 }
 
+/// A user's number, and that of their group.
+pub fn user_ids(name: &str) -> anyhow::Result<(u32, u32)> {
+    Account::named(name).map(|account| (account.uid, account.gid))
+}
+
 /// This process's user. In a container it may have only a number.
 pub(super) fn current_name() -> String {
     uzers::get_effective_username()

@@ -53,6 +53,10 @@ pub const SIGNING: KeyPair = KeyPair {
     variable: "SALTGATE_SIGNING_KEY_PASS",
 };
 
+/// Every file of the master's own.
+pub const FILES: [&str; 5] =
+    [MASTER.private, MASTER.public, SIGNING.private, SIGNING.public, SIGNATURE_FILE];
+
 /// How the master's keys are made and opened.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct MasterKeySettings {

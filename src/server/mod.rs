@@ -21,6 +21,7 @@ use role::Role;
 
 use crate::admin::control::{self, Control};
 use crate::admin::http::Monitor;
+use crate::admin::status::Reporter;
 use crate::config::Config;
 use crate::events::Event;
 use crate::gate::{Gate, Hooks};
@@ -94,7 +95,11 @@ impl Server {
         let history = history.transpose().context("cannot start the history writer")?;
         let mut background = JoinSet::new();
         let socket = control::bind(&state).context("cannot make the control socket")?;
-        let control = Control::new(Arc::clone(&service), role.gate().cloned(), state.owner());
+        let master = role.master_probe(config.salt_config.as_deref());
+        let reporter =
+            Reporter::new(Arc::clone(&service), Arc::clone(&port), addresses.clone(), master);
+        let control =
+            Control::new(Arc::clone(&service), role.gate().cloned(), reporter, state.owner());
         let parts = (control, Arc::new(socket));
         background.spawn(supervise(restarts.clone(), parts, |(control, s)| control.serve(s)));
         let mut metrics_address = None;

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::net::SocketAddr;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,6 +10,7 @@ use prometheus_client::registry::Registry;
 use tokio::task::JoinSet;
 
 use super::supervise;
+use crate::admin::status::{Master, MasterProbe};
 use crate::audit::Audit;
 use crate::autosign::Autosign;
 use crate::config::Config;
@@ -86,6 +88,21 @@ impl Role {
             Self::Alone { upstream, .. } => upstream.as_deref().map(Forwarder::relay),
             Self::Front { front, .. } => Some(front.relay()),
         }
+    }
+
+    /// Gives the part of the status that is about the master, whose settings may be in `etc`.
+    pub(super) fn master_probe(&self, etc: Option<&Path>) -> MasterProbe {
+        let front = if let Self::Front { front, .. } = self { Some(front.clone()) } else { None };
+        let (relay, etc) = (self.relay().cloned(), etc.and_then(|it| std::path::absolute(it).ok()));
+        Box::new(move || {
+            relay.as_ref().map(|relay| Master {
+                address: relay.address(),
+                salt_config: etc.as_ref().map(|etc| etc.to_string_lossy().into()),
+                unreachable: relay.is_unreachable(),
+                requests: relay.requests(),
+                passing: front.as_ref().and_then(|front| front.reason_to_pass()),
+            })
+        })
     }
 
     /// Starts the work that goes on between requests. Nothing may fail after this.

@@ -16,6 +16,7 @@ mod recording;
 mod rotation_request;
 mod selection;
 mod state_dir;
+mod survey;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -34,6 +35,7 @@ pub use state_dir::{
     AUTOSIGN_STUBS, FORMAT_FILE, IMPORTED, KEY_RECORD, ROTATE, SPOOL, STAGING, UNFINISHED_IMPORT,
     UPSTREAM_SPOOL,
 };
+pub use survey::{KEY_CACHE, Surveyed};
 
 use crate::audit::Audit;
 use crate::crypto::{Fingerprint, MAX_KEY_FILE_BYTES};

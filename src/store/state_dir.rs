@@ -70,8 +70,12 @@ impl Disk {
 
     /// Opens a folder of a stock master's. Nothing is written to it yet.
     pub fn open_shared(path: &Path) -> anyhow::Result<Self> {
-        Self::open(path, Layout::Flat, None)
-            .with_context(|| format!("cannot use {}", path.display()))
+        Self::open_as_it_is(path, Layout::Flat)
+    }
+
+    /// Opens a folder whatever it holds, and writes nothing.
+    pub fn open_as_it_is(path: &Path, layout: Layout) -> anyhow::Result<Self> {
+        Self::open(path, layout, None).with_context(|| format!("cannot use {}", path.display()))
     }
 
     fn has_format(&self) -> anyhow::Result<bool> {

@@ -113,7 +113,7 @@ fn only_the_owner_is_answered_whatever_the_sockets_mode() {
 }
 
 #[test]
-fn before_a_stock_master_only_events_are_served() {
+fn before_a_stock_master_no_key_or_secret_is_served() {
     let rig = mock::Rig::new(Wire::ZeroMq, "");
     let mut control = Control::connect(&rig.site.state);
     for command in ["publish_key", "rotate", "list"] {

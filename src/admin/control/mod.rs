@@ -2,6 +2,7 @@
 //! connect. `docs/control.md` is its contract.
 
 mod barrier;
+mod client;
 mod commands;
 mod keys;
 mod protocol;
@@ -20,9 +21,11 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 pub use barrier::flush_history;
+pub use client::ask_status;
 pub use protocol::VERSION;
 use protocol::{Code, Command, Failure, Request};
 
+use super::status::Reporter;
 use crate::files;
 use crate::gate::{Gate, Service};
 use crate::store::Disk;
@@ -53,14 +56,26 @@ pub struct Control {
     service: Arc<dyn Service>,
     /// Absent before a stock master, whose keys and secrets are its own.
     gate: Option<Arc<Gate>>,
+    reporter: Arc<Reporter>,
     owner: u32,
     subscribers: Semaphore,
 }
 
 impl Control {
     /// Serves the events of `service`, and the keys of `gate`, to `owner`.
-    pub fn new(service: Arc<dyn Service>, gate: Option<Arc<Gate>>, owner: u32) -> Arc<Self> {
-        Arc::new(Self { service, gate, owner, subscribers: Semaphore::new(MAX_SUBSCRIBERS) })
+    pub fn new(
+        service: Arc<dyn Service>,
+        gate: Option<Arc<Gate>>,
+        reporter: Arc<Reporter>,
+        owner: u32,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            service,
+            gate,
+            reporter,
+            owner,
+            subscribers: Semaphore::new(MAX_SUBSCRIBERS),
+        })
     }
 
     /// Answers clients until this future is dropped.
@@ -88,6 +103,7 @@ impl Control {
             let reply = match request {
                 Ok(Request::Command(command)) => self.run(command, uid).await,
                 Ok(Request::FlushHistory) => barrier::answer(self.service.journal()).await,
+                Ok(Request::Status) => self.status().await,
                 Ok(Request::Events { only }) => match self.subscribers.try_acquire() {
                     Ok(_seat) => {
                         let journal = self.service.journal();
@@ -107,14 +123,25 @@ impl Control {
     async fn run(&self, command: Command, uid: u32) -> Result<Value, Failure> {
         let gate = self.gate.clone().ok_or_else(|| {
             Code::Unsupported.because(
-                "a stock master holds its own keys, so only events are served here; \
+                "a stock master holds its own keys, so only status and events are served here; \
                  use salt-key or `saltgate key`",
             )
         })?;
-        // Syncs, scans and RSA stay off the threads that serve minions.
-        let ran = tokio::task::spawn_blocking(move || commands::run(&gate, command, uid)).await;
-        ran.map_err(|_| Code::Failed.because("the command panicked"))?
+        off_thread(move || commands::run(&gate, command, uid)).await?
     }
+
+    async fn status(&self) -> Result<Value, Failure> {
+        let reporter = Arc::clone(&self.reporter);
+        off_thread(move || serde_json::json!(reporter.status())).await
+    }
+}
+
+/// Syncs, scans and RSA stay off the threads that serve minions.
+async fn off_thread<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, Failure> {
+    let ran = tokio::task::spawn_blocking(work).await;
+    ran.map_err(|_| Code::Failed.because("the command panicked"))
 }
 
 /// The next request, or `None` if the client has said all.

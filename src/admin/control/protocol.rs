@@ -22,7 +22,9 @@ pub(super) enum Request {
     Events { only: Option<Vec<EventKind>> },
     /// A reply once the history holds every sign-in so far.
     FlushHistory,
-    /// Something with one reply.
+    /// How the daemon is.
+    Status,
+    /// Something about keys or secrets.
     Command(Command),
 }
 
@@ -82,6 +84,9 @@ impl Request {
         }
         if fields.len() == 1 && fields.get("command").is_some_and(|name| name == "flush_history") {
             return Ok(Self::FlushHistory);
+        }
+        if fields.len() == 1 && fields.get("command").is_some_and(|command| command == "status") {
+            return Ok(Self::Status);
         }
         serde_json::from_value(fields.into()).map(Self::Command).map_err(bad)
     }

@@ -121,6 +121,16 @@ impl Front {
         &self.shared.relay
     }
 
+    /// Why sign-ins are left to the master, if they are.
+    pub fn reason_to_pass(&self) -> Option<String> {
+        let era = self.era();
+        era.live_gate().is_none().then(|| match (era.mode, &era.obstacle) {
+            (Mode::Answer, Some(obstacle)) => obstacle.clone(),
+            (Mode::Answer, None) => "the engine has gone".into(),
+            (mode, _) => format!("the mode is {}", mode.name()),
+        })
+    }
+
     /// Follows the master. It blocks, and should be called a few times a second.
     pub fn tick(&self) {
         let mut keeper = self.keeper.lock();

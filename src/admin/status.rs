@@ -1,0 +1,156 @@
+//! What a daemon says of itself. `docs/operating.md` describes the fields.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use rustix::process::{Resource, getrlimit};
+use serde::{Deserialize, Serialize};
+
+use crate::activity::{Latency, Source};
+use crate::crypto::Fingerprint;
+use crate::gate::Service;
+use crate::id::MinionId;
+use crate::outcome::Outcome;
+use crate::store::{Census, Folder, Store, StoreError};
+use crate::transport::Port;
+
+/// How many sources, and how many pending keys, are named.
+const NAMED: usize = 20;
+/// The newest pending keys are picked from this many at most.
+const PENDING_LOOKED_AT: usize = 1000;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub release: String,
+    pub pid: u32,
+    pub uptime_seconds: usize,
+    pub listen: Vec<SocketAddr>,
+    /// Why no minion can be served, if that is so.
+    pub obstacle: Option<String>,
+    pub master: Option<Master>,
+    pub connections: usize,
+    pub max_connections: usize,
+    pub descriptor_limit: Option<u64>,
+    pub queue: usize,
+    /// By outcome, since the start.
+    pub sign_ins: BTreeMap<String, u64>,
+    /// By outcome, of late.
+    pub per_second: BTreeMap<String, f64>,
+    pub last_minute: Vec<u32>,
+    pub latency_seconds: Option<Latency>,
+    pub sources: Vec<Source>,
+    /// By state. Absent if they cannot be read.
+    pub keys: Option<BTreeMap<String, usize>>,
+    pub pending: Vec<Pending>,
+}
+
+/// The master that requests are relayed to.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Master {
+    pub address: SocketAddr,
+    /// The folder of its settings, if it is a stock one.
+    pub salt_config: Option<String>,
+    /// Whether the latest attempt to connect failed.
+    pub unreachable: bool,
+    /// Requests that wait for it or are with it.
+    pub requests: i64,
+    /// Why sign-ins are left to it, if they are.
+    pub passing: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Pending {
+    pub id: MinionId,
+    pub age_seconds: u64,
+    pub address: Option<IpAddr>,
+    pub fingerprint: Option<Fingerprint>,
+}
+
+/// Looks at the master, if there is one.
+pub type MasterProbe = Box<dyn Fn() -> Option<Master> + Send + Sync>;
+
+/// Gathers a daemon's status.
+pub struct Reporter {
+    service: Arc<dyn Service>,
+    port: Arc<Port>,
+    listen: Vec<SocketAddr>,
+    master: MasterProbe,
+    censuses: Mutex<[Census; 4]>,
+}
+
+impl Reporter {
+    pub fn new(
+        service: Arc<dyn Service>,
+        port: Arc<Port>,
+        listen: Vec<SocketAddr>,
+        master: MasterProbe,
+    ) -> Arc<Self> {
+        let censuses = Mutex::new(Folder::ALL.map(Census::new));
+        Arc::new(Self { service, port, listen, master, censuses })
+    }
+
+    /// It reads the key folders, and so blocks.
+    pub fn status(&self) -> Status {
+        let (journal, connections) = (self.service.journal(), self.port.connections());
+        let (reading, keys) = (journal.activity.read(Instant::now()), self.service.keys());
+        let (mut sign_ins, mut per_second) = (BTreeMap::new(), BTreeMap::new());
+        for outcome in Outcome::ALL {
+            *sign_ins.entry(outcome.name().into()).or_default() += journal.metrics.counted(outcome);
+            *per_second.entry(outcome.name().into()).or_default() += reading.rate(outcome);
+        }
+        let store = keys.as_ref().map(|keys| keys.store());
+        let stopping = connections.is_draining().then_some("stopping");
+        Status {
+            release: env!("CARGO_PKG_VERSION").into(),
+            pid: std::process::id(),
+            uptime_seconds: reading.uptime_seconds(),
+            listen: self.listen.clone(),
+            obstacle: stopping.or_else(|| self.service.obstacle()).map(Into::into),
+            master: (self.master)(),
+            connections: connections.open(),
+            max_connections: connections.capacity(),
+            descriptor_limit: getrlimit(Resource::Nofile).current,
+            queue: self.service.queue_depth(),
+            sign_ins,
+            per_second,
+            last_minute: reading.last_minute(),
+            latency_seconds: reading.latency(),
+            sources: reading.noisiest(NAMED),
+            keys: store.and_then(|store| self.count(store).ok()),
+            pending: store.and_then(|store| self.pending(store).ok()).unwrap_or_default(),
+        }
+    }
+
+    fn count(&self, store: &Store) -> Result<BTreeMap<String, usize>, StoreError> {
+        (Folder::ALL.iter().zip(self.censuses.lock().iter_mut()))
+            .map(|(folder, census)| Ok((folder.name().into(), census.count(store)?)))
+            .collect()
+    }
+
+    fn pending(&self, store: &Store) -> Result<Vec<Pending>, StoreError> {
+        let mut ids = Vec::new();
+        for shard in store.disk().layout().shards() {
+            if ids.len() < PENDING_LOOKED_AT {
+                store.disk().list(&shard.folder(Folder::Pending), |name| {
+                    let has_room = ids.len() < PENDING_LOOKED_AT;
+                    ids.extend(has_room.then(|| MinionId::stored(name).ok()).flatten());
+                })?;
+            }
+        }
+        let mut found = Vec::new();
+        for id in ids {
+            found.extend(store.seen(Folder::Pending, &id)?.map(|seen| (seen.identity, id)));
+        }
+        found.sort_by_key(|(file, _)| std::cmp::Reverse(file.modified));
+        let describe = |(file, id): (crate::files::Identity, MinionId)| Pending {
+            age_seconds: file.age().as_secs(),
+            address: self.service.journal().activity.waiting_at(&id),
+            fingerprint: store.fingerprint(Folder::Pending, &id),
+            id,
+        };
+        Ok(found.into_iter().take(NAMED).map(describe).collect())
+    }
+}

@@ -1,0 +1,66 @@
+//! `saltgate export`.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use clap::Args;
+
+use super::{Location, note, print_json, say};
+use crate::config::Config;
+use crate::salt::settings::MasterSettings;
+use crate::salt::{self, key_folder};
+use crate::secrets::master_files::{SIGNATURE_FILE, SIGNING};
+use crate::store::{Disk, Folder, Store};
+
+#[derive(Args)]
+pub(super) struct Arguments {
+    /// A new or empty folder, to be the Salt master's pki_dir
+    pki_dir: PathBuf,
+    #[command(flatten)]
+    location: Location,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
+    let config = arguments.location.load()?;
+    let exported = salt::export(&keys(&config)?, &config.master_key(), &arguments.pki_dir)?;
+    if arguments.json {
+        return print_json(&exported);
+    }
+    exported.warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
+    say(format_args!("Exported keys: {}.", counts(&exported.keys)));
+    say(format_args!("The master's fingerprint: {}", exported.master_finger));
+    say(format_args!(
+        "Give {} to the master's user, and name it as pki_dir.",
+        arguments.pki_dir.display()
+    ));
+    if config.salt_config.is_none() {
+        say("Settings, rules and join tokens are not carried. A passphrase goes in key_pass.");
+        let has = |name| exported.master_files.iter().any(|file| file == name);
+        if has(SIGNING.private) || has(SIGNATURE_FILE) {
+            say("If minions verify the master's signature, set master_sign_pubkey: True.");
+        }
+        if has(SIGNATURE_FILE) && !has(SIGNING.private) {
+            say(format_args!(
+                "Then also set master_use_pubkey_signature: True and master_pubkey_signature: \
+                 {SIGNATURE_FILE}."
+            ));
+        }
+    }
+    Ok(())
+}
+
+fn keys(config: &Config) -> anyhow::Result<Store> {
+    Ok(Store::new(match &config.salt_config {
+        Some(etc) => Disk::open_shared(key_folder::plain_pki_dir(&MasterSettings::load(etc)?)?)?,
+        None => Disk::open_state(&config.state_dir())?,
+    }))
+}
+
+/// How many keys each state has.
+pub(super) fn counts(keys: &BTreeMap<&str, usize>) -> String {
+    let count = |name| format!("{} {name}", keys.get(name).unwrap_or(&0));
+    Folder::ALL.map(Folder::name).map(count).join(", ")
+}

@@ -1,0 +1,112 @@
+//! `saltgate status`, and the wording that `saltgate top` shares with it.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Context;
+use clap::Args;
+
+use super::record::roughly;
+use super::{Location, print_json};
+use crate::activity::{Latency, RECENT_SECONDS, Source};
+use crate::admin::control::ask_status;
+use crate::admin::status::{Master, Pending, Status};
+use crate::store::{Disk, Folder, Layout};
+use crate::text::Escaped;
+
+/// How many sources and pending keys the text names.
+const NAMED: usize = 5;
+
+#[derive(Args)]
+pub(super) struct Arguments {
+    #[command(flatten)]
+    location: Location,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
+    let status = ask(&arguments.location.load()?.state_dir())?;
+    if arguments.json {
+        print_json(&status)?;
+    } else {
+        let sources = status.sources.iter().take(NAMED).map(|source| {
+            let Source { sign_ins, unaccepted, .. } = source;
+            format!("{}: {sign_ins} lately, {unaccepted} not accepted", source_name(source))
+        });
+        let pending = status.pending.iter().take(NAMED).map(|Pending { id, address, .. }| {
+            address.map_or_else(|| id.to_string(), |address| format!("{id} from {address}"))
+        });
+        let mut rows = summary(&status);
+        rows.extend(["Noisiest", "", "", "", ""].into_iter().zip(sources));
+        rows.extend(["Pending", "", "", "", ""].into_iter().zip(pending));
+        rows.iter().try_for_each(|(name, text)| writeln!(io::stdout(), "{name:<12}{text}"))?;
+    }
+    status.obstacle.map_or(Ok(()), |it| Err(anyhow::anyhow!("not ready: {}", shown(&it))))
+}
+
+pub(super) fn ask(state_dir: &Path) -> anyhow::Result<Status> {
+    ask_status(&Disk::open_as_it_is(state_dir, Layout::Hashed)?)?
+        .with_context(|| format!("no saltgate is serving the state folder {}", state_dir.display()))
+}
+
+/// A name and a line of text for each fact.
+pub(super) fn summary(status: &Status) -> Vec<(&'static str, String)> {
+    let Status { release, pid, connections, max_connections, queue, .. } = status;
+    let ready = (status.obstacle.as_deref())
+        .map_or("ready".into(), |obstacle| format!("NOT READY: {}", shown(obstacle)));
+    let (release, uptime) =
+        (shown(release), roughly(Duration::from_secs(status.uptime_seconds as u64)));
+    let listen = joined(status.listen.iter());
+    let rate: f64 = status.per_second.values().sum();
+    let latency = status.latency_seconds.map(|Latency { p50, p90, p99, max }| {
+        let named = [("p50", p50), ("p90", p90), ("p99", p99), ("max", max)].into_iter();
+        joined(named.map(|(name, seconds)| format!("{name} {:.1} ms", seconds * 1000.0)))
+    });
+    let keys = status.keys.as_ref().map(|keys| {
+        let count = |name| format!("{} {name}", keys.get(name).unwrap_or(&0));
+        joined(Folder::ALL.map(Folder::name).into_iter().map(count))
+    });
+    let mut rows = vec![
+        ("saltgate", format!("{ready}; release {release}, process {pid}, up {uptime}")),
+        ("Port", format!("{listen}; {connections} of {max_connections} connections")),
+        ("Rate", format!("{rate:.1} sign-ins a second{}", shares(&status.per_second, 1))),
+        ("Latency", latency.unwrap_or(format!("no reply in the last {RECENT_SECONDS} s"))),
+        ("Queue", format!("{queue} waiting")),
+        ("Total", {
+            let counts = status.sign_ins.iter().map(|(name, &n)| (name.clone(), n as f64));
+            format!("{}{}", status.sign_ins.values().sum::<u64>(), shares(&counts.collect(), 0))
+        }),
+        ("Keys", keys.unwrap_or("cannot be counted".into())),
+    ];
+    if let Some(Master { address, unreachable, requests, passing, .. }) = &status.master {
+        let reach = if *unreachable { ", UNREACHABLE" } else { "" };
+        rows.push(("Master", format!("{address}{reach}; {requests} requests under way")));
+        rows.extend(passing.iter().map(|why| ("", format!("it gets sign-ins: {}", shown(why)))));
+    }
+    rows
+}
+
+/// The outcomes that have occurred, the commonest first.
+fn shares(outcomes: &BTreeMap<String, f64>, decimals: usize) -> String {
+    let mut shares: Vec<_> = outcomes.iter().filter(|(_, amount)| **amount > 0.0).collect();
+    shares.sort_by(|a, b| b.1.total_cmp(a.1));
+    let text = joined(shares.iter().map(|(name, n)| format!("{n:.decimals$} {}", shown(name))));
+    if text.is_empty() { text } else { format!(" ({text})") }
+}
+
+pub(super) fn source_name(source: &Source) -> String {
+    format!("{}{}", source.address, if source.address.is_ipv6() { "/64" } else { "" })
+}
+
+fn joined(parts: impl Iterator<Item = impl Display>) -> String {
+    parts.map(|part| part.to_string()).collect::<Vec<_>>().join(", ")
+}
+
+fn shown(text: &str) -> Escaped<'_> {
+    Escaped(text.as_bytes())
+}

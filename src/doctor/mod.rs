@@ -1,0 +1,161 @@
+//! Looks this host over for what would trouble a fleet. It mends nothing and dials no port.
+
+mod keys;
+mod limits;
+mod master;
+mod permissions;
+
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use crate::admin::control::ask_status;
+use crate::admin::status::Status;
+use crate::config::Config;
+use crate::salt::settings::MasterSettings;
+use crate::store::{Disk, FORMAT_FILE, Layout, Store};
+use crate::text::Escaped;
+
+/// One check names this many things at most.
+const MAX_FINDINGS: usize = 20;
+
+/// How bad a finding is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Level {
+    Ok,
+    /// It may be intended, or may matter only under load.
+    Warning,
+    /// Minions are kept out, or someone can get in who should not.
+    Problem,
+}
+
+/// What one check found. Its texts are safe to print.
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    pub check: &'static str,
+    pub level: Level,
+    pub what: String,
+    pub remedy: Option<String>,
+}
+
+/// Runs every check that applies. `config_file` is where `config` came from.
+pub fn examine(config: &Config, config_file: Option<&Path>) -> Vec<Finding> {
+    let mut report = Report::default();
+    let state = report.check("state", |notes| open_state(notes, &config.state_dir()));
+    let state = state.map(Store::new);
+    let status = state.as_ref().and_then(|it| report.check("daemon", |n| daemon(n, it.disk())));
+    let status = status.flatten();
+    // The daemon may have been given these as flags.
+    let relayed = status.as_ref().and_then(|status| status.master.as_ref());
+    let etc = config.salt_config.clone();
+    let etc = etc.or_else(|| relayed?.salt_config.as_ref().map(PathBuf::from));
+    let stock = etc.as_ref().and_then(|etc| {
+        report.check("engine", |notes| {
+            let settings = MasterSettings::load(etc)?;
+            let is_moved = master::engine(notes, etc, &settings);
+            Ok((settings, is_moved))
+        })
+    });
+    let settings = stock.as_ref().map(|(settings, _)| settings);
+
+    report.check("files", |notes| permissions::check(notes, config, config_file, settings));
+    let fleet = report.check("keys", |notes| keys::check(notes, config, state.as_ref(), settings));
+    let fleet = fleet.unwrap_or_default();
+    report.check("descriptors", |notes| limits::descriptors(notes, config, status.as_ref(), fleet));
+    report.check("backlog", |notes| limits::backlog(notes, fleet));
+    if let Some((settings, is_moved)) = &stock {
+        report.check("back_port", |notes| master::stock_port(notes, settings, *is_moved));
+    } else if let Some(address) =
+        relayed.map(|it| it.address.to_string()).or(config.upstream.clone())
+    {
+        report.check("back_port", |notes| master::upstream_port(notes, &address));
+    }
+    report.0
+}
+
+fn open_state(notes: &mut Notes, path: &Path) -> anyhow::Result<Disk> {
+    anyhow::ensure!(
+        Disk::open_as_it_is(path, Layout::Hashed)?.stat(FORMAT_FILE)?.is_some(),
+        "{} is not set up; check --state-dir, or run `saltgate serve` once",
+        path.display()
+    );
+    let disk = Disk::open_state(path)?;
+    notes.ok(Escaped::path(path));
+    Ok(disk)
+}
+
+fn daemon(notes: &mut Notes, state: &Disk) -> anyhow::Result<Option<Status>> {
+    let Some(status) = ask_status(state)? else {
+        notes.warn("no saltgate is serving this state folder", "start `saltgate serve`");
+        return Ok(None);
+    };
+    if let Some(obstacle) = &status.obstacle {
+        notes.problem(Escaped(obstacle.as_bytes()), "see the other findings, and the daemon's log");
+    }
+    if let Some(master) = status.master.as_ref().filter(|master| master.unreachable) {
+        notes.problem(format_args!("it cannot reach {}", master.address), "start the master");
+    }
+    notes.ok_if_silent(format_args!("process {} is ready", status.pid));
+    Ok(Some(status))
+}
+
+#[derive(Default)]
+struct Report(Vec<Finding>);
+
+/// The findings of the check under way.
+struct Notes {
+    check: &'static str,
+    findings: Vec<Finding>,
+    /// How many there was no room for, and the worst of those.
+    left_out: (usize, Level),
+}
+
+impl Report {
+    /// A check that cannot be made is a problem, and stops no other.
+    fn check<T>(
+        &mut self,
+        check: &'static str,
+        run: impl FnOnce(&mut Notes) -> anyhow::Result<T>,
+    ) -> Option<T> {
+        let mut notes = Notes { check, findings: Vec::new(), left_out: (0, Level::Ok) };
+        let result = run(&mut notes).inspect_err(|error| {
+            notes.problem(format_args!("{error:#}"), "mend that, as root or the folder's owner");
+        });
+        self.0.append(&mut notes.findings);
+        if let (count @ 1.., level) = notes.left_out {
+            let remedy = Some("mend those above, and run this again".into());
+            self.0.push(Finding { check, level, what: format!("and {count} more"), remedy });
+        }
+        result.ok()
+    }
+}
+
+impl Notes {
+    fn ok(&mut self, what: impl Display) {
+        self.add(Level::Ok, what.to_string(), None);
+    }
+
+    fn ok_if_silent(&mut self, what: impl Display) {
+        if self.findings.is_empty() {
+            self.ok(what);
+        }
+    }
+
+    fn warn(&mut self, what: impl Display, remedy: impl Display) {
+        self.add(Level::Warning, what.to_string(), Some(remedy.to_string()));
+    }
+
+    fn problem(&mut self, what: impl Display, remedy: impl Display) {
+        self.add(Level::Problem, what.to_string(), Some(remedy.to_string()));
+    }
+
+    fn add(&mut self, level: Level, what: String, remedy: Option<String>) {
+        if self.findings.len() < MAX_FINDINGS {
+            self.findings.push(Finding { check: self.check, level, what, remedy });
+        } else {
+            self.left_out = (self.left_out.0 + 1, self.left_out.1.max(level));
+        }
+    }
+}

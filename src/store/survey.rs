@@ -1,0 +1,129 @@
+//! Every id's state and key, read while others change them.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use super::{Folder, Layout, PRECEDENCE, Placeholder, Shard, Store, StoreError};
+use crate::crypto::PublicKey;
+use crate::id::MinionId;
+use crate::text::Escaped;
+
+/// Salt's tools take no lock, and 3008's leave an id with no file for a moment. So a master's
+/// folders are listed this many times, each time with a pause in which temporary files go.
+const FLAT_ROUNDS: (usize, Duration) = (3, Duration::from_millis(100));
+/// Salt's own index of `minions/`, which is no key.
+pub const KEY_CACHE: &[u8] = b".key_cache";
+
+/// What a survey meets.
+pub enum Surveyed<'a> {
+    /// An id's one state, or its denied record. The text is a sound key or a placeholder.
+    Key(Folder, &'a MinionId, &'a [u8]),
+    /// A file that is not passed on as it is: its path, why, and what stands for it.
+    Flaw(String),
+}
+
+type Visit<'a> = dyn FnMut(Surveyed<'_>) -> anyhow::Result<()> + 'a;
+/// A file's content, or why it is no key.
+type Text = Result<Vec<u8>, String>;
+
+impl Store {
+    /// Visits each id once, in a state that it had meanwhile. None that stays is missed.
+    pub fn survey(&self, visit: &mut Visit<'_>) -> anyhow::Result<()> {
+        let layout = self.disk.layout();
+        let (rounds, pause) =
+            if layout == Layout::Flat { FLAT_ROUNDS } else { (1, Duration::ZERO) };
+        for shard in layout.shards() {
+            if self.disk.stat(&shard.path())?.is_none() {
+                continue;
+            }
+            let mut done = BTreeSet::new();
+            for round in 0..rounds {
+                let (ids, strays) = self.names_in(shard)?;
+                for path in strays.iter().filter(|_| round == 0) {
+                    visit(Surveyed::Flaw(format!(
+                        "{path}: no lookup finds it, so it is left out"
+                    )))?;
+                }
+                std::thread::sleep(pause);
+                for id in ids {
+                    if !done.contains(&id) && self.survey_id(shard, &id, visit)? {
+                        done.insert(id);
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Under the lock, or a key could move from a folder not yet listed to one that was.
+    fn names_in(&self, shard: Shard) -> Result<(BTreeSet<MinionId>, Vec<String>), StoreError> {
+        let (mut ids, mut strays, _lock) = (BTreeSet::new(), Vec::new(), self.lock_shard(shard)?);
+        for folder in Folder::ALL.map(|folder| shard.folder(folder)) {
+            self.disk.list(&folder, |name| match MinionId::stored(name) {
+                Ok(_) if name == KEY_CACHE && self.disk.layout() == Layout::Flat => {}
+                Ok(id) if self.shard(&id) == shard => _ = ids.insert(id),
+                _ => strays.push(format!("{}/{}", self.shown(&folder), Escaped(name))),
+            })?;
+        }
+        Ok((ids, strays))
+    }
+
+    /// Says whether the id has any file.
+    fn survey_id(
+        &self,
+        shard: Shard,
+        id: &MinionId,
+        visit: &mut Visit<'_>,
+    ) -> anyhow::Result<bool> {
+        let mut states = self.states(id)?;
+        if states.len() != 1 {
+            // It may have moved under that look. Under the lock it does not.
+            let _lock = self.lock_shard(shard)?;
+            states = self.states(id)?;
+        }
+        let denied = self.text(Folder::Denied, id)?.map(|text| (Folder::Denied, text));
+        let (counts, is_found) =
+            (states.first().map(|(folder, _)| *folder), !states.is_empty() || denied.is_some());
+        for (folder, text) in states.into_iter().chain(denied) {
+            let flaw =
+                |what| Surveyed::Flaw(format!("{}: {what}", self.shown(&shard.file(folder, id))));
+            match (text, counts.filter(|&counts| ![counts, Folder::Denied].contains(&folder))) {
+                (_, Some(other)) => {
+                    visit(flaw(format!("left out, since the id is also {}", other.name())))?;
+                }
+                (Ok(text), None) => visit(Surveyed::Key(folder, id, &text))?,
+                (Err(cause), None) if folder == Folder::Denied => {
+                    visit(flaw(format!("{cause}; left out")))?;
+                }
+                (Err(cause), None) => {
+                    visit(flaw(format!("{cause}; the id counts as reserved")))?;
+                    visit(Surveyed::Key(folder, id, Placeholder::Repair.text()))?;
+                }
+            }
+        }
+        Ok(is_found)
+    }
+
+    /// The id's files, the one that counts first.
+    fn states(&self, id: &MinionId) -> Result<Vec<(Folder, Text)>, StoreError> {
+        let file = |folder| Some(self.text(folder, id).transpose()?.map(|text| (folder, text)));
+        PRECEDENCE.into_iter().filter_map(file).collect()
+    }
+
+    fn text(&self, folder: Folder, id: &MinionId) -> Result<Option<Text>, StoreError> {
+        let check = |(_, text): (_, Vec<u8>)| match PublicKey::from_pem(&text) {
+            Err(error) if Placeholder::of(&text).is_none() => Err(error.to_string()),
+            _ => Ok(text),
+        };
+        match self.read(folder, id) {
+            Err(error) if error.is_odd_file() => {
+                Ok(Some(Err("not a regular file of a key's size".into())))
+            }
+            file => Ok(file?.map(check)),
+        }
+    }
+
+    fn shown(&self, path: &str) -> String {
+        Escaped::path(&self.disk.path().join(path)).to_string()
+    }
+}
