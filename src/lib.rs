@@ -89,6 +89,8 @@ mod upstream;
 // Layer 4: assembly.
 mod api;
 #[cfg(feature = "server")]
+mod backup;
+#[cfg(feature = "server")]
 mod cli;
 mod config;
 #[cfg(feature = "server")]

@@ -42,7 +42,7 @@ impl fmt::Display for Escaped<'_> {
 pub fn shell_word(text: &str) -> String {
     if text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-:".contains(c)) {
         text.into()
-    } else if Escaped(text.as_bytes()).to_string() == text {
+    } else if text.split('\\').all(|part| Escaped(part.as_bytes()).to_string() == part) {
         format!("'{}'", text.replace('\'', r"'\''"))
     } else {
         // No quote is left inside, so a shell that lacks this form runs nothing either.

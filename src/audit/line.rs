@@ -23,6 +23,8 @@ pub enum Deed {
     Token { action: String, token: String, detail: Option<String> },
     /// `fsck --repair` moved a file of the state folder to the quarantine.
     Repair { path: String, problem: String, kept_at: String },
+    /// The state was replaced with a backup that was taken at this time.
+    Restore { taken: String },
     /// The publish key changed.
     Rotation { cause: String },
 }

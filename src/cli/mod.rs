@@ -1,6 +1,7 @@
 //! The `saltgate` command.
 
 mod audit;
+mod backup;
 mod cloud_init;
 mod config;
 mod doctor;
@@ -15,6 +16,7 @@ mod policy;
 mod prune;
 mod record;
 mod redirect;
+mod restore;
 mod salt_setup;
 mod serve;
 mod status;
@@ -72,6 +74,10 @@ enum Command {
     Import(import::Arguments),
     /// Write a key folder that a stock Salt master starts on
     Export(export::Arguments),
+    /// Write all state to one file, even while the daemon serves
+    Backup(backup::Arguments),
+    /// Check a backup, and put it in place of the state
+    Restore(restore::Arguments),
     /// Check this host's limits, files, keys, engine and ports, and name remedies
     Doctor(doctor::Arguments),
     /// Find damage in the state folder, and set it aside when asked
@@ -155,6 +161,8 @@ pub fn main() -> ExitCode {
         Command::Audit(arguments) => audit::run(&arguments),
         Command::Import(arguments) => import::run(&arguments),
         Command::Export(arguments) => export::run(&arguments),
+        Command::Backup(arguments) => backup::run(&arguments),
+        Command::Restore(arguments) => restore::run(&arguments),
         Command::Doctor(arguments) => doctor::run(&arguments),
         Command::Fsck(arguments) => fsck::run(&arguments),
         Command::SaltSetup(arguments) => salt_setup::run(&arguments),

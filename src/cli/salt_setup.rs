@@ -77,7 +77,7 @@ fn carry_out(plan: &Plan, arguments: &Arguments) -> anyhow::Result<bool> {
     Ok(true)
 }
 
-fn confirmed() -> io::Result<bool> {
+pub(super) fn confirmed() -> io::Result<bool> {
     let _ = write!(io::stdout(), "Proceed? [N/y] ").and_then(|()| io::stdout().flush());
     let mut answer = Vec::new();
     if io::stdin().lock().take(MAX_ANSWER_BYTES).read_until(b'\n', &mut answer)? == 0 {

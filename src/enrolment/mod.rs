@@ -10,4 +10,4 @@ mod tokens;
 pub use hook::{Hook, Question};
 pub use settings::HookSettings;
 pub use token::{Claim, MAX_USES, TOKEN_GRAIN, Terms, TokenHash, TokenName, Unfit, millis};
-pub use tokens::{Listed, TOKENS, Ticket, Tokens};
+pub use tokens::{Listed, RECORD as TOKEN_RECORD, TOKENS, Ticket, Tokens};

@@ -21,7 +21,8 @@ use crate::store::{Disk, StoreError};
 
 /// The folder of all tokens.
 pub const TOKENS: &str = "tokens";
-const RECORD: &str = "token";
+/// The file of a token's hash and terms, in its own folder.
+pub const RECORD: &str = "token";
 /// There once every use is taken, so that a latecomer needs no count.
 const FULL: &str = "full";
 const SPENT: &str = ".spent";

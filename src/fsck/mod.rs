@@ -19,11 +19,12 @@ use crate::history::HISTORY;
 use crate::id::MinionId;
 use crate::secrets::master_files::{self, MasterKeySettings};
 use crate::store::{
-    AUTOSIGN_STUBS, Disk, FORMAT_FILE, IMPORTED, KEY_RECORD, KEYS, ROTATE, SPOOL, STAGING, Store,
-    UNFINISHED_IMPORT, UPSTREAM_SPOOL,
+    AUTOSIGN_STUBS, Disk, FORMAT_FILE, IMPORTED, KEY_RECORD, KEYS, REPLACED, ROTATE, SPOOL,
+    STAGING, Store, UNFINISHED_IMPORT, UPSTREAM_SPOOL,
 };
 use crate::text::{Escaped, shell_word};
-use quarantine::{QUARANTINE, Quarantine};
+pub use quarantine::QUARANTINE;
+use quarantine::Quarantine;
 
 /// Something worth telling about one path.
 #[derive(Debug)]
@@ -89,8 +90,8 @@ impl Check<'_> {
             }),
             TOKENS => return self.tokens(path, entry),
             STAGING => self.folder(path, entry, Self::staged_file),
-            AUTOSIGN_STUBS | QUARANTINE | FORMAT_FILE | ROTATE | IMPORTED | KEY_RECORD | SPOOL
-            | UPSTREAM_SPOOL => self.owner(path, entry),
+            AUTOSIGN_STUBS | QUARANTINE | REPLACED | FORMAT_FILE | ROTATE | IMPORTED
+            | KEY_RECORD | SPOOL | UPSTREAM_SPOOL => self.owner(path, entry),
             UNFINISHED_IMPORT => self.manual(
                 path,
                 "an import was cut short, and the daemon will not start",

@@ -10,7 +10,8 @@ use rustix::io::Errno;
 
 use crate::store::Disk;
 
-pub(super) const QUARANTINE: &str = "quarantine";
+/// Its folder, in the state folder.
+pub const QUARANTINE: &str = "quarantine";
 
 /// One run's folder. It is made when first needed. Unlike `Disk`, it takes names that are no text.
 pub(super) struct Quarantine<'a> {

@@ -13,7 +13,8 @@ use crate::store::Disk;
 
 /// The history's folder, in the state folder.
 pub const HISTORY: &str = "history";
-pub(super) const DATABASE: &str = "history/history.db";
+/// Its file.
+pub const DATABASE: &str = "history/history.db";
 const FORMAT: i32 = 1;
 const LOCK_PATIENCE: Duration = Duration::from_secs(2);
 

@@ -8,7 +8,7 @@ mod similar;
 mod standing;
 mod writer;
 
-pub use database::{HISTORY, check_copy, copy_to};
+pub use database::{DATABASE, HISTORY, check_copy, copy_to};
 pub use diagnosis::{Diagnosis, diagnose};
 pub use reader::{Attempt, History};
 pub use recorder::Recorder;

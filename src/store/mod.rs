@@ -32,8 +32,8 @@ pub use plan::{Plan, Refusal, Verb};
 pub use rotation_request::RotationRequest;
 pub use selection::Selection;
 pub use state_dir::{
-    AUTOSIGN_STUBS, FORMAT_FILE, IMPORTED, KEY_RECORD, ROTATE, SPOOL, STAGING, UNFINISHED_IMPORT,
-    UPSTREAM_SPOOL,
+    AUTOSIGN_STUBS, FORMAT_FILE, IMPORTED, KEY_RECORD, REPLACED, ROTATE, SPOOL, STAGING,
+    UNFINISHED_IMPORT, UNFINISHED_RESTORE, UPSTREAM_SPOOL,
 };
 pub use survey::{KEY_CACHE, Surveyed};
 

@@ -20,6 +20,10 @@ const SHARED_STAGING: &str = ".saltgate-staging";
 pub const AUTOSIGN_STUBS: &str = "minions_autosign";
 /// There while an import is half done. It holds the public half of the master key to come.
 pub const UNFINISHED_IMPORT: &str = "unfinished-import";
+/// There while a restore is half done. It holds the files that are on their way in and out.
+pub const UNFINISHED_RESTORE: &str = "unfinished-restore";
+/// Where each restore keeps what it replaced.
+pub const REPLACED: &str = "replaced";
 /// The record of what imports have brought in.
 pub const IMPORTED: &str = "imported";
 /// Before a stock master, the keys that were accepted when saltgate last looked.
@@ -44,6 +48,10 @@ impl Disk {
         let open = || {
             DirBuilder::new().recursive(true).mode(0o700).create(path)?;
             let disk = Self::open(path, Layout::Hashed, watcher)?;
+            ensure!(
+                disk.stat(UNFINISHED_RESTORE)?.is_none(),
+                "a restore into it is unfinished; run `saltgate restore` again"
+            );
             if !disk.has_format()? {
                 disk.lay_out()?;
             }
@@ -62,7 +70,8 @@ impl Disk {
         let context =
             || format!("cannot use the state folder {} (see --state-dir)", path.display());
         let is_empty = path.read_dir().with_context(context)?.next().is_none();
-        if !is_empty && !path.join(KEYS).exists() && !path.join(FORMAT_FILE).exists() {
+        let has = |name: &&str| path.join(name).exists();
+        if !is_empty && ![KEYS, FORMAT_FILE, UNFINISHED_RESTORE].iter().any(has) {
             bail!("{}: `saltgate serve` or `saltgate import` has not set it up", context());
         }
         Self::create_state(path, None)

@@ -1,5 +1,7 @@
 //! `status`, `top`, `doctor`, `export`, `backup` and `restore`.
 
+mod backup;
+mod bad_backups;
 mod doctor;
 mod export;
 mod status;

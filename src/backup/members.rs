@@ -1,0 +1,71 @@
+//! The paths that a backup can hold, and the size of each. No other is written or unpacked.
+
+use crate::audit::{AUDIT, AUDITED_KEYS, GENERATIONS, Stream};
+use crate::crypto::MAX_KEY_FILE_BYTES;
+use crate::enrolment::{TOKENS, TokenName};
+use crate::history::DATABASE;
+use crate::id::MinionId;
+use crate::secrets::master_files::{self, MAX_FILE_BYTES};
+use crate::store::{AUTOSIGN_STUBS, FORMAT_FILE, Folder, IMPORTED, KEY_RECORD, Layout};
+
+/// Files at the top of the state folder that grow with the fleet.
+pub(super) const RECORDS: [&str; 3] = [IMPORTED, KEY_RECORD, AUDITED_KEYS];
+const SMALL: u64 = MAX_FILE_BYTES as u64;
+const LARGE: u64 = 2 << 30;
+
+/// Where a file belongs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Part {
+    /// saltgate's state folder.
+    State,
+    /// A stock master's key folder.
+    Pki,
+}
+
+impl Part {
+    pub(super) const ALL: [Self; 2] = [Self::State, Self::Pki];
+
+    /// What its members' names start with.
+    pub(super) fn prefix(self) -> &'static str {
+        match self {
+            Self::State => "state/",
+            Self::Pki => "pki/",
+        }
+    }
+
+    pub(super) fn layout(self) -> Layout {
+        match self {
+            Self::State => Layout::Hashed,
+            Self::Pki => Layout::Flat,
+        }
+    }
+
+    /// The largest file that this part can have at `path`, if it can have one.
+    pub(super) fn limit(self, path: &str) -> Option<u64> {
+        let steps: Vec<_> = path.split('/').collect();
+        let ids = steps.iter().map(|step| MinionId::stored(step.as_bytes()).ok());
+        let id = ids.collect::<Option<Vec<_>>>()?.pop()?;
+        let is_key = |folder| self.layout().shard(&id).file(folder, &id) == path;
+        match (self, &steps[..]) {
+            _ if Folder::ALL.into_iter().any(is_key) => Some(MAX_KEY_FILE_BYTES as u64),
+            (_, [AUTOSIGN_STUBS, _]) => Some(0),
+            (Self::Pki, [name]) if !name.starts_with('.') && !is_key_folder(name) => Some(SMALL),
+            (Self::Pki, _) => None,
+            (_, [FORMAT_FILE]) => Some(SMALL),
+            (_, [name]) if master_files::FILES.contains(name) => Some(SMALL),
+            (_, [name]) if RECORDS.contains(name) => Some(LARGE),
+            (_, [TOKENS, token, _]) => TokenName::parse(token.as_bytes()).map(|_| SMALL),
+            (_, [AUDIT, _]) => audit_paths().any(|known| known == path).then_some(LARGE),
+            _ => (path == DATABASE).then_some(LARGE),
+        }
+    }
+}
+
+/// Whether this is one of the folders in a stock master's key folder that hold ids.
+pub(super) fn is_key_folder(name: &str) -> bool {
+    name == AUTOSIGN_STUBS || Folder::ALL.map(Folder::salt_name).contains(&name)
+}
+
+pub(super) fn audit_paths() -> impl Iterator<Item = String> {
+    Stream::ALL.into_iter().flat_map(|it| (0..GENERATIONS).map(move |older| it.path(older)))
+}

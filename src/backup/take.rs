@@ -1,0 +1,184 @@
+//! Taking a backup. The file appears whole, or not at all.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, BufWriter};
+use std::path::Path;
+
+use anyhow::{Context, ensure};
+use rustix::fs::OFlags;
+use serde::Serialize;
+
+use super::Site;
+use super::archive::{Manifest, Writer};
+use super::members::{Part, RECORDS, audit_paths};
+use super::swap::{Treatment, treatment};
+use crate::admin::control;
+use crate::audit::AUDIT;
+use crate::enrolment::{TOKEN_RECORD, TOKENS, TokenName};
+use crate::files;
+use crate::history::{self, DATABASE};
+use crate::salt::key_folder;
+use crate::secrets::master_files::MAX_FILE_BYTES;
+use crate::store::{Disk, FORMAT_FILE, Folder, Store, Surveyed};
+use crate::text::Escaped;
+
+/// What went into a backup.
+#[derive(Serialize)]
+pub struct Taken {
+    #[serde(flatten)]
+    pub manifest: Manifest,
+    /// By state, reserved ids among them.
+    pub keys: BTreeMap<&'static str, usize>,
+    pub tokens: usize,
+    pub history: bool,
+    pub warnings: Vec<String>,
+}
+
+/// Writes all state to `target`, which must not exist.
+pub fn take(site: &Site<'_>, target: &Path) -> anyhow::Result<Taken> {
+    let state = Store::new(Disk::open_state(site.state_dir)?);
+    let pki = site.master.map(|master| Disk::open_shared(key_folder::plain_pki_dir(master)?));
+    let pki = pki.transpose()?.map(Store::new);
+    let own_finger = key_folder::master_finger(state.disk(), site.master_key)?;
+    let finger = match &pki {
+        Some(pki) => key_folder::master_finger(pki.disk(), site.master_key)?,
+        None => own_finger,
+    };
+    let context = || format!("cannot write {}", target.display());
+    ensure!(target.symlink_metadata().is_err(), "{} exists; name a new file", target.display());
+    let parent = files::parent(target);
+    let draft = tempfile::NamedTempFile::with_prefix_in(".saltgate-backup-", parent);
+    let draft = draft.with_context(context)?;
+
+    let manifest = Manifest::now(pki.is_some(), finger);
+    let writer = Writer::start(BufWriter::new(draft.as_file().try_clone()?), &manifest)?;
+    let keys = Folder::ALL.map(|folder| (folder.name(), 0)).into();
+    let taken = Taken { manifest, keys, tokens: 0, history: false, warnings: Vec::new() };
+    let mut run = Run { writer, taken };
+    if finger.is_none() {
+        run.warn("there is no master key; before a stock master, give --salt-config");
+    }
+    run.key_folder(Part::State, &state)?;
+    pki.iter().try_for_each(|pki| run.key_folder(Part::Pki, pki))?;
+    // After the keys, so that whatever admitted one of them is in the backup too.
+    run.tokens(state.disk())?;
+    run.logs(state.disk())?;
+    run.history(state.disk(), parent)?;
+
+    let Run { writer, taken } = run;
+    let save = || writer.finish()?.into_inner().map_err(io::Error::from)?.sync_all();
+    save().with_context(context)?;
+    draft.persist_noclobber(target).map_err(io::Error::from).with_context(context)?;
+    File::open(parent).and_then(|parent| parent.sync_all()).with_context(context)?;
+    Ok(taken)
+}
+
+struct Run {
+    writer: Writer<BufWriter<File>>,
+    taken: Taken,
+}
+
+impl Run {
+    fn warn(&mut self, warning: impl Into<String>) {
+        self.taken.warnings.push(warning.into());
+    }
+
+    fn key_folder(&mut self, part: Part, store: &Store) -> anyhow::Result<()> {
+        let disk = store.disk();
+        disk.list(".", |name| {
+            if treatment(part, disk, name) == Treatment::Foreign {
+                let folder = Escaped::path(disk.path());
+                self.warn(format!(
+                    "{folder}/{}: not a file of saltgate's; left out",
+                    Escaped(name)
+                ));
+            }
+        })?;
+        for (name, bytes) in key_folder::master_files(disk)? {
+            self.writer.add(part, &name, &bytes)?;
+        }
+        store.survey(&mut |found| match found {
+            Surveyed::Key(folder, id, text) => {
+                *self.taken.keys.entry(folder.name()).or_default() += 1;
+                self.writer.add(part, &part.layout().shard(id).file(folder, id), text)
+            }
+            Surveyed::Flaw(flaw) => {
+                self.warn(flaw);
+                Ok(())
+            }
+        })?;
+        (key_folder::stubs(disk)?.into_iter())
+            .try_for_each(|(path, made)| self.writer.add_stream(part, &path, 0, made, io::empty()))
+    }
+
+    fn tokens(&mut self, state: &Disk) -> anyhow::Result<()> {
+        let mut names = Vec::new();
+        state.list(TOKENS, |name| names.extend(TokenName::parse(name)))?;
+        for name in names {
+            let files = token_files(state, name).unwrap_or_else(|error| {
+                self.warn(format!("{error:#}; the token is left out"));
+                Vec::new()
+            });
+            self.taken.tokens += usize::from(!files.is_empty());
+            files.iter().try_for_each(|(path, bytes)| self.writer.add(Part::State, path, bytes))?;
+        }
+        Ok(())
+    }
+
+    /// These are only ever appended to, or replaced whole.
+    fn logs(&mut self, state: &Disk) -> anyhow::Result<()> {
+        // No file of the audit log is renamed while its folder is locked.
+        let lock = |_| state.lock(state.open_folder(AUDIT)?, AUDIT, File::try_lock);
+        let lock = state.stat(AUDIT)?.map(lock).transpose()?;
+        let mut opened = Vec::new();
+        for path in [FORMAT_FILE].into_iter().chain(RECORDS).map(String::from).chain(audit_paths())
+        {
+            let file = files::optional(state.as_owner(|| state.open_at(&path, OFlags::RDONLY)));
+            opened.extend(file.map_err(|cause| state.error(&path, cause))?.map(|it| (path, it)));
+        }
+        drop(lock);
+        opened.iter().try_for_each(|(path, file)| self.add_file(path, file))
+    }
+
+    /// Nothing is decided by it, so a fault here does not cost the backup of the keys.
+    fn history(&mut self, state: &Disk, scratch: &Path) -> anyhow::Result<()> {
+        if state.stat(DATABASE)?.is_none() {
+            return Ok(());
+        }
+        if let Err(error) = control::flush_history(state) {
+            self.warn(format!("the latest sign-ins may be missing: {error:#}"));
+        }
+        let scratch = tempfile::TempDir::with_prefix_in(".saltgate-backup-", scratch)?;
+        let copy = scratch.path().join("history");
+        let check = |copied: bool| copied.then(|| history::check_copy(&copy)).transpose();
+        match history::copy_to(state, &copy).and_then(check) {
+            Ok(None) => {}
+            Ok(Some(())) => {
+                self.add_file(DATABASE, &File::open(&copy)?)?;
+                self.taken.history = true;
+            }
+            Err(error) => self.warn(format!("{error:#}; the history is left out")),
+        }
+        Ok(())
+    }
+
+    fn add_file(&mut self, path: &str, file: &File) -> anyhow::Result<()> {
+        let facts = file.metadata()?;
+        ensure!(facts.is_file(), "{path} in the state folder is not a regular file");
+        self.writer.add_stream(Part::State, path, facts.len(), facts.modified()?, file)
+    }
+}
+
+/// The path and content of each of a token's files, or none if it is revoked.
+pub(super) fn token_files(state: &Disk, name: TokenName) -> anyhow::Result<Vec<(String, Vec<u8>)>> {
+    let (folder, mut entries, mut files) = (format!("{TOKENS}/{name}"), Vec::new(), Vec::new());
+    state.list(&folder, |entry| entries.extend(crate::id::MinionId::stored(entry)))?;
+    let uses = entries.iter().map(|entry| entry.as_str()).filter(|&entry| entry != TOKEN_RECORD);
+    // A revocation removes the record first. Read last, it never comes without its uses.
+    for path in uses.chain([TOKEN_RECORD]).map(|entry| format!("{folder}/{entry}")) {
+        let Some(file) = state.read(&path, MAX_FILE_BYTES)? else { return Ok(Vec::new()) };
+        files.push((path, file.bytes));
+    }
+    Ok(files)
+}
