@@ -81,8 +81,8 @@ def requests(folder: Path) -> Iterator[Figure]:
 
 def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minions", type=int, default=3000, help="sign-ins in each round")
-    parser.add_argument("--rounds", type=int, default=8, help="timed rounds for each server")
+    parser.add_argument("--minions", type=int, default=2000, help="sign-ins in each round")
+    parser.add_argument("--rounds", type=int, default=6, help="timed rounds for each server")
     options = parser.parse_args()
     if min(options.minions, options.rounds) < 1:
         parser.error("--minions and --rounds must be at least 1")

@@ -8,7 +8,7 @@ use crate::crypto::Fingerprint;
 use crate::gate::{Offer, TextGrains};
 use crate::policy::Rule;
 
-/// A minion whose key is new or pending. All but its address is only what it claims: a sign-in
+/// A minion whose key is not accepted yet. All but its address is only what it claims: a sign-in
 /// does not prove that the sender holds the private key.
 pub struct Applicant {
     id: MinionId,
@@ -22,13 +22,13 @@ pub struct Applicant {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Admission {
-    /// Accept it, unless the autoreject file says otherwise or cannot be read.
+    /// Accept it, unless the autoreject file or a `[[rule]]` in the settings stops it first.
     Accept,
     /// Keep it pending, whatever would accept it. The rule is asked again at the next sign-in.
     Hold,
     /// Reject it. The minion exits, and its id stays shut until the key is deleted.
     Reject,
-    /// Leave it to the settings. By default they keep it pending.
+    /// Leave it to a join token or the settings. By default they keep it pending.
     Abstain,
 }
 

@@ -84,12 +84,13 @@ impl Builder {
     /// Any of the gate's other settings, as the text of a `saltgate.toml`: autosign files, key
     /// sizes, rotation, threads, `[limits]` and `[tls]`. The builder's own methods outrank it.
     ///
-    /// Those that only a daemon has, such as `listen` and `[log]`, make [`Builder::build`] fail.
+    /// Those that only a daemon has, such as `listen`, `[log]` and `[hook]`, make [`Builder::build`] fail.
     pub fn settings(self, toml: impl Into<String>) -> Self {
         Self { settings: toml.into(), ..self }
     }
 
-    /// Asks `rule` about each sign-in whose key is new or pending, and usable.
+    /// Asks `rule` about each sign-in whose key is new or pending, or that brings a join token to
+    /// replace another key. Unusable keys, and those that the settings stop, never reach it.
     ///
     /// Anyone who reaches the gate can cause a call, so it should be cheap. It may be asked
     /// several times about one key, and its future is dropped if the minion leaves or after

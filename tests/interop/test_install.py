@@ -77,6 +77,7 @@ tokio = {{ version = "1", features = ["macros", "rt"] }}
 
 [profile.dev]
 debug = false
+package.aws-lc-sys.opt-level = 2
 """
 
 HOST_SOURCE = """
