@@ -84,7 +84,8 @@ impl Builder {
     /// Any of the gate's other settings, as the text of a `saltgate.toml`: autosign files, key
     /// sizes, rotation, threads, `[limits]` and `[tls]`. The builder's own methods outrank it.
     ///
-    /// Those that only a daemon has, such as `listen`, `[log]` and `[hook]`, make [`Builder::build`] fail.
+    /// Those that only a daemon has, such as `listen`, `history`, `[log]` and `[hook]`, make
+    /// [`Builder::build`] fail.
     pub fn settings(self, toml: impl Into<String>) -> Self {
         Self { settings: toml.into(), ..self }
     }

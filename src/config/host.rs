@@ -5,12 +5,13 @@ use anyhow::bail;
 use super::{Config, Limits, parse};
 
 /// What the host does for itself.
-const DAEMONS_OWN: [&str; 11] = [
+const DAEMONS_OWN: [&str; 12] = [
     "state_dir",
     "listen",
     "metrics_listen",
     "io_threads",
     "log",
+    "history",
     "hook",
     "salt_config",
     "mode",
