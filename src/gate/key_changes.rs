@@ -31,6 +31,19 @@ impl Gate {
         folders: &[Folder],
     ) -> Result<(), KeyFault> {
         let selection = Selection::literal(id.as_str()).with_fingerprint(fingerprint);
+        // A change shows before it is synced and its rotation is owed. A caller that gave up and
+        // asks again must not be told in between that there is nothing left to do.
+        self.changing.with(id, |_| self.change_in_turn(actor, verb, id, &selection, folders))
+    }
+
+    fn change_in_turn(
+        &self,
+        actor: Actor,
+        verb: Verb,
+        id: &MinionId,
+        selection: &Selection,
+        folders: &[Folder],
+    ) -> Result<(), KeyFault> {
         let goal = match verb {
             Verb::Accept => Some(Folder::Accepted),
             Verb::Reject => Some(Folder::Rejected),
@@ -40,7 +53,7 @@ impl Gate {
         if there.is_some_and(|ids| !ids.is_empty()) {
             return Ok(());
         }
-        let plan = Plan::new(self.store(), verb, &selection, folders)?;
+        let plan = Plan::new(self.store(), verb, selection, folders)?;
         match plan.refused.first() {
             Some((_, Refusal::Invalid(cause))) => Err(invalid(cause)),
             Some(_) => Err(KeyFault::Conflict(id.clone())),
@@ -54,7 +67,8 @@ impl Gate {
         MinionId::offered(id.as_str().as_bytes()).map_err(invalid)?;
         let key = PublicKey::from_pem(pem.as_bytes()).map_err(invalid)?;
         self.rules().new_keys.check(&key).map_err(invalid)?;
-        self.carry_out_whole(id, &Plan::add(id, key.to_pem().map_err(invalid)?.into()).by(actor))
+        let plan = Plan::add(id, key.to_pem().map_err(invalid)?.into()).by(actor);
+        self.changing.with(id, |_| self.carry_out_whole(id, &plan))
     }
 
     fn carry_out_whole(&self, id: &MinionId, plan: &Plan) -> Result<(), KeyFault> {

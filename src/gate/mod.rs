@@ -51,6 +51,8 @@ use crate::wire::request::Request;
 
 /// Slots in the table of minions whose token did not decrypt.
 const THROTTLE_SLOTS: usize = 16_384;
+/// How many ids a program can be changing the keys of at once.
+const CHANGE_SLOTS: usize = 256;
 /// How many seconds' worth of new keys may come at once.
 const NEW_KEY_BURST_SECONDS: u32 = 20;
 
@@ -86,6 +88,8 @@ pub struct Gate {
     queue: Arc<WorkQueue<Box<Task>>>,
     journal: Arc<Journal>,
     throttled: FixedTable<Arc<Rate>>,
+    /// An id's slot is held while a program changes its keys.
+    changing: FixedTable<()>,
     announce: Option<Announce>,
     tokens: Tokens,
     committer: Committer,
@@ -178,6 +182,7 @@ impl Gate {
             tokens: Tokens::new(Arc::clone(&journal.audit)),
             journal,
             throttled: FixedTable::new(THROTTLE_SLOTS),
+            changing: FixedTable::new(CHANGE_SLOTS),
             announce,
             committer: committer.context("cannot start the key writer")?,
             _pool: Pool::start(settings.rsa_threads, jobs)

@@ -3,6 +3,7 @@
 mod keys;
 mod protocol;
 mod relay;
+mod repeats;
 mod restarts;
 mod rig;
 mod secrets;
