@@ -22,6 +22,8 @@ use crate::wire::request::SignIn;
 pub struct Preview {
     keys: Option<Arc<KeyCache>>,
     policy: Policy,
+    /// The master is in open mode, and the rules are not.
+    overrules_open_mode: bool,
     /// For the pending keys, and then the rejected ones.
     censuses: Mutex<[Census; 2]>,
     crowded: [AtomicBool; 2],
@@ -29,10 +31,12 @@ pub struct Preview {
 
 impl Preview {
     /// `keys` is `None` where the master keeps them in a form that saltgate cannot read.
-    pub fn new(keys: Option<Arc<KeyCache>>, rules: Rules) -> Self {
+    pub fn new(keys: Option<Arc<KeyCache>>, rules: Rules, master_is_open: bool) -> Self {
         let owner = keys.as_ref().map_or(0, |keys| keys.store().disk().owner());
         let censuses = [Folder::Pending, Folder::Rejected].map(Census::new).into();
-        Self { keys, policy: Policy::new(rules, owner), censuses, crowded: Default::default() }
+        let overrules_open_mode = master_is_open && !rules.open_mode;
+        let policy = Policy::new(rules, owner);
+        Self { keys, policy, overrules_open_mode, censuses, crowded: Default::default() }
     }
 
     /// The outcome that a gate would give, short of its caps, rates, tokens and hook.
@@ -57,7 +61,7 @@ impl Preview {
         if !knows_algorithms(request) {
             return Some((Outcome::Malformed, "enc_algo or sig_algo is unknown".into()));
         }
-        let Applicant { id, key, token, .. } = match self.applicant(request) {
+        let Applicant { id, key, text, token, .. } = match self.applicant(request) {
             Ok(applicant) => applicant,
             Err(reason) => return Some((Outcome::Refused, reason)),
         };
@@ -69,8 +73,14 @@ impl Preview {
             return Some((Outcome::Refused, fault.to_string()));
         }
         let ruling = || Ruling::first(&rules.ordered, &id, address).map(|ruling| ruling.action);
+        // An open master stores whatever is offered, and might read another key in the rest of it.
+        let is_key_alone = || {
+            let offered = request.public_key.trim_ascii().iter().filter(|&&byte| byte != b'\r');
+            offered.eq(text.trim_ascii())
+        };
         let held = match folder {
-            Some(Folder::Accepted) => return None,
+            Some(Folder::Accepted) if !self.overrules_open_mode || is_key_alone() => return None,
+            _ if self.overrules_open_mode => "the master's open_mode would accept any key",
             _ if matches!(ruling(), Some(Rule::Reject | Rule::Hold)) => {
                 "a rule rejects or holds it"
             }

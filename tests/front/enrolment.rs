@@ -66,6 +66,22 @@ fn what_a_rule_or_the_hook_might_stop_is_never_passed() {
 }
 
 #[test]
+fn a_master_whose_open_mode_is_overruled_is_passed_only_accepted_keys() {
+    let rules = "[[rule]]\naction = 'accept'\nid = 'web*'";
+    let rig = Site::new(Wire::ZeroMq, json!({"open_mode": true})).run_with(None, rules);
+    rig.site.state.write("pki/minions_rejected/web2", pem(0));
+    let offering = |text: String| Minion::new("web1").request().set("pub", text).bytes();
+    // OpenSSL would skip the indented block, and take the other key.
+    let hiding = offering(format!(" {}\n{}", pem(0), pem(1)));
+    let refused = [sign_in("mail1"), sign_in("web2"), offering(pem(1).into()), hiding];
+    refused.iter().for_each(|body| rig.assert_refused(body));
+    rig.assert_relayed(&sign_in("web1"));
+    rig.assert_relayed(&offering(pem(0).replace('\n', "\r\n")));
+    rig.reload("");
+    refused.iter().for_each(|body| rig.assert_relayed(body));
+}
+
+#[test]
 fn a_sign_in_that_is_passed_loses_its_token_and_nothing_else() {
     for mode in ["answer", "shadow", "pass"] {
         let rig = Site::new(Wire::ZeroMq, json!({})).run_with(None, &format!("mode = '{mode}'"));
