@@ -108,14 +108,18 @@ impl Contents {
     ///
     /// Root, this process's user and `state_owner` are no strangers.
     pub fn check_trust(&self, forbidden: u32, state_owner: u32) -> io::Result<()> {
-        let (owner, mode) = (self.owner, self.mode);
-        let problem = if ![0, rustix::process::geteuid().as_raw(), state_owner].contains(&owner) {
-            format!("it belongs to user {owner}; chown it to root or to saltgate's user")
-        } else if mode & forbidden != 0 {
-            format!("its mode {mode:o} is too open; chmod it to {:o}", mode & !forbidden)
-        } else {
-            return Ok(());
-        };
-        Err(io::Error::new(io::ErrorKind::PermissionDenied, problem))
+        check_trust(self.owner, self.mode, forbidden, state_owner)
     }
+}
+
+/// As [`Contents::check_trust`], for a file that is not read.
+pub fn check_trust(owner: u32, mode: u32, forbidden: u32, state_owner: u32) -> io::Result<()> {
+    let problem = if ![0, rustix::process::geteuid().as_raw(), state_owner].contains(&owner) {
+        format!("it belongs to user {owner}; chown it to root or to saltgate's user")
+    } else if mode & forbidden != 0 {
+        format!("its mode {mode:o} is too open; chmod it to {:o}", mode & !forbidden)
+    } else {
+        return Ok(());
+    };
+    Err(io::Error::new(io::ErrorKind::PermissionDenied, problem))
 }

@@ -68,7 +68,9 @@ impl Config {
     /// Checks the hook's settings, and the files that they name.
     #[cfg(feature = "server")]
     pub fn check_hook(&self) -> anyhow::Result<()> {
-        self.hook.as_ref().map(crate::enrolment::Hook::new).transpose().map(drop)
+        let state_owner = rustix::fs::stat(self.state_dir()).map_or(0, |stat| stat.st_uid);
+        let check = |hook| crate::enrolment::Hook::new(hook, state_owner);
+        self.hook.as_ref().map(check).transpose().map(drop)
     }
 
     /// The first setting whose value cannot be used, and the remedy.

@@ -37,9 +37,9 @@ pub(super) fn text_grains(grains: &Map<'_>) -> TextGrains {
 
 /// A hook that cannot be set up fails at each call.
 #[cfg(feature = "server")]
-pub(super) fn of_hook(settings: &HookSettings) -> HostRule {
+pub(super) fn of_hook(settings: &HookSettings, state_owner: u32) -> HostRule {
     use crate::enrolment::{Hook, Question};
-    let hook = Arc::new(Hook::new(settings).map_err(|error| format!("{error:#}")));
+    let hook = Arc::new(Hook::new(settings, state_owner).map_err(|error| format!("{error:#}")));
     Arc::new(move |Offer { id, text, address, grains, token }| {
         let hook = Arc::clone(&hook);
         Box::pin(async move {

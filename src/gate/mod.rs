@@ -289,7 +289,7 @@ impl Policy {
             autosign: Autosign::new(&rules.autosign, state_owner),
             new_keys: Rate::new(per_second, per_second.saturating_mul(NEW_KEY_BURST_SECONDS)),
             #[cfg(feature = "server")]
-            host_rule: rules.hook.as_ref().map(host_rule::of_hook),
+            host_rule: rules.hook.as_ref().map(|hook| host_rule::of_hook(hook, state_owner)),
             #[cfg(not(feature = "server"))]
             host_rule: None,
             rules,

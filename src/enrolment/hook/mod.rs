@@ -45,16 +45,8 @@ struct Versioned<'a> {
 
 #[derive(Deserialize)]
 struct Answer {
-    action: Action,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Action {
-    Accept,
-    Reject,
-    Hold,
-    Abstain,
+    /// Not an enum, for which serde would take `{"accept": null}` too.
+    action: String,
 }
 
 enum Callee {
@@ -72,12 +64,13 @@ pub struct Hook {
 
 impl Hook {
     /// Checks the settings and reads the files that they name. Nothing is called yet.
-    pub fn new(settings: &HookSettings) -> anyhow::Result<Self> {
+    /// A program of the user `state_owner` is believed, besides root's and ours.
+    pub fn new(settings: &HookSettings, state_owner: u32) -> anyhow::Result<Self> {
         let callee = match (&settings.program, &settings.url) {
             (Some(path), None) => {
                 let for_http = settings.ca_certs.is_some() || settings.bearer_file.is_some();
                 ensure!(!for_http, "hook: ca_certs and bearer_file go with url; remove them");
-                let program = Program::new(path, &settings.arguments);
+                let program = Program::new(path, &settings.arguments, state_owner);
                 Callee::Program(
                     program.with_context(|| format!("hook.program {}", path.display()))?,
                 )
@@ -131,13 +124,13 @@ fn read_answer(output: &[u8]) -> anyhow::Result<Option<Rule>> {
     // serde would take a list for a struct too.
     let is_object = output.trim_ascii_start().starts_with(b"{");
     let answer = serde_json::from_slice::<Answer>(output).ok().filter(|_| is_object);
-    let answer = answer.context(
-        "its answer is not a JSON object whose action is accept, reject, hold or abstain",
-    )?;
-    Ok(match answer.action {
-        Action::Accept => Some(Rule::Accept),
-        Action::Reject => Some(Rule::Reject),
-        Action::Hold => Some(Rule::Hold),
-        Action::Abstain => None,
+    Ok(match answer.as_ref().map(|answer| &*answer.action) {
+        Some("accept") => Some(Rule::Accept),
+        Some("reject") => Some(Rule::Reject),
+        Some("hold") => Some(Rule::Hold),
+        Some("abstain") => None,
+        _ => {
+            bail!("its answer is not a JSON object whose action is accept, reject, hold or abstain")
+        }
     })
 }

@@ -11,6 +11,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, Command};
 
 use super::{MAX_ANSWER_BYTES, within};
+use crate::files;
 use crate::secrets::master_files::{MASTER, SIGNING};
 use crate::text::Escaped;
 
@@ -34,10 +35,11 @@ impl Drop for Group {
 }
 
 impl Program {
-    pub(super) fn new(path: &Path, arguments: &[String]) -> anyhow::Result<Self> {
+    pub(super) fn new(path: &Path, arguments: &[String], state_owner: u32) -> anyhow::Result<Self> {
         let file = path.metadata().context("name a program by its path, with no arguments")?;
         ensure!(file.is_file() && file.mode() & 0o111 != 0, "it is not executable; chmod it");
-        ensure!(file.mode() & 0o002 == 0, "anyone can write to it; chmod it to 755");
+        // Whoever can change it runs as the daemon's user.
+        files::check_trust(file.uid(), file.mode() & 0o7777, 0o022, state_owner)?;
         // A bare name would be looked for in PATH.
         Ok(Self { path: std::path::absolute(path)?, arguments: arguments.into() })
     }
