@@ -4,7 +4,8 @@
 //! minion. Each return is a line of JSON on standard output. Minions may use ZeroMQ or TCP.
 //!
 //! Whoever reaches the port gets in and reads every job, so keep it on a network of your own.
-//! `saltgate key --state-dir DIR -d ID` shuts a minion out.
+//! `saltgate key --state-dir DIR -r ID --include-accepted` shuts a minion out. So does `-d ID`,
+//! unless this program is restarted before that minion is back.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;

@@ -19,7 +19,8 @@ impl Gate {
     /// Encrypts and signs `job`, a msgpack map with at least `fun`, `arg`, `tgt`, `jid` and `ret`.
     ///
     /// Every accepted minion can read it, whatever its target. No minion that was revoked before
-    /// this call can: a rotation that is owed is made first.
+    /// this call can: a rotation that is owed is made first. With `rotate_aes_key = false`, or
+    /// for a key file that is removed by hand, none is owed; call [`Gate::rotate`] yourself.
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
