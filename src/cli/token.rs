@@ -9,6 +9,7 @@ use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 
 use super::cloud_init::MinionConfig;
+use super::record::print_json;
 use super::{Location, note};
 use crate::audit::{Actor, Audit};
 use crate::config::Config;
@@ -16,7 +17,7 @@ use crate::enrolment::{Listed, MAX_USES, Terms, TokenHash, TokenName, Tokens, mi
 use crate::id::MinionId;
 use crate::store::Disk;
 use crate::subnet::Subnet;
-use crate::text::{Escaped, inert_json};
+use crate::text::Escaped;
 
 const COMMAND: &str = "saltgate token";
 const LONGEST_TTL: Duration = Duration::from_secs(366 * 86_400);
@@ -211,8 +212,4 @@ fn ttl(text: &str) -> Result<Duration, &'static str> {
     let ttl = humantime::parse_duration(text).ok();
     ttl.filter(|ttl| !ttl.is_zero() && *ttl <= LONGEST_TTL)
         .ok_or("write a time such as 90s, 10m or 7d, of a year at most")
-}
-
-fn print_json(value: &Value) -> anyhow::Result<()> {
-    Ok(writeln!(io::stdout(), "{}", inert_json(&value.to_string()))?)
 }

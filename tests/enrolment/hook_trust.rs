@@ -25,6 +25,15 @@ fn a_program_that_a_stranger_could_change_stops_the_start() {
 }
 
 #[test]
+fn so_does_a_list_of_authorities() {
+    let state = State::in_memory("[hook]\nurl = 'https://localhost'\nca_certs = 'ca.crt'");
+    state.write("ca.crt", "");
+    state.chmod("ca.crt", 0o664);
+    let log = Daemon::refusal(&state);
+    assert!(log.contains("hook.ca_certs") && log.contains("chmod it to 644"), "{log}");
+}
+
+#[test]
 fn an_action_is_one_word_and_nothing_that_holds_it() {
     let state = State::in_memory(SETTINGS);
     let script = state.write("hook.sh", "#!/bin/sh\nexec cat \"${0%/*}/answer\"\n");

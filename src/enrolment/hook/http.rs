@@ -35,7 +35,11 @@ pub(super) struct Service {
 }
 
 impl Service {
-    pub(super) fn new(url: &str, settings: &HookSettings) -> anyhow::Result<Self> {
+    pub(super) fn new(
+        url: &str,
+        settings: &HookSettings,
+        state_owner: u32,
+    ) -> anyhow::Result<Self> {
         const FORM: &str = "hook.url: write http://HOST[:PORT]/PATH, or the same with https";
         let url: Uri = url.parse().ok().context(FORM)?;
         let authority = url.authority().context(FORM)?;
@@ -46,7 +50,10 @@ impl Service {
             (Some("http"), None) => None,
             (Some("https"), Some(path)) => {
                 let named = || format!("hook.ca_certs {}", path.display());
-                Some((connector(path).with_context(named)?, host.clone().try_into().context(FORM)?))
+                Some((
+                    connector(path, state_owner).with_context(named)?,
+                    host.clone().try_into().context(FORM)?,
+                ))
             }
             (Some("http"), Some(_)) => bail!("hook.ca_certs: it goes with an https url"),
             (Some("https"), None) => bail!("hook.url: name the service's authority in ca_certs"),
@@ -112,9 +119,12 @@ impl Service {
     }
 }
 
-fn connector(ca_certs: &Path) -> anyhow::Result<TlsConnector> {
+fn connector(ca_certs: &Path, state_owner: u32) -> anyhow::Result<TlsConnector> {
+    let file = files::read(ca_certs, MAX_FILE_BYTES)?;
+    // Whoever can change it chooses who may answer.
+    file.check_trust(0o022, state_owner)?;
     let mut roots = RootCertStore::empty();
-    let pem = text::decode(&files::read(ca_certs, MAX_FILE_BYTES)?.bytes).into_owned();
+    let pem = text::decode(&file.bytes);
     roots.add_parsable_certificates(CertificateDer::pem_slice_iter(pem.as_bytes()).flatten());
     ensure!(!roots.is_empty(), "it holds no PEM certificate");
     let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());

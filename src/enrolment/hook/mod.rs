@@ -64,7 +64,7 @@ pub struct Hook {
 
 impl Hook {
     /// Checks the settings and reads the files that they name. Nothing is called yet.
-    /// A program of the user `state_owner` is believed, besides root's and ours.
+    /// A file of the user `state_owner` is believed, besides root's and ours.
     pub fn new(settings: &HookSettings, state_owner: u32) -> anyhow::Result<Self> {
         let callee = match (&settings.program, &settings.url) {
             (Some(path), None) => {
@@ -77,7 +77,7 @@ impl Hook {
             }
             (None, Some(url)) => {
                 ensure!(settings.arguments.is_empty(), "hook.arguments: they go with program");
-                Callee::Service(Service::new(&url.0, settings)?)
+                Callee::Service(Service::new(&url.0, settings, state_owner)?)
             }
             _ => bail!("hook: set either program or url"),
         };
