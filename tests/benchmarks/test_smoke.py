@@ -50,7 +50,7 @@ def test_every_storm_scenario_gives_figures_and_lets_all_minions_in(tmp_path: Pa
     for name, section in sections.items():
         assert re.search(r"(met|MISSED)$", section, re.MULTILINE), f"{name} judges nothing"
     assert re.search(r"minions signed in +20 +exactly 20 +met", sections["storm"])
-    assert re.search(r"minions signed in +200 +exactly 200 +met", sections["large-fleet"])
+    assert len(re.findall(r"waves +200 +exactly 200 +met", sections["large-fleet"])) == 2
 
 
 def test_the_soak_sends_every_kind_and_draws_each_round(tmp_path: Path) -> None:

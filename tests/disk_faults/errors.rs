@@ -117,7 +117,9 @@ fn a_first_start_that_fails_at_any_step_is_finished_by_the_next() {
     for errno in [Errno::NOSPC, Errno::IO] {
         let fault = Fault::Lasting(errno);
         for at in 0.. {
-            let (state, disk) = (State::in_memory("auto_accept = true"), TestDisk::new());
+            // A fault in the history's files stops no start.
+            let state = State::in_memory("auto_accept = true\nhistory = false");
+            let disk = TestDisk::new();
             fs::remove_dir_all(state.dir()).unwrap();
             disk.arm(Some((at, fault)));
             let config = Embedded::config(&state).unwrap();
