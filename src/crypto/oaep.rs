@@ -51,7 +51,7 @@ pub fn decode(hash: Hash, block: &mut [u8]) -> Option<&[u8]> {
         valid &= !in_padding | zero | one;
         in_padding &= zero;
     }
-    bool::from(valid & !in_padding).then(|| &padded[start as usize..])
+    bool::from(valid & !in_padding).then_some(&padded[start as usize..])
 }
 
 /// XORs MGF1 of `seed` into `target`.

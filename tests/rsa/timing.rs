@@ -115,12 +115,15 @@ fn time_oaep(what: &str, spoil: fn(&mut [u8]), other: fn(&mut [u8])) {
         block
     };
     judge(what, |leaks| {
+        // Chosen out here, so that the real variant has no branch on the first byte at all.
+        let decode: fn(&mut [u8]) -> bool = match leaks {
+            false => |block| oaep::decode(Hash::Sha1, block).is_some(),
+            // Manger's oracle: an early end if the first byte is wrong.
+            true => |block| block[0] == 0 && oaep::decode(Hash::Sha1, block).is_some(),
+        };
         largest_t(OAEP_SAMPLES, block, |block| {
-            let mut block = black_box(*block);
-            seconds(|| {
-                // Manger's oracle: an early end if the first byte is wrong.
-                (!leaks || block[0] == 0) && oaep::decode(Hash::Sha1, &mut block).is_some()
-            })
+            let (mut block, decode) = black_box((*block, decode));
+            seconds(|| decode(&mut block))
         })
     });
 }
