@@ -1,13 +1,13 @@
 //! What `saltgate key` does to the store and to a running daemon.
 
-use std::io::{self, BufReader, Read};
+use std::io;
 use std::process::Child;
 use std::sync::Arc;
 
 use saltgate::internal::store::{Disk, Folder, Plan, Selection, Step, Store, Verb};
 
 use crate::support::operator::{
-    Ran, assert_owned_by, fingerprint, give_away_if_root, key, pem, start, state_with,
+    Ran, assert_owned_by, fingerprint, give_away_if_root, key, pem, start, state_with, until_prompt,
 };
 use crate::support::{Daemon, Key, Minion, Reply, State, saltgate, wait_until};
 
@@ -21,10 +21,7 @@ fn rotation_was_asked(state: &State) -> bool {
 }
 
 fn at_prompt(state: &State, flags: &[&str]) -> Child {
-    let mut child = start(saltgate("key", state).args(flags));
-    let mut shown = BufReader::new(child.stdout.as_mut().unwrap()).bytes();
-    assert!(shown.any(|byte| byte.unwrap() == b']'), "no prompt");
-    child
+    until_prompt(saltgate("key", state).args(flags))
 }
 
 #[test]
@@ -52,6 +49,22 @@ fn a_denied_key_replaces_the_accepted_one_and_the_publish_key_changes() {
     assert_eq!(state.keys(), ["accepted/web1"]);
     wait_until("a rotation", || new.sign_in(daemon.address).grant().aes != aes);
     assert_eq!(old.sign_in(daemon.address), Reply::Refused);
+}
+
+#[test]
+fn a_fingerprint_alone_gives_its_holder_no_other_id() {
+    let keys = [
+        ("accepted", "db1", 0),
+        ("denied", "db1", 1),
+        ("pending", "db2", 1),
+        ("pending", "web9", 1),
+    ];
+    let (state, finger) = (state_with(&keys), fingerprint(pem(1)));
+    let before = state.keys();
+    key(&state, &format!("-yA --with-finger {finger}")).fails_with("2 ids offer the key");
+    key(&state, &format!("-ya db1* --include-denied --with-finger {finger}")).says("left alone");
+    assert_eq!(state.keys(), before);
+    key(&state, &format!("-ya web* --with-finger {finger}")).ok().says("web9 accepted");
 }
 
 #[test]

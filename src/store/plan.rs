@@ -177,7 +177,7 @@ impl Planner<'_> {
         if let Some(denied) = denied {
             // Anyone can put a key on an id's denied record, so a glob must not promote it.
             let in_the_way = current.filter(|current| {
-                !self.selection.singles_out(id)
+                !self.selection.names(id)
                     || (current.folder == Folder::Rejected && !self.includes(Folder::Rejected))
             });
             if let Some(current) = in_the_way {
@@ -250,7 +250,15 @@ impl Planner<'_> {
 
     /// The text of the file as it was chosen, if that is a key. If not, the plan says why.
     fn usable_key(&mut self, id: &MinionId, chosen: Seen) -> Result<Option<Vec<u8>>, StoreError> {
+        const BEGIN: &[u8] = b"-----BEGIN";
         let problem = match self.store.read(chosen.folder, id) {
+            // A stock master stores a minion's whole text, and may read another block than we do.
+            Ok(Some((_, text)))
+                if self.store.disk().layout() == super::Layout::Flat
+                    && text.windows(BEGIN.len()).filter(|&part| part == BEGIN).count() > 1 =>
+            {
+                "the file holds more than one key".into()
+            }
             Ok(Some((seen, text))) if seen == chosen => match PublicKey::from_pem(&text) {
                 Ok(_) => return Ok(Some(text)),
                 Err(error) => error.to_string(),

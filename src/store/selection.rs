@@ -55,12 +55,14 @@ impl Selection {
         Self { fingerprint, ..self }
     }
 
-    /// Whether the operator picked this id's key on purpose, and not with a glob alone.
-    pub fn singles_out(&self, id: &MinionId) -> bool {
-        self.fingerprint.is_some() || self.names(id)
+    /// Whether one fingerprint is asked for, and left to choose between several `ids`. Whoever has
+    /// a key can offer it under any id, so that would give its holder the others.
+    pub fn is_ambiguous(&self, ids: &BTreeSet<&MinionId>) -> bool {
+        self.fingerprint.is_some() && ids.len() > 1 && !ids.iter().all(|id| self.names(id))
     }
 
-    fn names(&self, id: &MinionId) -> bool {
+    /// Whether the operator picked this id on purpose, and not with a glob.
+    pub fn names(&self, id: &MinionId) -> bool {
         self.ids.contains(id)
             || (!self.escaped.is_empty() && self.escaped.contains(&id.to_string()))
     }

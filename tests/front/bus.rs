@@ -125,3 +125,11 @@ fn the_key_command_leaves_alone_a_master_with_another_key_driver() {
     site.key("-d web1 -y").fails_with("use salt-key");
     assert!(site.path("pki/minions/web1").exists());
 }
+
+#[test]
+fn the_key_command_accepts_no_file_of_the_masters_that_holds_two_keys() {
+    let site = Site::new(Wire::ZeroMq, json!({}));
+    site.state.write("pki/minions_pre/web2", format!("{}{}", pem(1), pem(2)));
+    site.key("-a web2 -y").says("invalid key for web2").says("more than one key");
+    assert!(!site.path("pki/minions/web2").exists());
+}

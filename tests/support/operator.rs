@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::io::Write;
+use std::io::{BufReader, Read, Write};
 use std::os::unix::fs::{MetadataExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -58,6 +58,14 @@ impl Ran {
 /// Starts a command with a pipe on each stream.
 pub fn start(command: &mut Command) -> Child {
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+}
+
+/// Starts a command, and returns once it has asked its question.
+pub fn until_prompt(command: &mut Command) -> Child {
+    let mut child = start(command);
+    let mut shown = BufReader::new(child.stdout.as_mut().unwrap()).bytes();
+    assert!(shown.any(|byte| byte.unwrap() == b']'), "no prompt");
+    child
 }
 
 /// `saltgate key`, with flags that are separated by spaces.

@@ -24,8 +24,14 @@ pub(super) fn run(
     verb: Verb,
     pattern: Option<&str>,
 ) -> anyhow::Result<()> {
-    let folders = arguments.folders(verb);
-    let plan = Plan::new(&fleet.store, verb, &arguments.selection(pattern), &folders)?;
+    let (folders, selection) = (arguments.folders(verb), arguments.selection(pattern));
+    let plan = Plan::new(&fleet.store, verb, &selection, &folders)?;
+    let ids = BTreeSet::from_iter(plan.listed.values().flatten());
+    ensure!(
+        verb != Verb::Accept || !selection.is_ambiguous(&ids),
+        "{} ids offer the key with that fingerprint; name the id in full",
+        ids.len()
+    );
     let plan = plan.by(Actor::this_user("saltgate key"));
     let silent = arguments.quiet && arguments.yes;
     if plan.listed.is_empty() && plan.refused.is_empty() && !silent {
@@ -171,7 +177,7 @@ fn explain(verb: Verb, id: &MinionId, refusal: &Refusal) {
         Refusal::WouldDisplace(folder) => {
             let remedy = match (verb, folder) {
                 (Verb::Accept, Folder::Rejected) => "name the id in full, with --include-rejected",
-                (Verb::Accept, _) => "name the id in full, or use --with-finger",
+                (Verb::Accept, _) => "name the id in full",
                 _ => "add --include-accepted; -d with --with-finger removes the denied key alone",
             };
             format!(
