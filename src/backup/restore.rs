@@ -1,6 +1,6 @@
 //! Restoring a backup: unpack it aside, check it, say what will change, and only then swap.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -15,7 +15,7 @@ use super::archive::{self, Manifest, Member};
 use super::members::Part;
 use super::reconcile::{self, Reversals, States};
 use super::swap::Swap;
-use crate::audit::{Actor, Audit, Deed};
+use crate::audit::{Actor, Audit, Deed, KeyDeed};
 use crate::enrolment::{Listed, Tokens};
 use crate::history::{self, DATABASE};
 use crate::salt::settings::MasterSettings;
@@ -54,6 +54,10 @@ pub struct Restore {
     swaps: Vec<Swap>,
     /// Absent in a dry run.
     claim: Option<File>,
+    /// The keys that the review compared with.
+    reviewed_keys: Option<States>,
+    /// What a restore that was cut short, and is now finished, set aside.
+    kept_earlier: Vec<PathBuf>,
 }
 
 impl Restore {
@@ -67,24 +71,44 @@ impl Restore {
             (!dry_run).then(|| ensure_stopped(master)).transpose()?;
             swaps.push(Swap::open(Part::Pki, key_folder::plain_pki_dir(master)?, owner)?);
         }
+        let mut kept_earlier = Vec::new();
         for swap in swaps.iter().rev().filter(|_| !dry_run) {
-            swap.finish().context(UNFINISHED)?;
+            kept_earlier.extend(swap.finish().context(UNFINISHED)?);
         }
         let new: Vec<_> = swaps.iter_mut().map(Swap::stage).collect::<Result<_, _>>()?;
         let manifest = archive::read(input, |manifest, member| unpack(&new, manifest, member));
-        let review = manifest.and_then(|manifest| review(site, manifest, &swaps, new));
+        let reviewed_keys = current_keys(&swaps)?;
+        let review = manifest
+            .and_then(|manifest| review(site, manifest, &swaps, new, reviewed_keys.as_ref()));
         let review = review.with_context(|| format!("{} is not restored", file.display()))?;
-        Ok(Self { review, swaps, claim })
+        Ok(Self { review, swaps, claim, reviewed_keys, kept_earlier })
     }
 
     /// Swaps, and says where the old files are.
     pub fn apply(&self) -> anyhow::Result<Vec<PathBuf>> {
         ensure!(self.claim.is_some(), "a dry run changes nothing");
+        // Something may have been revoked while the question was open.
+        ensure!(
+            current_keys(&self.swaps)? == self.reviewed_keys,
+            "the keys changed meanwhile, so nothing is restored; run it again"
+        );
+        reconcile::tokens(&self.swaps[0].current, &self.swaps[0].new_files()?)?;
+        for swap in &self.swaps {
+            reconcile::stubs(&swap.current, &swap.new_files()?)?;
+        }
         // The state folder's marker comes first and goes last, so no daemon sees half of this.
         self.swaps.iter().try_for_each(Swap::commit).context(UNFINISHED)?;
         let kept: anyhow::Result<Vec<_>> = self.swaps.iter().rev().map(Swap::finish).collect();
-        Ok(kept.context(UNFINISHED)?.into_iter().flatten().collect())
+        let kept = kept.context(UNFINISHED)?.into_iter().flatten();
+        Ok(self.kept_earlier.iter().cloned().chain(kept).collect())
     }
+}
+
+/// Damage to what is there now is what a restore is for, so none stops it.
+fn current_keys(swaps: &[Swap]) -> anyhow::Result<Option<States>> {
+    let current = &swaps[swaps.len() - 1].current;
+    let current = Store::new(Disk::open_as_it_is(current.path(), current.layout())?);
+    Ok(reconcile::states(&current, |_| Ok(())).ok().filter(|now| !now.is_empty()))
 }
 
 /// A running master would go on with the old key, and its publish key would not change.
@@ -130,6 +154,7 @@ fn review(
     manifest: Manifest,
     swaps: &[Swap],
     new: Vec<Disk>,
+    now: Option<&States>,
 ) -> anyhow::Result<Review> {
     ensure_same_kind(&manifest, &new)?;
     check_state(&new[0])?;
@@ -155,24 +180,45 @@ fn review(
     }
     ensure!(finger == manifest.master_finger, "it lacks the master key that its manifest names");
 
-    // Damage to what is there now is what a restore is for, so none stops it.
     let current = &swaps[swaps.len() - 1].current;
-    let current = Store::new(Disk::open_as_it_is(current.path(), current.layout())?);
-    let old_finger = key_folder::master_finger(current.disk(), site.master_key).ok().flatten();
-    let now = reconcile::states(&current, |_| Ok(())).ok().filter(|now| !now.is_empty());
+    let old_finger = key_folder::master_finger(current, site.master_key).ok().flatten();
 
     let audit = new[0].audit().context("the state folder has no audit log")?;
     let user = Actor::this_user("saltgate restore");
     audit.record(&user, Deed::Restore { taken: manifest.taken.clone() })?;
+    now.map(|now| record_changes(audit, &user, now, &states)).transpose()?;
     Ok(Review {
         manifest,
         keys,
         replaces_state,
         changes_master_key: old_finger.is_some() && old_finger != finger,
-        reversals: now.map(|now| Reversals::between(&now, &states)),
+        reversals: now.map(|now| Reversals::between(now, &states)),
         live_tokens: live_tokens(audit)?,
         withheld_tokens,
     })
+}
+
+/// The log that is restored ends with the backup, so it is told what the restore does to each key.
+fn record_changes(
+    audit: &Audit,
+    user: &Actor,
+    now: &States,
+    backup: &States,
+) -> anyhow::Result<()> {
+    let mut pen = audit.pen();
+    for id in BTreeSet::from_iter(now.keys().chain(backup.keys())) {
+        let (old, new) = (now.get(id).copied(), backup.get(id).copied());
+        if old != new {
+            let [from, to] = [old, new].map(|key| key.map(|(folder, _)| folder));
+            let fingerprint = new.or(old).and_then(|(_, fingerprint)| fingerprint);
+            let replaced = old.and_then(|(_, old)| old).filter(|&old| Some(old) != fingerprint);
+            pen.write(
+                user,
+                Deed::Key(KeyDeed { id: id.clone(), from, to, fingerprint, replaced }),
+            )?;
+        }
+    }
+    Ok(pen.sync()?)
 }
 
 fn check_state(new: &Disk) -> anyhow::Result<()> {
@@ -180,7 +226,7 @@ fn check_state(new: &Disk) -> anyhow::Result<()> {
     [KEYS, AUTOSIGN_STUBS].into_iter().try_for_each(|folder| new.make_folder(folder))?;
     new.open_marker(ROTATE)?;
     // This checks its format. The folder that it goes to has a staging folder already.
-    Disk::open_state(new.path())?.remove(STAGING)?;
+    Disk::open_state(&new.short_path("."))?.remove(STAGING)?;
     new.stat(DATABASE)?.map(|_| history::check_copy(&new.path().join(DATABASE))).transpose()?;
     Ok(())
 }

@@ -99,7 +99,15 @@ impl Swap {
         for folder in ["", "/new", "/old"] {
             disk.make_folder(&format!("{}{folder}", self.staged))?;
         }
-        Disk::open_as_it_is(&disk.path().join(&self.staged).join("new"), self.part.layout())
+        self.new_files()
+    }
+
+    /// The folder's owner may have put a link in its place, which root must not write through.
+    pub(super) fn new_files(&self) -> anyhow::Result<Disk> {
+        let path = self.current.path().join(&self.staged).join("new");
+        let new = Disk::open_as_it_is(&path, self.part.layout())?;
+        ensure!(new.owner() == self.current.owner(), "{} has another owner", path.display());
+        Ok(new)
     }
 
     /// The entries that a swap sets aside.

@@ -177,7 +177,9 @@ pub(super) fn token_files(state: &Disk, name: TokenName) -> anyhow::Result<Vec<(
     let uses = entries.iter().map(|entry| entry.as_str()).filter(|&entry| entry != TOKEN_RECORD);
     // A revocation removes the record first. Read last, it never comes without its uses.
     for path in uses.chain([TOKEN_RECORD]).map(|entry| format!("{folder}/{entry}")) {
-        let Some(file) = state.read(&path, MAX_FILE_BYTES)? else { return Ok(Vec::new()) };
+        // Its folder may have become a link to one that only root can read.
+        let file = state.as_owner(|| Ok(state.read(&path, MAX_FILE_BYTES)))??;
+        let Some(file) = file else { return Ok(Vec::new()) };
         files.push((path, file.bytes));
     }
     Ok(files)

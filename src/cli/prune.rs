@@ -77,13 +77,7 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let mut deleted = BTreeSet::new();
     let mut result = Ok(());
     if confirmed && !shown.unseen.is_empty() {
-        // A minion that came back while the question was open stays.
-        let agreed = BTreeSet::from_iter(shown.unseen.iter().map(|minion| &minion.id));
-        let ids = survey(&fleet, arguments)?.unseen.into_iter().map(|minion| minion.id);
-        let selection = Selection::of(ids.filter(|id| agreed.contains(id)));
-        let plan =
-            Plan::new(&fleet.store, Verb::Delete, &selection, &[Folder::Accepted, Folder::Denied])?;
-        let plan = plan.by(Actor::this_user("saltgate prune"));
+        let plan = plan(&fleet, arguments, shown.ids())?.by(Actor::this_user("saltgate prune"));
         result = carry_out(&mut fleet, &plan, Verb::Delete, true, |id| {
             if deleted.insert(id.clone()) && !arguments.json {
                 say(format_args!("Key for minion {id} deleted."));
@@ -99,6 +93,31 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
         }))?;
     }
     result
+}
+
+impl Survey {
+    fn ids(&self) -> BTreeSet<MinionId> {
+        self.unseen.iter().map(|minion| minion.id.clone()).collect()
+    }
+}
+
+/// A minion that came back while the question was open stays. The plan is made before the look
+/// that confirms it, so it never names a key that was accepted after that look.
+fn plan(
+    fleet: &Fleet,
+    arguments: &Arguments,
+    mut agreed: BTreeSet<MinionId>,
+) -> anyhow::Result<Plan> {
+    loop {
+        let (selection, folders) =
+            (Selection::of(agreed.clone()), [Folder::Accepted, Folder::Denied]);
+        let plan = Plan::new(&fleet.store, Verb::Delete, &selection, &folders)?;
+        let unseen = survey(fleet, arguments)?.ids();
+        if agreed.is_subset(&unseen) {
+            return Ok(plan);
+        }
+        agreed.retain(|id| unseen.contains(id));
+    }
 }
 
 /// Time counts only while saltgate was recording, and only since the key was accepted.

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
-use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
-use std::path::Path;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use rustix::fs::{Mode, OFlags};
 use serde::Serialize;
 
 use super::key_folder;
@@ -45,13 +47,20 @@ pub fn export(
     let mut draft = tempfile::Builder::new();
     draft.prefix(".saltgate-export-").permissions(Permissions::from_mode(0o700));
     let draft = draft.tempdir_in(parent).with_context(context)?;
+    // Whoever owns the parent can swap the draft, so only the folder that is opened here is used.
+    let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let folder =
+        File::from(rustix::fs::open(draft.path(), flags, Mode::empty()).with_context(context)?);
+    let pinned = PathBuf::from(format!("/proc/self/fd/{}", folder.as_raw_fd()));
+    let is_ours = folder.metadata()?.uid() == rustix::process::geteuid().as_raw();
+    ensure!(is_ours && pinned.read_dir()?.next().is_none(), "{}: its draft was swapped", context());
     if let Some(found) = found {
-        chown(&draft, Some(found.uid()), Some(found.gid())).with_context(context)?;
+        fchown(&folder, Some(found.uid()), Some(found.gid())).with_context(context)?;
     }
     let keys = Folder::ALL.map(|folder| (folder.name(), 0)).into();
     let mut exported =
         Exported { master_finger, keys, master_files: Vec::new(), warnings: Vec::new() };
-    exported.fill(store, &Disk::open_shared(draft.path())?)?;
+    exported.fill(store, &Disk::open_shared(&pinned)?)?;
     fs::rename(&draft, target)
         .and_then(|()| File::open(parent)?.sync_all())
         .with_context(context)?;

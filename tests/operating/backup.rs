@@ -15,7 +15,7 @@ use crate::front::mock::{Rig, Site};
 use crate::support::enrolment::{audit, command, offer, token, tokens};
 use crate::support::operator::{
     Ran, assert_owned_by, give_away_if_root, key, pem, put_unusable_files, snapshot, start,
-    state_with,
+    state_with, until_prompt,
 };
 use crate::support::{Daemon, Key, Minion, Reply, State, Wire, saltgate, wait_until};
 
@@ -149,6 +149,12 @@ fn a_restore_says_what_it_takes_back_revives_no_token_and_keeps_the_old_state() 
     assert_eq!(report["live_tokens"], json!([names[2]["name"]]));
     assert_eq!(state.keys(), [&format!("accepted/{UNRULY}"), "pending/bad"]);
     assert!(state.path("state/tls.crt").exists());
+    let lines = audit(&state, "operators");
+    let moved = |id| {
+        lines.iter().rfind(|line| line["id"] == id).map(|line| json!([line["from"], line["to"]]))
+    };
+    assert_eq!(moved("bad"), Some(json!(["rejected", "pending"])));
+    assert_eq!(moved(UNRULY), Some(json!([null, "accepted"])));
     let daemon = Daemon::start(&state);
     let joins = [("x", spent), ("y", revoked), ("z", unused), ("once", "none".into())];
     let joins =
@@ -247,4 +253,19 @@ fn a_backup_of_format_1_is_restored() {
         let [ours, theirs] = [state.dir(), fixtures.join("state-1/state")];
         assert_eq!(fs::read(ours.join(name)).unwrap(), fs::read(theirs.join(name)).unwrap());
     }
+}
+
+#[test]
+fn what_is_revoked_while_the_question_is_open_stays_so() {
+    let state = state_with(&[("accepted", "web1", 0)]);
+    let (secret, file) = (token(&state, ""), backup(&state));
+    let asked = until_prompt(saltgate("restore", &state).arg(&file));
+    command(&state, &format!("token revoke {secret}")).ok();
+    Ran::answered(asked, "y\n").ok();
+    assert!(tokens(&state).is_empty());
+
+    let asked = until_prompt(saltgate("restore", &state).arg(&file));
+    key(&state, "-d web1 -y").ok();
+    Ran::answered(asked, "y\n").fails_with("the keys changed meanwhile");
+    assert!(state.keys().is_empty());
 }
