@@ -7,7 +7,7 @@ use std::sync::Arc;
 use saltgate::internal::store::{Disk, Folder, Plan, Selection, Step, Store, Verb};
 
 use crate::support::operator::{
-    Ran, assert_owned_by, fingerprint, give_away_if_root, key, pem, start, state_with, until_prompt,
+    Ran, assert_owned_by, fingerprint, give_away_if_root, key, pem, state_with, until_prompt,
 };
 use crate::support::{Daemon, Key, Minion, Reply, State, saltgate, wait_until};
 

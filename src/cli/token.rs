@@ -137,7 +137,10 @@ fn list(common: &Common) -> anyhow::Result<()> {
     sound.sort_by_key(|(_, terms, _)| terms.created);
     if common.json {
         print_json(
-            &sound.iter().map(|(name, terms, used)| describe(*name, terms, *used)).collect(),
+            &sound
+                .iter()
+                .map(|(name, terms, used)| describe(*name, terms, *used))
+                .collect::<Value>(),
         )?;
     } else {
         let mut out = io::stdout().lock();
