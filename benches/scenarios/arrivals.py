@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator
 
 from harness.daemon import Daemon, saltgate
-from harness.figures import MEGABYTE, Figure, ratio
+from harness.figures import MEGABYTE, Bound, Figure, ratio
 from harness.fleet import CALM_IN_FLIGHT, Fleet, Run
 from scenarios.rig import FLEET, Rig, all_in
 
@@ -111,7 +111,11 @@ def large_fleet(rig: Rig) -> Iterator[Figure]:
     # A larger wave has more resends for each minion. Those of the small fleet's size show what
     # the size of the fleet and of the store costs by itself.
     before = small_storm()
-    for name, flags in (("the largest waves", []), ("ten waves", ["--waves", 10])):
+    cases: list[tuple[str, list[object], tuple[Bound, float] | None]] = [
+        ("the largest waves", [], None),
+        ("ten waves", ["--waves", 10], ("at most", 1)),
+    ]
+    for name, flags, target in cases:
         with saltgate(rig.binaries, large_store) as daemon:
             large = Fleet(rig.binaries, daemon, many).storm(*flags)
             yield all_in(large, f"minions signed in, in {name}")
@@ -126,4 +130,4 @@ def large_fleet(rig: Rig) -> Iterator[Figure]:
         cpu = ratio(large.cpu_seconds / many, statistics.mean(r.cpu_seconds for r in small) / few)
         yield Figure("CPU for each minion, large fleet against small", cpu, "x")
         time = ratio(large.seconds / many, seconds / few)
-        yield Figure("time for each minion, large fleet against small", time, "x", ("at most", 1))
+        yield Figure("time for each minion, large fleet against small", time, "x", target)
