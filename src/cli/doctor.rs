@@ -1,22 +1,12 @@
 //! `saltgate doctor`.
 
 use anyhow::ensure;
-use clap::Args;
 
-use super::{Location, print_json, say};
+use super::{Common, print_json, say};
 use crate::config::Config;
 use crate::doctor::{self, Finding, Level};
 
-#[derive(Args)]
-pub(super) struct Arguments {
-    #[command(flatten)]
-    location: Location,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
-}
-
-pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
+pub(super) fn run(arguments: &Common) -> anyhow::Result<()> {
     let location = &arguments.location;
     let findings = doctor::examine(&location.load()?, Config::locate(location.config.as_deref()));
     let is_healthy = findings.iter().all(|finding| finding.level < Level::Problem);

@@ -79,7 +79,7 @@ enum Command {
     /// Check a backup, and put it in place of the state
     Restore(restore::Arguments),
     /// Check this host's limits, files, keys, engine and ports, and name remedies
-    Doctor(doctor::Arguments),
+    Doctor(Common),
     /// Find damage in the state folder, and set it aside when asked
     Fsck(fsck::Arguments),
     /// Prepare a stock salt-master for saltgate to stand in front of it
@@ -90,9 +90,9 @@ enum Command {
     #[command(subcommand)]
     Config(config::Command),
     /// Print the running daemon's events as JSON lines
-    Events(events::Arguments),
+    Events(Location),
     /// Show how the running daemon is doing
-    Status(status::Arguments),
+    Status(Common),
     /// Watch rate, queue, latency, the noisiest sources and pending keys
     Top(top::Arguments),
 }
@@ -148,6 +148,16 @@ impl Location {
     }
 }
 
+/// The flags of a command that reports, as text or as JSON.
+#[derive(Args)]
+struct Common {
+    #[command(flatten)]
+    location: Location,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
@@ -168,7 +178,7 @@ pub fn main() -> ExitCode {
         Command::SaltSetup(arguments) => salt_setup::run(&arguments),
         Command::Redirect(arguments) => redirect::run(&arguments),
         Command::Config(command) => config::run(&command),
-        Command::Events(arguments) => events::run(&arguments),
+        Command::Events(location) => events::run(&location),
         Command::Status(arguments) => status::run(&arguments),
         Command::Top(arguments) => top::run(&arguments),
     };

@@ -6,13 +6,12 @@ use std::net::IpAddr;
 use clap::Subcommand;
 use serde_json::json;
 
-use super::Location;
+use super::{Location, print_json};
 use crate::autosign::Autosign;
 use crate::id::MinionId;
 use crate::policy::Rule;
 use crate::policy::ordered::Ruling;
 use crate::salt::settings::MasterSettings;
-use crate::text::inert_json;
 
 #[derive(Subcommand)]
 pub(super) enum Command {
@@ -51,18 +50,17 @@ pub(super) fn run(Command::Test { id, from, location, json }: &Command) -> anyho
     };
     let ruling = ruling.filter(|_| decider == "rule");
     let asks_hook = rules.hook.is_some() && (action == Rule::Accept || decider == "default");
-    let mut out = io::stdout().lock();
     if *json {
-        let verdict = json!({
+        return print_json(&json!({
             "id": id.as_str(),
             "address": from,
             "action": action.name(),
             "decided_by": decider,
             "rule": ruling.map(|ruling| ruling.number),
             "asks_hook": asks_hook,
-        });
-        return Ok(writeln!(out, "{}", inert_json(&verdict.to_string()))?);
+        }));
     }
+    let mut out = io::stdout().lock();
     let cause = match (ruling, decider) {
         (Some(ruling), _) => format!("by rule {}", ruling.number),
         (_, "default") => "since no rule matches; a token, a grain or a stub could admit it".into(),

@@ -7,10 +7,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Context;
-use clap::Args;
 
 use super::record::roughly;
-use super::{Location, print_json};
+use super::{Common, print_json};
 use crate::activity::{Latency, RECENT_SECONDS, Source};
 use crate::admin::control::ask_status;
 use crate::admin::status::{Master, Pending, Status};
@@ -20,16 +19,7 @@ use crate::text::Escaped;
 /// How many sources and pending keys the text names.
 const NAMED: usize = 5;
 
-#[derive(Args)]
-pub(super) struct Arguments {
-    #[command(flatten)]
-    location: Location,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
-}
-
-pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
+pub(super) fn run(arguments: &Common) -> anyhow::Result<()> {
     let status = ask(&arguments.location.load()?.state_dir())?;
     if arguments.json {
         print_json(&status)?;
@@ -51,7 +41,11 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
 
 pub(super) fn ask(state_dir: &Path) -> anyhow::Result<Status> {
     ask_status(&Disk::open_as_it_is(state_dir, Layout::Hashed)?)?
-        .with_context(|| format!("no saltgate is serving the state folder {}", state_dir.display()))
+        .with_context(|| not_served(state_dir))
+}
+
+pub(super) fn not_served(state_dir: &Path) -> String {
+    format!("no saltgate is serving the state folder {}", state_dir.display())
 }
 
 /// A name and a line of text for each fact.

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::cloud_init::MinionConfig;
 use super::record::print_json;
-use super::{Location, note};
+use super::{Common, note};
 use crate::audit::{Actor, Audit};
 use crate::config::Config;
 use crate::enrolment::{Listed, MAX_USES, Terms, TokenHash, TokenName, Tokens, millis};
@@ -43,15 +43,6 @@ enum Command {
         #[command(flatten)]
         common: Common,
     },
-}
-
-#[derive(Args)]
-struct Common {
-    #[command(flatten)]
-    location: Location,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
 }
 
 #[derive(Args)]

@@ -1,7 +1,6 @@
 //! The control socket: JSON lines in, JSON lines out. Only the state folder's owner and root can
 //! connect. `docs/control.md` is its contract.
 
-mod barrier;
 mod client;
 mod commands;
 mod keys;
@@ -20,10 +19,8 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-pub use barrier::flush_history;
-pub use client::ask_status;
-pub use protocol::VERSION;
-use protocol::{Code, Command, Failure, Request};
+pub use client::{ask_status, flush_history, subscribe};
+use protocol::{Code, Command, Failure, Request, done};
 
 use super::status::Reporter;
 use crate::files;
@@ -102,7 +99,7 @@ impl Control {
             };
             let reply = match request {
                 Ok(Request::Command(command)) => self.run(command, uid).await,
-                Ok(Request::FlushHistory) => barrier::answer(self.service.journal()).await,
+                Ok(Request::FlushHistory) => self.flush_history().await,
                 Ok(Request::Status) => self.status().await,
                 Ok(Request::Events { only }) => match self.subscribers.try_acquire() {
                     Ok(_seat) => {
@@ -128,6 +125,12 @@ impl Control {
             )
         })?;
         off_thread(move || commands::run(&gate, command, uid)).await?
+    }
+
+    async fn flush_history(&self) -> Result<Value, Failure> {
+        let off = || Code::Unsupported.because("it runs with history = false");
+        let written = self.service.journal().sightings.get().ok_or_else(off)?.barrier().await;
+        written.map(|()| done()).map_err(|error| Code::Failed.because(error))
     }
 
     async fn status(&self) -> Result<Value, Failure> {

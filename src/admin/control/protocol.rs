@@ -14,7 +14,7 @@ use crate::secrets::SecretError;
 use crate::store::StoreError;
 
 /// The version of the protocol.
-pub const VERSION: u32 = 1;
+pub(super) const VERSION: u32 = 1;
 
 /// What a client asks for.
 pub(super) enum Request {
