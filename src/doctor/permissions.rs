@@ -28,7 +28,8 @@ pub(super) fn check(
     }
     let tls = config.tls.iter().map(|tls| &tls.keyfile);
     let secrets = [&config.key_pass_file, &config.signing_key_pass_file, &config.relay.keyfile];
-    for path in secrets.into_iter().flatten().chain(tls) {
+    let bearer = config.hook.iter().map(|hook| &hook.bearer_file);
+    for path in secrets.into_iter().chain(bearer).flatten().chain(tls) {
         match path.metadata() {
             Ok(file) => readers(notes, path, &file),
             Err(error) => notes.problem(

@@ -68,13 +68,14 @@ fn the_limits_that_count_are_the_running_daemons() {
 #[test]
 fn the_remedies_for_loose_modes_can_be_pasted_whatever_the_id() {
     let state = state_with(&[]);
-    state.configure("key_pass_file = 'pass'\nautosign_file = 'rules'");
+    let hook = "[hook]\nurl = 'http://127.0.0.1:1/'\nbearer_file = 'bearer'";
+    state.configure(&format!("key_pass_file = 'pass'\nautosign_file = 'rules'\n{hook}"));
     let ids = [UNRULY, "it's $(touch pasted) *"];
     let keys = ids.map(|id| state.put_key("accepted", id, pem(0)));
     keys.iter().chain([&state.config_file()]).for_each(|path| state.chmod(path, 0o666));
-    state.chmod(state.write("pass", "secret"), 0o644);
+    ["pass", "bearer"].iter().for_each(|name| state.chmod(state.write(name, "secret"), 0o644));
     let found = findings(&state, "files");
-    assert_eq!(found.len(), 4, "{found:#?}");
+    assert_eq!(found.len(), 5, "{found:#?}");
     run("doctor", &state, &[]).fails_with(UNRULY_SHOWN);
     for finding in found {
         let remedy = finding.rsplit(" -> ").next().unwrap();
