@@ -1,12 +1,13 @@
 //! `saltgate key`: its flags, and salt-key's text and JSON.
 
 use std::fs;
-use std::mem::MaybeUninit;
+use std::io::Read;
 
-use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use serde_json::{Value, json};
 
-use crate::support::operator::{Ran, fingerprint, key, pem, put_unusable_files, start, state_with};
+use crate::support::operator::{
+    Ran, count_opens, fingerprint, key, pem, put_unusable_files, start, state_with,
+};
 use crate::support::{Key, State, saltgate};
 
 const LISTING: &str = "Accepted Keys:\nWeb2\ndb\nweb1\nDenied Keys:\nweb1\n\
@@ -214,7 +215,6 @@ fn a_closed_output_does_not_stop_a_confirmed_change() {
 #[test]
 fn listing_100_000_keys_opens_none() {
     let state = state_with(&[]);
-    let watch = inotify::init(CreateFlags::NONBLOCK | CreateFlags::CLOEXEC).unwrap();
     let folders = (0..256).map(|shard| state.path(format!("state/keys/{shard:02x}/accepted")));
     folders.clone().for_each(|folder| fs::create_dir_all(folder).unwrap());
     let files = [0, 1, 2, 3].map(|index| state.write(format!("key{index}"), pem(0)));
@@ -222,19 +222,24 @@ fn listing_100_000_keys_opens_none() {
         fs::hard_link(&files[number % 4], state.key_path("accepted", &format!("m{number}")))
             .unwrap();
     }
-    for folder in folders {
-        inotify::add_watch(&watch, folder, WatchFlags::OPEN).unwrap();
-    }
-    let folders_and_files_opened = || {
-        let mut buffer = [MaybeUninit::uninit(); 4096];
-        let (mut events, mut opened) = (inotify::Reader::new(&watch, &mut buffer), [0, 0]);
-        while let Ok(event) = events.next() {
-            opened[usize::from(!event.events().contains(ReadFlags::ISDIR))] += 1;
-        }
-        opened
-    };
+    let folders_and_files_opened = count_opens(folders);
     assert_eq!(key(&state, "-l acc").ok().out.lines().count(), 100_001);
     assert_eq!(folders_and_files_opened(), [256, 0]);
     key(&state, "-f m1,m2").ok();
     assert_eq!(folders_and_files_opened(), [0, 2], "named ids need no scan");
+}
+
+#[test]
+fn a_key_that_is_listed_and_then_gone_is_left_out() {
+    let state = state_with(&[("accepted", "yes", 0), ("accepted", "zapped", 1)]);
+    // Their warnings come first and overfill the pipe, which holds the command after its listing.
+    for number in 0..1000 {
+        fs::create_dir_all(state.key_path("accepted", &format!("{number:0250}"))).unwrap();
+    }
+    let mut command = start(saltgate("key", &state).arg("-F"));
+    command.stderr.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    fs::remove_file(state.key_path("accepted", "zapped")).unwrap();
+    let ran = Ran::answered(command, "");
+    assert_eq!((ran.code, ran.out.contains(&fingerprint(pem(0)))), (0, true));
+    assert!(!ran.out.contains("zapped") && !ran.err.contains("zapped"));
 }

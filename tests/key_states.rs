@@ -7,8 +7,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use saltgate::internal::store::Step;
 use saltgate::internal::{Hooks, Outcome};
 
+use crate::support::operator::count_opens;
 use crate::support::{
-    Client, Daemon, Embedded, Key, Minion, Reply, State, Wire, pem_with, saved_forms,
+    Client, Daemon, Embedded, Key, Minion, Reply, State, Wire, pem_with, saved_forms, wait_until,
 };
 
 #[test]
@@ -268,6 +269,13 @@ fn past_the_cap_a_new_minion_is_told_full_and_a_known_one_gets_in() {
     assert_eq!(sign_in("c"), Reply::Ret("full".into()));
     assert!(sign_in("a").is_accepted());
     assert_eq!(state.keys(), ["accepted/a", "accepted/b"]);
+    // A folder is counted again only while its last change is too fresh to be sure of.
+    let opened =
+        count_opens(["a", "b"].map(|id| state.key_path("accepted", id).with_file_name("")));
+    wait_until("sign-ins without a scan", || {
+        assert!(sign_in("a").is_accepted() && sign_in("c") == Reply::Ret("full".into()));
+        opened() == [0, 0]
+    });
     fs::remove_file(state.key_path("accepted", "b")).unwrap();
     assert!(sign_in("c").is_accepted());
 }

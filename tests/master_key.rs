@@ -113,6 +113,7 @@ fn a_passphrase_protects_the_key_and_never_reaches_the_log() {
     assert!(Daemon::refusal(&state).contains("one line"));
     state.configure("");
     assert!(Daemon::refusal(&state).contains("needs a passphrase; give it in key_pass_file"));
+    assert_eq!(fs::read_to_string(state.dir().join("master.pem")).unwrap(), pem);
     for (name, form) in saved_forms(&pem) {
         state.write("state/master.pem", form);
         let started = Daemon::try_start(&state, |command| {

@@ -6,6 +6,7 @@ use std::process::Command;
 
 use rsa::pkcs8::DecodePublicKey;
 
+use crate::support::operator::state_with;
 use crate::support::{Daemon, Key, Minion, Reply, State, saltgate};
 
 const STATE_1: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/state-1");
@@ -78,4 +79,17 @@ fn a_token_of_format_1_keeps_its_terms_and_its_uses() {
         request.send_to(daemon.address).is_accepted()
     };
     assert_eq!(["web1", "db1", "web2", "web3"].map(gets_in), [false, false, true, false]);
+}
+
+/// The reader passes over what it cannot parse, so a renamed field would lose lines in silence.
+#[test]
+fn every_kind_of_audit_line_of_format_1_is_read_whole() {
+    let (state, fixture) = (state_with(&[]), Path::new(STATE_1).with_file_name("audit-1/audit"));
+    restore(&fixture, &state, Path::new("state/audit"));
+    let files = fixture.read_dir().unwrap().map(|file| fs::read_to_string(file.unwrap().path()));
+    let stored: String = files.map(Result::unwrap).collect();
+    let mut stored = Vec::from_iter(stored.lines());
+    stored.sort_unstable();
+    let printed = stdout(saltgate("audit", &state).arg("--json"));
+    assert_eq!(Vec::from_iter(printed.lines()), stored);
 }

@@ -1,5 +1,5 @@
 use std::fs::{self, File};
-use std::os::unix::fs::{MetadataExt, symlink};
+use std::os::unix::fs::{MetadataExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
@@ -268,4 +268,41 @@ fn what_is_revoked_while_the_question_is_open_stays_so() {
     key(&state, "-d web1 -y").ok();
     Ran::answered(asked, "y\n").fails_with("the keys changed meanwhile");
     assert!(state.keys().is_empty());
+}
+
+/// Moves a folder of the state to where only root can go, and leaves a link in its place.
+fn swap_for_a_link(state: &State, folder: &Path) -> PathBuf {
+    let private = state.path("private");
+    fs::rename(folder, &private).unwrap();
+    snapshot(&private).keys().for_each(|path| lchown(path, Some(0), Some(0)).unwrap());
+    state.chmod(&private, 0o700);
+    symlink(&private, folder).unwrap();
+    private
+}
+
+#[test]
+fn root_neither_reads_nor_writes_through_a_link_of_the_folders_owner() {
+    if !rustix::process::geteuid().is_root() {
+        return eprintln!("only root can do more than the folder's owner, so nothing is checked");
+    }
+    let with_token = || {
+        let state = state_with(&[("accepted", "web1", 0)]);
+        token(&state, "");
+        give_away_if_root(&state.dir());
+        let file = backup(&state);
+        (state, file)
+    };
+    let only_entry = |folder: PathBuf| folder.read_dir().unwrap().next().unwrap().unwrap().path();
+    let holds_a_token = |file: &Path| members(file).iter().any(|name| name.contains("tokens/"));
+
+    let (state, file) = with_token();
+    swap_for_a_link(&state, &only_entry(state.path("state/tokens")));
+    assert!(holds_a_token(&file) && !holds_a_token(&backup(&state)));
+
+    let (state, file) = with_token();
+    let asked = until_prompt(saltgate("restore", &state).arg(&file));
+    let private = swap_for_a_link(&state, &only_entry(state.path("state/staging")).join("new"));
+    let before = snapshot(&private);
+    Ran::answered(asked, "y\n").fails_with("has another owner");
+    assert_eq!((snapshot(&private), state.keys()), (before, vec!["accepted/web1".into()]));
 }

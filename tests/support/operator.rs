@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::io::{BufReader, Read, Write};
+use std::mem::MaybeUninit;
 use std::os::unix::fs::{MetadataExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
+use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::fs::{CWD, FileType, Mode};
 use sha2::{Digest, Sha256};
 
@@ -129,6 +131,22 @@ pub fn snapshot(root: &Path) -> BTreeMap<PathBuf, (u32, u64, i64, i64)> {
         all.extend(root.read_dir().unwrap().flat_map(|inner| snapshot(&inner.unwrap().path())));
     }
     all
+}
+
+/// Gives what counts how often these folders, and files in them, were opened since its last call.
+pub fn count_opens(folders: impl IntoIterator<Item = PathBuf>) -> impl Fn() -> [usize; 2] {
+    let watch = inotify::init(CreateFlags::NONBLOCK | CreateFlags::CLOEXEC).unwrap();
+    for folder in folders {
+        inotify::add_watch(&watch, folder, WatchFlags::OPEN).unwrap();
+    }
+    move || {
+        let mut buffer = [MaybeUninit::uninit(); 4096];
+        let (mut events, mut opened) = (inotify::Reader::new(&watch, &mut buffer), [0, 0]);
+        while let Ok(event) = events.next() {
+            opened[usize::from(!event.events().contains(ReadFlags::ISDIR))] += 1;
+        }
+        opened
+    }
 }
 
 /// As root, gives a tree to another user. Either way, says who owns it now.
