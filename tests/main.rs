@@ -26,6 +26,8 @@ mod library;
 mod lifecycle;
 mod master_key;
 mod metrics;
+#[cfg(feature = "postgres")]
+mod nodes;
 mod operating;
 mod overload;
 mod properties;
