@@ -6,7 +6,13 @@ use std::os::fd::AsFd;
 use std::path::Path;
 use std::time::Duration;
 
+use anyhow::{Context, bail};
 use rustix::fs::{Mode, OFlags, Stat};
+use zeroize::Zeroizing;
+
+use crate::text;
+
+const MAX_SECRET_BYTES: usize = 64 * 1024;
 
 /// Tells one version of a file from another. Inodes are reused at once, so times count too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,6 +94,25 @@ pub fn read_at(base: impl AsFd, path: &Path, flags: OFlags, limit: usize) -> io:
         owner: stat.st_uid,
         mode: stat.st_mode & 0o7777,
     })
+}
+
+/// A passphrase or a password: from `file`, which `setting` names, or else from `variable`.
+pub fn secret(
+    setting: &str,
+    file: Option<&Path>,
+    variable: &str,
+) -> anyhow::Result<Option<Zeroizing<String>>> {
+    let Some(file) = file else {
+        return Ok(std::env::var(variable).ok().filter(|it| !it.is_empty()).map(Zeroizing::new));
+    };
+    let context = || format!("cannot read {setting} {}", file.display());
+    let bytes = Zeroizing::new(read(file, MAX_SECRET_BYTES).with_context(context)?.bytes);
+    let text = Zeroizing::new(text::decode(&bytes).into_owned());
+    // Spaces and `#` may be part of it, so no line can be taken for a comment.
+    match text.lines().filter(|line| !line.trim().is_empty()).collect::<Vec<_>>()[..] {
+        [line] => Ok(Some(Zeroizing::new(line.to_owned()))),
+        _ => bail!("{}: it must hold one line, the secret alone", context()),
+    }
 }
 
 /// The folder that `path` is a name in.

@@ -54,6 +54,7 @@ mod activity;
 mod admission;
 mod audit;
 mod autosign;
+mod database;
 mod enrolment;
 mod events;
 mod files;
@@ -120,6 +121,9 @@ pub mod internal {
     }
     pub mod crypto {
         pub use crate::crypto::*;
+    }
+    pub mod database {
+        pub use crate::database::*;
     }
     pub mod history {
         pub use crate::history::{check_copy, copy_to};

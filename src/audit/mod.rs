@@ -18,6 +18,7 @@ pub use line::{Deed, KeyDeed, Line, Stream};
 pub use reader::Reader;
 
 use crate::admission::FixedTable;
+use crate::database::Database;
 use crate::store::{Disk, Step, StoreError};
 use crate::text::inert_json;
 
@@ -32,6 +33,7 @@ const REPEAT_SLOTS: usize = 16_384;
 /// The audit log of one state folder.
 pub struct Audit {
     disk: Arc<Disk>,
+    database: Option<Arc<Database>>,
     repeats: OnceLock<FixedTable<Repeats>>,
     unrecorded: Mutex<Option<StoreError>>,
 }
@@ -52,7 +54,21 @@ pub struct Pen<'a> {
 impl Audit {
     /// The log in the state folder `disk`. Nothing is made before its first line.
     pub fn new(disk: impl Into<Arc<Disk>>) -> Arc<Self> {
-        Arc::new(Self { disk: disk.into(), repeats: OnceLock::new(), unrecorded: None.into() })
+        Self::with(disk.into(), None)
+    }
+
+    /// The log in `database`, for the node or the command whose state folder is `disk`.
+    pub fn in_database(disk: Arc<Disk>, database: Arc<Database>) -> Arc<Self> {
+        Self::with(disk, Some(database))
+    }
+
+    fn with(disk: Arc<Disk>, database: Option<Arc<Database>>) -> Arc<Self> {
+        Arc::new(Self { disk, database, repeats: OnceLock::new(), unrecorded: None.into() })
+    }
+
+    /// Where the log, the tokens and the history are, unless they are in the state folder.
+    pub fn database(&self) -> Option<&Arc<Database>> {
+        self.database.as_ref()
     }
 
     /// The state folder.

@@ -34,6 +34,7 @@ use clap::{Args, Parser, Subcommand};
 
 use crate::config::Config;
 use crate::crypto::Backend;
+use crate::database::StoreUrl;
 use crate::salt::settings::MasterSettings;
 use crate::salt::setup::STATE_FOLDER;
 use crate::text::shell_word;
@@ -104,6 +105,11 @@ struct Location {
     /// ~/.local/state/saltgate for an ordinary user if that is missing]
     #[arg(long, value_name = "DIR")]
     state_dir: Option<PathBuf>,
+    /// Keys, tokens, history and audit log are in this database, which several nodes can share:
+    /// postgres://USER@HOST:PORT/DATABASE. Put its password in SALTGATE_STORE_PASSWORD
+    // Parsed later, since clap would quote a wrong one with its password.
+    #[arg(long, value_name = "URL")]
+    store: Option<String>,
     /// The settings file [default: /etc/saltgate/saltgate.toml, if it exists]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -118,10 +124,20 @@ impl Location {
         let mut config = Config::load(self.config.as_deref())?;
         config.state_dir = self.state_dir.clone().or(config.state_dir);
         config.salt_config = self.salt_config.clone().or(config.salt_config);
+        config.store = self.store()?.or(config.store);
+        anyhow::ensure!(
+            config.store.is_none() || config.salt_config.is_none(),
+            "store and salt_config exclude each other: a stock master reads its own key folders, \
+             and would never see the keys in a database"
+        );
         if let (None, Some(etc)) = (&config.state_dir, &config.salt_config) {
             config.state_dir = Some(MasterSettings::load(etc)?.root_dir.join(STATE_FOLDER));
         }
         Ok(config)
+    }
+
+    fn store(&self) -> anyhow::Result<Option<StoreUrl>> {
+        Ok(self.store.clone().map(StoreUrl::try_from).transpose()?)
     }
 
     /// The flags that were given, each after a space, for a command that the user may paste.
@@ -134,7 +150,9 @@ impl Location {
         let flag = |(name, path): (&str, &Option<PathBuf>)| {
             Some(format!(" --{name} {}", shell_word(&path.as_ref()?.to_string_lossy())))
         };
-        given.into_iter().filter_map(flag).collect()
+        let store = self.store().ok().flatten();
+        let store = store.map(|url| format!(" --store {}", shell_word(&url.to_string())));
+        given.into_iter().filter_map(flag).chain(store).collect()
     }
 
     /// The settings, for a command that works only on saltgate's own keys.

@@ -13,6 +13,7 @@ use serde::Deserialize;
 pub use settings::RESERVED_DESCRIPTORS;
 
 use crate::crypto::Backend;
+use crate::database::StoreUrl;
 use crate::enrolment::HookSettings;
 use crate::policy::ordered::OrderedRule;
 #[cfg(feature = "server")]
@@ -32,6 +33,9 @@ const MAX_FILE_BYTES: usize = 1 << 20;
 #[allow(missing_docs, reason = "the example file describes them")]
 pub struct Config {
     pub state_dir: Option<PathBuf>,
+    pub store: Option<StoreUrl>,
+    pub store_password_file: Option<PathBuf>,
+    pub store_ca_file: Option<PathBuf>,
     #[serde(deserialize_with = "parse::one_or_many")]
     pub listen: Vec<String>,
     pub metrics_listen: Option<String>,
@@ -166,6 +170,9 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             state_dir: None,
+            store: None,
+            store_password_file: None,
+            store_ca_file: None,
             listen: Vec::new(),
             metrics_listen: None,
             proxy_protocol_from: Vec::new(),
@@ -249,6 +256,8 @@ impl Config {
     fn anchor_paths(&mut self, base: &Path) {
         let optional = [
             &mut self.state_dir,
+            &mut self.store_password_file,
+            &mut self.store_ca_file,
             &mut self.salt_config,
             &mut self.relay.certfile,
             &mut self.relay.keyfile,

@@ -10,6 +10,7 @@ use rustix::process::{Resource, getrlimit};
 use super::{Config, UpstreamTransport};
 use crate::admission::QueueLimits;
 use crate::autosign::AutosignSettings;
+use crate::database::DatabaseSettings;
 use crate::gate::{GateSettings, Rules};
 use crate::policy::NewKeyRule;
 #[cfg(feature = "server")]
@@ -18,7 +19,7 @@ use crate::relay::RelayLimits;
 use crate::salt::front::FrontSettings;
 use crate::secrets::RotationSettings;
 use crate::secrets::master_files::MasterKeySettings;
-use crate::store::Caps;
+use crate::store::{Caps, Store};
 use crate::transport::PortLimits;
 #[cfg(feature = "server")]
 use crate::upstream::UpstreamSettings;
@@ -39,6 +40,20 @@ impl Config {
             let home = std::env::home_dir().filter(|_| !is_system);
             home.map_or(system, |home| home.join(".local/state/saltgate"))
         })
+    }
+
+    /// The database that holds the state, unless files do.
+    pub fn database(&self) -> Option<DatabaseSettings> {
+        self.store.clone().map(|url| DatabaseSettings {
+            url,
+            password_file: self.store_password_file.clone(),
+            ca_file: self.store_ca_file.clone(),
+        })
+    }
+
+    /// Opens saltgate's own keys, wherever they are, for a command.
+    pub fn open_store(&self) -> anyhow::Result<Store> {
+        Store::open(&self.state_dir(), self.database().as_ref())
     }
 
     /// How many threads serve connections.
@@ -64,6 +79,7 @@ impl Config {
         let for_strangers = (self.port().connections * 3).div_ceil(4);
         GateSettings {
             state_dir: self.state_dir(),
+            database: self.database(),
             master_key: self.master_key(),
             rsa_threads: nonzero(self.rsa_threads).unwrap_or_else(cores),
             queue: QueueLimits {

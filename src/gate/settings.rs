@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use crate::admission::QueueLimits;
 use crate::autosign::AutosignSettings;
+use crate::database::DatabaseSettings;
 use crate::enrolment::HookSettings;
 use crate::id::MinionId;
 use crate::policy::NewKeyRule;
@@ -18,6 +19,8 @@ use crate::store::{Caps, Watcher};
 pub struct GateSettings {
     /// The state folder.
     pub state_dir: PathBuf,
+    /// Where the keys are, if several nodes share them.
+    pub database: Option<DatabaseSettings>,
     /// How the master's keys are made and opened.
     pub master_key: MasterKeySettings,
     /// How many threads do RSA.

@@ -5,7 +5,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, anyhow, ensure};
 use zeroize::Zeroizing;
 
 use crate::crypto::{
@@ -13,7 +13,6 @@ use crate::crypto::{
 };
 use crate::files::{self, Contents};
 use crate::store::{Disk, UNFINISHED_IMPORT};
-use crate::text;
 
 /// The largest key, signature or passphrase file.
 pub const MAX_FILE_BYTES: usize = 64 * 1024;
@@ -129,18 +128,7 @@ fn pub_sig(
 impl KeyPair {
     /// The passphrase from `file`, or else from the environment.
     pub fn passphrase(self, file: Option<&Path>) -> anyhow::Result<Option<Zeroizing<String>>> {
-        let Some(file) = file else {
-            let value = std::env::var(self.variable).ok();
-            return Ok(value.filter(|value| !value.is_empty()).map(Zeroizing::new));
-        };
-        let context = || format!("cannot read {} {}", self.setting, file.display());
-        let bytes = Zeroizing::new(files::read(file, MAX_FILE_BYTES).with_context(context)?.bytes);
-        let text = Zeroizing::new(text::decode(&bytes).into_owned());
-        // Spaces and `#` may be part of a passphrase, so no line can be taken for a comment.
-        match text.lines().filter(|line| !line.trim().is_empty()).collect::<Vec<_>>()[..] {
-            [line] => Ok(Some(Zeroizing::new(line.to_owned()))),
-            _ => bail!("{}: it must hold one line, the passphrase alone", context()),
-        }
+        files::secret(self.setting, file, self.variable)
     }
 
     /// Where the passphrase can be given, for messages.

@@ -44,6 +44,11 @@ pub struct StoreError {
 }
 
 impl StoreError {
+    /// An error about a place that is no file of a [`Disk`].
+    pub fn at(place: impl Into<PathBuf>, cause: io::Error) -> Self {
+        Self { path: place.into(), cause: Arc::new(cause) }
+    }
+
     /// The kind of the underlying error.
     pub fn kind(&self) -> io::ErrorKind {
         self.cause.kind()
@@ -60,7 +65,8 @@ impl StoreError {
 /// An open state folder.
 pub struct Disk {
     path: PathBuf,
-    root: OwnedFd,
+    /// `None` if there is no such folder.
+    root: Option<OwnedFd>,
     owner: (Uid, Gid),
     /// Root is working in a folder that belongs to someone else.
     borrowed: bool,
@@ -78,7 +84,17 @@ impl Disk {
         }
         let owner = (Uid::from_raw(stat.st_uid), Gid::from_raw(stat.st_gid));
         let borrowed = rustix::process::geteuid().is_root() && !owner.0.is_root();
-        Ok(Self { path: path.into(), root, owner, borrowed, layout, watcher })
+        Ok(Self { path: path.into(), root: Some(root), owner, borrowed, layout, watcher })
+    }
+
+    /// Stands for a state folder that is not there. It holds nothing, and takes nothing.
+    pub(super) fn absent(path: &Path) -> Self {
+        let (owner, layout) = ((Uid::ROOT, Gid::ROOT), Layout::Hashed);
+        Self { path: path.into(), root: None, owner, borrowed: false, layout, watcher: None }
+    }
+
+    fn root(&self) -> Result<&OwnedFd, Errno> {
+        self.root.as_ref().ok_or(Errno::NOENT)
     }
 
     /// How the key files in it are arranged.
@@ -94,7 +110,8 @@ impl Disk {
     /// A short absolute name for a file here. Socket addresses hold only 107 bytes.
     pub fn short_path(&self, name: &str) -> PathBuf {
         use std::os::fd::AsRawFd;
-        format!("/proc/self/fd/{}/{name}", self.root.as_raw_fd()).into()
+        let short = |root: &OwnedFd| format!("/proc/self/fd/{}/{name}", root.as_raw_fd()).into();
+        self.root.as_ref().map_or_else(|| self.path.join(name), short)
     }
 
     /// The user id of the folder's owner.
@@ -109,7 +126,7 @@ impl Disk {
 
     /// The identity of whatever is at `path`, without following a link.
     pub fn stat(&self, path: &str) -> Result<Option<Identity>, StoreError> {
-        match fs::statat(&self.root, path, AtFlags::SYMLINK_NOFOLLOW) {
+        match self.root().and_then(|root| fs::statat(root, path, AtFlags::SYMLINK_NOFOLLOW)) {
             Ok(stat) => Ok(Some((&stat).into())),
             Err(Errno::NOENT) => Ok(None),
             Err(cause) => Err(self.error(path, cause)),
@@ -118,7 +135,7 @@ impl Disk {
 
     /// Reads a regular file of at most `limit` bytes, without following a link.
     pub fn read(&self, path: &str, limit: usize) -> Result<Option<Contents>, StoreError> {
-        let read = || files::read_at(&self.root, Path::new(path), OFlags::NOFOLLOW, limit);
+        let read = || files::read_at(self.root()?, Path::new(path), OFlags::NOFOLLOW, limit);
         files::optional(self.watch(Step::Read(path)).and_then(|()| read()))
             .map_err(|cause| self.error(path, cause))
     }
@@ -161,11 +178,11 @@ impl Disk {
     /// Renames a file to a name that is free.
     pub fn rename(&self, from: &str, to: &str) -> Result<(), StoreError> {
         self.change(Step::Rename(from, to), to, || {
-            match fs::renameat_with(&self.root, from, &self.root, to, RenameFlags::NOREPLACE) {
+            match fs::renameat_with(self.root()?, from, self.root()?, to, RenameFlags::NOREPLACE) {
                 // NFS and older ZFS lack the flag. A link cannot replace either.
                 Err(Errno::INVAL) => {
-                    fs::linkat(&self.root, from, &self.root, to, AtFlags::empty())?;
-                    Ok(fs::unlinkat(&self.root, from, AtFlags::empty())?)
+                    fs::linkat(self.root()?, from, self.root()?, to, AtFlags::empty())?;
+                    Ok(fs::unlinkat(self.root()?, from, AtFlags::empty())?)
                 }
                 result => Ok(result?),
             }
@@ -175,20 +192,20 @@ impl Disk {
     /// Renames a file over whatever has the new name.
     pub fn rename_over(&self, from: &str, to: &str) -> Result<(), StoreError> {
         self.change(Step::Rename(from, to), to, || {
-            Ok(fs::renameat(&self.root, from, &self.root, to)?)
+            Ok(fs::renameat(self.root()?, from, self.root()?, to)?)
         })
     }
 
     /// Gives a file a second name.
     pub fn link(&self, from: &str, to: &str) -> Result<(), StoreError> {
-        let link = || Ok(fs::linkat(&self.root, from, &self.root, to, AtFlags::empty())?);
+        let link = || Ok(fs::linkat(self.root()?, from, self.root()?, to, AtFlags::empty())?);
         self.change(Step::Link(from, to), from, link)
     }
 
     /// Removes a file, or a folder that stands where a file should.
     pub fn remove(&self, path: &str) -> Result<(), StoreError> {
         self.change(Step::Remove(path), path, || {
-            match fs::unlinkat(&self.root, path, AtFlags::empty()) {
+            match fs::unlinkat(self.root()?, path, AtFlags::empty()) {
                 Err(Errno::ISDIR) => std::fs::remove_dir_all(self.short_path(path)),
                 result => Ok(result?),
             }
@@ -201,7 +218,7 @@ impl Disk {
             return Ok(());
         }
         self.change(Step::MakeFolder(path), path, || {
-            match fs::mkdirat(&self.root, path, Mode::RWXU) {
+            match fs::mkdirat(self.root()?, path, Mode::RWXU) {
                 Err(Errno::EXIST) => Ok(()),
                 result => Ok(result?),
             }
@@ -215,7 +232,7 @@ impl Disk {
 
     /// Syncs the whole file system.
     pub fn sync_all(&self) -> Result<(), StoreError> {
-        self.change(Step::SyncAll, ".", || Ok(fs::syncfs(&self.root)?))
+        self.change(Step::SyncAll, ".", || Ok(fs::syncfs(self.root()?)?))
     }
 
     /// Runs `action` as the folder's owner, if root is working in another user's folder.
@@ -238,7 +255,7 @@ impl Disk {
     /// Opens a file without following a link. A new one is for its owner alone.
     pub(crate) fn open_at(&self, path: &str, flags: OFlags) -> io::Result<File> {
         let flags = flags | OFlags::CLOEXEC | OFlags::NOFOLLOW | OFlags::NONBLOCK;
-        Ok(fs::openat(&self.root, path, flags, Mode::RUSR | Mode::WUSR)?.into())
+        Ok(fs::openat(self.root()?, path, flags, Mode::RUSR | Mode::WUSR)?.into())
     }
 
     pub(crate) fn watch(&self, step: Step<'_>) -> io::Result<()> {

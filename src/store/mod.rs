@@ -9,6 +9,7 @@ mod census;
 mod change;
 mod committer;
 mod disk;
+mod home;
 mod layout;
 mod placeholder;
 mod plan;
@@ -26,6 +27,7 @@ pub use census::Census;
 pub use change::{Action, Change, ChangeError};
 pub use committer::{Caps, CommitError, Committer, Sequel};
 pub use disk::{Disk, Step, StoreError, Watcher};
+pub use home::{JOINED, Joined};
 pub use layout::{Folder, KEYS, Layout, Shard};
 pub use placeholder::Placeholder;
 pub use plan::{Plan, Refusal, Verb};
@@ -39,6 +41,7 @@ pub use survey::{KEY_CACHE, Surveyed};
 
 use crate::audit::Audit;
 use crate::crypto::{Fingerprint, MAX_KEY_FILE_BYTES};
+use crate::database::Database;
 use crate::files::Identity;
 use crate::id::MinionId;
 
@@ -58,6 +61,7 @@ pub struct Seen {
 pub struct Store {
     disk: Arc<Disk>,
     audit: Option<Arc<Audit>>,
+    database: Option<Arc<Database>>,
 }
 
 impl Store {
@@ -65,7 +69,18 @@ impl Store {
     pub fn new(disk: impl Into<Arc<Disk>>) -> Self {
         let disk = disk.into();
         let audit = (disk.layout() == Layout::Hashed).then(|| Audit::new(Arc::clone(&disk)));
-        Self { disk, audit }
+        Self { disk, audit, database: None }
+    }
+
+    /// The keys in `database`, for the node or the command whose state folder is `disk`.
+    pub fn in_database(disk: Arc<Disk>, database: Arc<Database>) -> Self {
+        let audit = Audit::in_database(Arc::clone(&disk), Arc::clone(&database));
+        Self { disk, audit: Some(audit), database: Some(database) }
+    }
+
+    /// Where the keys are, unless they are in files.
+    pub fn database(&self) -> Option<&Arc<Database>> {
+        self.database.as_ref()
     }
 
     /// The same keys, with their changes going to `audit`.

@@ -47,6 +47,7 @@ impl Program {
     pub(super) async fn call(&self, input: &[u8], deadline: Duration) -> anyhow::Result<Vec<u8>> {
         let mut command = Command::new(&self.path);
         command.args(&self.arguments).env_remove(MASTER.variable).env_remove(SIGNING.variable);
+        command.env_remove(crate::database::PASSWORD_VARIABLE);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command.process_group(0).kill_on_drop(true);
         // Starting a program blocks until it is loaded, which no I/O thread may wait for.

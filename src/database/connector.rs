@@ -1,0 +1,105 @@
+//! How each connection is made: the password, TLS, and what every session is set to.
+
+use std::path::Path;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, ensure};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use rustls::{ClientConfig, RootCertStore};
+use tokio::runtime::Handle;
+use tokio::task::JoinHandle;
+use tokio_postgres::config::{SslMode, TargetSessionAttrs};
+use tokio_postgres::{Client, Config, Error};
+use tokio_postgres_rustls::MakeRustlsConnect;
+
+use super::{DatabaseSettings, PASSWORD_VARIABLE};
+use crate::{files, text};
+
+const MAX_CA_BYTES: usize = 4 << 20;
+/// For each host of the URL.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+/// After this long without a sign of the server's kernel, even slow work is given up.
+const DEAD_PEER: Duration = Duration::from_secs(15);
+/// A commit is on disk whatever the server's default, and a frozen node lets go of its locks.
+const SESSION: &str = "-c search_path=saltgate -c synchronous_commit=on -c lock_timeout=5s \
+    -c idle_in_transaction_session_timeout=3s -c statement_timeout=0 -c jit=off \
+    -c default_transaction_isolation=read\\ committed -c client_min_messages=warning";
+
+type Connecting<'a> =
+    Pin<Box<dyn Future<Output = Result<(Client, JoinHandle<()>), Error>> + Send + 'a>>;
+
+#[derive(Clone)]
+pub(super) struct Connector {
+    pub config: Config,
+    pub tls: MakeRustlsConnect,
+    /// Drives every connection, so that none depends on a thread that may be waiting for it.
+    pub runtime: Handle,
+}
+
+impl Connector {
+    pub(super) fn new(settings: &DatabaseSettings, runtime: Handle) -> anyhow::Result<Self> {
+        let parsed = settings.url.for_driver().parse::<Config>();
+        let mut config = parsed.map_err(|_| anyhow!("a value in its URL cannot be used"))?;
+        let file = settings.password_file.as_deref();
+        if let Some(password) = files::secret("store_password_file", file, PASSWORD_VARIABLE)? {
+            config.password(password.as_bytes());
+        }
+        if config.get_application_name().is_none() {
+            config.application_name("saltgate");
+        }
+        config
+            .options(SESSION)
+            // A standby would vouch for keys that have been revoked since.
+            .target_session_attrs(TargetSessionAttrs::ReadWrite)
+            .connect_timeout(CONNECT_TIMEOUT)
+            .keepalives_idle(DEAD_PEER / 3)
+            .keepalives_interval(DEAD_PEER / 3)
+            .tcp_user_timeout(DEAD_PEER);
+        let roots = match settings.ca_file.as_ref().or(settings.url.ca_file()) {
+            _ if config.get_ssl_mode() == SslMode::Disable => RootCertStore::empty(),
+            Some(path) => {
+                roots_in(path).with_context(|| format!("store_ca_file {}", path.display()))?
+            }
+            None => {
+                let mut roots = RootCertStore::empty();
+                roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+                roots
+            }
+        };
+        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+        let tls = ClientConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(roots)
+            .with_no_client_auth();
+        Ok(Self { config, tls: MakeRustlsConnect::new(tls), runtime })
+    }
+}
+
+impl deadpool_postgres::Connect for Connector {
+    fn connect(&self, _: &Config) -> Connecting<'_> {
+        let Self { config, tls, runtime } = self.clone();
+        Box::pin(async move {
+            let mut connecting = Box::pin(config.connect(tls));
+            let (client, connection) = std::future::poll_fn(|context| {
+                let _sockets_and_timers = runtime.enter();
+                connecting.as_mut().poll(context)
+            })
+            .await?;
+            Ok((client, runtime.spawn(async { drop(connection.await) })))
+        })
+    }
+}
+
+fn roots_in(path: &Path) -> anyhow::Result<RootCertStore> {
+    let (file, mut roots) = (files::read(path, MAX_CA_BYTES)?, RootCertStore::empty());
+    let lines =
+        Vec::from_iter(text::decode(&file.bytes).lines().map(|line| line.trim().to_owned()));
+    for certificate in CertificateDer::pem_slice_iter(lines.join("\n").as_bytes()) {
+        roots.add(certificate?)?;
+    }
+    ensure!(!roots.is_empty(), "it holds no certificate");
+    Ok(roots)
+}

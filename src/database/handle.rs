@@ -1,0 +1,214 @@
+//! The open database: a small pool, and a thread that drives its connections.
+
+use std::io;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use deadpool_postgres::{Client, Manager, ManagerConfig, Pool, PoolError};
+use tokio::runtime::Handle;
+use tokio::sync::{Notify, oneshot};
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+use tokio_postgres::AsyncMessage;
+use tokio_postgres::error::SqlState;
+
+use super::connector::Connector;
+use super::{DatabaseSettings, PASSWORD_VARIABLE, StoreUrl, schema};
+use crate::store::StoreError;
+use crate::text::Escaped;
+
+/// How long ordinary work may take, with its wait for a connection.
+pub const PATIENCE: Duration = Duration::from_secs(5);
+const SLOW_PATIENCE: Duration = Duration::from_secs(3600);
+/// Long enough to pass over a few hosts that do not answer.
+const FIRST_CONNECTION: Duration = Duration::from_secs(10);
+/// The most pooled connections. A node has one more, which listens.
+const CONNECTIONS: usize = 6;
+
+/// A database whose schema is this release's.
+pub struct Database {
+    url: StoreUrl,
+    identity: String,
+    connector: Connector,
+    pool: Pool,
+    _driver: Driver,
+}
+
+/// A connection of its own, since a pooled one would discard notifications.
+pub struct Listener {
+    /// For queries.
+    pub client: tokio_postgres::Client,
+    /// Rung at each notification, and when the connection ends.
+    pub bell: Arc<Notify>,
+    _connection: JoinSet<()>,
+}
+
+struct Driver(Option<(oneshot::Sender<()>, JoinHandle<()>)>);
+
+impl Database {
+    /// Connects, and makes or migrates the schema. It blocks.
+    pub fn open(settings: &DatabaseSettings) -> anyhow::Result<Arc<Self>> {
+        let url = settings.url.clone();
+        let (driver, runtime) = Driver::start().context("cannot start the database's thread")?;
+        let connector = Connector::new(settings, runtime).with_context(|| url.to_string())?;
+        let config = connector.config.clone();
+        let manager = Manager::from_connect(config, connector.clone(), ManagerConfig::default());
+        let pool = Pool::builder(manager).max_size(CONNECTIONS).build()?;
+        let mut database = Self { url, identity: String::new(), connector, pool, _driver: driver };
+        database.block_on(database.within(FIRST_CONNECTION, async |_| Ok(())))?;
+        database.identity = database.run_slow(schema::bring_up_to_date)?;
+        Ok(database.into())
+    }
+
+    /// Where it is.
+    pub fn url(&self) -> &StoreUrl {
+        &self.url
+    }
+
+    /// The random name that it got with its schema. A dump carries it along.
+    pub fn identity(&self) -> &str {
+        &self.identity
+    }
+
+    /// Does `work` on a connection, within [`PATIENCE`]. After an error, a commit may still stand.
+    pub async fn call<T>(
+        &self,
+        work: impl AsyncFnOnce(&mut Client) -> anyhow::Result<T>,
+    ) -> Result<T, StoreError> {
+        self.within(PATIENCE, work).await
+    }
+
+    /// The same, for a thread that may block.
+    pub fn run<T>(
+        &self,
+        work: impl AsyncFnOnce(&mut Client) -> anyhow::Result<T>,
+    ) -> Result<T, StoreError> {
+        self.block_on(self.call(work))
+    }
+
+    /// The same, for work that grows with the fleet, and may pause inside a transaction.
+    pub fn run_slow<T>(
+        &self,
+        work: impl AsyncFnOnce(&mut Client) -> anyhow::Result<T>,
+    ) -> Result<T, StoreError> {
+        self.block_on(self.within(SLOW_PATIENCE, async |client| {
+            let unhurried = "SET lock_timeout = 0; SET idle_in_transaction_session_timeout = '60s'";
+            timeout(PATIENCE, client.batch_execute(unhurried)).await.map_err(no_answer)??;
+            let result = work(client).await?;
+            client.batch_execute("RESET ALL").await?;
+            Ok(result)
+        }))
+    }
+
+    /// Waits for a future on any thread, even one of another runtime.
+    pub fn block_on<T>(&self, future: impl Future<Output = T>) -> T {
+        let _timers = self.runtime().enter();
+        pollster::block_on(tokio::task::unconstrained(future))
+    }
+
+    /// For tasks that live as long as the database is open. They must not block.
+    pub fn runtime(&self) -> &Handle {
+        &self.connector.runtime
+    }
+
+    /// Connects, and listens for the notice that each change to the keys gives.
+    pub async fn listen(&self) -> anyhow::Result<Listener> {
+        // If the last listener was cut off, so were these, and each would cost someone a wait.
+        self.pool.retain(|_, _| false);
+        let Connector { config, tls, runtime } = &self.connector;
+        let connecting = timeout(FIRST_CONNECTION, config.connect(tls.clone()));
+        let (client, mut connection) = connecting.await.map_err(no_answer)??;
+        let (bell, mut task) = (Arc::new(Notify::new()), JoinSet::new());
+        let ringer = Arc::clone(&bell);
+        let drive = async move {
+            while let Some(Ok(message)) =
+                std::future::poll_fn(|context| connection.poll_message(context)).await
+            {
+                if matches!(message, AsyncMessage::Notification(_)) {
+                    ringer.notify_one();
+                }
+            }
+            ringer.notify_one();
+        };
+        task.spawn_on(drive, runtime);
+        timeout(PATIENCE, client.batch_execute("LISTEN saltgate")).await.map_err(no_answer)??;
+        Ok(Listener { client, bell, _connection: task })
+    }
+
+    /// An error that names this database, with a remedy if one is known.
+    pub fn error(&self, cause: impl Into<anyhow::Error>) -> StoreError {
+        let cause = cause.into();
+        let driver = cause.chain().find_map(|cause| cause.downcast_ref::<tokio_postgres::Error>());
+        // The server's details may quote a row.
+        let server = driver.and_then(tokio_postgres::Error::as_db_error);
+        let message = server.map_or_else(|| format!("{cause:#}"), |it| it.message().to_owned());
+        let remedy = if server.is_some_and(|it| *it.code() == SqlState::INVALID_PASSWORD)
+            || message.ends_with("password missing")
+        {
+            format!("; give it in store_password_file or in the variable {PASSWORD_VARIABLE}")
+        } else if message.contains("TLS handshake") {
+            "; name the server's authority in store_ca_file, or do without TLS: ?sslmode=disable"
+                .into()
+        } else {
+            String::new()
+        };
+        let message = format!("{}{remedy}", Escaped(message.as_bytes()));
+        StoreError::at(self.url.to_string(), io::Error::other(message))
+    }
+
+    async fn within<T>(
+        &self,
+        patience: Duration,
+        work: impl AsyncFnOnce(&mut Client) -> anyhow::Result<T>,
+    ) -> Result<T, StoreError> {
+        let mut held = None;
+        let attempt = async {
+            let client = timeout(FIRST_CONNECTION, self.pool.get()).await.map_err(no_answer)?;
+            let client = client.map_err(|error| match error {
+                PoolError::Backend(error) => error.into(),
+                error => anyhow!(error),
+            })?;
+            work(held.insert(client)).await
+        };
+        let result = timeout(patience, attempt).await.map_err(no_answer).and_then(|result| result);
+        result.map_err(|error| {
+            // It may be stuck, or inside a transaction.
+            drop(held.map(Client::take));
+            self.error(error)
+        })
+    }
+}
+
+fn no_answer(_: tokio::time::error::Elapsed) -> anyhow::Error {
+    anyhow!("the database does not answer")
+}
+
+impl Driver {
+    fn start() -> io::Result<(Self, Handle)> {
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .max_blocking_threads(2)
+            .enable_all()
+            .build()?;
+        let (handle, (stop, stopped)) = (runtime.handle().clone(), oneshot::channel());
+        let thread = std::thread::Builder::new().name("database".into()).spawn(move || {
+            let _ = runtime.block_on(stopped);
+            // A lookup of a name cannot be cancelled.
+            runtime.shutdown_background();
+        })?;
+        Ok((Self(Some((stop, thread))), handle))
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        if let Some((stop, thread)) = self.0.take() {
+            drop(stop);
+            // One of the thread's own tasks may hold the last handle.
+            if thread.thread().id() != std::thread::current().id() {
+                let _ = thread.join();
+            }
+        }
+    }
+}
