@@ -107,7 +107,7 @@ struct Manual;
 #[cfg(feature = "server")]
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::cli::main;
+    pub use crate::cli::{main, write_manuals_if_asked};
     pub use crate::config::{Config, Limits, RelayTable};
     pub use crate::gate::{Gate, Hooks, Peer, Received};
     pub use crate::id::MinionId;

@@ -28,6 +28,7 @@ mod master_key;
 mod metrics;
 #[cfg(feature = "postgres")]
 mod nodes;
+mod notify;
 mod operating;
 mod overload;
 mod properties;

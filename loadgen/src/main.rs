@@ -24,6 +24,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::Parser;
+use saltgate::internal::write_manuals_if_asked;
 
 use crate::options::Options;
 use crate::progress::say;
@@ -35,7 +36,7 @@ const COULD_NOT_RUN: u8 = 2;
 const INTERRUPTED: u8 = 130;
 
 fn main() -> ExitCode {
-    throwaway::serve_if_asked().unwrap_or_else(|| {
+    throwaway::serve_if_asked().or_else(write_manuals_if_asked::<Options>).unwrap_or_else(|| {
         generate_load(&Options::parse()).unwrap_or_else(|error| {
             say(format_args!("{error:#}"));
             COULD_NOT_RUN.into()

@@ -11,6 +11,7 @@ mod fsck;
 mod import;
 mod key;
 mod logging;
+mod manuals;
 mod minions;
 mod policy;
 mod prune;
@@ -38,6 +39,7 @@ use crate::database::StoreUrl;
 use crate::salt::settings::MasterSettings;
 use crate::salt::setup::STATE_FOLDER;
 use crate::text::shell_word;
+pub use manuals::write_manuals_if_asked;
 use record::print_json;
 
 static LONG_VERSION: LazyLock<String> = LazyLock::new(|| {
@@ -178,6 +180,9 @@ struct Common {
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
+    if let Some(status) = write_manuals_if_asked::<Cli>() {
+        return status;
+    }
     let result = match Cli::parse().command {
         Command::Serve(arguments) => serve::run(&arguments),
         Command::Key(arguments) => key::run(&arguments),

@@ -2,6 +2,7 @@
 
 use std::net::TcpListener;
 
+use anyhow::Context;
 use clap::Args;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
@@ -15,7 +16,11 @@ use crate::gate::{Gate, Hooks};
 use crate::salt::front::Mode;
 use crate::salt::settings::MasterSettings;
 use crate::salt::user::become_master_user;
-use crate::server::{Server, inherited_listeners};
+use crate::server::{Server, inherited_listeners, notify};
+
+/// What `systemctl status` shows.
+const SERVING: &str = "Serving";
+const NOT_RELOADED: &str = "Serving on the old settings; the log says why the reload failed";
 
 #[derive(Args)]
 pub(super) struct Arguments {
@@ -97,26 +102,36 @@ async fn serve(
     let mut hang_up = signal(SignalKind::hangup())?;
     let server = Server::start_on(inherited, config.clone(), Hooks::default())?;
     announce(&server, &config);
+    notify::ready(SERVING);
+    notify::feed_watchdog().context("cannot start the watchdog's thread")?;
     loop {
         tokio::select! {
             _ = terminate.recv() => break,
             _ = interrupt.recv() => break,
-            _ = hang_up.recv() => match server.reload(arguments.config()) {
-                Ok(config) => {
-                    logging.set_level(config.log.level);
-                    tracing::info!("reloaded");
-                    warn_if_open(&config);
-                }
-                Err(error) => {
-                    tracing::error!(error = format!("{error:#}"), "not reloaded; the old settings stand");
-                }
-            },
+            _ = hang_up.recv() => reload(&server, arguments, logging),
         }
     }
     tracing::info!("stopping");
+    notify::stopping();
     server.drain().await;
     tracing::info!("stopped");
     Ok(())
+}
+
+fn reload(server: &Server, arguments: &Arguments, logging: &Logging) {
+    notify::reloading();
+    match server.reload(arguments.config()) {
+        Ok(config) => {
+            logging.set_level(config.log.level);
+            tracing::info!("reloaded");
+            warn_if_open(&config);
+            notify::ready(SERVING);
+        }
+        Err(error) => {
+            tracing::error!(error = format!("{error:#}"), "not reloaded; the old settings stand");
+            notify::ready(NOT_RELOADED);
+        }
+    }
 }
 
 fn announce(server: &Server, config: &Config) {

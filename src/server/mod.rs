@@ -1,6 +1,7 @@
 //! The daemon: start the parts, keep them running, reload, drain.
 
 mod activation;
+pub mod notify;
 mod role;
 
 use std::io;
