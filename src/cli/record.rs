@@ -24,10 +24,10 @@ pub(super) struct Fleet {
 impl Fleet {
     pub(super) fn open(location: &Location) -> anyhow::Result<Self> {
         let config = location.load()?;
-        let state = Disk::open_state(&config.state_dir());
         let Some(etc) = &config.salt_config else {
-            return Ok(Self { store: Store::new(state?), master: None });
+            return Ok(Self { store: config.open_store()?, master: None });
         };
+        let state = Disk::open_state(&config.state_dir());
         let (master, store) = KeyAdmin::open(etc)?;
         let store = match state {
             Ok(state) => store.with_audit(Audit::new(state)),
