@@ -7,6 +7,7 @@ use crate::crypto::Fingerprint;
 use crate::id::MinionId;
 use crate::sightings::{self, Time};
 use crate::store::Folder;
+use crate::text::inert_json;
 
 const FORMAT: u32 = 1;
 
@@ -77,13 +78,17 @@ impl Stream {
     /// Every stream.
     pub const ALL: [Self; 3] = [Self::Operators, Self::Admissions, Self::Attempts];
 
-    /// Its file. Generation 0 is being written, and higher ones are older.
-    pub fn path(self, generation: u32) -> String {
-        let name = match self {
+    pub(super) fn name(self) -> &'static str {
+        match self {
             Self::Operators => "operators",
             Self::Admissions => "admissions",
             Self::Attempts => "attempts",
-        };
+        }
+    }
+
+    /// Its file. Generation 0 is being written, and higher ones are older.
+    pub fn path(self, generation: u32) -> String {
+        let name = self.name();
         match generation {
             0 => format!("{}/{name}.jsonl", super::AUDIT),
             _ => format!("{}/{name}.{generation}.jsonl", super::AUDIT),
@@ -99,6 +104,11 @@ impl Line {
     pub(super) fn now(actor: &Actor, deed: Deed) -> Self {
         let time = timestamp(sightings::now());
         Self { format: FORMAT, time, deed, actor: actor.clone(), repeats: None }
+    }
+
+    /// As it is stored and printed, without the line ending.
+    pub fn text(&self) -> serde_json::Result<String> {
+        Ok(inert_json(&serde_json::to_string(self)?))
     }
 
     /// The change to a key that it tells of, made or undone.

@@ -3,6 +3,8 @@
 mod actor;
 mod file;
 mod line;
+#[cfg(feature = "postgres")]
+mod postgres;
 mod reader;
 
 use std::fs::File;
@@ -19,8 +21,8 @@ pub use reader::Reader;
 
 use crate::admission::FixedTable;
 use crate::database::Database;
+use crate::sightings::Time;
 use crate::store::{Disk, Step, StoreError};
-use crate::text::inert_json;
 
 /// The log's folder, in the state folder.
 pub const AUDIT: &str = "audit";
@@ -30,7 +32,7 @@ pub const AUDITED_KEYS: &str = "audited-keys.json";
 const REPEATS: (u32, Duration) = (3, Duration::from_secs(3600));
 const REPEAT_SLOTS: usize = 16_384;
 
-/// The audit log of one state folder.
+/// The audit log of one state folder, or of all nodes on a database.
 pub struct Audit {
     disk: Arc<Disk>,
     database: Option<Arc<Database>>,
@@ -44,7 +46,7 @@ struct Repeats {
     left_out: u64,
 }
 
-/// Writes the lines of a group of changes, which share a sync.
+/// Writes to the files the lines of a group of changes, which share a sync.
 pub struct Pen<'a> {
     audit: &'a Audit,
     /// Each stream's file, and whether its last write failed.
@@ -78,12 +80,33 @@ impl Audit {
 
     /// Writes one line, and waits until it is on disk.
     pub fn record(&self, actor: &Actor, deed: Deed) -> Result<(), StoreError> {
+        #[cfg(feature = "postgres")]
+        if let Some(database) = &self.database {
+            return postgres::commit(database, Vec::from_iter(self.line(actor, deed)));
+        }
         let mut pen = self.pen();
         pen.write(actor, deed)?;
         pen.sync()
     }
 
-    /// Starts a group of lines.
+    /// The `wanted` lines that were written at `since` or later, in order of time.
+    pub fn read(
+        &self,
+        since: Time,
+        wanted: impl Fn(&Line) -> bool,
+    ) -> Result<Vec<Line>, StoreError> {
+        #[cfg(feature = "postgres")]
+        if let Some(database) = &self.database {
+            let mut lines = Vec::new();
+            let keep = |line| lines.extend(wanted(&line).then_some(line));
+            postgres::read(database, &line::timestamp(since), keep)?;
+            lines.sort_by(|one, other| one.time.cmp(&other.time));
+            return Ok(lines);
+        }
+        Reader::since(since).read(&self.disk, wanted)
+    }
+
+    /// Starts a group of lines in the files. A database takes its groups in a transaction.
     pub fn pen(&self) -> Pen<'_> {
         Pen { audit: self, open: Default::default() }
     }
@@ -98,6 +121,12 @@ impl Audit {
     /// Why a change is missing from the log, if one has gone missing since the last call.
     pub fn take_unrecorded(&self) -> Option<StoreError> {
         self.unrecorded.lock().take()
+    }
+
+    /// The line for a deed, unless there have been too many like it.
+    fn line(&self, actor: &Actor, deed: Deed) -> Option<Line> {
+        let mut line = Line::now(actor, deed);
+        self.admits(&mut line).then_some(line)
     }
 
     /// Whether the line is to be written. If so, it learns how many like it were not.
@@ -121,14 +150,11 @@ impl Audit {
 impl Pen<'_> {
     /// Appends a line, which outlives this process but not yet a power cut.
     pub fn write(&mut self, actor: &Actor, deed: Deed) -> Result<(), StoreError> {
-        let mut line = Line::now(actor, deed);
-        if !self.audit.admits(&mut line) {
-            return Ok(());
-        }
+        let Some(line) = self.audit.line(actor, deed) else { return Ok(()) };
         let (disk, stream) = (self.audit.disk(), line.stream());
         let path = stream.path(0);
         let mut append = || {
-            let text = inert_json(&serde_json::to_string(&line)?) + "\n";
+            let text = line.text()? + "\n";
             disk.watch(Step::Append(&path))?;
             let (file, is_torn) = match &mut self.open[stream as usize] {
                 Some(open) => open,

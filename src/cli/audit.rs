@@ -3,14 +3,15 @@
 use std::io::{self, BufWriter, Write};
 use std::time::Duration;
 
+use anyhow::Context;
 use clap::Args;
 use serde_json::Value;
 
 use super::Location;
-use crate::audit::{Line, Reader};
+use crate::audit::Line;
 use crate::sightings;
-use crate::store::{Disk, Selection};
-use crate::text::{Escaped, inert_json};
+use crate::store::Selection;
+use crate::text::Escaped;
 
 #[derive(Args)]
 pub(super) struct Arguments {
@@ -27,7 +28,8 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
-    let state = Disk::open_state(&arguments.location.load()?.state_dir())?;
+    let store = arguments.location.load()?.open_store()?;
+    let audit = store.audit().context("the state folder has no audit log")?;
     let since =
         arguments.since.map_or(0, |time| sightings::now().saturating_sub(sightings::micros(time)));
     let ids = arguments.glob.as_deref().map(Selection::patterns);
@@ -35,9 +37,8 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
         ids.as_ref().is_none_or(|ids| line.key().is_some_and(|key| ids.matches(&key.id)))
     };
     let mut out = BufWriter::new(io::stdout().lock());
-    for line in Reader::since(since).read(&state, wanted)? {
-        let text =
-            if arguments.json { inert_json(&serde_json::to_string(&line)?) } else { plain(&line)? };
+    for line in audit.read(since, wanted)? {
+        let text = if arguments.json { line.text()? } else { plain(&line)? };
         writeln!(out, "{text}")?;
     }
     Ok(out.flush()?)
