@@ -1,7 +1,7 @@
 //! A small Salt master, on saltgate's public interface alone.
 //!
 //! Each line of standard input, such as `test.ping` or `test.echo hello`, is a job for every
-//! minion. Each return is a line of JSON on standard output. Minions may use ZeroMQ or TCP.
+//! minion. Each return is a line of JSON on standard output. Minions may use any transport.
 //!
 //! Whoever reaches the port gets in and reads every job, so keep it on a network of your own.
 //! `saltgate key --state-dir DIR -r ID --include-accepted` shuts a minion out. So does `-d ID`,
@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use parking_lot::Mutex;
 use rmpv::Value;
@@ -24,6 +24,9 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, broadcast, mpsc};
 use tokio::time::timeout;
+use tungstenite::handshake::derive_accept_key;
+use tungstenite::protocol::frame::Frame;
+use tungstenite::protocol::frame::coding::{Data, OpCode};
 
 const MAX_SUBSCRIBERS: usize = 10_000;
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -167,12 +170,15 @@ async fn feed(
         if transport == Transport::ZeroMq {
             // One frame, with a length of eight bytes.
             job = [&[2][..], &(job.len() as u64).to_be_bytes(), &job].concat();
+        } else if transport == Transport::WebSocket {
+            Frame::message(std::mem::take(&mut job), OpCode::Data(Data::Binary), true)
+                .format(&mut job)?;
         }
         timeout(PATIENCE, stream.write_all(&job)).await??;
     }
 }
 
-/// The first byte tells ZeroMQ, whose subscribers are nameless, from TCP.
+/// The first byte tells the transport. Only subscribers on TCP say who they are.
 async fn greet(gate: &Gate, stream: &mut TcpStream) -> Result<(Transport, String)> {
     let mut greeting = vec![stream.read_u8().await?];
     if greeting == [0xff] {
@@ -182,11 +188,32 @@ async fn greet(gate: &Gate, stream: &mut TcpStream) -> Result<(Transport, String
         stream.write_all(b"\x04\x19\x05READY\x0bSocket-Type\0\0\0\x03PUB").await?;
         return Ok((Transport::ZeroMq, "a ZeroMQ peer".into()));
     }
-    while read_value_with_max_depth(&mut &greeting[..], 20).is_err() {
-        let is_growing = greeting.len() < 8192 && stream.read_buf(&mut greeting).await? > 0;
-        ensure!(is_growing, "no greeting");
+    if greeting == b"G" {
+        read_until(stream, &mut greeting, |request| request.ends_with(b"\r\n\r\n")).await?;
+        let mut headers = str::from_utf8(&greeting)?.lines().filter_map(|it| it.split_once(':'));
+        let key = headers.find(|(name, _)| name.eq_ignore_ascii_case("Sec-WebSocket-Key"));
+        let accept = derive_accept_key(key.context("no WebSocket key")?.1.trim().as_bytes());
+        let agreed = format!(
+            "HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n\
+             Sec-WebSocket-Accept: {accept}\r\n\r\n"
+        );
+        stream.write_all(agreed.as_bytes()).await?;
+        return Ok((Transport::WebSocket, "a WebSocket peer".into()));
     }
+    let is_whole = |mut frame: &[u8]| read_value_with_max_depth(&mut frame, 20).is_ok();
+    read_until(stream, &mut greeting, is_whole).await?;
     Ok((Transport::Tcp, gate.check_greeting(&greeting).await?.to_string()))
+}
+
+async fn read_until(
+    stream: &mut TcpStream,
+    greeting: &mut Vec<u8>,
+    is_whole: impl Fn(&[u8]) -> bool,
+) -> Result<()> {
+    while !is_whole(greeting) {
+        ensure!(greeting.len() < 8192 && stream.read_buf(greeting).await? > 0, "no greeting");
+    }
+    Ok(())
 }
 
 fn map<const N: usize>(entries: [(&str, Value); N]) -> Value {

@@ -3,9 +3,6 @@
 Run it with the Python that `tests/interop/install tools` prints, after `tests/run --full`.
 """
 
-import base64
-import hashlib
-import re
 import socket
 import tempfile
 from pathlib import Path
@@ -15,18 +12,10 @@ from support.keys import private_key, public_pem
 from support.minion import Minion
 from support.process import PATIENCE, REPOSITORY
 from support.releases import OLD_RELEASES, RELEASES
+from support.streams import websocket_upgrade
 
 ZMTP_OPENING = (b"\xff" + bytes(8) + b"\x7f\x03\x01NULL").ljust(64, b"\0")
 ZMTP_OPENING += b"\x04\x1c\x05READY\x0bSocket-Type\0\0\0\x06ROUTER"
-
-
-def websocket_upgrade(request):
-    key = re.search(rb"(?i)sec-websocket-key: (\S+)", request)[1]
-    proof = base64.b64encode(hashlib.sha1(key + b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11").digest())
-    return (
-        b"HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
-        b"Sec-WebSocket-Accept: " + proof + b"\r\n\r\n"
-    )
 
 
 def read_until_quiet(peer):

@@ -1,5 +1,6 @@
 """Real minions obey examples/master.rs, which has only the public library to go on."""
 
+import itertools
 import json
 import re
 import subprocess
@@ -57,8 +58,9 @@ class ExampleMaster(Daemon):
 
 
 def cases():
-    for case in ((release, transport) for release in RELEASES for transport in ("zeromq", "tcp")):
-        yield pytest.param(*case, marks=slow_unless(case == QUICK))
+    for case in itertools.product(RELEASES, ("zeromq", "tcp", "ws")):
+        if case != ("3006.30", "ws"):
+            yield pytest.param(*case, marks=slow_unless(case == QUICK))
 
 
 @pytest.mark.parametrize(("release", "transport"), list(cases()))

@@ -1,6 +1,9 @@
 """The test client's connection on TCP and WebSocket, since a front speaks only its master's."""
 
+import base64
 import contextlib
+import hashlib
+import re
 import socket
 
 import msgpack
@@ -59,3 +62,13 @@ class WebSocket(Stream):
 
 def connect(transport, port):
     return {"zeromq": Connection, "tcp": Tcp, "ws": WebSocket}[transport](port)
+
+
+def websocket_upgrade(request):
+    """What a server answers to agree."""
+    key = re.search(rb"(?i)sec-websocket-key: (\S+)", request)[1]
+    proof = base64.b64encode(hashlib.sha1(key + b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11").digest())
+    return (
+        b"HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
+        b"Sec-WebSocket-Accept: " + proof + b"\r\n\r\n"
+    )

@@ -1,6 +1,7 @@
 """`--upstream` with a real minion before it, and with real ZeroMQ behind it."""
 
 import socket
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import zmq
@@ -8,6 +9,7 @@ from plain import PATIENCE, ZeroMq, pack
 
 from support.process import run
 from support.releases import each_release, program
+from support.streams import websocket_upgrade
 
 
 @each_release("3008.6")
@@ -30,6 +32,24 @@ def test_a_minion_on_tcp_takes_its_pillar_from_a_zeromq_master(gate, master, mak
     gate.start(upstream=master.address, auto_accept=True)
     minion = make_minion("3008.6", gate, transport="tcp")
     assert "- for" in run(program("3008.6", "salt-call"), "-c", minion.root, "pillar.ls").stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", ["3007.17", "3008.6"])
+def test_so_does_a_minion_on_websocket(gate, master, make_minion, release):
+    gate.stop()
+    gate.start(upstream=master.address, auto_accept=True)
+    minion = make_minion(release, gate, transport="ws")
+    with ThreadPoolExecutor() as pool:
+        call = pool.submit(run, program(release, "salt-call"), "-c", minion.root, "pillar.ls")
+        # It asks for nothing until a publish port has agreed to its upgrade.
+        while not call.done():
+            if gate.publish_port_dialled():
+                with gate.publisher.accept()[0] as subscriber:
+                    subscriber.settimeout(PATIENCE)
+                    subscriber.sendall(websocket_upgrade(subscriber.recv(8192)))
+            wait([call], timeout=0.05)
+    assert "- for" in call.result().stdout
 
 
 @pytest.mark.parametrize("kind", [zmq.REP, zmq.ROUTER], ids=["REP", "ROUTER"])
