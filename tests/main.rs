@@ -22,8 +22,10 @@ mod key_changes;
 mod key_command;
 mod key_generation;
 mod key_states;
+mod layers;
 mod library;
 mod lifecycle;
+mod manual;
 mod master_key;
 mod metrics;
 #[cfg(feature = "postgres")]
