@@ -293,11 +293,13 @@ fn root_neither_reads_nor_writes_through_a_link_of_the_folders_owner() {
         (state, file)
     };
     let only_entry = |folder: PathBuf| folder.read_dir().unwrap().next().unwrap().unwrap().path();
-    let holds_a_token = |file: &Path| members(file).iter().any(|name| name.contains("tokens/"));
 
+    // A restore carries over the files that a token has gained since the backup.
     let (state, file) = with_token();
-    swap_for_a_link(&state, &only_entry(state.path("state/tokens")));
-    assert!(holds_a_token(&file) && !holds_a_token(&backup(&state)));
+    let secret = state.write(only_entry(state.path("state/tokens")).join("secret"), "root's");
+    swap_for_a_link(&state, &state.path("state/tokens"));
+    run("restore", &state, &[&file, &"-y"]).ok();
+    assert!(!secret.exists());
 
     let (state, file) = with_token();
     let asked = until_prompt(saltgate("restore", &state).arg(&file));
