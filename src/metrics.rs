@@ -32,6 +32,7 @@ pub struct Metrics {
     /// In the order of `Folder::ALL`.
     pub keys: [Gauge; 4],
     pub rotations: Counter,
+    pub database_lost: Gauge,
     pub connections: Gauge,
     pub max_connections: Gauge,
     pub closed_idle: Counter,
@@ -71,7 +72,7 @@ impl Metrics {
             labelled(r, "sign_ins", "outcome", "Sign-in requests, by what became of them");
         let shed = labelled(r, "shed", "cause", "Sign-ins dropped without a reply, by cause");
         let cache = labelled(r, "key_cache_lookups", "result", "Lookups of a stored key");
-        let keys = labelled(r, "keys", "state", "Minion keys on disk");
+        let keys = labelled(r, "keys", "state", "Minion keys in the store");
         let closed = labelled(r, "closed_connections", "cause", "Connections that saltgate closed");
         let restarts = labelled(r, "worker_restarts", "worker", "Panics that were survived");
         let reloads = labelled(r, "reloads", "result", "Attempts to read the settings again");
@@ -101,6 +102,7 @@ impl Metrics {
             cache_misses: cache("miss"),
             keys: ["accepted", "pending", "rejected", "denied"].map(keys),
             rotations: plain(r, "rotations", "Changes of the publish key"),
+            database_lost: plain(r, "database_lost", "1 while this node has lost its database"),
             connections: plain(r, "connections", "Open minion connections"),
             max_connections: plain(r, "max_connections", "The most minion connections at once"),
             closed_idle: closed("idle"),

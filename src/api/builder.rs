@@ -11,6 +11,7 @@ use super::gate::{Plan, blocking};
 use super::metrics::HostMetrics;
 use super::{Admission, Applicant, Error, Gate};
 use crate::config::Config;
+use crate::database::StoreUrl;
 use crate::gate::{Hooks, HostRule};
 use crate::transport::Tls;
 
@@ -21,6 +22,7 @@ const REQUEST_AGES: std::ops::RangeInclusive<u64> = 1..=366 * 86_400;
 #[must_use]
 pub struct Builder {
     state_dir: PathBuf,
+    store: Option<String>,
     settings: String,
     auto_accept: Option<bool>,
     publish_port: Option<u16>,
@@ -36,6 +38,7 @@ impl Gate {
     pub fn builder(state_dir: impl Into<PathBuf>) -> Builder {
         Builder {
             state_dir: state_dir.into(),
+            store: None,
             settings: String::new(),
             auto_accept: None,
             publish_port: None,
@@ -64,6 +67,17 @@ impl Gate {
 }
 
 impl Builder {
+    /// Keeps the minion keys, tokens and audit log in the PostgreSQL database at `url`, which is
+    /// `postgres://USER@HOST:PORT/DATABASE`. All gates and daemons on it act as one, and each needs
+    /// the same `master.pem` in a state folder of its own. It takes the feature `postgres`.
+    ///
+    /// The password comes from `store_password_file` in the [settings](Builder::settings), from
+    /// the variable `SALTGATE_STORE_PASSWORD`, or from the URL. TLS is required and verified,
+    /// unless the URL says `?sslmode=disable`.
+    pub fn store(self, url: impl Into<String>) -> Self {
+        Self { store: Some(url.into()), ..self }
+    }
+
     /// The port that minions are sent to for jobs. The default is 4505.
     pub fn publish_port(self, port: u16) -> Self {
         Self { publish_port: Some(port), ..self }
@@ -138,6 +152,8 @@ impl Builder {
     fn plan(self) -> Result<Plan, Error> {
         let mut config = Config::for_host(&self.settings).map_err(Error::invalid)?;
         config.state_dir = Some(self.state_dir);
+        let store = self.store.map(StoreUrl::try_from).transpose().map_err(Error::invalid)?;
+        config.store = store.or(config.store);
         config.auto_accept = self.auto_accept.unwrap_or(config.auto_accept);
         config.publish_port = self.publish_port.unwrap_or(config.publish_port);
         let faults = [

@@ -20,7 +20,7 @@ pub enum ErrorKind {
     NotFound,
     /// Another key or another change is in the way.
     Conflict,
-    /// The state folder, the master key or the system failed.
+    /// The state folder, the database, the master key or the system failed.
     Unavailable,
 }
 

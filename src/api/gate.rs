@@ -74,7 +74,7 @@ impl Gate {
         let settings = config.gate();
         let core = Core::start(&settings, config.rules(), Arc::clone(&metrics.common), hooks)?;
         let core = Arc::new(core.with_host_rule(admission));
-        let opener = Arc::new(Opener::new(max_request_age));
+        let opener = Arc::new(Opener::new(&core, max_request_age));
         let timekeeper = Timekeeper::start(Arc::clone(&core), Arc::clone(&opener));
         let shared = Arc::new(Shared {
             _timekeeper: timekeeper.context("cannot start the thread that rotates keys")?,

@@ -57,16 +57,18 @@ where
         if let Some(sign_in) = self.gate.core().sign_in(&body, peer, None) {
             return sign_in;
         }
-        match self.gate.open(&body, peer) {
-            Received::Request(request) => {
-                let reply = (self.handler)(request);
-                gate::Received::Relayed(Box::pin(async { reply.await.map(Reply::into_bytes) }))
+        gate::Received::of(async move {
+            match self.gate.open(&body, peer).await {
+                Received::Request(request) => {
+                    let reply = (self.handler)(request);
+                    gate::Received::Relayed(Box::pin(async { reply.await.map(Reply::into_bytes) }))
+                }
+                Received::Answered(answer) => match answer.into_reply() {
+                    Some(reply) => gate::Received::Reply(reply),
+                    None => gate::Received::Relayed(Box::pin(async { None })),
+                },
             }
-            Received::Answered(answer) => match answer.into_reply() {
-                Some(reply) => gate::Received::Reply(reply),
-                None => gate::Received::Relayed(Box::pin(async { None })),
-            },
-        }
+        })
     }
 
     fn journal(&self) -> &Journal {

@@ -63,7 +63,7 @@ impl Gate {
     /// rotation, and another accepted minion for as long as that key stands. Use the id to route
     /// jobs, not to keep secrets, and drop the subscriber at its [revocation](crate::Event).
     pub async fn check_greeting(&self, frame: &[u8]) -> Result<MinionId, Refusal> {
-        self.core().greeted_by(frame).map(MinionId)
+        self.core().greeted_by(frame).await.map(MinionId)
     }
 
     /// Replaces the publish key now. The gate also does so by itself, daily and after revocations.

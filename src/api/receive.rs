@@ -107,7 +107,7 @@ impl Gate {
         let reply = match self.core().sign_in(request, peer.0, Some(witness.clone())) {
             Some(gate::Received::Reply(reply)) => Some(reply),
             Some(gate::Received::SignIn(answering)) => answering.await,
-            _ => return self.open(request, peer.0),
+            _ => return self.open(request, peer.0).await,
         };
         let (outcome, id) = witness.get().cloned().unwrap_or((outcome::Outcome::Failed, None));
         // Silence keeps a minion's attempt alive, but on WebSocket it would wait for ever.
@@ -117,22 +117,26 @@ impl Gate {
     }
 
     /// Takes a request that is no sign-in.
-    pub(super) fn open(&self, request: &[u8], peer: gate::Peer) -> Received {
+    pub(super) async fn open(&self, request: &[u8], peer: gate::Peer) -> Received {
         let (core, metrics) = (self.core(), &self.0.metrics.requests);
         core.metrics().other_requests.inc();
-        let (outcome, reply) = match self.0.opener.open(core, request, peer.transport.dialect()) {
-            Ok(Unsealed::Request(opened)) => {
-                metrics.opened.inc();
-                return Received::Request(Request::new(self.clone(), opened, peer.address));
-            }
-            Ok(Unsealed::Ping) => (Outcome::Ping, Some(PONG)),
-            Err(refusal) => {
-                metrics.count(refusal);
-                core.journal().refused(refusal, peer.address);
-                // `bad load` makes the minion sign in again, which cannot mend the store.
-                (Outcome::Unopened(refusal), (refusal != Refusal::Unavailable).then_some(BAD_LOAD))
-            }
-        };
+        let (outcome, reply) =
+            match self.0.opener.open(core, request, peer.transport.dialect()).await {
+                Ok(Unsealed::Request(opened)) => {
+                    metrics.opened.inc();
+                    return Received::Request(Request::new(self.clone(), opened, peer.address));
+                }
+                Ok(Unsealed::Ping) => (Outcome::Ping, Some(PONG)),
+                Err(refusal) => {
+                    metrics.count(refusal);
+                    core.journal().refused(refusal, peer.address);
+                    // `bad load` makes the minion sign in again, which cannot mend the store.
+                    (
+                        Outcome::Unopened(refusal),
+                        (refusal != Refusal::Unavailable).then_some(BAD_LOAD),
+                    )
+                }
+            };
         Received::Answered(Answer { outcome, id: None, reply: reply.map(Vec::from) })
     }
 }

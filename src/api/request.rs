@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::{Error, ErrorKind, Gate, MinionId};
-use crate::gate::{Gate as Core, Opened};
+use crate::gate::Opened;
 use crate::secrets::random_key;
 use crate::wire::sealed;
 use crate::wire::value::Value;
@@ -57,7 +57,7 @@ impl Request {
         let Self { gate, opened, .. } = self;
         if !opened.wants_pillar() {
             Value::parse(answer).map_err(|fault| Error::invalid(format!("the answer: {fault}")))?;
-            still_accepted(gate.core(), &opened)?;
+            still_accepted(&gate, &opened).await?;
             let reply = opened.terms.reply(&opened.session, answer);
             return reply.map(Reply).ok_or_else(|| Error::unavailable("cannot encrypt the reply"));
         }
@@ -66,13 +66,13 @@ impl Request {
         }
         let turn = Arc::clone(&gate.0.pillar_turns).acquire_owned().await;
         let pillar = answer.to_vec();
-        gate.blocking(move |core| {
+        let sealing = gate.blocking(move |core| {
             let (_turn, once) = (turn, random_key().map_err(Error::unavailable)?);
-            let reply = opened.terms.pillar(&core.master().key, &opened.key, &once, &pillar);
-            still_accepted(core, &opened)?;
-            reply.map(Reply).map_err(Error::unavailable)
-        })
-        .await
+            Ok((opened.terms.pillar(&core.master().key, &opened.key, &once, &pillar), opened))
+        });
+        let (reply, opened) = sealing.await?;
+        still_accepted(&gate, &opened).await?;
+        reply.map(Reply).map_err(Error::unavailable)
     }
 
     pub(super) fn new(gate: Gate, opened: Box<Opened>, address: IpAddr) -> Self {
@@ -80,8 +80,8 @@ impl Request {
     }
 }
 
-fn still_accepted(core: &Core, opened: &Opened) -> Result<(), Error> {
-    match core.accepted_key(&opened.id).map_err(Error::unavailable)? {
+async fn still_accepted(gate: &Gate, opened: &Opened) -> Result<(), Error> {
+    match gate.core().accepted_key(&opened.id).await.map_err(Error::unavailable)? {
         Some(key) if key == opened.key => Ok(()),
         _ => Err(Error::new(ErrorKind::NotFound, format!("the key of {} is revoked", opened.id))),
     }

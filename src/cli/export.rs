@@ -53,10 +53,8 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
 }
 
 fn keys(config: &Config) -> anyhow::Result<Store> {
-    Ok(Store::new(match &config.salt_config {
-        Some(etc) => Disk::open_shared(key_folder::plain_pki_dir(&MasterSettings::load(etc)?)?)?,
-        None => Disk::open_state(&config.state_dir())?,
-    }))
+    let Some(etc) = &config.salt_config else { return config.open_store() };
+    Ok(Store::new(Disk::open_shared(key_folder::plain_pki_dir(&MasterSettings::load(etc)?)?)?))
 }
 
 /// How many keys each state has.

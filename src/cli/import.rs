@@ -38,7 +38,9 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let config = arguments.location.load_alone()?;
     let style = ProgressStyle::with_template("importing {wide_bar} {pos}/{len} ids, {eta} left")?;
     let bar = ProgressBar::no_length().with_style(style);
-    let summary = salt::import(&arguments.pki_dir, &config.state_dir(), &config.master_key(), &bar);
+    let (state_dir, database) = (config.state_dir(), config.database());
+    let summary =
+        salt::import(&arguments.pki_dir, &state_dir, database.as_ref(), &config.master_key(), &bar);
     bar.finish_and_clear();
     report(&summary?);
     Ok(())

@@ -3,8 +3,10 @@
 use std::fmt;
 use std::ops::RangeInclusive;
 
+use hkdf::Hkdf;
 use rsa::pkcs1::RsaPrivateKeyRef;
 use rsa::pkcs1::der::Decode;
+use sha2::{Digest, Sha256};
 use zeroize::Zeroizing;
 
 use super::backend::{Backend, PrivateOperation, VectorKey, key_file};
@@ -38,6 +40,8 @@ pub struct PrivateKey {
     backend: Backend,
     operation: Box<dyn PrivateOperation>,
     vector: Option<VectorKey>,
+    /// A hash of the larger prime, which is the same however the file is written.
+    essence: Zeroizing<[u8; 32]>,
 }
 
 impl PrivateKey {
@@ -79,7 +83,22 @@ impl PrivateKey {
         }
         let operation = backend.private(der).map_err(|_| PrivateKeyError::Damaged)?;
         let vector = backend.kernel().and_then(|kernel| VectorKey::new(kernel, &parts, &public));
-        Ok(Self { public, backend: backend.resolved(), operation, vector })
+        let primes = [parts.prime1, parts.prime2].map(|prime| prime.as_bytes());
+        let larger = primes.into_iter().max_by_key(|prime| (prime.len(), *prime));
+        let essence = Zeroizing::new(Sha256::digest(larger.unwrap_or_default()).into());
+        Ok(Self { public, backend: backend.resolved(), operation, vector, essence })
+    }
+
+    /// Secret bytes that every holder of this key, and nobody else, gets from `purpose` and `seed`.
+    ///
+    /// Nodes of different releases must agree on them, so this can never change.
+    pub fn derive<const N: usize>(&self, purpose: &str, seed: &[u8]) -> Zeroizing<[u8; N]> {
+        const { assert!(N <= 255 * 32, "HKDF gives no more") };
+        let mut bytes = Zeroizing::new([0; N]);
+        Hkdf::<Sha256>::new(Some(seed), self.essence.as_ref())
+            .expand_multi_info(&[b"saltgate ", purpose.as_bytes()], bytes.as_mut())
+            .expect("the length is checked above");
+        bytes
     }
 
     /// The public half.

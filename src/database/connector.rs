@@ -24,9 +24,11 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// After this long without a sign of the server's kernel, even slow work is given up.
 const DEAD_PEER: Duration = Duration::from_secs(15);
 /// A commit is on disk whatever the server's default, and a frozen node lets go of its locks.
+/// No plan is kept, since one that suits an empty table would scan a full one.
 const SESSION: &str = "-c search_path=saltgate -c synchronous_commit=on -c lock_timeout=5s \
     -c idle_in_transaction_session_timeout=3s -c statement_timeout=0 -c jit=off \
-    -c default_transaction_isolation=read\\ committed -c client_min_messages=warning";
+    -c default_transaction_isolation=read\\ committed -c client_min_messages=warning \
+    -c plan_cache_mode=force_custom_plan";
 
 type Connecting<'a> =
     Pin<Box<dyn Future<Output = Result<(Client, JoinHandle<()>), Error>> + Send + 'a>>;

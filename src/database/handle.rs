@@ -133,7 +133,9 @@ impl Database {
             ringer.notify_one();
         };
         task.spawn_on(drive, runtime);
-        timeout(PATIENCE, client.batch_execute("LISTEN saltgate")).await.map_err(no_answer)??;
+        // Its few queries are planned once, perhaps while the tables are still small.
+        let setup = "SET enable_seqscan = off; SET plan_cache_mode = auto; LISTEN saltgate";
+        timeout(PATIENCE, client.batch_execute(setup)).await.map_err(no_answer)??;
         Ok(Listener { client, bell, _connection: task })
     }
 

@@ -20,7 +20,7 @@ use crate::outcome::{Outcome, ShedCause};
 use crate::refusal::Refusal;
 use crate::secrets::RotationCause;
 use crate::sightings::{REQUEST, Sighting, Sightings};
-use crate::store::{Change, Disk, Folder, KeyCache, Store};
+use crate::store::{Change, Folder, KeyCache, Store};
 use crate::text::Escaped;
 use crate::wire::reply::Gist;
 use crate::wire::request::SignIn;
@@ -83,11 +83,10 @@ impl Journal {
         }
     }
 
-    /// A cache over the keys in `disk`, whose hits and misses are counted here.
-    pub fn key_cache(&self, disk: impl Into<Arc<Disk>>, capacity: u64) -> Arc<KeyCache> {
+    /// A cache over `store`, whose changes, hits and misses are recorded here.
+    pub fn key_cache(&self, store: Store, capacity: u64) -> KeyCache {
         let (hits, misses) = (self.metrics.cache_hits.clone(), self.metrics.cache_misses.clone());
-        let store = Store::new(disk).with_audit(Arc::clone(&self.audit));
-        Arc::new(KeyCache::new(store, capacity, hits, misses))
+        KeyCache::new(store.with_audit(Arc::clone(&self.audit)), capacity, hits, misses)
     }
 
     pub fn other_request(&self, peer: Peer) {

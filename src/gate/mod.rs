@@ -12,7 +12,10 @@ mod replier;
 mod screening;
 mod service;
 mod settings;
+#[cfg(feature = "postgres")]
+mod shared_secrets;
 mod sign_in;
+mod start;
 mod verdict;
 
 use std::fs::File;
@@ -22,13 +25,14 @@ use anyhow::Context;
 use parking_lot::RwLock;
 
 pub use custody::Credentials;
+use custody::Custodian;
 pub use host_rule::{HostRule, Offer, TextGrains};
 pub use journal::{Entry, Journal, Witness};
 pub use key_changes::KeyFault;
 #[cfg(feature = "server")]
 pub use opener::load_of;
 pub use opener::{Opened, Opener, Unsealed};
-use own_secrets::OwnSecrets;
+
 pub use preview::Preview;
 use replier::{Jobs, Replier, Task};
 pub use service::{Answering, Peer, Received, Service};
@@ -36,7 +40,7 @@ pub use settings::{GateSettings, Hooks, Rules, WorkHook};
 pub use sign_in::PATIENCE;
 
 use crate::admission::{FixedTable, Rate, WorkQueue};
-use crate::audit::{Actor, Audit, By};
+
 use crate::autosign::{Autosign, Stub};
 use crate::crypto::MasterKey;
 use crate::enrolment::Tokens;
@@ -44,8 +48,8 @@ use crate::id::MinionId;
 use crate::metrics::Metrics;
 use crate::outcome::Outcome;
 use crate::pool::Pool;
-use crate::secrets::{SecretSource, master_files};
-use crate::store::{Committer, Disk, KeyCache, Store};
+use crate::secrets::SecretSource;
+use crate::store::{Committer, KeyCache, Store};
 use crate::wire::reply::BAD_LOAD;
 use crate::wire::request::Request;
 
@@ -66,7 +70,7 @@ pub struct Parts {
     /// The key that signs replies.
     pub master: MasterKey,
     /// The keys to hand out.
-    pub secrets: Box<dyn SecretSource>,
+    pub secrets: Arc<dyn SecretSource>,
     /// Who else is told of sign-ins.
     pub announce: Option<Announce>,
 }
@@ -84,7 +88,7 @@ pub struct Gate {
     policy: RwLock<Arc<Policy>>,
     replier: Arc<Replier>,
     /// The replier's secrets, if they are the gate's own.
-    own: Option<Arc<OwnSecrets>>,
+    own: Option<Arc<dyn Custodian>>,
     queue: Arc<WorkQueue<Box<Task>>>,
     journal: Arc<Journal>,
     throttled: FixedTable<Arc<Rate>>,
@@ -109,34 +113,6 @@ impl Drop for Claim {
 }
 
 impl Gate {
-    /// Opens the state folder, makes the master key if there is none, and starts the threads.
-    pub fn start(
-        settings: &GateSettings,
-        rules: Rules,
-        metrics: Arc<Metrics>,
-        hooks: Hooks,
-    ) -> anyhow::Result<Self> {
-        let disk = Arc::new(Disk::create_state(&settings.state_dir, hooks.disk)?);
-        let claim = Claim(disk.claim()?);
-        disk.sweep_staging()?;
-        // The key that is about to be made honours any request that is waiting.
-        disk.take_rotation_request()?;
-        let master = master_files::load(&disk, &settings.master_key)?;
-        if hooks.rsa_fault {
-            master.key.inject_fault();
-        }
-        let journal = Arc::new(Journal::new(metrics, Audit::new(Arc::clone(&disk))));
-        journal.audit_rotation("start", &Actor::new(By::Saltgate));
-        let keys = journal.key_cache(disk, settings.cached_keys);
-        let own = Arc::new(OwnSecrets::new(&master.key, Arc::clone(&keys), Arc::clone(&journal))?);
-        let parts = Parts { keys, master, secrets: Box::new(Arc::clone(&own)), announce: None };
-        Ok(Self {
-            own: Some(own),
-            _claim: Some(claim),
-            ..Self::assemble(parts, settings, rules, journal, hooks.work)?
-        })
-    }
-
     /// Starts the threads on parts that are open already.
     pub fn assemble(
         parts: Parts,
@@ -163,7 +139,7 @@ impl Gate {
             Arc::clone(&keys),
             settings.queue.known,
             move |change| {
-                if change.action.revokes() {
+                if change.action.revokes() && keys.store().database().is_none() {
                     changes.revoked(&change.id);
                 }
                 changes.key_changed(change);
@@ -243,8 +219,9 @@ impl Gate {
 
     /// Rotates the publish key if that is due. Call it a few times a second.
     pub fn tick(&self) {
-        // A failure is logged there, and the rotation stays due.
-        let _ = self.current_publish_key();
+        self.own
+            .iter()
+            .for_each(|own| own.keep_up(&self.master().key, self.policy().rules.rotation));
     }
 
     /// The key store.

@@ -11,6 +11,8 @@ use crate::dispatch::ReplyTerms;
 use crate::id::MinionId;
 use crate::refusal::Refusal;
 use crate::secrets::SecretError;
+#[cfg(feature = "postgres")]
+use crate::senders::OpenedAnywhere;
 use crate::senders::{Proof, Senders};
 use crate::wire::other::Other;
 use crate::wire::pack::Dialect;
@@ -45,15 +47,30 @@ impl Opened {
 }
 
 /// Opens the requests to one gate.
-pub struct Opener(Senders);
+pub struct Opener {
+    senders: Senders,
+    #[cfg(feature = "postgres")]
+    anywhere: Option<OpenedAnywhere>,
+}
 
 impl Opener {
-    pub fn new(max_age: Duration) -> Self {
-        Self(Senders::new(seconds(max_age)))
+    #[cfg_attr(not(feature = "postgres"), allow(unused_variables))]
+    pub fn new(gate: &Gate, max_age: Duration) -> Self {
+        let max_age = seconds(max_age);
+        Self {
+            senders: Senders::new(max_age),
+            #[cfg(feature = "postgres")]
+            anywhere: gate.store().database().map(|it| OpenedAnywhere::new(it.clone(), max_age)),
+        }
     }
 
     /// Checks an envelope that is no sign-in. Nothing is remembered until all else has passed.
-    pub fn open(&self, gate: &Gate, bytes: &[u8], dialect: Dialect) -> Result<Unsealed, Refusal> {
+    pub async fn open(
+        &self,
+        gate: &Gate,
+        bytes: &[u8],
+        dialect: Dialect,
+    ) -> Result<Unsealed, Refusal> {
         let (id, ciphertext) = match Other::parse(bytes).map_err(|_| Refusal::Malformed)? {
             Other::Clear(b"ping") if bytes.len() <= MAX_SIGN_IN_BYTES => return Ok(Unsealed::Ping),
             Other::Clear(_) => return Err(Refusal::ClearText),
@@ -61,12 +78,13 @@ impl Opener {
             Other::UnderSessionKey(id, ciphertext) => (id, ciphertext),
         };
         let (encryption, signing) = algorithms(bytes).ok_or(Refusal::Malformed)?;
-        let (id, Credentials { key, session }, plain) = gate.decrypt_session(id, ciphertext)?;
+        let (id, Credentials { key, session }, plain) =
+            gate.decrypt_session(id, ciphertext).await?;
         let (load, token) = load_of(&id, &plain)?;
         // A session key belongs to one id and one public key, so a `tok` is verified once in it.
         let proof: Proof =
             Sha256::new().chain_update(session.expose()).chain_update(token).finalize().into();
-        if !self.0.knows(&id, &proof) {
+        if !self.senders.knows(&id, &proof) {
             gate.check_token(&key, token)?;
         }
 
@@ -78,7 +96,15 @@ impl Opener {
         };
         // After `bad load`, a minion encrypts its pillar request anew but keeps the nonce.
         let tag = ciphertext.last_chunk::<32>().filter(|_| command == PILLAR);
-        self.0.admit(&id, proof, (nonce, tag), stamp, now())?;
+        self.senders.admit(&id, proof, (nonce, tag), stamp, now())?;
+        #[cfg(feature = "postgres")]
+        if let Some(anywhere) = &self.anywhere {
+            let name = Sha256::new().chain_update(session.expose()).chain_update(nonce);
+            let mark = name.chain_update(tag.unwrap_or(&[0; 32])).finalize().into();
+            if !anywhere.is_first(mark).await.map_err(|error| gate.unavailable(&error.into()))? {
+                return Err(Refusal::Replayed);
+            }
+        }
 
         let terms = ReplyTerms { nonce, encryption, signing, dialect };
         let (command, load) = (command.into(), sealed::without_proofs(&load));
@@ -87,44 +113,48 @@ impl Opener {
 
     /// Forgets requests that are too old to be replayed.
     pub fn sweep(&self) {
-        self.0.sweep(now());
+        self.senders.sweep(now());
     }
 }
 
 impl Gate {
     /// The minion whose greeting this is.
-    pub fn greeted_by(&self, frame: &[u8]) -> Result<MinionId, Refusal> {
+    pub async fn greeted_by(&self, frame: &[u8]) -> Result<MinionId, Refusal> {
         let ciphertext = sealed::greeting(frame).ok_or(Refusal::Malformed)?;
-        let plain = self.decrypt_shared(ciphertext)?;
+        let plain = self.decrypt_shared(ciphertext).await?;
         let load = sealed::map(&plain).ok_or(Refusal::Malformed)?;
         let id = load.bytes("id").and_then(|id| MinionId::offered(id).ok());
         let id = id.ok_or(Refusal::Malformed)?;
         let token = load.bytes("tok").unwrap_or_default();
-        self.check_token(&self.key_of_sender(&id)?, token).map(|()| id)
+        self.check_token(&self.key_of_sender(&id).await?, token).map(|()| id)
     }
 
     /// Decrypts with the session key of `id`, if that has an accepted key.
-    pub fn decrypt_session(
+    pub async fn decrypt_session(
         &self,
         id: &[u8],
         ciphertext: &[u8],
     ) -> Result<(MinionId, Credentials, Vec<u8>), Refusal> {
         let id = MinionId::offered(id).map_err(|_| Refusal::Malformed)?;
-        let credentials = self.credentials(&id).map_err(|error| self.unavailable(&error))?;
-        let credentials = credentials.ok_or(Refusal::NotAccepted)?;
+        let credentials = self.credentials_for(&id, self.key_of_sender(&id).await?);
+        let credentials = credentials.map_err(|error| self.unavailable(&error))?;
         let plain = credentials.session.open(ciphertext).ok_or(Refusal::WrongKey)?;
         Ok((id, credentials, plain))
     }
 
     /// Decrypts with the publish key, which every minion has.
-    pub fn decrypt_shared(&self, ciphertext: &[u8]) -> Result<Vec<u8>, Refusal> {
+    pub async fn decrypt_shared(&self, ciphertext: &[u8]) -> Result<Vec<u8>, Refusal> {
+        self.replier.keys.settled().await.map_err(|error| self.unavailable(&error.into()))?;
         let publish_key = self.current_publish_key().map_err(|error| self.unavailable(&error))?;
         publish_key.secret.open(ciphertext).ok_or(Refusal::WrongKey)
     }
 
     /// The accepted key of the id that a message names.
-    pub fn key_of_sender(&self, id: &MinionId) -> Result<PublicKey, Refusal> {
-        self.accepted_key(id).map_err(|error| self.unavailable(&error))?.ok_or(Refusal::NotAccepted)
+    pub async fn key_of_sender(&self, id: &MinionId) -> Result<PublicKey, Refusal> {
+        self.accepted_key(id)
+            .await
+            .map_err(|error| self.unavailable(&error))?
+            .ok_or(Refusal::NotAccepted)
     }
 
     /// Checks that `token` is the `tok` of `key`.

@@ -1,11 +1,12 @@
 //! The secrets of a gate that stands alone, and so makes and rotates them itself.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant, UNIX_EPOCH};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 use super::Journal;
+use super::custody::Custodian;
 use crate::audit::{Actor, By};
 use crate::crypto::{KeyString, PrivateKey, PublicKey, PublishKey};
 use crate::id::MinionId;
@@ -29,41 +30,6 @@ impl OwnSecrets {
     ) -> Result<Self, SecretError> {
         let publish = Mutex::new(PublishKeys::new(master, Instant::now())?);
         Ok(Self { publish, demander: None.into(), sessions: SessionKeys::new()?, keys, journal })
-    }
-
-    pub(super) fn note_revocation(&self) {
-        self.publish.lock().note_revocation();
-    }
-
-    pub(super) fn note_demand(&self, actor: Actor) {
-        let mut publish = self.publish.lock();
-        *self.demander.lock() = Some(actor);
-        publish.note_demand();
-    }
-
-    pub(super) fn previous_session_key(
-        &self,
-        id: &MinionId,
-        key: &PublicKey,
-        lifetime: Duration,
-    ) -> KeyString {
-        let then = UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(lifetime);
-        self.sessions.derive(id, key, lifetime, then)
-    }
-
-    /// A key that no minion revoked so far has had. No rotation is put off to be merged.
-    pub(super) fn unexposed_key(
-        &self,
-        master: &PrivateKey,
-        rotation: RotationSettings,
-    ) -> Result<Arc<PublishKey>, SecretError> {
-        let mut publish = self.publish.lock();
-        // A command that has ended cannot be told from one beside it that has not.
-        if self.keys.store().disk().has_rotation_request()? {
-            publish.note_revocation();
-        }
-        let at_once = RotationSettings { merge_window: Duration::ZERO, ..rotation };
-        self.keep_current(&mut publish, master, at_once)
     }
 
     /// First makes any rotation that is due, or that another process has asked for.
@@ -92,7 +58,46 @@ impl OwnSecrets {
     }
 }
 
-impl SecretSource for Arc<OwnSecrets> {
+impl Custodian for OwnSecrets {
+    fn sessions(&self) -> &SessionKeys {
+        &self.sessions
+    }
+
+    fn note_revocation(&self) {
+        self.publish.lock().note_revocation();
+    }
+
+    fn keep_up(&self, master: &PrivateKey, rotation: RotationSettings) {
+        let _ = self.keep_current(&mut self.publish.lock(), master, rotation);
+    }
+
+    fn rotate(
+        &self,
+        master: &PrivateKey,
+        rotation: RotationSettings,
+        actor: Actor,
+    ) -> Result<Arc<PublishKey>, SecretError> {
+        let mut publish = self.publish.lock();
+        *self.demander.lock() = Some(actor);
+        publish.note_demand();
+        self.keep_current(&mut publish, master, rotation)
+    }
+
+    fn unexposed_key(
+        &self,
+        master: &PrivateKey,
+        rotation: RotationSettings,
+    ) -> Result<Arc<PublishKey>, SecretError> {
+        let mut publish = self.publish.lock();
+        // A command that has ended cannot be told from one beside it that has not.
+        if self.keys.store().disk().has_rotation_request()? {
+            publish.note_revocation();
+        }
+        self.keep_current(&mut publish, master, rotation.at_once())
+    }
+}
+
+impl SecretSource for OwnSecrets {
     fn publish_key(
         &self,
         master: &PrivateKey,
@@ -108,6 +113,6 @@ impl SecretSource for Arc<OwnSecrets> {
         key: &PublicKey,
         lifetime: Duration,
     ) -> Result<KeyString, SecretError> {
-        Ok(self.sessions.derive(id, key, lifetime, UNIX_EPOCH.elapsed().unwrap_or_default()))
+        Ok(self.sessions.current(id, key, lifetime))
     }
 }

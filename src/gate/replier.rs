@@ -69,7 +69,7 @@ impl Prepared {
 /// What the RSA threads share.
 pub(super) struct Replier {
     pub master: MasterKey,
-    pub secrets: Box<dyn SecretSource>,
+    pub secrets: Arc<dyn SecretSource>,
     pub keys: Arc<KeyCache>,
     pub journal: Arc<Journal>,
     pub hook: Option<WorkHook>,
@@ -156,8 +156,7 @@ impl Replier {
         // between would get the very key that was made to shut it out.
         let publish_key =
             self.secrets.publish_key(&self.master.key, rules.rotation, task.arrived)?;
-        let current = self.keys.store().current(id);
-        if current.map_err(|error| SecretError::Unavailable(error.to_string()))? != Some(seen) {
+        if !self.keys.still_stands(id, seen)? {
             return Err(SecretError::Unavailable("the key changed meanwhile".into()));
         }
         Ok(Grant {

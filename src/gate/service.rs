@@ -3,10 +3,11 @@
 use std::net::IpAddr;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
 
 use super::{Gate, Journal};
 use crate::admission::Connections;
-use crate::store::{Census, KEYS, KeyCache};
+use crate::store::{Census, KeyCache};
 use crate::wire::framing::Transport;
 
 /// Where a request came from.
@@ -31,6 +32,23 @@ pub enum Received<'a> {
     Relayed(Answering<'a>),
     /// It is not a sign-in, and gets no reply.
     Other,
+}
+
+impl<'a> Received<'a> {
+    /// What `taking` makes of a request: at once, unless it has to wait for the database.
+    pub fn of(taking: impl Future<Output = Self> + Send + 'a) -> Self {
+        let mut taking = Box::pin(taking);
+        if let Poll::Ready(taken) = taking.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+            return taken;
+        }
+        Self::Relayed(Box::pin(async {
+            match taking.await {
+                Self::Reply(reply) => Some(reply),
+                Self::SignIn(answering) | Self::Relayed(answering) => answering.await,
+                Self::Other => None,
+            }
+        }))
+    }
 }
 
 /// A gate alone, or one before a master.
@@ -61,7 +79,7 @@ impl dyn Service + '_ {
         metrics.max_connections.set(number(ports.map(Connections::capacity).sum()));
         for (census, gauge) in censuses.iter_mut().zip(&metrics.keys) {
             // After an error the last count stands, and sign-ins report the fault.
-            let count = keys.as_ref().and_then(|keys| census.count(keys.store()).ok());
+            let count = keys.as_ref().and_then(|keys| keys.count(census));
             count.map(|count| gauge.set(number(count)));
         }
     }
@@ -85,6 +103,6 @@ impl Service for Gate {
     }
 
     fn obstacle(&self) -> Option<&'static str> {
-        self.store().disk().open_folder(KEYS).err().map(|_| "the key store cannot be read")
+        self.replier.keys.obstacle()
     }
 }

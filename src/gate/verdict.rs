@@ -152,7 +152,7 @@ impl Gate {
         let (id, keys, disk) = (&applicant.id, &self.replier.keys, self.store().disk());
         let stub = policy.autosign.stub(disk, id)?;
         let vouched = applicant.grains_admit || stub.as_ref().is_some_and(|stub| stub.valid);
-        let mut found = keys.lookup(id)?;
+        let mut found = keys.find(id).await?;
         let known = found.as_ref().is_some_and(|found| found.seen.folder == Folder::Accepted);
         let class = if known { Class::Known } else { Class::Other };
 
@@ -181,7 +181,7 @@ impl Gate {
             if let Some(ticket) = advice.ticket {
                 sequel = self.take_use(ticket, &actor, &action).await?;
                 if sequel.is_none() {
-                    found = keys.lookup(id)?;
+                    found = keys.find_anew(id).await?;
                     continue;
                 }
             }
@@ -190,7 +190,9 @@ impl Gate {
                 // The record is a courtesy: the refusal stands without it.
                 _ if denying => return Ok(Ok(denial().remarking(advice.remark))),
                 Ok(Some(found)) => Some(found),
-                Ok(None) | Err(CommitError::Change(ChangeError::Conflict)) => keys.lookup(id)?,
+                Ok(None) | Err(CommitError::Change(ChangeError::Conflict)) => {
+                    keys.find_anew(id).await?
+                }
                 Err(CommitError::Busy) => return Ok(Err(ShedCause::QueueFull)),
                 Err(CommitError::Full) => return Ok(Ok(Verdict::plain(Ret::Full, Outcome::Full))),
                 Err(error) => return Ok(Ok(Verdict::retry(error))),
@@ -251,7 +253,7 @@ impl Applicant {
                 Next::Change(Action::Replace(found.seen, KeyState::Accepted, text.clone()))
             }
             // So that a minion in a loop writes nothing.
-            (Decision::Deny, _) if self.copy_in(Folder::Denied, keys.store()).is_some() => {
+            (Decision::Deny, Some(found)) if keys.has_denied(id, found, key) => {
                 Next::Done(denial())
             }
             (Decision::Deny, _) => Next::Change(Action::Deny(text.clone())),
@@ -261,12 +263,8 @@ impl Applicant {
     /// A pending copy of an accepted key. Salt 3008 accepts in three unlocked steps, a sign-in
     /// between them leaves one, and 3008 then serves the minion nothing.
     fn leftover(&self, store: &Store) -> Option<Seen> {
-        (store.disk().layout() == Layout::Flat).then(|| self.copy_in(Folder::Pending, store))?
-    }
-
-    fn copy_in(&self, folder: Folder, store: &Store) -> Option<Seen> {
-        let (seen, text) = store.read(folder, &self.id).ok()??;
-        (PublicKey::from_pem(&text).as_ref() == Ok(&self.key)).then_some(seen)
+        let is_salts = store.disk().layout() == Layout::Flat;
+        is_salts.then(|| store.copy_in(Folder::Pending, &self.id, &self.key))?
     }
 }
 

@@ -37,6 +37,10 @@ pub fn export(
         let folder = store.disk().path().display();
         format!("{folder} holds no master key; before a stock master, give --salt-config")
     })?;
+    #[cfg(feature = "postgres")]
+    if let Some(database) = store.database() {
+        store.check_no_import(database)?;
+    }
     let context = || format!("cannot write {}", target.display());
     let found = files::optional(target.symlink_metadata()).with_context(context)?;
     if let Some(found) = &found {

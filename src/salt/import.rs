@@ -13,6 +13,7 @@ use super::master_keys::MasterKeys;
 use super::minion_keys::{self, Wanted};
 use crate::audit::Actor;
 use crate::crypto::{PublicKey, pub_key_text};
+use crate::database::DatabaseSettings;
 use crate::files;
 use crate::id::MinionId;
 use crate::secrets::master_files::{
@@ -54,10 +55,12 @@ pub struct Summary {
     pub locked: Vec<KeyPair>,
 }
 
-/// Copies the key folder `pki` into the state folder, and makes that first if it is missing.
+/// Copies the key folder `pki` into the state folder and its database. The folder is made
+/// first if it is missing.
 pub fn import(
     pki: &Path,
     state_dir: &Path,
+    database: Option<&DatabaseSettings>,
     settings: &MasterKeySettings,
     observer: &impl Observer,
 ) -> anyhow::Result<Summary> {
@@ -75,7 +78,12 @@ pub fn import(
     }
     held_master_key(state_dir, &keys.master, settings)?;
 
-    let store = Store::new(Disk::create_state(state_dir, None)?);
+    let store = Store::of_folder(Disk::create_state(state_dir, None)?, database)?.rotating(false);
+    #[cfg(feature = "postgres")]
+    if let Some(database) = store.database() {
+        store.check_joinable(database)?;
+        crate::store::postgres::check_master(database, &keys.master.key)?;
+    }
     let disk = store.disk();
     // A daemon that is just starting would make a master key of its own.
     let _claim = disk.stat(MASTER.private)?.is_none().then(|| disk.claim()).transpose()?;
@@ -87,10 +95,11 @@ pub fn import(
             MASTER.public
         ));
     }
-    let ledger = Ledger::load(disk)?;
-    let mut run = Run { store: &store, keys: &keys, ledger, summary: Summary::default() };
+    let ledger = Ledger::load(&store)?;
+    let mut run =
+        Run { store: &store, keys: &keys, ledger, is_marked: false, summary: Summary::default() };
     let mut copy = || {
-        run.copy_minion_keys(pki, &ids.iter().collect::<Vec<_>>(), observer)?;
+        run.copy_minion_keys(pki, &Vec::from_iter(ids.iter().cloned()), observer)?;
         run.copy_stubs(&pki.join(AUTOSIGN_STUBS), observer)?;
         run.copy_master_files(settings, observer)?;
         run.finish()
@@ -138,22 +147,35 @@ struct Run<'a> {
     store: &'a Store,
     keys: &'a MasterKeys,
     ledger: Ledger,
+    is_marked: bool,
     summary: Summary,
 }
 
 impl Run<'_> {
     /// Comes before every change, and only then, so that a second run writes nothing.
-    fn mark_unfinished(&self) -> anyhow::Result<()> {
-        let disk = self.store.disk();
+    fn mark_unfinished(&mut self) -> anyhow::Result<()> {
+        if std::mem::replace(&mut self.is_marked, true) {
+            return Ok(());
+        }
+        let (disk, master) = (self.store.disk(), &self.keys.master);
         if disk.stat(UNFINISHED_IMPORT)?.is_none() {
-            disk.replace_file(UNFINISHED_IMPORT, &self.keys.master.public)?;
+            disk.replace_file(UNFINISHED_IMPORT, &master.public)?;
+        }
+        #[cfg(feature = "postgres")]
+        if let Some(database) = self.store.database() {
+            database.set_document(UNFINISHED_IMPORT, Some(&master.public))?;
+            self.store.join(database, &master.key)?;
         }
         Ok(())
     }
 
     fn finish(&self) -> anyhow::Result<()> {
         let disk = self.store.disk();
-        self.ledger.save(disk)?;
+        self.ledger.save(self.store)?;
+        #[cfg(feature = "postgres")]
+        if let Some(database) = self.store.database() {
+            database.set_document(UNFINISHED_IMPORT, None)?;
+        }
         if disk.stat(UNFINISHED_IMPORT)?.is_some() {
             // A run that was killed may have left keys that are visible and not yet synced.
             disk.sync_all()?;
@@ -166,17 +188,18 @@ impl Run<'_> {
     fn copy_minion_keys(
         &mut self,
         pki: &Path,
-        ids: &[&MinionId],
+        ids: &[MinionId],
         observer: &impl Observer,
     ) -> anyhow::Result<()> {
         let user = Actor::this_user("saltgate import");
         for (number, group) in ids.chunks(GROUP).enumerate() {
             observer.progress(number * GROUP, ids.len());
             let mut changes = Vec::new();
-            for &id in group {
-                let actions = self.actions(id, minion_keys::wanted(pki, id, observer)?)?;
+            self.store.each(group, |store, id| {
+                let actions = self.actions(store, id, minion_keys::wanted(pki, id, observer)?)?;
                 changes.extend(actions.into_iter().map(|action| Change { id: id.clone(), action }));
-            }
+                anyhow::Ok(())
+            })?;
             if !changes.is_empty() {
                 self.mark_unfinished()?;
             }
@@ -197,13 +220,18 @@ impl Run<'_> {
     }
 
     /// What the store lacks of `wanted`. What it holds, or once held, is the operator's decision.
-    fn actions(&mut self, id: &MinionId, wanted: Wanted) -> anyhow::Result<Vec<Action>> {
+    fn actions(
+        &mut self,
+        store: &Store,
+        id: &MinionId,
+        wanted: Wanted,
+    ) -> anyhow::Result<Vec<Action>> {
         let mut actions = Vec::new();
         if let Some((state, text)) = wanted.own {
             let is_new = self.ledger.is_new(Role::Key, id, &text);
-            let current = self.store.current(id)?;
+            let current = store.current(id)?;
             let held = match current.filter(|current| current.folder == state.into()) {
-                Some(current) => match self.store.read(current.folder, id) {
+                Some(current) => match store.read(current.folder, id) {
                     Err(error) if error.is_odd_file() => None,
                     file => file?,
                 },
@@ -221,7 +249,7 @@ impl Run<'_> {
         }
         if let Some(text) = wanted.denied
             && self.ledger.is_new(Role::DeniedRecord, id, &text)
-            && self.store.seen(Folder::Denied, id)?.is_none()
+            && store.seen(Folder::Denied, id)?.is_none()
         {
             actions.push(Action::Deny(text));
         }

@@ -6,7 +6,7 @@ use anyhow::{Context, ensure};
 use sha2::{Digest, Sha256};
 
 use crate::id::MinionId;
-use crate::store::{Disk, IMPORTED, StoreError};
+use crate::store::{IMPORTED, Store, StoreError};
 
 /// Room for eight million entries.
 const MAX_BYTES: usize = 256 * 1024 * 1024;
@@ -28,11 +28,11 @@ pub(super) struct Ledger {
 }
 
 impl Ledger {
-    pub(super) fn load(disk: &Disk) -> anyhow::Result<Self> {
+    pub(super) fn load(store: &Store) -> anyhow::Result<Self> {
         let read = || {
-            let bytes = disk.read(IMPORTED, MAX_BYTES)?.map(|file| file.bytes).unwrap_or_default();
+            let bytes = store.document(IMPORTED, MAX_BYTES)?.unwrap_or_default();
             let (entries, rest) = bytes.as_chunks();
-            ensure!(rest.is_empty(), "{} is torn", disk.path().join(IMPORTED).display());
+            ensure!(rest.is_empty(), "{} is torn", store.disk().path().join(IMPORTED).display());
             Ok(Self { entries: entries.iter().copied().collect(), saved: entries.len() })
         };
         read().context(
@@ -47,10 +47,10 @@ impl Ledger {
         self.entries.insert(digest.chain_update([0]).chain_update(content).finalize().into())
     }
 
-    pub(super) fn save(&self, disk: &Disk) -> Result<(), StoreError> {
+    pub(super) fn save(&self, store: &Store) -> Result<(), StoreError> {
         if self.entries.len() == self.saved {
             return Ok(());
         }
-        disk.replace_file(IMPORTED, &self.entries.iter().flatten().copied().collect::<Vec<_>>())
+        store.set_document(IMPORTED, &self.entries.iter().flatten().copied().collect::<Vec<_>>())
     }
 }

@@ -59,7 +59,7 @@ impl From<StoreError> for SecretError {
 }
 
 /// Bytes straight from the kernel: the thread's generator would repeat itself after a fork.
-fn random<const N: usize>() -> Result<Zeroizing<[u8; N]>, SecretError> {
+pub fn random<const N: usize>() -> Result<Zeroizing<[u8; N]>, SecretError> {
     let mut bytes = Zeroizing::new([0; N]);
     SysRng.try_fill_bytes(bytes.as_mut())?;
     Ok(bytes)

@@ -1,4 +1,4 @@
-//! The fleet-wide key and its rotation. It lives in memory only, so each start makes a new one.
+//! The fleet-wide key and its rotation. With files it lives in memory, so each start makes a new one.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -15,6 +15,27 @@ pub struct RotationSettings {
     pub after_revocation: bool,
     /// Revocations this soon after such a rotation share the next one.
     pub merge_window: Duration,
+}
+
+impl RotationSettings {
+    /// Why a key is to be replaced that is `age` old, and that a revoked minion may know if `owed`.
+    pub fn due(
+        self,
+        age: Duration,
+        made_for: Option<RotationCause>,
+        owed: bool,
+    ) -> Option<RotationCause> {
+        let merging = made_for == Some(RotationCause::Revocation) && age < self.merge_window;
+        if owed && self.after_revocation && !merging {
+            return Some(RotationCause::Revocation);
+        }
+        (age >= self.lifetime).then_some(RotationCause::Timer)
+    }
+
+    /// The same, but no rotation is put off to be merged.
+    pub fn at_once(self) -> Self {
+        Self { merge_window: Duration::ZERO, ..self }
+    }
 }
 
 /// Why the publish key changed.
@@ -82,16 +103,9 @@ impl PublishKeys {
         now: Instant,
     ) -> Result<Option<RotationCause>, SecretError> {
         let age = now.saturating_duration_since(self.made_at);
-        let merging =
-            self.made_for == Some(RotationCause::Revocation) && age < settings.merge_window;
         self.owed &= settings.after_revocation;
-        let made_for = if self.demanded {
-            Some(RotationCause::Request)
-        } else if self.owed && !merging {
-            Some(RotationCause::Revocation)
-        } else {
-            (age >= settings.lifetime).then_some(RotationCause::Timer)
-        };
+        let demanded = self.demanded.then_some(RotationCause::Request);
+        let made_for = demanded.or(settings.due(age, self.made_for, self.owed));
         if made_for.is_some() {
             *self = Self { made_for, ..Self::new(master, now)? };
         }

@@ -1,6 +1,6 @@
 //! Each minion's own key, derived on demand, so that nothing is stored for each minion.
 
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use hkdf::Hkdf;
 use sha2::{Digest, Sha256};
@@ -10,19 +10,35 @@ use super::{SecretError, random};
 use crate::crypto::{KeyString, PublicKey};
 use crate::id::MinionId;
 
-/// The source of session keys for one run of the daemon.
+/// The source of session keys for one run of the daemon, or for all nodes of a database.
 pub struct SessionKeys(Hkdf<Sha256>);
 
 impl SessionKeys {
     /// Starts from a fresh secret.
     pub fn new() -> Result<Self, SecretError> {
-        Ok(Self(Hkdf::new(None, random::<32>()?.as_ref())))
+        Ok(Self::from_secret(random::<32>()?.as_ref()))
+    }
+
+    /// Starts from a secret that others may have too.
+    pub fn from_secret(secret: &[u8]) -> Self {
+        Self(Hkdf::new(None, secret))
+    }
+
+    /// The session key that `id` has now.
+    pub fn current(&self, id: &MinionId, key: &PublicKey, lifetime: Duration) -> KeyString {
+        self.derive(id, key, lifetime, UNIX_EPOCH.elapsed().unwrap_or_default())
+    }
+
+    /// The one that it had a period ago.
+    pub fn previous(&self, id: &MinionId, key: &PublicKey, lifetime: Duration) -> KeyString {
+        let then = UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(lifetime);
+        self.derive(id, key, lifetime, then)
     }
 
     /// The session key of `id` while it holds `key`, at the time `since_1970`.
     ///
     /// Whoever takes over an id with another key gets another session key.
-    pub fn derive(
+    fn derive(
         &self,
         id: &MinionId,
         key: &PublicKey,

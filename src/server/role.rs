@@ -54,6 +54,7 @@ impl Role {
             return Ok(Self::Alone { gate, upstream });
         };
         let disk = Disk::create_state(&config.state_dir(), None)?;
+        disk.ensure_not_joined()?;
         let claim = disk.claim()?;
         let (journal, metrics) =
             (Journal::new(metrics, Audit::new(disk)).into(), FrontMetrics::register(registry));

@@ -39,6 +39,10 @@ impl Store {
         changes: &[Change],
         actor: impl Fn(usize) -> &'a Actor,
     ) -> Vec<Result<Option<Seen>, ChangeError>> {
+        #[cfg(feature = "postgres")]
+        if let Some(database) = self.database() {
+            return super::postgres::apply(self, database, changes, actor, |_, _| Ok(()));
+        }
         let names: Vec<_> =
             changes.iter().map(|_| [(); 2].map(|()| self.disk.staging_name())).collect();
         let _sweeper = PanicSweeper { disk: &self.disk, names: &names };

@@ -1,4 +1,6 @@
-//! Parsed keys in an LRU. Each hit is checked against the disk, and absence is never cached.
+//! Parsed keys in an LRU. Absence is never cached.
+//!
+//! With files, each hit is checked against the disk. With a database, a follower drops what changes.
 
 use std::io;
 use std::sync::Arc;
@@ -9,7 +11,9 @@ use moka::sync::Cache;
 use prometheus_client::metrics::counter::Counter;
 
 use super::layout::SHARDS;
-use super::{Folder, Layout, Seen, Store, StoreError};
+#[cfg(feature = "postgres")]
+use super::postgres::{Follower, Onlooker, master_pin};
+use super::{Census, Folder, Layout, Seen, Store, StoreError};
 use crate::crypto::PublicKey;
 use crate::id::MinionId;
 
@@ -26,6 +30,26 @@ pub struct StoredKey {
     /// The key, or what is wrong with the file. A rejected key is not read.
     pub key: Option<Result<PublicKey, StoreError>>,
     durable: AtomicBool,
+    /// In a database, the key on the id's denied record.
+    denied: Option<Box<PublicKey>>,
+}
+
+#[cfg(feature = "postgres")]
+impl StoredKey {
+    pub(super) fn of_row(
+        seen: Seen,
+        text: &[u8],
+        denied: Option<&[u8]>,
+        unusable: impl FnOnce(crate::crypto::KeyError) -> StoreError,
+    ) -> Self {
+        let is_read = seen.folder != Folder::Rejected;
+        Self {
+            seen,
+            key: is_read.then(|| PublicKey::from_pem(text).map_err(unusable)),
+            durable: true.into(),
+            denied: denied.and_then(|text| PublicKey::from_pem(text).ok()).map(Box::new),
+        }
+    }
 }
 
 /// The store, as sign-ins read it.
@@ -36,6 +60,8 @@ pub struct KeyCache {
     synced_before: [AtomicI64; SHARDS],
     hits: Counter,
     misses: Counter,
+    #[cfg(feature = "postgres")]
+    follower: Option<Arc<Follower>>,
 }
 
 impl KeyCache {
@@ -45,7 +71,28 @@ impl KeyCache {
         let entries =
             Cache::builder().max_capacity(capacity).eviction_policy(EvictionPolicy::lru());
         let synced_before = std::array::from_fn(|_| AtomicI64::new(i64::MIN));
-        Self { store, entries: entries.build(), synced_before, hits, misses }
+        Self {
+            store,
+            entries: entries.build(),
+            synced_before,
+            hits,
+            misses,
+            #[cfg(feature = "postgres")]
+            follower: None,
+        }
+    }
+
+    /// Starts to follow `database`, as the node that holds `master`.
+    #[cfg(feature = "postgres")]
+    pub fn follow(
+        &mut self,
+        database: Arc<crate::database::Database>,
+        master: &PublicKey,
+        onlooker: Arc<dyn Onlooker>,
+    ) -> Arc<Follower> {
+        let follower =
+            Follower::start(database, master_pin(master), self.entries.clone(), onlooker);
+        Arc::clone(self.follower.insert(follower.into()))
     }
 
     /// The store behind the cache.
@@ -53,8 +100,95 @@ impl KeyCache {
         &self.store
     }
 
-    /// The id's state and key as they are on disk now.
+    /// The id's state and key. It never blocks on a database.
+    pub async fn find(&self, id: &MinionId) -> Result<Option<Arc<StoredKey>>, StoreError> {
+        match self.trusted(id) {
+            Some(entry) => {
+                self.hits.inc();
+                Ok(Some(entry))
+            }
+            None => self.find_anew(id).await,
+        }
+    }
+
+    /// The same after a change or a lost race, of which a follower may not have heard yet.
+    pub async fn find_anew(&self, id: &MinionId) -> Result<Option<Arc<StoredKey>>, StoreError> {
+        #[cfg(feature = "postgres")]
+        if let Some(follower) = &self.follower {
+            return Ok(follower.ask(Some(id)).await?.1.inspect(|_| _ = self.misses.inc()));
+        }
+        self.lookup_file(id)
+    }
+
+    /// As [`KeyCache::find`], for a thread that may block.
     pub fn lookup(&self, id: &MinionId) -> Result<Option<Arc<StoredKey>>, StoreError> {
+        self.store.wait_for(self.find(id))
+    }
+
+    /// Whether `seen` still gives the id its state. It may block.
+    pub fn still_stands(&self, id: &MinionId, seen: Seen) -> Result<bool, StoreError> {
+        if self.store.database().is_none() {
+            return Ok(self.store.current(id)? == Some(seen));
+        }
+        let found = self.trusted(id).map_or_else(|| self.lookup(id), |entry| Ok(Some(entry)))?;
+        Ok(found.is_some_and(|found| found.seen == seen))
+    }
+
+    /// Whether `key` is on the denied record of the id whose state is `found`.
+    pub fn has_denied(&self, id: &MinionId, found: &StoredKey, key: &PublicKey) -> bool {
+        match self.store.database() {
+            Some(_) => found.denied.as_deref() == Some(key),
+            None => self.store.copy_in(Folder::Denied, id, key).is_some(),
+        }
+    }
+
+    /// Puts this process's own changes in force. It blocks. If the database does not answer, the
+    /// cache is not trusted any more by the time that this returns.
+    pub fn catch_up(&self) {
+        #[cfg(feature = "postgres")]
+        if let Some(follower) = &self.follower {
+            let _ = follower.catch_up();
+        }
+    }
+
+    /// Waits, without blocking, until the secrets that go with the keys can be had at once.
+    pub async fn settled(&self) -> Result<(), StoreError> {
+        #[cfg(feature = "postgres")]
+        if let Some(follower) = self.follower.as_ref().filter(|it| it.trusted().is_none()) {
+            follower.ask(None).await?;
+        }
+        Ok(())
+    }
+
+    /// How many keys a folder has, if that is known. It makes no query.
+    pub fn count(&self, census: &mut Census) -> Option<usize> {
+        #[cfg(feature = "postgres")]
+        if let Some(follower) = &self.follower {
+            return follower.latest().map(|fleet| fleet.counts[census.folder() as usize]);
+        }
+        census.count(&self.store).ok()
+    }
+
+    /// Why no key can be looked up, if that is so.
+    pub fn obstacle(&self) -> Option<&'static str> {
+        #[cfg(feature = "postgres")]
+        if let Some(follower) = &self.follower {
+            return follower.is_lost().then_some("the database cannot be reached");
+        }
+        self.store.disk.open_folder(super::KEYS).err().map(|_| "the key store cannot be read")
+    }
+
+    /// A key from the database that can be used without asking.
+    fn trusted(&self, id: &MinionId) -> Option<Arc<StoredKey>> {
+        #[cfg(feature = "postgres")]
+        if let Some(follower) = &self.follower {
+            return follower.trusted().and_then(|_| self.entries.get(id));
+        }
+        let _ = id;
+        None
+    }
+
+    fn lookup_file(&self, id: &MinionId) -> Result<Option<Arc<StoredKey>>, StoreError> {
         for _ in 0..ATTEMPTS {
             let Some(seen) = self.store.current(id)? else {
                 return Ok(None);
@@ -75,7 +209,8 @@ impl KeyCache {
     }
 
     fn load(&self, id: &MinionId, seen: Seen) -> Result<Option<Arc<StoredKey>>, StoreError> {
-        let entry = |seen, key| Arc::new(StoredKey { seen, key, durable: false.into() });
+        let entry =
+            |seen, key| Arc::new(StoredKey { seen, key, durable: false.into(), denied: None });
         if seen.folder == Folder::Rejected {
             return Ok(Some(entry(seen, None)));
         }

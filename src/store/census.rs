@@ -21,8 +21,17 @@ impl Census {
         Self { folder, shards: vec![(None, 0); SHARDS] }
     }
 
+    /// Which folder it counts.
+    pub fn folder(&self) -> Folder {
+        self.folder
+    }
+
     /// The number of keys now, whoever wrote them. Costs one `stat` for each shard.
     pub fn count(&mut self, store: &Store) -> Result<usize, StoreError> {
+        #[cfg(feature = "postgres")]
+        if let Some(database) = store.database() {
+            return super::postgres::count(database, self.folder);
+        }
         for (shard, (counted, count)) in
             store.disk.layout().shards().into_iter().zip(&mut self.shards)
         {

@@ -67,6 +67,15 @@ impl Action {
             && self.source().is_some_and(|old| old.folder == Folder::Accepted)
     }
 
+    /// Whether an operator who does this shuts out a key that may know the publish key.
+    pub fn may_expose(&self) -> bool {
+        match self {
+            Self::Delete(seen) => seen.folder != Folder::Denied,
+            Self::Replace(..) => true,
+            _ => self.target() == Some(Folder::Rejected),
+        }
+    }
+
     /// The key text to write, if there is one.
     pub fn text(&self) -> Option<&[u8]> {
         match self {

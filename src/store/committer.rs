@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::{mpsc, oneshot};
 
-use super::{Action, Census, Change, ChangeError, Folder, KeyCache, Store, StoreError, StoredKey};
+use super::{
+    Action, Census, Change, ChangeError, Folder, KeyCache, Seen, Store, StoreError, StoredKey,
+};
 use crate::audit::Actor;
 use crate::files::Identity;
 
@@ -23,6 +25,37 @@ pub struct Caps {
     pub accepted: Option<usize>,
     /// Pending keys, and separately rejected ones.
     pub waiting: usize,
+}
+
+impl Caps {
+    /// Whether a change may be made. `has_room` says whether a folder is below a cap.
+    fn admit(
+        self,
+        action: &Action,
+        mut has_room: impl FnMut(Folder, usize) -> Result<bool, StoreError>,
+    ) -> Result<(), CommitError> {
+        let Some(target) = action.grows() else {
+            return Ok(());
+        };
+        if let Some(cap) = self.accepted
+            && target != Folder::Rejected
+            && !has_room(Folder::Accepted, cap)?
+        {
+            return Err(CommitError::Full);
+        }
+        if target != Folder::Accepted && !has_room(target, self.waiting)? {
+            return Err(CommitError::Crowded(target));
+        }
+        Ok(())
+    }
+}
+
+impl Action {
+    /// There is one denied record for each id at most, so those need no cap of their own.
+    fn grows(&self) -> Option<Folder> {
+        let stays = |target| self.source().is_some_and(|old| old.folder == target);
+        self.target().filter(|&target| target != Folder::Denied && !stays(target))
+    }
 }
 
 /// Why a sign-in's change was not made.
@@ -51,7 +84,7 @@ impl From<StoreError> for CommitError {
     }
 }
 
-/// The id's state after a change.
+/// The id's state after a change, if that is at hand. Otherwise it has to be looked up anew.
 type Committed = Result<Option<Arc<StoredKey>>, CommitError>;
 
 /// Runs once a change is on disk, even if its minion has left. Otherwise it is dropped.
@@ -125,32 +158,50 @@ fn commit(
     tallies: &mut Tallies,
     on_change: &impl Fn(&Change),
 ) {
-    let (mut changes, mut actors, mut replies) = (Vec::new(), Vec::new(), Vec::new());
+    let (store, mut changes, mut terms, mut replies) = (keys.store(), vec![], vec![], vec![]);
     tallies.next_group();
     for Request { change, actor, caps, sequel, reply } in group {
         if reply.is_closed() {
             continue;
         }
-        match tallies.admit(keys.store(), &change, caps) {
+        // Other nodes add keys too, so in a database the caps are held under its lock.
+        match store.database().map_or_else(|| tallies.admit(store, &change, caps), |_| Ok(())) {
             Ok(()) => {
                 changes.push(change);
-                actors.push(actor);
+                terms.push((actor, caps));
                 replies.push((sequel, reply));
             }
             Err(error) => drop(reply.send(Err(error))),
         }
     }
     let started = Identity::now();
-    let results = keys.store().apply_by(&changes, |place| &actors[place]);
+    let results = apply(store, &changes, &terms);
     for ((change, result), (sequel, reply)) in changes.iter().zip(results).zip(replies) {
-        let committed = result.map_err(CommitError::from).and_then(|left| {
+        let committed = result.and_then(|left| {
             sequel.into_iter().for_each(|sequel| sequel());
             on_change(change);
+            let left = left.filter(|_| store.database().is_none());
             let entry = left.map(|synced| keys.after_sync(&change.id, synced, started));
             Ok(entry.transpose()?.flatten())
         });
         let _ = reply.send(committed);
     }
+}
+
+fn apply(
+    store: &Store,
+    changes: &[Change],
+    terms: &[(Actor, Caps)],
+) -> Vec<Result<Option<Seen>, CommitError>> {
+    let actor = |place: usize| &terms[place].0;
+    #[cfg(feature = "postgres")]
+    if let Some(database) = store.database() {
+        return super::postgres::apply(store, database, changes, actor, |place, counts| {
+            let has_room = |folder, cap| Ok(counts[folder as usize] < cap);
+            terms[place].1.admit(&changes[place].action, has_room)
+        });
+    }
+    store.apply_by(changes, actor).into_iter().map(|result| Ok(result?)).collect()
 }
 
 /// A running count of one folder, so that no sign-in needs a scan.
@@ -198,27 +249,15 @@ impl Tallies {
     }
 
     fn admit(&mut self, store: &Store, change: &Change, caps: Caps) -> Result<(), CommitError> {
-        let Some(target) = change.action.target() else {
-            return Ok(());
-        };
-        // There is one denied record for each id at most, so those need no cap of their own.
-        if target == Folder::Denied
-            || change.action.source().is_some_and(|old| old.folder == target)
-        {
-            return Ok(());
+        let admitted = caps.admit(&change.action, |folder, cap| {
+            let lifetime = if folder == Folder::Accepted { Duration::ZERO } else { COUNT_LIFETIME };
+            self.0[folder as usize].has_room(store, cap, lifetime)
+        });
+        admitted.map_err(|refusal| self.unless_taken(store, change, refusal))?;
+        if let Some(target) = change.action.grows() {
+            self.0[target as usize].count += 1;
+            self.0[target as usize].promised += 1;
         }
-        if let Some(cap) = caps.accepted
-            && target != Folder::Rejected
-            && !self.0[Folder::Accepted as usize].has_room(store, cap, Duration::ZERO)?
-        {
-            return Err(self.unless_taken(store, change, CommitError::Full));
-        }
-        let tally = &mut self.0[target as usize];
-        if target != Folder::Accepted && !tally.has_room(store, caps.waiting, COUNT_LIFETIME)? {
-            return Err(self.unless_taken(store, change, CommitError::Crowded(target)));
-        }
-        tally.count += 1;
-        tally.promised += 1;
         Ok(())
     }
 

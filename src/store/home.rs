@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, bail, ensure};
 
-use super::{Disk, FORMAT_FILE, Store};
+use super::{Disk, FORMAT_FILE, Store, StoreError};
 use crate::database::{Database, DatabaseSettings};
 use crate::text::{self, Escaped};
 
@@ -56,6 +56,24 @@ impl Store {
             );
         }
         Ok(Self::in_database(disk, database))
+    }
+
+    /// A record that goes with the keys: a file of the state folder, or a row that all nodes see.
+    pub fn document(&self, name: &str, limit: usize) -> Result<Option<Vec<u8>>, StoreError> {
+        #[cfg(feature = "postgres")]
+        if let Some(database) = &self.database {
+            return database.document(name);
+        }
+        Ok(self.disk.read(name, limit)?.map(|file| file.bytes))
+    }
+
+    /// Writes one durably and whole.
+    pub fn set_document(&self, name: &str, content: &[u8]) -> Result<(), StoreError> {
+        #[cfg(feature = "postgres")]
+        if let Some(database) = &self.database {
+            return database.set_document(name, Some(content));
+        }
+        self.disk.replace_file(name, content)
     }
 }
 

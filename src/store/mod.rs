@@ -1,6 +1,6 @@
 //! The state folder, and the minion keys in it.
 //!
-//! Readers take no lock. Writers compare and set under a lock on the shard, so any number of
+//! They are in files, or in a database that several nodes share. Readers take no lock. Writers compare and set under a lock on the shard, so any number of
 //! processes can share one store.
 
 mod batch;
@@ -13,6 +13,8 @@ mod home;
 mod layout;
 mod placeholder;
 mod plan;
+#[cfg(feature = "postgres")]
+pub mod postgres;
 mod recording;
 mod rotation_request;
 mod selection;
@@ -40,13 +42,17 @@ pub use state_dir::{
 pub use survey::{KEY_CACHE, Surveyed};
 
 use crate::audit::Audit;
-use crate::crypto::{Fingerprint, MAX_KEY_FILE_BYTES};
+use crate::crypto::{Fingerprint, MAX_KEY_FILE_BYTES, PublicKey};
 use crate::database::Database;
 use crate::files::Identity;
 use crate::id::MinionId;
 
 /// If damage leaves an id in two states, the first of these counts.
 const PRECEDENCE: [Folder; 3] = [Folder::Rejected, Folder::Accepted, Folder::Pending];
+
+/// How many ids' keys one query reads.
+#[cfg(feature = "postgres")]
+const READ_AHEAD: usize = 2048;
 
 /// One version of one key file. A change names it, and fails if the file has changed since.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,11 +63,16 @@ pub struct Seen {
     pub identity: Identity,
 }
 
-/// Minion keys in a state folder.
+/// Minion keys in a state folder, or in its database. A clone is a handle on the same ones.
+#[derive(Clone)]
 pub struct Store {
     disk: Arc<Disk>,
     audit: Option<Arc<Audit>>,
     database: Option<Arc<Database>>,
+    /// In a database, whether a revocation is written together with a call for a rotation.
+    rotates: bool,
+    #[cfg(feature = "postgres")]
+    ahead: Arc<postgres::Ahead>,
 }
 
 impl Store {
@@ -69,18 +80,39 @@ impl Store {
     pub fn new(disk: impl Into<Arc<Disk>>) -> Self {
         let disk = disk.into();
         let audit = (disk.layout() == Layout::Hashed).then(|| Audit::new(Arc::clone(&disk)));
-        Self { disk, audit, database: None }
+        Self {
+            disk,
+            audit,
+            database: None,
+            rotates: true,
+            #[cfg(feature = "postgres")]
+            ahead: Arc::default(),
+        }
     }
 
     /// The keys in `database`, for the node or the command whose state folder is `disk`.
     pub fn in_database(disk: Arc<Disk>, database: Arc<Database>) -> Self {
         let audit = Audit::in_database(Arc::clone(&disk), Arc::clone(&database));
-        Self { disk, audit: Some(audit), database: Some(database) }
+        Self { audit: Some(audit), database: Some(database), ..Self::new(disk) }
+    }
+
+    /// The same keys, whose revocation in a database calls for a rotation only if `rotates`.
+    pub fn rotating(self, rotates: bool) -> Self {
+        Self { rotates, ..self }
     }
 
     /// Where the keys are, unless they are in files.
     pub fn database(&self) -> Option<&Arc<Database>> {
         self.database.as_ref()
+    }
+
+    /// Runs a future that waits for nothing but this store. It blocks.
+    pub fn wait_for<T>(&self, lookup: impl Future<Output = T>) -> T {
+        #[cfg(feature = "postgres")]
+        if let Some(database) = &self.database {
+            return database.block_on(lookup);
+        }
+        pollster::block_on(lookup)
     }
 
     /// The same keys, with their changes going to `audit`.
@@ -104,6 +136,10 @@ impl Store {
 
     /// The file that gives an id its state. No file is opened.
     pub fn current(&self, id: &MinionId) -> Result<Option<Seen>, StoreError> {
+        #[cfg(feature = "postgres")]
+        if let Some(database) = &self.database {
+            return Ok(self.held(database, id)?.own.map(|row| row.seen));
+        }
         let shard = self.shard(id);
         for folder in PRECEDENCE {
             if let Some(identity) = self.disk.stat(&shard.file(folder, id))? {
@@ -115,6 +151,10 @@ impl Store {
 
     /// An id's file in one folder. No file is opened.
     pub fn seen(&self, folder: Folder, id: &MinionId) -> Result<Option<Seen>, StoreError> {
+        #[cfg(feature = "postgres")]
+        if let Some(database) = &self.database {
+            return Ok(self.held(database, id)?.take(folder).map(|row| row.seen));
+        }
         let identity = self.disk.stat(&self.shard(id).file(folder, id))?;
         Ok(identity.map(|identity| Seen { folder, identity }))
     }
@@ -125,6 +165,10 @@ impl Store {
         folder: Folder,
         id: &MinionId,
     ) -> Result<Option<(Seen, Vec<u8>)>, StoreError> {
+        #[cfg(feature = "postgres")]
+        if let Some(database) = &self.database {
+            return Ok(self.held(database, id)?.take(folder).map(|row| (row.seen, row.text)));
+        }
         let file = self.disk.read(&self.shard(id).file(folder, id), MAX_KEY_FILE_BYTES)?;
         Ok(file.map(|file| (Seen { folder, identity: file.identity }, file.bytes)))
     }
@@ -134,8 +178,18 @@ impl Store {
         Fingerprint::of_file(&self.read(folder, id).ok()??.1)
     }
 
+    /// An id's file in one folder, if that can be read and holds `key`.
+    pub fn copy_in(&self, folder: Folder, id: &MinionId, key: &PublicKey) -> Option<Seen> {
+        let (seen, text) = self.read(folder, id).ok()??;
+        (PublicKey::from_pem(&text).as_ref() == Ok(key)).then_some(seen)
+    }
+
     /// The ids in one folder. Only names are read; one that no lookup would find is left out.
     pub fn list(&self, folder: Folder) -> Result<BTreeSet<MinionId>, StoreError> {
+        #[cfg(feature = "postgres")]
+        if let Some(database) = &self.database {
+            return postgres::list(database, folder);
+        }
         let mut ids = Vec::new();
         for shard in self.disk.layout().shards() {
             self.disk.list(&shard.folder(folder), |name| {
@@ -143,5 +197,21 @@ impl Store {
             })?;
         }
         Ok(ids.into_iter().collect())
+    }
+
+    /// Calls `visit` with each id, and a store in which reading that id's keys costs no query.
+    pub fn each<E: From<StoreError>>(
+        &self,
+        ids: &[MinionId],
+        mut visit: impl FnMut(&Self, &MinionId) -> Result<(), E>,
+    ) -> Result<(), E> {
+        #[cfg(feature = "postgres")]
+        if let Some(database) = &self.database {
+            return ids.chunks(READ_AHEAD).try_for_each(|group| {
+                let store = self.read_ahead(database, group)?;
+                group.iter().try_for_each(|id| visit(&store, id))
+            });
+        }
+        ids.iter().try_for_each(|id| visit(self, id))
     }
 }

@@ -83,11 +83,7 @@ impl Plan {
 
     /// Whether a key that may know the publish key is deleted, rejected or replaced.
     pub fn revokes(&self) -> bool {
-        self.steps.iter().any(|step| match &step.change.action {
-            Action::Delete(seen) => seen.folder != Folder::Denied,
-            Action::Replace(..) => true,
-            action => action.target() == Some(Folder::Rejected),
-        })
+        self.steps.iter().any(|step| step.change.action.may_expose())
     }
 
     /// Names who is behind it, if that is not the program that the library is in.
@@ -146,7 +142,13 @@ impl Planner<'_> {
     /// Calls `decide` with each chosen id, its chosen key and its chosen denied record.
     fn each_id(
         &mut self,
-        decide: impl Fn(&mut Self, &MinionId, Option<Seen>, Option<Seen>) -> Result<(), StoreError>,
+        decide: impl Fn(
+            &mut Self,
+            &Store,
+            &MinionId,
+            Option<Seen>,
+            Option<Seen>,
+        ) -> Result<(), StoreError>,
     ) -> Result<(), StoreError> {
         let mut chosen = BTreeMap::<_, (Option<Seen>, Option<Seen>)>::new();
         // Of an id in two states, the file that counts is met first.
@@ -156,9 +158,12 @@ impl Planner<'_> {
                 if folder == Folder::Denied { denied } else { own }.get_or_insert(seen);
             }
         }
-        for ((_, id), (own, denied)) in chosen {
-            decide(self, &id, own, denied)?;
-        }
+        let ids = Vec::from_iter(chosen.keys().map(|(_, id)| id.clone()));
+        let mut files = chosen.into_values();
+        self.store.each(&ids, |store, id| {
+            let (own, denied) = files.next().unwrap_or_default();
+            decide(self, store, id, own, denied)
+        })?;
         // salt-key reports one folder after another.
         self.plan.steps.sort_by_key(|step| {
             let Action::Move(old, _) = step.change.action else { return usize::MAX };
@@ -169,11 +174,12 @@ impl Planner<'_> {
 
     fn accept(
         &mut self,
+        store: &Store,
         id: &MinionId,
         own: Option<Seen>,
         denied: Option<Seen>,
     ) -> Result<(), StoreError> {
-        let current = self.store.current(id)?;
+        let current = store.current(id)?;
         if let Some(denied) = denied {
             // Anyone can put a key on an id's denied record, so a glob must not promote it.
             let in_the_way = current.filter(|current| {
@@ -184,7 +190,7 @@ impl Planner<'_> {
                 self.refuse(id, Refusal::WouldDisplace(current.folder));
             } else {
                 self.list(id, denied);
-                if let Some(text) = self.usable_key(id, denied)? {
+                if let Some(text) = self.usable_key(store, id, denied)? {
                     self.add(id, put(current, KeyState::Accepted, text), Some(denied));
                 }
                 return Ok(());
@@ -192,7 +198,7 @@ impl Planner<'_> {
         }
         if let Some(own) = self.unless_outranked(id, own, current) {
             self.list(id, own);
-            if self.usable_key(id, own)?.is_some() {
+            if self.usable_key(store, id, own)?.is_some() {
                 self.add(id, Action::Move(own, KeyState::Accepted), None);
             }
         }
@@ -201,11 +207,12 @@ impl Planner<'_> {
 
     fn reject(
         &mut self,
+        store: &Store,
         id: &MinionId,
         own: Option<Seen>,
         denied: Option<Seen>,
     ) -> Result<(), StoreError> {
-        let current = self.store.current(id)?;
+        let current = store.current(id)?;
         if let Some(own) = self.unless_outranked(id, own, current) {
             [own].into_iter().chain(denied).for_each(|seen| self.list(id, seen));
             self.add(id, Action::Move(own, KeyState::Rejected), denied);
@@ -222,7 +229,7 @@ impl Planner<'_> {
                 return Ok(());
             }
             _ => {
-                let text = match self.store.read(Folder::Denied, id) {
+                let text = match store.read(Folder::Denied, id) {
                     Err(error) if error.is_odd_file() => None,
                     file => file?.map(|(_, text)| text),
                 };
@@ -249,12 +256,17 @@ impl Planner<'_> {
     }
 
     /// The text of the file as it was chosen, if that is a key. If not, the plan says why.
-    fn usable_key(&mut self, id: &MinionId, chosen: Seen) -> Result<Option<Vec<u8>>, StoreError> {
+    fn usable_key(
+        &mut self,
+        store: &Store,
+        id: &MinionId,
+        chosen: Seen,
+    ) -> Result<Option<Vec<u8>>, StoreError> {
         const BEGIN: &[u8] = b"-----BEGIN";
-        let problem = match self.store.read(chosen.folder, id) {
+        let problem = match store.read(chosen.folder, id) {
             // A stock master stores a minion's whole text, and may read another block than we do.
             Ok(Some((_, text)))
-                if self.store.disk().layout() == super::Layout::Flat
+                if store.disk().layout() == super::Layout::Flat
                     && text.windows(BEGIN.len()).filter(|&part| part == BEGIN).count() > 1 =>
             {
                 "the file holds more than one key".into()

@@ -29,7 +29,9 @@ impl<'a> Recording<'a> {
         else {
             return Ok(());
         };
-        let deed = describe(self.store, change);
+        let old =
+            change.action.source().and_then(|old| self.store.read(old.folder, &change.id).ok()?);
+        let deed = KeyDeed::of(change, old.as_ref().map(|(_, text)| text.as_slice()));
         let written = pen.write(actor, Deed::Key(deed.clone()));
         let must_go_on = is_urgent(actor, &deed);
         self.written.extend(written.is_ok().then_some((place, actor, deed)));
@@ -65,10 +67,13 @@ fn is_urgent(actor: &Actor, deed: &KeyDeed) -> bool {
     actor.by == By::User && matches!(deed.to, None | Some(Folder::Rejected))
 }
 
-fn describe(store: &Store, Change { id, action }: &Change) -> KeyDeed {
-    let from = action.source().map(|seen| seen.folder);
-    let old = from.and_then(|folder| store.fingerprint(folder, id));
-    let (fingerprint, replaced) =
-        action.text().map_or((old, None), |text| (Fingerprint::of_file(text), old));
-    KeyDeed { id: id.clone(), from, to: action.target(), fingerprint, replaced }
+impl KeyDeed {
+    /// The line for a change, given the text of the file that it names.
+    pub(super) fn of(Change { id, action }: &Change, old: Option<&[u8]>) -> Self {
+        let (from, old) =
+            (action.source().map(|seen| seen.folder), old.and_then(Fingerprint::of_file));
+        let (fingerprint, replaced) =
+            action.text().map_or((old, None), |text| (Fingerprint::of_file(text), old));
+        Self { id: id.clone(), from, to: action.target(), fingerprint, replaced }
+    }
 }

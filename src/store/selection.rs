@@ -92,16 +92,17 @@ impl Selection {
         folder: Folder,
     ) -> Result<Vec<(MinionId, Seen)>, StoreError> {
         let mut found = Vec::new();
-        for id in self.candidates(store, folder)? {
+        store.each(&self.candidates(store, folder)?, |store, id| {
             let seen = match self.fingerprint {
-                None => store.seen(folder, &id)?,
-                Some(_) => match store.read(folder, &id) {
+                None => store.seen(folder, id)?,
+                Some(_) => match store.read(folder, id) {
                     Err(error) if error.is_odd_file() => None,
                     file => file?.filter(|(_, text)| self.admits(text)).map(|(seen, _)| seen),
                 },
             };
-            found.extend(seen.map(|seen| (id, seen)));
-        }
+            found.extend(seen.map(|seen| (id.clone(), seen)));
+            Ok::<_, StoreError>(())
+        })?;
         Ok(found)
     }
 

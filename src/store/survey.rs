@@ -29,6 +29,10 @@ type Text = Result<Vec<u8>, String>;
 impl Store {
     /// Visits each id once, in a state that it had meanwhile. None that stays is missed.
     pub fn survey(&self, visit: &mut Visit<'_>) -> anyhow::Result<()> {
+        #[cfg(feature = "postgres")]
+        if let Some(database) = self.database() {
+            return survey_rows(database, visit);
+        }
         let layout = self.disk.layout();
         let (rounds, pause) =
             if layout == Layout::Flat { FLAT_ROUNDS } else { (1, Duration::ZERO) };
@@ -85,20 +89,15 @@ impl Store {
         let (counts, is_found) =
             (states.first().map(|(folder, _)| *folder), !states.is_empty() || denied.is_some());
         for (folder, text) in states.into_iter().chain(denied) {
-            let flaw =
-                |what| Surveyed::Flaw(format!("{}: {what}", self.shown(&shard.file(folder, id))));
-            match (text, counts.filter(|&counts| ![counts, Folder::Denied].contains(&folder))) {
-                (_, Some(other)) => {
-                    visit(flaw(format!("left out, since the id is also {}", other.name())))?;
+            let place = || self.shown(&shard.file(folder, id));
+            match counts.filter(|&counts| ![counts, Folder::Denied].contains(&folder)) {
+                Some(other) => {
+                    let (place, other) = (place(), other.name());
+                    visit(Surveyed::Flaw(format!(
+                        "{place}: left out, since the id is also {other}"
+                    )))?;
                 }
-                (Ok(text), None) => visit(Surveyed::Key(folder, id, &text))?,
-                (Err(cause), None) if folder == Folder::Denied => {
-                    visit(flaw(format!("{cause}; left out")))?;
-                }
-                (Err(cause), None) => {
-                    visit(flaw(format!("{cause}; the id counts as reserved")))?;
-                    visit(Surveyed::Key(folder, id, Placeholder::Repair.text()))?;
-                }
+                None => pass_on(folder, id, text, place, visit)?,
             }
         }
         Ok(is_found)
@@ -111,19 +110,51 @@ impl Store {
     }
 
     fn text(&self, folder: Folder, id: &MinionId) -> Result<Option<Text>, StoreError> {
-        let check = |(_, text): (_, Vec<u8>)| match PublicKey::from_pem(&text) {
-            Err(error) if Placeholder::of(&text).is_none() => Err(error.to_string()),
-            _ => Ok(text),
-        };
         match self.read(folder, id) {
             Err(error) if error.is_odd_file() => {
                 Ok(Some(Err("not a regular file of a key's size".into())))
             }
-            file => Ok(file?.map(check)),
+            file => Ok(file?.map(|(_, text)| checked(text))),
         }
     }
 
     fn shown(&self, path: &str) -> String {
         Escaped::path(&self.disk.path().join(path)).to_string()
+    }
+}
+
+#[cfg(feature = "postgres")]
+fn survey_rows(database: &crate::database::Database, visit: &mut Visit<'_>) -> anyhow::Result<()> {
+    Ok(database.run_slow(async |client| {
+        super::postgres::each_row(&client.transaction().await?, |id, row| {
+            let (folder, text) = (row.seen.folder, checked(row.text));
+            pass_on(folder, &id, text, || format!("the {} key of {id}", folder.name()), visit)
+        })
+        .await
+    })?)
+}
+
+fn checked(text: Vec<u8>) -> Text {
+    match PublicKey::from_pem(&text) {
+        Err(error) if Placeholder::of(&text).is_none() => Err(error.to_string()),
+        _ => Ok(text),
+    }
+}
+
+fn pass_on(
+    folder: Folder,
+    id: &MinionId,
+    text: Text,
+    place: impl Fn() -> String,
+    visit: &mut Visit<'_>,
+) -> anyhow::Result<()> {
+    let flaw = |what| Surveyed::Flaw(format!("{}: {what}", place()));
+    match text {
+        Ok(text) => visit(Surveyed::Key(folder, id, &text)),
+        Err(cause) if folder == Folder::Denied => visit(flaw(format!("{cause}; left out"))),
+        Err(cause) => {
+            visit(flaw(format!("{cause}; the id counts as reserved")))?;
+            visit(Surveyed::Key(folder, id, Placeholder::Repair.text()))
+        }
     }
 }

@@ -38,7 +38,7 @@ impl Forwarder {
         let spool_key = [self.spool_key()?];
         let resume = |kept: &[u8]| {
             let body = resealed(kept, &spool_key, self.keys_of(kept)?.first()?)?;
-            let sorted = triage(&self.gate, &body).ok()?;
+            let sorted = self.gate.store().wait_for(triage(&self.gate, &body)).ok()?;
             self.relay.resume(Some(sorted), body);
             Some(())
         };

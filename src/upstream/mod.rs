@@ -83,14 +83,16 @@ impl Service for Forwarder {
         if !matches!(Request::parse(&body), Ok(Request::Other)) {
             return self.gate.receive(&body, peer);
         }
-        match triage::triage(&self.gate, &body) {
-            // The master counts on these checks, and `bad load` would cost the minion a sign-in.
-            Err(Refusal::Unavailable) => {
-                self.journal().metrics.other_requests.inc();
-                Received::Relayed(Box::pin(async { None }))
+        Received::of(async move {
+            match triage::triage(&self.gate, &body).await {
+                // The master counts on these checks, and `bad load` would cost the minion a sign-in.
+                Err(Refusal::Unavailable) => {
+                    self.journal().metrics.other_requests.inc();
+                    Received::Relayed(Box::pin(async { None }))
+                }
+                sorted => self.relay.forward(sorted.map_err(Refusal::name), body, peer),
             }
-            sorted => self.relay.forward(sorted.map_err(Refusal::name), body, peer),
-        }
+        })
     }
 
     fn journal(&self) -> &Journal {

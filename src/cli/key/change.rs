@@ -70,8 +70,9 @@ pub(in crate::cli) fn carry_out(
     may_rotate: bool,
     mut done: impl FnMut(&MinionId),
 ) -> anyhow::Result<()> {
-    let (store, rotates) = (&*store, may_rotate && plan.revokes());
-    let rotation = (rotates && master.is_none()).then(|| store.disk().request_rotation());
+    let (store, rotates) = (&store.clone().rotating(may_rotate), may_rotate && plan.revokes());
+    let is_own_folder = master.is_none() && store.database().is_none();
+    let rotation = (rotates && is_own_folder).then(|| store.disk().request_rotation());
     if master.is_some() {
         store.disk().sweep_staging()?;
     }
@@ -118,8 +119,8 @@ fn show(plan: &Plan, arguments: &Arguments, verb: Verb) -> io::Result<()> {
 fn show_origins(fleet: &Fleet, plan: &Plan) -> anyhow::Result<()> {
     let history = fleet.history_at_hand();
     for (&folder, ids) in &plan.listed {
-        for id in ids {
-            let Some(key) = KeyFile::read(&fleet.store, folder, id)? else { continue };
+        fleet.store.each(&Vec::from_iter(ids.iter().cloned()), |store, id| {
+            let Some(key) = KeyFile::read(store, folder, id)? else { return Ok(()) };
             let (mut origins, mut listed) = (Vec::new(), BTreeSet::new());
             for attempt in history.attempts(id).unwrap_or_default() {
                 if key.made(&attempt) && listed.insert(attempt.address) {
@@ -132,7 +133,8 @@ fn show_origins(fleet: &Fleet, plan: &Plan) -> anyhow::Result<()> {
                 origins.join(" and ")
             };
             note(format_args!("  {id}: {} from {origins}", cell(key.fingerprint)));
-        }
+            anyhow::Ok(())
+        })?;
     }
     Ok(())
 }

@@ -13,14 +13,13 @@ use show::Detail;
 
 use super::record::Fleet;
 use crate::salt::KeyAdmin;
-use crate::store::{Disk, Store};
 
 pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let store = || {
         let config = arguments.location.load()?;
         anyhow::Ok(match &config.salt_config {
             Some(etc) => KeyAdmin::open(etc)?.1,
-            None => Store::new(Disk::open_state(&config.state_dir())?),
+            None => config.open_store()?,
         })
     };
     let details = |pattern, detail| {

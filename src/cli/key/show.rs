@@ -48,7 +48,8 @@ pub(super) fn details(
     let (mut groups, mut unreadable) = (Vec::new(), 0);
     for folder in Folder::ALL {
         let mut rows = Vec::new();
-        for id in selection.ids(store, folder)? {
+        store.each(&selection.ids(store, folder)?, |store, id| {
+            let id = id.clone();
             match store.read(folder, &id) {
                 Ok(file) => rows.extend(file.map(|(_, file)| (id, detail.of(&file)))),
                 Err(error) => {
@@ -57,7 +58,8 @@ pub(super) fn details(
                     rows.push((id, String::new()));
                 }
             }
-        }
+            anyhow::Ok(())
+        })?;
         groups.extend(group(Some(folder), rows));
     }
     if detail == Detail::Fingerprint {

@@ -16,7 +16,7 @@ use crate::salt::identity;
 use crate::salt::sessions::SessionFiles;
 use crate::salt::settings::MasterSettings;
 use crate::secrets::RotationSettings;
-use crate::store::{Disk, KeyCache};
+use crate::store::{Disk, KeyCache, Store};
 
 pub(super) struct Era {
     pub began: Instant,
@@ -116,7 +116,7 @@ impl Era {
             .transpose()?;
         let (relay, journal) = (Arc::clone(&shared.relay), Arc::clone(&shared.journal));
         let secrets =
-            Box::new(MasterSecrets { engine, sessions, relay, journal, signed: None.into() });
+            Arc::new(MasterSecrets { engine, sessions, relay, journal, signed: None.into() });
         let parts = Parts { keys, master, secrets, announce };
         Gate::assemble(parts, &own.gate, rules, Arc::clone(&shared.journal), None)
     }
@@ -138,8 +138,8 @@ fn open_files(
     settings: &MasterSettings,
 ) -> anyhow::Result<(Arc<KeyCache>, Arc<SessionFiles>)> {
     ensure!(settings.plain_key_files, "the master's keys are not plain files");
-    let keys =
-        shared.journal.key_cache(Disk::open_shared(&settings.pki_dir)?, own.gate.cached_keys);
+    let store = Store::new(Disk::open_shared(&settings.pki_dir)?);
+    let keys = shared.journal.key_cache(store, own.gate.cached_keys).into();
     Ok((keys, SessionFiles::open(&settings.cachedir)?.into()))
 }
 

@@ -3,10 +3,16 @@
 //! Whatever is forgotten raises its minion's floor, and no request at or below the floor is
 //! opened. So a lack of room can refuse a good request, and can never admit a replay.
 
+#[cfg(feature = "postgres")]
+mod postgres;
+
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::hash::{BuildHasher, Hash, RandomState};
 
 use parking_lot::Mutex;
+
+#[cfg(feature = "postgres")]
+pub use postgres::OpenedAnywhere;
 
 use crate::id::MinionId;
 use crate::refusal::Refusal;

@@ -1,0 +1,180 @@
+//! The secrets of a node. All nodes derive the same ones from the master key and stored seeds.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::ensure;
+use parking_lot::Mutex;
+
+use super::Journal;
+use super::custody::Custodian;
+use crate::audit::{Actor, By};
+use crate::crypto::{KeyString, MasterKey, PrivateKey, PublicKey, PublishKey};
+use crate::database::Database;
+use crate::id::MinionId;
+use crate::secrets::master_files::{self, MASTER, MasterKeySettings};
+use crate::secrets::{RotationCause, RotationSettings, SecretError, SecretSource, SessionKeys};
+use crate::store::postgres::{self, Fleet, Follower, Onlooker, Seed};
+use crate::store::{Store, StoreError};
+
+pub(super) struct SharedSecrets {
+    database: Arc<Database>,
+    follower: Arc<Follower>,
+    sessions: SessionKeys,
+    /// The last publish key that was derived, and its seed.
+    publish: Mutex<Option<(Seed, Arc<PublishKey>)>>,
+    journal: Arc<Journal>,
+}
+
+/// Opens the master key, and joins `database` with it. Only the first node may make one.
+pub(super) fn join(
+    store: &Store,
+    database: &Database,
+    settings: &MasterKeySettings,
+) -> anyhow::Result<MasterKey> {
+    let is_pinned = store.check_joinable(database)?;
+    ensure!(
+        !is_pinned || store.disk().stat(MASTER.private)?.is_some(),
+        "the nodes of {} have a master key, and {} has none; copy master.pem and master.pub there \
+         from one of them",
+        database.url(),
+        store.disk().path().display()
+    );
+    let master = master_files::load(store.disk(), settings)?;
+    store.check_no_import(database)?;
+    store.join(database, master.key.public())?;
+    Ok(master)
+}
+
+impl SharedSecrets {
+    pub(super) fn new(
+        master: &PrivateKey,
+        database: Arc<Database>,
+        follower: Arc<Follower>,
+        journal: Arc<Journal>,
+    ) -> Result<Self, SecretError> {
+        let (session_seed, _) = seeds(&*follower.catch_up()?)?;
+        let sessions = SessionKeys::from_secret(&*master.derive::<32>("session", &session_seed));
+        let secrets = Self { database, follower, sessions, publish: None.into(), journal };
+        secrets.current(master).map(|_| secrets)
+    }
+
+    fn current(&self, master: &PrivateKey) -> Result<Arc<PublishKey>, SecretError> {
+        if self.follower.trusted().is_none() {
+            self.follower.catch_up()?;
+        }
+        // The row is read under the lock, so that no thread brings an older key back.
+        let mut publish = self.publish.lock();
+        let fleet = self.follower.latest().ok_or_else(unseeded)?;
+        let (_, seed) = seeds(&fleet)?;
+        if let Some((_, key)) = publish.as_ref().filter(|(known, _)| *known == seed) {
+            return Ok(Arc::clone(key));
+        }
+        let secret = KeyString::new(&master.derive("publish", &seed));
+        let key = Arc::new(PublishKey::sign(secret, master)?);
+        if publish.replace((seed, Arc::clone(&key))).is_some() {
+            self.journal.rotated(cause_of_last(&fleet).unwrap_or(RotationCause::Request));
+        }
+        Ok(key)
+    }
+
+    /// Each node sees a rotation fall due, and the first to ask makes it.
+    fn rotate_if_due(&self, fleet: &Fleet, rotation: RotationSettings) -> Result<(), SecretError> {
+        match rotation.due(fleet.age, cause_of_last(fleet), fleet.rotation_owed) {
+            Some(cause) => self.replace(Some(seeds(fleet)?.1), cause, &Actor::new(By::Saltgate)),
+            None => Ok(()),
+        }
+    }
+
+    fn replace(
+        &self,
+        only: Option<Seed>,
+        cause: RotationCause,
+        actor: &Actor,
+    ) -> Result<(), SecretError> {
+        postgres::rotate(&self.database, &self.journal.audit, only, cause.name(), actor)
+            .inspect_err(|error| self.journal.trouble("cannot rotate", error))?;
+        Ok(self.follower.catch_up().map(drop)?)
+    }
+}
+
+impl SecretSource for SharedSecrets {
+    fn publish_key(
+        &self,
+        master: &PrivateKey,
+        _: RotationSettings,
+        _asked: Instant,
+    ) -> Result<Arc<PublishKey>, SecretError> {
+        self.current(master)
+    }
+
+    fn session_key(
+        &self,
+        id: &MinionId,
+        key: &PublicKey,
+        lifetime: Duration,
+    ) -> Result<KeyString, SecretError> {
+        Ok(self.sessions.current(id, key, lifetime))
+    }
+}
+
+impl Custodian for SharedSecrets {
+    fn sessions(&self) -> &SessionKeys {
+        &self.sessions
+    }
+
+    /// The transaction that revoked the key has noted it.
+    fn note_revocation(&self) {}
+
+    fn keep_up(&self, master: &PrivateKey, rotation: RotationSettings) {
+        if let Some(fleet) = self.follower.trusted() {
+            let _ = self.rotate_if_due(&fleet, rotation).and_then(|()| self.current(master));
+        }
+    }
+
+    fn rotate(
+        &self,
+        master: &PrivateKey,
+        _: RotationSettings,
+        actor: Actor,
+    ) -> Result<Arc<PublishKey>, SecretError> {
+        self.replace(None, RotationCause::Request, &actor)?;
+        self.current(master)
+    }
+
+    fn unexposed_key(
+        &self,
+        master: &PrivateKey,
+        rotation: RotationSettings,
+    ) -> Result<Arc<PublishKey>, SecretError> {
+        self.rotate_if_due(&*self.follower.catch_up()?, rotation.at_once())?;
+        self.current(master)
+    }
+}
+
+impl Onlooker for Journal {
+    fn revoked(&self, id: &MinionId) {
+        self.revoked(id);
+    }
+
+    fn lost(&self, error: Option<&StoreError>) {
+        self.metrics.database_lost.set(error.is_some().into());
+        match error {
+            Some(error) => self.trouble("the database is lost; minions are told to retry", error),
+            None => tracing::info!("the database is back"),
+        }
+    }
+}
+
+fn seeds(fleet: &Fleet) -> Result<(Seed, Seed), SecretError> {
+    fleet.seeds.ok_or_else(unseeded)
+}
+
+fn unseeded() -> SecretError {
+    SecretError::Unavailable("the database holds no seeds for the fleet's keys".into())
+}
+
+fn cause_of_last(fleet: &Fleet) -> Option<RotationCause> {
+    let causes = [RotationCause::Timer, RotationCause::Revocation, RotationCause::Request];
+    causes.into_iter().find(|cause| fleet.rotated_for.as_deref() == Some(cause.name()))
+}

@@ -1,0 +1,262 @@
+//! Keeps one node's cache of keys in step with the database.
+//!
+//! One task does all that touches the cache. Each round it reads what has changed, drops those
+//! ids, fetches the keys that sign-ins wait for, and only then shows the fleet's row. So whoever
+//! has seen a publish key finds no key in the cache that was revoked before that one was made.
+
+use std::convert::Infallible;
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{anyhow, ensure};
+use moka::sync::Cache;
+use parking_lot::RwLock;
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use super::rows::{Held, OF_IDS};
+use super::{Fleet, fleet};
+use crate::database::{Database, Listener};
+use crate::id::MinionId;
+use crate::store::{StoreError, StoredKey};
+
+/// How long after a round began its findings are used. Notices only make that shorter.
+pub const TRUST: Duration = Duration::from_secs(1);
+const BETWEEN_ROUNDS: Duration = Duration::from_millis(250);
+/// A round that takes longer has lost its connection. A minion waits five seconds.
+const ROUND_PATIENCE: Duration = Duration::from_secs(2);
+/// The most keys that one round fetches.
+const GROUP: usize = 1024;
+
+/// Hears what the follower learns. It must not block.
+pub trait Onlooker: Send + Sync {
+    /// An id has lost its accepted key, on whichever node.
+    fn revoked(&self, id: &MinionId);
+    /// The database is lost for this reason, or is back.
+    fn lost(&self, error: Option<&StoreError>);
+}
+
+type Found = Option<Arc<StoredKey>>;
+
+/// Answered by a round that begins after it was asked.
+struct Question {
+    id: Option<MinionId>,
+    answer: oneshot::Sender<(Arc<Fleet>, Found)>,
+}
+
+#[derive(Default)]
+struct Standing {
+    /// The last round's findings, and when it began.
+    latest: Option<(Arc<Fleet>, Instant)>,
+    /// What has gone wrong since.
+    fault: Option<StoreError>,
+}
+
+/// A handle on the task. Dropping it stops the task.
+pub struct Follower {
+    database: Arc<Database>,
+    standing: Arc<RwLock<Standing>>,
+    questions: mpsc::Sender<Question>,
+    _task: JoinSet<()>,
+}
+
+struct Task {
+    database: Arc<Database>,
+    pin: String,
+    entries: Cache<MinionId, Arc<StoredKey>>,
+    onlooker: Arc<dyn Onlooker>,
+    standing: Arc<RwLock<Standing>>,
+    inbox: mpsc::Receiver<Question>,
+    /// Kept across a new connection.
+    in_hand: Vec<Question>,
+}
+
+impl Follower {
+    /// Starts to fill and empty `entries`, for a node whose master key has `pin`.
+    pub(in crate::store) fn start(
+        database: Arc<Database>,
+        pin: String,
+        entries: Cache<MinionId, Arc<StoredKey>>,
+        onlooker: Arc<dyn Onlooker>,
+    ) -> Self {
+        let (standing, (questions, inbox)) = (Arc::default(), mpsc::channel(GROUP));
+        let task = Task {
+            database: Arc::clone(&database),
+            pin,
+            entries,
+            onlooker,
+            standing: Arc::clone(&standing),
+            inbox,
+            in_hand: Vec::new(),
+        };
+        let mut tasks = JoinSet::new();
+        tasks.spawn_on(task.run(), database.runtime());
+        Self { database, standing, questions, _task: tasks }
+    }
+
+    /// The fleet's row, if it and the cache are recent enough to act on.
+    pub fn trusted(&self) -> Option<Arc<Fleet>> {
+        self.younger_than(TRUST)
+    }
+
+    /// The row as it was last read, however long ago.
+    pub fn latest(&self) -> Option<Arc<Fleet>> {
+        self.younger_than(Duration::MAX)
+    }
+
+    /// Whether sign-ins are told to retry. While a round is merely slow, they wait for it.
+    pub fn is_lost(&self) -> bool {
+        self.fault().is_some() || self.younger_than(TRUST + ROUND_PATIENCE).is_none()
+    }
+
+    /// Waits until all that was committed before this call is in force here.
+    pub fn catch_up(&self) -> Result<Arc<Fleet>, StoreError> {
+        Ok(self.database.block_on(self.ask(None))?.0)
+    }
+
+    /// The same without blocking, and with the key that `id` then has.
+    pub async fn ask(&self, id: Option<&MinionId>) -> Result<(Arc<Fleet>, Found), StoreError> {
+        if let Some(fault) = self.fault() {
+            return Err(fault);
+        }
+        let (answer, answered) = oneshot::channel();
+        let asking = async {
+            self.questions.send(Question { id: id.cloned(), answer }).await.ok()?;
+            answered.await.ok()
+        };
+        let answer = timeout(ROUND_PATIENCE, asking).await.ok().flatten();
+        answer.ok_or_else(|| self.fault().unwrap_or_else(|| self.database.error(silence())))
+    }
+
+    /// A connection that is made again within the time of trust costs no minion its sign-in.
+    fn fault(&self) -> Option<StoreError> {
+        let fault = self.standing.read().fault.clone();
+        fault.filter(|_| self.trusted().is_none())
+    }
+
+    fn younger_than(&self, age: Duration) -> Option<Arc<Fleet>> {
+        let standing = self.standing.read();
+        let (fleet, began) = standing.latest.as_ref()?;
+        (began.elapsed() < age).then(|| Arc::clone(fleet))
+    }
+}
+
+impl Task {
+    async fn run(mut self) {
+        loop {
+            let Err(cause) = self.follow().await;
+            let error = self.database.error(cause);
+            let had_failed = self.standing.write().fault.replace(error.clone()).is_some();
+            self.onlooker.lost(Some(&error));
+            if had_failed {
+                sleep(BETWEEN_ROUNDS).await;
+            }
+        }
+    }
+
+    async fn follow(&mut self) -> anyhow::Result<Infallible> {
+        let listener = self.database.listen().await?;
+        let Listener { client, bell, .. } = &listener;
+        let news = format!(
+            "SELECT {}, ids, revoked FROM fleet, (
+                SELECT array_agg(id) AS ids, array_agg(revoked) AS revoked
+                FROM (SELECT * FROM changes WHERE number > $1 ORDER BY number) AS new
+            ) AS news",
+            fleet::COLUMNS
+        );
+        let prepare =
+            async { anyhow::Ok((client.prepare(&news).await?, client.prepare(OF_IDS).await?)) };
+        let (news, keys) = timeout(ROUND_PATIENCE, prepare).await.map_err(|_| silence())??;
+        let mut is_new_connection = true;
+        loop {
+            let known = self.standing.read().latest.as_ref().map(|(fleet, _)| fleet.last_change);
+            self.in_hand.retain(|question| !question.answer.is_closed());
+            let wanted = self.in_hand.iter().filter_map(|question| question.id.as_ref());
+            let (wanted, began) = (Vec::from_iter(wanted.map(MinionId::as_str)), Instant::now());
+            // In this order, so that no key is older than the changes that it is held against.
+            let round = async {
+                let news = client.query_one(&news, &[&known]).await?;
+                let rows = match wanted.is_empty() {
+                    true => Vec::new(),
+                    false => client.query(&keys, &[&wanted]).await?,
+                };
+                anyhow::Ok((news, rows))
+            };
+            let (news, rows) = timeout(ROUND_PATIENCE, round).await.map_err(|_| silence())??;
+            let fleet = self.drop_changed(&news, known.filter(|_| !is_new_connection))?;
+            self.conclude(fleet.into(), &rows, began)?;
+            is_new_connection = false;
+            tokio::select! {
+                biased;
+                _ = self.inbox.recv_many(&mut self.in_hand, GROUP) => {}
+                () = bell.notified() => {}
+                () = sleep(BETWEEN_ROUNDS) => {}
+            }
+        }
+    }
+
+    /// Unless every change since `known` is at hand, all is dropped. A new connection may have
+    /// reached a database that was restored, and then no number means what it did.
+    fn drop_changed(
+        &self,
+        news: &tokio_postgres::Row,
+        known: Option<i64>,
+    ) -> anyhow::Result<Fleet> {
+        let fleet = Fleet::read(news)?;
+        ensure!(
+            fleet.identity == self.database.identity() && fleet.master.as_ref() == Some(&self.pin),
+            "it is no longer the database that this node joined"
+        );
+        let ids: Vec<&str> = news.try_get::<_, Option<_>>("ids")?.unwrap_or_default();
+        let revoked: Vec<bool> = news.try_get::<_, Option<_>>("revoked")?.unwrap_or_default();
+        if known.map(|known| fleet.last_change - known) != Some(ids.len().try_into()?) {
+            self.entries.invalidate_all();
+        }
+        for (id, revoked) in ids.into_iter().zip(revoked) {
+            let Ok(id) = MinionId::stored(id.as_bytes()) else { continue };
+            self.entries.invalidate(&id);
+            if revoked {
+                self.onlooker.revoked(&id);
+            }
+        }
+        Ok(fleet)
+    }
+
+    fn conclude(
+        &mut self,
+        fleet: Arc<Fleet>,
+        rows: &[tokio_postgres::Row],
+        began: Instant,
+    ) -> anyhow::Result<()> {
+        let mut found = std::collections::HashMap::new();
+        for (id, Held { own, denied }) in Held::gather(rows)? {
+            let Some(own) = own else { continue };
+            let unusable = |cause| {
+                let cause = io::Error::new(io::ErrorKind::InvalidData, cause);
+                StoreError::at(
+                    format!("the {} key of {}", own.seen.folder.name(), id.as_str()),
+                    cause,
+                )
+            };
+            let denied = denied.map(|row| row.text);
+            let entry =
+                Arc::new(StoredKey::of_row(own.seen, &own.text, denied.as_deref(), unusable));
+            self.entries.insert(id.clone(), Arc::clone(&entry));
+            found.insert(id, entry);
+        }
+        let standing = Standing { latest: Some((Arc::clone(&fleet), began)), fault: None };
+        if std::mem::replace(&mut *self.standing.write(), standing).fault.is_some() {
+            self.onlooker.lost(None);
+        }
+        for Question { id, answer } in self.in_hand.drain(..) {
+            let _ = answer.send((Arc::clone(&fleet), id.and_then(|id| found.get(&id).cloned())));
+        }
+        Ok(())
+    }
+}
+
+fn silence() -> anyhow::Error {
+    anyhow!("the database does not answer")
+}

@@ -1,0 +1,13 @@
+//! Minion keys in PostgreSQL, which several nodes share.
+
+mod fleet;
+mod follower;
+mod joining;
+mod rows;
+mod write;
+
+pub use fleet::{Fleet, Seed, check_master, master_pin, pin_master, pinned_master, rotate};
+pub use follower::{Follower, Onlooker, TRUST};
+pub(super) use rows::{Ahead, count, list};
+pub use rows::{Row, each_row};
+pub(super) use write::apply;

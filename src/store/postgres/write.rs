@@ -1,0 +1,150 @@
+//! A group of changes in one transaction, with its audit lines and the rotation that it calls for.
+
+use std::collections::BTreeMap;
+
+use deadpool_postgres::Transaction;
+
+use super::Fleet;
+use super::rows::{Ahead, COLUMNS, Held, Row};
+use crate::audit::{Actor, By, Deed, KeyDeed};
+use crate::database::Database;
+use crate::store::{Action, Change, ChangeError, Folder, Seen, Store};
+
+/// A change that nothing is in the way of.
+struct Step<'a> {
+    place: usize,
+    change: &'a Change,
+    actor: &'a Actor,
+    /// The row that it takes away.
+    old: Option<Row>,
+}
+
+/// As [`Store::apply_by`]. `admit` sees the counts that all nodes and the changes so far have made.
+pub(in crate::store) fn apply<'a, E: From<ChangeError>>(
+    store: &Store,
+    database: &Database,
+    changes: &[Change],
+    actor: impl Fn(usize) -> &'a Actor,
+    admit: impl Fn(usize, &[usize; 4]) -> Result<(), E>,
+) -> Vec<Result<Option<Seen>, E>> {
+    if changes.is_empty() {
+        return Vec::new();
+    }
+    let results = database.run(async |client| {
+        let transaction = client.transaction().await?;
+        let mut counts = Fleet::fetch(&transaction, "FOR UPDATE").await?.counts;
+        let ids = Vec::from_iter(changes.iter().map(|change| change.id.as_str()));
+        let mut held = Held::fetch(&transaction, &ids).await?;
+
+        let (mut results, mut steps) = (Vec::new(), Vec::new());
+        for (place, change) in changes.iter().enumerate() {
+            let admit = |counts: &_| admit(place, counts);
+            results.push(rehearse(change, &mut held, &mut counts, admit).map(|old| {
+                if let Action::Confirm(seen) = change.action {
+                    return Some(seen);
+                }
+                steps.push(Step { place, change, actor: actor(place), old });
+                None
+            }));
+        }
+        // TOKENS: spend the uses here; a step whose use is gone leaves `steps`, as a conflict.
+
+        let left = write(&transaction, &steps).await?;
+        for Step { place, change, .. } in &steps {
+            let row = change.action.target().and_then(|to| left.get(&change.id)?.clone().take(to));
+            results[*place] = Ok(row.map(|row| row.seen));
+        }
+        if store.rotates && steps.iter().any(Step::owes_rotation) {
+            transaction.batch_execute("UPDATE fleet SET rotation_owed = true").await?;
+        }
+        if let Some(audit) = store.audit() {
+            audit
+                .write_in(&transaction, steps.iter().map(|step| (step.actor, step.deed())))
+                .await?;
+        }
+        transaction.commit().await?;
+        Ok(results)
+    });
+    results.unwrap_or_else(|error| {
+        changes.iter().map(|_| Err(ChangeError::Store(error.clone()).into())).collect()
+    })
+}
+
+/// Makes a change in memory, and gives the row that it takes away.
+fn rehearse<E: From<ChangeError>>(
+    Change { id, action }: &Change,
+    held: &mut Ahead,
+    counts: &mut [usize; 4],
+    admit: impl Fn(&[usize; 4]) -> Result<(), E>,
+) -> Result<Option<Row>, E> {
+    let about_denied = matches!(action, Action::Deny(_))
+        || matches!(action, Action::Delete(seen) if seen.folder == Folder::Denied);
+    let held = held.entry(id.clone()).or_default();
+    let place = if about_denied { &mut held.denied } else { &mut held.own };
+    if !matches!(action, Action::Deny(_)) && place.as_ref().map(|row| row.seen) != action.source() {
+        return Err(ChangeError::Conflict.into());
+    }
+    admit(counts)?;
+    if matches!(action, Action::Confirm(_)) {
+        return Ok(None);
+    }
+    let old = std::mem::replace(place, action.target().map(Row::unwritten));
+    if let Some(old) = &old {
+        let count = &mut counts[old.seen.folder as usize];
+        *count = count.saturating_sub(1);
+    }
+    action.target().into_iter().for_each(|folder| counts[folder as usize] += 1);
+    Ok(old)
+}
+
+/// Gives the rows that it leaves.
+async fn write(transaction: &Transaction<'_>, steps: &[Step<'_>]) -> anyhow::Result<Ahead> {
+    let (mut gone, mut new) = ((Vec::new(), Vec::new()), BTreeMap::new());
+    for Step { change: Change { id, action }, old, .. } in steps {
+        gone.extend(old.as_ref().map(|old| (id.as_str(), old.seen.folder.name())));
+        let moved = old.as_ref().filter(|_| action.text().is_none());
+        let text = action.text().or(moved.map(|old| old.text.as_slice()));
+        // Of two denied records for one id, the later stands.
+        new.extend(
+            action
+                .target()
+                .zip(text)
+                .map(|(to, text)| ((id.as_str(), to.name()), (text, moved.map(|old| old.written)))),
+        );
+    }
+    if !gone.0.is_empty() {
+        let delete = "DELETE FROM keys WHERE id = ANY($1)
+            AND (id, state) IN (SELECT * FROM unnest($1::text[], $2::text[]))";
+        transaction
+            .execute(&transaction.prepare_cached(delete).await?, &[&gone.0, &gone.1])
+            .await?;
+    }
+    if new.is_empty() {
+        return Ok(Ahead::new());
+    }
+    let ((ids, states), (texts, times)): ((Vec<_>, Vec<_>), (Vec<_>, Vec<_>)) =
+        new.into_iter().unzip();
+    let insert = format!(
+        "INSERT INTO keys (id, state, pem, written) SELECT id, state, pem, coalesce(written, now())
+        FROM unnest($1::text[], $2::text[], $3::bytea[], $4::timestamptz[]) new (id, state, pem, written)
+        RETURNING {COLUMNS}"
+    );
+    let insert = transaction.prepare_cached(&insert).await?;
+    Held::gather(&transaction.query(&insert, &[&ids, &states, &texts, &times]).await?)
+}
+
+impl Step<'_> {
+    /// Open mode replaces keys all day, and keeps nobody out anyway.
+    fn owes_rotation(&self) -> bool {
+        match self.actor.by {
+            By::User => self.change.action.may_expose(),
+            By::OpenMode => false,
+            _ => self.change.action.revokes(),
+        }
+    }
+
+    fn deed(&self) -> Deed {
+        let old = self.old.as_ref().filter(|_| self.change.action.source().is_some());
+        Deed::Key(KeyDeed::of(self.change, old.map(|old| old.text.as_slice())))
+    }
+}
