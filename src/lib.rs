@@ -127,6 +127,8 @@ pub mod internal {
     }
     pub mod history {
         pub use crate::history::{check_copy, copy_to};
+        #[cfg(feature = "postgres")]
+        pub use crate::history::{copy_in, copy_out};
     }
     pub mod policy {
         pub use crate::policy::*;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::net::IpAddr;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::oneshot;
@@ -86,6 +86,8 @@ pub struct Batch {
     pub barriers: Vec<Barrier>,
     /// No batch follows.
     pub is_last: bool,
+    /// When it left the queue. All that was added before then is in it, or in an earlier one.
+    pub taken: Option<Instant>,
     others: usize,
     by_source: HashMap<IpAddr, u32>,
 }
@@ -163,7 +165,7 @@ impl Sightings {
         let mut batch = self.batch.lock();
         let can_wait = |batch: &mut Batch| batch.barriers.is_empty() && !batch.is_last;
         self.urgent.wait_while_for(&mut batch, can_wait, interval);
-        std::mem::take(&mut batch)
+        Batch { taken: Some(Instant::now()), ..std::mem::take(&mut batch) }
     }
 }
 

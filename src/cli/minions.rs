@@ -153,17 +153,9 @@ pub(super) fn key_files(
 /// One for each of `keys`, which are in order of id as the history is.
 fn standings(keys: &[(MinionId, KeyFile)], history: &History) -> anyhow::Result<Vec<Standing>> {
     let mut standings = Vec::with_capacity(keys.len());
-    history.each_id(|seen, attempts| {
-        while let Some((id, key)) = keys.get(standings.len()).filter(|(id, _)| id.as_str() <= seen)
-        {
-            standings.push(if id.as_str() == seen {
-                key.standing(attempts)
-            } else {
-                Standing::default()
-            });
-        }
+    history.each_of(&Vec::from_iter(keys.iter().map(|(id, _)| id)), |attempts| {
+        standings.push(keys[standings.len()].1.standing(attempts));
     })?;
-    standings.resize(keys.len(), Standing::default());
     Ok(standings)
 }
 

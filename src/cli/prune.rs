@@ -126,21 +126,24 @@ fn survey(fleet: &Fleet, arguments: &Arguments) -> anyhow::Result<Survey> {
     // Read first: a later watch would cover sign-ins that were not read.
     let watch = history.watch()?;
     let mut survey = Survey { watched: watch.since(0), ..Survey::default() };
-    for (id, key) in
-        key_files(&fleet.store, &Selection::patterns(&arguments.glob), &[Folder::Accepted])?
-    {
-        let attempts = history.attempts(&id)?;
+    let keys = key_files(&fleet.store, &Selection::patterns(&arguments.glob), &[Folder::Accepted])?;
+    let mut known = Vec::with_capacity(keys.len());
+    history.each_of(&Vec::from_iter(keys.iter().map(|(id, _)| id)), |attempts| {
+        let (_, key) = &keys[known.len()];
         // A minion that tries and fails is alive too. Only one with another key is someone else.
         let tried = attempts.iter().find(|attempt| !attempt.was(Outcome::Denied));
+        let got_in = attempts.iter().find(|attempt| attempt.is_admitted() && key.made(attempt));
+        known.push((tried.map(|it| it.last), got_in.map(|it| (it.last, it.address))));
+    })?;
+    for ((id, key), (tried, got_in)) in keys.into_iter().zip(known) {
         let session =
             fleet.master.as_ref().map(|master| master.session_renewed(&id)).transpose()?;
-        let signs = [tried.map(|attempt| attempt.last), session.flatten()];
+        let signs = [tried, session.flatten()];
         let last_sign = signs.into_iter().flatten().fold(key.placed, Ord::max);
         // A file that is no key holds its id against all comers, on purpose.
         if watch.since(last_sign) < arguments.unseen || key.fingerprint.is_none() {
             continue;
         }
-        let got_in = attempts.iter().find(|attempt| attempt.is_admitted() && key.made(attempt));
         if got_in.is_none() && !arguments.include_never_seen {
             survey.never_seen += 1;
             continue;
@@ -148,8 +151,8 @@ fn survey(fleet: &Fleet, arguments: &Arguments) -> anyhow::Result<Survey> {
         survey.unseen.push(Unseen {
             id,
             fingerprint: key.fingerprint,
-            last_seen: got_in.map(|attempt| timestamp(attempt.last)),
-            address: got_in.map(|attempt| attempt.address),
+            last_seen: got_in.map(|(last, _)| timestamp(last)),
+            address: got_in.map(|(_, address)| address),
         });
     }
     Ok(survey)

@@ -3,7 +3,6 @@
 use std::io::{self, BufWriter, Write};
 use std::time::Duration;
 
-use anyhow::Context;
 use serde::Serialize;
 
 use super::{Location, note};
@@ -42,19 +41,16 @@ impl Fleet {
 
     /// The history, with every sign-in that a running daemon has answered so far.
     pub(super) fn history(&self) -> anyhow::Result<History> {
-        let Some(state) = self.store.audit().map(|audit| audit.disk()) else {
-            return Ok(History::default());
-        };
-        control::flush_history(state).context("the daemon's history is not up to date")?;
-        History::open(state)
+        let Some(audit) = self.store.audit() else { return Ok(History::default()) };
+        History::catch_up(audit, control::flush_history)?;
+        History::beside(audit)
     }
 
     /// The same for a command that only looks, which says what is wrong and makes do.
     pub(super) fn history_at_hand(&self) -> History {
         self.history().unwrap_or_else(|error| {
             note(format_args!("warning: {error:#}"));
-            let open = |audit: &std::sync::Arc<Audit>| History::open(audit.disk()).ok();
-            self.store.audit().and_then(open).unwrap_or_default()
+            self.store.audit().and_then(|audit| History::beside(audit).ok()).unwrap_or_default()
         })
     }
 }

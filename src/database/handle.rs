@@ -26,11 +26,14 @@ const SLOW_PATIENCE: Duration = Duration::from_secs(3600);
 const FIRST_CONNECTION: Duration = Duration::from_secs(10);
 /// The most pooled connections. A node has one more, which listens.
 const CONNECTIONS: usize = 6;
+/// The class of the advisory locks that the view `serving` shows.
+const SERVING: i32 = i32::from_be_bytes(*b"salt");
 
 /// A database whose schema is this release's.
 pub struct Database {
     url: StoreUrl,
     identity: String,
+    node: i32,
     connector: Connector,
     pool: Pool,
     _driver: Driver,
@@ -56,7 +59,9 @@ impl Database {
         let config = connector.config.clone();
         let manager = Manager::from_connect(config, connector.clone(), ManagerConfig::default());
         let pool = Pool::builder(manager).max_size(CONNECTIONS).build()?;
-        let mut database = Self { url, identity: String::new(), connector, pool, _driver: driver };
+        let node = rand::random_range(1..=i32::MAX);
+        let mut database =
+            Self { url, identity: String::new(), node, connector, pool, _driver: driver };
         database.block_on(database.within(FIRST_CONNECTION, async |_| Ok(())))?;
         database.identity = database.run_slow(schema::bring_up_to_date)?;
         Ok(database.into())
@@ -70,6 +75,11 @@ impl Database {
     /// The random name that it got with its schema. A dump carries it along.
     pub fn identity(&self) -> &str {
         &self.identity
+    }
+
+    /// The random number under which this handle is in the view `serving`, while it listens.
+    pub fn node(&self) -> i32 {
+        self.node
     }
 
     /// Does `work` on a connection, within [`PATIENCE`]. After an error, a commit may still stand.
@@ -133,9 +143,15 @@ impl Database {
             ringer.notify_one();
         };
         task.spawn_on(drive, runtime);
-        // Its few queries are planned once, perhaps while the tables are still small.
-        let setup = "SET enable_seqscan = off; SET plan_cache_mode = auto; LISTEN saltgate";
-        timeout(PATIENCE, client.batch_execute(setup)).await.map_err(no_answer)??;
+        // Its few queries are planned once, perhaps while the tables are still small. The server
+        // must notice a host that has vanished, or that would count as serving for hours.
+        let setup = format!(
+            "SET enable_seqscan = off; SET plan_cache_mode = auto;
+            SET tcp_keepalives_idle = 5; SET tcp_keepalives_interval = 5; SET tcp_user_timeout = '15s';
+            SELECT pg_advisory_lock_shared({SERVING}, {}); LISTEN saltgate",
+            self.node
+        );
+        timeout(PATIENCE, client.batch_execute(&setup)).await.map_err(no_answer)??;
         Ok(Listener { client, bell, _connection: task })
     }
 

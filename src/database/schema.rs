@@ -4,8 +4,11 @@ use anyhow::ensure;
 use deadpool_postgres::{Client, GenericClient};
 
 /// Step `n` leads from version `n` to the next. A released step never changes.
-const STEPS: [&[&str]; 1] =
-    [&[include_str!("schema/1-keys.sql"), include_str!("schema/1-audit.sql")]];
+const STEPS: [&[&str]; 1] = [&[
+    include_str!("schema/1-keys.sql"),
+    include_str!("schema/1-history.sql"),
+    include_str!("schema/1-audit.sql"),
+]];
 /// The advisory lock of whoever migrates: "saltgate" in ASCII.
 const LOCK: i64 = i64::from_be_bytes(*b"saltgate");
 

@@ -1,15 +1,22 @@
-//! What is known of each minion's sign-ins, in SQLite. No decision on a sign-in rests on it.
+//! What is known of each minion's sign-ins, in SQLite or in the nodes' database. No decision on a
+//! sign-in rests on it.
 
+mod bounds;
 mod database;
 mod diagnosis;
+#[cfg(feature = "postgres")]
+mod postgres;
 mod reader;
 mod recorder;
 mod similar;
 mod standing;
+mod watch;
 mod writer;
 
 pub use database::{DATABASE, HISTORY, check_copy, copy_to};
 pub use diagnosis::{Diagnosis, diagnose};
+#[cfg(feature = "postgres")]
+pub use postgres::{copy_in, copy_out};
 pub use reader::{Attempt, History};
 pub use recorder::Recorder;
 pub use similar::similar_ids;

@@ -2,19 +2,26 @@
 
 use std::cmp::Reverse;
 use std::net::IpAddr;
-use std::time::Duration;
+use std::sync::Arc;
 
 use anyhow::Context;
 use rusqlite::{Connection, Row};
 
 use super::database;
+#[cfg(feature = "postgres")]
+use super::postgres::reader as shared;
+use super::watch::Watch;
+use crate::audit::Audit;
 use crate::crypto::Fingerprint;
+use crate::database::Database;
 use crate::id::MinionId;
 use crate::outcome::Outcome;
 use crate::sightings::{Time, is_admitted};
 use crate::store::Disk;
 
-const COLUMNS: &str =
+/// For more ids than this, one pass over the file is quicker than a search for each.
+const MOST_SEARCHES: usize = 1000;
+pub(super) const COLUMNS: &str =
     "id, address, outcome, fingerprint, first, last, count, transport, version, reason";
 
 /// An id's requests from one address, with one key and one outcome.
@@ -33,7 +40,7 @@ pub struct Attempt {
 }
 
 impl Attempt {
-    fn read(row: &Row<'_>) -> anyhow::Result<Self> {
+    pub(super) fn read(row: &Row<'_>) -> anyhow::Result<Self> {
         Ok(Self {
             address: row.get_ref(1)?.as_str()?.parse()?,
             outcome: row.get(2)?,
@@ -58,36 +65,41 @@ impl Attempt {
     }
 }
 
-/// The stretches of time in which every minion that got in was recorded, in order.
-#[derive(Default)]
-pub struct Watch(Vec<(Time, Time)>);
-
-impl Watch {
-    /// How much of the time since `moment` was watched.
-    pub fn since(&self, moment: Time) -> Duration {
-        let later = &self.0[self.0.partition_point(|&(_, end)| end <= moment)..];
-        let length = |&(start, end): &(Time, Time)| end.saturating_sub(start.max(moment)).max(0);
-        Duration::from_micros(later.iter().map(length).fold(0, Time::saturating_add).unsigned_abs())
-    }
-
-    /// When watching began.
-    pub fn start(&self) -> Option<Time> {
-        self.0.first().map(|&(start, _)| start)
-    }
-}
-
 /// An open history. The default is an empty one.
 #[derive(Default)]
-pub struct History(Option<Connection>);
+pub struct History {
+    file: Option<Connection>,
+    #[cfg_attr(not(feature = "postgres"), allow(dead_code))]
+    shared: Option<Arc<Database>>,
+}
 
 impl History {
-    /// The history in a state folder. It is empty if no daemon has written one.
-    pub fn open(state: &Disk) -> anyhow::Result<Self> {
-        database::open_existing(state).map(Self)
+    /// The history that goes with an audit log, wherever that is.
+    pub fn beside(audit: &Audit) -> anyhow::Result<Self> {
+        match audit.database() {
+            Some(database) => Ok(Self { file: None, shared: Some(Arc::clone(database)) }),
+            None => Self::open(audit.disk()),
+        }
     }
 
-    pub(super) fn over(database: Connection) -> Self {
-        Self(Some(database))
+    /// The history in a state folder. It is empty if no daemon has written one.
+    pub(super) fn open(state: &Disk) -> anyhow::Result<Self> {
+        Ok(database::open_existing(state)?.map(Self::over).unwrap_or_default())
+    }
+
+    pub(super) fn over(file: Connection) -> Self {
+        Self { file: Some(file), shared: None }
+    }
+
+    /// Waits until it holds every sign-in so far. `flush` has this host's daemon write its own.
+    pub fn catch_up(audit: &Audit, flush: fn(&Disk) -> anyhow::Result<()>) -> anyhow::Result<()> {
+        #[cfg(feature = "postgres")]
+        if let Some(database) = audit.database() {
+            // That only shortens the wait. The database tells whether it worked.
+            return shared::wait_for_nodes(database, || drop(flush(audit.disk())))
+                .context("the history is not up to date");
+        }
+        flush(audit.disk()).context("the daemon's history is not up to date")
     }
 
     fn each_row(
@@ -96,7 +108,7 @@ impl History {
         values: impl rusqlite::Params,
         mut visit: impl FnMut(&Row<'_>) -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
-        let Some(database) = &self.0 else { return Ok(()) };
+        let Some(database) = &self.file else { return Ok(()) };
         let read = || {
             let mut statement = database.prepare_cached(query)?;
             let mut rows = statement.query(values)?;
@@ -110,6 +122,35 @@ impl History {
 
     /// One id's attempts, the latest first.
     pub fn attempts(&self, id: &MinionId) -> anyhow::Result<Vec<Attempt>> {
+        let mut found = Vec::new();
+        self.each_of(&[id], |attempts| found = attempts.into())?;
+        Ok(found)
+    }
+
+    /// Calls `visit` for each of `ids`, which are in order, with its attempts, the latest first.
+    pub fn each_of(
+        &self,
+        ids: &[&MinionId],
+        mut visit: impl FnMut(&[Attempt]),
+    ) -> anyhow::Result<()> {
+        #[cfg(feature = "postgres")]
+        if let Some(database) = &self.shared {
+            return shared::each_of(database, ids, visit);
+        }
+        if ids.len() <= MOST_SEARCHES {
+            return ids.iter().try_for_each(|id| self.search(id).map(|found| visit(&found)));
+        }
+        let mut ids = ids.iter().map(|id| id.as_str()).peekable();
+        self.each_id(|seen, attempts| {
+            while let Some(id) = ids.next_if(|&id| id <= seen) {
+                visit(if id == seen { attempts } else { &[] });
+            }
+        })?;
+        ids.for_each(|_| visit(&[]));
+        Ok(())
+    }
+
+    fn search(&self, id: &MinionId) -> anyhow::Result<Vec<Attempt>> {
         let (query, mut found) =
             (format!("SELECT {COLUMNS} FROM sightings WHERE id = ?1"), Vec::new());
         self.each_row(&query, [id.as_str()], |row| {
@@ -119,8 +160,8 @@ impl History {
         Ok(found)
     }
 
-    /// Calls `visit` with each id, in order, and its attempts, the latest first.
-    pub fn each_id(&self, mut visit: impl FnMut(&str, &[Attempt])) -> anyhow::Result<()> {
+    /// Calls `visit` with each id in the file, in order, and its attempts, the latest first.
+    pub(super) fn each_id(&self, mut visit: impl FnMut(&str, &[Attempt])) -> anyhow::Result<()> {
         let (mut id, mut found) = (String::new(), Vec::<Attempt>::new());
         let mut finish = |id: &str, found: &mut Vec<Attempt>| {
             found.sort_by_key(|attempt| Reverse(attempt.last));
@@ -143,6 +184,10 @@ impl History {
 
     /// Up to `reach` ids on either side of `id`, in their order.
     pub fn neighbours(&self, id: &str, reach: u32) -> anyhow::Result<Vec<MinionId>> {
+        #[cfg(feature = "postgres")]
+        if let Some(database) = &self.shared {
+            return shared::neighbours(database, id, reach);
+        }
         let mut found = Vec::new();
         for side in ["< ?1 ORDER BY id DESC", ">= ?1 ORDER BY id"] {
             let query = format!("SELECT DISTINCT id FROM sightings WHERE id {side} LIMIT ?2");
@@ -156,6 +201,10 @@ impl History {
 
     /// When saltgate has been watching.
     pub fn watch(&self) -> anyhow::Result<Watch> {
+        #[cfg(feature = "postgres")]
+        if let Some(database) = &self.shared {
+            return Ok(database.run(async |client| shared::watch(client).await)?);
+        }
         let mut watch = Watch::default();
         self.each_row("SELECT start, end FROM watches ORDER BY start", [], |row| {
             watch.0.push((row.get(0)?, row.get(1)?));

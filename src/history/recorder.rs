@@ -5,45 +5,65 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use anyhow::Context;
 use rusqlite::ErrorCode;
+use tokio::sync::watch;
 
+use super::bounds::MOST_ROWS;
 use super::database::DATABASE;
-use super::writer::{MOST_ROWS, Writer};
+use super::writer::Writer;
 use crate::gate::Journal;
 use crate::sightings::{self, Batch, Sightings, Time};
 
 /// The time between batches, and so the most that a killed daemon forgets.
 const INTERVAL: Duration = Duration::from_secs(1);
-/// How often an idle daemon writes down that it is still watching.
+/// How often an idle daemon writes down that it is still watching. A node does so with every
+/// batch, since commands on other hosts wait for that.
 const HEARTBEAT: Duration = Duration::from_secs(60);
+/// How long a node that is stopping waits for the database.
+const LAST_CHANCE: Duration = Duration::from_secs(2);
 
 /// A handle on the thread. Dropping it writes what is left and stops the thread.
 pub struct Recorder {
     queue: Arc<Sightings>,
     thread: Option<JoinHandle<()>>,
+    deadline: watch::Sender<Option<Instant>>,
 }
 
 struct Scribe {
     journal: Arc<Journal>,
     writer: Option<Writer>,
+    #[cfg(feature = "postgres")]
+    shared: Option<super::postgres::Writer>,
+    /// Set at the stop.
+    #[cfg_attr(not(feature = "postgres"), allow(dead_code))]
+    deadline: watch::Receiver<Option<Instant>>,
 }
 
 impl Recorder {
     /// Starts recording the sign-ins of `journal`, beside its audit log.
     pub fn start(journal: Arc<Journal>) -> std::io::Result<Self> {
         let queue = Arc::clone(journal.sightings.get_or_init(Arc::default));
-        let mut scribe = Scribe { journal, writer: None };
+        let deadline = watch::Sender::new(None);
+        let mut scribe = Scribe {
+            writer: None,
+            #[cfg(feature = "postgres")]
+            shared: journal.audit.database().map(super::postgres::Writer::new),
+            deadline: deadline.subscribe(),
+            journal,
+        };
         // The watch begins before the first sign-in. A failure is logged, and tried again.
         let _ = scribe.record(&Batch::default());
         let inbox = Arc::clone(&queue);
         let thread =
             std::thread::Builder::new().name("history".into()).spawn(move || scribe.run(&inbox))?;
-        Ok(Self { queue, thread: Some(thread) })
+        Ok(Self { queue, thread: Some(thread), deadline })
     }
 }
 
 impl Drop for Recorder {
     fn drop(&mut self) {
+        self.deadline.send_replace(Some(Instant::now() + LAST_CHANCE));
         self.queue.close();
         self.thread.take().map(JoinHandle::join);
     }
@@ -55,7 +75,10 @@ impl Scribe {
         loop {
             let batch = queue.next(INTERVAL);
             let is_idle = batch.sightings.is_empty() && batch.barriers.is_empty() && !batch.is_last;
-            if is_idle && written_at.elapsed() < HEARTBEAT {
+            if is_idle
+                && written_at.elapsed() < HEARTBEAT
+                && self.journal.audit.database().is_none()
+            {
                 continue;
             }
             let result = self.record(&batch);
@@ -68,27 +91,41 @@ impl Scribe {
     }
 
     fn record(&mut self, batch: &Batch) -> Result<(), String> {
-        let now = sightings::now();
-        let written = catch_unwind(AssertUnwindSafe(|| match self.write(batch, now) {
-            Err(error) if is_damage(&error) => {
-                self.set_aside(&error)?;
-                self.write(batch, now)
-            }
-            result => result,
-        }));
+        let written = catch_unwind(AssertUnwindSafe(|| self.write(batch, sightings::now())));
         let written = written.unwrap_or_else(|_| Err(anyhow::anyhow!("the writer panicked")));
         let lost = &self.journal.metrics.history_dropped;
         lost.inc_by(batch.dropped);
         written.map_err(|error| {
             lost.inc_by(batch.sightings.values().map(|tally| u64::from(tally.count)).sum());
-            let error = format!("{DATABASE}: {error:#}");
+            let error = format!("{error:#}");
             self.journal.trouble("cannot write the history; sign-ins go on", &error);
             error
         })
     }
 
-    /// After an error the connection is closed, which rolls back, and ends the watch.
     fn write(&mut self, batch: &Batch, now: Time) -> anyhow::Result<()> {
+        #[cfg(feature = "postgres")]
+        if let Some(writer) = &mut self.shared {
+            let instant = batch.taken.unwrap_or_else(Instant::now);
+            let time = now - sightings::micros(instant.elapsed());
+            let give_up = async {
+                let deadline =
+                    self.deadline.wait_for(Option::is_some).await.ok().and_then(|it| *it);
+                tokio::time::sleep_until(deadline.unwrap_or(instant).into()).await;
+            };
+            return Ok(writer.write(batch, super::watch::Moment { time, instant }, give_up)?);
+        }
+        let written = match self.write_file(batch, now) {
+            Err(error) if is_damage(&error) => {
+                self.set_aside(&error).and_then(|()| self.write_file(batch, now))
+            }
+            result => result,
+        };
+        written.context(DATABASE)
+    }
+
+    /// After an error the connection is closed, which rolls back, and ends the watch.
+    fn write_file(&mut self, batch: &Batch, now: Time) -> anyhow::Result<()> {
         let state = self.journal.audit.disk();
         let mut writer = match self.writer.take().filter(|writer| !writer.is_orphaned(state)) {
             Some(writer) => writer,

@@ -21,15 +21,14 @@ pub fn similar_ids(
     history: &History,
 ) -> anyhow::Result<Vec<MinionId>> {
     let lower = id.as_str().to_lowercase();
-    let mut known = BTreeSet::from_iter(first_names(store));
+    let mut known = BTreeSet::new();
     for near in [id.as_str(), &lower, &format!("{lower}.")] {
         known.extend(history.neighbours(near, NEIGHBOURS)?);
     }
     let guesses =
         slips(&lower).into_iter().chain([host(&lower).into(), lower.to_uppercase(), lower.clone()]);
     let guesses = guesses.filter_map(|guess| MinionId::stored(guess.as_bytes()).ok());
-    known
-        .extend(guesses.filter(|guess| matches!(store.seen(Folder::Accepted, guess), Ok(Some(_)))));
+    known.extend(stored_ids(store, &Vec::from_iter(guesses))?);
 
     let most_edits = (lower.chars().count() / 4).clamp(1, 3);
     let distance = |other: &MinionId| {
@@ -45,6 +44,17 @@ pub fn similar_ids(
 /// A minion's id is often its host name, with or without the domain.
 fn host(id: &str) -> &str {
     id.split('.').next().unwrap_or(id)
+}
+
+/// The first ids of the store, and the guesses that are accepted.
+fn stored_ids(store: &Store, guesses: &[MinionId]) -> anyhow::Result<Vec<MinionId>> {
+    #[cfg(feature = "postgres")]
+    if let Some(database) = store.database() {
+        return super::postgres::reader::stored_ids(database, MOST_LISTED, guesses);
+    }
+    let is_accepted =
+        |guess: &&MinionId| matches!(store.seen(Folder::Accepted, guess), Ok(Some(_)));
+    Ok(first_names(store).chain(guesses.iter().filter(is_accepted).cloned()).collect())
 }
 
 fn first_names(store: &Store) -> impl Iterator<Item = MinionId> {

@@ -1,24 +1,18 @@
 //! Puts batches in the database, and keeps it within its bounds.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::ensure;
 use rusqlite::{Connection, OptionalExtension, params};
 
+use super::bounds::{MOST_WATCHES, ROWS_PER_ID, after_eviction};
 use super::database::{self, DATABASE};
-use crate::sightings::{self, Batch, Sighting, Tally, Time, is_admitted};
+use super::watch::Moment;
+use crate::sightings::{Batch, Sighting, Tally, Time, is_admitted};
 use crate::store::Disk;
 
-/// The most rows of minions that did not get in, and of those that did. Strangers can make up
-/// only the first kind, which never pushes out the second.
-pub(super) const MOST_ROWS: [u32; 2] = [100_000, 1_000_000];
-/// The latest rows of each kind that one id keeps, besides its earliest.
-const ROWS_PER_ID: u32 = 8;
-const MOST_WATCHES: u32 = 10_000;
 /// A reader that never finishes keeps SQLite from reusing its log.
 const MAX_LOG_BYTES: i64 = 256 << 20;
-/// If the wall clock strays this far from the steady one, it was set, or the machine slept.
-const CLOCK_SLACK: Duration = Duration::from_secs(2);
 /// Even an idle daemon writes well within this time, unless it is frozen.
 const LONGEST_SILENCE: Duration = Duration::from_secs(300);
 
@@ -35,8 +29,7 @@ pub(super) struct Writer {
 #[derive(Clone, Copy)]
 struct OpenWatch {
     start: Time,
-    end: Time,
-    ended_at: Instant,
+    end: Moment,
 }
 
 impl Writer {
@@ -124,7 +117,7 @@ impl Writer {
         self.rows.map_or_else(count, Ok)
     }
 
-    /// Past the cap, the stalest rows go, a tenth more than need be so that the scan is rare.
+    /// Past the cap, the stalest rows go.
     fn evict(&mut self, admitted: bool) -> rusqlite::Result<()> {
         let (kind, most) = (usize::from(admitted), self.most_rows[usize::from(admitted)]);
         let Some(rows) =
@@ -134,7 +127,7 @@ impl Writer {
         };
         let cutoff =
             "SELECT last FROM sightings WHERE admitted = ?1 ORDER BY last LIMIT 1 OFFSET ?2";
-        let surplus = *rows - most + most / 10 - 1;
+        let surplus = *rows - after_eviction(most) - 1;
         let cutoff: Option<Time> =
             self.database.query_row(cutoff, (admitted, surplus), |row| row.get(0)).optional()?;
         let delete = "DELETE FROM sightings WHERE admitted = ?1 AND last <= ?2";
@@ -149,11 +142,8 @@ impl Writer {
     }
 
     fn extend_watch(&mut self, now: Time, has_gap: bool) -> rusqlite::Result<()> {
-        let unbroken = self.watch.filter(|watch| {
-            let strayed = (now - watch.end).abs_diff(sightings::micros(watch.ended_at.elapsed()));
-            let was_running = watch.ended_at.elapsed() < LONGEST_SILENCE;
-            !has_gap && was_running && Duration::from_micros(strayed) < CLOCK_SLACK
-        });
+        let end = Moment::at(now);
+        let unbroken = self.watch.filter(|it| !has_gap && it.end.leads_to(end, LONGEST_SILENCE));
         if unbroken.is_none() {
             // After the clock is set back, no time may count twice.
             self.database.execute("DELETE FROM watches WHERE start >= ?1", [now])?;
@@ -167,7 +157,7 @@ impl Writer {
         self.database
             .prepare_cached("REPLACE INTO watches VALUES (?1, ?2)")?
             .execute([start, now])?;
-        self.watch = Some(OpenWatch { start, end: now, ended_at: Instant::now() });
+        self.watch = Some(OpenWatch { start, end });
         Ok(())
     }
 }

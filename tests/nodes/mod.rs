@@ -1,3 +1,4 @@
 //! Several nodes on one PostgreSQL.
 
+mod history_moving;
 mod rig;

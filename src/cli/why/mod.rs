@@ -40,6 +40,7 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
         key: key.as_ref(),
         flags: arguments.location.flags(),
         has_master: fleet.master.is_some(),
+        has_nodes: store.database().is_some(),
         watching_since: history.watch()?.start(),
         similar: &similar,
     };

@@ -13,12 +13,16 @@ use crate::text::Escaped;
 const RESTART: &str = "systemctl restart salt-minion";
 const MINION_PKI: &str = "/etc/salt/pki/minion";
 
+const SEVERAL_WAYS: &str = "\n  note: one host looks the same if it reaches the nodes by several \
+    ways, or through balancers that are not in proxy_protocol_from";
+
 pub(super) struct Case<'a> {
     pub id: &'a MinionId,
     pub key: Option<&'a KeyFile>,
     /// The flags that lead another command to the same keys, each after a space.
     pub flags: String,
     pub has_master: bool,
+    pub has_nodes: bool,
     pub watching_since: Option<Time>,
     pub similar: &'a [MinionId],
 }
@@ -115,8 +119,9 @@ impl Case<'_> {
                 )
             }
             Diagnosis::LikelyClone(ref addresses) => format!(
-                "{id} is a likely clone: one id and key are in use at {}. Each such host gets all of its jobs.",
-                Vec::from_iter(addresses.iter().map(ToString::to_string)).join(" and ")
+                "{id} is a likely clone: one id and key are in use at {}. Each such host gets all of its jobs.{}",
+                Vec::from_iter(addresses.iter().map(ToString::to_string)).join(" and "),
+                if self.has_nodes { SEVERAL_WAYS } else { "" }
             ),
             Diagnosis::Deleted => format!(
                 "{id} has been here, but has no key now. Its next sign-in counts as its first."
@@ -181,11 +186,16 @@ impl Case<'_> {
                 "Upgrade Salt on the minion, or lower minimum_auth_version. To list all such minions",
                 saltgate(&format!("minions --protocol-below {}", crate::wire::request::NEWEST_VERSION)),
             )],
+            Diagnosis::Shed(_) if self.has_nodes => vec![(
+                "If it goes on, add a node, or raise rsa_threads or [limits]. To watch the load, on each node",
+                "saltgate events".into(),
+            )],
             Diagnosis::Shed(_) => vec![(
                 "If it goes on, raise rsa_threads, or the queue and rates under [limits]. To watch the load",
                 saltgate("events"),
             )],
             Diagnosis::Full(_) => vec![("Raise max_accepted_keys, or make room", saltgate("prune --unseen 90d"))],
+            Diagnosis::Fault(_) if self.has_nodes => vec![("To check the database", saltgate("fsck"))],
             Diagnosis::Fault(_) if !self.has_master => vec![("To check the state folder", saltgate("fsck"))],
             Diagnosis::Refused(_) | Diagnosis::Fault(_) => {
                 vec![("To see the minion's side of it, run there", "salt-call -l debug test.ping".into())]

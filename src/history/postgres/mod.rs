@@ -1,0 +1,12 @@
+//! The history in the database, which all nodes write. Its times are by the database's clock.
+
+mod moving;
+pub(super) mod reader;
+mod rows;
+mod writer;
+
+pub use moving::{copy_in, copy_out};
+pub(super) use writer::Writer;
+
+/// The database's clock, as a `Time`.
+const NOW: &str = "(extract(epoch FROM clock_timestamp()) * 1000000)::bigint";

@@ -1,0 +1,87 @@
+//! Rows of `sightings`, on their way in and out.
+
+use std::net::IpAddr;
+
+use deadpool_postgres::Transaction;
+use tokio_postgres::Row;
+
+use crate::crypto::Fingerprint;
+use crate::history::Attempt;
+use crate::sightings::{Time, is_admitted};
+
+/// Nodes write in any order, so the details that stay are those of the later sighting.
+const MERGE: &str = "WITH merged AS (
+    INSERT INTO sightings AS held
+        (id, address, outcome, fingerprint, first, last, count, transport, version, reason, admitted)
+    SELECT unnest($1::text[]), unnest($2::inet[]), unnest($3::text[]), unnest($4::bytea[]),
+        unnest($5::bigint[]), unnest($6::bigint[]), unnest($7::bigint[]), unnest($8::text[]),
+        unnest($9::smallint[]), unnest($10::bytea[]), unnest($11::boolean[])
+    ON CONFLICT (id, address, outcome, fingerprint) DO UPDATE SET
+        first = least(held.first, excluded.first),
+        last = greatest(held.last, excluded.last),
+        count = held.count + excluded.count,
+        transport = CASE WHEN held.last > excluded.last THEN held.transport ELSE excluded.transport END,
+        version = CASE WHEN held.last > excluded.last THEN held.version ELSE excluded.version END,
+        reason = CASE WHEN held.last > excluded.last THEN held.reason ELSE excluded.reason END
+    RETURNING id, admitted, xmax = 0 AS is_new
+) SELECT coalesce(array_agg(id), '{}'), coalesce(array_agg(admitted), '{}') FROM merged WHERE is_new";
+
+/// One row to write.
+pub(super) struct Addition<'a> {
+    pub id: &'a str,
+    pub address: IpAddr,
+    pub outcome: &'a str,
+    pub fingerprint: Option<&'a Fingerprint>,
+    pub first: Time,
+    pub last: Time,
+    pub count: i64,
+    pub transport: &'a str,
+    pub version: Option<u8>,
+    pub reason: Option<&'a str>,
+}
+
+/// Adds rows, no two alike, in one statement. Gives the id and the kind of each that is new.
+pub(super) async fn merge(
+    transaction: &Transaction<'_>,
+    rows: &[Addition<'_>],
+) -> anyhow::Result<(Vec<String>, Vec<bool>)> {
+    macro_rules! column {
+        ($row:ident => $value:expr) => {
+            &Vec::from_iter(rows.iter().map(|$row| $value))
+        };
+    }
+    let new = transaction
+        .query_one(
+            &transaction.prepare_cached(MERGE).await?,
+            &[
+                column!(row => row.id),
+                column!(row => row.address),
+                column!(row => row.outcome),
+                column!(row => row.fingerprint.map_or(&[][..], |it| it.as_bytes())),
+                column!(row => row.first),
+                column!(row => row.last),
+                column!(row => row.count),
+                column!(row => row.transport),
+                column!(row => row.version.map(i16::from)),
+                column!(row => row.reason.map(str::as_bytes)),
+                column!(row => is_admitted(row.outcome)),
+            ],
+        )
+        .await?;
+    Ok((new.try_get(0)?, new.try_get(1)?))
+}
+
+/// From a row of `COLUMNS`.
+pub(super) fn attempt(row: &Row) -> anyhow::Result<Attempt> {
+    Ok(Attempt {
+        address: row.try_get(1)?,
+        outcome: row.try_get(2)?,
+        fingerprint: <[u8; 32]>::try_from(row.try_get::<_, &[u8]>(3)?).ok().map(Into::into),
+        first: row.try_get(4)?,
+        last: row.try_get(5)?,
+        count: row.try_get(6)?,
+        transport: row.try_get(7)?,
+        version: row.try_get::<_, Option<i16>>(8)?.map(u8::try_from).transpose()?,
+        reason: row.try_get::<_, Option<&[u8]>>(9)?.map(|it| String::from_utf8_lossy(it).into()),
+    })
+}

@@ -1,0 +1,187 @@
+//! Puts one node's batches in the database, and keeps the history within its bounds.
+//!
+//! Writers take turns under one lock, so they cannot deadlock. Each writes every second, with or
+//! without sightings, and the watch reaches only as far as all of them have written.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use deadpool_postgres::{Client, Transaction};
+
+use super::NOW;
+use super::rows::{self, Addition};
+use crate::database::Database;
+use crate::history::bounds::{MOST_ROWS, MOST_WATCHES, ROWS_PER_ID, after_eviction};
+use crate::history::watch::Moment;
+use crate::sightings::{self, Batch, Time};
+use crate::store::StoreError;
+
+/// Longer than a batch can take to fill and write, unless the node is frozen.
+const LONGEST_SILENCE: Duration = Duration::from_secs(10);
+/// A new watch starts this much later: a node that was seen just now may stay until the next look,
+/// and serve for a second after it is cut off.
+const LAST_GASP: Duration = Duration::from_secs(2);
+
+/// A crash may cost the latest batches, and the watch with them. Plans are kept for the life of a
+/// connection, and must still suit when the table has grown.
+const TAKE_TURN: &str = "SET LOCAL synchronous_commit = off; SET LOCAL enable_seqscan = off; SELECT FROM history FOR UPDATE";
+
+const TRIM: &str = "WITH trimmed AS (
+    DELETE FROM sightings WHERE ctid = ANY (ARRAY (
+        SELECT stale.ctid
+        FROM (SELECT DISTINCT * FROM unnest($1::text[], $2::boolean[])) grown (id, admitted),
+        LATERAL (
+            SELECT ctid FROM (
+                SELECT ctid, admitted, first, last FROM sightings WHERE id = grown.id OFFSET 0
+            ) own WHERE admitted = grown.admitted ORDER BY row_number() OVER (ORDER BY first) = 1 DESC, last DESC
+            OFFSET $3::bigint + 1
+        ) stale
+    )) RETURNING admitted
+), steps (kind, step) AS (SELECT unnest($2), 1 UNION ALL SELECT admitted, -1 FROM trimmed)
+UPDATE history SET
+    others = others + (SELECT coalesce(sum(step), 0) FROM steps WHERE NOT kind),
+    admitted = admitted + (SELECT coalesce(sum(step), 0) FROM steps WHERE kind)
+RETURNING others, admitted";
+
+/// Notes how far this node has written. Says whether the watch goes on: this node's last batch is
+/// still there, no node has left with sightings unwritten, and none serves without recording.
+const REPORT: &str =
+    "WITH live AS MATERIALIZED (SELECT node FROM serving UNION SELECT $1::integer),
+    gone AS (DELETE FROM recorders WHERE node NOT IN (TABLE live) RETURNING node),
+    own AS (INSERT INTO recorders VALUES ($1, $2) ON CONFLICT (node) DO UPDATE SET until = $2)
+SELECT EXISTS (SELECT FROM recorders WHERE node = $1 AND until = $3)
+    AND NOT EXISTS (TABLE gone)
+    AND NOT EXISTS (TABLE live EXCEPT SELECT node FROM recorders)";
+
+const EXTEND: &str =
+    "UPDATE watches SET until = greatest(until, (SELECT min(until) FROM recorders))
+    WHERE start = (SELECT max(start) FROM watches)";
+
+pub(in crate::history) struct Writer {
+    database: Arc<Database>,
+    /// How far the database's clock is ahead of this node's.
+    offset: Time,
+    /// The last batch, if it was written, by the database's clock.
+    written: Option<Moment>,
+}
+
+impl Writer {
+    pub(in crate::history) fn new(database: &Arc<Database>) -> Self {
+        Self { database: Arc::clone(database), offset: 0, written: None }
+    }
+
+    /// Writes a batch whole or not at all, unless `give_up` comes first.
+    pub(in crate::history) fn write(
+        &mut self,
+        batch: &Batch,
+        taken: Moment,
+        give_up: impl Future<Output = ()>,
+    ) -> Result<(), StoreError> {
+        let (database, previous) = (Arc::clone(&self.database), self.written.take());
+        let write = database.call(async |client| self.send(client, batch, taken, previous).await);
+        let written = database.block_on(async {
+            tokio::select! {
+                biased;
+                () = give_up => Err(database.error(anyhow::anyhow!("no answer in time to stop"))),
+                written = write => written,
+            }
+        });
+        written.map(|written| self.written = Some(written))
+    }
+
+    async fn send(
+        &mut self,
+        client: &mut Client,
+        batch: &Batch,
+        taken: Moment,
+        previous: Option<Moment>,
+    ) -> anyhow::Result<Moment> {
+        let clock = client.prepare_cached(&format!("SELECT {NOW}")).await?;
+        let asked = Instant::now();
+        let now: Time = client.query_one(&clock, &[]).await?.try_get(0)?;
+        // The batch was taken between these. An offset that still fits stays, so times keep their order.
+        let earliest = now - sightings::micros(taken.instant.elapsed());
+        let latest = now - sightings::micros(asked.duration_since(taken.instant));
+        self.offset = (taken.time + self.offset).clamp(earliest, latest) - taken.time;
+        // If this node's clock was set meanwhile, a sighting must still not look old.
+        let oldest = taken.time - sightings::micros(LONGEST_SILENCE);
+        let rows = additions(batch, |time| time.clamp(oldest, taken.time) + self.offset);
+
+        let transaction = client.transaction().await?;
+        transaction.batch_execute(TAKE_TURN).await?;
+        let forgot_admitted = !rows.is_empty() && add(&transaction, &rows).await?;
+        let reached = Moment { time: earliest, ..taken };
+        let has_gap = batch.dropped_admitted || forgot_admitted;
+        let previous = previous.filter(|it| !has_gap && it.leads_to(reached, LONGEST_SILENCE));
+        let report = transaction.prepare_cached(REPORT).await?;
+        let (node, previous) = (self.database.node(), previous.map(|it| it.time));
+        if transaction.query_one(&report, &[&node, &reached.time, &previous]).await?.try_get(0)? {
+            transaction.execute(&transaction.prepare_cached(EXTEND).await?, &[]).await?;
+        } else {
+            transaction.batch_execute(&new_watch()).await?;
+        }
+        transaction.commit().await?;
+        Ok(reached)
+    }
+}
+
+/// In order, so that each page is fetched once.
+fn additions(batch: &Batch, convert: impl Fn(Time) -> Time) -> Vec<Addition<'_>> {
+    let mut rows = Vec::from_iter(batch.sightings.iter().map(|(what, tally)| Addition {
+        id: what.id.as_str(),
+        address: what.address,
+        outcome: what.outcome,
+        fingerprint: what.fingerprint.as_ref(),
+        first: convert(tally.first),
+        last: convert(tally.last),
+        count: tally.count.into(),
+        transport: tally.transport,
+        version: tally.version,
+        reason: tally.reason.as_deref(),
+    }));
+    rows.sort_unstable_by_key(|row| row.id);
+    rows
+}
+
+/// Says whether minions that got in were forgotten to make room.
+async fn add(transaction: &Transaction<'_>, rows: &[Addition<'_>]) -> anyhow::Result<bool> {
+    let (ids, kinds) = rows::merge(transaction, rows).await?;
+    if ids.is_empty() {
+        return Ok(false);
+    }
+    let trim = transaction.prepare_cached(TRIM).await?;
+    let held = transaction.query_one(&trim, &[&ids, &kinds, &i64::from(ROWS_PER_ID)]).await?;
+    let is_over = |kind: usize| held.try_get(kind).map(|rows: i64| rows > MOST_ROWS[kind].into());
+    if is_over(0)? {
+        evict(transaction, false).await?;
+    }
+    if is_over(1)? {
+        evict(transaction, true).await?;
+    }
+    Ok(is_over(1)?)
+}
+
+/// Drops the stalest rows of one kind. Whoever got in before then may now look as if it never had.
+async fn evict(transaction: &Transaction<'_>, admitted: bool) -> anyhow::Result<()> {
+    let kept = after_eviction(MOST_ROWS[usize::from(admitted)]);
+    let (kind, count) =
+        if admitted { ("admitted", "admitted") } else { ("NOT admitted", "others") };
+    let evict = format!(
+        "WITH cutoff AS (SELECT last FROM sightings WHERE {kind} ORDER BY last DESC LIMIT 1 OFFSET {kept}),
+            unsure AS (DELETE FROM watches WHERE {admitted} AND start <= (TABLE cutoff))
+        DELETE FROM sightings WHERE {kind} AND last <= (TABLE cutoff);
+        UPDATE history SET {count} = (SELECT count(*) FROM sightings WHERE {kind})"
+    );
+    Ok(transaction.batch_execute(&evict).await?)
+}
+
+/// After the clock is set back, no time may count twice.
+fn new_watch() -> String {
+    let delay = sightings::micros(LAST_GASP);
+    format!(
+        "DELETE FROM watches WHERE until <= start OR start >= {NOW}
+            OR start <= (SELECT start FROM watches ORDER BY start DESC LIMIT 1 OFFSET {MOST_WATCHES} - 1);
+        UPDATE watches SET until = {NOW} WHERE until > {NOW};
+        INSERT INTO watches SELECT start, start FROM (SELECT {NOW} + {delay}) soon (start)"
+    )
+}

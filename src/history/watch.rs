@@ -1,0 +1,46 @@
+//! The time in which every minion that got in was recorded. Only that counts towards pruning.
+
+use std::time::{Duration, Instant};
+
+use crate::sightings::{self, Time};
+
+/// If the wall clock strays this far from the steady one, it was set, or the machine slept.
+const CLOCK_SLACK: Duration = Duration::from_secs(2);
+
+/// The stretches of such time, in order.
+#[derive(Default)]
+pub struct Watch(pub(super) Vec<(Time, Time)>);
+
+impl Watch {
+    /// How much of the time since `moment` was watched.
+    pub fn since(&self, moment: Time) -> Duration {
+        let later = &self.0[self.0.partition_point(|&(_, end)| end <= moment)..];
+        let length = |&(start, end): &(Time, Time)| end.saturating_sub(start.max(moment)).max(0);
+        Duration::from_micros(later.iter().map(length).fold(0, Time::saturating_add).unsigned_abs())
+    }
+
+    /// When watching began.
+    pub fn start(&self) -> Option<Time> {
+        self.0.first().map(|&(start, _)| start.min(sightings::now()))
+    }
+}
+
+/// When a batch was taken, by both clocks.
+#[derive(Clone, Copy)]
+pub(super) struct Moment {
+    pub time: Time,
+    pub instant: Instant,
+}
+
+impl Moment {
+    pub(super) fn at(time: Time) -> Self {
+        Self { time, instant: Instant::now() }
+    }
+
+    /// Whether the writer ran from this moment to `next`, and nobody set the clock.
+    pub(super) fn leads_to(self, next: Self, longest_silence: Duration) -> bool {
+        let passed = next.instant.duration_since(self.instant);
+        let strayed = (next.time - self.time).abs_diff(sightings::micros(passed));
+        passed < longest_silence && Duration::from_micros(strayed) < CLOCK_SLACK
+    }
+}
