@@ -40,7 +40,8 @@ pub(in crate::history) fn wait_for_nodes(
     loop {
         let laggard = database.run(async |client| {
             let row = client.query_typed_opt(LAGGARD, &[(&moment, Type::INT8)]).await?;
-            Ok(row.map(|row| <(bool, String, i32)>::from((row.get(0), row.get(1), row.get(2)))))
+            Ok(row
+                .map(|row| (row.get::<_, bool>(0), row.get::<_, String>(1), row.get::<_, i32>(2))))
         })?;
         let Some((records, address, pid)) = laggard else { return Ok(()) };
         let node = format!("the node at {} (server process {pid})", Escaped(address.as_bytes()));

@@ -22,8 +22,8 @@ const LONGEST_SILENCE: Duration = Duration::from_secs(10);
 /// and serve for a second after it is cut off.
 const LAST_GASP: Duration = Duration::from_secs(2);
 
-/// A crash may cost the latest batches, and the watch with them. Plans are kept for the life of a
-/// connection, and must still suit when the table has grown.
+/// A crash may cost the latest batches, and the watch with them. In a storm the table grows
+/// faster than the planner learns of it.
 const TAKE_TURN: &str = "SET LOCAL synchronous_commit = off; SET LOCAL enable_seqscan = off; SELECT FROM history FOR UPDATE";
 
 const TRIM: &str = "WITH trimmed AS (
