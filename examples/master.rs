@@ -37,6 +37,9 @@ struct Arguments {
     /// Where the master's key and the minions' keys are kept
     #[arg(long)]
     state_dir: PathBuf,
+    /// Keep the minions' keys in this PostgreSQL database, which other masters may share
+    #[arg(long, value_name = "URL")]
+    store: Option<String>,
     /// Where minions sign in and make requests
     #[arg(long, value_name = "HOST:PORT")]
     listen: String,
@@ -58,7 +61,11 @@ async fn main() -> Result<()> {
     // Each id is accepted once. With `auto_accept`, a deleted minion would walk straight back in.
     let known = Known::default();
     let seen = Arc::clone(&known);
-    let gate = Gate::builder(arguments.state_dir)
+    let mut builder = Gate::builder(arguments.state_dir);
+    if let Some(url) = arguments.store {
+        builder = builder.store(url);
+    }
+    let gate = builder
         .publish_port(publisher.local_addr()?.port())
         .admission(move |applicant| {
             let is_back = seen.lock().contains(applicant.id());

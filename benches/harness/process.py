@@ -104,6 +104,18 @@ def running(command: Command, log: Path, is_ready: Callable[[], object]) -> Iter
         process.wait()
 
 
+def cpu_seconds(pid: int) -> float:
+    """User and system time of a process, its group and its children, ended ones included."""
+    ticks = 0
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            # The fields after the name, which may itself hold spaces and brackets.
+            fields = stat.read_bytes().rpartition(b")")[2].split()
+            if pid in (int(stat.parent.name), int(fields[1]), int(fields[2])):
+                ticks += sum(map(int, fields[11:15]))
+    return ticks / os.sysconf("SC_CLK_TCK")
+
+
 @dataclass
 class Server:
     """A sign-in server on loopback."""
@@ -113,12 +125,4 @@ class Server:
     master_pub: Path
 
     def cpu_seconds(self) -> float:
-        """User and system time of the server's process group, ended children included."""
-        ticks = 0
-        for stat in Path("/proc").glob("[0-9]*/stat"):
-            with contextlib.suppress(OSError):
-                # The fields after the name, which may itself hold spaces and brackets.
-                fields = stat.read_bytes().rpartition(b")")[2].split()
-                if int(fields[2]) == self.pid:
-                    ticks += sum(map(int, fields[11:15]))
-        return ticks / os.sysconf("SC_CLK_TCK")
+        return cpu_seconds(self.pid)
