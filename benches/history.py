@@ -18,7 +18,7 @@ from pathlib import Path
 from beside.master import write_settings
 from harness.daemon import Daemon, saltgate
 from harness.figures import Figure, ratio, show
-from harness.fleet import CALM_IN_FLIGHT, Fleet
+from harness.fleet import Fleet
 from harness.options import parse_scenarios, scenario_parser
 from harness.process import REPOSITORY, BenchError, Command, build_release, output_of, run_command
 from harness.stores import Stores, key_files
@@ -49,7 +49,7 @@ def sign_ins(rig: Rig) -> Iterator[Figure]:
 
     def cost(daemon: Daemon, state: Path) -> tuple[float, float]:
         fleet, before = Fleet(rig.binaries, daemon, minions), thread_seconds(daemon)
-        run = fleet.run(*fleet.known(), "--in-flight", CALM_IN_FLIGHT).complete()
+        run = fleet.calm()
         # This has the last batch written, so that it is counted.
         output_of(command(rig, state, "why", "nobody"))
         return run.seconds, thread_seconds(daemon) - before

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from harness.daemon import saltgate
 from harness.figures import Figure, ratio, show
-from harness.fleet import CALM_IN_FLIGHT, Fleet
+from harness.fleet import Fleet
 from harness.process import (
     LOOPBACK,
     REPOSITORY,
@@ -55,7 +55,7 @@ def sign_ins(binaries: Path, folder: Path, minions: int, rounds: int) -> Iterato
             # They take turns to go first, so that a drift in the machine favours neither.
             for place in (number % 2, 1 - number % 2):
                 fleet = fleets[place]
-                run = fleet.run(*fleet.known(), "--in-flight", CALM_IN_FLIGHT).complete()
+                run = fleet.calm()
                 rates[place].append(ratio(run.signed_in, run.cpu_seconds))
     for name, figures in zip(("the daemon", "the example master"), rates, strict=True):
         yield Figure(f"sign-ins per CPU second: {name}", round(statistics.median(figures)))

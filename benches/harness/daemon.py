@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import socket
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +30,17 @@ def http_get(port: int, path: str) -> str:
 @dataclass
 class Daemon(Server):
     metrics_port: int
+
+    def ask(self, command: str, **fields: object) -> dict[str, object]:
+        """A command on the control socket of a daemon that has a state folder."""
+        with socket.socket(socket.AF_UNIX) as control:
+            control.settimeout(PATIENCE_SECONDS)
+            control.connect(str(self.master_pub.with_name("control.sock")))
+            control.sendall(
+                f"{json.dumps({'version': 1, 'command': command, **fields})}\n".encode()
+            )
+            with control.makefile() as replies:
+                return dict(json.loads(replies.readline()))
 
     def metrics(self) -> dict[str, float]:
         lines = http_get(self.metrics_port, "/metrics").splitlines()

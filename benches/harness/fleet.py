@@ -64,6 +64,10 @@ class Fleet:
     def enrol(self, in_flight: int = CALM_IN_FLIGHT) -> None:
         self.run("--in-flight", in_flight).complete()
 
+    def calm(self) -> Run:
+        """Known minions, as fast as the server answers."""
+        return self.run(*self.known(), "--in-flight", CALM_IN_FLIGHT).complete()
+
     def storm(self, *flags: object) -> Run:
         """Known minions, all at once, with a real minion's timing."""
         return self.run(*self.known(), "--retry", "salt", *flags)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from harness.daemon import Daemon, saltgate
 from harness.figures import MEGABYTE, Bound, Figure, ratio
-from harness.fleet import CALM_IN_FLIGHT, Fleet, Run
+from harness.fleet import Fleet, Run
 from scenarios.rig import FLEET, Rig, all_in
 
 LARGE_FLEET = 100_000
@@ -74,7 +74,7 @@ def overload(rig: Rig) -> Iterator[Figure]:
         fleet = Fleet(rig.binaries, daemon, sample)
         # The first pass also pays for syncing each shard, which would understate the rate.
         fleet.storm().complete()
-        calm = fleet.run(*fleet.known(), "--in-flight", CALM_IN_FLIGHT).complete()
+        calm = fleet.calm()
     rate = sample / calm.seconds
     yield Figure("serving rate", round(rate), "/s")
     with saltgate(rig.binaries, state) as daemon:

@@ -65,6 +65,18 @@ def test_the_soak_sends_every_kind_and_draws_each_round(tmp_path: Path) -> None:
     assert [len(chart.findall(f"{{*}}{shape}")) for shape in ("polyline", "circle")] == [2, 6]
 
 
+def run_nodes(*flags: object) -> str:
+    # PostgreSQL may run as another user, who cannot enter pytest's folders.
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder).chmod(0o755)
+        return run("nodes.py", Path(folder) / "scratch", *flags)
+
+
+def test_all_minions_get_in_and_no_key_is_lost_while_a_node_or_the_database_dies() -> None:
+    report = run_nodes("--scale", 0.04, "node-killed", "crash")
+    assert len(re.findall(r" 400 +exactly 400 +met", report)) == 6
+
+
 @pytest.mark.slow
 def test_the_history_benchmark_judges_each_figure(tmp_path: Path) -> None:
     report = run("history.py", tmp_path / "scratch", "--scale", 0.002)

@@ -1,0 +1,1 @@
+"""The scenarios of benches/nodes.py: nodes that share a database."""
