@@ -96,6 +96,8 @@ mod cli;
 mod config;
 #[cfg(feature = "server")]
 mod doctor;
+#[cfg(all(feature = "postgres", feature = "server"))]
+mod moving;
 #[cfg(feature = "server")]
 mod server;
 

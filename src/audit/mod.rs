@@ -1,6 +1,8 @@
 //! The audit log: a JSON line for each change to a key, a token or the publish key.
 
 mod actor;
+#[cfg(all(feature = "postgres", feature = "server"))]
+mod copy;
 mod file;
 mod line;
 #[cfg(feature = "postgres")]
@@ -15,6 +17,8 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 pub use actor::{Actor, By};
+#[cfg(all(feature = "postgres", feature = "server"))]
+pub use copy::{copy_in, copy_out};
 pub use file::{GENERATIONS, MAX_FILE_BYTES};
 pub use line::{Deed, KeyDeed, Line, Stream};
 pub use reader::Reader;

@@ -8,7 +8,7 @@ use crate::store::StoreError;
 
 /// How many lines are in memory at once when a whole stream is read.
 const PAGE: i32 = 10_000;
-const GENERATION: i64 = MAX_FILE_BYTES.cast_signed();
+pub(super) const GENERATION: i64 = MAX_FILE_BYTES.cast_signed();
 
 /// Lines on their way into the table, by column.
 #[derive(Default)]
@@ -98,7 +98,7 @@ pub(super) fn read(
     database.run_slow(async |client| {
         let transaction = client.transaction().await?;
         for stream in Stream::ALL {
-            each_text(&transaction, stream, since, |text| {
+            each_text(&transaction, stream, since, |_, text| {
                 serde_json::from_str(text).into_iter().for_each(&mut visit);
                 Ok(())
             })
@@ -108,20 +108,20 @@ pub(super) fn read(
     })
 }
 
-/// Visits a stream's lines as they were written, oldest first.
+/// Visits a stream's lines as they were written, with their places, oldest first.
 pub(super) async fn each_text(
     transaction: &Transaction<'_>,
     stream: Stream,
     since: &str,
-    mut visit: impl FnMut(&str) -> anyhow::Result<()>,
+    mut visit: impl FnMut(i64, &str) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
-    let query = "SELECT line FROM audit WHERE stream = $1 AND time >= $2 ORDER BY place";
+    let query = "SELECT place, line FROM audit WHERE stream = $1 AND time >= $2 ORDER BY place";
     let portal = transaction.bind(query, &[&stream.name(), &since]).await?;
     loop {
         let page = transaction.query_portal(&portal, PAGE).await?;
         if page.is_empty() {
             return Ok(());
         }
-        page.iter().try_for_each(|row| visit(row.try_get(0)?))?;
+        page.iter().try_for_each(|row| visit(row.try_get(0)?, row.try_get(1)?))?;
     }
 }

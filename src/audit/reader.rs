@@ -37,8 +37,9 @@ impl Reader {
         let (mut lines, mut next, since) =
             (Vec::new(), self.clone(), super::line::timestamp(self.since));
         for stream in Stream::ALL {
-            let mut keep =
-                |line: Line| lines.extend((line.time >= since && wanted(&line)).then_some(line));
+            let mut keep = |line: Line, _: &[u8]| {
+                lines.extend((line.time >= since && wanted(&line)).then_some(line))
+            };
             next.read_stream(state, stream, &mut keep)
                 .map_err(|cause| state.error(&stream.path(0), cause))?;
         }
@@ -51,7 +52,7 @@ impl Reader {
         &mut self,
         state: &Disk,
         stream: Stream,
-        visit: &mut impl FnMut(Line),
+        visit: &mut impl FnMut(Line, &[u8]),
     ) -> io::Result<()> {
         let (place, mut unread) = (&mut self.places[stream as usize], Vec::new());
         for path in (0..GENERATIONS).map(|generation| stream.path(generation)) {
@@ -76,8 +77,12 @@ impl Reader {
     }
 }
 
-/// Gives the end of the last whole line.
-fn read_file(mut file: File, mut offset: u64, visit: &mut impl FnMut(Line)) -> io::Result<u64> {
+/// Visits each line with its text, and gives the end of the last whole one.
+pub(super) fn read_file(
+    mut file: File,
+    mut offset: u64,
+    visit: &mut impl FnMut(Line, &[u8]),
+) -> io::Result<u64> {
     file.seek(SeekFrom::Start(offset))?;
     let (mut file, mut line) = (BufReader::new(file), Vec::new());
     loop {
@@ -87,6 +92,6 @@ fn read_file(mut file: File, mut offset: u64, visit: &mut impl FnMut(Line)) -> i
             return Ok(offset);
         }
         offset += length;
-        serde_json::from_slice(&line).into_iter().for_each(&mut *visit);
+        serde_json::from_slice(&line).into_iter().for_each(|parsed| visit(parsed, &line));
     }
 }

@@ -12,6 +12,7 @@ pub use take::take;
 
 use std::path::Path;
 
+use crate::database::DatabaseSettings;
 use crate::salt::settings::MasterSettings;
 use crate::secrets::master_files::MasterKeySettings;
 
@@ -20,5 +21,7 @@ pub struct Site<'a> {
     pub state_dir: &'a Path,
     /// The stock master whose keys saltgate works on, if it stands before one.
     pub master: Option<&'a MasterSettings>,
+    /// The database, if the state folder is a node's.
+    pub database: Option<&'a DatabaseSettings>,
     pub master_key: &'a MasterKeySettings,
 }

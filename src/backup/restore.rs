@@ -23,10 +23,12 @@ use crate::salt::user::user_ids;
 use crate::salt::{Engine, key_folder};
 use crate::sockets::PortUse;
 use crate::store::{
-    AUTOSIGN_STUBS, Disk, FORMAT_FILE, Folder, KEYS, ROTATE, STAGING, Store, Surveyed,
+    AUTOSIGN_STUBS, Disk, FORMAT_FILE, Folder, JOINED, KEYS, ROTATE, STAGING, Store, Surveyed,
 };
 
 const UNFINISHED: &str = "the restore is unfinished; mend that, and run it again";
+const AS_FILES: &str = "restore it into a new folder, without `store` in the settings, and then \
+    `saltgate store move-in` that folder into an empty database";
 
 /// What a restore would do.
 #[derive(Serialize)]
@@ -63,9 +65,16 @@ pub struct Restore {
 impl Restore {
     /// Unpacks and checks `file`. Only a `dry_run` can be made while a daemon is serving.
     pub fn prepare(site: &Site<'_>, file: &Path, dry_run: bool) -> anyhow::Result<Self> {
+        ensure!(site.database.is_none(), "a backup is not restored into a database; {AS_FILES}");
         let input = File::open(file).with_context(|| format!("cannot read {}", file.display()))?;
         let owner = site.master.map(|master| user_ids(&master.user)).transpose()?;
         let mut swaps = vec![Swap::open(Part::State, site.state_dir, owner)?];
+        let is_joined = swaps[0].current.stat(JOINED)?.is_some();
+        ensure!(
+            !is_joined,
+            "the keys of {} are in a database; {AS_FILES}",
+            site.state_dir.display()
+        );
         let claim = (!dry_run).then(|| swaps[0].current.claim()).transpose()?;
         if let Some(master) = site.master {
             (!dry_run).then(|| ensure_stopped(master)).transpose()?;

@@ -7,7 +7,6 @@
 use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
 use anyhow::{Context, ensure};
 
@@ -19,7 +18,7 @@ use crate::fsck::QUARANTINE;
 use crate::history::HISTORY;
 use crate::secrets::master_files;
 use crate::store::{
-    AUTOSIGN_STUBS, Disk, FORMAT_FILE, Folder, KEYS, REPLACED, ROTATE, SPOOL, STAGING,
+    AUTOSIGN_STUBS, Disk, FORMAT_FILE, Folder, JOINED, KEYS, REPLACED, ROTATE, SPOOL, STAGING,
     UNFINISHED_IMPORT, UNFINISHED_RESTORE, UPSTREAM_SPOOL,
 };
 
@@ -48,7 +47,12 @@ pub(super) fn treatment(part: Part, disk: &Disk, name: &[u8]) -> Treatment {
         _ if RECORDS.contains(&name) || master_files::FILES.contains(&name) => Treatment::Replaced,
         (
             _,
-            STAGING | QUARANTINE | REPLACED | UNFINISHED_RESTORE | crate::admin::control::SOCKET,
+            STAGING
+            | JOINED
+            | QUARANTINE
+            | REPLACED
+            | UNFINISHED_RESTORE
+            | crate::admin::control::SOCKET,
         ) => Treatment::Kept,
         _ => Treatment::Foreign,
     }
@@ -151,8 +155,7 @@ impl Swap {
             disk.rename_over(&name, &format!("{old}/{name}"))?;
         }
         disk.sync_all()?;
-        let now = humantime::format_rfc3339_micros(SystemTime::now()).to_string();
-        let kept_at = format!("{}/{}", self.name(REPLACED), now.replace([':', '-'], ""));
+        let kept_at = format!("{}/{}", self.name(REPLACED), Disk::name_for_now());
         let is_empty = self.names(old)?.is_empty();
         if is_empty {
             disk.remove(old)?;

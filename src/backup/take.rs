@@ -37,7 +37,7 @@ pub struct Taken {
 
 /// Writes all state to `target`, which must not exist.
 pub fn take(site: &Site<'_>, target: &Path) -> anyhow::Result<Taken> {
-    let state = Store::new(Disk::open_state(site.state_dir)?);
+    let state = Store::of_folder(Disk::open_state(site.state_dir)?, site.database)?;
     let pki = site.master.map(|master| Disk::open_shared(key_folder::plain_pki_dir(master)?));
     let pki = pki.transpose()?.map(Store::new);
     let own_finger = key_folder::master_finger(state.disk(), site.master_key)?;
@@ -59,12 +59,15 @@ pub fn take(site: &Site<'_>, target: &Path) -> anyhow::Result<Taken> {
     if finger.is_none() {
         run.warn("there is no master key; before a stock master, give --salt-config");
     }
-    run.key_folder(Part::State, &state)?;
-    pki.iter().try_for_each(|pki| run.key_folder(Part::Pki, pki))?;
+    let scratch = tempfile::TempDir::with_prefix_in(".saltgate-backup-", parent)?;
+    let copy = run.copy_of_database(&state, site, scratch.path())?;
+    let files = copy.as_ref().unwrap_or(&state);
+    run.key_folder(Part::State, state.disk(), files)?;
+    pki.iter().try_for_each(|pki| run.key_folder(Part::Pki, pki.disk(), pki))?;
     // After the keys, so that whatever admitted one of them is in the backup too.
-    run.tokens(state.disk())?;
-    run.logs(state.disk())?;
-    run.history(state.disk(), parent)?;
+    run.tokens(files.disk())?;
+    run.logs(files.disk())?;
+    run.history(files.disk(), scratch.path())?;
 
     let Run { writer, taken } = run;
     let save = || writer.finish()?.into_inner().map_err(io::Error::from)?.sync_all();
@@ -84,8 +87,31 @@ impl Run {
         self.taken.warnings.push(warning.into());
     }
 
-    fn key_folder(&mut self, part: Part, store: &Store) -> anyhow::Result<()> {
-        let disk = store.disk();
+    /// What a node's database holds at one moment, as files.
+    #[cfg_attr(not(feature = "postgres"), allow(unused_variables))]
+    fn copy_of_database(
+        &mut self,
+        state: &Store,
+        site: &Site<'_>,
+        scratch: &Path,
+    ) -> anyhow::Result<Option<Store>> {
+        #[cfg(feature = "postgres")]
+        if state.database().is_some() {
+            self.flush_history(state.disk());
+            return crate::moving::copy_out(state, site.master_key, &scratch.join("state"))
+                .map(Some);
+        }
+        Ok(None)
+    }
+
+    fn flush_history(&mut self, state: &Disk) {
+        if let Err(error) = control::flush_history(state) {
+            self.warn(format!("the latest sign-ins may be missing: {error:#}"));
+        }
+    }
+
+    /// The master's files and the stubs in `disk`, and the keys of `store`.
+    fn key_folder(&mut self, part: Part, disk: &Disk, store: &Store) -> anyhow::Result<()> {
         disk.list(".", |name| {
             if treatment(part, disk, name) == Treatment::Foreign {
                 let folder = Escaped::path(disk.path());
@@ -146,11 +172,8 @@ impl Run {
         if state.stat(DATABASE)?.is_none() {
             return Ok(());
         }
-        if let Err(error) = control::flush_history(state) {
-            self.warn(format!("the latest sign-ins may be missing: {error:#}"));
-        }
-        let scratch = tempfile::TempDir::with_prefix_in(".saltgate-backup-", scratch)?;
-        let copy = scratch.path().join("history");
+        self.flush_history(state);
+        let copy = scratch.join("history");
         let check = |copied: bool| copied.then(|| history::check_copy(&copy)).transpose();
         match history::copy_to(state, &copy).and_then(check) {
             Ok(None) => {}

@@ -41,5 +41,6 @@ pub(super) fn with_site<T>(
     let config = location.load()?;
     let master = config.salt_config.as_deref().map(MasterSettings::load).transpose()?;
     let (state_dir, master_key) = (&config.state_dir(), &config.master_key());
-    work(&Site { state_dir, master: master.as_ref(), master_key })
+    let database = config.database();
+    work(&Site { state_dir, master: master.as_ref(), database: database.as_ref(), master_key })
 }

@@ -21,6 +21,8 @@ mod restore;
 mod salt_setup;
 mod serve;
 mod status;
+#[cfg(feature = "postgres")]
+mod store;
 mod token;
 mod top;
 mod why;
@@ -81,6 +83,10 @@ enum Command {
     Backup(backup::Arguments),
     /// Check a backup, and put it in place of the state
     Restore(restore::Arguments),
+    /// Move the state into a database that several nodes share, or back out
+    #[cfg(feature = "postgres")]
+    #[command(subcommand)]
+    Store(store::Command),
     /// Check this host's limits, files, keys, engine and ports, and name remedies
     Doctor(Common),
     /// Find damage in the state folder, and set it aside when asked
@@ -196,6 +202,8 @@ pub fn main() -> ExitCode {
         Command::Export(arguments) => export::run(&arguments),
         Command::Backup(arguments) => backup::run(&arguments),
         Command::Restore(arguments) => restore::run(&arguments),
+        #[cfg(feature = "postgres")]
+        Command::Store(command) => store::run(&command),
         Command::Doctor(arguments) => doctor::run(&arguments),
         Command::Fsck(arguments) => fsck::run(&arguments),
         Command::SaltSetup(arguments) => salt_setup::run(&arguments),

@@ -15,7 +15,6 @@ use crate::audit::{Actor, Audit};
 use crate::config::Config;
 use crate::enrolment::{Listed, MAX_USES, Terms, TokenHash, TokenName, Tokens, millis};
 use crate::id::MinionId;
-use crate::store::Disk;
 use crate::subnet::Subnet;
 use crate::text::Escaped;
 
@@ -83,7 +82,7 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
 }
 
 fn open(config: &Config) -> anyhow::Result<Arc<Audit>> {
-    Disk::open_state(&config.state_dir()).map(Audit::new)
+    config.open_store()?.audit().cloned().context("the state folder has no audit log")
 }
 
 fn create(wanted: &Create) -> anyhow::Result<()> {

@@ -8,6 +8,7 @@ const STEPS: [&[&str]; 1] = [&[
     include_str!("schema/1-keys.sql"),
     include_str!("schema/1-history.sql"),
     include_str!("schema/1-audit.sql"),
+    include_str!("schema/1-tokens.sql"),
 ]];
 /// The advisory lock of whoever migrates: "saltgate" in ASCII.
 const LOCK: i64 = i64::from_be_bytes(*b"saltgate");

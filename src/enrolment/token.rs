@@ -131,12 +131,16 @@ impl Terms {
 }
 
 impl Claim<'_> {
-    /// Stands for this id with this key, however the key is spelled.
     pub(super) fn digest(self) -> String {
-        let id = Sha256::new().chain_update(self.id.as_str()).chain_update([0]);
-        let key = id.chain_update(self.key.exponent().to_be_bytes());
-        hex::encode(key.chain_update(self.key.modulus()).finalize())
+        digest(self.id, self.key)
     }
+}
+
+/// Stands for this id with this key, however the key is spelled.
+pub(super) fn digest(id: &MinionId, key: &PublicKey) -> String {
+    let hash = Sha256::new().chain_update(id.as_str()).chain_update([0]);
+    let hash = hash.chain_update(key.exponent().to_be_bytes());
+    hex::encode(hash.chain_update(key.modulus()).finalize())
 }
 
 /// A time on the scale of [`Terms::expires`].

@@ -19,7 +19,7 @@ use crate::history::HISTORY;
 use crate::id::MinionId;
 use crate::secrets::master_files::{self, MasterKeySettings};
 use crate::store::{
-    AUTOSIGN_STUBS, Disk, FORMAT_FILE, IMPORTED, KEY_RECORD, KEYS, REPLACED, ROTATE, SPOOL,
+    AUTOSIGN_STUBS, Disk, FORMAT_FILE, IMPORTED, JOINED, KEY_RECORD, KEYS, REPLACED, ROTATE, SPOOL,
     STAGING, Store, UNFINISHED_IMPORT, UPSTREAM_SPOOL,
 };
 use crate::text::{Escaped, shell_word};
@@ -90,7 +90,7 @@ impl Check<'_> {
             }),
             TOKENS => return self.tokens(path, entry),
             STAGING => self.folder(path, entry, Self::staged_file),
-            AUTOSIGN_STUBS | QUARANTINE | REPLACED | FORMAT_FILE | ROTATE | IMPORTED
+            AUTOSIGN_STUBS | QUARANTINE | REPLACED | FORMAT_FILE | ROTATE | IMPORTED | JOINED
             | KEY_RECORD | SPOOL | UPSTREAM_SPOOL => self.owner(path, entry),
             UNFINISHED_IMPORT => self.manual(
                 path,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::verdict::Applicant;
 use super::{Gate, Journal};
 use crate::audit::Actor;
-use crate::enrolment::Ticket;
+use crate::enrolment::{Taken, Ticket};
 use crate::store::{Action, Sequel, StoreError};
 
 impl Gate {
@@ -18,15 +18,20 @@ impl Gate {
         actor: &Actor,
         action: &Action,
     ) -> Result<Option<Sequel>, StoreError> {
-        let Some(binding) = self.tokens.bind(ticket, actor.clone()).await? else { return Ok(None) };
-        // Before a master, the watch on its keys asks for the rotation.
-        let rotates = action.revokes() && self.own.is_some();
+        let binding = match self.tokens.take(ticket, actor.clone()).await? {
+            Taken::Bound(binding) => Some(binding),
+            #[cfg(feature = "postgres")]
+            Taken::WithKey => None,
+            Taken::Lost => return Ok(None),
+        };
+        // Before a master the watch on its keys asks for the rotation, and in a database the change.
+        let rotates = action.revokes() && binding.is_some() && self.own.is_some();
         let rotation = rotates.then(|| self.store().disk().request_rotation()).transpose()?;
         let journal = Arc::clone(&self.journal);
         Ok(Some(Box::new(move || {
             drop(rotation);
             journal.metrics.enrolment.admitted.inc();
-            report(&journal, binding.spend());
+            report(&journal, binding.map_or(Ok(()), |binding| binding.spend()));
         })))
     }
 

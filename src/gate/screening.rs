@@ -126,7 +126,7 @@ impl<'a> Screening<'a> {
         if standing == Standing::Settled {
             return Ok(Advice::default());
         }
-        let ticket = self.ticket(standing == Standing::Rival(Folder::Accepted))?;
+        let ticket = self.ticket(standing == Standing::Rival(Folder::Accepted)).await?;
         let is_screened = standing == Standing::Undecided
             && (!self.policy.rules.ordered.is_empty() || self.policy.host_rule.is_some());
         let mut advice = match ticket.is_some() || is_screened {
@@ -174,13 +174,13 @@ impl<'a> Screening<'a> {
         }
     }
 
-    fn ticket(&mut self, displaces: bool) -> Result<Option<Ticket>, StoreError> {
+    async fn ticket(&mut self, displaces: bool) -> Result<Option<Ticket>, StoreError> {
         let Some(claim) = self.applicant.claim(self.address).filter(|_| self.unfit.is_none())
         else {
             return Ok(None);
         };
         let counts = &self.gate.metrics().enrolment;
-        let checked = self.gate.tokens.check(claim, displaces)?.inspect_err(|&unfit| {
+        let checked = self.gate.tokens.check(claim, displaces).await?.inspect_err(|&unfit| {
             self.unfit = Some(unfit);
             match unfit {
                 Unfit::Unknown => counts.unknown_tokens.inc(),

@@ -9,7 +9,7 @@ use crate::id::MinionId;
 use crate::store::{IMPORTED, Store, StoreError};
 
 /// Room for eight million entries.
-const MAX_BYTES: usize = 256 * 1024 * 1024;
+pub const MAX_BYTES: usize = 256 * 1024 * 1024;
 
 type Entry = [u8; 32];
 

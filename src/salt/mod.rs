@@ -25,3 +25,5 @@ pub use engine::Engine;
 pub use export::export;
 pub use import::{Observer, Summary, import};
 pub use key_admin::KeyAdmin;
+#[cfg(feature = "postgres")]
+pub use ledger::MAX_BYTES as MAX_LEDGER_BYTES;

@@ -167,11 +167,21 @@ impl Disk {
 
     /// Writes a new file that only the owner can read. It is not synced.
     pub fn create(&self, path: &str, bytes: &[u8]) -> Result<(), StoreError> {
+        self.create_as_of(path, bytes, None)
+    }
+
+    /// The same, as if at another time.
+    pub fn create_as_of(
+        &self,
+        path: &str,
+        bytes: &[u8],
+        time: Option<SystemTime>,
+    ) -> Result<(), StoreError> {
         self.change(Step::Create(path, bytes), path, || {
             let mut file = self.open_at(path, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;
             file.write_all(bytes)?;
             // The kernel's own stamp is too coarse to tell this file from its inode's last one.
-            file.set_modified(SystemTime::now())
+            file.set_modified(time.unwrap_or_else(SystemTime::now))
         })
     }
 

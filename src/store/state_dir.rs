@@ -3,7 +3,7 @@
 use std::fs::{DirBuilder, File, TryLockError};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, bail, ensure};
 
@@ -22,7 +22,7 @@ pub const AUTOSIGN_STUBS: &str = "minions_autosign";
 pub const UNFINISHED_IMPORT: &str = "unfinished-import";
 /// There while a restore is half done. It holds the files that are on their way in and out.
 pub const UNFINISHED_RESTORE: &str = "unfinished-restore";
-/// Where each restore keeps what it replaced.
+/// Where each restore or move keeps what it replaced.
 pub const REPLACED: &str = "replaced";
 /// The record of what imports have brought in.
 pub const IMPORTED: &str = "imported";
@@ -149,6 +149,11 @@ impl Disk {
     /// A name in the staging folder that nothing else has.
     pub fn staging_name(&self) -> String {
         format!("{}/{:032x}", self.staging(), rand::random::<u128>())
+    }
+
+    /// A name for a new folder in [`REPLACED`].
+    pub fn name_for_now() -> String {
+        humantime::format_rfc3339_micros(SystemTime::now()).to_string().replace([':', '-'], "")
     }
 
     /// Whether a path has the form of those names.

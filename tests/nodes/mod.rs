@@ -1,4 +1,7 @@
 //! Several nodes on one PostgreSQL.
 
+mod audit;
 mod history_moving;
+mod moving;
 mod rig;
+mod tokens;

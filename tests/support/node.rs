@@ -2,6 +2,9 @@
 
 use std::thread;
 
+use serde_json::Value;
+
+use super::operator::key;
 use super::{Daemon, Database, Key, Link, Monitor, State};
 
 impl State {
@@ -10,6 +13,29 @@ impl State {
         let state = Self::new(&format!("store = '{url}'\n{settings}"));
         state.write("state/master.pub", &Key::master().public_pem);
         state
+    }
+
+    /// Names the database in the settings, and leaves the state folder as it is.
+    pub fn name_store(&self, database: &Database) {
+        let settings = std::fs::read_to_string(self.config_file()).unwrap();
+        self.configure(&format!("store = '{}'\n{settings}", database.url()));
+    }
+
+    /// Like [`State::keys`], wherever they are.
+    #[track_caller]
+    pub fn listed_keys(&self) -> Vec<String> {
+        let listing: Value = key(self, "-L --out=json").ok().out.parse().unwrap();
+        let states = [
+            ("accepted", ""),
+            ("denied", "_denied"),
+            ("pending", "_pre"),
+            ("rejected", "_rejected"),
+        ];
+        let named = states.into_iter().flat_map(|(state, ending)| {
+            let ids = listing[format!("minions{ending}")].as_array().unwrap().iter();
+            ids.map(move |id| format!("{state}/{}", id.as_str().unwrap()))
+        });
+        named.collect()
     }
 }
 

@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use anyhow::Context;
 use deadpool_postgres::Transaction;
 
 use super::Fleet;
 use super::rows::{Ahead, COLUMNS, Held, Row};
 use crate::audit::{Actor, By, Deed, KeyDeed};
 use crate::database::Database;
+use crate::enrolment::postgres::spend_in;
 use crate::store::{Action, Change, ChangeError, Folder, Seen, Store};
 
 /// A change that nothing is in the way of.
@@ -47,7 +49,13 @@ pub(in crate::store) fn apply<'a, E: From<ChangeError>>(
                 None
             }));
         }
-        // TOKENS: spend the uses here; a step whose use is gone leaves `steps`, as a conflict.
+        let lost = spend_tokens(&transaction, store, &mut steps).await?;
+        for (place, result) in results.iter_mut().enumerate().filter(|_| !lost.is_empty()) {
+            // A refusal may rest on a count that held the lost ones, so it is decided again too.
+            if result.is_err() || lost.contains(&place) {
+                *result = Err(ChangeError::Conflict.into());
+            }
+        }
 
         let left = write(&transaction, &steps).await?;
         for Step { place, change, .. } in &steps {
@@ -97,18 +105,36 @@ fn rehearse<E: From<ChangeError>>(
     Ok(old)
 }
 
+/// Takes out the steps whose join token has no use left for them, and gives their places.
+async fn spend_tokens(
+    transaction: &Transaction<'_>,
+    store: &Store,
+    steps: &mut Vec<Step<'_>>,
+) -> anyhow::Result<Vec<usize>> {
+    let accepting =
+        steps.iter().filter(|step| step.change.action.target() == Some(Folder::Accepted));
+    let (places, accepted): (Vec<_>, Vec<_>) = accepting
+        .map(|step| (step.place, (&step.change.id, step.text().unwrap_or_default(), step.actor)))
+        .unzip();
+    let audit = store.audit().context("there is no audit log")?;
+    let allowed = spend_in(transaction, audit, &accepted).await?;
+    let lost = places.into_iter().zip(allowed).filter(|(_, allowed)| !allowed);
+    let lost = Vec::from_iter(lost.map(|(place, _)| place));
+    steps.retain(|step| !lost.contains(&step.place));
+    Ok(lost)
+}
+
 /// Gives the rows that it leaves.
 async fn write(transaction: &Transaction<'_>, steps: &[Step<'_>]) -> anyhow::Result<Ahead> {
     let (mut gone, mut new) = ((Vec::new(), Vec::new()), BTreeMap::new());
-    for Step { change: Change { id, action }, old, .. } in steps {
+    for step @ Step { change: Change { id, action }, old, .. } in steps {
         gone.extend(old.as_ref().map(|old| (id.as_str(), old.seen.folder.name())));
         let moved = old.as_ref().filter(|_| action.text().is_none());
-        let text = action.text().or(moved.map(|old| old.text.as_slice()));
         // Of two denied records for one id, the later stands.
         new.extend(
             action
                 .target()
-                .zip(text)
+                .zip(step.text())
                 .map(|(to, text)| ((id.as_str(), to.name()), (text, moved.map(|old| old.written)))),
         );
     }
@@ -134,6 +160,11 @@ async fn write(transaction: &Transaction<'_>, steps: &[Step<'_>]) -> anyhow::Res
 }
 
 impl Step<'_> {
+    /// The key that it stores or moves.
+    fn text(&self) -> Option<&[u8]> {
+        self.change.action.text().or(self.old.as_ref().map(|old| old.text.as_slice()))
+    }
+
     /// Open mode replaces keys all day, and keeps nobody out anyway.
     fn owes_rotation(&self) -> bool {
         match self.actor.by {

@@ -1,0 +1,137 @@
+//! The join tokens in a database.
+
+#[cfg(feature = "server")]
+mod copy;
+mod lookup;
+mod spend;
+
+use std::sync::{Arc, OnceLock};
+use std::time::SystemTime;
+
+use anyhow::Context;
+use deadpool_postgres::Transaction;
+
+#[cfg(feature = "server")]
+pub use copy::{copy_in, copy_out};
+pub use spend::spend_in;
+
+use super::record::{KEPT_AFTER_EXPIRY, MAX_TOKENS, Record, ensure_room};
+use super::token::{TokenName, millis};
+use super::tokens::{Listed, Ticket};
+use crate::audit::{Actor, Audit, Deed};
+use crate::database::Database;
+use crate::store::StoreError;
+use lookup::Lookups;
+
+pub(super) struct TokenTable {
+    database: Arc<Database>,
+    audit: Arc<Audit>,
+    lookups: OnceLock<Lookups>,
+}
+
+impl TokenTable {
+    pub(super) fn new(database: Arc<Database>, audit: Arc<Audit>) -> Self {
+        Self { database, audit, lookups: OnceLock::new() }
+    }
+
+    pub(super) fn add(
+        &self,
+        name: TokenName,
+        record: &Record,
+        by: &Actor,
+        line: Deed,
+    ) -> anyhow::Result<()> {
+        record.bytes()?;
+        Ok(self.database.run(async |client| {
+            let transaction = client.transaction().await?;
+            take_turn(&transaction).await?;
+            let now = SystemTime::now();
+            let mut remaining = sweep(&transaction, now - KEPT_AFTER_EXPIRY).await?;
+            if remaining >= MAX_TOKENS {
+                remaining = sweep(&transaction, now).await?;
+            }
+            ensure_room(remaining)?;
+            insert(&transaction, name, record, 0).await?;
+            self.audit.write_in(&transaction, [(by, line)]).await?;
+            Ok(transaction.commit().await?)
+        })?)
+    }
+
+    pub(super) fn list(&self) -> Result<Vec<Listed>, StoreError> {
+        self.database.run_slow(async |client| {
+            let mut listed = Vec::new();
+            for row in client.query("SELECT name, record, used FROM tokens ORDER BY 1", &[]).await?
+            {
+                let name = parse_name(row.try_get(0)?)?;
+                let used = row.try_get::<_, i64>(2)?.try_into()?;
+                let record = self.parse(name, row.try_get(1)?);
+                listed.push(Listed { name, facts: record.map(|record| (record.terms, used)) });
+            }
+            Ok(listed)
+        })
+    }
+
+    pub(super) fn revoke(
+        &self,
+        name: TokenName,
+        by: &Actor,
+        line: Deed,
+    ) -> Result<bool, StoreError> {
+        self.database.run(async |client| {
+            let transaction = client.transaction().await?;
+            take_turn(&transaction).await?;
+            let delete = "DELETE FROM tokens WHERE name = $1";
+            let existed = transaction.execute(delete, &[&name.to_string()]).await? > 0;
+            self.audit.write_in(&transaction, existed.then_some((by, line))).await?;
+            transaction.commit().await?;
+            Ok(existed)
+        })
+    }
+
+    /// What is stored under the ticket's name, and whether it has no use left for this minion.
+    pub(super) async fn look_up(
+        &self,
+        ticket: &Ticket,
+    ) -> Result<(Option<Record>, bool), StoreError> {
+        let lookups = self.lookups.get_or_init(|| Lookups::start(Arc::clone(&self.database)));
+        let found = lookups.ask(&self.database, (ticket.name(), ticket.digest.clone())).await?;
+        let Some(found) = found else { return Ok((None, false)) };
+        let record = self.parse(ticket.name(), &found.record)?;
+        let is_spent = found.is_spent(&record.terms, 0);
+        Ok((Some(record), is_spent))
+    }
+
+    fn parse(&self, name: TokenName, record: &[u8]) -> Result<Record, StoreError> {
+        let record = Record::parse(record).with_context(|| format!("join token {name}"));
+        record.map_err(|cause| self.database.error(cause))
+    }
+}
+
+/// The lock of all who change keys. A token that is revoked admits nobody afterwards.
+async fn take_turn(transaction: &Transaction<'_>) -> anyhow::Result<()> {
+    Ok(transaction.batch_execute("SELECT FROM fleet FOR UPDATE").await?)
+}
+
+async fn insert(
+    transaction: &Transaction<'_>,
+    name: TokenName,
+    record: &Record,
+    used: i64,
+) -> anyhow::Result<()> {
+    let insert = transaction.prepare_cached("INSERT INTO tokens VALUES ($1, $2, $3, $4)").await?;
+    let expires = i64::try_from(record.terms.expires).unwrap_or(i64::MAX);
+    transaction.execute(&insert, &[&name.to_string(), &record.bytes()?, &expires, &used]).await?;
+    Ok(())
+}
+
+/// Removes what had expired by `horizon`, and says how many tokens remain.
+async fn sweep(transaction: &Transaction<'_>, horizon: SystemTime) -> anyhow::Result<usize> {
+    let sweep = "WITH swept AS (DELETE FROM tokens WHERE expires <= $1)
+        SELECT count(*) FROM tokens WHERE expires > $1";
+    let remaining = transaction.query_one(sweep, &[&i64::try_from(millis(horizon))?]).await?;
+    Ok(remaining.try_get::<_, i64>(0)?.try_into()?)
+}
+
+fn parse_name(name: &str) -> anyhow::Result<TokenName> {
+    TokenName::parse(name.as_bytes()).context("a join token's name is damaged")
+}

@@ -1,0 +1,33 @@
+//! Setting aside the files that a move makes useless. None is deleted.
+
+use std::path::PathBuf;
+
+use crate::audit::AUDIT;
+use crate::enrolment::TOKENS;
+use crate::history::HISTORY;
+use crate::store::{Disk, IMPORTED, KEYS, REPLACED, Shard, StoreError};
+
+/// Makes, durably, a new folder for them.
+pub(super) fn prepare(state: &Disk) -> Result<String, StoreError> {
+    let folder = format!("{REPLACED}/{}", Disk::name_for_now());
+    [REPLACED, &folder].into_iter().try_for_each(|path| state.make_folder(path))?;
+    [REPLACED, "."].into_iter().try_for_each(|path| state.sync(path))?;
+    Ok(folder)
+}
+
+/// What there is to set aside. The keys come last, since they are what stops a node's start.
+pub(super) fn entries(state: &Disk) -> Result<Vec<String>, StoreError> {
+    // A shard at a time, because a state folder without its `keys` cannot be opened.
+    let shards = Shard::all().map(Shard::path);
+    let all = [TOKENS, AUDIT, HISTORY, IMPORTED].map(String::from).into_iter().chain(shards);
+    all.filter_map(|path| state.stat(&path).map(|found| found.map(|_| path)).transpose()).collect()
+}
+
+pub(super) fn set_aside(state: &Disk, folder: &str) -> Result<PathBuf, StoreError> {
+    state.make_folder(&format!("{folder}/{KEYS}"))?;
+    for path in entries(state)? {
+        state.rename_over(&path, &format!("{folder}/{path}"))?;
+    }
+    state.sync_all()?;
+    Ok(state.path().join(folder))
+}
