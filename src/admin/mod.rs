@@ -2,6 +2,8 @@
 
 pub mod control;
 pub mod http;
+#[cfg(feature = "postgres")]
+mod postgres;
 mod process;
 pub mod status;
 

@@ -101,7 +101,7 @@ impl Reporter {
             *sign_ins.entry(outcome.name().into()).or_default() += journal.metrics.counted(outcome);
             *per_second.entry(outcome.name().into()).or_default() += reading.rate(outcome);
         }
-        let store = keys.as_ref().map(|keys| keys.store());
+        let (keys, pending) = keys.map(|keys| self.keys(keys.store())).unwrap_or_default();
         let stopping = connections.is_draining().then_some("stopping");
         Status {
             release: env!("CARGO_PKG_VERSION").into(),
@@ -119,9 +119,23 @@ impl Reporter {
             last_minute: reading.last_minute(),
             latency_seconds: reading.latency(),
             sources: reading.noisiest(NAMED),
-            keys: store.and_then(|store| self.count(store).ok()),
-            pending: store.and_then(|store| self.pending(store).ok()).unwrap_or_default(),
+            keys,
+            pending,
         }
+    }
+
+    fn keys(&self, store: &Store) -> (Option<BTreeMap<String, usize>>, Vec<Pending>) {
+        #[cfg(feature = "postgres")]
+        if let Some(database) = store.database() {
+            let (counts, pending) = super::postgres::keys(database, NAMED).ok().unzip();
+            let activity = &self.service.journal().activity;
+            let place = |it: Pending| Pending {
+                address: it.address.or_else(|| activity.waiting_at(&it.id)),
+                ..it
+            };
+            return (counts, pending.into_iter().flatten().map(place).collect());
+        }
+        (self.count(store).ok(), self.pending(store).unwrap_or_default())
     }
 
     fn count(&self, store: &Store) -> Result<BTreeMap<String, usize>, StoreError> {

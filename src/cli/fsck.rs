@@ -7,21 +7,20 @@ use clap::Args;
 
 use super::{Location, say};
 use crate::fsck::{self, Finding, Verdict};
-use crate::store::{Disk, Store};
 use crate::text::Escaped;
 
 #[derive(Args)]
 pub(super) struct Arguments {
     #[command(flatten)]
     location: Location,
-    /// Move damage to the quarantine folder. The id of a damaged key stays reserved
+    /// Move damage to the quarantine. The id of a damaged key stays reserved
     #[arg(long)]
     repair: bool,
 }
 
 pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let config = arguments.location.load_alone()?;
-    let store = Store::new(Disk::open_state(&config.state_dir())?);
+    let store = config.open_store()?;
     let report = fsck::check(&store, &config.master_key(), arguments.repair);
     let (mut left, mut set_aside) = (0_usize, 0_usize);
     for Finding { path, what, verdict } in &report.findings {
@@ -50,6 +49,11 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
         report.keys,
         reserved.len()
     ));
-    ensure!(left == 0, "the state folder {} is damaged", store.disk().path().display());
+    let or_database = if store.database().is_some() { " or its database" } else { "" };
+    ensure!(
+        left == 0,
+        "the state folder {}{or_database} is damaged",
+        store.disk().path().display()
+    );
     Ok(())
 }

@@ -134,10 +134,14 @@ pub(super) fn key_files(
     }
     names.sort();
     let read = |names: &[(MinionId, Folder)]| {
-        let read = |(id, folder): &(MinionId, _)| {
-            KeyFile::read(store, *folder, id).map(|key| Some((id.clone(), key?))).transpose()
-        };
-        Vec::from_iter(names.iter().filter_map(read))
+        let (ids, folders): (Vec<_>, Vec<_>) = names.iter().cloned().unzip();
+        let (mut folders, mut found) = (folders.into_iter(), Vec::new());
+        let read = store.each(&ids, |store, id| {
+            let key = folders.next().map(|folder| KeyFile::read(store, folder, id)).transpose()?;
+            found.extend(key.flatten().map(|key| (id.clone(), key)));
+            Ok(())
+        });
+        read.map(|()| found)
     };
     let share = names.len().div_ceil(std::thread::available_parallelism().map_or(1, NonZero::get));
     std::thread::scope(|scope| {
@@ -146,7 +150,7 @@ pub(super) fn key_files(
         let parts = parts
             .into_iter()
             .map(|part| part.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
-        parts.flatten().collect()
+        parts.collect::<Result<Vec<_>, _>>().map(|parts| parts.into_iter().flatten().collect())
     })
 }
 

@@ -7,6 +7,7 @@ use deadpool_postgres::{Client, GenericClient};
 const STEPS: [&[&str]; 1] = [&[
     include_str!("schema/1-keys.sql"),
     include_str!("schema/1-history.sql"),
+    include_str!("schema/1-quarantine.sql"),
     include_str!("schema/1-audit.sql"),
     include_str!("schema/1-tokens.sql"),
 ]];

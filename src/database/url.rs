@@ -49,6 +49,12 @@ impl StoreUrl {
         &self.for_driver
     }
 
+    /// Whether it holds a password.
+    pub fn has_password(&self) -> bool {
+        let login = self.for_driver.split_once("://").and_then(|(_, rest)| rest.rsplit_once('@'));
+        login.is_some_and(|(login, _)| login.contains(':')) || self.for_driver.contains("password=")
+    }
+
     /// The file that `sslrootcert` names.
     pub(super) fn ca_file(&self) -> Option<&PathBuf> {
         self.ca_file.as_ref()

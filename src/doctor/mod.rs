@@ -1,9 +1,11 @@
-//! Looks this host over for what would trouble a fleet. It mends nothing and dials no port.
+//! Looks this host over for what would trouble a fleet. It mends nothing, and dials only its database.
 
 mod keys;
 mod limits;
 mod master;
 mod permissions;
+#[cfg(feature = "postgres")]
+mod postgres;
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
@@ -43,9 +45,12 @@ pub struct Finding {
 /// Runs every check that applies. `config_file` is where `config` came from.
 pub fn examine(config: &Config, config_file: Option<&Path>) -> Vec<Finding> {
     let mut report = Report::default();
-    let state = report.check("state", |notes| open_state(notes, &config.state_dir()));
-    let state = state.map(Store::new);
-    let status = state.as_ref().and_then(|it| report.check("daemon", |n| daemon(n, it.disk())));
+    let disk = report.check("state", |notes| open_state(notes, config)).flatten();
+    let status = disk.as_ref().and_then(|disk| report.check("daemon", |notes| daemon(notes, disk)));
+    let state = match config.store {
+        Some(_) => report.check("database", |notes| open_database(notes, config)).flatten(),
+        None => disk.map(Store::new),
+    };
     let status = status.flatten();
     // The daemon may have been given these as flags.
     let relayed = status.as_ref().and_then(|status| status.master.as_ref());
@@ -75,15 +80,35 @@ pub fn examine(config: &Config, config_file: Option<&Path>) -> Vec<Finding> {
     report.0
 }
 
-fn open_state(notes: &mut Notes, path: &Path) -> anyhow::Result<Disk> {
+fn open_state(notes: &mut Notes, config: &Config) -> anyhow::Result<Option<Disk>> {
+    let path = &config.state_dir();
+    if config.store.is_some() && !path.join(FORMAT_FILE).exists() {
+        let what = format_args!("{} is not set up, so this host is no node", Escaped::path(path));
+        notes.warn(what, "if it is to be one, check --state-dir, or run `saltgate serve`");
+        return Ok(None);
+    }
     anyhow::ensure!(
         Disk::open_as_it_is(path, Layout::Hashed)?.stat(FORMAT_FILE)?.is_some(),
         "{} is not set up; check --state-dir, or run `saltgate serve` once",
         path.display()
     );
     let disk = Disk::open_state(path)?;
+    if config.store.is_none() {
+        disk.ensure_not_joined()?;
+    }
     notes.ok(Escaped::path(path));
-    Ok(disk)
+    Ok(Some(disk))
+}
+
+fn open_database(notes: &mut Notes, config: &Config) -> anyhow::Result<Option<Store>> {
+    let remedy = "check the setting `store`, the server, and the way to it";
+    let opened = config.open_store();
+    let store = opened.inspect_err(|error| notes.problem(format_args!("{error:#}"), remedy)).ok();
+    #[cfg(feature = "postgres")]
+    if let Some(database) = store.as_ref().and_then(Store::database) {
+        postgres::check(notes, database)?;
+    }
+    Ok(store)
 }
 
 fn daemon(notes: &mut Notes, state: &Disk) -> anyhow::Result<Option<Status>> {

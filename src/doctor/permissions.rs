@@ -25,9 +25,17 @@ pub(super) fn check(
 ) -> anyhow::Result<()> {
     if let Some(path) = config_file {
         writers(notes, path, &path.metadata()?);
+        if Config::load(Some(path))?.store.is_some_and(|url| url.has_password()) {
+            readers(notes, path, &path.metadata()?);
+        }
     }
     let tls = config.tls.iter().map(|tls| &tls.keyfile);
-    let secrets = [&config.key_pass_file, &config.signing_key_pass_file, &config.relay.keyfile];
+    let secrets = [
+        &config.key_pass_file,
+        &config.signing_key_pass_file,
+        &config.relay.keyfile,
+        &config.store_password_file,
+    ];
     let bearer = config.hook.iter().map(|hook| &hook.bearer_file);
     for path in secrets.into_iter().chain(bearer).flatten().chain(tls) {
         match path.metadata() {

@@ -10,22 +10,23 @@ use crate::secrets::master_files::{
     self, FILES, KeyPair, MASTER, MasterKeySettings, NOT_PRIVATE, SIGNATURE_FILE, SIGNING,
 };
 use crate::secrets::saved::{self, SavedPair};
-use crate::store::UNFINISHED_IMPORT;
+use crate::store::{JOINED, UNFINISHED_IMPORT};
 
 const RESTORE: &str = "restore it from a backup; minions would not accept a new key";
 
 impl Check<'_> {
-    pub(super) fn master_files(&mut self, settings: &MasterKeySettings) {
+    /// Gives the master key, if it is sound.
+    pub(super) fn master_files(&mut self, settings: &MasterKeySettings) -> Option<SavedPair> {
         FILES.into_iter().for_each(|name| self.master_file_owner(name));
         let (master, signing) = (self.pair(MASTER, settings), self.pair(SIGNING, settings));
         let folder = self.store.disk().path();
-        let in_use = self.report.keys > 0 || master.is_some();
+        let in_use = self.report.keys > 0 || master.is_some() || folder.join(JOINED).exists();
         let has = |name| folder.join(name).symlink_metadata().is_ok();
         if in_use && !has(MASTER.private) && !has(UNFINISHED_IMPORT) {
             self.manual(Path::new(MASTER.private), "missing", RESTORE);
         }
         let path = Path::new(SIGNATURE_FILE);
-        match (saved::read(&folder.join(path)), master) {
+        match (saved::read(&folder.join(path)), &master) {
             (Err(error), _) => self.unreadable(path, &error),
             (Ok(Some(signature)), Some(master)) => {
                 if let Err((what, remedy)) = master.check_signature(&signature, signing.as_ref()) {
@@ -34,6 +35,7 @@ impl Check<'_> {
             }
             _ => {}
         }
+        master
     }
 
     fn pair(&mut self, names: KeyPair, settings: &MasterKeySettings) -> Option<SavedPair> {

@@ -1,7 +1,10 @@
-//! Finds damage in a state folder and, when asked, sets it aside. A daemon may be running.
+//! Finds damage in a state folder and its database and, when asked, sets it aside. A daemon may be
+//! running.
 
 mod keys;
 mod master;
+#[cfg(feature = "postgres")]
+mod postgres;
 mod quarantine;
 
 use std::ffi::{OsStr, OsString};
@@ -17,10 +20,11 @@ use crate::enrolment::{Listed, TOKENS, Tokens};
 use crate::files;
 use crate::history::HISTORY;
 use crate::id::MinionId;
-use crate::secrets::master_files::{self, MasterKeySettings};
+use crate::secrets::master_files::{self, MASTER, MasterKeySettings};
+use crate::secrets::saved::SavedPair;
 use crate::store::{
-    AUTOSIGN_STUBS, Disk, FORMAT_FILE, IMPORTED, JOINED, KEY_RECORD, KEYS, REPLACED, ROTATE, SPOOL,
-    STAGING, Store, UNFINISHED_IMPORT, UPSTREAM_SPOOL,
+    AUTOSIGN_STUBS, Census, Disk, FORMAT_FILE, Folder, IMPORTED, JOINED, KEY_RECORD, KEYS, Layout,
+    REPLACED, ROTATE, SPOOL, STAGING, Store, UNFINISHED_IMPORT, UPSTREAM_SPOOL,
 };
 use crate::text::{Escaped, shell_word};
 pub use quarantine::QUARANTINE;
@@ -29,7 +33,7 @@ use quarantine::Quarantine;
 /// Something worth telling about one path.
 #[derive(Debug)]
 pub struct Finding {
-    /// Within the state folder.
+    /// Within the state folder, or a table of the database and a row in it.
     pub path: PathBuf,
     /// What was found.
     pub what: String,
@@ -50,6 +54,17 @@ pub enum Verdict {
     SetAside(PathBuf),
 }
 
+impl Verdict {
+    /// `outcome` is there if a repair was tried.
+    fn of_repair(outcome: Option<anyhow::Result<PathBuf>>) -> Self {
+        match outcome {
+            None => Self::Repairable,
+            Some(Ok(kept_at)) => Self::SetAside(kept_at),
+            Some(Err(error)) => Self::Manual(format!("the repair failed ({error:#}); mend that")),
+        }
+    }
+}
+
 /// What a check found.
 #[derive(Debug, Default)]
 pub struct Report {
@@ -61,14 +76,30 @@ pub struct Report {
     pub reserved: Vec<MinionId>,
 }
 
-/// Walks the whole state folder. The master's files are only ever read.
+/// Walks the whole state folder, and any database. The master's files are only ever read.
 pub fn check(store: &Store, settings: &MasterKeySettings, repair: bool) -> Report {
     let quarantine = repair.then(|| Quarantine::new(store.disk()));
     let user = Actor::this_user("saltgate fsck");
     let mut check = Check { store, user, quarantine, report: Report::default() };
-    check.each_in(Path::new(""), Check::top_level_entry);
-    check.master_files(settings);
+    let disk = store.disk();
+    #[cfg_attr(not(feature = "postgres"), allow(unused_variables))]
+    let master = if store.database().is_some() && matches!(disk.stat(FORMAT_FILE), Ok(None)) {
+        check.add(disk.path(), "no node has served this folder; left alone", Verdict::Harmless);
+        SavedPair::in_folder(MASTER, disk.path(), settings).ok().flatten()
+    } else {
+        check.each_in(Path::new(""), Check::top_level_entry);
+        check.master_files(settings)
+    };
+    #[cfg(feature = "postgres")]
+    if let Some(database) = store.database() {
+        check.database(database, master.as_ref().map(|pair| &pair.key));
+    }
     check.report
+}
+
+fn repair_deed(path: &Path, problem: &str, kept_at: &Path) -> Deed {
+    let [path, kept_at] = [path, kept_at].map(|path| Escaped::path(path).to_string());
+    Deed::Repair { path, problem: problem.into(), kept_at }
 }
 
 struct Check<'a> {
@@ -82,13 +113,18 @@ struct Check<'a> {
 impl Check<'_> {
     fn top_level_entry(&mut self, path: &Path, entry: &Metadata) -> anyhow::Result<()> {
         match path.to_str().unwrap_or_default() {
+            KEYS if self.store.database().is_some() => return self.hidden_keys(path),
             KEYS => self.folder(path, entry, Self::shard),
             AUDITED_KEYS => self.owner(path, entry),
-            AUDIT | HISTORY => self.folder(path, entry, |check, path, entry| {
-                check.owner(path, entry);
-                Ok(())
-            }),
-            TOKENS => return self.tokens(path, entry),
+            name @ (AUDIT | HISTORY | TOKENS) => {
+                self.folder(path, entry, |check, path, entry| {
+                    check.owner(path, entry);
+                    Ok(())
+                });
+                if name == TOKENS && self.store.database().is_none() {
+                    return self.tokens(path);
+                }
+            }
             STAGING => self.folder(path, entry, Self::staged_file),
             AUTOSIGN_STUBS | QUARANTINE | REPLACED | FORMAT_FILE | ROTATE | IMPORTED | JOINED
             | KEY_RECORD | SPOOL | UPSTREAM_SPOOL => self.owner(path, entry),
@@ -104,11 +140,22 @@ impl Check<'_> {
         Ok(())
     }
 
-    fn tokens(&mut self, path: &Path, entry: &Metadata) -> anyhow::Result<()> {
-        self.folder(path, entry, |check, path, entry| {
-            check.owner(path, entry);
-            Ok(())
-        });
+    /// With a database, no lookup reads key files.
+    fn hidden_keys(&mut self, path: &Path) -> anyhow::Result<()> {
+        let files = Store::new(Disk::open_as_it_is(self.store.disk().path(), Layout::Hashed)?);
+        let count = |folder| Census::new(folder).count(&files);
+        let states = [Folder::Accepted, Folder::Pending, Folder::Rejected];
+        if let hidden @ 1.. = states.into_iter().map(count).sum::<Result<usize, _>>()? {
+            self.manual(
+                path,
+                format!("key files that the database hides, so this node will not start: {hidden}"),
+                "run `saltgate store move-in`, or move the folder away if the database has them",
+            );
+        }
+        Ok(())
+    }
+
+    fn tokens(&mut self, path: &Path) -> anyhow::Result<()> {
         let tokens = self.store.audit().cloned().map(Tokens::new).context("it is a master's")?;
         for Listed { name, facts } in tokens.list()? {
             if let Err(error) = facts {
@@ -202,20 +249,13 @@ impl Check<'_> {
         let what = what.into();
         let outcome =
             outcome.map(|moved| moved.and_then(|kept_at| self.record(path, &what, kept_at)));
-        let verdict = match outcome {
-            None => Verdict::Repairable,
-            Some(Ok(kept_at)) => Verdict::SetAside(kept_at),
-            Some(Err(error)) => {
-                Verdict::Manual(format!("the repair failed ({error:#}); mend that"))
-            }
-        };
-        self.add(path, what, verdict);
+        self.add(path, what, Verdict::of_repair(outcome));
     }
 
     fn record(&self, path: &Path, problem: &str, kept_at: PathBuf) -> anyhow::Result<PathBuf> {
-        let [path, shown] = [path, &kept_at].map(|path| Escaped::path(path).to_string());
+        let shown = Escaped::path(&kept_at);
         let moved = format!("it is now at {shown}, but the audit log does not say so");
-        let deed = Deed::Repair { path, problem: problem.into(), kept_at: shown };
+        let deed = repair_deed(path, problem, &kept_at);
         let recorded = self.store.audit().map(|audit| audit.record(&self.user, deed));
         recorded.transpose().context(moved).map(|_| kept_at)
     }

@@ -119,10 +119,14 @@ fn show(plan: &Plan, arguments: &Arguments, verb: Verb) -> io::Result<()> {
 fn show_origins(fleet: &Fleet, plan: &Plan) -> anyhow::Result<()> {
     let history = fleet.history_at_hand();
     for (&folder, ids) in &plan.listed {
+        let mut histories = Vec::new();
+        let _ = history.each_of(&Vec::from_iter(ids), |attempts| histories.push(attempts.to_vec()));
+        let mut histories = histories.into_iter();
         fleet.store.each(&Vec::from_iter(ids.iter().cloned()), |store, id| {
+            let attempts = histories.next().unwrap_or_default();
             let Some(key) = KeyFile::read(store, folder, id)? else { return Ok(()) };
             let (mut origins, mut listed) = (Vec::new(), BTreeSet::new());
-            for attempt in history.attempts(id).unwrap_or_default() {
+            for attempt in attempts {
                 if key.made(&attempt) && listed.insert(attempt.address) {
                     origins.push(format!("{} ({})", attempt.address, ago(attempt.last)));
                 }
