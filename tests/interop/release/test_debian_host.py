@@ -227,6 +227,9 @@ def test_before_a_stock_master(host, user):
     folders = ("/etc/salt/pki/master", "/var/cache/salt/master", "/var/log/salt", "/run/salt")
     host.run("install", "-d", "-o", "salt", "-g", "salt", *folders)
     start_salt(host, "master", user=user, id="master", worker_threads=2, loop_interval=1)
+    # Even root needs a capability to read this.
+    host.run("chown", "salt:", "/etc/salt/master")
+    host.path("/etc/salt/master").chmod(0o600)
     host.wait_until("port 4506", lambda: ":119A " in host.run("cat", "/proc/net/tcp").stdout)
     install(host, 1)
     assert [host.state(unit) for unit in UNITS] == ["inactive"] * len(UNITS)
