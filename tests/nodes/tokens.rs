@@ -66,11 +66,11 @@ fn a_known_minions_token_is_not_looked_up_and_a_failed_lookup_stores_nothing() {
     // The node's own heartbeat goes on meanwhile.
     assert!(link.queries() - before < 300);
 
-    database.sql("ALTER TABLE saltgate.tokens RENAME TO away");
+    database.sql("ALTER TABLE saltgate.tokens RENAME record TO away");
     assert!(known.send_to(daemon.address).is_accepted());
     assert_eq!(offer("web2", 0, &*token).send_to(daemon.address), Reply::Pending);
     assert_eq!(state.listed_keys(), ["accepted/web1"]);
-    database.sql("ALTER TABLE saltgate.away RENAME TO tokens");
+    database.sql("ALTER TABLE saltgate.tokens RENAME away TO record");
     assert!(offer("web2", 0, &*token).send_to(daemon.address).is_accepted());
 }
 
