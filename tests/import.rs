@@ -208,3 +208,11 @@ fn imported_files_belong_to_the_stores_owner() {
     assert_eq!(state.keys(), EVERY_STATE);
     assert_owned_by(&state.dir(), owner);
 }
+
+crate::support::also_on_postgres![
+    minions_notice_nothing_and_the_source_is_left_as_it_is,
+    a_second_run_changes_nothing_and_undoes_nothing,
+    a_later_run_adds_new_minions_beside_a_running_daemon,
+    an_id_in_several_folders_gets_one_state,
+    a_mended_file_fills_its_reservation,
+];

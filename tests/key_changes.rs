@@ -191,3 +191,12 @@ fn new_files_belong_to_the_stores_owner() {
     assert_eq!(state.keys(), ["accepted/web1", "rejected/new1"]);
     assert_owned_by(&state.dir(), owner);
 }
+
+crate::support::also_on_postgres![
+    a_change_holds_as_soon_as_the_command_returns,
+    a_denied_key_replaces_the_accepted_one_and_the_publish_key_changes,
+    a_fingerprint_alone_gives_its_holder_no_other_id,
+    a_fingerprint_picks_one_of_an_ids_keys,
+    a_denied_key_displaces_another_only_when_the_flags_ask_for_it,
+    a_key_swapped_during_the_prompt_is_not_accepted,
+];

@@ -243,3 +243,11 @@ fn a_key_that_is_listed_and_then_gone_is_left_out() {
     assert_eq!((ran.code, ran.out.contains(&fingerprint(pem(0)))), (0, true));
     assert!(!ran.out.contains("zapped") && !ran.err.contains("zapped"));
 }
+
+crate::support::also_on_postgres![
+    lists_are_salt_keys_text_and_json,
+    keys_and_fingerprints_leave_out_empty_groups,
+    changes_print_salt_keys_text,
+    a_literal_id_removes_just_that_key,
+    odd_ids_are_escaped_and_can_be_deleted,
+];

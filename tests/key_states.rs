@@ -289,7 +289,17 @@ fn past_the_cap_on_pending_keys_a_minion_retries_and_nothing_is_stored() {
     }
     assert_eq!(state.keys(), ["pending/a", "pending/b"]);
     daemon.logged(&["retry", "max_pending_keys"]);
-    fs::remove_file(state.key_path("pending", "a")).unwrap();
+    state.remove_key("pending", "a");
     assert_eq!(Minion::new("c").sign_in(daemon.address), Reply::Pending);
     assert_eq!(state.keys(), ["pending/b", "pending/c"]);
 }
+
+crate::support::also_on_postgres![
+    a_new_key_waits_and_another_for_its_id_is_denied,
+    junk_and_weak_keys_are_refused_and_not_stored_even_in_open_mode,
+    only_the_pem_block_of_an_offer_is_stored,
+    a_cache_smaller_than_the_fleet_changes_no_answer,
+    of_two_first_contacts_for_one_id_exactly_one_wins,
+    open_mode_accepts_any_key_and_leaves_each_id_in_one_state,
+    past_the_cap_on_pending_keys_a_minion_retries_and_nothing_is_stored,
+];

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Barrier};
 
-use saltgate::internal::store::{Action, Change, Disk, Store};
+use saltgate::internal::store::{Action, Change, Disk};
 use saltgate::internal::{Hooks, MinionId};
 
 use crate::support::{
@@ -18,6 +18,7 @@ fn fleet(settings: &str, ids: &[&str]) -> State {
 fn key_command(state: &State, arguments: &[&str]) {
     let output = saltgate("key", state).args(arguments).arg("-y").output().unwrap();
     assert!(output.status.success(), "{output:?}");
+    state.settle();
 }
 
 fn publish_key(daemon: &Daemon) -> Vec<u8> {
@@ -107,10 +108,10 @@ fn a_minion_revoked_while_it_waits_gets_no_key() {
     client.send(&request.bytes()).unwrap();
 
     pause.wait();
-    let (store, id) =
-        (Store::new(Disk::open_state(&state.dir()).unwrap()), MinionId::stored(b"web1").unwrap());
+    let (store, id) = (server.server.gate().unwrap().store(), MinionId::stored(b"web1").unwrap());
     let action = Action::Delete(store.current(&id).unwrap().unwrap());
     assert!(store.apply(&[Change { id, action }])[0].is_ok());
+    state.settle();
     pause.wait();
     assert_eq!(request.read(&client.receive().unwrap()), Reply::Pending);
 }
@@ -124,3 +125,11 @@ fn an_id_accepted_again_with_a_new_key_gets_a_new_session_key() {
     let new = Minion::with_key("web1", Key::nth(1)).sign_in(daemon.address).grant();
     assert_ne!(new.session, old.session);
 }
+
+crate::support::also_on_postgres![
+    deleting_or_rejecting_rotates_before_the_next_sign_in_and_accepting_does_not,
+    rotation_after_revocation_can_be_turned_off,
+    the_timer_rotates_with_nobody_signing_in,
+    a_minion_revoked_while_it_waits_gets_no_key,
+    an_id_accepted_again_with_a_new_key_gets_a_new_session_key,
+];

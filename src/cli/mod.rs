@@ -133,11 +133,7 @@ impl Location {
         config.state_dir = self.state_dir.clone().or(config.state_dir);
         config.salt_config = self.salt_config.clone().or(config.salt_config);
         config.store = self.store()?.or(config.store);
-        anyhow::ensure!(
-            config.store.is_none() || config.salt_config.is_none(),
-            "store and salt_config exclude each other: a stock master reads its own key folders, \
-             and would never see the keys in a database"
-        );
+        config.check_store()?;
         if let (None, Some(etc)) = (&config.state_dir, &config.salt_config) {
             config.state_dir = Some(MasterSettings::load(etc)?.root_dir.join(STATE_FOLDER));
         }

@@ -53,6 +53,11 @@ struct Driver(Option<(oneshot::Sender<()>, JoinHandle<()>)>);
 impl Database {
     /// Connects, and makes or migrates the schema. It blocks.
     pub fn open(settings: &DatabaseSettings) -> anyhow::Result<Arc<Self>> {
+        Self::open_as_of(settings, &[])
+    }
+
+    /// The same, as a release would whose schema has these `later` steps. Tests are that release.
+    pub fn open_as_of(settings: &DatabaseSettings, later: &[&[&str]]) -> anyhow::Result<Arc<Self>> {
         let url = settings.url.clone();
         let (driver, runtime) = Driver::start().context("cannot start the database's thread")?;
         let connector = Connector::new(settings, runtime).with_context(|| url.to_string())?;
@@ -63,7 +68,8 @@ impl Database {
         let mut database =
             Self { url, identity: String::new(), node, connector, pool, _driver: driver };
         database.block_on(database.within(FIRST_CONNECTION, async |_| Ok(())))?;
-        database.identity = database.run_slow(schema::bring_up_to_date)?;
+        database.identity =
+            database.run_slow(async |client| schema::bring_up_to_date(client, later).await)?;
         Ok(database.into())
     }
 

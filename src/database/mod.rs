@@ -14,6 +14,8 @@ use std::path::PathBuf;
 
 #[cfg(feature = "postgres")]
 pub use handle::{Database, Listener, PATIENCE};
+#[cfg(feature = "postgres")]
+pub use schema::VERSION;
 pub use url::StoreUrl;
 
 /// The environment variable that may hold the password.

@@ -11,13 +11,19 @@ const STEPS: [&[&str]; 1] = [&[
     include_str!("schema/1-audit.sql"),
     include_str!("schema/1-tokens.sql"),
 ]];
+/// The version that this release reads and writes.
+pub const VERSION: usize = STEPS.len();
 /// The advisory lock of whoever migrates: "saltgate" in ASCII.
 const LOCK: i64 = i64::from_be_bytes(*b"saltgate");
 
 /// Gives the database's identity.
-pub(super) async fn bring_up_to_date(client: &mut Client) -> anyhow::Result<String> {
-    if version(client).await? != Some(STEPS.len()) {
-        migrate(client, &STEPS).await?;
+pub(super) async fn bring_up_to_date(
+    client: &mut Client,
+    later: &[&[&str]],
+) -> anyhow::Result<String> {
+    let steps = [&STEPS[..], later].concat();
+    if version(client).await? != Some(steps.len()) {
+        migrate(client, &steps).await?;
     }
     Ok(client.query_one("SELECT identity FROM fleet", &[]).await?.try_get(0)?)
 }

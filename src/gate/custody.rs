@@ -101,10 +101,9 @@ impl Gate {
     /// It blocks until they are on disk.
     pub fn carry_out(&self, plan: &Plan, mut report: impl FnMut(&Change, Result<(), ChangeError>)) {
         plan.carry_out(self.store(), |change, result| {
-            // In a database, the follower tells of revocations, whoever made them.
-            if change.revoked(&result) && self.store().database().is_none() {
+            if change.revoked(&result) {
                 self.own.iter().for_each(|own| own.note_revocation());
-                self.journal.revoked(&change.id);
+                self.journal.revoked_here(&self.replier.keys, &change.id);
             }
             if result.is_ok() {
                 self.journal.key_changed(change);

@@ -129,6 +129,15 @@ impl Journal {
         self.events.publish(|| Event::Revocation { id: id.clone() });
     }
 
+    /// The same for a change by this process. In a database the follower tells of every revocation,
+    /// so this waits for it, and the events keep their order.
+    pub fn revoked_here(&self, keys: &KeyCache, id: &MinionId) {
+        match keys.store().database() {
+            Some(_) => keys.catch_up(),
+            None => self.revoked(id),
+        }
+    }
+
     pub fn refused(&self, refusal: Refusal, address: IpAddr) {
         self.events.publish(|| Event::Unopened { refusal, address });
         if let Some(repeats) = self.is_news((refusal, address), Outcome::Refused) {

@@ -139,8 +139,8 @@ impl Gate {
             Arc::clone(&keys),
             settings.queue.known,
             move |change| {
-                if change.action.revokes() && keys.store().database().is_none() {
-                    changes.revoked(&change.id);
+                if change.action.revokes() {
+                    changes.revoked_here(&keys, &change.id);
                 }
                 changes.key_changed(change);
                 if let Err(error) = Stub::spend_after(change, keys.store().disk()) {

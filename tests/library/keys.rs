@@ -109,3 +109,9 @@ fn a_revocation_by_the_command_is_an_event_and_a_slow_reader_is_told_what_it_mis
     (0..4100).for_each(|_| drop(host.answer(b"junk")));
     assert!(matches!(host.wait(events.next()), Some(Event::Missed { count: 4, .. })));
 }
+
+crate::support::also_on_postgres![
+    a_key_goes_from_pending_to_accepted_to_rejected_to_gone_with_an_event_for_each,
+    only_the_key_that_was_read_is_accepted,
+    a_key_can_be_added_ahead_of_its_minion_but_never_over_another,
+];

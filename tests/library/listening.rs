@@ -85,3 +85,5 @@ fn dropping_the_future_closes_every_connection_and_lets_the_gate_go() {
     runtime.block_on(closing).unwrap();
     assert_eq!(runtime.block_on(events.next()), None);
 }
+
+crate::support::also_on_postgres![on_each_transport_the_handler_gets_only_what_is_believed,];

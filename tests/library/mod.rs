@@ -1,6 +1,6 @@
 //! The public library, used as a host would use it.
 
-mod rig;
+pub mod rig;
 
 mod admission;
 mod guest;

@@ -114,3 +114,9 @@ fn a_greeting_names_its_minion_and_a_forged_or_foreign_one_is_refused() {
     host.wait(host.rotate()).unwrap();
     assert_eq!(check(&good), Err(Refusal::WrongKey));
 }
+
+crate::support::also_on_postgres![
+    no_revoked_minion_reads_the_next_job_even_while_rotations_are_merged,
+    rotating_changes_the_publish_key_and_no_session,
+    a_greeting_names_its_minion_and_a_forged_or_foreign_one_is_refused,
+];

@@ -267,3 +267,10 @@ fn a_damaged_key_file_means_silence() {
     let silence = (Outcome::Unopened(Refusal::Unavailable), None);
     assert_eq!(host.answer(&web1.ask("_return").bytes()), silence);
 }
+
+crate::support::also_on_postgres![
+    a_request_names_its_sender_and_its_reply_is_for_it_alone,
+    a_replayed_request_is_refused,
+    a_pillar_request_may_repeat_its_nonce_but_not_its_ciphertext,
+    the_last_holder_of_an_id_is_refused_once_another_key_has_it,
+];

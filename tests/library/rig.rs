@@ -13,7 +13,7 @@ use saltgate::{Request, Transport};
 use tokio::runtime::Runtime;
 
 use crate::front::mock::{encrypt, token};
-use crate::support::{self, Grant, Minion, PATIENCE, Reply, State, pack};
+use crate::support::{self, Database, Grant, Minion, PATIENCE, Reply, State, pack};
 
 pub struct Host {
     pub gate: Gate,
@@ -34,7 +34,9 @@ impl Host {
     pub fn on(state: State, adjust: impl FnOnce(Builder) -> Builder) -> Self {
         let mut builder = tokio::runtime::Builder::new_multi_thread();
         let runtime = builder.worker_threads(1).enable_all().build().unwrap();
-        let gate = runtime.block_on(adjust(Gate::builder(state.dir())).build()).unwrap();
+        let store = state.database().map(Database::url).into_iter();
+        let builder = store.fold(Gate::builder(state.dir()), Builder::store);
+        let gate = runtime.block_on(adjust(builder).build()).unwrap();
         Self { gate, runtime, state }
     }
 

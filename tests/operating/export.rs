@@ -107,3 +107,5 @@ fn before_a_master_it_copies_that_masters_folder() {
     site.set(json!({"cluster_id": "one"}));
     run("export", &site.state, &[&site.path("other")]).fails_with("plain files");
 }
+
+crate::support::also_on_postgres![an_export_is_private_and_imports_as_the_same_keys,];

@@ -139,15 +139,17 @@ impl History {
             ((None, _), _) => (Action::Create(state, text), Some((state, key))),
         };
         let revokes = held.is_some_and(|(state, _)| state == Accepted);
-        let _rotation = revokes.then(|| store.disk().request_rotation().unwrap());
-        if revokes {
-            self.burnt.append(&mut self.handed_out);
-        }
+        let _rotation = (revokes && store.database().is_none())
+            .then(|| store.disk().request_rotation().unwrap());
         let result = store.apply(&[Change { id, action }]).remove(0);
+        self.state.settle();
         if outdated.is_some() {
             return assert!(matches!(result, Err(ChangeError::Conflict)), "{result:?}");
         }
         result.unwrap();
+        if revokes {
+            self.burnt.append(&mut self.handed_out);
+        }
         self.model.keys.remove(name);
         self.model.keys.extend(after.map(|after| (name, after)));
     }
@@ -193,10 +195,11 @@ impl History {
 
 #[test]
 fn any_history_ends_as_the_model_says() {
-    let answers = for_seeds(8, |rng| {
+    let seeds = if State::empty().database().is_some() { 5 } else { 8 };
+    let answers = for_seeds(seeds, |rng| {
         let (mut history, mut answers) = (History::start(), Vec::new());
         history.change_settings(rng);
-        for _ in 0..120 {
+        for step in 0..120 {
             let (id, key) = (pick(rng, &IDS), pick(rng, &[0, 0, 1]));
             match rng.random_range(0..20) {
                 0..10 => answers.push(history.sign_in(id, key)),
@@ -208,9 +211,14 @@ fn any_history_ends_as_the_model_says() {
                     history.model.stubs.insert(id);
                 }
             }
-            history.assert_disk_matches();
+            // Each look at a database starts a program.
+            if history.state.database().is_none() || step % 30 == 29 {
+                history.assert_disk_matches();
+            }
         }
         answers
     });
     assert_eq!(answers.concat().into_iter().collect::<BTreeSet<_>>().len(), 4, "every answer came");
 }
+
+crate::support::also_on_postgres![any_history_ends_as_the_model_says,];

@@ -1,7 +1,8 @@
 //! A daemon to test, and a minion that shares no wire or padding code with it.
 
-#![allow(dead_code, unused_imports, reason = "each test binary uses a part of this")]
+#![allow(dead_code, unused_imports, unused_macros, reason = "each test binary uses a part of this")]
 
+mod both_stores;
 mod client;
 mod daemon;
 mod embedded;
@@ -19,6 +20,8 @@ mod turnstile;
 
 use std::time::{Duration, Instant};
 
+pub(crate) use both_stores::also_on_postgres;
+pub use both_stores::on_postgres;
 pub use client::{Client, Wire, zmtp_frame};
 pub use daemon::{Daemon, saltgate};
 pub use embedded::Embedded;

@@ -72,7 +72,9 @@ pub fn until_prompt(command: &mut Command) -> Child {
 
 /// `saltgate key`, with flags that are separated by spaces.
 pub fn key(state: &State, flags: &str) -> Ran {
-    Ran::of(saltgate("key", state).args(flags.split_terminator(' ')))
+    let ran = Ran::of(saltgate("key", state).args(flags.split_terminator(' ')));
+    state.settle();
+    ran
 }
 
 /// The public half of a shared key.

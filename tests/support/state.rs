@@ -7,14 +7,15 @@ use std::path::{Path, PathBuf};
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
-use super::Key;
+use super::both_stores::database_for_this_test;
+use super::{Database, Key};
 
-pub struct State(TempDir);
+pub struct State(TempDir, Option<Database>);
 
 impl State {
     /// Nothing but an empty settings file.
     pub fn empty() -> Self {
-        let state = Self(TempDir::new().unwrap());
+        let state = Self(TempDir::new().unwrap(), database_for_this_test());
         state.configure("");
         state
     }
@@ -29,7 +30,8 @@ impl State {
 
     /// Like [`State::new`], but where a sync costs nothing, if the system has such a place.
     pub fn in_memory(settings: &str) -> Self {
-        let state = Self(TempDir::new_in("/dev/shm").or_else(|_| TempDir::new()).unwrap());
+        let folder = TempDir::new_in("/dev/shm").or_else(|_| TempDir::new());
+        let state = Self(folder.unwrap(), database_for_this_test());
         state.configure(settings);
         state.write("state/master.pem", &Key::master().private_pem);
         state
@@ -50,7 +52,13 @@ impl State {
     }
 
     pub fn configure(&self, settings: &str) {
-        self.write("saltgate.toml", settings);
+        let store = self.database().map(|database| format!("store = '{}'\n", database.url()));
+        self.write("saltgate.toml", store.unwrap_or_default() + settings);
+    }
+
+    /// Where the keys are, in a test that is run again on PostgreSQL.
+    pub fn database(&self) -> Option<&Database> {
+        self.1.as_ref()
     }
 
     /// Writes a private file in the scratch folder, as an editor does: aside, and then renamed.
@@ -74,15 +82,33 @@ impl State {
 
     /// Writes a key file behind the daemon's back.
     pub fn put_key(&self, folder: &str, id: &str, content: impl AsRef<[u8]>) -> PathBuf {
-        self.write(self.key_path(folder, id), content)
+        match self.database() {
+            Some(database) => database.put_key(folder, id, content),
+            None => drop(self.write(self.key_path(folder, id), content)),
+        }
+        self.settle();
+        self.key_path(folder, id)
+    }
+
+    /// Removes one in the same way.
+    pub fn remove_key(&self, folder: &str, id: &str) {
+        match self.database() {
+            Some(database) => database.remove_key(folder, id),
+            None => fs::remove_file(self.key_path(folder, id)).unwrap(),
+        }
+        self.settle();
     }
 
     pub fn key_text(&self, folder: &str, id: &str) -> String {
-        fs::read_to_string(self.key_path(folder, id)).unwrap()
+        let in_file = || fs::read_to_string(self.key_path(folder, id)).unwrap();
+        self.database().map_or_else(in_file, |database| database.key_text(folder, id))
     }
 
     /// Every key file, as `folder/id`, sorted.
     pub fn keys(&self) -> Vec<String> {
+        if let Some(database) = self.database() {
+            return database.keys();
+        }
         let entries =
             |path: PathBuf| fs::read_dir(path).into_iter().flatten().map(|e| e.unwrap().path());
         let name = |path: &Path| path.file_name().unwrap().to_string_lossy().into_owned();

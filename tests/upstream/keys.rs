@@ -100,3 +100,5 @@ fn a_key_is_added_only_for_a_free_id_and_only_if_a_new_minion_could_offer_it() {
     assert_eq!(add("web1", pem(0)), json!({"ok": true}));
     assert!(Minion::new("web1").sign_in(daemon.address).is_accepted());
 }
+
+crate::support::also_on_postgres![keys_are_listed_shown_accepted_rejected_and_deleted,];

@@ -99,3 +99,8 @@ fn while_the_upstream_is_away_minions_sign_in_and_requests_wait_within_their_byt
     assert_eq!(waiting.receive().unwrap(), "late".into());
     rig.assert_master_got_nothing();
 }
+
+crate::support::also_on_postgres![
+    only_a_ping_or_a_proven_request_reaches_the_upstream,
+    an_older_protocol_passes_if_it_is_allowed_and_under_the_publish_key,
+];

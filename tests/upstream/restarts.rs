@@ -62,3 +62,7 @@ fn an_upstream_spool_of_format_1_is_delivered() {
     rig.daemon = Daemon::start(&rig.state);
     assert_eq!(next_return(&rig)["return"], "kept".into());
 }
+
+crate::support::also_on_postgres![
+    kept_returns_open_with_the_next_runs_key_unless_their_minion_is_revoked,
+];

@@ -110,3 +110,8 @@ fn a_rotation_is_made_on_request_and_no_secret_is_in_an_event_or_the_log() {
     let written = events.next().to_string() + &rig.daemon.log();
     assert!([old, new, session].iter().all(|secret| !written.contains(&secret[..16])));
 }
+
+crate::support::also_on_postgres![
+    the_socket_gives_the_keys_that_a_minion_got_and_none_for_a_key_that_is_not_accepted,
+    no_revoked_minion_has_had_the_publish_key_that_the_socket_gives,
+];

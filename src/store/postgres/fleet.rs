@@ -8,13 +8,14 @@ use sha2::{Digest, Sha256};
 
 use crate::audit::{Actor, Audit, Deed};
 use crate::crypto::PublicKey;
-use crate::database::Database;
+use crate::database::{Database, VERSION};
 use crate::store::StoreError;
 
 pub(super) const COLUMNS: &str = "identity, master, session_seed, publish_seed, rotated_for,
     extract(epoch FROM clock_timestamp() - rotated_at)::float8, rotation_owed, last_change,
-    accepted, pending, rejected, denied";
+    accepted, pending, rejected, denied, (SELECT version FROM format)";
 
+pub(super) const REPLACED: &str = "it is no longer the database that this node joined";
 const OTHER_MASTER: &str =
     "its nodes have another master key; copy master.pem and master.pub from one of them";
 
@@ -45,6 +46,9 @@ impl Fleet {
             anyhow::Ok(row.try_get::<_, Option<&[u8]>>(column)?.map(Seed::try_from).transpose()?)
         };
         let count = |column| anyhow::Ok(row.try_get::<_, i64>(column)?.try_into().unwrap_or(0));
+        // A node that goes on past a migration might misread what it is told.
+        let version = usize::try_from(row.try_get::<_, i32>(12)?)?;
+        ensure!(version == VERSION, "its schema is now version {version}; use a newer saltgate");
         Ok(Self {
             identity: row.try_get(0)?,
             master: row.try_get(1)?,

@@ -207,7 +207,7 @@ impl Task {
         let fleet = Fleet::read(news)?;
         ensure!(
             fleet.identity == self.database.identity() && fleet.master.as_ref() == Some(&self.pin),
-            "it is no longer the database that this node joined"
+            fleet::REPLACED
         );
         let ids: Vec<&str> = news.try_get::<_, Option<_>>("ids")?.unwrap_or_default();
         let revoked: Vec<bool> = news.try_get::<_, Option<_>>("revoked")?.unwrap_or_default();

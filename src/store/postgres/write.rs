@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Context;
 use deadpool_postgres::Transaction;
 
-use super::Fleet;
+use super::fleet::{Fleet, REPLACED};
 use super::rows::{Ahead, COLUMNS, Held, Row};
 use crate::audit::{Actor, By, Deed, KeyDeed};
 use crate::database::Database;
@@ -34,7 +34,8 @@ pub(in crate::store) fn apply<'a, E: From<ChangeError>>(
     }
     let results = database.run(async |client| {
         let transaction = client.transaction().await?;
-        let mut counts = Fleet::fetch(&transaction, "FOR UPDATE").await?.counts;
+        let Fleet { identity, mut counts, .. } = Fleet::fetch(&transaction, "FOR UPDATE").await?;
+        anyhow::ensure!(identity == database.identity(), REPLACED);
         let ids = Vec::from_iter(changes.iter().map(|change| change.id.as_str()));
         let mut held = Held::fetch(&transaction, &ids).await?;
 
@@ -167,10 +168,11 @@ impl Step<'_> {
 
     /// Open mode replaces keys all day, and keeps nobody out anyway.
     fn owes_rotation(&self) -> bool {
+        let action = &self.change.action;
         match self.actor.by {
-            By::User => self.change.action.may_expose(),
+            By::User => action.revokes() || action.may_expose(),
             By::OpenMode => false,
-            _ => self.change.action.revokes(),
+            _ => action.revokes(),
         }
     }
 
