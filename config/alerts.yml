@@ -82,6 +82,14 @@ groups:
           summary: "{{ $labels.instance }} cannot read or store keys"
           description: The log says why, such as a full disk, a damaged key or max_pending_keys.
 
+      - alert: SaltgateDatabaseLost
+        expr: saltgate_database_lost{job="saltgate"} > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has lost its database"
+          description: It tells every minion to retry. The log says why.
+
       - alert: SaltgateFailedSignIns
         expr: increase(saltgate_sign_ins_total{job="saltgate", outcome="failed"}[15m]) > 0
         labels: {severity: critical}

@@ -181,7 +181,7 @@ impl Server {
         };
         if fixed(config) != fixed(&self.config) {
             tracing::warn!(
-                "changes to addresses, state_dir, history, the master key, threads, sizes under [limits] and \
+                "changes to addresses, state_dir, store, history, the master key, threads, sizes under [limits] and \
                  the log's format wait for a restart"
             );
         }

@@ -48,11 +48,12 @@ def counted_once(series: str, minutes: int = 20, unrelated: str = sign_ins("acce
 
 FDS, MAX_FDS, CONNECTIONS = "process_open_fds", "process_max_fds", "saltgate_connections"
 MEMORY, STARTED = "process_resident_memory_bytes", "process_start_time_seconds"
-FAULTS = "saltgate_rsa_faults_total"
+FAULTS, LOST = "saltgate_rsa_faults_total", "saltgate_database_lost"
 RELOADS = 'saltgate_reloads_total{{result="{}"}}'.format
 
 CASES = {
     "SaltgateDown": Case(10, fires=[{"up": "1x5 0x5"}], quiet=[{"up": "1x4 0 1x5"}]),
+    "SaltgateDatabaseLost": Case(10, fires=[{LOST: "0x5 1x5"}], quiet=[{LOST: "0x4 1 0x5"}]),
     "SaltgateRestarting": Case(
         20, fires=[{STARTED: "1x4 2x4 3x4 4x5"}], quiet=[{STARTED: "1x4 2x4 3x10"}]
     ),

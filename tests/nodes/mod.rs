@@ -3,12 +3,10 @@
 mod audit;
 mod connecting;
 mod history_moving;
-mod history_moving;
 mod joining;
 mod library;
 mod moving;
 mod outage;
-mod rig;
 mod rig;
 mod sharing;
 mod tokens;
