@@ -10,3 +10,4 @@ mod outage;
 mod rig;
 mod sharing;
 mod tokens;
+mod turmoil;

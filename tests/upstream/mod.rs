@@ -5,6 +5,6 @@ mod protocol;
 mod relay;
 mod repeats;
 mod restarts;
-mod rig;
+pub mod rig;
 mod secrets;
 mod settings;
