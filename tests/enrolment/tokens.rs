@@ -110,7 +110,13 @@ fn a_token_displaces_only_a_pending_key_or_the_one_it_was_made_to_replace() {
     assert!(offer("web3", 1, plain).send_to(daemon.address).is_accepted());
     assert_eq!(offer("web1", 0, &*replacing).send_to(daemon.address).grant().aes, exposed.aes);
 
-    let fresh = offer("web1", 1, &*replacing).send_to(daemon.address).grant();
+    let replace = || offer("web1", 1, &*replacing).send_to(daemon.address).grant();
+    let mut fresh = replace();
+    // On a database, the rotation follows the change.
+    if state.database().is_some() {
+        wait_until("the rotation", || replace().aes != exposed.aes);
+        fresh = replace();
+    }
     assert!(fresh.aes != exposed.aes && fresh.session != exposed.session);
     assert_eq!(Minion::new("web2").sign_in(daemon.address).grant().aes, fresh.aes);
     for rival in [0, 2] {
@@ -213,3 +219,12 @@ fn a_token_is_in_no_file_log_or_event_and_each_change_is_audited() {
     );
     assert_eq!((&accepted["name"], &accepted["fingerprint"]), (&name, &fingerprint(pem(0)).into()));
 }
+
+crate::support::also_on_postgres![
+    a_token_admits_one_minion_and_repeating_the_sign_in_spends_nothing,
+    an_expired_revoked_wrong_or_misplaced_token_leaves_the_key_pending,
+    a_token_is_spent_even_where_something_else_would_admit_its_minion,
+    of_a_hundred_racing_minions_exactly_one_gets_in_even_if_the_daemon_is_killed,
+    a_token_displaces_only_a_pending_key_or_the_one_it_was_made_to_replace,
+    rejections_and_holds_beat_a_token_and_leave_it_unspent,
+];
