@@ -94,3 +94,8 @@ fn the_audit_command_merges_the_files_in_order_of_time() {
     );
     assert_eq!(run("audit", &state, &["--since", "0s"]).ok().out, "");
 }
+
+crate::support::also_on_postgres![
+    the_listing_shows_each_keys_own_minion_and_can_be_filtered,
+    the_accept_prompt_shows_the_address_that_offered_this_very_key,
+];

@@ -205,3 +205,9 @@ fn every_answered_sign_in_is_reflected_at_once_and_after_a_stop() {
     drop(daemon);
     assert_eq!(why(&state, "web1")["sign_ins"][0]["count"], 12);
 }
+
+crate::support::also_on_postgres![
+    a_pending_minion_is_shown_with_its_address_and_the_command_lets_it_in,
+    an_outdated_master_key_an_old_protocol_a_full_master_and_a_bad_key,
+    every_answered_sign_in_is_reflected_at_once_and_after_a_stop,
+];

@@ -1,7 +1,9 @@
 //! Several nodes on one PostgreSQL.
 
 mod audit;
+mod checking;
 mod connecting;
+mod history;
 mod history_moving;
 mod joining;
 mod library;

@@ -11,7 +11,7 @@ use crate::support::{Daemon, State, Wire, saltgate};
 
 /// The findings of one check that are not `ok`, each as `level: what -> remedy`.
 #[track_caller]
-fn findings(state: &State, check: &str) -> Vec<String> {
+pub fn findings(state: &State, check: &str) -> Vec<String> {
     let ran = run("doctor", state, &[&"--json"]);
     let (code, report) = (ran.code, json(ran));
     let all = report["findings"].as_array().unwrap();
@@ -27,7 +27,7 @@ fn findings(state: &State, check: &str) -> Vec<String> {
 }
 
 #[track_caller]
-fn assert_finds(state: &State, check: &str, parts: &[&str]) {
+pub fn assert_finds(state: &State, check: &str, parts: &[&str]) {
     let found = findings(state, check);
     assert!(found.iter().any(|it| parts.iter().all(|part| it.contains(part))), "{found:#?}");
 }

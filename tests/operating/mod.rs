@@ -2,7 +2,7 @@
 
 mod backup;
 mod bad_backups;
-mod doctor;
+pub mod doctor;
 mod export;
 mod status;
 mod top;
