@@ -16,6 +16,7 @@ use crate::gate::{Hooks, HostRule};
 use crate::transport::Tls;
 
 const DEFAULT_REQUEST_AGE: Duration = Duration::from_secs(300);
+const SHARED_REQUEST_AGE: Duration = Duration::from_secs(3600);
 const REQUEST_AGES: std::ops::RangeInclusive<u64> = 1..=366 * 86_400;
 
 /// Sets a [`Gate`] up. What is not set has the daemon's default.
@@ -89,8 +90,9 @@ impl Builder {
         Self { auto_accept: Some(accept), ..self }
     }
 
-    /// How far a request's time may be from this host's clock, from a second to a year. The
-    /// default is five minutes. A minion whose clock is further off can sign in, and no more.
+    /// How far a request's time may be from this host's clock, from a second to a year, or to an
+    /// hour with a [database](Builder::store). The default is five minutes. A minion whose clock
+    /// is further off can sign in, and no more.
     pub fn max_request_age(self, age: Duration) -> Self {
         Self { max_request_age: age, ..self }
     }
@@ -161,6 +163,10 @@ impl Builder {
             (
                 !REQUEST_AGES.contains(&self.max_request_age.as_secs()),
                 "max_request_age: use a second to a year",
+            ),
+            (
+                config.store.is_some() && self.max_request_age > SHARED_REQUEST_AGE,
+                "max_request_age: with a database, which keeps each request that long, use an hour at most",
             ),
             (
                 config.open_mode && self.admission.is_some(),

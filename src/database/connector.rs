@@ -1,7 +1,7 @@
 //! How each connection is made: the password, TLS, and what every session is set to.
 
 use std::path::Path;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,16 +11,17 @@ use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, RootCertStore};
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
+use tokio::time::timeout;
 use tokio_postgres::config::{SslMode, TargetSessionAttrs};
-use tokio_postgres::{Client, Config, Error};
+use tokio_postgres::tls::MakeTlsConnect;
+use tokio_postgres::{Client, Config, Connection, Error, Socket};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::{DatabaseSettings, PASSWORD_VARIABLE};
 use crate::{files, text};
 
 const MAX_CA_BYTES: usize = 4 << 20;
-/// For each host of the URL.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+const HOST_PATIENCE: Duration = Duration::from_secs(2);
 /// After this long without a sign of the server's kernel, even slow work is given up.
 const DEAD_PEER: Duration = Duration::from_secs(15);
 /// A commit is on disk whatever the server's default, and a frozen node lets go of its locks.
@@ -33,35 +34,26 @@ const SESSION: &str = "-c search_path=saltgate -c synchronous_commit=on -c lock_
 type Connecting<'a> =
     Pin<Box<dyn Future<Output = Result<(Client, JoinHandle<()>), Error>> + Send + 'a>>;
 
+type Tls = <MakeRustlsConnect as MakeTlsConnect<Socket>>::Stream;
+
 #[derive(Clone)]
 pub(super) struct Connector {
-    pub config: Config,
-    pub tls: MakeRustlsConnect,
+    earlier_hosts: Vec<Config>,
+    pub last_host: Config,
+    tls: MakeRustlsConnect,
     /// Drives every connection, so that none depends on a thread that may be waiting for it.
     pub runtime: Handle,
 }
 
 impl Connector {
     pub(super) fn new(settings: &DatabaseSettings, runtime: Handle) -> anyhow::Result<Self> {
-        let parsed = settings.url.for_driver().parse::<Config>();
-        let mut config = parsed.map_err(|_| anyhow!("a value in its URL cannot be used"))?;
         let file = settings.password_file.as_deref();
-        if let Some(password) = files::secret("store_password_file", file, PASSWORD_VARIABLE)? {
-            config.password(password.as_bytes());
-        }
-        if config.get_application_name().is_none() {
-            config.application_name("saltgate");
-        }
-        config
-            .options(SESSION)
-            // A standby would vouch for keys that have been revoked since.
-            .target_session_attrs(TargetSessionAttrs::ReadWrite)
-            .connect_timeout(CONNECT_TIMEOUT)
-            .keepalives_idle(DEAD_PEER / 3)
-            .keepalives_interval(DEAD_PEER / 3)
-            .tcp_user_timeout(DEAD_PEER);
+        let password = files::secret("store_password_file", file, PASSWORD_VARIABLE)?;
+        let hosts = settings.url.for_driver().iter().map(|url| host(url, password.as_deref()));
+        let mut earlier_hosts = hosts.collect::<Result<Vec<_>, _>>()?;
+        let last_host = earlier_hosts.pop().context("its URL names no host")?;
         let roots = match settings.ca_file.as_ref().or(settings.url.ca_file()) {
-            _ if config.get_ssl_mode() == SslMode::Disable => RootCertStore::empty(),
+            _ if last_host.get_ssl_mode() == SslMode::Disable => RootCertStore::empty(),
             Some(path) => {
                 roots_in(path).with_context(|| format!("store_ca_file {}", path.display()))?
             }
@@ -76,23 +68,55 @@ impl Connector {
             .with_safe_default_protocol_versions()?
             .with_root_certificates(roots)
             .with_no_client_auth();
-        Ok(Self { config, tls: MakeRustlsConnect::new(tls), runtime })
+        Ok(Self { earlier_hosts, last_host, tls: MakeRustlsConnect::new(tls), runtime })
+    }
+
+    /// Connects to the first host that takes writes. The caller limits the wait for the last.
+    pub(super) async fn open(&self) -> Result<(Client, Connection<Socket, Tls>), Error> {
+        let mut connecting = pin!(async {
+            // The driver's own timeout would not pass over a host that connects and says nothing.
+            for host in &self.earlier_hosts {
+                if let Ok(Ok(open)) = timeout(HOST_PATIENCE, host.connect(self.tls.clone())).await {
+                    return Ok(open);
+                }
+            }
+            self.last_host.connect(self.tls.clone()).await
+        });
+        std::future::poll_fn(|context| {
+            let _sockets_and_timers = self.runtime.enter();
+            connecting.as_mut().poll(context)
+        })
+        .await
     }
 }
 
 impl deadpool_postgres::Connect for Connector {
     fn connect(&self, _: &Config) -> Connecting<'_> {
-        let Self { config, tls, runtime } = self.clone();
-        Box::pin(async move {
-            let mut connecting = Box::pin(config.connect(tls));
-            let (client, connection) = std::future::poll_fn(|context| {
-                let _sockets_and_timers = runtime.enter();
-                connecting.as_mut().poll(context)
-            })
-            .await?;
-            Ok((client, runtime.spawn(async { drop(connection.await) })))
+        Box::pin(async {
+            let (client, connection) = self.open().await?;
+            Ok((client, self.runtime.spawn(async { drop(connection.await) })))
         })
     }
+}
+
+fn host(url: &str, password: Option<&String>) -> anyhow::Result<Config> {
+    let mut config: Config =
+        url.parse().map_err(|_| anyhow!("a value in its URL cannot be used"))?;
+    if let Some(password) = password {
+        config.password(password);
+    }
+    if config.get_application_name().is_none() {
+        config.application_name("saltgate");
+    }
+    config
+        .options(SESSION)
+        // A standby would vouch for keys that have been revoked since.
+        .target_session_attrs(TargetSessionAttrs::ReadWrite)
+        .connect_timeout(HOST_PATIENCE)
+        .keepalives_idle(DEAD_PEER / 3)
+        .keepalives_interval(DEAD_PEER / 3)
+        .tcp_user_timeout(DEAD_PEER);
+    Ok(config)
 }
 
 fn roots_in(path: &Path) -> anyhow::Result<RootCertStore> {

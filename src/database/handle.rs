@@ -56,21 +56,34 @@ impl Database {
         Self::open_as_of(settings, &[])
     }
 
-    /// The same, as a release would whose schema has these `later` steps. Tests are that release.
+    /// The same, but a database without the schema is an error, and stays empty for a restore.
+    pub fn open_existing(settings: &DatabaseSettings) -> anyhow::Result<Arc<Self>> {
+        Self::connect(settings)?.with_schema(&[], false)
+    }
+
+    /// As [`Database::open`] in a release whose schema has these `later` steps. Tests are that release.
     pub fn open_as_of(settings: &DatabaseSettings, later: &[&[&str]]) -> anyhow::Result<Arc<Self>> {
+        Self::connect(settings)?.with_schema(later, true)
+    }
+
+    fn connect(settings: &DatabaseSettings) -> anyhow::Result<Self> {
         let url = settings.url.clone();
         let (driver, runtime) = Driver::start().context("cannot start the database's thread")?;
         let connector = Connector::new(settings, runtime).with_context(|| url.to_string())?;
-        let config = connector.config.clone();
+        let config = connector.last_host.clone();
         let manager = Manager::from_connect(config, connector.clone(), ManagerConfig::default());
         let pool = Pool::builder(manager).max_size(CONNECTIONS).build()?;
         let node = rand::random_range(1..=i32::MAX);
-        let mut database =
+        let database =
             Self { url, identity: String::new(), node, connector, pool, _driver: driver };
         database.block_on(database.within(FIRST_CONNECTION, async |_| Ok(())))?;
-        database.identity =
-            database.run_slow(async |client| schema::bring_up_to_date(client, later).await)?;
-        Ok(database.into())
+        Ok(database)
+    }
+
+    fn with_schema(mut self, later: &[&[&str]], may_make: bool) -> anyhow::Result<Arc<Self>> {
+        self.identity =
+            self.run_slow(async |client| schema::bring_up_to_date(client, later, may_make).await)?;
+        Ok(self.into())
     }
 
     /// Where it is.
@@ -133,8 +146,7 @@ impl Database {
     pub async fn listen(&self) -> anyhow::Result<Listener> {
         // If the last listener was cut off, so were these, and each would cost someone a wait.
         self.pool.retain(|_, _| false);
-        let Connector { config, tls, runtime } = &self.connector;
-        let connecting = timeout(FIRST_CONNECTION, config.connect(tls.clone()));
+        let connecting = timeout(FIRST_CONNECTION, self.connector.open());
         let (client, mut connection) = connecting.await.map_err(no_answer)??;
         let (bell, mut task) = (Arc::new(Notify::new()), JoinSet::new());
         let ringer = Arc::clone(&bell);
@@ -148,7 +160,7 @@ impl Database {
             }
             ringer.notify_one();
         };
-        task.spawn_on(drive, runtime);
+        task.spawn_on(drive, self.runtime());
         // Its few queries are planned once, perhaps while the tables are still small. The server
         // must notice a host that has vanished, or that would count as serving for hours.
         let setup = format!(

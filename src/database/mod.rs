@@ -43,6 +43,11 @@ impl Database {
         anyhow::bail!("store: this saltgate was built without the feature `postgres`")
     }
 
+    /// Always fails.
+    pub fn open_existing(settings: &DatabaseSettings) -> anyhow::Result<std::sync::Arc<Self>> {
+        Self::open(settings)
+    }
+
     /// Cannot be called.
     pub fn url(&self) -> &StoreUrl {
         match *self {}

@@ -20,9 +20,16 @@ const LOCK: i64 = i64::from_be_bytes(*b"saltgate");
 pub(super) async fn bring_up_to_date(
     client: &mut Client,
     later: &[&[&str]],
+    may_make: bool,
 ) -> anyhow::Result<String> {
     let steps = [&STEPS[..], later].concat();
-    if version(client).await? != Some(steps.len()) {
+    let found = version(client).await?;
+    ensure!(
+        may_make || found.is_some_and(|version| version > 0),
+        "it is empty, so it is not the database that this state folder joined; restore it, or \
+         delete the folder's file `database` to start afresh"
+    );
+    if found != Some(steps.len()) {
         migrate(client, &steps).await?;
     }
     Ok(client.query_one("SELECT identity FROM fleet", &[]).await?.try_get(0)?)

@@ -24,7 +24,7 @@ const SSL_MODES: [&str; 6] = ["disable", "allow", "prefer", "require", "verify-c
 #[serde(try_from = "String")]
 pub struct StoreUrl {
     shown: String,
-    for_driver: String,
+    for_driver: Vec<String>,
     ca_file: Option<PathBuf>,
 }
 
@@ -44,15 +44,17 @@ pub enum UrlError {
 }
 
 impl StoreUrl {
-    /// The text for the driver: with the password, and with TLS unless that was turned off.
-    pub(super) fn for_driver(&self) -> &str {
+    /// One text for each host: with the password, and with TLS unless that was turned off.
+    pub(super) fn for_driver(&self) -> &[String] {
         &self.for_driver
     }
 
     /// Whether it holds a password.
     pub fn has_password(&self) -> bool {
-        let login = self.for_driver.split_once("://").and_then(|(_, rest)| rest.rsplit_once('@'));
-        login.is_some_and(|(login, _)| login.contains(':')) || self.for_driver.contains("password=")
+        self.for_driver.iter().any(|url| {
+            let login = url.split_once("://").and_then(|(_, rest)| rest.rsplit_once('@'));
+            login.is_some_and(|(login, _)| login.contains(':')) || url.contains("password=")
+        })
     }
 
     /// The file that `sslrootcert` names.
@@ -79,7 +81,8 @@ impl TryFrom<String> for StoreUrl {
             let port = host.rsplit(']').next().and_then(|end| end.split_once(':'));
             port.is_none_or(|(_, port)| port.parse::<u16>().is_ok())
         };
-        if !place.split('/').take(1).flat_map(|hosts| hosts.split(',')).all(is_host) {
+        let (hosts, path) = place.split_at(place.find('/').unwrap_or(place.len()));
+        if !hosts.split(',').all(is_host) {
             return Err(UrlError::Form);
         }
 
@@ -99,13 +102,14 @@ impl TryFrom<String> for StoreUrl {
         }
         let mode = format!("sslmode={tls}");
         passed.push(&mode);
-        let join = |login: &str, parameters: &[&str]| {
+        let join = |login: &str, hosts: &str, parameters: &[&str]| {
             let at = if login.is_empty() { "" } else { "@" };
             let mark = if parameters.is_empty() { "" } else { "?" };
-            format!("{scheme}://{login}{at}{place}{mark}{}", parameters.join("&"))
+            format!("{scheme}://{login}{at}{hosts}{path}{mark}{}", parameters.join("&"))
         };
         let user = login.split(':').next().unwrap_or_default();
-        Ok(Self { shown: join(user, &shown), for_driver: join(login, &passed), ca_file })
+        let for_driver = hosts.split(',').map(|host| join(login, host, &passed)).collect();
+        Ok(Self { shown: join(user, hosts, &shown), for_driver, ca_file })
     }
 }
 
@@ -140,14 +144,15 @@ mod tests {
         }
         let url = parse(" postgresql://u:p%40@[::1]:5,h/d?password=x&sslmode=disable\n").unwrap();
         assert_eq!(url.to_string(), "postgresql://u@[::1]:5,h/d?sslmode=disable");
-        assert_eq!(url.for_driver, "postgresql://u:p%40@[::1]:5,h/d?password=x&sslmode=disable");
+        let with = |host| format!("postgresql://u:p%40@{host}/d?password=x&sslmode=disable");
+        assert_eq!(url.for_driver, [with("[::1]:5"), with("h")]);
     }
 
     #[test]
     fn only_the_word_disable_turns_tls_off() {
         for query in ["", "?sslmode=prefer", "?sslmode=allow", "?sslmode=verify-full"] {
             let url = parse(&format!("postgres://h/d{query}")).unwrap();
-            assert_eq!(url.for_driver, "postgres://h/d?sslmode=require");
+            assert_eq!(url.for_driver, ["postgres://h/d?sslmode=require"]);
         }
         assert_eq!(parse("postgres://h/d?sslmode=off"), Err(UrlError::SslMode));
         assert_eq!(parse("postgres://h/d?%73slmode=prefer"), Err(UrlError::Parameter));

@@ -1,6 +1,6 @@
 //! Decides which minion sent an encrypted request or a greeting. Whatever is in doubt is refused.
 
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use sha2::{Digest, Sha256};
 
@@ -101,8 +101,16 @@ impl Opener {
         if let Some(anywhere) = &self.anywhere {
             let name = Sha256::new().chain_update(session.expose()).chain_update(nonce);
             let mark = name.chain_update(tag.unwrap_or(&[0; 32])).finalize().into();
-            if !anywhere.is_first(mark).await.map_err(|error| gate.unavailable(&error.into()))? {
+            if !anywhere
+                .is_first(&id, mark)
+                .await
+                .map_err(|error| gate.unavailable(&error.into()))?
+            {
                 return Err(Refusal::Replayed);
+            }
+            // That may have taken seconds.
+            if gate.key_of_sender(&id).await? != key {
+                return Err(Refusal::NotAccepted);
             }
         }
 
@@ -144,8 +152,10 @@ impl Gate {
 
     /// Decrypts with the publish key, which every minion has.
     pub async fn decrypt_shared(&self, ciphertext: &[u8]) -> Result<Vec<u8>, Refusal> {
+        let (asked, rotation) = (Instant::now(), self.policy().rules.rotation);
         self.replier.keys.settled().await.map_err(|error| self.unavailable(&error.into()))?;
-        let publish_key = self.current_publish_key().map_err(|error| self.unavailable(&error))?;
+        let publish_key = self.replier.secrets.publish_key(&self.master().key, rotation, asked);
+        let publish_key = publish_key.map_err(|error| self.unavailable(&error))?;
         publish_key.secret.open(ciphertext).ok_or(Refusal::WrongKey)
     }
 

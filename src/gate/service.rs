@@ -30,6 +30,8 @@ pub enum Received<'a> {
     SignIn(Answering<'a>),
     /// It is on its way to a master.
     Relayed(Answering<'a>),
+    /// What it is, only the database can tell. The connection takes nothing else meanwhile.
+    Undecided(Pin<Box<dyn Future<Output = Received<'a>> + Send + 'a>>),
     /// It is not a sign-in, and gets no reply.
     Other,
 }
@@ -38,16 +40,10 @@ impl<'a> Received<'a> {
     /// What `taking` makes of a request: at once, unless it has to wait for the database.
     pub fn of(taking: impl Future<Output = Self> + Send + 'a) -> Self {
         let mut taking = Box::pin(taking);
-        if let Poll::Ready(taken) = taking.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
-            return taken;
+        match taking.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(taken) => taken,
+            Poll::Pending => Self::Undecided(taking),
         }
-        Self::Relayed(Box::pin(async {
-            match taking.await {
-                Self::Reply(reply) => Some(reply),
-                Self::SignIn(answering) | Self::Relayed(answering) => answering.await,
-                Self::Other => None,
-            }
-        }))
     }
 }
 

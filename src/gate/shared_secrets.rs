@@ -56,13 +56,11 @@ impl SharedSecrets {
         let (session_seed, _) = seeds(&*follower.catch_up()?)?;
         let sessions = SessionKeys::from_secret(&*master.derive::<32>("session", &session_seed));
         let secrets = Self { database, follower, sessions, publish: None.into(), journal };
-        secrets.current(master).map(|_| secrets)
+        secrets.latest(master).map(|_| secrets)
     }
 
-    fn current(&self, master: &PrivateKey) -> Result<Arc<PublishKey>, SecretError> {
-        if self.follower.trusted().is_none() {
-            self.follower.catch_up()?;
-        }
+    /// The publish key as the follower last saw it.
+    fn latest(&self, master: &PrivateKey) -> Result<Arc<PublishKey>, SecretError> {
         // The row is read under the lock, so that no thread brings an older key back.
         let mut publish = self.publish.lock();
         let fleet = self.follower.latest().ok_or_else(unseeded)?;
@@ -103,9 +101,12 @@ impl SecretSource for SharedSecrets {
         &self,
         master: &PrivateKey,
         _: RotationSettings,
-        _asked: Instant,
+        asked: Instant,
     ) -> Result<Arc<PublishKey>, SecretError> {
-        self.current(master)
+        if !self.follower.was_trusted_since(asked) {
+            self.follower.catch_up()?;
+        }
+        self.latest(master)
     }
 
     fn session_key(
@@ -128,7 +129,7 @@ impl Custodian for SharedSecrets {
 
     fn keep_up(&self, master: &PrivateKey, rotation: RotationSettings) {
         if let Some(fleet) = self.follower.trusted() {
-            let _ = self.rotate_if_due(&fleet, rotation).and_then(|()| self.current(master));
+            let _ = self.rotate_if_due(&fleet, rotation).and_then(|()| self.latest(master));
         }
     }
 
@@ -139,7 +140,7 @@ impl Custodian for SharedSecrets {
         actor: Actor,
     ) -> Result<Arc<PublishKey>, SecretError> {
         self.replace(None, RotationCause::Request, &actor)?;
-        self.current(master)
+        self.latest(master)
     }
 
     fn unexposed_key(
@@ -148,7 +149,7 @@ impl Custodian for SharedSecrets {
         rotation: RotationSettings,
     ) -> Result<Arc<PublishKey>, SecretError> {
         self.rotate_if_due(&*self.follower.catch_up()?, rotation.at_once())?;
-        self.current(master)
+        self.latest(master)
     }
 }
 

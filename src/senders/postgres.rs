@@ -7,14 +7,19 @@ use std::sync::Arc;
 use anyhow::anyhow;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::OVERTAKING_SECONDS;
+use crate::admission::{FixedTable, Rate};
 use crate::database::{Database, PATIENCE};
+use crate::id::MinionId;
 use crate::store::StoreError;
 
 /// The most requests that share a commit.
 const GROUP: usize = 1024;
+/// The requests of one minion in a second, and the burst before that applies. Each takes a row.
+const PACE: (u32, u32) = (200, 2000);
+const PACE_SLOTS: usize = 16_384;
 /// Each group removes up to twice as many expired rows as it adds.
 const ADD: &str = "WITH expired AS (
         DELETE FROM requests WHERE mark = ANY(ARRAY(
@@ -32,6 +37,7 @@ type Claim = (Mark, oneshot::Sender<Result<bool, StoreError>>);
 /// A handle on the task that writes them. Dropping it stops the task.
 pub struct OpenedAnywhere {
     database: Arc<Database>,
+    paces: FixedTable<Arc<Rate>>,
     claims: mpsc::Sender<Claim>,
     _task: JoinSet<()>,
 }
@@ -42,11 +48,16 @@ impl OpenedAnywhere {
         let ((claims, inbox), mut task) = (mpsc::channel(GROUP), JoinSet::new());
         let kept_for = max_age.saturating_mul(2).saturating_add(OVERTAKING_SECONDS);
         task.spawn_on(write(Arc::clone(&database), inbox, kept_for), database.runtime());
-        Self { database, claims, _task: task }
+        Self { database, paces: FixedTable::new(PACE_SLOTS), claims, _task: task }
     }
 
     /// Whether no node has been asked about this request before.
-    pub async fn is_first(&self, mark: Mark) -> Result<bool, StoreError> {
+    pub async fn is_first(&self, id: &MinionId, mark: Mark) -> Result<bool, StoreError> {
+        let fresh = || Arc::new(Rate::new(PACE.0, PACE.1));
+        let pace = self.paces.with(id, |pace| Arc::clone(pace.get_or_insert_with(fresh)));
+        if !pace.turn_before(Instant::now() + PATIENCE).await {
+            return Err(self.database.error(anyhow!("{} sends too many requests", id.as_str())));
+        }
         let (answer, answered) = oneshot::channel();
         let asking = async {
             self.claims.send((mark, answer)).await.ok()?;

@@ -127,6 +127,7 @@ impl Store {
         let Change { id, action } = change;
         let shard = self.shard(id);
         let _lock = self.lock_shard(shard)?;
+        self.disk.check_still_home()?;
         let found = match action {
             Action::Deny(_) => None,
             Action::Delete(seen) => self.seen(seen.folder, id)?,

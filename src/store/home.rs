@@ -3,12 +3,13 @@
 //! A mix-up either way would serve revoked keys, or leave every id free to claim. So a folder
 //! that has joined a database says so, and is of no use without that very database.
 
+use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, bail, ensure};
 
-use super::{Disk, FORMAT_FILE, Store, StoreError};
+use super::{Disk, FORMAT_FILE, Layout, Store, StoreError};
 use crate::database::{Database, DatabaseSettings};
 use crate::text::{self, Escaped};
 
@@ -44,8 +45,12 @@ impl Store {
         let Some(settings) = database else {
             return disk.ensure_not_joined().map(|()| Self::new(disk));
         };
-        let database = Database::open(settings)?;
-        if let Some(Joined { identity, url }) = disk.joined()? {
+        let joined = disk.joined()?;
+        let database = match joined {
+            Some(_) => Database::open_existing(settings)?,
+            None => Database::open(settings)?,
+        };
+        if let Some(Joined { identity, url }) = joined {
             ensure!(
                 identity == database.identity(),
                 "{} is not the database that this state folder joined ({}), or has been made anew; \
@@ -95,6 +100,16 @@ impl Disk {
     pub fn mark_joined(&self, database: &Database) -> anyhow::Result<()> {
         let text = format!("{FORMAT}\n{}\n{}\n", database.identity(), database.url());
         self.replace_file(JOINED, text.as_bytes()).context("cannot join the database")
+    }
+
+    /// For a writer that holds a lock: fails if the files have been moved in since it opened them.
+    pub fn check_still_home(&self) -> Result<(), StoreError> {
+        if self.layout() == Layout::Hashed && self.stat(JOINED)?.is_some() {
+            return Err(
+                self.error(JOINED, io::Error::other("the keys have moved to this database"))
+            );
+        }
+        Ok(())
     }
 
     /// Fails if this folder's keys are in a database.

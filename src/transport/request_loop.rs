@@ -96,7 +96,7 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
                 Step::Used(size) => used += size,
                 Step::Message(size, message) => {
                     (used, completed) = (used + size, true);
-                    if self.dispatch(message)? {
+                    if self.dispatch(message).await? {
                         self.pace_junk().await?;
                     }
                 }
@@ -111,15 +111,21 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
     }
 
     /// Hands a request over, and says whether it was refused out of hand.
-    fn dispatch(&mut self, Message { route, body }: Message) -> Result<bool, End> {
+    async fn dispatch(&mut self, Message { route, body }: Message) -> Result<bool, End> {
         let terms = self.port.tls.read().as_ref().and_then(|tls| tls.terms);
         if terms.is_some() && terms != self.terms {
             return Err(End::Tls(std::io::Error::other("its settings have changed")));
         }
-        match self.port.service.take(body, self.peer) {
+        let mut received = self.port.service.take(body, self.peer);
+        // Here, so that its bytes stay charged, and its sender is paced if it turns out to be junk.
+        while let Received::Undecided(deciding) = received {
+            self.seat.set_idle(false);
+            received = deciding.await;
+        }
+        match received {
             Received::SignIn(answering) => self.under_way.add(answering, route, Kind::SignIn),
             Received::Relayed(answering) => self.under_way.add(answering, route, Kind::Relayed),
-            Received::Other => {}
+            Received::Other | Received::Undecided(_) => {}
             Received::Reply(reply) => {
                 self.framing.reply(&route, &reply, &mut self.output);
                 return self.account().map(|()| true);

@@ -79,3 +79,22 @@ fn a_closed_gate_leaves_no_connection() {
     runtime.block_on(gate.close());
     crate::support::wait_until("its connections to close", || link.connections() == 0);
 }
+
+#[test]
+fn a_request_whose_sender_is_revoked_while_it_is_recorded_is_refused() {
+    let database = Database::fresh();
+    let host = host(database.url());
+    let session = host.admit(Minion::new("web1"));
+    database.sql(
+        "CREATE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql AS
+            $$ BEGIN PERFORM pg_sleep(2.5); RETURN NULL; END $$;
+        CREATE TRIGGER slow BEFORE INSERT ON saltgate.requests EXECUTE FUNCTION dawdle()",
+    );
+    std::thread::scope(|scope| {
+        scope.spawn(|| host.assert_refuses(&session.ask("_return").bytes(), Refusal::NotAccepted));
+        let is_asleep = "SELECT count(*) FROM pg_stat_activity
+            WHERE wait_event = 'PgSleep' AND datname = current_database()";
+        crate::support::wait_until("the request", || database.sql(is_asleep) == "1");
+        host.wait(host.delete_key(&id("web1"))).unwrap();
+    });
+}

@@ -3,7 +3,7 @@
 use saltgate::internal::store::postgres::TRUST;
 
 use crate::support::operator::{key, pem};
-use crate::support::{Database, Link, Minion, Node, Postgres, Reply, wait_until};
+use crate::support::{Daemon, Database, Link, Minion, Node, Postgres, Reply, State, wait_until};
 
 fn gets_in(node: &Node, id: &str) -> bool {
     Minion::new(id).sign_in(node.daemon.address).is_accepted()
@@ -78,4 +78,50 @@ fn an_answered_accept_outlives_a_crash_even_if_the_server_is_set_not_to_wait() {
     database.server.start();
     assert_eq!(database.keys(), ["accepted/web1"]);
     wait_until("it to recover", || gets_in(&node, "web2"));
+}
+
+#[test]
+fn a_database_is_not_served_while_a_restore_into_it_is_unfinished() {
+    let database = Database::fresh();
+    let node = warm_node(&database, "auto_accept = true");
+    let dump = database.dump();
+    database.sql("DROP SCHEMA saltgate CASCADE");
+    key(&node.state, "-L").fails_with("it is empty");
+    let (before_keys, rest) = dump.split_at(dump.find("COPY saltgate.keys ").unwrap());
+    database.restore(before_keys);
+    std::thread::sleep(TRUST);
+    wait_until("it to notice", || {
+        assert!(!gets_in(&node, &format!("{:x}", rand::random::<u64>())));
+        node.daemon.log().contains("restore unfinished")
+    });
+    assert!(Daemon::refusal(&State::node(&database.url(), "")).contains("restore unfinished"));
+    database.restore(rest);
+    wait_until("it to recover", || gets_in(&node, "stays"));
+    assert_eq!(database.keys(), ["accepted/goes", "accepted/stays"]);
+}
+
+#[test]
+fn a_first_host_that_connects_and_says_nothing_is_passed_over() {
+    let database = Database::fresh();
+    let (first, second) = (database.link(), database.server.address());
+    let url =
+        database.url().replace(&format!("@{second}"), &format!("@{},{second}", first.address));
+    let state = State::node(&url, "auto_accept = true");
+    let daemon = Daemon::start(&state);
+    assert!(first.queries() > 0);
+    first.freeze();
+    wait_until("a new minion", || Minion::new("new").sign_in(daemon.address).is_accepted());
+}
+
+#[test]
+fn an_answer_that_arrives_late_lets_nobody_in() {
+    let database = Database::fresh();
+    let node = Node::start(&database, "[limits]\ncached_keys = 0");
+    database.put_key("accepted", "web1", pem(0));
+    // Each fetch of a key sees the table as it was, and then takes longer than it is good for.
+    database.sql(
+        "ALTER TABLE saltgate.keys ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY;
+        CREATE POLICY slow ON saltgate.keys USING (pg_sleep(1.1) IS NOT NULL)",
+    );
+    assert!(!gets_in(&node, "web1"));
 }

@@ -8,7 +8,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 
 use serde::Deserialize;
 
-use super::operator::Ran;
+use super::operator::{Ran, start};
 use super::{Link, State};
 
 /// A server. It goes when it and all its databases are dropped, or with this process.
@@ -159,6 +159,13 @@ impl Database {
     #[track_caller]
     pub fn sql(&self, sql: &str) -> String {
         self.server.psql(&self.name, sql)
+    }
+
+    /// Runs a part of a dump, statement by statement.
+    pub fn restore(&self, script: &str) {
+        let mut psql = self.server.client("psql", &self.name);
+        let script = Vec::from_iter(script.lines().filter(|line| !line.contains("restrict ")));
+        Ran::answered(start(psql.args(["-Xq", "--set=ON_ERROR_STOP=1"])), &script.join("\n")).ok();
     }
 
     /// What `pg_dump` writes. Binary columns are in hex.

@@ -205,7 +205,7 @@ impl Service for Front {
             match received {
                 Received::Reply(reply) => Some(reply),
                 Received::SignIn(answering) | Received::Relayed(answering) => answering.await,
-                Received::Other => None,
+                Received::Other | Received::Undecided(_) => None,
             }
         }))
     }

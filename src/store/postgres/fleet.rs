@@ -13,7 +13,11 @@ use crate::store::StoreError;
 
 pub(super) const COLUMNS: &str = "identity, master, session_seed, publish_seed, rotated_for,
     extract(epoch FROM clock_timestamp() - rotated_at)::float8, rotation_owed, last_change,
-    accepted, pending, rejected, denied, (SELECT version FROM format)";
+    accepted, pending, rejected, denied, (SELECT version FROM format),
+    (SELECT count(*) = 3 FROM pg_trigger
+        WHERE tgrelid = to_regclass('keys') AND tgenabled <> 'D'
+        AND tgname IN ('take_turn', 'note_insert', 'note_delete'))
+    AND to_regclass('keys_pkey') IS NOT NULL AND to_regclass('one_state_for_each_id') IS NOT NULL";
 
 pub(super) const REPLACED: &str = "it is no longer the database that this node joined";
 const OTHER_MASTER: &str =
@@ -49,6 +53,11 @@ impl Fleet {
         // A node that goes on past a migration might misread what it is told.
         let version = usize::try_from(row.try_get::<_, i32>(12)?)?;
         ensure!(version == VERSION, "its schema is now version {version}; use a newer saltgate");
+        // A restore fills this row before the keys, and makes indexes and triggers last.
+        ensure!(
+            row.try_get::<_, bool>(13)?,
+            "its table of keys lacks an index or a trigger; is a restore unfinished?"
+        );
         Ok(Self {
             identity: row.try_get(0)?,
             master: row.try_get(1)?,

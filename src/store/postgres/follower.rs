@@ -7,7 +7,7 @@
 use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{anyhow, ensure};
 use moka::sync::Cache;
@@ -46,10 +46,20 @@ struct Question {
     answer: oneshot::Sender<(Arc<Fleet>, Found)>,
 }
 
+/// By both clocks, since the steady one stands still while the machine sleeps.
+#[derive(Clone, Copy)]
+struct Moment(Instant, SystemTime);
+
+impl Moment {
+    fn is_within(self, age: Duration) -> bool {
+        self.0.elapsed() < age && self.1.elapsed().is_ok_and(|elapsed| elapsed < age)
+    }
+}
+
 #[derive(Default)]
 struct Standing {
     /// The last round's findings, and when it began.
-    latest: Option<(Arc<Fleet>, Instant)>,
+    latest: Option<(Arc<Fleet>, Moment)>,
     /// What has gone wrong since.
     fault: Option<StoreError>,
 }
@@ -103,7 +113,12 @@ impl Follower {
 
     /// The row as it was last read, however long ago.
     pub fn latest(&self) -> Option<Arc<Fleet>> {
-        self.younger_than(Duration::MAX)
+        self.standing.read().latest.as_ref().map(|(fleet, _)| Arc::clone(fleet))
+    }
+
+    /// Whether the row has been recent enough at any time since `then`.
+    pub fn was_trusted_since(&self, then: Instant) -> bool {
+        self.younger_than(TRUST + then.elapsed()).is_some()
     }
 
     /// Whether sign-ins are told to retry. While a round is merely slow, they wait for it.
@@ -139,7 +154,7 @@ impl Follower {
     fn younger_than(&self, age: Duration) -> Option<Arc<Fleet>> {
         let standing = self.standing.read();
         let (fleet, began) = standing.latest.as_ref()?;
-        (began.elapsed() < age).then(|| Arc::clone(fleet))
+        began.is_within(age).then(|| Arc::clone(fleet))
     }
 }
 
@@ -174,7 +189,8 @@ impl Task {
             let known = self.standing.read().latest.as_ref().map(|(fleet, _)| fleet.last_change);
             self.in_hand.retain(|question| !question.answer.is_closed());
             let wanted = self.in_hand.iter().filter_map(|question| question.id.as_ref());
-            let (wanted, began) = (Vec::from_iter(wanted.map(MinionId::as_str)), Instant::now());
+            let wanted = Vec::from_iter(wanted.map(MinionId::as_str));
+            let began = Moment(Instant::now(), SystemTime::now());
             // In this order, so that no key is older than the changes that it is held against.
             let round = async {
                 let news = client.query_one(&news, &[&known]).await?;
@@ -188,6 +204,9 @@ impl Task {
             let fleet = self.drop_changed(&news, known.filter(|_| !is_new_connection))?;
             self.conclude(fleet.into(), &rows, began)?;
             is_new_connection = false;
+            if !self.in_hand.is_empty() {
+                continue;
+            }
             tokio::select! {
                 biased;
                 _ = self.inbox.recv_many(&mut self.in_hand, GROUP) => {}
@@ -228,7 +247,7 @@ impl Task {
         &mut self,
         fleet: Arc<Fleet>,
         rows: &[tokio_postgres::Row],
-        began: Instant,
+        began: Moment,
     ) -> anyhow::Result<()> {
         let mut found = std::collections::HashMap::new();
         for (id, Held { own, denied }) in Held::gather(rows)? {
@@ -249,6 +268,10 @@ impl Task {
         let standing = Standing { latest: Some((Arc::clone(&fleet), began)), fault: None };
         if std::mem::replace(&mut *self.standing.write(), standing).fault.is_some() {
             self.onlooker.lost(None);
+        }
+        // An answer that took too long is no answer. The next round asks again.
+        if !began.is_within(TRUST) {
+            return Ok(());
         }
         for Question { id, answer } in self.in_hand.drain(..) {
             let _ = answer.send((Arc::clone(&fleet), id.and_then(|id| found.get(&id).cloned())));
