@@ -81,6 +81,39 @@ fn a_token_of_format_1_keeps_its_terms_and_its_uses() {
     assert_eq!(["web1", "db1", "web2", "web3"].map(gets_in), [false, false, true, false]);
 }
 
+/// Nodes of different releases must also derive the same keys from it.
+#[cfg(feature = "postgres")]
+#[test]
+fn a_database_of_version_1_opens() {
+    use crate::support::Database;
+    use crate::support::enrolment::command;
+
+    let (database, fixture) = (Database::fresh(), Path::new(STATE_1).with_file_name("database-1"));
+    let read = |name: &str| fs::read_to_string(fixture.join(name)).unwrap();
+    database.restore(&format!("SET ROLE {};\n{}", database.user(), read("dump.sql")));
+    let state = State::empty();
+    state.configure(&format!("store = '{}'\npublish_session = 4294967295", database.url()));
+    state.write("state/master.pem", read("../state-1/state/master.pem"));
+    assert_eq!(command(&state, "key -L --out=json").ok().out, read("keys.json"));
+    assert_eq!(command(&state, "audit --json").ok().out, read("audit.jsonl"));
+    command(&state, "minions").ok().says("127.0.0.1");
+
+    let daemon = Daemon::start(&state);
+    let key = Key::from_pem(read("../state-1/web1.pem"));
+    let master = rsa::PublicKey::from_public_key_pem(&read("../state-1/state/master.pub")).unwrap();
+    let sign_in = |id| {
+        let grains = rmpv::Value::Map(vec![("saltgate_token".into(), read("token.txt").into())]);
+        let minion = Minion { master: master.clone(), ..Minion::with_key(id, &key) };
+        minion.request().set("autosign_grains", grains).send_to(daemon.address)
+    };
+    let grant = sign_in("web1").grant();
+    let derived = [grant.aes, grant.session].map(|key| String::from_utf8(key).unwrap() + "\n");
+    assert_eq!(derived.concat(), read("derived.txt"));
+    let ids = ["reserved", "banned", "node1", "node2", "node3"];
+    assert_eq!(ids.map(|id| sign_in(id).is_accepted()), [false, false, false, true, false]);
+    command(&state, "fsck").ok();
+}
+
 /// The reader passes over what it cannot parse, so a renamed field would lose lines in silence.
 #[test]
 fn every_kind_of_audit_line_of_format_1_is_read_whole() {
@@ -92,4 +125,41 @@ fn every_kind_of_audit_line_of_format_1_is_read_whole() {
     stored.sort_unstable();
     let printed = stdout(saltgate("audit", &state).arg("--json"));
     assert_eq!(Vec::from_iter(printed.lines()), stored);
+}
+
+#[test]
+fn make_fixture() {
+    use crate::support::Database;
+    use crate::support::enrolment::{command, token};
+    let (database, state) = (Database::fresh(), State::empty());
+    restore(Path::new(STATE_1), &state, Path::new(""));
+    let read = |name| fs::read_to_string(state.path(name)).unwrap();
+    state.configure(&format!("store = '{}'\npublish_session = 4294967295", database.url()));
+    command(&state, "store move-in").ok();
+    let secret = token(&state, "--uses 2");
+    database.sql("UPDATE saltgate.tokens SET expires = 253402300799000, record = convert_to(regexp_replace(convert_from(record, 'UTF8'), 'expires = [0-9]+', 'expires = 253402300799000'), 'UTF8')");
+    let daemon = Daemon::start(&state);
+    let key = Key::from_pem(read("web1.pem"));
+    let master = rsa::PublicKey::from_public_key_pem(&read("state/master.pub")).unwrap();
+    let sign_in = |id| {
+        let grains = rmpv::Value::Map(vec![("saltgate_token".into(), secret.as_str().into())]);
+        let minion = Minion { master: master.clone(), ..Minion::with_key(id, &key) };
+        minion.request().set("autosign_grains", grains).send_to(daemon.address)
+    };
+    sign_in("node1").grant();
+    crate::support::operator::key(&state, "-d node1 -y").ok();
+    std::thread::sleep(std::time::Duration::from_secs(2));
+    let grant = sign_in("web1").grant();
+    command(&state, "minions").ok();
+    daemon.signal(rustix::process::Signal::TERM);
+    let mut daemon = daemon;
+    daemon.wait();
+    let out = Path::new(STATE_1).with_file_name("database-1");
+    fs::create_dir_all(&out).unwrap();
+    let derived = [grant.aes, grant.session].map(|key| String::from_utf8(key).unwrap() + "\n");
+    fs::write(out.join("derived.txt"), derived.concat()).unwrap();
+    fs::write(out.join("token.txt"), secret).unwrap();
+    fs::write(out.join("keys.json"), command(&state, "key -L --out=json").ok().out).unwrap();
+    fs::write(out.join("audit.jsonl"), command(&state, "audit --json").ok().out).unwrap();
+    fs::write(out.join("dump.sql"), database.dump()).unwrap();
 }

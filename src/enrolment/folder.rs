@@ -206,7 +206,8 @@ impl TokenFolder {
     }
 
     fn lock(&self) -> Result<File, StoreError> {
-        self.disk().lock(self.disk().open_folder(TOKENS)?, TOKENS, File::try_lock)
+        let lock = self.disk().lock(self.disk().open_folder(TOKENS)?, TOKENS, File::try_lock)?;
+        self.disk().check_still_home().map(|()| lock)
     }
 
     async fn off_thread<T: Send + 'static>(

@@ -9,7 +9,7 @@ use crate::crypto::PublicKey;
 use crate::database::Database;
 use crate::id::MinionId;
 use crate::secrets::master_files::MASTER;
-use crate::store::postgres::{master_pin, pinned_master};
+use crate::store::postgres::{UNFINISHED_MOVE_IN, master_pin, pinned_master};
 use crate::store::{Folder, Placeholder, UNFINISHED_IMPORT};
 
 const KEYS: &str = "saltgate.keys";
@@ -118,6 +118,10 @@ impl Check<'_> {
         if database.document(UNFINISHED_IMPORT)?.is_some() {
             let what = "an import was cut short, and no node will start";
             self.manual(Path::new(KEYS), what, "run `saltgate import` again");
+        }
+        if database.document(UNFINISHED_MOVE_IN)?.is_some() {
+            let what = "a move into the database was cut short, and no node will start";
+            self.manual(Path::new(KEYS), what, "run `saltgate store move-in` again");
         }
         Ok(())
     }

@@ -41,7 +41,7 @@ pub(super) fn join(
         store.disk().path().display()
     );
     let master = master_files::load(store.disk(), settings)?;
-    store.check_no_import(database)?;
+    store.check_filled(database)?;
     store.join(database, master.key.public())?;
     Ok(master)
 }

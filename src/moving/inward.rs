@@ -12,7 +12,7 @@ use crate::crypto::PublicKey;
 use crate::database::{Database, DatabaseSettings};
 use crate::enrolment::{self, TOKENS};
 use crate::secrets::master_files::MasterKeySettings;
-use crate::store::postgres::pin_master;
+use crate::store::postgres::{UNFINISHED_MOVE_IN, check_master, pin_master};
 use crate::store::{Disk, FORMAT_FILE, IMPORTED, REPLACED, Shard, Store};
 use crate::{audit, history};
 
@@ -45,14 +45,17 @@ pub fn move_in(
     }
 
     let _locks = keep_commands_out(&state)?;
+    close_to_nodes(database, &master).context("nothing is moved")?;
     let mut may_be_marked = false;
     let copied = database.run_slow(async |client| {
         let transaction = client.transaction().await?;
         let moved = copy_in(&state, &transaction, &master).await?;
         let folder = aside::prepare(&state)?;
-        let note = "INSERT INTO documents VALUES ($1, $2)
-            ON CONFLICT (name) DO UPDATE SET content = excluded.content";
-        transaction.execute(note, &[&MOVED_IN, &folder.as_bytes()]).await?;
+        let note = "UPDATE documents SET name = $1, content = $2 WHERE name = $3";
+        let noted = transaction
+            .execute(note, &[&MOVED_IN, &folder.as_bytes(), &UNFINISHED_MOVE_IN])
+            .await?;
+        ensure!(noted == 1, "another move into the database got there first");
         // Before the commit, and no sooner: a move that is refused leaves the folder in use.
         may_be_marked = true;
         state.mark_joined(database)?;
@@ -62,6 +65,30 @@ pub fn move_in(
     let (moved, folder) =
         copied.context(if may_be_marked { UNFINISHED } else { "nothing is moved" })?;
     Ok(Moved { kept_at: Some(aside::set_aside(&state, &folder).context(UNFINISHED)?), ..moved })
+}
+
+/// Until the move stands, no node may join the empty database and leave every id open to claim.
+fn close_to_nodes(database: &Database, master: &PublicKey) -> anyhow::Result<()> {
+    check_master(database, master).context("the database is another fleet's")?;
+    Ok(database.run(async |client| {
+        let transaction = client.transaction().await?;
+        ensure_empty(&transaction).await?;
+        let old = [MOVED_IN, UNFINISHED_MOVE_IN];
+        transaction.execute("DELETE FROM documents WHERE name = ANY($1)", &[&&old[..]]).await?;
+        transaction
+            .execute("INSERT INTO documents VALUES ($1, '')", &[&UNFINISHED_MOVE_IN])
+            .await?;
+        Ok(transaction.commit().await?)
+    })?)
+}
+
+/// Takes the lock on the keys too.
+async fn ensure_empty(transaction: &Transaction<'_>) -> anyhow::Result<()> {
+    transaction.batch_execute("SELECT FROM fleet FOR UPDATE").await?;
+    let look = "SELECT EXISTS (SELECT FROM keys) OR EXISTS (SELECT FROM tokens)";
+    let is_in_use: bool = transaction.query_one(look, &[]).await?.try_get(0)?;
+    ensure!(!is_in_use, "the database holds keys or tokens already; move into an empty one");
+    Ok(())
 }
 
 /// The folder for the old files, if the database holds this state folder's keys already.
@@ -88,11 +115,8 @@ async fn copy_in(
     transaction: &Transaction<'_>,
     master: &PublicKey,
 ) -> anyhow::Result<Moved> {
-    transaction.batch_execute("SELECT FROM fleet FOR UPDATE").await?;
-    let look = "SELECT EXISTS (SELECT FROM keys) OR EXISTS (SELECT FROM tokens)";
-    let is_in_use: bool = transaction.query_one(look, &[]).await?.try_get(0)?;
-    ensure!(!is_in_use, "the database holds keys or tokens already; move into an empty one");
-    pin_master(transaction, master).await.context("the database is another fleet's")?;
+    ensure_empty(transaction).await?;
+    pin_master(transaction, master).await?;
 
     let keys = keys::copy_in(&Store::new(Arc::clone(state)), transaction).await?;
     let tokens = enrolment::postgres::copy_in(state, transaction).await?;

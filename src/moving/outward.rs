@@ -81,7 +81,7 @@ fn ensure_whole(node: &Store, database: &Database, master: &PublicKey) -> anyhow
         "the nodes of {url} have another master key than {folder}; copy master.pem and master.pub \
          from one of them"
     );
-    node.check_no_import(database)
+    node.check_filled(database)
 }
 
 fn snapshot(database: &Database, state: &Arc<Disk>) -> anyhow::Result<Moved> {

@@ -39,7 +39,7 @@ pub fn export(
     })?;
     #[cfg(feature = "postgres")]
     if let Some(database) = store.database() {
-        store.check_no_import(database)?;
+        store.check_filled(database)?;
     }
     let context = || format!("cannot write {}", target.display());
     let found = files::optional(target.symlink_metadata()).with_context(context)?;

@@ -6,7 +6,9 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 use saltgate::internal::store::Placeholder;
 
 use crate::support::enrolment::{command, offer, token};
-use crate::support::operator::{Ran, assert_owned_by, give_away_if_root, key, start, state_with};
+use crate::support::operator::{
+    Ran, assert_owned_by, give_away_if_root, key, start, state_with, until_prompt,
+};
 use crate::support::{Daemon, Database, Key, Minion, Reply, State, saltgate};
 
 const ODD: &str = "it's \"é\" {a,b}";
@@ -132,6 +134,7 @@ fn a_move_that_is_refused_leaves_both_stores_as_they_were() {
     drop(daemon);
     let twin = state.put_key("rejected", "web1", "no key");
     store(&state, "in", &database).fails_with("web1 is in two states");
+    assert!(Daemon::refusal(&State::node(&database.url(), "")).contains("move into"));
     fs::remove_file(twin).unwrap();
 
     let stranger = state_with(&[]);
@@ -156,7 +159,7 @@ fn a_move_that_is_cut_short_is_not_served_and_is_finished_by_the_next() {
     command(&state, &format!("token list --store {}", database.url())).ok();
     database.sql(
         "CREATE FUNCTION fail() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE ''no''; END';
-        CREATE CONSTRAINT TRIGGER at_commit AFTER INSERT ON saltgate.documents
+        CREATE CONSTRAINT TRIGGER at_commit AFTER INSERT ON saltgate.keys
         INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION fail()",
     );
     store(&state, "in", &database).fails_with("run it again");
@@ -264,10 +267,20 @@ fn a_mark_of_format_1_ties_a_folder_to_its_database() {
         key(&state, "-L").fails_with("are in postgres://saltgate@db.example:5432/saltgate;");
     }
     state.name_store(&database);
+    key(&State::node(&database.url(), ""), "-L").ok();
     key(&state, "-L").fails_with("is not the database that this state folder joined");
     database
         .sql(&format!("UPDATE saltgate.fleet SET identity = '{}'", mark.lines().nth(1).unwrap()));
     key(&state, "-L").ok();
     state.write("state/database", mark.replace("database 1", "database 2"));
     key(&state, "-L").fails_with("from a newer saltgate");
+}
+
+#[test]
+fn a_command_that_waited_at_its_prompt_through_a_move_says_that_it_failed() {
+    let (state, database) = (state_with(&[("accepted", "web1", 0)]), Database::fresh());
+    let waiting = until_prompt(saltgate("key", &state).args(["-d", "web1"]));
+    // As a move leaves it that is killed just after its commit.
+    state.write("state/database", format!("saltgate database 1\nany\n{}\n", database.name));
+    Ran::answered(waiting, "y\n").fails_with("the keys have moved");
 }

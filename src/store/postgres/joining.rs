@@ -7,6 +7,9 @@ use crate::crypto::PublicKey;
 use crate::database::Database;
 use crate::store::{Census, Folder, Store, UNFINISHED_IMPORT};
 
+/// The document that is there from when a move into the database begins until it stands.
+pub const UNFINISHED_MOVE_IN: &str = "unfinished-move-in";
+
 impl Store {
     /// Fails if the database lacks keys that this folder has, or once had. Says whether the
     /// database has a master key.
@@ -28,12 +31,18 @@ impl Store {
         Ok(is_pinned)
     }
 
-    /// Fails while another host's import may have left ids open to anyone.
-    pub fn check_no_import(&self, database: &Database) -> anyhow::Result<()> {
+    /// Fails while another host's import or move may have left ids open to anyone.
+    pub fn check_filled(&self, database: &Database) -> anyhow::Result<()> {
         ensure!(
             database.document(UNFINISHED_IMPORT)?.is_none(),
             "an import into {} is unfinished, so some ids may be open to anyone; run `saltgate \
              import` again",
+            database.url()
+        );
+        ensure!(
+            database.document(UNFINISHED_MOVE_IN)?.is_none(),
+            "a move into {} is unfinished, so its ids are open to anyone; run `saltgate store move-in` \
+             again, or drop the schema `saltgate`",
             database.url()
         );
         Ok(())

@@ -8,6 +8,7 @@ mod write;
 
 pub use fleet::{Fleet, Seed, check_master, master_pin, pin_master, pinned_master, rotate};
 pub use follower::{Follower, Onlooker, TRUST};
+pub use joining::UNFINISHED_MOVE_IN;
 pub(super) use rows::{Ahead, count, list};
 pub use rows::{Row, each_row};
 pub(super) use write::apply;
