@@ -115,6 +115,11 @@ pub fn secret(
     }
 }
 
+/// The user id of a folder's owner, or root's if it is not there yet.
+pub fn owner_of(folder: &Path) -> u32 {
+    rustix::fs::stat(folder).map_or(0, |stat| stat.st_uid)
+}
+
 /// The folder that `path` is a name in.
 pub fn parent(path: &Path) -> &Path {
     path.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."))

@@ -45,7 +45,7 @@ fn check_named_files(config: &Config) -> anyhow::Result<()> {
     config.check_role()?;
     config.check_hook()?;
     config.salt_config.as_deref().map(MasterSettings::load).transpose()?;
-    let state_owner = rustix::fs::stat(config.state_dir()).map_or(0, |stat| stat.st_uid);
+    let state_owner = crate::files::owner_of(&config.state_dir());
     Autosign::new(&config.rules().autosign, state_owner).check()?;
     config.tls.as_ref().map(Tls::load).transpose()?;
     MASTER.passphrase(config.key_pass_file.as_deref())?;

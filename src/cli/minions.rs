@@ -8,7 +8,8 @@ use clap::{Args, ValueEnum};
 use serde::Serialize;
 
 use super::Location;
-use super::record::{Fleet, cell, print_json, print_table, timestamp};
+use super::fleet::Fleet;
+use super::print::{cell, print_json, print_table, timestamp};
 use crate::crypto::Fingerprint;
 use crate::history::{History, KeyFile, Standing};
 use crate::id::MinionId;

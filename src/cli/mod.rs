@@ -7,6 +7,7 @@ mod config;
 mod doctor;
 mod events;
 mod export;
+mod fleet;
 mod fsck;
 mod import;
 mod key;
@@ -14,8 +15,8 @@ mod logging;
 mod manuals;
 mod minions;
 mod policy;
+mod print;
 mod prune;
-mod record;
 mod redirect;
 mod restore;
 mod salt_setup;
@@ -42,7 +43,7 @@ use crate::salt::settings::MasterSettings;
 use crate::salt::setup::STATE_FOLDER;
 use crate::text::shell_word;
 pub use manuals::write_manuals_if_asked;
-use record::print_json;
+use print::print_json;
 
 static LONG_VERSION: LazyLock<String> = LazyLock::new(|| {
     format!("{}\nRSA back end: {}", env!("CARGO_PKG_VERSION"), Backend::Auto.resolved().name())

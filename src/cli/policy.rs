@@ -37,7 +37,7 @@ pub(super) fn run(Command::Test { id, from, location, json }: &Command) -> anyho
         Some(master) => (master.rules(&config.rules()), master.pki_dir),
         None => (config.rules(), config.state_dir()),
     };
-    let owner = rustix::fs::stat(keys).map_or(0, |stat| stat.st_uid);
+    let owner = crate::files::owner_of(&keys);
     let autosign = Autosign::new(&rules.autosign, owner);
     let ruling = Ruling::first(&rules.ordered, id, *from);
     let (action, decider) = match (autosign.rule(id, true), ruling) {

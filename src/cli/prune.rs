@@ -9,9 +9,10 @@ use clap::Args;
 use serde::Serialize;
 use serde_json::json;
 
+use super::fleet::Fleet;
 use super::key::{ask, carry_out};
 use super::minions::key_files;
-use super::record::{Fleet, cell, print_json, print_table, roughly, timestamp};
+use super::print::{cell, print_json, print_table, roughly, timestamp};
 use super::{Location, say};
 use crate::audit::Actor;
 use crate::crypto::Fingerprint;

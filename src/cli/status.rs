@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 
-use super::record::roughly;
+use super::print::roughly;
 use super::{Common, print_json};
 use crate::activity::{Latency, RECENT_SECONDS, Source};
 use crate::admin::control::ask_status;

@@ -9,7 +9,7 @@ use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 
 use super::cloud_init::MinionConfig;
-use super::record::print_json;
+use super::print::print_json;
 use super::{Common, note};
 use crate::audit::{Actor, Audit};
 use crate::config::Config;

@@ -80,7 +80,7 @@ impl Config {
     /// Checks the hook's settings, and the files that they name.
     #[cfg(feature = "server")]
     pub fn check_hook(&self) -> anyhow::Result<()> {
-        let state_owner = rustix::fs::stat(self.state_dir()).map_or(0, |stat| stat.st_uid);
+        let state_owner = crate::files::owner_of(&self.state_dir());
         let check = |hook| crate::enrolment::Hook::new(hook, state_owner);
         self.hook.as_ref().map(check).transpose().map(drop)
     }

@@ -1,8 +1,8 @@
 //! Gates inside several hosts.
 
-use saltgate::internal::store::postgres::TRUST;
 use saltgate::{ErrorKind, Event, Gate, Outcome, Received, Refusal};
 
+use super::TRUST;
 use crate::library::rig::{Host, id, peer, unpack};
 use crate::support::{Database, Minion, State, pack};
 

@@ -13,3 +13,6 @@ mod rig;
 mod sharing;
 mod tokens;
 mod turmoil;
+
+/// How long the manual lets a node act on what it knows.
+const TRUST: std::time::Duration = std::time::Duration::from_secs(1);

@@ -1,7 +1,6 @@
 //! A node that loses its database.
 
-use saltgate::internal::store::postgres::TRUST;
-
+use super::TRUST;
 use crate::support::operator::{key, pem};
 use crate::support::{Daemon, Database, Link, Minion, Node, Postgres, Reply, State, wait_until};
 

@@ -2,8 +2,8 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use saltgate::internal::store::postgres::TRUST;
 
+use super::TRUST;
 use crate::support::operator::{key, pem};
 use crate::support::{
     Client, Daemon, Database, Grant, Key, Minion, Node, Reply, Wire, wait_for, wait_until,

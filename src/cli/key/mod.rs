@@ -11,7 +11,7 @@ use arguments::Task;
 pub(super) use change::{ask, carry_out};
 use show::Detail;
 
-use super::record::Fleet;
+use super::fleet::Fleet;
 use crate::salt::KeyAdmin;
 
 pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {

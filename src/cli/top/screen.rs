@@ -10,7 +10,7 @@ use ratatui::text::Line;
 use ratatui::widgets::{Block, Paragraph, Row, Sparkline, Table, Widget, Wrap};
 
 use crate::admin::status::Status;
-use crate::cli::record::roughly;
+use crate::cli::print::roughly;
 use crate::cli::status::{source_name, summary};
 use crate::store::Folder;
 use crate::text::Escaped;

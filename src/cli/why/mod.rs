@@ -8,7 +8,8 @@ use clap::Args;
 use serde_json::{Value, json};
 
 use super::Location;
-use super::record::{Fleet, cell, print_json, print_table, timestamp};
+use super::fleet::Fleet;
+use super::print::{cell, print_json, print_table, timestamp};
 use crate::history::{Attempt, KeyFile, diagnose, similar_ids};
 use crate::id::MinionId;
 use crate::store::{Folder, Selection, Store};

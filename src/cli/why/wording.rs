@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::cli::record::{ago, cell, timestamp};
+use crate::cli::print::{ago, cell, timestamp};
 use crate::cli::shell_word;
 use crate::history::{Attempt, Diagnosis, KeyFile};
 use crate::id::MinionId;

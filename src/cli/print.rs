@@ -1,59 +1,12 @@
-//! What the commands that read the fleet's record share: the keys, the history, and printing.
+//! Times, tables and JSON, as every command prints them.
 
 use std::io::{self, BufWriter, Write};
 use std::time::Duration;
 
 use serde::Serialize;
 
-use super::{Location, note};
-use crate::admin::control;
-use crate::audit::Audit;
-use crate::history::History;
-use crate::salt::KeyAdmin;
 use crate::sightings::{self, Time};
-use crate::store::{Disk, Store};
 use crate::text::inert_json;
-
-/// The minion keys, saltgate's own or a stock master's, and the record that goes with them.
-pub(super) struct Fleet {
-    pub store: Store,
-    pub master: Option<KeyAdmin>,
-}
-
-impl Fleet {
-    pub(super) fn open(location: &Location) -> anyhow::Result<Self> {
-        let config = location.load()?;
-        let Some(etc) = &config.salt_config else {
-            return Ok(Self { store: config.open_store()?, master: None });
-        };
-        let state = Disk::open_state(&config.state_dir());
-        let (master, store) = KeyAdmin::open(etc)?;
-        let store = match state {
-            Ok(state) => store.with_audit(Audit::new(state)),
-            // A stock master's keys can be managed where saltgate was never set up.
-            Err(error) => {
-                note(format_args!("There is no audit log or history: {error:#}"));
-                store
-            }
-        };
-        Ok(Self { store, master: Some(master) })
-    }
-
-    /// The history, with every sign-in that a running daemon has answered so far.
-    pub(super) fn history(&self) -> anyhow::Result<History> {
-        let Some(audit) = self.store.audit() else { return Ok(History::default()) };
-        History::catch_up(audit, control::flush_history)?;
-        History::beside(audit)
-    }
-
-    /// The same for a command that only looks, which says what is wrong and makes do.
-    pub(super) fn history_at_hand(&self) -> History {
-        self.history().unwrap_or_else(|error| {
-            note(format_args!("warning: {error:#}"));
-            self.store.audit().and_then(|audit| History::beside(audit).ok()).unwrap_or_default()
-        })
-    }
-}
 
 /// RFC 3339, in UTC and whole seconds.
 pub(super) fn timestamp(time: Time) -> String {
