@@ -3,6 +3,8 @@
 use std::path::Path;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
@@ -38,8 +40,10 @@ type Tls = <MakeRustlsConnect as MakeTlsConnect<Socket>>::Stream;
 
 #[derive(Clone)]
 pub(super) struct Connector {
-    earlier_hosts: Vec<Config>,
-    pub last_host: Config,
+    /// Never empty.
+    pub hosts: Vec<Config>,
+    /// The one that last took a connection, and is tried first.
+    favourite: Arc<AtomicUsize>,
     tls: MakeRustlsConnect,
     /// Drives every connection, so that none depends on a thread that may be waiting for it.
     pub runtime: Handle,
@@ -50,10 +54,10 @@ impl Connector {
         let file = settings.password_file.as_deref();
         let password = files::secret("store_password_file", file, PASSWORD_VARIABLE)?;
         let hosts = settings.url.for_driver().iter().map(|url| host(url, password.as_deref()));
-        let mut earlier_hosts = hosts.collect::<Result<Vec<_>, _>>()?;
-        let last_host = earlier_hosts.pop().context("its URL names no host")?;
+        let hosts = hosts.collect::<Result<Vec<_>, _>>()?;
+        let ssl_mode = hosts.first().context("its URL names no host")?.get_ssl_mode();
         let roots = match settings.ca_file.as_ref().or(settings.url.ca_file()) {
-            _ if last_host.get_ssl_mode() == SslMode::Disable => RootCertStore::empty(),
+            _ if ssl_mode == SslMode::Disable => RootCertStore::empty(),
             Some(path) => {
                 roots_in(path).with_context(|| format!("store_ca_file {}", path.display()))?
             }
@@ -68,19 +72,25 @@ impl Connector {
             .with_safe_default_protocol_versions()?
             .with_root_certificates(roots)
             .with_no_client_auth();
-        Ok(Self { earlier_hosts, last_host, tls: MakeRustlsConnect::new(tls), runtime })
+        Ok(Self { hosts, favourite: Arc::default(), tls: MakeRustlsConnect::new(tls), runtime })
     }
 
     /// Connects to the first host that takes writes. The caller limits the wait for the last.
     pub(super) async fn open(&self) -> Result<(Client, Connection<Socket, Tls>), Error> {
         let mut connecting = pin!(async {
+            let (first, count) = (self.favourite.load(Relaxed), self.hosts.len());
+            let connect = async |turn: usize| {
+                let place = (first + turn) % count;
+                let open = self.hosts[place].connect(self.tls.clone()).await;
+                open.inspect(|_| self.favourite.store(place, Relaxed))
+            };
             // The driver's own timeout would not pass over a host that connects and says nothing.
-            for host in &self.earlier_hosts {
-                if let Ok(Ok(open)) = timeout(HOST_PATIENCE, host.connect(self.tls.clone())).await {
+            for turn in 0..count - 1 {
+                if let Ok(Ok(open)) = timeout(HOST_PATIENCE, connect(turn)).await {
                     return Ok(open);
                 }
             }
-            self.last_host.connect(self.tls.clone()).await
+            connect(count - 1).await
         });
         std::future::poll_fn(|context| {
             let _sockets_and_timers = self.runtime.enter();

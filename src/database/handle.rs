@@ -70,7 +70,7 @@ impl Database {
         let url = settings.url.clone();
         let (driver, runtime) = Driver::start().context("cannot start the database's thread")?;
         let connector = Connector::new(settings, runtime).with_context(|| url.to_string())?;
-        let config = connector.last_host.clone();
+        let config = connector.hosts[0].clone();
         let manager = Manager::from_connect(config, connector.clone(), ManagerConfig::default());
         let pool = Pool::builder(manager).max_size(CONNECTIONS).build()?;
         let node = rand::random_range(1..=i32::MAX);
@@ -194,7 +194,8 @@ impl Database {
         StoreError::at(self.url.to_string(), io::Error::other(message))
     }
 
-    async fn within<T>(
+    /// As [`Database::call`], with another limit.
+    pub async fn within<T>(
         &self,
         patience: Duration,
         work: impl AsyncFnOnce(&mut Client) -> anyhow::Result<T>,

@@ -51,16 +51,14 @@ impl Check<'_> {
     }
 
     fn triggers(&mut self, database: &Database) -> anyhow::Result<()> {
-        let query = "SELECT count(*) = 3 FROM pg_trigger WHERE tgrelid = 'keys'::regclass
-            AND tgname IN ('take_turn', 'note_insert', 'note_delete') AND tgenabled IN ('O', 'A')";
+        let query = "SELECT is_whole()";
         if !database
             .run(async |client| Ok(client.query_one(query, &[]).await?.try_get::<_, bool>(0)?))?
         {
             self.manual(
                 Path::new(KEYS),
-                "a trigger is off or missing, so nodes may not hear that a key is revoked",
-                "`ALTER TABLE saltgate.keys ENABLE TRIGGER USER`, or restore a whole dump; then \
-                 restart every node",
+                "a trigger is off or missing, or an index is, so no node serves",
+                "`ALTER TABLE saltgate.keys ENABLE TRIGGER USER`, or restore a whole dump",
             );
         }
         Ok(())

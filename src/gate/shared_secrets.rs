@@ -53,7 +53,10 @@ impl SharedSecrets {
         follower: Arc<Follower>,
         journal: Arc<Journal>,
     ) -> Result<Self, SecretError> {
-        let (session_seed, _) = seeds(&*follower.catch_up()?)?;
+        // The first round has a connection to make, and a start is in no hurry.
+        let first =
+            (0..2).fold(follower.catch_up(), |so_far, _| so_far.or_else(|_| follower.catch_up()));
+        let (session_seed, _) = seeds(&*first?)?;
         let sessions = SessionKeys::from_secret(&*master.derive::<32>("session", &session_seed));
         let secrets = Self { database, follower, sessions, publish: None.into(), journal };
         secrets.latest(master).map(|_| secrets)

@@ -12,7 +12,7 @@ use crate::crypto::PublicKey;
 use crate::database::{Database, DatabaseSettings};
 use crate::enrolment::{self, TOKENS};
 use crate::secrets::master_files::MasterKeySettings;
-use crate::store::postgres::{UNFINISHED_MOVE_IN, check_master, pin_master};
+use crate::store::postgres::{UNFINISHED_MOVE_IN, check_master, pin_master, renew_publish_seed};
 use crate::store::{Disk, FORMAT_FILE, IMPORTED, REPLACED, Shard, Store};
 use crate::{audit, history};
 
@@ -117,6 +117,7 @@ async fn copy_in(
 ) -> anyhow::Result<Moved> {
     ensure_empty(transaction).await?;
     pin_master(transaction, master).await?;
+    renew_publish_seed(transaction).await?;
 
     let keys = keys::copy_in(&Store::new(Arc::clone(state)), transaction).await?;
     let tokens = enrolment::postgres::copy_in(state, transaction).await?;

@@ -19,16 +19,23 @@ pub fn save(disk: &Disk, name: &str, returns: &[impl AsRef<Vec<u8>>]) -> anyhow:
     Ok(disk.replace_file(name, &bytes)?)
 }
 
-/// Reads the file and removes it, so that no return is sent twice.
-pub fn take(disk: &Disk, name: &str) -> anyhow::Result<Vec<Vec<u8>>> {
-    // It is no larger than what the last run held in memory.
+/// Reads the file, and leaves it there.
+pub fn read(disk: &Disk, name: &str) -> anyhow::Result<Vec<Vec<u8>>> {
+    // It is no larger than what earlier runs held in memory.
     let Some(file) = disk.read(name, isize::MAX.unsigned_abs())? else {
         return Ok(Vec::new());
     };
-    let returns = parse(&file.bytes)
-        .with_context(|| format!("{}; move it away", disk.path().join(name).display()))?;
-    disk.remove(name)?;
-    disk.sync(".")?;
+    parse(&file.bytes)
+        .with_context(|| format!("{}; move it away", disk.path().join(name).display()))
+}
+
+/// Reads the file and removes it, so that no return is sent twice.
+pub fn take(disk: &Disk, name: &str) -> anyhow::Result<Vec<Vec<u8>>> {
+    let returns = read(disk, name)?;
+    if disk.stat(name)?.is_some() {
+        disk.remove(name)?;
+        disk.sync(".")?;
+    }
     Ok(returns)
 }
 

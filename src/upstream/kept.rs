@@ -1,7 +1,8 @@
 //! Job returns across a restart.
 //!
-//! Session keys end with their run, so nobody could open a return that was kept as it came. It is
-//! kept under a key that follows from the master key, and handed on under the next run's key.
+//! With files, session keys end with their run, so nobody could open a return that was kept as it
+//! came. It is kept under a key that follows from the master key, and handed on under the next
+//! run's key. A node without its database keeps it as it came, since its keys outlast the run.
 
 use std::sync::Arc;
 
@@ -13,7 +14,9 @@ use super::Forwarder;
 use super::triage::triage;
 use crate::crypto::KeyString;
 use crate::id::MinionId;
+use crate::refusal::Refusal;
 use crate::relay::spool;
+use crate::secrets::SecretError;
 use crate::store::{Disk, UPSTREAM_SPOOL};
 use crate::wire::other::Other;
 use crate::wire::pack::{Dialect, Packer};
@@ -26,36 +29,56 @@ impl Forwarder {
     /// Writes the returns that the master was not sent.
     pub fn keep(&self, state: &Disk, unsent: &[Arc<Vec<u8>>]) -> anyhow::Result<()> {
         let spool_key = self.spool_key()?;
-        let kept: Vec<_> = (unsent.iter())
-            .filter_map(|body| resealed(body, &self.keys_of(body)?, &spool_key))
-            .collect();
+        let keep = |body: &Arc<Vec<u8>>| match self.keys_of(body) {
+            Ok(keys) => resealed(body, &keys, &spool_key),
+            Err(_) => Some(body.to_vec()),
+        };
+        let kept = Vec::from_iter(unsent.iter().filter_map(keep));
         warn_of_loss(unsent.len() - kept.len());
-        spool::save(state, UPSTREAM_SPOOL, &kept)
+        if kept.is_empty() {
+            return Ok(());
+        }
+        let earlier = spool::read(state, UPSTREAM_SPOOL)?;
+        spool::save(state, UPSTREAM_SPOOL, &[earlier, kept].concat())
     }
 
-    /// Queues the returns that an earlier run kept, if their minions' keys still stand.
+    /// Queues the returns that an earlier run kept, if their minions' keys still stand. Those whose
+    /// keys cannot be read stay for the next start.
     pub fn resume(&self, state: &Disk) -> anyhow::Result<()> {
-        let spool_key = [self.spool_key()?];
-        let resume = |kept: &[u8]| {
-            let body = resealed(kept, &spool_key, self.keys_of(kept)?.first()?)?;
-            let sorted = self.gate.store().wait_for(triage(&self.gate, &body)).ok()?;
-            self.relay.resume(Some(sorted), body);
-            Some(())
-        };
-        let kept = spool::take(state, UPSTREAM_SPOOL)?;
-        warn_of_loss(kept.into_iter().filter(|kept| resume(kept).is_none()).count());
+        let (spool_key, mut unchecked, mut lost) = (self.spool_key()?, Vec::new(), 0);
+        for kept in spool::take(state, UPSTREAM_SPOOL)? {
+            match self.requeue(&kept, &spool_key) {
+                Ok(()) => {}
+                Err(Refusal::Unavailable) => unchecked.push(kept),
+                Err(_) => lost += 1,
+            }
+        }
+        warn_of_loss(lost);
+        if !unchecked.is_empty() {
+            let count = unchecked.len();
+            tracing::warn!(count, "job returns wait for the next start: their keys cannot be read");
+        }
+        spool::save(state, UPSTREAM_SPOOL, &unchecked)
+    }
+
+    fn requeue(&self, kept: &[u8], spool_key: &KeyString) -> Result<(), Refusal> {
+        let mut keys = self.keys_of(kept).map_err(|_| Refusal::Unavailable)?;
+        let current = keys.first().cloned().ok_or(Refusal::NotAccepted)?;
+        keys.push(spool_key.clone());
+        let body = resealed(kept, &keys, &current).ok_or(Refusal::WrongKey)?;
+        let sorted = self.gate.store().wait_for(triage(&self.gate, &body))?;
+        self.relay.resume(Some(sorted), body);
         Ok(())
     }
 
     /// The keys that the sender of an envelope may have used in this run, the current one first.
-    fn keys_of(&self, body: &[u8]) -> Option<Vec<KeyString>> {
-        let Other::UnderSessionKey(id, _) = Other::parse(body).ok()? else {
-            return Some(vec![self.gate.current_publish_key().ok()?.secret.clone()]);
+    fn keys_of(&self, body: &[u8]) -> Result<Vec<KeyString>, SecretError> {
+        let Ok(Other::UnderSessionKey(id, _)) = Other::parse(body) else {
+            return Ok(vec![self.gate.current_publish_key()?.secret.clone()]);
         };
-        let id = MinionId::offered(id).ok()?;
-        let credentials = self.gate.credentials(&id).ok()??;
-        let previous = self.gate.previous_session_key(&id, &credentials.key).ok()?;
-        Some(vec![credentials.session, previous])
+        let Ok(id) = MinionId::offered(id) else { return Ok(Vec::new()) };
+        let Some(credentials) = self.gate.credentials(&id)? else { return Ok(Vec::new()) };
+        Ok(vec![credentials.session, self.gate.previous_session_key(&id, &credentials.key)?])
     }
 
     fn spool_key(&self) -> anyhow::Result<KeyString> {

@@ -284,3 +284,17 @@ fn a_command_that_waited_at_its_prompt_through_a_move_says_that_it_failed() {
     state.write("state/database", format!("saltgate database 1\nany\n{}\n", database.name));
     Ran::answered(waiting, "y\n").fails_with("the keys have moved");
 }
+
+#[test]
+fn a_database_that_is_emptied_and_used_again_gets_a_new_publish_key() {
+    let (state, database) = (state_with(&[("accepted", "web1", 0)]), Database::fresh());
+    let mut keys = Vec::new();
+    for _ in 0..2 {
+        store(&state, "in", &database).ok();
+        let node = State::node(&database.url(), "");
+        keys.push(Minion::new("web1").sign_in(Daemon::start(&node).address).grant().aes);
+        store(&state, "out", &database).ok();
+        database.sql("DELETE FROM saltgate.keys");
+    }
+    assert_ne!(keys[0], keys[1]);
+}

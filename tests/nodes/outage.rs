@@ -110,6 +110,8 @@ fn a_first_host_that_connects_and_says_nothing_is_passed_over() {
     assert!(first.queries() > 0);
     first.freeze();
     wait_until("a new minion", || Minion::new("new").sign_in(daemon.address).is_accepted());
+    drop(daemon);
+    assert!(Minion::new("new").sign_in(Daemon::start(&state).address).is_accepted());
 }
 
 #[test]

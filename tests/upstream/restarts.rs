@@ -63,6 +63,47 @@ fn an_upstream_spool_of_format_1_is_delivered() {
     assert_eq!(next_return(&rig)["return"], "kept".into());
 }
 
+#[test]
+fn a_return_whose_key_cannot_be_read_at_a_start_waits_for_the_next() {
+    let mut rig = rig_with_a_return();
+    rig.stop_daemon();
+    rig.state.put_key("accepted", "web1", "torn");
+    rig.daemon = Daemon::start(&rig.state);
+    rig.daemon.logged(&["job returns wait for the next start", "count=1"]);
+    rig.stop_daemon();
+    rig.state.put_key("accepted", "web1", pem(0));
+    assert_delivered_after_a_start(rig);
+}
+
+#[cfg(feature = "postgres")]
+#[test]
+fn a_node_that_stops_without_its_database_loses_no_return() {
+    crate::support::on_postgres(|| {
+        let mut rig = rig_with_a_return();
+        rig.state.database().unwrap().sql("ALTER TABLE saltgate.fleet RENAME TO away");
+        wait_until("the loss", || rig.daemon.monitor().ask("GET /readyz").0 == 503);
+        rig.stop_daemon();
+        rig.state.database().unwrap().sql("ALTER TABLE saltgate.away RENAME TO fleet");
+        assert_delivered_after_a_start(rig);
+    });
+}
+
+/// A daemon that holds one return of `web1`, since its master is away.
+fn rig_with_a_return() -> Rig {
+    let rig = Rig::before(Master::reserve(Wire::ZeroMq), "");
+    let session = rig.control().key("session_key", json!({"id": "web1"}));
+    let load = Load::from("web1", "_return").set("jid", "1").set("return", "a result");
+    let _client = rig.send(Wire::ZeroMq, &load.sealed_with(&session, 3));
+    wait_until("the queue", || rig.metric("relay_requests") == 1.0);
+    rig
+}
+
+fn assert_delivered_after_a_start(mut rig: Rig) {
+    rig.master.start();
+    rig.daemon = Daemon::start(&rig.state);
+    assert_eq!(next_return(&rig)["return"], "a result".into());
+}
+
 crate::support::also_on_postgres![
     kept_returns_open_with_the_next_runs_key_unless_their_minion_is_revoked,
 ];

@@ -81,6 +81,14 @@ CREATE TRIGGER note_insert AFTER INSERT ON keys REFERENCING NEW TABLE AS changed
 CREATE TRIGGER note_delete AFTER DELETE ON keys REFERENCING OLD TABLE AS changed
     EXECUTE FUNCTION note_changes();
 
+-- Nodes serve only while this holds. A restore fills `fleet` before `keys`, and makes these last.
+CREATE FUNCTION is_whole() RETURNS boolean LANGUAGE plpgsql STABLE SET search_path = saltgate AS $$
+BEGIN
+    RETURN to_regclass('keys_pkey') IS NOT NULL AND to_regclass('one_state_for_each_id') IS NOT NULL
+        AND (SELECT count(*) = 3 FROM pg_trigger WHERE tgrelid = to_regclass('keys')
+            AND tgname IN ('take_turn', 'note_insert', 'note_delete') AND tgenabled IN ('O', 'A'));
+END $$;
+
 -- The requests that any node has opened, until they are too old to be replayed.
 CREATE TABLE requests (mark bytea PRIMARY KEY, expires timestamptz NOT NULL);
 CREATE INDEX ON requests (expires);

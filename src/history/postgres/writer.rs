@@ -10,7 +10,7 @@ use deadpool_postgres::{Client, Transaction};
 
 use super::NOW;
 use super::rows::{self, Addition};
-use crate::database::Database;
+use crate::database::{Database, PATIENCE};
 use crate::history::bounds::{MOST_ROWS, MOST_WATCHES, ROWS_PER_ID, after_eviction};
 use crate::history::watch::Moment;
 use crate::sightings::{self, Batch, Time};
@@ -21,6 +21,8 @@ const LONGEST_SILENCE: Duration = Duration::from_secs(10);
 /// A new watch starts this much later: a node that was seen just now may stay until the next look,
 /// and serve for a second after it is cut off.
 const LAST_GASP: Duration = Duration::from_secs(2);
+
+const EVICTION_PATIENCE: Duration = Duration::from_secs(120);
 
 /// A crash may cost the latest batches, and the watch with them. In a storm the table grows
 /// faster than the planner learns of it.
@@ -63,11 +65,13 @@ pub(in crate::history) struct Writer {
     offset: Time,
     /// The last batch, if it was written, by the database's clock.
     written: Option<Moment>,
+    /// The last batch failed while it made room, which in a full table may need more time.
+    is_evicting: bool,
 }
 
 impl Writer {
     pub(in crate::history) fn new(database: &Arc<Database>) -> Self {
-        Self { database: Arc::clone(database), offset: 0, written: None }
+        Self { database: Arc::clone(database), offset: 0, written: None, is_evicting: false }
     }
 
     /// Writes a batch whole or not at all, unless `give_up` comes first.
@@ -78,7 +82,10 @@ impl Writer {
         give_up: impl Future<Output = ()>,
     ) -> Result<(), StoreError> {
         let (database, previous) = (Arc::clone(&self.database), self.written.take());
-        let write = database.call(async |client| self.send(client, batch, taken, previous).await);
+        let patience =
+            if std::mem::take(&mut self.is_evicting) { EVICTION_PATIENCE } else { PATIENCE };
+        let write = database
+            .within(patience, async |client| self.send(client, batch, taken, previous).await);
         let written = database.block_on(async {
             tokio::select! {
                 biased;
@@ -109,7 +116,8 @@ impl Writer {
 
         let transaction = client.transaction().await?;
         transaction.batch_execute(TAKE_TURN).await?;
-        let forgot_admitted = !rows.is_empty() && add(&transaction, &rows).await?;
+        let forgot_admitted =
+            !rows.is_empty() && add(&transaction, &rows, &mut self.is_evicting).await?;
         let reached = Moment { time: earliest, ..taken };
         let has_gap = batch.dropped_admitted || forgot_admitted;
         let previous = previous.filter(|it| !has_gap && it.leads_to(reached, LONGEST_SILENCE));
@@ -121,6 +129,7 @@ impl Writer {
             transaction.batch_execute(&new_watch()).await?;
         }
         transaction.commit().await?;
+        self.is_evicting = false;
         Ok(reached)
     }
 }
@@ -144,7 +153,11 @@ fn additions(batch: &Batch, convert: impl Fn(Time) -> Time) -> Vec<Addition<'_>>
 }
 
 /// Says whether minions that got in were forgotten to make room.
-async fn add(transaction: &Transaction<'_>, rows: &[Addition<'_>]) -> anyhow::Result<bool> {
+async fn add(
+    transaction: &Transaction<'_>,
+    rows: &[Addition<'_>],
+    is_evicting: &mut bool,
+) -> anyhow::Result<bool> {
     let (ids, kinds) = rows::merge(transaction, rows).await?;
     if ids.is_empty() {
         return Ok(false);
@@ -152,6 +165,7 @@ async fn add(transaction: &Transaction<'_>, rows: &[Addition<'_>]) -> anyhow::Re
     let trim = transaction.prepare_cached(TRIM).await?;
     let held = transaction.query_one(&trim, &[&ids, &kinds, &i64::from(ROWS_PER_ID)]).await?;
     let is_over = |kind: usize| held.try_get(kind).map(|rows: i64| rows > MOST_ROWS[kind].into());
+    *is_evicting = is_over(0)? || is_over(1)?;
     if is_over(0)? {
         evict(transaction, false).await?;
     }

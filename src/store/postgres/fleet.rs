@@ -14,10 +14,7 @@ use crate::store::StoreError;
 pub(super) const COLUMNS: &str = "identity, master, session_seed, publish_seed, rotated_for,
     extract(epoch FROM clock_timestamp() - rotated_at)::float8, rotation_owed, last_change,
     accepted, pending, rejected, denied, (SELECT version FROM format),
-    (SELECT count(*) = 3 FROM pg_trigger
-        WHERE tgrelid = to_regclass('keys') AND tgenabled <> 'D'
-        AND tgname IN ('take_turn', 'note_insert', 'note_delete'))
-    AND to_regclass('keys_pkey') IS NOT NULL AND to_regclass('one_state_for_each_id') IS NOT NULL";
+    is_whole()";
 
 pub(super) const REPLACED: &str = "it is no longer the database that this node joined";
 const OTHER_MASTER: &str =
@@ -53,7 +50,6 @@ impl Fleet {
         // A node that goes on past a migration might misread what it is told.
         let version = usize::try_from(row.try_get::<_, i32>(12)?)?;
         ensure!(version == VERSION, "its schema is now version {version}; use a newer saltgate");
-        // A restore fills this row before the keys, and makes indexes and triggers last.
         ensure!(
             row.try_get::<_, bool>(13)?,
             "its table of keys lacks an index or a trigger; is a restore unfinished?"
@@ -85,7 +81,9 @@ pub fn master_pin(master: &PublicKey) -> String {
 
 /// The [`master_pin`] of the first node, if one has joined.
 pub fn pinned_master(database: &Database) -> Result<Option<String>, StoreError> {
-    database.run(async |client| Ok(Fleet::fetch(client, "").await?.master))
+    database.run(async |client| {
+        Ok(client.query_one("SELECT master FROM fleet", &[]).await?.try_get(0)?)
+    })
 }
 
 /// Fails if the database is tied to another master key.
@@ -104,6 +102,12 @@ pub async fn pin_master(transaction: &Transaction<'_>, master: &PublicKey) -> an
     transaction.execute(first, &[&pin, &new_seed()?, &new_seed()?]).await?;
     ensure!(Fleet::fetch(transaction, "").await?.master == Some(pin), OTHER_MASTER);
     Ok(())
+}
+
+/// For keys that arrive from elsewhere: whoever was revoked there may know this database's key.
+pub async fn renew_publish_seed(transaction: &Transaction<'_>) -> anyhow::Result<()> {
+    let renew = "UPDATE fleet SET publish_seed = $1, rotated_at = clock_timestamp()";
+    Ok(transaction.execute(renew, &[&new_seed()?]).await.map(drop)?)
 }
 
 /// Replaces the publish key, unless it is `only` for a seed that another node has replaced.

@@ -2,7 +2,7 @@
 
 use anyhow::ensure;
 
-use super::{pin_master, pinned_master};
+use super::{Fleet, pin_master, pinned_master};
 use crate::crypto::PublicKey;
 use crate::database::Database;
 use crate::store::{Census, Folder, Store, UNFINISHED_IMPORT};
@@ -31,8 +31,9 @@ impl Store {
         Ok(is_pinned)
     }
 
-    /// Fails while another host's import or move may have left ids open to anyone.
+    /// Fails while another host's import, move or restore may have left ids open to anyone.
     pub fn check_filled(&self, database: &Database) -> anyhow::Result<()> {
+        database.run(async |client| Fleet::fetch(client, "").await)?;
         ensure!(
             database.document(UNFINISHED_IMPORT)?.is_none(),
             "an import into {} is unfinished, so some ids may be open to anyone; run `saltgate \

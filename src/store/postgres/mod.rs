@@ -6,7 +6,9 @@ mod joining;
 mod rows;
 mod write;
 
-pub use fleet::{Fleet, Seed, check_master, master_pin, pin_master, pinned_master, rotate};
+pub use fleet::{
+    Fleet, Seed, check_master, master_pin, pin_master, pinned_master, renew_publish_seed, rotate,
+};
 pub use follower::{Follower, Onlooker, TRUST};
 pub use joining::UNFINISHED_MOVE_IN;
 pub(super) use rows::{Ahead, count, list};
