@@ -35,6 +35,9 @@ fn the_example_names_every_setting_and_shows_the_true_defaults() {
     }
     let without_examples = Config {
         state_dir: None,
+        store: None,
+        store_password_file: None,
+        store_ca_file: None,
         listen: Vec::new(),
         metrics_listen: None,
         autosign_file: None,

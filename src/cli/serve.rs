@@ -142,6 +142,7 @@ fn announce(server: &Server, config: &Config) {
         key_bits = master.map(|master| master.key.public().bits()),
         master_finger = master.and_then(|master| Pem::find(&master.pub_key)).map(|pem| pem.fingerprint().to_string()),
         pub_sig = master.map(|master| master.pub_sig.is_some()),
+        store = config.store.as_ref().map(ToString::to_string),
         upstream = config.upstream,
         rsa_backend = master.map_or(config.rsa_backend.resolved(), |master| master.key.backend()).name(),
         max_connections = server.port().connections().capacity(),
