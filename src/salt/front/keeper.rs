@@ -116,7 +116,6 @@ impl Keeper {
     /// Does whatever is due, and gives the next era if this one is over.
     pub(super) fn tick(&mut self, shared: &Shared, era: &Era) -> Option<Era> {
         if let Some(engine) = &era.engine {
-            self.master_id = Some(engine.hello.id.clone());
             // This finds an engine that has hung, and keeps the key for older minions' requests.
             if let Some(Ok(key)) =
                 era.obstacle.is_none().then(|| engine.publish_key(Instant::now()))
@@ -218,6 +217,10 @@ impl Keeper {
 
     /// Asks for a rotation if one is due, or `at_once` if one is owed. A failure leaves it owed.
     pub(super) fn rotate_after_revocations(&mut self, shared: &Shared, era: &Era, at_once: bool) {
+        // Here, since a daemon can be stopped before its first tick.
+        if let Some(engine) = &era.engine {
+            self.master_id = Some(engine.hello.id.clone());
+        }
         if let Err(error) = self.watch_revocations(era, at_once) {
             shared
                 .journal
