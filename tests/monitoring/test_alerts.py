@@ -53,7 +53,6 @@ RELOADS = 'saltgate_reloads_total{{result="{}"}}'.format
 
 CASES = {
     "SaltgateDown": Case(10, fires=[{"up": "1x5 0x5"}], quiet=[{"up": "1x4 0 1x5"}]),
-    "SaltgateDatabaseLost": Case(10, fires=[{LOST: "0x5 1x5"}], quiet=[{LOST: "0x4 1 0x5"}]),
     "SaltgateRestarting": Case(
         20, fires=[{STARTED: "1x4 2x4 3x4 4x5"}], quiet=[{STARTED: "1x4 2x4 3x10"}]
     ),
@@ -91,6 +90,7 @@ CASES = {
         fires=[{sign_ins("retry"): "0+6x30"}],
         quiet=[{sign_ins("retry"): "0x9 1x21"}, {sign_ins("pending"): "0+6x30"}],
     ),
+    "SaltgateDatabaseLost": Case(10, fires=[{LOST: "0x5 1x5"}], quiet=[{LOST: "0x4 1 0x5"}]),
     "SaltgateFailedSignIns": counted_once(sign_ins("failed")),
     "SaltgateWorkerRestarts": counted_once('saltgate_worker_restarts_total{worker="rsa"}'),
     # A fault at start-up is there from the first sample.
