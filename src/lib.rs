@@ -26,8 +26,8 @@
 //! The default feature `server` builds the `saltgate` command. A library needs none of it:
 //! turn default features off, and add `websocket` if [`Gate::serve`] should speak that transport.
 
-// Much of the lower layers is there for the command alone.
-#![cfg_attr(not(feature = "server"), allow(dead_code, unused_imports))]
+// Much of the lower layers is there for the command or the database alone.
+#![cfg_attr(not(all(feature = "server", feature = "postgres")), allow(dead_code, unused_imports))]
 
 pub use api::{
     Admission, Answer, Applicant, Builder, Error, ErrorKind, Event, Events, Gate, Key, KeyState,
