@@ -27,6 +27,8 @@ pub enum Verb {
 pub enum Refusal {
     /// It is no usable key, for this reason.
     Invalid(String),
+    /// Someone else changed it while it was looked at.
+    Changed,
     /// It is a denied key, and would take the place of the id's key in this folder.
     WouldDisplace(Folder),
     /// The id also has a file in this folder, which outranks it.
@@ -275,7 +277,10 @@ impl Planner<'_> {
                 Ok(_) => return Ok(Some(text)),
                 Err(error) => error.to_string(),
             },
-            Ok(_) => ChangeError::Conflict.to_string(),
+            Ok(_) => {
+                self.refuse(id, Refusal::Changed);
+                return Ok(None);
+            }
             Err(error) if error.is_odd_file() => error.to_string(),
             Err(error) => return Err(error),
         };

@@ -176,6 +176,9 @@ fn no_match(verb: Verb, pattern: &str, folders: &[Folder]) -> String {
 fn explain(verb: Verb, id: &MinionId, refusal: &Refusal) {
     note(match refusal {
         Refusal::Invalid(cause) => format!("Unable to accept invalid key for {id}.\n  {cause}"),
+        Refusal::Changed => {
+            format!("Key for minion {id} not {}: it changed meanwhile.", past_tense(verb))
+        }
         Refusal::Outranked(folder) => format!(
             "Key for minion {id} not {}: the id is also {}; run `saltgate fsck`.",
             past_tense(verb),
