@@ -31,7 +31,7 @@ pub enum IdError {
 }
 
 impl MinionId {
-    /// Checks the name of a stored key. It may start with a dot, so that it can be deleted.
+    /// Checks an id in a record or a log. It may start with a dot, which a stock master allows.
     pub fn stored(bytes: &[u8]) -> Result<Self, IdError> {
         match str::from_utf8(bytes).map_err(|_| IdError::NotText)? {
             id if id.contains('\0') => Err(IdError::Nul),

@@ -67,9 +67,7 @@ mod sightings;
 mod sockets;
 mod store;
 
-// Layer 2: one sign-in or check, from start to finish.
-#[cfg(feature = "server")]
-mod fsck;
+// Layer 2: one sign-in, from start to finish.
 mod gate;
 #[cfg(feature = "server")]
 mod history;
@@ -96,6 +94,8 @@ mod cli;
 mod config;
 #[cfg(feature = "server")]
 mod doctor;
+#[cfg(feature = "server")]
+mod fsck;
 #[cfg(all(feature = "postgres", feature = "server"))]
 mod moving;
 #[cfg(feature = "server")]

@@ -46,7 +46,8 @@ fn quarantined(state: &State, path: &std::path::Path) -> PathBuf {
 
 #[test]
 fn a_served_store_is_clean() {
-    let state = state_with(&[("accepted", "a", 0), ("denied", "a", 1), ("rejected", ".b", 0)]);
+    let state = state_with(&[("accepted", "a", 0), ("denied", "a", 1), ("rejected", "b", 0)]);
+    state.write("state/keys/.git/HEAD", "kept");
     let daemon = Daemon::start(&state);
     assert_eq!(Minion::new("new").sign_in(daemon.address), Reply::Pending);
     state.write(format!("state/staging/{:032x}", 1), "a write in hand");

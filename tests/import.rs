@@ -107,9 +107,9 @@ fn an_unusable_file_is_named_and_nobody_can_claim_its_id() {
         let state = salt_master(&[("minions/good", 0)]);
         state.configure("auto_accept = true");
         let ids = put_unusable_files(|id| state.path(format!("pki/{folder}/{id}")));
-        let ran = import(&state).ok().says("Reserved without a usable key: 9");
+        let ran = import(&state).ok().says("Reserved without a usable key: 8");
         let daemon = Daemon::start(&state);
-        for id in ids {
+        for id in ids.into_iter().filter(|&id| id != "folder") {
             assert!(ran.err.contains(&format!("{folder}/{id}: ")), "{id}: {}", ran.err);
             assert_eq!(Minion::new(id).sign_in(daemon.address), reply, "{folder}/{id}");
         }
@@ -135,9 +135,9 @@ fn odd_names_are_escaped_and_can_be_deleted() {
     state.write(OsStr::from_bytes(b"pki/minions/\xff\xfe"), pem(0));
     let ran = import(&state).ok().says(r"\xff\xfe: the id is not UTF-8").says(r"c\\d: ");
     assert!(!ran.says(r"\u{1b}[2J: ").err.contains('\x1b'));
-    assert_eq!(key(&state, "-l acc").out, "Accepted Keys:\n\\u{1b}[2J\n.dot\na\\nb\n");
+    assert_eq!(key(&state, "-l acc").out, "Accepted Keys:\n\\u{1b}[2J\na\\nb\n");
     key(&state, r"-d a\nb -y").ok();
-    assert_eq!(state.keys(), ["accepted/\x1b[2J", "accepted/.dot"]);
+    assert_eq!(state.keys(), ["accepted/\x1b[2J"]);
 }
 
 #[test]

@@ -181,10 +181,9 @@ fn revocations_need_no_room_on_the_disk() {
 fn new_files_belong_to_the_stores_owner() {
     let state = re_imaged();
     state.put_key("pending", "new1", pem(0));
-    state.write(state.key_path("pending", "folder").join("inner"), "");
+    state.put_key("pending", "new2", pem(0));
     let owner = give_away_if_root(&state.dir());
-    for flags in
-        ["-a web1 --include-denied", "-r new1", "-d folder", "--gen-signature --auto-create"]
+    for flags in ["-a web1 --include-denied", "-r new1", "-d new2", "--gen-signature --auto-create"]
     {
         key(&state, &format!("{flags} -y")).ok();
     }

@@ -159,17 +159,18 @@ fn a_literal_id_removes_just_that_key() {
 fn odd_ids_are_escaped_and_can_be_deleted() {
     let ids = ["a\nb", "\x1b[2J\u{9b}", ".hidden"];
     let state = state_with(&ids.map(|id| ("pending", id, 0)));
-    let listing = "Unaccepted Keys:\n\\u{1b}[2J\\u{9b}\n.hidden\na\\nb\n";
+    let listing = "Unaccepted Keys:\n\\u{1b}[2J\\u{9b}\na\\nb\n";
     assert_eq!(key(&state, "-l pre").out, listing);
-    assert_eq!(json_of(&state, "--out=json")["minions_pre"], json!([ids[1], ids[2], ids[0]]));
+    assert_eq!(json_of(&state, "--out=json")["minions_pre"], json!([ids[1], ids[0]]));
     for flags in ["-F", "-P", "-L --out=json", "-A -y", "-d \x1bx"] {
         let ran = key(&state, flags).ok();
         assert!(!ran.out.contains(['\x1b', '\u{9b}']) && !ran.out.contains("a\nb"), "{ran:?}");
     }
-    for spelling in ["a\nb", r"\u{1b}[2J\u{9b}", ".hidden"] {
+    for spelling in ["a\nb", r"\u{1b}[2J\u{9b}"] {
         key(&state, &format!("--literal -y -d {spelling}")).ok().says("deleted.");
     }
-    assert_eq!(state.keys(), [""; 0]);
+    key(&state, "--literal -y -d .hidden").ok().says("does not match");
+    assert_eq!(state.keys(), ["pending/.hidden"], "a dot file is no key");
 }
 
 #[test]
@@ -187,17 +188,18 @@ fn no_id_reaches_outside_the_store() {
 fn what_is_no_key_is_never_accepted_stops_nothing_and_can_be_deleted() {
     let state = state_with(&[("pending", "good", 0)]);
     let ids = put_unusable_files(|id| state.key_path("pending", id));
+    let ids = Vec::from_iter(ids.into_iter().filter(|&id| id != "folder"));
     key(&state, "-F").ok().says(&fingerprint(pem(0))).says("fifo: not a regular file");
     assert!(!key(&state, "-P").ok().out.contains('\x1b'));
     let ran = key(&state, "-A -y").ok().says("exponent is 1");
-    for id in ids {
+    for id in &ids {
         assert!(ran.err.contains(&format!("Unable to accept invalid key for {id}.\n")), "{id}");
     }
     assert_eq!(key(&state, "-l acc").out, "Accepted Keys:\ngood\n");
     key(&state, "-R -y").ok();
     assert_eq!(json_of(&state, "--out=json")["minions_rejected"], json!(ids));
     key(&state, "-D -y").ok();
-    assert_eq!(state.keys(), [""; 0]);
+    assert_eq!(state.keys(), ["pending/folder"], "a folder is never removed");
 }
 
 #[test]
@@ -234,7 +236,9 @@ fn a_key_that_is_listed_and_then_gone_is_left_out() {
     let state = state_with(&[("accepted", "yes", 0), ("accepted", "zapped", 1)]);
     // Their warnings come first and overfill the pipe, which holds the command after its listing.
     for number in 0..1000 {
-        fs::create_dir_all(state.key_path("accepted", &format!("{number:0250}"))).unwrap();
+        let path = state.key_path("accepted", &format!("{number:0250}"));
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::os::unix::fs::symlink("nowhere", path).unwrap();
     }
     let mut command = start(saltgate("key", &state).arg("-F"));
     command.stderr.as_mut().unwrap().read_exact(&mut [0]).unwrap();

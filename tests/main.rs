@@ -10,6 +10,7 @@ mod bad_input;
 mod batches;
 mod config;
 mod crashes;
+mod deployment;
 mod disk_faults;
 mod enrolment;
 mod events;

@@ -148,7 +148,7 @@ impl Reporter {
         let mut ids = Vec::new();
         for shard in store.disk().layout().shards() {
             if ids.len() < PENDING_LOOKED_AT {
-                store.disk().list(&shard.folder(Folder::Pending), |name| {
+                store.disk().list_keys(&shard.folder(Folder::Pending), |name| {
                     let has_room = ids.len() < PENDING_LOOKED_AT;
                     ids.extend(has_room.then(|| MinionId::stored(name).ok()).flatten());
                 })?;

@@ -83,7 +83,7 @@ impl Autosign {
     /// The id's stub, if it has one.
     pub fn stub(&self, disk: &Disk, id: &MinionId) -> Result<Option<Stub>, StoreError> {
         let path = Stub::path(id);
-        Ok(disk.stat(&path)?.map(|file| {
+        Ok(disk.stat_file(&path)?.map(|file| {
             let age = file.age();
             Stub { path, valid: self.stub_lifetime.is_none_or(|lifetime| age <= lifetime) }
         }))
@@ -113,7 +113,7 @@ impl Stub {
     /// Spends the stub of an id that `change` has accepted. Its sign-in may not live to do that.
     pub fn spend_after(change: &Change, disk: &Disk) -> Result<(), StoreError> {
         let path = Self::path(&change.id);
-        if change.action.target() != Some(Folder::Accepted) || disk.stat(&path)?.is_none() {
+        if change.action.target() != Some(Folder::Accepted) || disk.stat_file(&path)?.is_none() {
             return Ok(());
         }
         Self { path, valid: true }.spend(disk)

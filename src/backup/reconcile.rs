@@ -71,7 +71,7 @@ pub(super) fn tokens(current: &Disk, new: &Disk) -> anyhow::Result<Option<usize>
         // One whose uses cannot be read may have none left.
         let files = token_files(current, name).unwrap_or_default();
         if files.is_empty() {
-            new.remove(&format!("{TOKENS}/{name}"))?;
+            new.remove_tree(&format!("{TOKENS}/{name}"))?;
             removed += 1;
         }
         for (path, bytes) in files {

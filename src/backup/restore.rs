@@ -235,7 +235,7 @@ fn check_state(new: &Disk) -> anyhow::Result<()> {
     [KEYS, AUTOSIGN_STUBS].into_iter().try_for_each(|folder| new.make_folder(folder))?;
     new.open_marker(ROTATE)?;
     // This checks its format. The folder that it goes to has a staging folder already.
-    Disk::open_state(&new.short_path("."))?.remove(STAGING)?;
+    Disk::open_state(&new.short_path("."))?.remove_tree(STAGING)?;
     new.stat(DATABASE)?.map(|_| history::check_copy(&new.path().join(DATABASE))).transpose()?;
     Ok(())
 }

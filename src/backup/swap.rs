@@ -18,8 +18,8 @@ use crate::fsck::QUARANTINE;
 use crate::history::HISTORY;
 use crate::secrets::master_files;
 use crate::store::{
-    AUTOSIGN_STUBS, Disk, FORMAT_FILE, Folder, JOINED, KEYS, REPLACED, ROTATE, SPOOL, STAGING,
-    UNFINISHED_IMPORT, UNFINISHED_RESTORE, UPSTREAM_SPOOL,
+    AUTOSIGN_STUBS, Disk, FORMAT_FILE, Folder, JOINED, KEYS, MASTER_RECORD, REPLACED, ROTATE,
+    SPOOL, STAGING, UNFINISHED_IMPORT, UNFINISHED_RESTORE, UPSTREAM_SPOOL,
 };
 
 /// What a restore does with an entry at the top of a folder.
@@ -49,6 +49,7 @@ pub(super) fn treatment(part: Part, disk: &Disk, name: &[u8]) -> Treatment {
             _,
             STAGING
             | JOINED
+            | MASTER_RECORD
             | QUARANTINE
             | REPLACED
             | UNFINISHED_RESTORE
@@ -144,7 +145,7 @@ impl Swap {
             disk.rename_over(&format!("{new}/{name}"), &name)?;
         }
         disk.sync_all()?;
-        disk.remove(&marker)?;
+        disk.remove_tree(&marker)?;
         disk.sync(".")?;
         Ok(kept_at)
     }
@@ -158,7 +159,7 @@ impl Swap {
         let kept_at = format!("{}/{}", self.name(REPLACED), Disk::name_for_now());
         let is_empty = self.names(old)?.is_empty();
         if is_empty {
-            disk.remove(old)?;
+            disk.remove_tree(old)?;
         } else {
             disk.make_folder(&self.name(REPLACED))?;
             disk.rename_over(old, &kept_at)?;
@@ -182,7 +183,7 @@ impl Swap {
 impl Drop for Swap {
     fn drop(&mut self) {
         // It is gone after a commit, and only an empty folder can be removed.
-        let _ = self.current.remove(&self.staged);
+        let _ = self.current.remove_tree(&self.staged);
         self.made.iter().rev().for_each(|folder| drop(fs::remove_dir(folder)));
     }
 }

@@ -28,7 +28,9 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
-    let store = arguments.location.load()?.open_store()?;
+    let deployment = arguments.location.resolve()?;
+    let is_in_front = deployment.config.salt_config.is_some();
+    let store = if is_in_front { deployment.open_state()? } else { deployment.open_keys()? };
     let audit = store.audit().context("the state folder has no audit log")?;
     let since =
         arguments.since.map_or(0, |time| sightings::now().saturating_sub(sightings::micros(time)));

@@ -7,7 +7,7 @@ use clap::Args;
 use super::export::counts;
 use super::{Location, note, print_json, say};
 use crate::backup::{self, Site};
-use crate::salt::settings::MasterSettings;
+use crate::config::Deployment;
 
 #[derive(Args)]
 pub(super) struct Arguments {
@@ -21,7 +21,9 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
-    let taken = with_site(&arguments.location, |site| backup::take(site, &arguments.file))?;
+    let deployment = arguments.location.resolve()?;
+    deployment.open_keys()?.ensure_database_in_use()?;
+    let taken = with_site(&deployment, |site| backup::take(site, &arguments.file))?;
     if arguments.json {
         return print_json(&taken);
     }
@@ -35,12 +37,10 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
 }
 
 pub(super) fn with_site<T>(
-    location: &Location,
+    deployment: &Deployment,
     work: impl FnOnce(&Site<'_>) -> anyhow::Result<T>,
 ) -> anyhow::Result<T> {
-    let config = location.load()?;
-    let master = config.salt_config.as_deref().map(MasterSettings::load).transpose()?;
-    let (state_dir, master_key) = (&config.state_dir(), &config.master_key());
-    let database = config.database();
-    work(&Site { state_dir, master: master.as_ref(), database: database.as_ref(), master_key })
+    let (state_dir, master_key) = (&deployment.state_dir(), &deployment.config.master_key());
+    let database = deployment.config.database();
+    work(&Site { state_dir, master: deployment.master()?, database: database.as_ref(), master_key })
 }

@@ -2,12 +2,11 @@
 
 use anyhow::Context;
 
-use crate::config::Config;
+use crate::config::Deployment;
 use crate::crypto::Fingerprint;
 use crate::enrolment::TOKEN_GRAIN;
 use crate::files;
 use crate::id::MinionId;
-use crate::salt::settings::MasterSettings;
 use crate::secrets::master_files::{MASTER, MAX_FILE_BYTES};
 use crate::wire::framing::Transport;
 
@@ -16,12 +15,12 @@ pub(super) struct MinionConfig(Vec<(&'static str, String)>);
 
 impl MinionConfig {
     pub(super) fn new(
-        config: &Config,
+        deployment: &Deployment,
         master: Option<String>,
         id: Option<MinionId>,
     ) -> anyhow::Result<Self> {
-        let stock = config.salt_config.as_deref().map(MasterSettings::load).transpose()?;
-        let folder = stock.as_ref().map_or_else(|| config.state_dir(), |it| it.pki_dir.clone());
+        let stock = deployment.master()?;
+        let folder = stock.map_or_else(|| deployment.state_dir(), |it| it.pki_dir.clone());
         let path = folder.join(MASTER.public);
         let file = files::read(&path, MAX_FILE_BYTES).ok();
         let finger =

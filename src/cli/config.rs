@@ -7,8 +7,7 @@ use anyhow::Context;
 use clap::Subcommand;
 
 use crate::autosign::Autosign;
-use crate::config::{Config, DEFAULT_FILE};
-use crate::salt::settings::MasterSettings;
+use crate::config::{Config, DEFAULT_FILE, Deployment};
 use crate::secrets::master_files::{MASTER, SIGNING};
 use crate::transport::Tls;
 
@@ -37,14 +36,16 @@ pub(super) fn run(command: &Command) -> anyhow::Result<()> {
     };
     let path = Config::locate(file.as_deref().or(config.as_deref()))
         .with_context(|| format!("there is no {DEFAULT_FILE}; name the file to check"))?;
-    check_named_files(&Config::load(Some(path))?).with_context(|| path.display().to_string())?;
+    let deployment = Deployment::resolve(Config::load(Some(path))?);
+    deployment.and_then(|it| check_named_files(&it)).with_context(|| path.display().to_string())?;
     Ok(writeln!(out, "{}: ok", path.display())?)
 }
 
-fn check_named_files(config: &Config) -> anyhow::Result<()> {
+fn check_named_files(deployment: &Deployment) -> anyhow::Result<()> {
+    let config = &deployment.config;
     config.check_role()?;
     config.check_hook()?;
-    config.salt_config.as_deref().map(MasterSettings::load).transpose()?;
+    deployment.master()?;
     let state_owner = crate::files::owner_of(&config.state_dir());
     Autosign::new(&config.rules().autosign, state_owner).check()?;
     config.tls.as_ref().map(Tls::load).transpose()?;

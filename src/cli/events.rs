@@ -10,7 +10,7 @@ use crate::admin::control;
 use crate::store::Disk;
 
 pub(super) fn run(location: &Location) -> anyhow::Result<()> {
-    let state_dir = location.load()?.state_dir();
+    let state_dir = location.resolve()?.state_dir();
     let events = control::subscribe(&Disk::open_state(&state_dir)?)?;
     let (mut events, mut line) = (events.with_context(|| not_served(&state_dir))?, String::new());
     // A daemon that stops may cut the last line short.

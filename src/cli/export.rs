@@ -6,11 +6,9 @@ use std::path::PathBuf;
 use clap::Args;
 
 use super::{Location, note, print_json, say};
-use crate::config::Config;
-use crate::salt::settings::MasterSettings;
-use crate::salt::{self, key_folder};
+use crate::salt;
 use crate::secrets::master_files::{SIGNATURE_FILE, SIGNING};
-use crate::store::{Disk, Folder, Store};
+use crate::store::Folder;
 
 #[derive(Args)]
 pub(super) struct Arguments {
@@ -24,8 +22,10 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
-    let config = arguments.location.load()?;
-    let exported = salt::export(&keys(&config)?, &config.master_key(), &arguments.pki_dir)?;
+    let deployment = arguments.location.resolve()?;
+    let config = &deployment.config;
+    let exported =
+        salt::export(&deployment.open_keys()?, &config.master_key(), &arguments.pki_dir)?;
     if arguments.json {
         return print_json(&exported);
     }
@@ -50,11 +50,6 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
         }
     }
     Ok(())
-}
-
-fn keys(config: &Config) -> anyhow::Result<Store> {
-    let Some(etc) = &config.salt_config else { return config.open_store() };
-    Ok(Store::new(Disk::open_shared(key_folder::plain_pki_dir(&MasterSettings::load(etc)?)?)?))
 }
 
 /// How many keys each state has.

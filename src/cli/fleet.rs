@@ -15,12 +15,12 @@ pub(super) struct Fleet {
 
 impl Fleet {
     pub(super) fn open(location: &Location) -> anyhow::Result<Self> {
-        let config = location.load()?;
-        let Some(etc) = &config.salt_config else {
-            return Ok(Self { store: config.open_store()?, master: None });
+        let deployment = location.resolve()?;
+        let store = deployment.open_keys()?;
+        let Some(master) = deployment.master()?.cloned().map(KeyAdmin::new) else {
+            return Ok(Self { store, master: None });
         };
-        let state = Disk::open_state(&config.state_dir());
-        let (master, store) = KeyAdmin::open(etc)?;
+        let state = Disk::open_state(&deployment.state_dir());
         let store = match state {
             Ok(state) => store.with_audit(Audit::new(state)),
             // A stock master's keys can be managed where saltgate was never set up.

@@ -19,9 +19,16 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
-    let config = arguments.location.load_alone()?;
-    let store = config.open_store()?;
-    let report = fsck::check(&store, &config.master_key(), arguments.repair);
+    let deployment = arguments.location.resolve()?;
+    let (keys, settings) = (deployment.open_keys()?, deployment.config.master_key());
+    let report = match deployment.master()? {
+        None => fsck::check(&keys, &settings, arguments.repair),
+        Some(_) => {
+            let mut report = fsck::check(&deployment.open_state()?, &settings, arguments.repair);
+            fsck::add_stock_master(&mut report, &keys, &settings);
+            report
+        }
+    };
     let (mut left, mut set_aside) = (0_usize, 0_usize);
     for Finding { path, what, verdict } in &report.findings {
         let path = Escaped::path(path);
@@ -49,11 +56,11 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
         report.keys,
         reserved.len()
     ));
-    let or_database = if store.database().is_some() { " or its database" } else { "" };
-    ensure!(
-        left == 0,
-        "the state folder {}{or_database} is damaged",
-        store.disk().path().display()
-    );
+    let or_keys = match (keys.database(), deployment.master()?) {
+        (Some(_), _) => " or its database",
+        (_, Some(_)) => " or the master's key folder",
+        _ => "",
+    };
+    ensure!(left == 0, "the state folder {}{or_keys} is damaged", deployment.state_dir().display());
     Ok(())
 }

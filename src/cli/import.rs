@@ -35,7 +35,9 @@ impl Observer for ProgressBar {
 }
 
 pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
-    let config = arguments.location.load_alone()?;
+    let deployment = arguments.location.resolve()?;
+    deployment.ensure_alone("`saltgate import`")?;
+    let config = deployment.config;
     let style = ProgressStyle::with_template("importing {wide_bar} {pos}/{len} ids, {eta} left")?;
     let bar = ProgressBar::no_length().with_style(style);
     let (state_dir, database) = (config.state_dir(), config.database());

@@ -36,11 +36,9 @@ use std::sync::LazyLock;
 
 use clap::{Args, Parser, Subcommand};
 
-use crate::config::Config;
+use crate::config::{Config, Deployment};
 use crate::crypto::Backend;
 use crate::database::StoreUrl;
-use crate::salt::settings::MasterSettings;
-use crate::salt::setup::STATE_FOLDER;
 use crate::text::shell_word;
 pub use manuals::write_manuals_if_asked;
 use print::print_json;
@@ -123,22 +121,23 @@ struct Location {
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Work with the stock Salt master whose settings are in this folder, such as /etc/salt
+    /// [default: the master that the state folder has recorded]
     #[arg(long, value_name = "ETC")]
     salt_config: Option<PathBuf>,
 }
 
 impl Location {
-    /// The settings, with the flag's state folder in place of the file's.
-    fn load(&self) -> anyhow::Result<Config> {
+    /// The settings file, under these flags.
+    fn config(&self) -> anyhow::Result<Config> {
         let mut config = Config::load(self.config.as_deref())?;
         config.state_dir = self.state_dir.clone().or(config.state_dir);
         config.salt_config = self.salt_config.clone().or(config.salt_config);
         config.store = self.store()?.or(config.store);
-        config.check_store()?;
-        if let (None, Some(etc)) = (&config.state_dir, &config.salt_config) {
-            config.state_dir = Some(MasterSettings::load(etc)?.root_dir.join(STATE_FOLDER));
-        }
         Ok(config)
+    }
+
+    fn resolve(&self) -> anyhow::Result<Deployment> {
+        Deployment::resolve(self.config()?)
     }
 
     fn store(&self) -> anyhow::Result<Option<StoreUrl>> {
@@ -158,16 +157,6 @@ impl Location {
         let store = self.store().ok().flatten();
         let store = store.map(|url| format!(" --store {}", shell_word(&url.to_string())));
         given.into_iter().filter_map(flag).chain(store).collect()
-    }
-
-    /// The settings, for a command that works only on saltgate's own keys.
-    fn load_alone(&self) -> anyhow::Result<Config> {
-        let config = self.load()?;
-        anyhow::ensure!(
-            config.salt_config.is_none(),
-            "this works on saltgate's own keys, and not on a stock master's"
-        );
-        Ok(config)
     }
 }
 

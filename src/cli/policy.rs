@@ -11,7 +11,6 @@ use crate::autosign::Autosign;
 use crate::id::MinionId;
 use crate::policy::Rule;
 use crate::policy::ordered::Ruling;
-use crate::salt::settings::MasterSettings;
 
 #[derive(Subcommand)]
 pub(super) enum Command {
@@ -32,9 +31,10 @@ pub(super) enum Command {
 }
 
 pub(super) fn run(Command::Test { id, from, location, json }: &Command) -> anyhow::Result<()> {
-    let config = location.load()?;
-    let (rules, keys) = match config.salt_config.as_deref().map(MasterSettings::load).transpose()? {
-        Some(master) => (master.rules(&config.rules()), master.pki_dir),
+    let deployment = location.resolve()?;
+    let config = &deployment.config;
+    let (rules, keys) = match deployment.master()? {
+        Some(master) => (master.rules(&config.rules()), master.pki_dir.clone()),
         None => (config.rules(), config.state_dir()),
     };
     let owner = crate::files::owner_of(&keys);

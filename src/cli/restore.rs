@@ -34,7 +34,7 @@ pub(super) struct Arguments {
 
 pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let Arguments { file, location, yes, dry_run, json } = arguments;
-    let restore = with_site(location, |site| Restore::prepare(site, file, *dry_run))?;
+    let restore = with_site(&location.resolve()?, |site| Restore::prepare(site, file, *dry_run))?;
     if !json {
         show(&restore.review);
     }

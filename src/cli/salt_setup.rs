@@ -7,6 +7,7 @@ use anyhow::ensure;
 use clap::Args;
 
 use super::{note, say};
+use crate::config::Config;
 use crate::salt::settings::MasterSettings;
 use crate::salt::setup::{Installation, Plan};
 use crate::text::shell_word;
@@ -22,6 +23,13 @@ pub(super) struct Arguments {
     /// the port where it is]
     #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
     master_port: Option<u16>,
+    /// saltgate's state folder, which records this master for every later command [default: the
+    /// setting state_dir, or else var/lib/saltgate under the master's root_dir]
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    /// saltgate's settings file [default: /etc/saltgate/saltgate.toml, if it exists]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
     /// Do not ask
     #[arg(short, long)]
     yes: bool,
@@ -41,8 +49,12 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     if let Some(hello) = &arguments.compare {
         return compare(etc, hello);
     }
+    let state_dir = match &arguments.state_dir {
+        Some(named) => Some(named.clone()),
+        None => Config::load(arguments.config.as_deref())?.state_dir,
+    };
     if arguments.undo {
-        let plan = Plan::undo(etc)?;
+        let plan = Plan::undo(etc, state_dir.as_deref())?;
         if plan.is_empty() {
             say(format_args!("Nothing to undo: salt-setup has not changed {}.", etc.display()));
         } else if carry_out(&plan, arguments)? {
@@ -51,7 +63,7 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
         }
         return Ok(());
     }
-    let (plan, installation) = Plan::install(etc, arguments.master_port)?;
+    let (plan, installation) = Plan::install(etc, arguments.master_port, state_dir.as_deref())?;
     warn(&installation);
     if plan.is_empty() {
         say("Nothing to change: the master is set up already.");

@@ -10,11 +10,10 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::Location;
 use super::logging::Logging;
 use crate::autosign::Autosign;
-use crate::config::{Config, LogFormat, LogLevel, UpstreamTransport};
+use crate::config::{Config, Deployment, LogFormat, LogLevel, UpstreamTransport};
 use crate::crypto::Pem;
 use crate::gate::{Gate, Hooks};
 use crate::salt::front::Mode;
-use crate::salt::settings::MasterSettings;
 use crate::salt::user::become_master_user;
 use crate::server::{Server, inherited_listeners, notify};
 
@@ -55,8 +54,8 @@ pub(super) struct Arguments {
 
 impl Arguments {
     /// The file's settings, under those of the flags.
-    fn config(&self) -> anyhow::Result<Config> {
-        let mut config = self.location.load()?;
+    fn resolve(&self) -> anyhow::Result<Deployment> {
+        let mut config = self.location.config()?;
         if !self.listen.is_empty() {
             config.listen.clone_from(&self.listen);
         }
@@ -65,23 +64,25 @@ impl Arguments {
         config.mode = self.mode.unwrap_or(config.mode);
         config.upstream = self.upstream.clone().or(config.upstream);
         config.upstream_transport = self.upstream_transport.unwrap_or(config.upstream_transport);
-        config.check_role()?;
         config.log.level = self.log_level.unwrap_or(config.log.level);
         config.log.format = self.log_format.unwrap_or(config.log.format);
-        Ok(config)
+        let deployment = Deployment::resolve(config)?;
+        deployment.config.check_role()?;
+        Ok(deployment)
     }
 }
 
 pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let inherited = inherited_listeners()?;
-    let config = arguments.config()?;
+    let deployment = arguments.resolve()?;
+    let config = deployment.config.clone();
     let logging = Logging::start(config.log)?;
     let maximum = getrlimit(Resource::Nofile).maximum;
     if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
         tracing::warn!(%error, "cannot raise the limit on descriptors");
     }
-    if let Some(etc) = &config.salt_config {
-        become_master_user(&MasterSettings::load(etc)?.user)?;
+    if let Some(master) = deployment.master()? {
+        become_master_user(&master.user)?;
     }
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(config.io_threads())
@@ -120,7 +121,7 @@ async fn serve(
 
 fn reload(server: &Server, arguments: &Arguments, logging: &Logging) {
     notify::reloading();
-    match server.reload(arguments.config()) {
+    match server.reload(arguments.resolve().map(|deployment| deployment.config)) {
         Ok(config) => {
             logging.set_level(config.log.level);
             tracing::info!("reloaded");

@@ -20,7 +20,7 @@ use crate::text::Escaped;
 const NAMED: usize = 5;
 
 pub(super) fn run(arguments: &Common) -> anyhow::Result<()> {
-    let status = ask(&arguments.location.load()?.state_dir())?;
+    let status = ask(&arguments.location.resolve()?.state_dir())?;
     if arguments.json {
         print_json(&status)?;
     } else {

@@ -17,7 +17,9 @@ pub(super) enum Command {
 
 pub(super) fn run(command: &Command) -> anyhow::Result<()> {
     let (Command::MoveIn(common) | Command::MoveOut(common)) = command;
-    let config = common.location.load_alone()?;
+    let deployment = common.location.resolve()?;
+    deployment.ensure_alone("`saltgate store`")?;
+    let config = deployment.config;
     let database = config.database().context("name the database with --store")?;
     let is_inward = matches!(command, Command::MoveIn(_));
     let move_it = if is_inward { moving::move_in } else { moving::move_out };

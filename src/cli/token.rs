@@ -12,7 +12,7 @@ use super::cloud_init::MinionConfig;
 use super::print::print_json;
 use super::{Common, note};
 use crate::audit::{Actor, Audit};
-use crate::config::Config;
+use crate::config::Deployment;
 use crate::enrolment::{Listed, MAX_USES, Terms, TokenHash, TokenName, Tokens, millis};
 use crate::id::MinionId;
 use crate::subnet::Subnet;
@@ -81,15 +81,15 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     }
 }
 
-fn open(config: &Config) -> anyhow::Result<Arc<Audit>> {
-    config.open_store()?.audit().cloned().context("the state folder has no audit log")
+fn open(deployment: &Deployment) -> anyhow::Result<Arc<Audit>> {
+    deployment.open_state()?.audit().cloned().context("the state folder has no audit log")
 }
 
 fn create(wanted: &Create) -> anyhow::Result<()> {
     ensure!(wanted.replace.is_none() || wanted.uses == 1, "a token replaces once; drop --uses");
-    let config = wanted.common.location.load()?;
-    let tokens = Tokens::new(open(&config)?);
-    let minion = || MinionConfig::new(&config, wanted.master.clone(), wanted.replace.clone());
+    let deployment = wanted.common.location.resolve()?;
+    let tokens = Tokens::new(open(&deployment)?);
+    let minion = || MinionConfig::new(&deployment, wanted.master.clone(), wanted.replace.clone());
     let minion = wanted.cloud_init.then(minion).transpose()?;
     let now = SystemTime::now();
     let terms = Terms {
@@ -115,7 +115,7 @@ fn create(wanted: &Create) -> anyhow::Result<()> {
 
 fn list(common: &Common) -> anyhow::Result<()> {
     let (mut sound, mut damaged) = (Vec::new(), 0);
-    for Listed { name, facts } in Tokens::new(open(&common.location.load()?)?).list()? {
+    for Listed { name, facts } in Tokens::new(open(&common.location.resolve()?)?).list()? {
         match facts {
             Ok((terms, used)) => sound.push((name, terms, used)),
             Err(error) => {
@@ -153,7 +153,7 @@ fn revoke(token: &str, common: &Common) -> anyhow::Result<()> {
     // What was typed may be a secret, so only a name is ever repeated.
     let token = token.as_bytes();
     let name = TokenName::parse(token).unwrap_or_else(|| TokenHash::of(token).name());
-    let audit = open(&common.location.load()?)?;
+    let audit = open(&common.location.resolve()?)?;
     let existed = Tokens::new(Arc::clone(&audit)).revoke(name, &Actor::this_user(COMMAND))?;
     if let Some(error) = audit.take_unrecorded() {
         note(format_args!("This is not written to the audit log: {error}"));

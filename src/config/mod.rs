@@ -1,5 +1,7 @@
 //! saltgate's TOML file, and the settings that it gives each part.
 
+#[cfg(feature = "server")]
+mod deployment;
 mod host;
 mod parse;
 mod settings;
@@ -10,6 +12,8 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use serde::Deserialize;
 
+#[cfg(feature = "server")]
+pub use deployment::Deployment;
 pub use settings::RESERVED_DESCRIPTORS;
 
 use crate::crypto::Backend;

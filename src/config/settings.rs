@@ -19,7 +19,7 @@ use crate::relay::RelayLimits;
 use crate::salt::front::FrontSettings;
 use crate::secrets::RotationSettings;
 use crate::secrets::master_files::MasterKeySettings;
-use crate::store::{Caps, Store};
+use crate::store::Caps;
 use crate::transport::PortLimits;
 #[cfg(feature = "server")]
 use crate::upstream::UpstreamSettings;
@@ -49,11 +49,6 @@ impl Config {
             password_file: self.store_password_file.clone(),
             ca_file: self.store_ca_file.clone(),
         })
-    }
-
-    /// Opens saltgate's own keys, wherever they are, for a command.
-    pub fn open_store(&self) -> anyhow::Result<Store> {
-        Store::open(&self.state_dir(), self.database().as_ref())
     }
 
     /// How many threads serve connections.

@@ -3,9 +3,8 @@
 use super::Notes;
 use crate::config::Config;
 use crate::fsck::{self, Finding, Verdict};
-use crate::salt::key_folder;
 use crate::salt::settings::MasterSettings;
-use crate::store::{Census, Disk, Folder, Store, Surveyed};
+use crate::store::{Census, Disk, Folder, Store};
 use crate::text::Escaped;
 
 /// Gives the number of minions that may connect.
@@ -15,15 +14,19 @@ pub(super) fn check(
     state: Option<&Store>,
     master: Option<&MasterSettings>,
 ) -> anyhow::Result<usize> {
-    state.into_iter().for_each(|state| own(notes, config, state));
+    let settings = config.master_key();
+    let mut report = state.map(|state| fsck::check(state, &settings, false)).unwrap_or_default();
     let theirs = match master {
         Some(master) if !master.plain_key_files => {
+            tell(notes, report);
             notes.ok_if_silent("the master's keys are not plain files, and were not read");
             return Ok(0);
         }
-        Some(master) => Some(stock(notes, config, master)?),
+        Some(master) => Some(Store::new(Disk::open_shared(&master.pki_dir)?)),
         None => None,
     };
+    theirs.iter().for_each(|keys| fsck::add_stock_master(&mut report, keys, &settings));
+    tell(notes, report);
     let Some(store) = theirs.as_ref().or(state) else { return Ok(0) };
     let count = |folder| Census::new(folder).count(store);
     let (accepted, pending) = (count(Folder::Accepted)?, count(Folder::Pending)?);
@@ -37,8 +40,7 @@ pub(super) fn check(
     Ok(accepted + pending)
 }
 
-fn own(notes: &mut Notes, config: &Config, state: &Store) {
-    let report = fsck::check(state, &config.master_key(), false);
+fn tell(notes: &mut Notes, report: fsck::Report) {
     for Finding { path, what, verdict } in report.findings {
         let what = format!("{}: {what}", Escaped::path(&path));
         match verdict {
@@ -53,20 +55,4 @@ fn own(notes: &mut Notes, config: &Config, state: &Store) {
             "`saltgate key --literal -d ID` releases it, and the minion comes back as new",
         );
     }
-}
-
-fn stock(notes: &mut Notes, config: &Config, master: &MasterSettings) -> anyhow::Result<Store> {
-    let store = Store::new(Disk::open_shared(&master.pki_dir)?);
-    match key_folder::master_finger(store.disk(), &config.master_key()) {
-        Ok(Some(_)) => {}
-        Ok(None) => notes.problem("the master has no key yet", "start it once"),
-        Err(error) => notes.problem(format_args!("{error:#}"), "restore it from a backup"),
-    }
-    store.survey(&mut |found| {
-        if let Surveyed::Flaw(flaw) = found {
-            notes.problem(flaw, "put the minion's key there, or remove the file");
-        }
-        Ok(())
-    })?;
-    Ok(store)
 }

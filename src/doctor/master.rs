@@ -13,7 +13,12 @@ use crate::sockets::PortUse;
 use crate::text::{Escaped, shell_word};
 
 /// Says whether `salt-setup` has moved the master's request port.
-pub(super) fn engine(notes: &mut Notes, etc: &Path, settings: &MasterSettings) -> bool {
+pub(super) fn engine(
+    notes: &mut Notes,
+    etc: &Path,
+    state_dir: &Path,
+    settings: &MasterSettings,
+) -> bool {
     let set_up = format!(
         "run `saltgate salt-setup --salt-config {}`, and restart the master",
         shell_word(&etc.to_string_lossy())
@@ -41,7 +46,7 @@ pub(super) fn engine(notes: &mut Notes, etc: &Path, settings: &MasterSettings) -
     for obstacle in &settings.obstacles {
         notes.warn(obstacle, "remove that setting, or sign-ins stay with the master");
     }
-    match Plan::install(etc, None) {
+    match Plan::install(etc, None, Some(state_dir)) {
         Ok((plan, installation)) => {
             if !plan.is_empty() {
                 notes.warn("its files are missing or out of date", set_up);

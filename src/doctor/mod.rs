@@ -8,15 +8,15 @@ mod permissions;
 mod postgres;
 
 use std::fmt::Display;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
+use anyhow::Context;
 use serde::Serialize;
 
 use crate::admin::control::ask_status;
 use crate::admin::status::Status;
-use crate::config::Config;
-use crate::salt::settings::MasterSettings;
-use crate::store::{Disk, FORMAT_FILE, Layout, Store};
+use crate::config::{Config, Deployment};
+use crate::store::{Disk, FORMAT_FILE, Layout, MASTER_RECORD, Store};
 use crate::text::Escaped;
 
 /// One check names this many things at most.
@@ -42,24 +42,21 @@ pub struct Finding {
     pub remedy: Option<String>,
 }
 
-/// Runs every check that applies. `config_file` is where `config` came from.
-pub fn examine(config: &Config, config_file: Option<&Path>) -> Vec<Finding> {
-    let mut report = Report::default();
+/// Runs every check that applies. `config_file` is where the settings came from.
+pub fn examine(deployment: &Deployment, config_file: Option<&Path>) -> Vec<Finding> {
+    let (config, mut report) = (&deployment.config, Report::default());
     let disk = report.check("state", |notes| open_state(notes, config)).flatten();
     let status = disk.as_ref().and_then(|disk| report.check("daemon", |notes| daemon(notes, disk)));
     let state = match config.store {
-        Some(_) => report.check("database", |notes| open_database(notes, config)).flatten(),
+        Some(_) => report.check("database", |notes| open_database(notes, deployment)).flatten(),
         None => disk.map(Store::new),
     };
     let status = status.flatten();
-    // The daemon may have been given these as flags.
     let relayed = status.as_ref().and_then(|status| status.master.as_ref());
-    let etc = config.salt_config.clone();
-    let etc = etc.or_else(|| relayed?.salt_config.as_ref().map(PathBuf::from));
-    let stock = etc.as_ref().and_then(|etc| {
+    let stock = config.salt_config.as_ref().and_then(|etc| {
         report.check("engine", |notes| {
-            let settings = MasterSettings::load(etc)?;
-            let is_moved = master::engine(notes, etc, &settings);
+            let settings = deployment.master()?.cloned().context("there is no master")?;
+            let is_moved = master::engine(notes, etc, &deployment.state_dir(), &settings);
             Ok((settings, is_moved))
         })
     });
@@ -87,8 +84,9 @@ fn open_state(notes: &mut Notes, config: &Config) -> anyhow::Result<Option<Disk>
         notes.warn(what, "if it is to be one, check --state-dir, or run `saltgate serve`");
         return Ok(None);
     }
+    let folder = Disk::open_as_it_is(path, Layout::Hashed)?;
     anyhow::ensure!(
-        Disk::open_as_it_is(path, Layout::Hashed)?.stat(FORMAT_FILE)?.is_some(),
+        folder.stat(FORMAT_FILE)?.or(folder.stat(MASTER_RECORD)?).is_some(),
         "{} is not set up; check --state-dir, or run `saltgate serve` once",
         path.display()
     );
@@ -100,9 +98,9 @@ fn open_state(notes: &mut Notes, config: &Config) -> anyhow::Result<Option<Disk>
     Ok(Some(disk))
 }
 
-fn open_database(notes: &mut Notes, config: &Config) -> anyhow::Result<Option<Store>> {
+fn open_database(notes: &mut Notes, deployment: &Deployment) -> anyhow::Result<Option<Store>> {
     let remedy = "check the setting `store`, the server, and the way to it";
-    let opened = config.open_store();
+    let opened = deployment.open_keys();
     let store = opened.inspect_err(|error| notes.problem(format_args!("{error:#}"), remedy)).ok();
     #[cfg(feature = "postgres")]
     if let Some(database) = store.as_ref().and_then(Store::database) {

@@ -197,7 +197,7 @@ impl TokenFolder {
         }
         self.disk().sync(&folder(name))?;
         // The next sweep takes what cannot go now.
-        let _ = self.disk().remove(&folder(name));
+        let _ = self.disk().remove_tree(&folder(name));
         Ok(existed)
     }
 

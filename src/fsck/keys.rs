@@ -78,7 +78,7 @@ impl Check<'_> {
     }
 
     fn health(&self, folder: Folder, id: &MinionId) -> anyhow::Result<Health> {
-        if self.store.seen(folder, id)?.is_none() {
+        if self.store.disk().stat(&Shard::of(id).file(folder, id))?.is_none() {
             return Ok(Health::Gone);
         }
         if folder != Folder::Denied

@@ -6,6 +6,7 @@ mod master;
 #[cfg(feature = "postgres")]
 mod postgres;
 mod quarantine;
+mod stock_master;
 
 use std::ffi::{OsStr, OsString};
 use std::fs::Metadata;
@@ -24,11 +25,12 @@ use crate::secrets::master_files::{self, MASTER, MasterKeySettings};
 use crate::secrets::saved::SavedPair;
 use crate::store::{
     AUTOSIGN_STUBS, Census, Disk, FORMAT_FILE, Folder, IMPORTED, JOINED, KEY_RECORD, KEYS, Layout,
-    REPLACED, ROTATE, SPOOL, STAGING, Store, UNFINISHED_IMPORT, UPSTREAM_SPOOL,
+    MASTER_RECORD, REPLACED, ROTATE, SPOOL, STAGING, Store, UNFINISHED_IMPORT, UPSTREAM_SPOOL,
 };
 use crate::text::{Escaped, shell_word};
 pub use quarantine::QUARANTINE;
 use quarantine::Quarantine;
+pub use stock_master::add_stock_master;
 
 /// Something worth telling about one path.
 #[derive(Debug)]
@@ -127,7 +129,7 @@ impl Check<'_> {
             }
             STAGING => self.folder(path, entry, Self::staged_file),
             AUTOSIGN_STUBS | QUARANTINE | REPLACED | FORMAT_FILE | ROTATE | IMPORTED | JOINED
-            | KEY_RECORD | SPOOL | UPSTREAM_SPOOL => self.owner(path, entry),
+            | KEY_RECORD | MASTER_RECORD | SPOOL | UPSTREAM_SPOOL => self.owner(path, entry),
             UNFINISHED_IMPORT => self.manual(
                 path,
                 "an import was cut short, and the daemon will not start",
@@ -203,7 +205,9 @@ impl Check<'_> {
             self.unreadable(folder, &error);
             Vec::new()
         });
-        for path in names.into_iter().map(|name| folder.join(name)) {
+        // Tools such as Git keep dot files among the keys.
+        let is_foreign = |name: &OsString| folder.starts_with(KEYS) && name.as_bytes()[0] == b'.';
+        for path in names.into_iter().filter(|it| !is_foreign(it)).map(|name| folder.join(name)) {
             let visited = self.metadata(&path).and_then(|entry| match entry {
                 Some(entry) => visit(self, &path, &entry),
                 None => Ok(()),

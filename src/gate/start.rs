@@ -21,7 +21,9 @@ impl Gate {
         metrics: Arc<Metrics>,
         hooks: Hooks,
     ) -> anyhow::Result<Self> {
-        let disk = Arc::new(Disk::create_state(&settings.state_dir, hooks.disk)?);
+        let disk = Disk::create_state(&settings.state_dir, hooks.disk)?;
+        disk.ensure_no_master()?;
+        let disk = Arc::new(disk.following_its_name()?);
         let claim = Claim(disk.claim()?);
         disk.sweep_staging()?;
         let store = Store::of_folder(Arc::clone(&disk), settings.database.as_ref())?;

@@ -30,6 +30,7 @@ pub fn move_in(
     let is_set_up = state_dir.join(FORMAT_FILE).exists();
     ensure!(is_set_up, "{} is no state folder (see --state-dir)", state_dir.display());
     let state = Arc::new(Disk::open_state(state_dir)?);
+    state.ensure_no_master()?;
     let _claim = state.claim()?;
     let master = master_key(&state, settings)?;
     let node = Store::of_folder(Arc::clone(&state), Some(database))?;

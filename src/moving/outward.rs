@@ -23,6 +23,7 @@ pub fn move_out(
 ) -> anyhow::Result<Moved> {
     let master = master_key(&Disk::open_as_it_is(state_dir, Layout::Hashed)?, settings)?;
     let state = Arc::new(Disk::create_state(state_dir, None)?);
+    state.ensure_no_master()?;
     let _claim = state.claim()?;
     let node = Store::of_folder(Arc::clone(&state), Some(database))?;
     let database = node.database().context("there is no database")?;
@@ -40,7 +41,7 @@ pub fn move_out(
         state.sync_all()?;
         // In this order, or a second run would take the copied keys for the folder's own.
         for name in [JOINED, UNFINISHED_MOVE_OUT] {
-            state.remove(name)?;
+            state.remove_tree(name)?;
             state.sync(".")?;
         }
         anyhow::Ok(Moved { kept_at, ..moved })

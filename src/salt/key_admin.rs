@@ -3,7 +3,7 @@
 use std::io;
 use std::path::Path;
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 
 use super::bus::{BusEvent, BusSocket};
 use super::engine::{Engine, Hello};
@@ -13,7 +13,7 @@ use super::settings::MasterSettings;
 use crate::files;
 use crate::id::MinionId;
 use crate::sightings::Time;
-use crate::store::{Disk, Folder, Store, Verb};
+use crate::store::{Folder, Store, Verb};
 
 /// A stock master, as an operator's command sees it.
 pub struct KeyAdmin {
@@ -24,17 +24,10 @@ pub struct KeyAdmin {
 }
 
 impl KeyAdmin {
-    /// Reads the settings in `etc`, and opens the master's keys.
-    pub fn open(etc: &Path) -> anyhow::Result<(Self, Store)> {
-        let settings = MasterSettings::load(etc)?;
-        ensure!(
-            settings.plain_key_files,
-            "this master does not keep its keys as plain files; use salt-key"
-        );
-        let store =
-            Store::new(Disk::open_shared(&settings.pki_dir).context("start the master once")?);
+    /// Asks the master's engine what it is, if it is running.
+    pub fn new(settings: MasterSettings) -> Self {
         let hello = Engine::connect(&settings.sock_dir).ok().map(|engine| engine.hello);
-        Ok((Self { bus: BusSocket::new(&settings.sock_dir), settings, hello }, store))
+        Self { bus: BusSocket::new(&settings.sock_dir), settings, hello }
     }
 
     /// Tells the master's reactors of a change, and drops what it has cached of an id now gone.

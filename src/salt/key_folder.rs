@@ -15,7 +15,10 @@ use crate::store::{AUTOSIGN_STUBS, Disk, Layout, UNFINISHED_IMPORT};
 
 /// A stock master's key folder, if its files are the whole truth.
 pub fn plain_pki_dir(master: &MasterSettings) -> anyhow::Result<&Path> {
-    ensure!(master.plain_key_files, "this master does not keep its keys as plain files");
+    ensure!(
+        master.plain_key_files,
+        "this master does not keep its keys as plain files; use salt-key"
+    );
     Ok(&master.pki_dir)
 }
 

@@ -10,7 +10,7 @@ use crate::crypto::{MAX_KEY_FILE_BYTES, PublicKey};
 use crate::files;
 use crate::id::MinionId;
 use crate::policy::KeyState;
-use crate::store::{Folder, KEY_CACHE, Placeholder};
+use crate::store::{Folder, Placeholder};
 use crate::text::Escaped;
 
 /// What the store should hold for one id.
@@ -26,6 +26,7 @@ struct KeyFile {
 }
 
 /// The ids that have a file in one of the master's folders. A missing folder is an empty one.
+/// Folders and dot files are no keys.
 pub(super) fn ids_in(
     folder: &Path,
     observer: &impl Observer,
@@ -37,9 +38,12 @@ pub(super) fn ids_in(
         return Ok(ids);
     }
     for entry in folder.read_dir().with_context(context)? {
-        let name = entry.with_context(context)?.file_name();
+        let entry = entry.with_context(context)?;
+        let name = entry.file_name();
+        if name.as_encoded_bytes().starts_with(b".") || entry.path().is_dir() {
+            continue;
+        }
         match MinionId::stored(name.as_encoded_bytes()) {
-            Ok(_) if name.as_encoded_bytes() == KEY_CACHE => {}
             Ok(id) => drop(ids.insert(id)),
             Err(error) => observer.warn(format!(
                 "{}: {error}; left out, since nobody can sign in under that name",
@@ -95,7 +99,7 @@ pub(super) fn wanted(
 /// Nothing, a key, or why the file is none. It is an error not to know whether there is a file.
 fn read(path: &Path) -> anyhow::Result<Option<Result<KeyFile, String>>> {
     let found = files::optional(path.symlink_metadata()).with_context(|| shown(path))?;
-    Ok(found.map(|_| {
+    Ok(found.filter(|_| !path.is_dir()).map(|_| {
         let text = files::read(path, MAX_KEY_FILE_BYTES).map_err(|error| error.to_string())?.bytes;
         Ok(KeyFile { key: PublicKey::from_pem(&text).map_err(|error| error.to_string())?, text })
     }))

@@ -33,7 +33,7 @@ pub struct Session {
 impl SessionFiles {
     /// Writes nothing yet.
     pub fn open(cachedir: &Path) -> anyhow::Result<Self> {
-        Disk::open_shared(cachedir).map(|disk| Self { disk })
+        Ok(Self { disk: Disk::open_shared(cachedir)?.following_its_name()? })
     }
 
     /// Makes the folders that writing needs.
@@ -92,6 +92,9 @@ impl SessionFiles {
         id: &MinionId,
         place: fn(&Disk, &str, &str) -> Result<(), StoreError>,
     ) -> Result<(), SecretError> {
+        // The cache may have been cleared, or swapped for another.
+        self.disk.make_folder(FOLDER)?;
+        self.disk.make_staging()?;
         let staged = self.disk.staging_name();
         let placed = self
             .disk

@@ -80,6 +80,7 @@ impl Server {
             hooks,
         )?;
         let (service, state) = (role.service(), Disk::open_state(&config.state_dir())?);
+        config.salt_config.iter().try_for_each(|etc| state.record_master(etc))?;
         let restarts = &service.journal().metrics.listener_restarts;
         let request_listeners = if inherited.is_empty() {
             bind_request_port(&wanted)?

@@ -84,6 +84,10 @@ impl Store {
 
     /// Writes and syncs each key text, so that no name ever points at a torn file.
     fn stage(&self, changes: &[Change], names: &[[String; 2]]) -> Vec<Result<(), StoreError>> {
+        // A master's folder may have been swapped for one without it. A failure shows below.
+        if self.disk.layout() == Layout::Flat {
+            let _ = self.disk.make_staging();
+        }
         let written: Vec<_> = (changes.iter().zip(names))
             .map(|(change, [name, _])| {
                 change.action.text().map(|text| self.disk.create(name, text).map(|()| name))

@@ -42,7 +42,7 @@ impl Census {
             } else if version != *counted {
                 let settled = Identity::now() - CLOCK_TICK_NANOSECONDS;
                 let mut names = 0;
-                store.disk.list(&path, |_| names += 1)?;
+                store.disk.list_keys(&path, |_| names += 1)?;
                 (*counted, *count) = (version.filter(|version| version.changed < settled), names);
             }
         }

@@ -2,16 +2,17 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use rustix::fs::{self, AtFlags, Mode, OFlags, RenameFlags};
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags, Stat};
 use rustix::io::Errno;
 use rustix::process::{Gid, Uid};
 
 use super::Layout;
+use super::root::Root;
 use crate::files::{self, Contents, Identity};
 use crate::text::Escaped;
 
@@ -66,7 +67,7 @@ impl StoreError {
 pub struct Disk {
     path: PathBuf,
     /// `None` if there is no such folder.
-    root: Option<OwnedFd>,
+    root: Option<Root>,
     owner: (Uid, Gid),
     /// Root is working in a folder that belongs to someone else.
     borrowed: bool,
@@ -76,12 +77,7 @@ pub struct Disk {
 
 impl Disk {
     pub(super) fn open(path: &Path, layout: Layout, watcher: Option<Watcher>) -> io::Result<Self> {
-        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let root = fs::open(path, flags, Mode::empty())?;
-        let stat = fs::fstat(&root)?;
-        if stat.st_mode & 0o002 != 0 {
-            return Err(io::Error::other("anyone can write to it; chmod it to 700"));
-        }
+        let (root, stat) = Root::open(path)?;
         let owner = (Uid::from_raw(stat.st_uid), Gid::from_raw(stat.st_gid));
         let borrowed = rustix::process::geteuid().is_root() && !owner.0.is_root();
         Ok(Self { path: path.into(), root: Some(root), owner, borrowed, layout, watcher })
@@ -93,8 +89,29 @@ impl Disk {
         Self { path: path.into(), root: None, owner, borrowed: false, layout, watcher: None }
     }
 
-    fn root(&self) -> Result<&OwnedFd, Errno> {
-        self.root.as_ref().ok_or(Errno::NOENT)
+    /// From now on it works on whichever folder has this one's name. A daemon needs that: if the
+    /// folder is swapped for a copy, commands and Salt work on the copy.
+    pub fn following_its_name(mut self) -> io::Result<Self> {
+        if let Some(root) = &mut self.root {
+            root.followed = Some(std::path::absolute(&self.path)?);
+        }
+        Ok(self)
+    }
+
+    fn root(&self) -> io::Result<Arc<OwnedFd>> {
+        self.root.as_ref().ok_or(Errno::NOENT)?.folder()
+    }
+
+    /// Gives `look` a base and a path from it. A followed name costs no further system call.
+    fn look_at<T>(
+        &self,
+        path: &str,
+        look: impl FnOnce(BorrowedFd<'_>, &Path) -> io::Result<T>,
+    ) -> io::Result<T> {
+        match self.root.as_ref().and_then(|root| root.followed.as_ref()) {
+            Some(folder) if !self.borrowed => look(fs::CWD, &folder.join(path)),
+            _ => look(self.root()?.as_fd(), Path::new(path)),
+        }
     }
 
     /// How the key files in it are arranged.
@@ -110,8 +127,9 @@ impl Disk {
     /// A short absolute name for a file here. Socket addresses hold only 107 bytes.
     pub fn short_path(&self, name: &str) -> PathBuf {
         use std::os::fd::AsRawFd;
-        let short = |root: &OwnedFd| format!("/proc/self/fd/{}/{name}", root.as_raw_fd()).into();
-        self.root.as_ref().map_or_else(|| self.path.join(name), short)
+        let short =
+            |root: Arc<OwnedFd>| format!("/proc/self/fd/{}/{name}", root.as_raw_fd()).into();
+        self.root().map_or_else(|_| self.path.join(name), short)
     }
 
     /// The user id of the folder's owner.
@@ -126,27 +144,60 @@ impl Disk {
 
     /// The identity of whatever is at `path`, without following a link.
     pub fn stat(&self, path: &str) -> Result<Option<Identity>, StoreError> {
-        match self.root().and_then(|root| fs::statat(root, path, AtFlags::SYMLINK_NOFOLLOW)) {
-            Ok(stat) => Ok(Some((&stat).into())),
-            Err(Errno::NOENT) => Ok(None),
-            Err(cause) => Err(self.error(path, cause)),
-        }
+        Ok(self.facts(path)?.as_ref().map(Identity::from))
+    }
+
+    /// The same, but a folder counts as nothing.
+    pub fn stat_file(&self, path: &str) -> Result<Option<Identity>, StoreError> {
+        let is_file = |facts: &&Stat| !FileType::from_raw_mode(facts.st_mode).is_dir();
+        Ok(self.facts(path)?.as_ref().filter(is_file).map(Identity::from))
+    }
+
+    fn facts(&self, path: &str) -> Result<Option<Stat>, StoreError> {
+        let facts =
+            self.look_at(path, |base, path| Ok(fs::statat(base, path, AtFlags::SYMLINK_NOFOLLOW)?));
+        files::optional(facts).map_err(|cause| self.error(path, cause))
     }
 
     /// Reads a regular file of at most `limit` bytes, without following a link.
     pub fn read(&self, path: &str, limit: usize) -> Result<Option<Contents>, StoreError> {
-        let read = || files::read_at(self.root()?, Path::new(path), OFlags::NOFOLLOW, limit);
+        let read =
+            || self.look_at(path, |base, path| files::read_at(base, path, OFlags::NOFOLLOW, limit));
         files::optional(self.watch(Step::Read(path)).and_then(|()| read()))
             .map_err(|cause| self.error(path, cause))
     }
 
     /// Calls `visit` with each name in a folder. A missing folder is an empty one.
     pub fn list(&self, path: &str, mut visit: impl FnMut(&[u8])) -> Result<(), StoreError> {
+        self.each_entry(path, |name, _| visit(name))
+    }
+
+    /// The same for a key folder, in which folders and dot files are no keys.
+    pub fn list_keys(&self, path: &str, mut visit: impl FnMut(&[u8])) -> Result<(), StoreError> {
+        self.each_entry(path, |name, kind| {
+            let is_folder = || match kind {
+                // Some file systems do not say.
+                FileType::Unknown => str::from_utf8(name)
+                    .is_ok_and(|name| matches!(self.stat_file(&[path, name].join("/")), Ok(None))),
+                kind => kind.is_dir(),
+            };
+            if !name.starts_with(b".") && !is_folder() {
+                visit(name);
+            }
+        })
+    }
+
+    fn each_entry(
+        &self,
+        path: &str,
+        mut visit: impl FnMut(&[u8], FileType),
+    ) -> Result<(), StoreError> {
         let mut walk = || {
             for entry in fs::Dir::new(self.open_at(path, OFlags::DIRECTORY)?)? {
-                match entry?.file_name().to_bytes() {
+                let entry = entry?;
+                match entry.file_name().to_bytes() {
                     b"." | b".." => {}
-                    name => visit(name),
+                    name => visit(name, entry.file_type()),
                 }
             }
             Ok(())
@@ -188,11 +239,12 @@ impl Disk {
     /// Renames a file to a name that is free.
     pub fn rename(&self, from: &str, to: &str) -> Result<(), StoreError> {
         self.change(Step::Rename(from, to), to, || {
-            match fs::renameat_with(self.root()?, from, self.root()?, to, RenameFlags::NOREPLACE) {
+            let root = self.root()?;
+            match fs::renameat_with(&root, from, &root, to, RenameFlags::NOREPLACE) {
                 // NFS and older ZFS lack the flag. A link cannot replace either.
                 Err(Errno::INVAL) => {
-                    fs::linkat(self.root()?, from, self.root()?, to, AtFlags::empty())?;
-                    Ok(fs::unlinkat(self.root()?, from, AtFlags::empty())?)
+                    fs::linkat(&root, from, &root, to, AtFlags::empty())?;
+                    Ok(fs::unlinkat(&root, from, AtFlags::empty())?)
                 }
                 result => Ok(result?),
             }
@@ -202,18 +254,27 @@ impl Disk {
     /// Renames a file over whatever has the new name.
     pub fn rename_over(&self, from: &str, to: &str) -> Result<(), StoreError> {
         self.change(Step::Rename(from, to), to, || {
-            Ok(fs::renameat(self.root()?, from, self.root()?, to)?)
+            let root = self.root()?;
+            Ok(fs::renameat(&root, from, &root, to)?)
         })
     }
 
     /// Gives a file a second name.
     pub fn link(&self, from: &str, to: &str) -> Result<(), StoreError> {
-        let link = || Ok(fs::linkat(self.root()?, from, self.root()?, to, AtFlags::empty())?);
-        self.change(Step::Link(from, to), from, link)
+        self.change(Step::Link(from, to), from, || {
+            let root = self.root()?;
+            Ok(fs::linkat(&root, from, &root, to, AtFlags::empty())?)
+        })
     }
 
-    /// Removes a file, or a folder that stands where a file should.
+    /// Removes a file, and never a folder.
     pub fn remove(&self, path: &str) -> Result<(), StoreError> {
+        let remove = || Ok(fs::unlinkat(self.root()?, path, AtFlags::empty())?);
+        self.change(Step::Remove(path), path, remove)
+    }
+
+    /// Removes a file, or a folder of saltgate's own with all that it holds.
+    pub fn remove_tree(&self, path: &str) -> Result<(), StoreError> {
         self.change(Step::Remove(path), path, || {
             match fs::unlinkat(self.root()?, path, AtFlags::empty()) {
                 Err(Errno::ISDIR) => std::fs::remove_dir_all(self.short_path(path)),

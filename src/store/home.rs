@@ -1,21 +1,51 @@
-//! Where a state folder's keys are: in its own files, or in a database that it has joined.
+//! Where a state folder's keys are: in its own files, in a database, or with a stock master.
 //!
-//! A mix-up either way would serve revoked keys, or leave every id free to claim. So a folder
-//! that has joined a database says so, and is of no use without that very database.
+//! A mix-up would serve revoked keys, leave every id free to claim, or revoke nothing. So a folder
+//! whose keys are elsewhere says where, and is never taken for an empty store.
 
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, bail, ensure};
 
 use super::{Disk, FORMAT_FILE, Layout, Store, StoreError};
 use crate::database::{Database, DatabaseSettings};
+use crate::files;
 use crate::text::{self, Escaped};
 
 /// In the state folder of a node, names the database.
 pub const JOINED: &str = "database";
 const FORMAT: &str = "saltgate database 1";
+/// In the state folder in front of a stock master, names the folder of that master's settings.
+pub const MASTER_RECORD: &str = "salt-config";
+const MASTER_FORMAT: &str = "saltgate salt-config 1";
+
+/// The text of [`MASTER_RECORD`] for the master whose settings are in `etc`.
+pub fn master_record(etc: &Path) -> anyhow::Result<String> {
+    let etc = PathBuf::from_iter(std::path::absolute(etc)?.components());
+    let name = etc.to_str().filter(|name| name.trim() == *name && !name.contains('\n'));
+    let name = name.with_context(|| format!("{} is not one line of text", Escaped::path(&etc)))?;
+    Ok(format!("{MASTER_FORMAT}\n{name}\n"))
+}
+
+/// The settings folder of the master that `state_dir` is in front of, if it has recorded one.
+pub fn recorded_master(state_dir: &Path) -> anyhow::Result<Option<PathBuf>> {
+    let path = state_dir.join(MASTER_RECORD);
+    let file = files::optional(files::read(&path, 64 * 1024));
+    let file =
+        file.with_context(|| format!("cannot use the state folder {}", state_dir.display()))?;
+    let Some(file) = file else { return Ok(None) };
+    let text = text::decode(&file.bytes);
+    let lines = text.lines().map(str::trim).filter(|it| !it.is_empty() && !it.starts_with('#'));
+    match Vec::from_iter(lines)[..] {
+        [MASTER_FORMAT, etc] if etc.starts_with('/') => Ok(Some(etc.into())),
+        _ => bail!(
+            "{} is damaged, or from a newer saltgate; run `saltgate salt-setup` again",
+            path.display()
+        ),
+    }
+}
 
 /// What [`JOINED`] says.
 pub struct Joined {
@@ -63,6 +93,22 @@ impl Store {
         Ok(Self::in_database(disk, database))
     }
 
+    /// Fails for a database that no node has joined, and that has no key. A revocation or a
+    /// backup there would seem to succeed.
+    pub fn ensure_database_in_use(&self) -> anyhow::Result<()> {
+        #[cfg(feature = "postgres")]
+        if let Some(database) = &self.database {
+            let fleet =
+                database.run(async |client| super::postgres::Fleet::fetch(client, "").await)?;
+            ensure!(
+                fleet.seeds.is_some() || fleet.counts != [0; 4],
+                "{} has no keys, and no node has joined it; check the database's name",
+                database.url()
+            );
+        }
+        Ok(())
+    }
+
     /// A record that goes with the keys: a file of the state folder, or a row that all nodes see.
     pub fn document(&self, name: &str, limit: usize) -> Result<Option<Vec<u8>>, StoreError> {
         #[cfg(feature = "postgres")]
@@ -100,6 +146,26 @@ impl Disk {
     pub fn mark_joined(&self, database: &Database) -> anyhow::Result<()> {
         let text = format!("{FORMAT}\n{}\n{}\n", database.identity(), database.url());
         self.replace_file(JOINED, text.as_bytes()).context("cannot join the database")
+    }
+
+    /// Notes, durably, that this folder is in front of the master whose settings are in `etc`.
+    pub fn record_master(&self, etc: &Path) -> anyhow::Result<()> {
+        let (text, old) = (master_record(etc)?, self.read(MASTER_RECORD, 64 * 1024));
+        if !matches!(old, Ok(Some(old)) if old.bytes == text.as_bytes()) {
+            self.replace_file(MASTER_RECORD, text.as_bytes())?;
+        }
+        Ok(())
+    }
+
+    /// Fails if this folder's keys are a stock master's.
+    pub fn ensure_no_master(&self) -> anyhow::Result<()> {
+        let Some(etc) = recorded_master(self.path())? else { return Ok(()) };
+        bail!(
+            "the state folder {} is in front of the master in {}, and has no keys of its own; use \
+             another folder, or first run `saltgate salt-setup --undo`",
+            self.path().display(),
+            etc.display()
+        )
     }
 
     /// For a writer that holds a lock: fails if the files have been moved in since it opened them.

@@ -16,6 +16,7 @@ mod plan;
 #[cfg(feature = "postgres")]
 pub mod postgres;
 mod recording;
+mod root;
 mod rotation_request;
 mod selection;
 mod state_dir;
@@ -29,7 +30,7 @@ pub use census::Census;
 pub use change::{Action, Change, ChangeError};
 pub use committer::{Caps, CommitError, Committer, Sequel};
 pub use disk::{Disk, Step, StoreError, Watcher};
-pub use home::{JOINED, Joined};
+pub use home::{JOINED, Joined, MASTER_RECORD, master_record, recorded_master};
 pub use layout::{Folder, KEYS, Layout, Shard};
 pub use placeholder::Placeholder;
 pub use plan::{Plan, Refusal, Verb};
@@ -39,7 +40,7 @@ pub use state_dir::{
     AUTOSIGN_STUBS, FORMAT_FILE, IMPORTED, KEY_RECORD, REPLACED, ROTATE, SPOOL, STAGING,
     UNFINISHED_IMPORT, UNFINISHED_RESTORE, UPSTREAM_SPOOL,
 };
-pub use survey::{KEY_CACHE, Surveyed};
+pub use survey::Surveyed;
 
 use crate::audit::Audit;
 use crate::crypto::{Fingerprint, MAX_KEY_FILE_BYTES, PublicKey};
@@ -149,13 +150,13 @@ impl Store {
         Ok(None)
     }
 
-    /// An id's file in one folder. No file is opened.
+    /// An id's file in one folder. No file is opened, and a folder of that name is none.
     pub fn seen(&self, folder: Folder, id: &MinionId) -> Result<Option<Seen>, StoreError> {
         #[cfg(feature = "postgres")]
         if let Some(database) = &self.database {
             return Ok(self.held(database, id)?.take(folder).map(|row| row.seen));
         }
-        let identity = self.disk.stat(&self.shard(id).file(folder, id))?;
+        let identity = self.disk.stat_file(&self.shard(id).file(folder, id))?;
         Ok(identity.map(|identity| Seen { folder, identity }))
     }
 
@@ -192,7 +193,7 @@ impl Store {
         }
         let mut ids = Vec::new();
         for shard in self.disk.layout().shards() {
-            self.disk.list(&shard.folder(folder), |name| {
+            self.disk.list_keys(&shard.folder(folder), |name| {
                 ids.extend(MinionId::stored(name).ok().filter(|id| self.shard(id) == shard));
             })?;
         }

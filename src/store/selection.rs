@@ -47,7 +47,7 @@ impl Selection {
         if name.contains('\\') {
             self.escaped.insert(name.to_owned());
         }
-        self.ids.extend(MinionId::stored(name.as_bytes()));
+        self.ids.extend(MinionId::offered(name.as_bytes()));
     }
 
     /// Keeps only the keys with `fingerprint`, if there is one.

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Context, bail, ensure};
 
 use super::disk::{Disk, StoreError, Watcher};
+use super::home::MASTER_RECORD;
 use super::layout::{Folder, KEYS, Layout};
 use crate::files::Identity;
 use crate::text;
@@ -71,7 +72,7 @@ impl Disk {
             || format!("cannot use the state folder {} (see --state-dir)", path.display());
         let is_empty = path.read_dir().with_context(context)?.next().is_none();
         let has = |name: &&str| path.join(name).exists();
-        if !is_empty && ![KEYS, FORMAT_FILE, UNFINISHED_RESTORE].iter().any(has) {
+        if !is_empty && ![KEYS, FORMAT_FILE, MASTER_RECORD, UNFINISHED_RESTORE].iter().any(has) {
             bail!("{}: `saltgate serve` or `saltgate import` has not set it up", context());
         }
         Self::create_state(path, None)
@@ -166,16 +167,21 @@ impl Disk {
         if self.layout() == Layout::Hashed { STAGING } else { SHARED_STAGING }
     }
 
+    /// Makes the staging folder, unless it is there.
+    pub fn make_staging(&self) -> Result<(), StoreError> {
+        self.make_folder(self.staging())
+    }
+
     /// Makes the staging folder, or removes what killed processes left in it.
     pub fn sweep_staging(&self) -> Result<(), StoreError> {
         let mut paths = Vec::new();
-        self.make_folder(self.staging())?;
+        self.make_staging()?;
         self.list(self.staging(), |name| {
             paths.push(format!("{}/{}", self.staging(), String::from_utf8_lossy(name)))
         })?;
         for path in paths {
             if self.is_stale(&path)? {
-                self.remove(&path)?;
+                self.remove_tree(&path)?;
             }
         }
         Ok(())

@@ -11,8 +11,8 @@ use crate::text::Escaped;
 /// Salt's tools take no lock, and 3008's leave an id with no file for a moment. So a master's
 /// folders are listed this many times, each time with a pause in which temporary files go.
 const FLAT_ROUNDS: (usize, Duration) = (3, Duration::from_millis(100));
-/// Salt's own index of `minions/`, which is no key.
-pub const KEY_CACHE: &[u8] = b".key_cache";
+const HIDDEN_KEY: &str =
+    "a key in a dot file, which the master accepts and does not list; left out";
 
 /// What a survey meets.
 pub enum Surveyed<'a> {
@@ -43,10 +43,8 @@ impl Store {
             let mut done = BTreeSet::new();
             for round in 0..rounds {
                 let (ids, strays) = self.names_in(shard)?;
-                for path in strays.iter().filter(|_| round == 0) {
-                    visit(Surveyed::Flaw(format!(
-                        "{path}: no lookup finds it, so it is left out"
-                    )))?;
+                for stray in strays.into_iter().filter(|_| round == 0) {
+                    visit(Surveyed::Flaw(stray))?;
                 }
                 std::thread::sleep(pause);
                 for id in ids {
@@ -62,11 +60,21 @@ impl Store {
     /// Under the lock, or a key could move from a folder not yet listed to one that was.
     fn names_in(&self, shard: Shard) -> Result<(BTreeSet<MinionId>, Vec<String>), StoreError> {
         let (mut ids, mut strays, _lock) = (BTreeSet::new(), Vec::new(), self.lock_shard(shard)?);
-        for folder in Folder::ALL.map(|folder| shard.folder(folder)) {
-            self.disk.list(&folder, |name| match MinionId::stored(name) {
-                Ok(_) if name == KEY_CACHE && self.disk.layout() == Layout::Flat => {}
+        let is_flat = self.disk.layout() == Layout::Flat;
+        for folder in Folder::ALL {
+            let path = shard.folder(folder);
+            let shown = |name: &[u8]| format!("{}/{}", self.shown(&path), Escaped(name));
+            self.disk.list(&path, |name| match MinionId::stored(name) {
+                Ok(id) if name.starts_with(b".") => {
+                    let is_key = || self.fingerprint(folder, &id).is_some();
+                    if is_flat && folder == Folder::Accepted && is_key() {
+                        strays.push(format!("{}: {HIDDEN_KEY}", shown(name)));
+                    }
+                }
+                // Other tools keep folders among a master's keys. Among saltgate's, one is damage.
+                Ok(id) if is_flat && matches!(self.seen(folder, &id), Ok(None)) => {}
                 Ok(id) if self.shard(&id) == shard => _ = ids.insert(id),
-                _ => strays.push(format!("{}/{}", self.shown(&folder), Escaped(name))),
+                _ => strays.push(format!("{}: no lookup finds it, so it is left out", shown(name))),
             })?;
         }
         Ok((ids, strays))

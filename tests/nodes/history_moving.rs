@@ -33,7 +33,8 @@ fn every_row_and_watch_survives_both_ways_and_replaces_what_was_there() {
     file_of(&from).execute(more, []).unwrap();
 
     let node = State::node(&database.url(), "");
-    let store = Config::load(Some(&node.config_file())).unwrap().open_store().unwrap();
+    let settings = Config::load(Some(&node.config_file())).unwrap().database();
+    let store = saltgate::internal::store::Store::open(&node.dir(), settings.as_ref()).unwrap();
     let [source, target] = [&from, &to].map(|state| Disk::open_state(&state.dir()).unwrap());
     let moved = store.database().unwrap().run_slow(async |client| {
         let transaction = client.transaction().await?;

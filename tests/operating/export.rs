@@ -59,7 +59,7 @@ fn salt_gets_no_key_that_saltgate_would_not_let_in_and_no_id_is_left_open() {
         state.put_key("accepted", name, text);
     }
     let pki = state.path("pki");
-    let ran = run("export", &state, &[&pki]).ok().says(UNRULY_SHOWN).says(".dot: left out");
+    let ran = run("export", &state, &[&pki]).ok().says(UNRULY_SHOWN);
     ran.says("pkcs1: its key is in PKCS#1").says("also rejected");
     for id in unusable {
         assert!(read(pki.join("minions").join(id)).starts_with("Reserved"), "{id}");

@@ -53,7 +53,7 @@ fn odd_files_and_a_crowd_of_pending_keys_give_a_short_reply() {
     put_unusable_files(|id| state.key_path("pending", id));
     let _daemon = Daemon::start(&state);
     let now = status(&state);
-    assert_eq!(now["keys"]["pending"], 39);
+    assert_eq!(now["keys"]["pending"], 38);
     let named = now["pending"].as_array().unwrap();
     assert_eq!(named.len(), 20);
     assert!(named.iter().any(|key| key["id"] == "fifo" && key["fingerprint"].is_null()), "{now}");

@@ -25,6 +25,7 @@ pub(super) fn run(
     verb: Verb,
     pattern: Option<&str>,
 ) -> anyhow::Result<()> {
+    fleet.store.ensure_database_in_use()?;
     let (folders, selection) = (arguments.folders(verb), arguments.selection(pattern));
     let plan = Plan::new(&fleet.store, verb, &selection, &folders)?;
     let ids = BTreeSet::from_iter(plan.listed.values().flatten());

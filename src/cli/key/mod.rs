@@ -12,16 +12,9 @@ pub(super) use change::{ask, carry_out};
 use show::Detail;
 
 use super::fleet::Fleet;
-use crate::salt::KeyAdmin;
 
 pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
-    let store = || {
-        let config = arguments.location.load()?;
-        anyhow::Ok(match &config.salt_config {
-            Some(etc) => KeyAdmin::open(etc)?.1,
-            None => config.open_store()?,
-        })
-    };
+    let store = || arguments.location.resolve()?.open_keys();
     let details = |pattern, detail| {
         show::details(&store()?, arguments, &arguments.selection(pattern), detail)
     };
@@ -34,7 +27,9 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
         }
         Task::GenerateKeys(name) => generate::key_pair(name, &arguments.generation),
         Task::GenerateSignature => {
-            generate::signature(&arguments.location.load_alone()?, &arguments.generation)
+            let deployment = arguments.location.resolve()?;
+            deployment.ensure_alone("--gen-signature")?;
+            generate::signature(&deployment.config, &arguments.generation)
         }
     }
 }

@@ -26,7 +26,7 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
-    let state_dir = arguments.location.load()?.state_dir();
+    let state_dir = arguments.location.resolve()?.state_dir();
     if arguments.json {
         loop {
             print_json(&ask(&state_dir)?)?;

@@ -138,7 +138,7 @@ fn open_files(
     settings: &MasterSettings,
 ) -> anyhow::Result<(Arc<KeyCache>, Arc<SessionFiles>)> {
     ensure!(settings.plain_key_files, "the master's keys are not plain files");
-    let store = Store::new(Disk::open_shared(&settings.pki_dir)?);
+    let store = Store::new(Disk::open_shared(&settings.pki_dir)?.following_its_name()?);
     let keys = shared.journal.key_cache(store, own.gate.cached_keys).into();
     Ok((keys, SessionFiles::open(&settings.cachedir)?.into()))
 }

@@ -15,11 +15,12 @@ use crate::salt::user::Account;
 #[derive(Clone, Copy)]
 pub(super) struct Access {
     pub mode: u32,
+    pub owner: Option<u32>,
     pub group: Option<u32>,
 }
 
 impl Access {
-    pub(super) const PUBLIC: Self = Self { mode: 0o644, group: None };
+    pub(super) const PUBLIC: Self = Self { mode: 0o644, owner: None, group: None };
 }
 
 pub(super) enum Change {
@@ -80,7 +81,7 @@ fn replace(path: &Path, text: &str, access: Access) -> io::Result<()> {
     let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&staged)?;
     let mut fill = || {
         file.write_all(text.as_bytes())?;
-        fchown(&file, None, access.group)?;
+        fchown(&file, access.owner, access.group)?;
         file.set_permissions(Permissions::from_mode(access.mode))?;
         file.sync_all()?;
         fs::rename(&staged, path)

@@ -13,6 +13,7 @@ use crate::files;
 use crate::salt::settings::sources::{Pretend, Sources};
 use crate::salt::settings::{MasterSettings, paths};
 use crate::salt::user::Account;
+use crate::store::{MASTER_RECORD, master_record};
 
 const ENGINE: &str = include_str!("../../../config/engine/saltgate.py");
 
@@ -30,7 +31,12 @@ pub struct Installation {
 
 impl Plan {
     /// Installs the engine, and moves the request port to `port`. Without one, it stays put.
-    pub fn install(etc: &Path, port: Option<u16>) -> anyhow::Result<(Self, Installation)> {
+    /// The state folder, which is the usual one unless `state_dir` is given, records the master.
+    pub fn install(
+        etc: &Path,
+        port: Option<u16>,
+        state_dir: Option<&Path>,
+    ) -> anyhow::Result<(Self, Installation)> {
         let etc = paths::absolute(etc)?;
         let earlier = Record::read(&etc)?;
         let blank = earlier.as_ref().map(|record| Pretend { path: &record.drop_in, text: "" });
@@ -54,7 +60,8 @@ impl Plan {
         let record_file = etc.join(RECORD_FILE);
         make_folders(&mut changes, record_file.parent().unwrap_or(&etc), |_| (0o755, None))?;
         let before_record = changes.len();
-        make_state_folder(&mut changes, &own.root_dir, &user)?;
+        let state = state_dir.map_or(Ok(own.root_dir.join(STATE_FOLDER)), paths::absolute)?;
+        make_state_folder(&mut changes, &state, &own.root_dir, &user)?;
         for folder in [&etc.join(ENGINE_FOLDER), drop_in.path.parent().unwrap_or(&etc)] {
             make_folders(&mut changes, folder, |_| (0o755, None))?;
         }
@@ -67,6 +74,9 @@ impl Plan {
             .text(&etc)?;
         let record = write(&record_file, &record, Access::PUBLIC, "")?;
         changes.splice(before_record..before_record, record);
+        let owner = Some(user.uid).filter(|_| !user.is_us());
+        let private = Access { mode: 0o600, owner, group: owner.map(|_| user.gid) };
+        changes.extend(write(&state.join(MASTER_RECORD), &master_record(&etc)?, private, "")?);
         changes.extend(write(&engine, ENGINE, Access::PUBLIC, "")?);
         let access = drop_in_access(&drop_in, &user)?;
         changes.extend(write(&drop_in.path, &drop_in.text, access, &drop_in.summary)?);
@@ -122,8 +132,12 @@ fn make_folders(
     Ok(())
 }
 
-fn make_state_folder(changes: &mut Vec<Change>, root: &Path, user: &Account) -> anyhow::Result<()> {
-    let state = root.join(STATE_FOLDER);
+fn make_state_folder(
+    changes: &mut Vec<Change>,
+    state: &Path,
+    root: &Path,
+    user: &Account,
+) -> anyhow::Result<()> {
     if let Ok(found) = state.metadata() {
         let (state, user_name) = (state.display(), &user.name);
         ensure!(found.is_dir(), "{state} is not a folder; move it");
@@ -132,7 +146,7 @@ fn make_state_folder(changes: &mut Vec<Change>, root: &Path, user: &Account) -> 
             "{state} does not belong to the master's user; run `chown -R {user_name}: {state}`"
         );
     }
-    make_folders(changes, &state, |path| {
+    make_folders(changes, state, |path| {
         // A master with a root_dir of its own makes its other folders there.
         let is_masters = path == state || (path.starts_with(root) && root != Path::new("/"));
         (if path == state { 0o700 } else { 0o755 }, is_masters.then(|| user.clone()))
@@ -150,11 +164,11 @@ fn drop_in_access(drop_in: &DropIn, user: &Account) -> anyhow::Result<Access> {
         }
         let shared = source.mode() & 0o040 != 0 && access.mode != 0o600;
         access = if shared && (user.is_in(source.gid()) || user.uid == 0) {
-            Access { mode: 0o640, group: Some(source.gid()) }
+            Access { mode: 0o640, group: Some(source.gid()), owner: None }
         } else if user.is_us() {
-            Access { mode: 0o600, group: None }
+            Access { mode: 0o600, ..Access::PUBLIC }
         } else {
-            Access { mode: 0o640, group: Some(user.gid) }
+            Access { mode: 0o640, group: Some(user.gid), owner: None }
         };
     }
     Ok(access)

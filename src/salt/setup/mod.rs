@@ -5,6 +5,7 @@ mod drop_in;
 mod install;
 mod record;
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
@@ -14,8 +15,9 @@ use drop_in::DropIn;
 pub use install::Installation;
 use record::{RECORD_FILE, Record};
 
-use super::settings::paths;
 use super::settings::sources::Sources;
+use super::settings::{MasterSettings, paths};
+use crate::store::{MASTER_RECORD, recorded_master};
 use crate::{files, text};
 
 /// saltgate's own state, under the master's `root_dir`.
@@ -23,6 +25,11 @@ pub const STATE_FOLDER: &str = "var/lib/saltgate";
 
 const ENGINE_FOLDER: &str = "saltgate/engines";
 const ENGINE_FILE: &str = "saltgate/engines/saltgate.py";
+
+/// Whether `salt-setup` has prepared the master whose settings are in `etc`.
+pub fn is_set_up(etc: &Path) -> bool {
+    etc.join(RECORD_FILE).exists()
+}
 
 /// Changes that have been worked out and not yet made. It displays one a line.
 pub struct Plan {
@@ -34,11 +41,22 @@ pub struct Plan {
 
 impl Plan {
     /// Takes back what `Plan::install` did, even if the master's settings are broken.
-    pub fn undo(etc: &Path) -> anyhow::Result<Self> {
+    pub fn undo(etc: &Path, state_dir: Option<&Path>) -> anyhow::Result<Self> {
         let etc = paths::absolute(etc)?;
         etc.read_dir().with_context(|| format!("cannot read {}", etc.display()))?;
         let mut changes = Vec::new();
-        if let Some(record) = Record::read(&etc)? {
+        let record = Record::read(&etc)?;
+        let usual = MasterSettings::load(&etc).ok().map(|it| it.root_dir.join(STATE_FOLDER));
+        let mut state_dirs =
+            BTreeSet::from_iter(state_dir.map(PathBuf::from).into_iter().chain(usual));
+        state_dirs.extend(record.iter().flat_map(|record| record.folders.iter().cloned()));
+        for folder in state_dirs {
+            let recorded = recorded_master(&folder).ok().flatten();
+            if recorded.is_some_and(|it| it.canonicalize().ok() == etc.canonicalize().ok()) {
+                changes.push(Change::Remove(folder.join(MASTER_RECORD)));
+            }
+        }
+        if let Some(record) = record {
             if is_our_drop_in(&record.drop_in)? == Some(true) {
                 changes.push(Change::Remove(record.drop_in));
             }

@@ -67,7 +67,10 @@ impl Fleet {
         })
     }
 
-    pub(super) async fn fetch(client: &impl GenericClient, lock: &str) -> anyhow::Result<Self> {
+    pub(in crate::store) async fn fetch(
+        client: &impl GenericClient,
+        lock: &str,
+    ) -> anyhow::Result<Self> {
         let query = client.prepare_cached(&format!("SELECT {COLUMNS} FROM fleet {lock}")).await?;
         Self::read(&client.query_one(&query, &[]).await?)
     }

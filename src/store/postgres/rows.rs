@@ -125,7 +125,7 @@ pub(in crate::store) fn list(
         let query = "SELECT coalesce(array_agg(id), '{}') FROM keys WHERE state = $1";
         let row = client.query_one(query, &[&folder.name()]).await?;
         let ids = row.try_get::<_, Vec<&str>>(0)?.into_iter();
-        Ok(ids.filter_map(|id| MinionId::stored(id.as_bytes()).ok()).collect())
+        Ok(ids.filter_map(|id| MinionId::offered(id.as_bytes()).ok()).collect())
     })
 }
 
