@@ -44,15 +44,6 @@ impl Relay {
         Received::Relayed(Box::pin(async move { receipt?.reply(deadline).await }))
     }
 
-    /// Queues a return that an earlier run took in. Sorted, it merges with its minion's resend.
-    pub fn resume(&self, sorted: Option<Sorted>, body: Vec<u8>) {
-        let sorted = sorted.filter(|sorted| sorted.class == Class::Return);
-        let (minion, content) =
-            sorted.map(|sorted| (sorted.minion, sorted.content)).unwrap_or_default();
-        let sender = self.sender(&minion);
-        drop(self.submit(Parcel { class: Class::Return, sender, minion, content, body }));
-    }
-
     /// The name under which a sender takes its turns.
     pub fn sender(&self, sender: impl Hash) -> u64 {
         self.hasher.hash_one(sender)

@@ -1,10 +1,12 @@
 //! Carries requests to a master over a few connections, and holds the queue that it would hold
-//! badly. A request is sent once at most: the master may have acted on one that got no reply.
+//! badly. Only a job return is ever sent again: the master may have acted on what got no reply.
 
+mod backlog;
 mod intake;
+mod keeping;
 mod reply;
 mod schedule;
-pub mod spool;
+mod spool;
 pub mod tls;
 mod triage;
 mod upstream;
@@ -12,13 +14,15 @@ mod upstream;
 use std::hash::RandomState;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
+use keeping::Keeping;
+pub use keeping::Resumed;
 use reply::{Reply, ReplyRoom};
 use schedule::{Admitted, Schedule, Taken, name_of};
 pub use schedule::{Class, Name, Parcel};
@@ -30,6 +34,7 @@ use crate::gate::Journal;
 use crate::id::MinionId;
 use crate::metrics::RelayMetrics;
 use crate::wire::framing::Transport;
+use crate::wire::reply::BAD_LOAD;
 
 const DIAL_DEADLINE: Duration = Duration::from_secs(10);
 const PAUSE_AFTER_FAILED_DIAL: Duration = Duration::from_millis(200);
@@ -56,6 +61,11 @@ pub struct Relay {
     work: Notify,
     target: Mutex<Arc<Target>>,
     unreachable: AtomicBool,
+    /// A return got no reply, and no request has had one since.
+    in_doubt: AtomicBool,
+    /// How many replies the master has given.
+    answers: AtomicU64,
+    keeping: Keeping,
     limits: RelayLimits,
     metrics: RelayMetrics,
     journal: Arc<Journal>,
@@ -83,6 +93,9 @@ impl Relay {
             work: Notify::new(),
             target: Mutex::new(target.into()),
             unreachable: AtomicBool::new(false),
+            in_doubt: AtomicBool::new(false),
+            answers: AtomicU64::new(0),
+            keeping: Keeping::default(),
             limits,
             metrics,
             journal,
@@ -125,6 +138,7 @@ impl Relay {
     /// Queues a request, unless its class is full.
     pub fn submit(&self, parcel: Parcel) -> Option<Receipt<'_>> {
         let ((waiter, reply), name) = (oneshot::channel(), name_of(&parcel.body));
+        let class = parcel.class;
         match self
             .change(|schedule| schedule.admit(name, parcel, waiter, Instant::now().into_std()))
         {
@@ -138,6 +152,7 @@ impl Relay {
         }
         // The carrier that rested last has its buffers in the CPU's cache.
         self.work.notify_last();
+        self.tell_spool(class);
         Some(Receipt { relay: self, name, reply })
     }
 
@@ -145,22 +160,6 @@ impl Relay {
     pub fn while_idle<T>(&self, minion: &MinionId, action: impl FnOnce() -> T) -> Option<T> {
         let schedule = self.schedule.lock();
         (!schedule.is_upstream(minion)).then(action)
-    }
-
-    /// Gives the master `patience` to take the returns, and gives back those that it was not sent.
-    pub async fn drain(&self, patience: Duration) -> Vec<Arc<Vec<u8>>> {
-        let delivered = || async {
-            while self.schedule.lock().holds_returns() && !self.is_unreachable() {
-                sleep(Duration::from_millis(10)).await;
-            }
-        };
-        let _ = timeout(patience, delivered()).await;
-        let mut unsent = self.change(Schedule::take_unsent_returns);
-        // What is on its way must at least be written whole.
-        let _ = timeout(patience, delivered()).await;
-        // Connections that outlasted the drain may have brought more.
-        unsent.extend(self.change(Schedule::take_unsent_returns));
-        unsent
     }
 
     /// Keeps one connection, and sends requests on it until this future is dropped.
@@ -205,13 +204,18 @@ impl Relay {
 
     async fn connect(&self, open: Option<Upstream>) -> Option<Upstream> {
         let target = Arc::clone(&self.target.lock());
-        if let Some(open) = open.filter(|open| Arc::ptr_eq(&open.target, &target)) {
-            return Some(open);
+        let (address, open) = (target.address, open.filter(|it| Arc::ptr_eq(&it.target, &target)));
+        if open.is_some() && !self.in_doubt.load(Ordering::Relaxed) {
+            return open;
         }
-        let address = target.address;
-        let dialled =
-            timeout(DIAL_DEADLINE, Upstream::dial(target, self.limits.message_bytes)).await;
-        let dialled = dialled.unwrap_or_else(|elapsed| Err(elapsed.into()));
+        let dialled = match open {
+            Some(open) => Ok(open),
+            None => self.dial(target).await,
+        };
+        let dialled = match dialled {
+            Ok(upstream) if self.in_doubt.load(Ordering::Relaxed) => upstream.if_it_lasts().await,
+            dialled => dialled,
+        };
         self.unreachable.store(dialled.is_err(), Ordering::Relaxed);
         if let Err(error) = &dialled {
             self.journal.trouble("cannot reach the master", &format_args!("{address}: {error}"));
@@ -220,25 +224,40 @@ impl Relay {
         dialled.ok()
     }
 
+    async fn dial(&self, target: Arc<Target>) -> std::io::Result<Upstream> {
+        timeout(DIAL_DEADLINE, Upstream::dial(target, self.limits.message_bytes)).await?
+    }
+
     /// Says whether the connection should be used again.
-    async fn send(&self, upstream: &mut Upstream, Taken { name, class, body }: Taken) -> bool {
+    async fn send(&self, upstream: &mut Upstream, taken: Taken) -> bool {
+        let Taken { name, class, body, tries } = taken;
         // Frees the request's place even if this task panics or is dropped.
-        let mut flight = Flight { relay: self, name, reply: None };
+        let mut flight = Flight { relay: self, name, class, reply: None };
         self.metrics.relayed[class as usize].inc();
         let transport = upstream.target.transport;
         let period = if class == Class::SignIn { SIGN_IN_REPLY_DEADLINE } else { REPLY_DEADLINE };
         let mut exchange = pin!(upstream.exchange(&body));
-        for _ in 0..10 {
+        // A master that answers nobody is stalled, and that must not soon use up a return's tries.
+        let answers = self.answers.load(Ordering::Relaxed);
+        let is_stalled = || self.answers.load(Ordering::Relaxed) == answers;
+        for periods in 1..=10 {
             match timeout(period, &mut exchange).await {
                 Ok(Ok(reply)) => flight.reply = Some(reply),
                 Ok(Err(error)) => self.journal.trouble("the master gave no reply", &error),
                 Err(_) if self.schedule.lock().is_awaited(&name) => continue,
+                Err(_) if periods < 2_u32.saturating_pow(tries.into()) && is_stalled() => continue,
                 Err(elapsed) => self.journal.trouble("the master gave no reply", &elapsed),
             }
             break;
         }
         // Except on ZeroMQ a connection stays with one worker, and a new one finds an idle worker.
         flight.reply.is_some() && (transport == Transport::ZeroMq || class != Class::Pillar)
+    }
+
+    fn tell_spool(&self, class: Class) {
+        if class == Class::Return {
+            self.keeping.news.notify_one();
+        }
     }
 
     fn change<T>(&self, action: impl FnOnce(&mut Schedule) -> T) -> T {
@@ -253,16 +272,34 @@ impl Relay {
 struct Flight<'a> {
     relay: &'a Relay,
     name: Name,
+    class: Class,
     reply: Option<Vec<u8>>,
 }
 
 impl Drop for Flight<'_> {
     fn drop(&mut self) {
-        let waiters = self.relay.change(|schedule| schedule.finish(&self.name));
+        let (relay, is_return) = (self.relay, self.class == Class::Return);
+        if is_return && self.reply.is_none() {
+            relay.in_doubt.store(true, Ordering::Relaxed);
+            if relay.change(|schedule| schedule.retry(&self.name, Instant::now().into_std())) {
+                relay.work.notify_one();
+                return relay.tell_spool(self.class);
+            }
+            let cause = "the master was sent it five times, and gave no reply";
+            relay.journal.trouble("a job return is given up", &cause);
+        }
+        let waiters = relay.change(|schedule| schedule.finish(&self.name));
+        relay.tell_spool(self.class);
         let Some(reply) = self.reply.take() else {
-            self.relay.metrics.dropped_unanswered.inc();
+            relay.metrics.dropped_unanswered.inc();
             return;
         };
+        relay.answers.fetch_add(1, Ordering::Relaxed);
+        relay.in_doubt.store(false, Ordering::Relaxed);
+        if is_return && waiters.is_empty() && reply == BAD_LOAD {
+            let cause = "its session key has changed, or its minion's key is gone";
+            relay.journal.trouble("the master refused a job return that had waited", &cause);
+        }
         let Some(reply) = self.relay.replies.hold(reply) else {
             self.relay.metrics.dropped_full.inc();
             self.relay.journal.trouble("replies are dropped", &"relay.queued_bytes is reached");

@@ -7,12 +7,15 @@ use std::time::{Duration, Instant};
 use sha2::{Digest, Sha256};
 use tokio::sync::oneshot;
 
+use super::backlog::{Backlog, Kept, Serial};
 use super::reply::Reply;
 use crate::admission::{self, FairQueue, Place};
 use crate::id::MinionId;
 
 /// What a waiting request costs besides its bytes, so that the limit on bytes bounds their number.
 const OVERHEAD_BYTES: usize = 1024;
+/// How often a return is sent that gets no reply. It may be what kills the master's workers.
+const MOST_TRIES: u8 = 5;
 
 /// What a request is for. The earlier, the sooner it is served.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,9 +75,14 @@ pub struct Parcel {
 
 struct Entry {
     class: Class,
+    sender: u64,
     minion: Option<MinionId>,
     content: Option<Name>,
     body: Arc<Vec<u8>>,
+    /// Only a return has one.
+    serial: Option<Serial>,
+    /// How often the master was sent it and gave no reply.
+    tries: u8,
     waiters: Vec<oneshot::Sender<Reply>>,
     /// `None` once it is with the master.
     place: Option<Place>,
@@ -94,6 +102,7 @@ pub(super) struct Taken {
     pub name: Name,
     pub class: Class,
     pub body: Arc<Vec<u8>>,
+    pub tries: u8,
 }
 
 struct Lane {
@@ -112,6 +121,9 @@ pub(super) struct Schedule {
     lanes: [Lane; 5],
     window: usize,
     byte_limit: usize,
+    /// No more returns are sent, since the daemon is stopping.
+    returns_are_held: bool,
+    pub backlog: Backlog,
 }
 
 pub(super) fn name_of(body: &[u8]) -> Name {
@@ -132,8 +144,17 @@ impl Schedule {
             in_flight: 0,
             bytes: 0,
         });
-        let (entries, unsent_returns, upstream) = Default::default();
-        Self { entries, unsent_returns, upstream, lanes, window, byte_limit }
+        let (entries, unsent_returns, upstream, returns_are_held, backlog) = Default::default();
+        Self {
+            entries,
+            unsent_returns,
+            upstream,
+            lanes,
+            window,
+            byte_limit,
+            returns_are_held,
+            backlog,
+        }
     }
 
     pub(super) fn admit(
@@ -147,27 +168,53 @@ impl Schedule {
             same.waiters.push(waiter);
             return Admitted::Merged;
         }
-        let Parcel { class, sender, minion, content, body } = parcel;
+        let (class, content) = (parcel.class, parcel.content);
         // The reply is tied to the newer copy's nonce, so that is the copy to keep.
         let older = content.and_then(|content| self.unsent_returns.get(&content).copied());
         let freed = older.and_then(|older| self.entries.get(&older));
         let freed = freed.map_or(0, |entry| entry.body.len() + OVERHEAD_BYTES);
         let others = self.lanes[class as usize].bytes - freed;
         // An empty class takes one request of any size, so that the largest can get through.
-        let bytes = others + body.len() + OVERHEAD_BYTES;
+        let bytes = others + parcel.body.len() + OVERHEAD_BYTES;
         if others > 0 && bytes > self.byte_limit / 8 * class.eighths() {
             return Admitted::Full;
         }
-        let replaced = older.and_then(|older| self.remove(&older)).is_some();
-        let lane = &mut self.lanes[class as usize];
-        lane.bytes = bytes;
-        let place = Some(lane.queue.push(admission::Class::Known, sender, now, name));
-        self.unsent_returns.extend(content.map(|content| (content, name)));
-        self.entries.insert(
-            name,
-            Entry { class, minion, content, body: body.into(), waiters: vec![waiter], place },
-        );
-        if replaced { Admitted::Merged } else { Admitted::Queued }
+        let older = older.and_then(|older| self.remove(&older));
+        let mut entry = Entry::new(parcel);
+        entry.waiters.push(waiter);
+        match &older {
+            Some(older) => entry.succeed(older, &mut self.backlog),
+            None if class == Class::Return => {
+                entry.serial = Some(self.backlog.add(entry.kept(), now))
+            }
+            None => {}
+        }
+        self.enqueue(name, entry, now);
+        if older.is_some() { Admitted::Merged } else { Admitted::Queued }
+    }
+
+    /// Queues a return that is in the spool. An earlier run had room for it, so this one has too.
+    pub(super) fn restore(
+        &mut self,
+        name: Name,
+        parcel: Parcel,
+        serial: Serial,
+        tries: u8,
+        now: Instant,
+    ) {
+        let has_twin = parcel.content.is_some_and(|it| self.unsent_returns.contains_key(&it));
+        if has_twin || self.entries.contains_key(&name) {
+            return self.backlog.remove(serial);
+        }
+        self.enqueue(name, Entry { serial: Some(serial), tries, ..Entry::new(parcel) }, now);
+    }
+
+    fn enqueue(&mut self, name: Name, mut entry: Entry, now: Instant) {
+        let lane = &mut self.lanes[entry.class as usize];
+        lane.bytes += entry.body.len() + OVERHEAD_BYTES;
+        entry.place = Some(lane.queue.push(admission::Class::Known, entry.sender, now, name));
+        self.unsent_returns.extend(entry.content.map(|content| (content, name)));
+        self.entries.insert(name, entry);
     }
 
     /// Notes that a waiter has gone, and says whether that dropped the request.
@@ -194,46 +241,75 @@ impl Schedule {
     }
 
     pub(super) fn has_work(&self) -> bool {
-        self.lanes.iter().any(|lane| lane.can_go(self.window))
+        self.lanes[self.first_open_lane()..].iter().any(|lane| lane.can_go(self.window))
     }
 
     /// The most urgent class that has a turn left. When none has, a new round begins.
     pub(super) fn take(&mut self, now: Instant) -> Option<Taken> {
-        let window = self.window;
+        let (window, first) = (self.window, self.first_open_lane());
         let has_turn = |lane: &Lane| lane.can_go(window) && lane.turns_left > 0;
-        if !self.lanes.iter().any(has_turn) {
+        if !self.lanes[first..].iter().any(has_turn) {
             self.lanes
                 .iter_mut()
                 .zip(Class::ALL)
                 .for_each(|(lane, class)| lane.turns_left = class.share());
         }
-        let lane = self.lanes.iter_mut().find(|lane| has_turn(lane))?;
+        let lane = self.lanes[first..].iter_mut().find(|lane| has_turn(lane))?;
         let name = lane.queue.pop(now)?;
         let entry = self.entries.get_mut(&name)?;
         (lane.turns_left, lane.in_flight, entry.place) =
             (lane.turns_left - 1, lane.in_flight + 1, None);
-        entry.content.take().map(|content| self.unsent_returns.remove(&content));
+        entry.content.map(|content| self.unsent_returns.remove(&content));
         if let Some(minion) = &entry.minion {
             *self.upstream.entry(minion.clone()).or_default() += 1;
         }
-        Some(Taken { name, class: entry.class, body: Arc::clone(&entry.body) })
+        Some(Taken { name, class: entry.class, body: Arc::clone(&entry.body), tries: entry.tries })
     }
 
     /// Ends a request that was with the master, and gives those who wait for its reply.
     pub(super) fn finish(&mut self, name: &Name) -> Vec<oneshot::Sender<Reply>> {
-        self.remove(name).map(|entry| entry.waiters).unwrap_or_default()
+        let Some(entry) = self.remove(name) else { return Vec::new() };
+        entry.serial.inspect(|&serial| self.backlog.remove(serial));
+        entry.waiters
     }
 
-    /// Takes out the returns that the master has not been sent.
-    pub(super) fn take_unsent_returns(&mut self) -> Vec<Arc<Vec<u8>>> {
-        let unsent = |entry: &Entry| entry.class == Class::Return && entry.place.is_some();
-        let names: Vec<_> =
-            self.entries.iter().filter(|(_, entry)| unsent(entry)).map(|(name, _)| *name).collect();
-        names.iter().filter_map(|name| Some(self.remove(name)?.body)).collect()
+    /// Queues a return again that got no reply, if it has tries left. Says whether it did.
+    pub(super) fn retry(&mut self, name: &Name, now: Instant) -> bool {
+        let may = |entry: &Entry| entry.serial.is_some() && entry.tries < MOST_TRIES - 1;
+        let found = self.entries.get(name).is_some_and(may).then(|| self.remove(name));
+        let Some(mut entry) = found.flatten() else { return false };
+        entry.tries += 1;
+        let resent = entry.content.and_then(|content| self.unsent_returns.get(&content));
+        match resent.and_then(|resent| self.entries.get_mut(resent)) {
+            Some(resent) => resent.succeed(&entry, &mut self.backlog),
+            None => {
+                entry.serial.inspect(|&serial| self.backlog.update(serial, entry.kept()));
+                self.enqueue(*name, entry, now);
+            }
+        }
+        true
     }
 
-    pub(super) fn holds_returns(&self) -> bool {
-        self.lanes[Class::Return as usize].bytes > 0
+    /// From now on no return is sent.
+    pub(super) fn hold_returns(&mut self) {
+        self.returns_are_held = true;
+    }
+
+    /// Whether a return is with the master, or will be sent to it.
+    pub(super) fn delivers_returns(&self) -> bool {
+        let lane = &self.lanes[Class::Return as usize];
+        lane.in_flight > 0 || (lane.bytes > 0 && !self.returns_are_held)
+    }
+
+    /// How many returns the master has not answered.
+    pub(super) fn returns(&self) -> usize {
+        let lane = &self.lanes[Class::Return as usize];
+        lane.in_flight + lane.queue.len(admission::Class::Known)
+    }
+
+    /// Returns have the first lane.
+    fn first_open_lane(&self) -> usize {
+        self.returns_are_held.into()
     }
 
     /// How many requests are held, and their cost in bytes.
@@ -245,8 +321,8 @@ impl Schedule {
         let entry = self.entries.remove(name)?;
         let lane = &mut self.lanes[entry.class as usize];
         lane.bytes -= entry.body.len() + OVERHEAD_BYTES;
-        entry.content.map(|content| self.unsent_returns.remove(&content));
         if let Some(place) = entry.place {
+            entry.content.map(|content| self.unsent_returns.remove(&content));
             lane.queue.remove(place);
             return Some(entry);
         }
@@ -257,6 +333,24 @@ impl Schedule {
             self.upstream.extend((count > 1).then_some((minion, count - 1)));
         }
         Some(entry)
+    }
+}
+
+impl Entry {
+    fn new(Parcel { class, sender, minion, content, body }: Parcel) -> Self {
+        let (serial, tries, waiters, place) = Default::default();
+        Self { class, sender, minion, content, body: body.into(), serial, tries, waiters, place }
+    }
+
+    fn kept(&self) -> Kept {
+        Kept { tries: self.tries, body: Arc::clone(&self.body) }
+    }
+
+    /// Takes an older copy's place in the spool, so that one of the two is on disk at each moment.
+    fn succeed(&mut self, older: &Self, backlog: &mut Backlog) {
+        self.tries = self.tries.max(older.tries);
+        std::mem::replace(&mut self.serial, older.serial).inspect(|&own| backlog.remove(own));
+        self.serial.inspect(|&serial| backlog.update(serial, self.kept()));
     }
 }
 
@@ -323,6 +417,22 @@ mod tests {
             );
         }
         assert_eq!(serve(&mut schedule).unwrap().class, Class::Return);
+        assert_eq!(schedule.load(), (0, 0));
+    }
+
+    #[test]
+    fn a_resend_takes_the_place_in_the_spool_of_a_copy_that_got_no_reply() {
+        let mut schedule = Schedule::new(1, 1 << 20);
+        hand_in(&mut schedule, Class::Return, "old nonce", Some([1; 32]));
+        let taken = schedule.take(Instant::now()).unwrap();
+        let saved = schedule.backlog.take(Instant::now());
+        hand_in(&mut schedule, Class::Return, "new nonce", Some([1; 32]));
+        assert!(schedule.retry(&taken.name, Instant::now()));
+        let changes = schedule.backlog.take(Instant::now());
+        assert!(changes.keys().eq(saved.keys()));
+        let kept = changes[&0].as_ref().unwrap();
+        assert_eq!((kept.tries, &kept.body[..]), (1, &b"new nonce"[..]));
+        assert_eq!(*serve(&mut schedule).unwrap().body, b"new nonce");
         assert_eq!(schedule.load(), (0, 0));
     }
 

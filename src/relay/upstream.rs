@@ -3,6 +3,7 @@
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -12,6 +13,8 @@ use crate::wire::framing::{Framing, Message, Step, Transport};
 
 /// Room for each read. A file comes in replies of 1 MiB.
 const READ_BYTES: usize = 256 * 1024;
+/// A dying master, or a proxy with no master behind it, closes a connection within this time.
+const PROBATION: Duration = Duration::from_millis(200);
 
 /// Where the master is.
 pub struct Target {
@@ -80,6 +83,14 @@ impl Upstream {
     /// Answers heartbeats, and returns when the connection is of no more use. Can be cancelled.
     pub(super) async fn idle(&mut self) {
         while let Ok(None) = self.advance().await {}
+    }
+
+    /// The connection, unless the other side soon closes it unasked.
+    pub(super) async fn if_it_lasts(mut self) -> io::Result<Self> {
+        match tokio::time::timeout(PROBATION, self.idle()).await {
+            Ok(()) => Err(io::Error::other("it closes each connection at once")),
+            Err(_) => Ok(self),
+        }
     }
 
     /// Sends what is owed, and then takes one frame or waits for more bytes. Can be cancelled.

@@ -198,7 +198,7 @@ impl Server {
                 "some connections did not finish"
             );
         }
-        self.role.finish(&self.state).await;
+        self.role.finish().await;
         self.background.shutdown().await;
         drop(self.history.take());
         // The next start removes it if this fails.

@@ -16,9 +16,9 @@ use crate::autosign::Autosign;
 use crate::config::Config;
 use crate::gate::{Gate, Hooks, Journal, Service};
 use crate::metrics::{FrontMetrics, Metrics, RelayMetrics};
-use crate::relay::{Relay, spool};
+use crate::relay::Relay;
 use crate::salt::front::Front;
-use crate::store::{Disk, SPOOL};
+use crate::store::Disk;
 use crate::transport::{SharedTls, Tls};
 use crate::upstream::Forwarder;
 
@@ -114,11 +114,12 @@ impl Role {
                 upstream.as_ref().map(|upstream| upstream.resume(state)).transpose()?;
             }
             Self::Front { front, .. } => {
-                spool::take(state, SPOOL)?.into_iter().for_each(|body| front.resume(body));
+                front.resume(state)?;
                 tasks.spawn(supervise(restarts.clone(), Arc::clone(front), follow_master));
             }
         }
         if let Some(relay) = self.relay() {
+            tasks.spawn(supervise(restarts.clone(), Arc::clone(relay), Relay::keep_returns));
             for _ in 0..relay.carriers() {
                 tasks.spawn(supervise(restarts.clone(), Arc::clone(relay), Relay::carry));
             }
@@ -157,22 +158,11 @@ impl Role {
     }
 
     /// Delivers the job returns that were taken in, or keeps them for the next run.
-    pub(super) async fn finish(&self, state: &Disk) {
+    pub(super) async fn finish(&self) {
         let Some(relay) = self.relay() else {
             return;
         };
-        let unsent = relay.drain(RETURN_DEADLINE).await;
-        let kept = match self {
-            Self::Alone { upstream: Some(upstream), .. } => upstream.keep(state, &unsent),
-            _ => spool::save(state, SPOOL, &unsent),
-        };
-        match kept {
-            Ok(()) if unsent.is_empty() => {}
-            Ok(()) => {
-                tracing::info!(count = unsent.len(), "job returns are kept for the next start")
-            }
-            Err(error) => tracing::error!(count = unsent.len(), %error, "job returns are lost"),
-        }
+        relay.drain(RETURN_DEADLINE).await;
         if let Self::Front { front, .. } = self {
             front.stop();
         }

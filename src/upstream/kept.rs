@@ -13,9 +13,10 @@ use zeroize::Zeroizing;
 use super::Forwarder;
 use super::triage::triage;
 use crate::crypto::KeyString;
+use crate::gate::Gate;
 use crate::id::MinionId;
 use crate::refusal::Refusal;
-use crate::relay::spool;
+use crate::relay::Resumed;
 use crate::secrets::SecretError;
 use crate::store::{Disk, UPSTREAM_SPOOL};
 use crate::wire::other::Other;
@@ -26,59 +27,44 @@ use crate::wire::value::Value;
 const KEY_LABEL: &[u8] = b"saltgate upstream spool 1";
 
 impl Forwarder {
-    /// Writes the returns that the master was not sent.
-    pub fn keep(&self, state: &Disk, unsent: &[Arc<Vec<u8>>]) -> anyhow::Result<()> {
-        let spool_key = self.spool_key()?;
-        let keep = |body: &Arc<Vec<u8>>| match self.keys_of(body) {
-            Ok(keys) => resealed(body, &keys, &spool_key),
-            Err(_) => Some(body.to_vec()),
-        };
-        let kept = Vec::from_iter(unsent.iter().filter_map(keep));
-        warn_of_loss(unsent.len() - kept.len());
-        if kept.is_empty() {
-            return Ok(());
-        }
-        let earlier = spool::read(state, UPSTREAM_SPOOL)?;
-        spool::save(state, UPSTREAM_SPOOL, &[earlier, kept].concat())
-    }
-
-    /// Queues the returns that an earlier run kept, if their minions' keys still stand. Those whose
-    /// keys cannot be read stay for the next start.
+    /// Opens the spool, and queues the returns that an earlier run kept, if their minions' keys
+    /// still stand. Those whose keys cannot be read stay for the next start.
     pub fn resume(&self, state: &Disk) -> anyhow::Result<()> {
-        let (spool_key, mut unchecked, mut lost) = (self.spool_key()?, Vec::new(), 0);
-        for kept in spool::take(state, UPSTREAM_SPOOL)? {
-            match self.requeue(&kept, &spool_key) {
-                Ok(()) => {}
-                Err(Refusal::Unavailable) => unchecked.push(kept),
-                Err(_) => lost += 1,
-            }
+        let (spool_key, mut unchecked, mut lost) = (self.spool_key()?, 0, 0);
+        let (gate, sealing_key) = (Arc::clone(&self.gate), spool_key.clone());
+        let seal = move |body: &Arc<Vec<u8>>| match keys_of(&gate, body) {
+            Ok(keys) => resealed(body, &keys, &sealing_key).map(Arc::new),
+            Err(_) => Some(Arc::clone(body)),
+        };
+        self.relay.open_spool(state, UPSTREAM_SPOOL, Box::new(seal), |kept| {
+            self.reopen(kept, &spool_key).unwrap_or_else(|refusal| {
+                let is_unchecked = matches!(refusal, Refusal::Unavailable);
+                *(if is_unchecked { &mut unchecked } else { &mut lost }) += 1;
+                if is_unchecked { Resumed::Left } else { Resumed::Dropped }
+            })
+        })?;
+        if lost > 0 {
+            tracing::warn!(
+                count = lost,
+                "job returns are dropped: the keys that they came under are gone"
+            );
         }
-        warn_of_loss(lost);
-        if !unchecked.is_empty() {
-            let count = unchecked.len();
-            tracing::warn!(count, "job returns wait for the next start: their keys cannot be read");
+        if unchecked > 0 {
+            tracing::warn!(
+                count = unchecked,
+                "job returns wait for the next start: their keys cannot be read"
+            );
         }
-        spool::save(state, UPSTREAM_SPOOL, &unchecked)
+        Ok(())
     }
 
-    fn requeue(&self, kept: &[u8], spool_key: &KeyString) -> Result<(), Refusal> {
-        let mut keys = self.keys_of(kept).map_err(|_| Refusal::Unavailable)?;
+    fn reopen(&self, kept: &[u8], spool_key: &KeyString) -> Result<Resumed, Refusal> {
+        let mut keys = keys_of(&self.gate, kept).map_err(|_| Refusal::Unavailable)?;
         let current = keys.first().cloned().ok_or(Refusal::NotAccepted)?;
         keys.push(spool_key.clone());
         let body = resealed(kept, &keys, &current).ok_or(Refusal::WrongKey)?;
         let sorted = self.gate.store().wait_for(triage(&self.gate, &body))?;
-        self.relay.resume(Some(sorted), body);
-        Ok(())
-    }
-
-    /// The keys that the sender of an envelope may have used in this run, the current one first.
-    fn keys_of(&self, body: &[u8]) -> Result<Vec<KeyString>, SecretError> {
-        let Ok(Other::UnderSessionKey(id, _)) = Other::parse(body) else {
-            return Ok(vec![self.gate.current_publish_key()?.secret.clone()]);
-        };
-        let Ok(id) = MinionId::offered(id) else { return Ok(Vec::new()) };
-        let Some(credentials) = self.gate.credentials(&id)? else { return Ok(Vec::new()) };
-        Ok(vec![credentials.session, self.gate.previous_session_key(&id, &credentials.key)?])
+        Ok(Resumed::Queued(Some(sorted), body))
     }
 
     fn spool_key(&self) -> anyhow::Result<KeyString> {
@@ -87,6 +73,16 @@ impl Forwarder {
         Hkdf::<Sha256>::new(None, &secret).expand(KEY_LABEL, bytes.as_mut())?;
         Ok(KeyString::new(&bytes))
     }
+}
+
+/// The keys that the sender of an envelope may have used in this run, the current one first.
+fn keys_of(gate: &Gate, body: &[u8]) -> Result<Vec<KeyString>, SecretError> {
+    let Ok(Other::UnderSessionKey(id, _)) = Other::parse(body) else {
+        return Ok(vec![gate.current_publish_key()?.secret.clone()]);
+    };
+    let Ok(id) = MinionId::offered(id) else { return Ok(Vec::new()) };
+    let Some(credentials) = gate.credentials(&id)? else { return Ok(Vec::new()) };
+    Ok(vec![credentials.session, gate.previous_session_key(&id, &credentials.key)?])
 }
 
 /// The envelope, with its load moved from one of the keys `from` to the key `to`.
@@ -103,10 +99,4 @@ fn resealed(body: &[u8], from: &[KeyString], to: &KeyString) -> Option<Vec<u8>> 
         };
     }
     Some(packer.finish())
-}
-
-fn warn_of_loss(count: usize) {
-    if count > 0 {
-        tracing::warn!(count, "job returns are dropped: the keys that they came under are gone");
-    }
 }

@@ -13,4 +13,5 @@ mod relay;
 mod restarts;
 mod rotation;
 mod sessions;
+mod spool;
 mod tls;

@@ -144,13 +144,14 @@ fn requests_whose_minion_has_left_are_dropped_except_returns() {
 }
 
 #[test]
-fn nothing_is_sent_again_when_the_master_drops_the_connection() {
+fn only_a_return_is_sent_again_and_only_five_times_when_the_master_drops_the_connection() {
     for wire in Wire::ALL {
         let rig = Rig::new(wire, "");
         for (count, command) in (1..).zip(["_return", "_minion_event", "_pillar"]) {
             let request = Load::new(command).sealed();
             let _client = rig.send(&request);
-            drop(rig.next().expect(&request));
+            let tries = if command == "_return" { 5 } else { 1 };
+            (0..tries).for_each(|_| drop(rig.next().expect(&request)));
             rig.await_metric("relay_dropped_total{cause=unanswered}", count);
             rig.await_metric("relay_requests", 0);
         }

@@ -87,8 +87,7 @@ fn returns_outlive_a_restart_of_saltgate_while_the_master_is_away() {
     let taken = [rig.next(), rig.next()];
     assert!([only, again].iter().all(|body| taken.iter().any(|taken| taken.body == *body)));
     taken.into_iter().for_each(|taken| taken.answer("stored"));
-    rig.await_metric("relay_requests", 0);
-    assert!(!rig.site.path(SPOOL).exists());
+    wait_until("the spool to go", || !rig.site.path(SPOOL).exists());
 }
 
 #[test]

@@ -47,20 +47,48 @@ fn kept_returns_open_with_the_next_runs_key_unless_their_minion_is_revoked() {
     assert_eq!([&load["id"], &load["return"]], [&"web1".into(), &"a secret result".into()]);
     rig.daemon.logged(&["job returns are dropped", "count=2"]);
     rig.assert_master_got_nothing();
-    assert!(!rig.state.path(SPOOL).exists());
+    wait_until("the spool to go", || !rig.state.path(SPOOL).exists());
 }
 
 #[test]
 fn an_upstream_spool_of_format_1_is_delivered() {
+    assert_spool_is_delivered(include_bytes!("../fixtures/returns-1/upstream.spool"));
+}
+
+#[test]
+fn an_upstream_spool_of_format_2_is_delivered() {
+    assert_spool_is_delivered(include_bytes!("../fixtures/returns-2/upstream.spool"));
+}
+
+fn assert_spool_is_delivered(spool: &[u8]) {
     let mut rig = Rig::new("");
     rig.stop_daemon();
     rig.state.write("state/master.pem", include_str!("../fixtures/state-1/state/master.pem"));
     rig.state.write("state/master.pub", include_str!("../fixtures/state-1/state/master.pub"));
     let web1 = include_str!("../fixtures/state-1/state/keys/65/accepted/web1");
     rig.state.put_key("accepted", "web1", web1);
-    rig.state.write(SPOOL, include_bytes!("../fixtures/returns-1/upstream.spool"));
+    rig.state.write(SPOOL, spool);
     rig.daemon = Daemon::start(&rig.state);
     assert_eq!(next_return(&rig)["return"], "kept".into());
+}
+
+#[test]
+fn a_return_outlives_kills_before_and_after_the_master_is_sent_it() {
+    let mut rig = rig_with_a_return();
+    wait_until("the spool", || rig.state.path(SPOOL).exists());
+    let kept = std::fs::read(rig.state.path(SPOOL)).unwrap();
+    assert!(!String::from_utf8_lossy(&kept).contains("a result"));
+    let kill = |rig: &mut Rig| {
+        rig.daemon.signal(rustix::process::Signal::KILL);
+        rig.daemon.wait();
+    };
+    kill(&mut rig);
+    rig.daemon = Daemon::start(&rig.state);
+    rig.master.start();
+    let _held = rig.master.next();
+    kill(&mut rig);
+    rig.master.stop();
+    assert_delivered_after_a_start(rig);
 }
 
 #[test]
@@ -105,5 +133,6 @@ fn assert_delivered_after_a_start(mut rig: Rig) {
 }
 
 crate::support::also_on_postgres![
+    a_return_outlives_kills_before_and_after_the_master_is_sent_it,
     kept_returns_open_with_the_next_runs_key_unless_their_minion_is_revoked,
 ];

@@ -20,8 +20,8 @@ use crate::admission::Rate;
 use crate::gate::{Entry, GateSettings, Journal, Peer, Received, Rules, Service};
 use crate::metrics::FrontMetrics;
 use crate::outcome::Outcome;
-use crate::relay::{Relay, RelayLimits};
-use crate::store::KeyCache;
+use crate::relay::{Relay, RelayLimits, Resumed};
+use crate::store::{Disk, KeyCache, SPOOL};
 use crate::transport::SharedTls;
 use crate::wire::reply::BAD_LOAD;
 use crate::wire::request::Request;
@@ -156,10 +156,11 @@ impl Front {
         Ok(())
     }
 
-    /// Queues a return that an earlier run took in.
-    pub fn resume(&self, body: Vec<u8>) {
+    /// Opens the spool, and queues the returns that an earlier run took in.
+    pub fn resume(&self, state: &Disk) -> anyhow::Result<()> {
         // A refusal is the master's.
-        self.shared.relay.resume(self.era().triage(&body).ok(), body);
+        let resume = |body: &[u8]| Resumed::Queued(self.era().triage(body).ok(), body.into());
+        self.shared.relay.open_spool(state, SPOOL, Box::new(|body| Some(body.clone())), resume)
     }
 
     fn enter(&self, era: Era) {
