@@ -3,7 +3,26 @@
 use std::borrow::Cow;
 use std::fmt::{self, Write};
 
+/// A file that is neither UTF-8 nor marked as UTF-16.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("line {line}: this is not UTF-8 or UTF-16 text; save the file as UTF-8")]
+pub struct NotText {
+    line: usize,
+}
+
 /// Decodes a saved file: UTF-8, or the encoding that its byte-order mark names.
+pub fn decode_strictly(bytes: &[u8]) -> Result<Cow<'_, str>, NotText> {
+    match encoding_rs::UTF_8.decode(bytes) {
+        (text, _, false) => Ok(text),
+        (text, _, true) => {
+            let before = text.chars().take_while(|&c| c != char::REPLACEMENT_CHARACTER);
+            Err(NotText { line: 1 + before.filter(|&c| c == '\n').count() })
+        }
+    }
+}
+
+/// The same, but what is not text becomes U+FFFD. Only for PEM and other fixed ASCII forms,
+/// where that can never pass for content.
 pub fn decode(bytes: &[u8]) -> Cow<'_, str> {
     encoding_rs::UTF_8.decode(bytes).0
 }
@@ -75,6 +94,13 @@ mod tests {
         assert_eq!(decode(b"\xef\xbb\xbfweb"), "web");
         assert_eq!(decode(b"\xff\xfew\0\xe9\0"), "wé");
         assert_eq!(decode(b"\xfe\xff\0w\0\xe9"), "wé");
+    }
+
+    #[test]
+    fn what_is_not_text_is_named_by_its_line() {
+        assert_eq!(decode_strictly(b"\xff\xfew\0\xe9\0").unwrap(), "wé");
+        assert_eq!(decode_strictly(b"a\r\ng\xe4st\n"), Err(NotText { line: 2 }));
+        assert_eq!(decode_strictly(b"\xff\xfe\n\0\0\xd8"), Err(NotText { line: 2 }));
     }
 
     #[test]

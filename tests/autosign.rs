@@ -1,11 +1,12 @@
 //! Decisions that need no operator.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::time::{Duration, SystemTime};
 
 use rmpv::Value;
 
-use crate::support::{Daemon, Key, Minion, Reply, State, saved_forms};
+use crate::support::enrolment::command;
+use crate::support::{Daemon, Key, Minion, Reply, State, saved_forms, wait_until};
 
 const FILES: &str = "autosign_file = 'sign'\nautoreject_file = 'reject'";
 
@@ -94,7 +95,7 @@ fn a_stub_admits_its_id_once_and_not_after_its_time() {
     assert!(Minion::new("fresh").sign_in(daemon.address).is_accepted());
     assert_eq!(Minion::new("old").sign_in(daemon.address), Reply::Pending);
     assert!(!fresh.exists() && !old.exists());
-    std::fs::remove_file(state.key_path("accepted", "fresh")).unwrap();
+    fs::remove_file(state.key_path("accepted", "fresh")).unwrap();
     assert_eq!(Minion::new("fresh").sign_in(daemon.address), Reply::Pending);
 }
 
@@ -117,4 +118,95 @@ fn one_listed_grain_admits_a_minion_and_no_grain_name_is_a_path() {
     state.write("grains/rack", "42");
     assert!(admitted("b", &[("rack", 42.into())]));
     assert!(!daemon.log().contains("secret"));
+}
+
+#[test]
+fn an_autoreject_file_that_has_gone_lets_nobody_in_until_the_setting_goes() {
+    let state = State::new(&format!("{FILES}\nauto_accept = true"));
+    let daemon = Daemon::start(&state);
+    assert!(Minion::new("known").sign_in(daemon.address).is_accepted(), "there never was one");
+    state.write("reject", "bad*");
+    wait_until("the file to be seen without a sign-in", || state.dir().join("rule-files").exists());
+    fs::remove_file(state.path("reject")).unwrap();
+    let holds = |daemon: Daemon| {
+        assert_eq!(Minion::new("bad1").sign_in(daemon.address), Reply::Pending);
+        assert!(Minion::new("known").sign_in(daemon.address).is_accepted());
+        daemon.logged(&["autoreject file is missing", "remove the setting autoreject_file"]);
+    };
+    holds(daemon);
+    holds(Daemon::start(&state));
+    state.configure("autoreject_file = 'mistyped'\nauto_accept = true");
+    holds(Daemon::start(&state));
+    command(&state, "doctor").says("autoreject file is missing");
+
+    state.configure("auto_accept = true");
+    assert!(Minion::new("bad1").sign_in(Daemon::start(&state).address).is_accepted());
+    state.configure(&format!("{FILES}\nauto_accept = true"));
+    assert!(Minion::new("bad2").sign_in(Daemon::start(&state).address).is_accepted());
+}
+
+#[test]
+fn a_record_of_rule_files_of_format_1_is_written_at_start_and_holds() {
+    let fixture = include_str!("fixtures/rule-files-1/rule-files");
+    let state = State::new(FILES);
+    state.write("reject", "bad*");
+    drop(Daemon::start(&state));
+    assert_eq!(fs::read_to_string(state.dir().join("rule-files")).unwrap(), fixture);
+    assert!(!command(&state, "fsck").ok().out.contains("rule-files"));
+    for record in [fixture, "", "saltgate rule files 2\n"] {
+        let state = State::new(&format!("{FILES}\nauto_accept = true"));
+        state.write("state/rule-files", record);
+        assert_eq!(Minion::new("bad1").sign_in(Daemon::start(&state).address), Reply::Pending);
+    }
+}
+
+#[test]
+fn an_accept_line_admits_only_what_it_names_and_a_reject_line_is_as_wide_as_in_salt() {
+    let state = State::new(FILES);
+    state.write("sign", "web1.example.com\na|b\nold*\n");
+    state.write("reject", "old1.lab\nold2|old3\n");
+    let daemon = Daemon::start(&state);
+    for id in ["web1.example.com", "web1-example.com", "a", "ax", "old1-lab", "old2x"] {
+        Minion::new(id).sign_in(daemon.address);
+    }
+    let expected = "accepted/a accepted/web1.example.com pending/ax pending/web1-example.com \
+        rejected/old1-lab rejected/old2x";
+    assert_eq!(state.keys().join(" "), expected);
+}
+
+#[test]
+fn what_editors_and_packagers_leave_behind_admits_nobody() {
+    let state = State::new("autosign_grains_dir = 'grains'");
+    let daemon = Daemon::start(&state);
+    for name in ["uuid~", "#uuid#", "uuid.bak", "uuid.dpkg-old", "uuid.rpmsave", "uuid"] {
+        state.write(format!("grains/{name}"), "removed");
+        state.write(format!("state/minions_autosign/{name}"), "");
+        let grains = Value::Map(vec![(name.into(), "removed".into())]);
+        let admitted = || {
+            let request = Minion::new("a").request().set("autosign_grains", grains.clone());
+            request.send_to(daemon.address).is_accepted()
+        };
+        if name == "uuid" {
+            wait_until("the real file to count", admitted)
+        } else {
+            assert!(!admitted(), "{name}")
+        }
+        assert_eq!(Minion::new(name).sign_in(daemon.address).is_accepted(), name == "uuid");
+    }
+}
+
+#[test]
+fn ten_thousand_expressions_are_compiled_aside_and_at_start() {
+    let lines = |name| String::from_iter((0..10_000).map(|n| format!("{name}{n}-\\w{{20}}\n")));
+    let id = |name| format!("{name}9999-{}", "x".repeat(20));
+    let state = State::new(FILES);
+    state.write("sign", lines("web"));
+    let daemon = Daemon::start(&state);
+    let gets_in = |id: &str| Minion::new(id).sign_in(daemon.address).is_accepted();
+    assert!(gets_in(&id("web")));
+    state.write("sign", lines("db"));
+    assert!(gets_in(&id("web")) && !gets_in(&id("web").replace('9', "1")));
+    wait_until("the new rules", || gets_in(&id("db")));
+    state.write("sign", ("?".repeat(4000) + "\n").repeat(1000));
+    daemon.logged(&["sign: line ", "more than 64 MiB"]);
 }

@@ -1,19 +1,30 @@
 //! The files that accept or reject a minion without an operator.
 
 mod grains_dir;
+mod leftovers;
+mod record;
 mod rule_file;
+mod watcher;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use grains_dir::GrainsDir;
-use rule_file::{RuleFile, Trust};
+use leftovers::is_leftover;
+pub use record::RULE_FILES;
+use record::Record;
+use rule_file::{Effort, RuleFile, Trust};
+use watcher::Watcher;
 
 use crate::id::MinionId;
 use crate::policy::Rule;
 use crate::policy::patterns::Patterns;
 use crate::store::{AUTOSIGN_STUBS, Change, Disk, Folder, StoreError};
 use crate::wire::value::Map;
+
+/// A SHA-256 of the rules in a file or a folder.
+pub type RulesDigest = [u8; 32];
 
 /// Salt's settings for automatic decisions.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,10 +46,18 @@ pub struct AutosignSettings {
 /// The rules, kept in step with their files.
 pub struct Autosign {
     auto_accept: bool,
+    files: Arc<Files>,
+    stub_lifetime: Option<Duration>,
+    /// How much a question may do about a file that has changed.
+    effort: Effort,
+    _watcher: Option<Watcher>,
+}
+
+struct Files {
     accept: Option<RuleFile<Patterns>>,
     reject: Option<RuleFile<Patterns>>,
     grains: Option<GrainsDir>,
-    stub_lifetime: Option<Duration>,
+    record: Arc<Record>,
 }
 
 /// A file in `minions_autosign`, which admits its id once.
@@ -48,42 +67,119 @@ pub struct Stub {
     pub valid: bool,
 }
 
+impl Files {
+    /// Reads whatever has changed, and keeps the record true. It blocks.
+    fn catch_up(&self) {
+        self.reject.iter().for_each(|file| drop(file.read(Effort::Full)));
+        self.record.save();
+        self.accept.iter().for_each(|file| drop(file.read(Effort::Full)));
+        self.grains.iter().for_each(GrainsDir::catch_up);
+    }
+}
+
 impl Autosign {
-    /// Reads nothing yet. Files of the user `state_owner` are believed, besides root's and ours.
-    pub fn new(settings: &AutosignSettings, state_owner: u32) -> Self {
-        let trust = Trust { group_writable: settings.group_writable, state_owner };
+    /// For a command: each question reads what it needs, and nothing is written.
+    ///
+    /// Files of the user `key_owner` are believed, besides root's and ours.
+    pub fn new(settings: &AutosignSettings, key_owner: u32, state_dir: &Path) -> Self {
+        let trust = Trust { group_writable: settings.group_writable, state_owner: key_owner };
+        let record = Arc::new(Record::read(state_dir));
         let patterns = |path| RuleFile::new(path, trust, Patterns::parse);
+        let recorded = |path| patterns(path).recorded_in(Arc::clone(&record));
+        let files = Files {
+            accept: settings.autosign_file.clone().map(patterns),
+            reject: settings.autoreject_file.clone().map(recorded),
+            grains: settings.grains_dir.clone().map(|path| GrainsDir::new(path, trust)),
+            record,
+        };
         Self {
             auto_accept: settings.auto_accept,
-            accept: settings.autosign_file.clone().map(patterns),
-            reject: settings.autoreject_file.clone().map(patterns),
-            grains: settings.grains_dir.clone().map(|path| GrainsDir::new(path, trust)),
+            files: files.into(),
             stub_lifetime: settings.stub_lifetime,
+            effort: Effort::Full,
+            _watcher: None,
         }
     }
 
-    /// Names the first rule file that is there and cannot be used.
+    /// For a gate: reads the files now, which blocks, and from then on follows them on a thread.
+    pub fn watch(settings: &AutosignSettings, key_owner: u32, state_dir: &Path) -> Self {
+        let this = Self::new(settings, key_owner, state_dir);
+        let files = Arc::clone(&this.files);
+        if files.reject.is_none() {
+            files.record.forget();
+        }
+        if files.accept.is_none() && files.reject.is_none() && files.grains.is_none() {
+            return this;
+        }
+        files.catch_up();
+        let watcher = Watcher::start(move || files.catch_up()).inspect_err(|error| {
+            tracing::error!(%error, "no thread follows the rule files; reload after each edit");
+        });
+        Self { effort: Effort::Slight, _watcher: watcher.ok(), ..this }
+    }
+
+    /// Names the first rule file that cannot be used.
     pub fn check(&self) -> anyhow::Result<()> {
-        self.accept.iter().chain(&self.reject).try_for_each(RuleFile::check)?;
-        self.grains.iter().try_for_each(GrainsDir::check)
+        self.faults().into_iter().next().map_or(Ok(()), |fault| Err(anyhow::Error::msg(fault)))
+    }
+
+    /// Why rule files cannot be used now, each with its remedy. Being compiled is no fault.
+    pub fn faults(&self) -> Vec<String> {
+        let Files { accept, reject, grains, .. } = &*self.files;
+        let files = accept.iter().chain(reject).filter_map(|file| file.read(self.effort).fault());
+        files.chain(grains.iter().flat_map(|grains| grains.faults(self.effort))).collect()
+    }
+
+    /// Each setting that names rules, with their digest unless they cannot be used just now.
+    ///
+    /// It costs a `stat` for each file. A file that may be missing, and is, counts as empty.
+    #[allow(dead_code, reason = "for comparing nodes")]
+    pub fn digests(&self) -> Vec<(&'static str, Option<RulesDigest>)> {
+        let of_file = |file: &RuleFile<Patterns>| file.read(self.effort).digest();
+        let all = [
+            ("autosign_file", self.files.accept.as_ref().map(of_file)),
+            ("autoreject_file", self.files.reject.as_ref().map(of_file)),
+            ("autosign_grains_dir", self.files.grains.as_ref().map(|it| it.digest(self.effort))),
+        ];
+        all.into_iter().filter_map(|(setting, digest)| Some((setting, digest?))).collect()
     }
 
     /// Whether the autoreject file gives a sure answer for `id`.
     pub fn can_screen(&self, id: &MinionId) -> bool {
-        self.reject
-            .as_ref()
-            .is_none_or(|file| file.rules().and_then(|rules| rules.matches(id.as_str())).is_some())
+        self.matches(&self.files.reject, id).is_some()
+    }
+
+    /// Whether a stock master, which reads the same files more widely, might accept a minion that
+    /// these rules do not. `disk` is its key folder.
+    pub fn master_is_wider(
+        &self,
+        disk: Option<&Disk>,
+        id: &MinionId,
+        offered: Option<&Map<'_>>,
+    ) -> bool {
+        let has_skipped_stub = |disk: &Disk| {
+            is_leftover(id.as_str()) && !matches!(disk.stat(&Stub::path(id)), Ok(None))
+        };
+        let grains = self.files.grains.as_ref().zip(offered);
+        let is_in_doubt = self.matches(&self.files.accept, id) != Some(false)
+            || disk.is_some_and(has_skipped_stub)
+            || grains.is_some_and(|(dir, offered)| dir.salt_might_admit(offered, self.effort));
+        let is_vouched_for = || {
+            let stub = disk.and_then(|disk| self.stub(disk, id).ok()?);
+            stub.is_some_and(|stub| stub.valid) || offered.is_some_and(|it| self.grains_admit(it))
+        };
+        is_in_doubt && self.rule(id, is_vouched_for()) == Rule::Hold
     }
 
     /// Whether one of the offered grains admits the minion.
     pub fn grains_admit(&self, offered: &Map<'_>) -> bool {
-        self.grains.as_ref().is_some_and(|grains| grains.admits(offered))
+        self.files.grains.as_ref().is_some_and(|grains| grains.admits(offered, self.effort))
     }
 
     /// The id's stub, if it has one.
     pub fn stub(&self, disk: &Disk, id: &MinionId) -> Result<Option<Stub>, StoreError> {
         let path = Stub::path(id);
-        Ok(disk.stat_file(&path)?.map(|file| {
+        Ok(disk.stat_file(&path)?.filter(|_| !is_leftover(id.as_str())).map(|file| {
             let age = file.age();
             Stub { path, valid: self.stub_lifetime.is_none_or(|lifetime| age <= lifetime) }
         }))
@@ -91,17 +187,24 @@ impl Autosign {
 
     /// What the rules say of `id`. It is `vouched` for if a stub or a grain admits it.
     pub fn rule(&self, id: &MinionId, vouched: bool) -> Rule {
-        let matches = |file: &Option<RuleFile<Patterns>>| match file {
-            Some(file) => file.rules()?.matches(id.as_str()),
-            None => Some(false),
+        let admits = |file: &RuleFile<Patterns>| {
+            file.read(self.effort).rules().is_some_and(|rules| rules.admits(id.as_str()))
         };
-        match matches(&self.reject) {
+        match self.matches(&self.files.reject, id) {
             Some(true) => Rule::Reject,
             // Without a sure answer on whom to keep out, nobody is let in.
             None => Rule::Hold,
-            _ if self.auto_accept || vouched || matches(&self.accept) == Some(true) => Rule::Accept,
+            _ if self.auto_accept || vouched || self.files.accept.iter().any(admits) => {
+                Rule::Accept
+            }
             _ => Rule::Hold,
         }
+    }
+
+    /// Whether a line matches as Salt reads it, if that is sure.
+    fn matches(&self, file: &Option<RuleFile<Patterns>>, id: &MinionId) -> Option<bool> {
+        let Some(file) = file else { return Some(false) };
+        file.read(self.effort).rules()?.matches(id.as_str())
     }
 }
 
@@ -127,3 +230,6 @@ impl Stub {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

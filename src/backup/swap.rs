@@ -50,6 +50,7 @@ pub(super) fn treatment(part: Part, disk: &Disk, name: &[u8]) -> Treatment {
             STAGING
             | JOINED
             | MASTER_RECORD
+            | crate::autosign::RULE_FILES
             | QUARANTINE
             | REPLACED
             | UNFINISHED_RESTORE

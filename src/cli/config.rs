@@ -45,9 +45,12 @@ fn check_named_files(deployment: &Deployment) -> anyhow::Result<()> {
     let config = &deployment.config;
     config.check_role()?;
     config.check_hook()?;
-    deployment.master()?;
-    let state_owner = crate::files::owner_of(&config.state_dir());
-    Autosign::new(&config.rules().autosign, state_owner).check()?;
+    let state_dir = config.state_dir();
+    let (rules, keys) = match deployment.master()? {
+        Some(master) => (master.autosign.clone(), &master.pki_dir),
+        None => (config.rules().autosign, &state_dir),
+    };
+    Autosign::new(&rules, crate::files::owner_of(keys), &state_dir).check()?;
     config.tls.as_ref().map(Tls::load).transpose()?;
     MASTER.passphrase(config.key_pass_file.as_deref())?;
     SIGNING.passphrase(config.signing_key_pass_file.as_deref()).map(drop)

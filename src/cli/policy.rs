@@ -38,7 +38,7 @@ pub(super) fn run(Command::Test { id, from, location, json }: &Command) -> anyho
         None => (config.rules(), config.state_dir()),
     };
     let owner = crate::files::owner_of(&keys);
-    let autosign = Autosign::new(&rules.autosign, owner);
+    let autosign = Autosign::new(&rules.autosign, owner, &config.state_dir());
     let ruling = Ruling::first(&rules.ordered, id, *from);
     let (action, decider) = match (autosign.rule(id, true), ruling) {
         _ if rules.open_mode => (Rule::Accept, "open_mode"),

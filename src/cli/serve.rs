@@ -9,7 +9,6 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::Location;
 use super::logging::Logging;
-use crate::autosign::Autosign;
 use crate::config::{Config, Deployment, LogFormat, LogLevel, UpstreamTransport};
 use crate::crypto::Pem;
 use crate::gate::{Gate, Hooks};
@@ -150,12 +149,6 @@ fn announce(server: &Server, config: &Config) {
         "started"
     );
     warn_if_open(config);
-    let owner = server.gate().map(|gate| gate.store().disk().owner());
-    if let Some(Err(error)) =
-        owner.map(|owner| Autosign::new(&config.rules().autosign, owner).check())
-    {
-        tracing::error!(%error, "new keys may stay pending until this rule file is mended");
-    }
     if let Some(address) = server.metrics_address() {
         tracing::info!(%address, "serving metrics");
     }

@@ -51,7 +51,7 @@ pub(super) fn check(
     walk(&state_dir, DEPTH, &mut |path, entry| writers(notes, path, entry))?;
     let state_owner = state_dir.metadata().ok().map(|folder| folder.uid());
     let rules = master.map_or(config.rules().autosign, |master| master.autosign.clone());
-    if let Err(error) = Autosign::new(&rules, state_owner.unwrap_or_default()).check() {
+    if let Err(error) = Autosign::new(&rules, state_owner.unwrap_or_default(), &state_dir).check() {
         notes.problem(error, "mend that; until then new keys stay pending");
     }
     if let Some(master) = master {

@@ -117,7 +117,7 @@ impl Check<'_> {
         match path.to_str().unwrap_or_default() {
             KEYS if self.store.database().is_some() => return self.hidden_keys(path),
             KEYS => self.folder(path, entry, Self::shard),
-            AUDITED_KEYS => self.owner(path, entry),
+            AUDITED_KEYS | crate::autosign::RULE_FILES => self.owner(path, entry),
             name @ (AUDIT | HISTORY | TOKENS) => {
                 self.folder(path, entry, |check, path, entry| {
                     check.owner(path, entry);

@@ -19,6 +19,7 @@ mod start;
 mod verdict;
 
 use std::fs::File;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Context;
@@ -86,6 +87,7 @@ struct Policy {
 /// Decides who gets in, and hands out keys.
 pub struct Gate {
     policy: RwLock<Arc<Policy>>,
+    state_dir: PathBuf,
     replier: Arc<Replier>,
     /// The replier's secrets, if they are the gate's own.
     own: Option<Arc<dyn Custodian>>,
@@ -122,7 +124,7 @@ impl Gate {
         hook: Option<WorkHook>,
     ) -> anyhow::Result<Self> {
         let Parts { keys, master, secrets, announce } = parts;
-        let policy = Policy::new(rules, keys.store().disk().owner());
+        let policy = Policy::new(rules, keys.store().disk().owner(), &settings.state_dir);
         let replier = Arc::new(Replier {
             master,
             secrets,
@@ -152,6 +154,7 @@ impl Gate {
         let jobs = Jobs { queue: Arc::clone(&queue), replier: Arc::clone(&replier) };
         Ok(Self {
             policy: RwLock::new(policy.into()),
+            state_dir: settings.state_dir.clone(),
             replier,
             own: None,
             queue,
@@ -213,7 +216,7 @@ impl Gate {
     }
 
     fn renewed(&self, rules: Rules, host_rule: Option<HostRule>) -> Arc<Policy> {
-        let policy = Policy::new(rules, self.store().disk().owner());
+        let policy = Policy::new(rules, self.store().disk().owner(), &self.state_dir);
         Arc::new(Policy { host_rule: host_rule.or(policy.host_rule), ..policy })
     }
 
@@ -260,10 +263,10 @@ impl Gate {
 }
 
 impl Policy {
-    fn new(rules: Rules, state_owner: u32) -> Self {
+    fn new(rules: Rules, state_owner: u32, state_dir: &Path) -> Self {
         let per_second = rules.new_keys_per_second;
         Self {
-            autosign: Autosign::new(&rules.autosign, state_owner),
+            autosign: Autosign::watch(&rules.autosign, state_owner, state_dir),
             new_keys: Rate::new(per_second, per_second.saturating_mul(NEW_KEY_BURST_SECONDS)),
             #[cfg(feature = "server")]
             host_rule: rules.hook.as_ref().map(|hook| host_rule::of_hook(hook, state_owner)),

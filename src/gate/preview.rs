@@ -1,6 +1,7 @@
 //! What a gate would do with a sign-in that a stock master is going to answer. Nothing is changed.
 
 use std::net::IpAddr;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -31,11 +32,16 @@ pub struct Preview {
 
 impl Preview {
     /// `keys` is `None` where the master keeps them in a form that saltgate cannot read.
-    pub fn new(keys: Option<Arc<KeyCache>>, rules: Rules, master_is_open: bool) -> Self {
+    pub fn new(
+        keys: Option<Arc<KeyCache>>,
+        rules: Rules,
+        master_is_open: bool,
+        state_dir: &Path,
+    ) -> Self {
         let owner = keys.as_ref().map_or(0, |keys| keys.store().disk().owner());
         let censuses = [Folder::Pending, Folder::Rejected].map(Census::new).into();
         let overrules_open_mode = master_is_open && !rules.open_mode;
-        let policy = Policy::new(rules, owner);
+        let policy = Policy::new(rules, owner, state_dir);
         Self { keys, policy, overrules_open_mode, censuses, crowded: Default::default() }
     }
 
@@ -78,6 +84,10 @@ impl Preview {
             let offered = request.public_key.trim_ascii().iter().filter(|&&byte| byte != b'\r');
             offered.eq(text.trim_ascii())
         };
+        let master_is_wider = || {
+            let disk = self.keys.as_ref().map(|keys| keys.store().disk());
+            self.policy.autosign.master_is_wider(disk, &id, request.grains.as_ref())
+        };
         let held = match folder {
             Some(Folder::Accepted) if !self.overrules_open_mode || is_key_alone() => return None,
             _ if self.overrules_open_mode => "the master's open_mode would accept any key",
@@ -88,6 +98,7 @@ impl Preview {
             None if !is_new && token.is_some() => "the master would deny it despite its join token",
             _ if rules.caps.accepted.is_some() => "the master would not keep to max_accepted_keys",
             _ if !self.policy.autosign.can_screen(&id) => "the autoreject file cannot be used",
+            _ if master_is_wider() => "the master reads the autosign files more widely",
             _ if is_new && self.lacks_room(request, address) => "max_pending_keys is reached",
             _ => return None,
         };

@@ -5,6 +5,8 @@
 use std::convert::Infallible;
 use std::str::FromStr;
 
+use super::expression::{Member, Node};
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Token {
     Literal(char),
@@ -23,17 +25,34 @@ impl Glob {
         let chars: Vec<char> = pattern.chars().collect();
         let mut rest = chars.as_slice();
         let mut tokens = Vec::new();
+        // Known beforehand, so that a line of unclosed brackets is not searched once for each.
+        let after_last_set = chars.iter().rev().take_while(|&&c| c != ']').count();
         while let [first, tail @ ..] = rest {
             let token;
             (token, rest) = match first {
                 '*' => (Token::AnyRun, tail),
                 '?' => (Token::AnyOne, tail),
-                '[' => set(tail).unwrap_or((Token::Literal('['), tail)),
+                '[' if tail.len() > after_last_set => {
+                    set(tail).unwrap_or((Token::Literal('['), tail))
+                }
                 _ => (Token::Literal(*first), tail),
             };
             tokens.push(token);
         }
         Self(tokens)
+    }
+
+    /// The same pattern, in the form whose matching counts its steps.
+    pub(super) fn expression(&self) -> Node {
+        Node::sequence(self.0.iter().map(|token| match token {
+            Token::Literal(c) => Node::Text((*c).into()),
+            Token::AnyOne => Node::any(),
+            Token::AnyRun => Node::anything(),
+            Token::Set { negated, ranges } => {
+                let members = ranges.iter().map(|&(low, high)| Member::Range(low, high));
+                Node::Set { negated: *negated, members: members.collect() }
+            }
+        }))
     }
 
     /// Whether the whole of `name` matches. Takes at most pattern times name steps.

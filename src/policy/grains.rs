@@ -1,19 +1,17 @@
 //! The content of a file in `autosign_grains_dir`: the values that admit a minion.
 
-use std::collections::HashSet;
-
-use super::patterns::{LineError, lines};
+use super::lines::{LineError, LineSet, lines};
 use crate::wire::value::Value;
 
 /// The admitted values of one grain.
 #[derive(Default)]
-pub struct GrainValues(HashSet<String>);
+pub struct GrainValues(LineSet);
 
 impl GrainValues {
     /// Reads a decoded file.
     pub fn parse(text: &str) -> Result<Self, LineError> {
-        let values = lines(text).map(|entry| entry.map(|(_, value)| value.to_owned()));
-        values.collect::<Result<_, _>>().map(Self)
+        let values = lines(text).map(|entry| entry.map(|(_, value)| value));
+        values.collect::<Result<_, _>>().map(LineSet::new).map(Self)
     }
 
     /// Whether a line spells this value as Python prints it. Lists and maps match nothing.

@@ -1,7 +1,9 @@
 //! Who gets in: the key state machine, and the rules that feed it.
 
+mod expression;
 pub mod glob;
 pub mod grains;
+pub mod lines;
 pub mod ordered;
 pub mod patterns;
 mod python_regex;

@@ -1,116 +1,138 @@
 //! The content of an autosign or autoreject file.
 //!
-//! As in Salt, each line is both a glob and a regular expression, and either may match.
+//! As in Salt, each line is both a glob and a regular expression, and either may match. Salt's
+//! reading takes more ids than a line seems to name, so it is used only to keep minions out.
 
 use std::collections::{HashMap, HashSet};
 
-use fancy_regex::Regex;
-
+use super::expression::{Node, Steps};
 use super::glob::Glob;
+pub use super::lines::{LineError, MAX_LINE_BYTES};
+use super::lines::{LineSet, lines};
 use super::python_regex::{self, Unusable};
 
-/// The longest line of a rule file, in bytes.
-pub const MAX_LINE_BYTES: usize = 4096;
 /// The most lines that are more than a host name. Each is compiled, and tried in turn.
 pub const MAX_WILDCARD_LINES: usize = 10_000;
+/// The most memory for all that is compiled from one file.
+const MAX_COMPILED_BYTES: usize = 64 << 20;
+/// The most work for one id and one file. A step is about one comparison of a character.
+const MAX_STEPS: usize = 2_000_000;
 
-/// A line that makes its rule file unusable.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("line {line}: {problem}")]
-pub struct LineError {
-    /// Counted from 1.
-    pub line: usize,
-    /// What is wrong, and the remedy.
-    pub problem: &'static str,
-}
-
-/// The numbered lines of a rule file, trimmed, less comments and blank lines.
-pub(super) fn lines(text: &str) -> impl Iterator<Item = Result<(usize, &str), LineError>> {
-    let lines = text.lines().flat_map(|line| line.split('\r')).map(str::trim);
-    let rules = (1..).zip(lines).filter(|(_, text)| !text.is_empty() && !text.starts_with('#'));
-    rules.map(|(line, text)| {
-        let problem = if text.contains(['\0', char::REPLACEMENT_CHARACTER]) {
-            "this is not UTF-8 or UTF-16 text; save the file as UTF-8"
-        } else if text.len() > MAX_LINE_BYTES {
-            "the line is longer than 4096 bytes; split it"
-        } else {
-            return Ok((line, text));
-        };
-        Err(LineError { line, problem })
-    })
-}
+const OF_GLOBS: [char; 3] = ['*', '?', '['];
+const OF_EXPRESSIONS: [char; 8] = ['\\', '(', ')', '{', '+', '|', '^', '$'];
 
 /// Patterns for minion ids.
 #[derive(Debug, Default)]
 pub struct Patterns {
     /// Lines whose only special character is the dot. Inventory tools write thousands.
-    host_names: HashSet<String>,
+    host_names: LineSet,
     /// For each length of host name, in characters, the places where dots stand.
     dot_places: HashMap<usize, HashSet<Vec<usize>>>,
-    wildcards: Vec<(Glob, Option<Regex>)>,
+    wildcards: Vec<Wildcard>,
+}
+
+#[derive(Debug)]
+struct Wildcard {
+    glob: Node,
+    /// The line as a regular expression, if Python takes it.
+    in_salt: Option<Node>,
+    /// What stands in for that in an accept file, if the two differ.
+    narrowed: Option<Node>,
 }
 
 impl Patterns {
-    /// Reads a decoded file.
+    /// Reads a decoded file, in time proportional to its length.
     pub fn parse(text: &str) -> Result<Self, LineError> {
-        let mut patterns = Self::default();
+        let (mut patterns, mut host_names, mut bytes) = (Self::default(), Vec::new(), 0);
         for entry in lines(text) {
             let (line, pattern) = entry?;
-            patterns.add(pattern).map_err(|problem| LineError { line, problem })?;
+            if pattern.contains(OF_GLOBS) || pattern.contains(OF_EXPRESSIONS) {
+                bytes += patterns.add(pattern).map_err(|problem| LineError { line, problem })?;
+            } else {
+                host_names.push(pattern);
+                bytes += patterns.note_dots(pattern);
+            }
+            if bytes > MAX_COMPILED_BYTES {
+                let problem = "the patterns up to here take more than 64 MiB of memory; use fewer \
+                    or shorter ones";
+                return Err(LineError { line, problem });
+            }
         }
-        Ok(patterns)
+        Ok(Self { host_names: LineSet::new(host_names), ..patterns })
     }
 
-    fn add(&mut self, pattern: &str) -> Result<(), &'static str> {
-        if !pattern.contains(['*', '?', '[', '\\', '(', ')', '{', '+', '|', '^', '$']) {
-            let dots = pattern.chars().enumerate().filter(|&(_, c)| c == '.').map(|(at, _)| at);
-            self.dot_places.entry(pattern.chars().count()).or_default().insert(dots.collect());
-            self.host_names.insert(pattern.into());
-            return Ok(());
-        }
+    /// Gives the memory that this took.
+    fn note_dots(&mut self, name: &str) -> usize {
+        let dots = name.chars().enumerate().filter(|&(_, c)| c == '.').map(|(at, _)| at);
+        let dots = Vec::from_iter(dots);
+        let bytes = 128 + dots.capacity() * size_of::<usize>();
+        let is_new = self.dot_places.entry(name.chars().count()).or_default().insert(dots);
+        if is_new { bytes } else { 0 }
+    }
+
+    /// Gives the memory that this took.
+    fn add(&mut self, pattern: &str) -> Result<usize, &'static str> {
         if self.wildcards.len() == MAX_WILDCARD_LINES {
             return Err("more than 10,000 lines hold wildcards; merge some");
         }
-        let regex = match python_regex::compile(pattern) {
-            Ok(regex) => Some(regex),
-            Err(Unusable::Invalid) => None,
-            Err(Unusable::Unsupported) => {
-                return Err("this regular expression is too large, or uses flags, named groups, \
-                    lookbehind, back references or an escape that saltgate lacks; simplify it");
-            }
+        let usable = |compiled| match compiled {
+            Ok(node) => Ok(Some(node)),
+            Err(Unusable::Invalid) => Ok(None),
+            Err(Unusable::Unsupported) => Err("this regular expression is nested too deeply, or \
+                uses flags, named groups, lookbehind, back references or an escape that saltgate \
+                lacks; simplify it"),
         };
-        self.wildcards.push((Glob::new(pattern), regex));
-        Ok(())
+        // Whoever writes `web[12].example.com` means the dots as dots.
+        let is_glob =
+            !pattern.contains(OF_EXPRESSIONS) && !pattern.contains(".*") && !pattern.contains(".?");
+        let in_salt = usable(python_regex::as_in_salt(pattern))?;
+        let narrowed = usable(python_regex::for_whole_id(pattern, is_glob))?;
+        let narrowed = narrowed.filter(|narrowed| Some(narrowed) != in_salt.as_ref());
+        let glob = Glob::new(pattern).expression();
+        let bytes = in_salt.iter().chain(&narrowed).chain([&glob]).map(Node::bytes).sum();
+        self.wildcards.push(Wildcard { glob, in_salt, narrowed });
+        Ok(bytes)
     }
 
-    /// Whether any line matches, or `None` if an expression ran out of steps before one did.
+    /// Whether a line accepts `id`: a host name only itself, and an expression only a whole id.
+    pub fn admits(&self, id: &str) -> bool {
+        let steps = &mut Steps(MAX_STEPS);
+        let nodes = self.wildcards.iter().flat_map(|line| {
+            [&line.glob].into_iter().chain(line.narrowed.as_ref().or(line.in_salt.as_ref()))
+        });
+        self.host_names.contains(id) || any_matches(nodes, id, steps) == Some(true)
+    }
+
+    /// Whether a line matches as Salt reads it, or `None` if the steps ran out before one did.
     pub fn matches(&self, id: &str) -> Option<bool> {
-        if self.names_host(id) {
-            return Some(true);
-        }
-        let mut answer = Some(false);
-        for (glob, regex) in &self.wildcards {
-            match regex.as_ref().map(|regex| regex.is_match(id)) {
-                _ if glob.matches(id) => return Some(true),
-                Some(Ok(true)) => return Some(true),
-                Some(Err(_)) => answer = None,
-                Some(Ok(false)) | None => {}
+        let steps = &mut Steps(MAX_STEPS);
+        let nodes =
+            self.wildcards.iter().flat_map(|line| [&line.glob].into_iter().chain(&line.in_salt));
+        Some(self.names_host(id, steps)? || any_matches(nodes, id, steps)?)
+    }
+
+    /// To Salt, a dot in a host name matches any character but a newline.
+    fn names_host(&self, id: &str, steps: &mut Steps) -> Option<bool> {
+        let length = id.chars().count();
+        for places in self.dot_places.get(&length).into_iter().flatten() {
+            steps.take(length)?;
+            let is_dot = |at, c| c != '\n' && places.binary_search(&at).is_ok();
+            let dotted = id.chars().enumerate().map(|(at, c)| if is_dot(at, c) { '.' } else { c });
+            if self.host_names.contains(&dotted.collect::<String>()) {
+                return Some(true);
             }
         }
-        answer
+        Some(false)
     }
+}
 
-    /// A dot in a host name matches any character but a newline.
-    fn names_host(&self, id: &str) -> bool {
-        let chars: Vec<char> = id.chars().collect();
-        self.dot_places.get(&chars.len()).into_iter().flatten().any(|places| {
-            let dotted = chars
-                .iter()
-                .enumerate()
-                .map(|(at, &c)| if c != '\n' && places.contains(&at) { '.' } else { c });
-            self.host_names.contains(&dotted.collect::<String>())
-        })
-    }
+fn any_matches<'a>(
+    nodes: impl Iterator<Item = &'a Node>,
+    id: &str,
+    steps: &mut Steps,
+) -> Option<bool> {
+    let mut answers = nodes.map(|node| node.matches(id, steps));
+    answers.find(|answer| *answer != Some(false)).unwrap_or(Some(false))
 }
 
 #[cfg(test)]
@@ -121,12 +143,27 @@ mod tests {
     fn a_line_is_a_glob_or_an_expression() {
         let text = "# fleet\r\n\r\n  web1.example.com \r\n*.lab\r\ndb\\d+\r\n#old*\r\n";
         let patterns = Patterns::parse(text).unwrap();
-        for id in ["web1.example.com", "web1-example.com", "a.lab", "db42"] {
-            assert_eq!(patterns.matches(id), Some(true), "{id}");
+        for id in ["web1.example.com", "a.lab", "db42"] {
+            assert_eq!((patterns.matches(id), patterns.admits(id)), (Some(true), true), "{id}");
         }
         for id in ["WEB1.example.com", "web1\nexample.com", "web1.example.co", "xlab", "db", "#old"]
         {
-            assert_eq!(patterns.matches(id), Some(false), "{id}");
+            assert_eq!((patterns.matches(id), patterns.admits(id)), (Some(false), false), "{id}");
+        }
+    }
+
+    #[test]
+    fn what_only_salts_reading_takes_is_rejected_and_not_admitted() {
+        for (line, meant, stray) in [
+            ("web1.example.com", "web1.example.com", "web1-example.com"),
+            ("web*.example.com", "web1.example.com", "web-example.com"),
+            ("web[0-9][0-9]?.lab", "web1.lab", "web1-lab"),
+            ("a|b", "a", "ax"),
+            (r"web\d|db.*|x", "db-1", "web1-evil"),
+        ] {
+            let patterns = Patterns::parse(line).unwrap();
+            assert!(patterns.admits(meant) && !patterns.admits(stray), "{line}");
+            assert_eq!(patterns.matches(stray), Some(true), "{line}");
         }
     }
 
@@ -135,5 +172,30 @@ mod tests {
         for text in ["a\n\n(?i)b", "a\n# caf\u{fffd}\ncaf\u{fffd}", "a\nb\nc\0"] {
             assert_eq!(Patterns::parse(text).unwrap_err().line, 3, "{text:?}");
         }
+    }
+
+    #[test]
+    fn ten_thousand_ordinary_lines_fit_and_take_few_steps() {
+        for (line, id) in [
+            (r"webN-\w{20}", "web9999-abcdefghijklmnopqrst"),
+            ("*.siteN.example.com", "a.site9999.example.com"),
+            ("web-*-N.dc?.eu-west.example.com", "web-a-9999.dc1.eu-west.example.com"),
+            (r"^(web|db)\d+\.[a-z]+\.rackN\.example\.com$", "db1.eu.rack9999.example.com"),
+        ] {
+            let lines = (0..MAX_WILDCARD_LINES).map(|n| line.replace('N', &n.to_string()) + "\n");
+            let patterns = Patterns::parse(&lines.collect::<String>()).unwrap();
+            assert!(patterns.admits(id), "{line}");
+            let nodes =
+                patterns.wildcards.iter().flat_map(|it| it.in_salt.iter().chain([&it.glob]));
+            assert_eq!(any_matches(nodes, id, &mut Steps(1000)), Some(true), "{line}");
+        }
+    }
+
+    #[test]
+    fn memory_and_steps_are_bounded() {
+        let error = Patterns::parse(&("?".repeat(4000) + "\n").repeat(1000)).unwrap_err();
+        assert!(error.problem.contains("64 MiB"), "{error}");
+        let slow = Patterns::parse(r"(((?=.*\w).)*(?=(.(?=.*))*).)*").unwrap();
+        assert_eq!((slow.matches(&"a".repeat(255)), slow.admits(&"a".repeat(255))), (None, false));
     }
 }

@@ -1,20 +1,15 @@
 //! Python regular expressions, as Salt applies them to ids.
 //!
-//! The two dialects read some texts differently, and a difference here is a wrong accept. So
-//! each construct is rewritten to one with a known meaning, or refused.
+//! Dialects read some texts differently, and a difference here is a wrong accept. So each
+//! construct is given Python's meaning, or refused.
 
-use std::fmt::Write;
 use std::iter::Peekable;
 use std::str::Chars;
 
-use fancy_regex::{Regex, RegexBuilder};
+use super::expression::{Class, Member, Node};
 
-/// The most backtracking steps for one id and one expression with lookarounds.
-const BACKTRACK_LIMIT: usize = 20_000;
-const COMPILED_BYTES_LIMIT: usize = 4 << 20;
-/// Python's `\w` and `\s`. Rust's take marks as letters, and leave out four separators.
-const WORD: &str = r"\p{L}\p{N}_";
-const SPACE: &str = r"\s\x1c-\x1f";
+/// The most groups inside one another.
+const MAX_DEPTH: usize = 64;
 
 /// Why a text gives no expression.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,76 +21,88 @@ pub(super) enum Unusable {
 }
 use Unusable::{Invalid, Unsupported};
 
-/// Compiles `pattern` between anchors. As in Salt it is not grouped, so `a|b` also takes `ax`.
-pub(super) fn compile(pattern: &str) -> Result<Regex, Unusable> {
-    RegexBuilder::new(&format!(r"\A(?:{}\z)", translate(pattern)?))
-        .backtrack_limit(BACKTRACK_LIMIT)
-        .delegate_size_limit(COMPILED_BYTES_LIMIT)
-        .build()
-        .map_err(|_| Unsupported)
+/// Salt puts `pattern` between anchors without grouping it, so `a|b` also takes `ax`.
+pub(super) fn as_in_salt(pattern: &str) -> Result<Node, Unusable> {
+    let mut branches = branches(&mut pattern.chars().peekable(), 0, false)?;
+    branches.iter_mut().rev().skip(1).for_each(|branch| branch.push(Node::anything()));
+    Ok(either(branches))
+}
+
+/// Each branch has to match the whole id. With `plain_dots`, a dot matches only a dot.
+pub(super) fn for_whole_id(pattern: &str, plain_dots: bool) -> Result<Node, Unusable> {
+    branches(&mut pattern.chars().peekable(), 0, plain_dots).map(either)
 }
 
 type Input<'a> = Peekable<Chars<'a>>;
+/// The least and the most repeats.
+type Counts = (u16, Option<u16>);
 
 enum Escape {
     Char(char),
-    Class(String),
+    Class(Member),
 }
 
-fn translate(pattern: &str) -> Result<String, Unusable> {
-    let mut input = pattern.chars().peekable();
-    let mut out = String::new();
-    let (mut depth, mut repeatable) = (0_usize, false);
-    while let Some(c) = input.next() {
-        if let Some(quantifier) = quantifier(c, &mut input)? {
-            if !std::mem::take(&mut repeatable) {
-                return Err(Invalid);
+fn either(branches: Vec<Vec<Node>>) -> Node {
+    Node::either(branches.into_iter().map(Node::sequence).collect())
+}
+
+/// Reads to the end of the pattern, or of the group that is `depth` deep.
+fn branches(
+    input: &mut Input<'_>,
+    depth: usize,
+    plain_dots: bool,
+) -> Result<Vec<Vec<Node>>, Unusable> {
+    let (mut all, mut branch, mut repeatable) = (Vec::new(), Vec::new(), false);
+    loop {
+        let c = match (input.next(), depth) {
+            (None, 0) | (Some(')'), 1..) => break,
+            (None, _) | (Some(')'), _) => return Err(Invalid),
+            (Some(c), _) => c,
+        };
+        if let Some((least, most)) = quantifier(c, input)? {
+            let node = branch.pop().filter(|_| std::mem::take(&mut repeatable)).ok_or(Invalid)?;
+            // A lazy repeat matches the same ids. A possessive one does not.
+            if input.next_if(|next| matches!(next, '?' | '+')) == Some('+') {
+                return Err(Unsupported);
             }
-            out += &quantifier;
-            match input.next_if(|next| matches!(next, '?' | '+')) {
-                Some('+') => return Err(Unsupported),
-                lazy => out.extend(lazy),
-            }
+            branch.push(Node::Repeat { node: Box::new(node), least, most });
             continue;
         }
-        repeatable = !matches!(c, '(' | '|' | '^' | '$');
-        match c {
-            '.' | '|' | '^' => out.push(c),
-            '$' => out += r"(?=\n?\z)",
-            '(' => {
-                depth += 1;
-                out += group(&mut input)?;
+        let node = match c {
+            '|' => {
+                all.push(std::mem::take(&mut branch));
+                continue;
             }
-            ')' => {
-                depth = depth.checked_sub(1).ok_or(Invalid)?;
-                out.push(c);
+            '.' if !plain_dots => {
+                Node::Set { negated: true, members: [Member::Range('\n', '\n')].into() }
             }
-            '[' => out += &set(&mut input)?,
-            '\\' => match input.next_if(|next| matches!(next, 'A' | 'Z')) {
-                Some(anchor) => {
-                    repeatable = false;
-                    out += if anchor == 'A' { r"\A" } else { r"\z" };
-                }
-                None => push(&mut out, escape(&mut input)?),
+            '^' => Node::Start,
+            '$' => Node::LineEnd,
+            '(' => group(input, depth + 1)?,
+            '[' => set(input)?,
+            '\\' if input.next_if_eq(&'A').is_some() => Node::Start,
+            '\\' if input.next_if_eq(&'Z').is_some() => Node::End,
+            '\\' => match escape(input)? {
+                Escape::Char(c) => Node::Text(c.into()),
+                Escape::Class(class) => Node::Set { negated: false, members: [class].into() },
             },
-            _ => push(&mut out, Escape::Char(c)),
-        }
+            _ => Node::Text(c.into()),
+        };
+        repeatable = !matches!(node, Node::Start | Node::End | Node::LineEnd);
+        branch.push(node);
     }
-    if depth == 0 { Ok(out) } else { Err(Invalid) }
-}
-
-fn push(out: &mut String, item: Escape) {
-    match item {
-        Escape::Char(c) if c.is_ascii_alphanumeric() => out.push(c),
-        Escape::Char(c) => drop(write!(out, r"\x{{{:x}}}", u32::from(c))),
-        Escape::Class(class) => *out += &class,
-    }
+    all.push(branch);
+    Ok(all)
 }
 
 /// The quantifier that starts with `first`, if one does. A `{` that starts none is literal.
-fn quantifier(first: char, input: &mut Input<'_>) -> Result<Option<String>, Unusable> {
-    if first != '{' {
-        return Ok(matches!(first, '*' | '+' | '?').then(|| first.into()));
+fn quantifier(first: char, input: &mut Input<'_>) -> Result<Option<Counts>, Unusable> {
+    match first {
+        '*' => return Ok(Some((0, None))),
+        '+' => return Ok(Some((1, None))),
+        '?' => return Ok(Some((0, Some(1)))),
+        '{' => {}
+        _ => return Ok(None),
     }
     let mut ahead = input.clone();
     let digits = |ahead: &mut Input<'_>| -> String {
@@ -110,33 +117,32 @@ fn quantifier(first: char, input: &mut Input<'_>) -> Result<Option<String>, Unus
     let number = |text: &str| (!text.is_empty()).then(|| text.parse::<u16>()).transpose();
     let high = number(high.as_ref().unwrap_or(&low)).map_err(|_| Unsupported)?;
     match (number(&low).map_err(|_| Unsupported)?.unwrap_or(0), high) {
-        (low, None) => Ok(Some(format!("{{{low},}}"))),
-        (low, Some(high)) if low <= high => Ok(Some(format!("{{{low},{high}}}"))),
-        _ => Err(Invalid),
+        (low, Some(high)) if low > high => Err(Invalid),
+        counts => Ok(Some(counts)),
     }
 }
 
 /// Reads what follows a `(`. Without back references, no group needs to capture.
-fn group(input: &mut Input<'_>) -> Result<&'static str, Unusable> {
-    if input.next_if_eq(&'?').is_none() {
-        return Ok("(?:");
+fn group(input: &mut Input<'_>, depth: usize) -> Result<Node, Unusable> {
+    let kind = if input.next_if_eq(&'?').is_some() { input.next() } else { Some(':') };
+    if depth > MAX_DEPTH || !matches!(kind, Some(':' | '=' | '!')) {
+        return Err(Unsupported);
     }
-    match input.next() {
-        Some(':') => Ok("(?:"),
-        Some('=') => Ok("(?="),
-        Some('!') => Ok("(?!"),
-        _ => Err(Unsupported),
-    }
+    let node = either(branches(input, depth, false)?);
+    Ok(match kind {
+        Some(':') => node,
+        _ => Node::Ahead { node: node.into(), negated: kind == Some('!') },
+    })
 }
 
 /// Reads what follows a backslash.
 fn escape(input: &mut Input<'_>) -> Result<Escape, Unusable> {
     let c = input.next().ok_or(Unsupported)?;
-    let negation = if c.is_ascii_uppercase() { "^" } else { "" };
+    let class = |class| Ok(Escape::Class(Member::Class { class, negated: c.is_ascii_uppercase() }));
     match c {
-        'd' | 'D' => Ok(Escape::Class(format!(r"[{negation}\d]"))),
-        'w' | 'W' => Ok(Escape::Class(format!("[{negation}{WORD}]"))),
-        's' | 'S' => Ok(Escape::Class(format!("[{negation}{SPACE}]"))),
+        'd' | 'D' => class(Class::Digit),
+        'w' | 'W' => class(Class::Word),
+        's' | 'S' => class(Class::Space),
         'a' | 'b' | 'B' | 'f' | 'n' | 'N' | 'r' | 't' | 'u' | 'U' | 'v' | 'x' | 'z' | '0'..='9' => {
             Err(Unsupported)
         }
@@ -146,13 +152,12 @@ fn escape(input: &mut Input<'_>) -> Result<Escape, Unusable> {
 }
 
 /// Reads what follows a `[`. Python has no nested sets, POSIX classes or set operators.
-fn set(input: &mut Input<'_>) -> Result<String, Unusable> {
+fn set(input: &mut Input<'_>) -> Result<Node, Unusable> {
     let member = |input: &mut Input<'_>| match input.next().ok_or(Invalid)? {
         '\\' => escape(input),
         c => Ok(Escape::Char(c)),
     };
-    let mut out = String::from("[");
-    out.extend(input.next_if_eq(&'^'));
+    let (negated, mut members) = (input.next_if_eq(&'^').is_some(), Vec::new());
     loop {
         let low = member(input)?;
         let mut ahead = input.clone();
@@ -164,20 +169,22 @@ fn set(input: &mut Input<'_>) -> Result<String, Unusable> {
             if low > high {
                 return Err(Invalid);
             }
-            push(&mut out, Escape::Char(low));
-            out.push('-');
-            push(&mut out, Escape::Char(high));
+            members.push(Member::Range(low, high));
         } else {
-            push(&mut out, low);
+            members.push(match low {
+                Escape::Char(c) => Member::Range(c, c),
+                Escape::Class(class) => class,
+            });
         }
         if input.next_if_eq(&']').is_some() {
-            return Ok(out + "]");
+            return Ok(Node::Set { negated, members: members.into() });
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::super::expression::Steps;
     use super::*;
 
     #[test]
@@ -199,10 +206,14 @@ mod tests {
             ("[a&&b]", "&", true),
             (r"[]\d-]+", "]1-", true),
             (r"\<a", "<a", true),
+            (r"\w\d", "é\u{661}", true),
+            (r"\d", "\u{b2}", false),
+            ("(a?){60000}b", "aab", true),
+            ("(ab|a){2}b", "aab", true),
             (r"\w+", "e\u{301}", false),
         ];
         for (pattern, id, expected) in table {
-            let matched = compile(pattern).unwrap().is_match(id).unwrap();
+            let matched = as_in_salt(pattern).unwrap().matches(id, &mut Steps(1000)).unwrap();
             assert_eq!(matched, expected, "{pattern} {id:?}");
         }
     }
@@ -212,14 +223,14 @@ mod tests {
         for pattern in
             ["*.example.com", "a**", "a)(b", "(a", "[a", "[z-a]", r"\p{L}", "a|*", "a{2,1}"]
         {
-            assert_eq!(compile(pattern).err(), Some(Invalid), "{pattern}");
+            assert_eq!(as_in_salt(pattern).err(), Some(Invalid), "{pattern}");
         }
     }
 
     #[test]
     fn what_has_no_sure_meaning_is_reported() {
-        for pattern in ["(?i)web", r"(a)\1", r"\x41", "a++", "(?<=a)b", "a\\"] {
-            assert_eq!(compile(pattern).err(), Some(Unsupported), "{pattern}");
+        for pattern in ["(?i)web", r"(a)\1", r"\x41", "a++", "(?<=a)b", "a\\", &"(".repeat(65)] {
+            assert_eq!(as_in_salt(pattern).err(), Some(Unsupported), "{pattern}");
         }
     }
 }

@@ -144,7 +144,8 @@ impl Role {
                 );
                 let (rules, loaded) =
                     (config.rules(), config.tls.as_ref().map(Tls::load).transpose()?);
-                Autosign::new(&rules.autosign, gate.core().store().disk().owner()).check()?;
+                let disk = gate.core().store().disk();
+                Autosign::new(&rules.autosign, disk.owner(), disk.path()).check()?;
                 gate.core().set_rules(rules);
                 *tls.write() = loaded;
                 if let Some((upstream, target)) = upstream.as_ref().zip(target) {

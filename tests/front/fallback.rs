@@ -125,3 +125,36 @@ fn a_passed_sign_in_that_has_gone_stale_is_dropped() {
     rig.site.master.start();
     rig.assert_master_got_nothing();
 }
+
+#[test]
+fn what_only_the_masters_wider_reading_of_rule_files_admits_is_never_passed() {
+    let mut site = Site::new(Wire::ZeroMq, json!({}));
+    let sign = site.state.write("sign", "web2.example.com\na|b\n");
+    site.set(json!({"autosign_file": sign, "autosign_grains_dir": site.path("grains")}));
+    site.state.write("grains/uuid", "kept\n\n");
+    site.state.write("grains/uuid~", "removed\n");
+    site.state.write("pki/minions_autosign/db1~", "");
+    let rig = site.run_with(None, "");
+    let with_grain = |name: &str, value: &str| {
+        let grains = rmpv::Value::Map(vec![(name.into(), value.into())]);
+        Minion::new("newcomer").request().set("autosign_grains", grains).bytes()
+    };
+    ["web2-example.com", "ax", "db1~"].iter().for_each(|id| rig.assert_refused(&sign_in(id)));
+    rig.assert_refused(&with_grain("uuid~", "removed"));
+    rig.assert_refused(&with_grain("uuid", ""));
+    rig.assert_master_got_nothing();
+    ["web2.example.com", "a", "newcomer"].iter().for_each(|id| rig.assert_relayed(&sign_in(id)));
+    rig.assert_relayed(&with_grain("uuid", "kept"));
+}
+
+#[test]
+fn a_masters_autoreject_file_that_has_gone_since_the_last_run_passes_no_new_key() {
+    let mut site = Site::new(Wire::ZeroMq, json!({}));
+    site.set(json!({"autoreject_file": site.state.write("autoreject", "bad*")}));
+    let Rig { site, daemon, .. } = site.run_with(None, "");
+    drop(daemon);
+    std::fs::remove_file(site.path("autoreject")).unwrap();
+    let rig = site.run_with(None, "");
+    rig.assert_refused(&sign_in("bad1"));
+    rig.assert_relayed(&sign_in("web1"));
+}

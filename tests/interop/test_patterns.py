@@ -10,7 +10,7 @@ from support.keys import private_key, public_pem
 from support.process import run
 from support.releases import RELEASES, program
 
-# These must match exactly the ids that they match in Salt.
+# These must match exactly the ids that they match in Salt, but for those in NOT_MEANT.
 EVERYDAY = [
     *("web1", "WEB1", "web*", "web?", "*", "*1", "w*b*", "web[0-9]", "web[!0-9]", "web[12]"),
     *("*.example.com", "web1.example.com", r".*\.example\.com", "web.", "web.*", "web.+"),
@@ -18,6 +18,16 @@ EVERYDAY = [
     *("web[^0-9]", "[a-z]+[0-9]{1,2}", r"(?!db)\w+1", r"(?=web).*\d", "wéb?"),
     *("web[", "(web", "web1)", "a b", "web1 # note", "+"),
 ]
+
+# What Salt's reading of a line takes by accident. These are rejected, but never accepted.
+NOT_MEANT = {
+    "web1.example.com": {"web1xexample.com"},
+    "web.": {
+        *("web1", "web2", "weba", "web[", "web]", "web&", "web-"),
+        *("web\u0661", "web\u00b2", "web\u0301", "web\x1c"),
+    },
+    "foo|bar": {"foox"},
+}
 
 # Where Python's dialect is its own, saltgate may admit fewer ids than Salt, but never more.
 PECULIAR = [
@@ -107,7 +117,9 @@ def admitted(replies):
 
 @pytest.mark.parametrize("pattern", EVERYDAY)
 def test_everyday_pattern_matches_as_in_salt(autosign, autoreject, salt_matches, pattern):
-    assert admitted(autosign(pattern)) == salt_matches[pattern]
+    not_meant = NOT_MEANT.get(pattern, set())
+    assert not_meant <= salt_matches[pattern]
+    assert admitted(autosign(pattern)) == salt_matches[pattern] - not_meant
     assert admitted(autoreject(pattern)) == set(IDS) - salt_matches[pattern]
 
 

@@ -48,7 +48,7 @@ impl Era {
             mode: own.mode,
             backend: own.gate.master_key.backend,
             engine: engine.as_ref().ok().cloned(),
-            preview: Preview::new(keys, rules.clone(), settings.open_mode),
+            preview: Preview::new(keys, rules.clone(), settings.open_mode, &own.gate.state_dir),
             files: files.as_ref().ok().cloned(),
             settings,
             gate: None,

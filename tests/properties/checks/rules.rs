@@ -14,6 +14,9 @@ pub fn check_glob(pattern: &str, name: &str) -> bool {
 
 /// A file admits an id exactly if one of its lines does. Says whether it does.
 pub fn check_file(file: &str, id: &str) -> bool {
+    if id.len() > 255 {
+        return false;
+    }
     let lines = file.split(['\n', '\r']).map(str::trim);
     let lines: Vec<_> = lines.filter(|line| !line.is_empty() && !line.starts_with('#')).collect();
     if let Ok(values) = GrainValues::parse(file) {
@@ -30,19 +33,24 @@ pub fn check_file(file: &str, id: &str) -> bool {
         }
     };
     let answers: Vec<_> = lines.iter().map(|line| check_line(line, id)).collect();
-    let expected = [Some(true), None].into_iter().find(|answer| answers.contains(answer));
-    assert_eq!(patterns.matches(id), expected.unwrap_or(Some(false)), "{file:?} on {id:?}");
-    expected == Some(Some(true))
+    // The lines of a file share their steps, so it may give up where no line alone does.
+    let Some(matches) = patterns.matches(id) else { return false };
+    assert_eq!(matches, answers.contains(&Some(true)), "{file:?} on {id:?}");
+    assert!(matches || !patterns.admits(id), "{file:?} admits {id:?}, and Salt does not");
+    matches
 }
 
 fn check_line(line: &str, id: &str) -> Option<bool> {
-    let answer = Patterns::parse(line).unwrap().matches(id);
+    let patterns = Patterns::parse(line).unwrap();
+    let answer = patterns.matches(id)?;
     if naive_glob(line, id) {
-        assert_eq!(answer, Some(true), "{line:?} is a glob for {id:?}");
-    } else if let Some(expected) = naive_expression(line, id) {
-        assert_eq!(answer, Some(expected), "{line:?} as an expression on {id:?}");
+        assert!(answer && patterns.admits(id), "{line:?} is a glob for {id:?}");
+    } else if let Some(expected) = naive_expression(line, id, false) {
+        assert_eq!(answer, expected, "{line:?} as an expression on {id:?}");
+        let admits = naive_expression(line, id, true);
+        assert_eq!(Some(patterns.admits(id)), admits, "{line:?} as an accept line on {id:?}");
     }
-    answer
+    Some(answer)
 }
 
 /// Which prefixes of a name the pattern so far can match, by their length.
@@ -102,10 +110,11 @@ fn in_set(members: &[char], c: char) -> bool {
 }
 
 /// Python's answer for expressions of letters, dots, stars and bars, or `None` for any other.
-fn naive_expression(line: &str, id: &str) -> Option<bool> {
+fn naive_expression(line: &str, id: &str, accepting: bool) -> Option<bool> {
     if line.contains(['?', '[', '\\', '(', ')', '{', '+', '^', '$']) {
         return None;
     }
+    let plain_dots = accepting && !line.contains('|') && !line.contains(".*");
     let branches: Vec<_> = line.split('|').collect();
     if branches.iter().any(|branch| branch.starts_with('*') || branch.contains("**")) {
         return Some(false);
@@ -113,13 +122,14 @@ fn naive_expression(line: &str, id: &str) -> Option<bool> {
     Some(branches.iter().enumerate().any(|(index, branch)| {
         let (mut prefixes, mut atoms) = (Prefixes::new(id), branch.chars().peekable());
         while let Some(atom) = atoms.next() {
-            let takes = |c| c == atom || (atom == '.' && c != '\n');
+            let takes = |c| c == atom || (atom == '.' && !plain_dots && c != '\n');
             match atoms.next_if_eq(&'*') {
                 Some(_) => prefixes.any_number(takes),
                 None => prefixes.one(takes),
             }
         }
         // Salt's end anchor binds to the last branch alone.
-        prefixes.whole() || (index + 1 < branches.len() && prefixes.matched.contains(&true))
+        prefixes.whole()
+            || (!accepting && index + 1 < branches.len() && prefixes.matched.contains(&true))
     }))
 }
