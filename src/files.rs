@@ -96,23 +96,51 @@ pub fn read_at(base: impl AsFd, path: &Path, flags: OFlags, limit: usize) -> io:
     })
 }
 
-/// A passphrase or a password: from `file`, which `setting` names, or else from `variable`.
+/// A passphrase or a password.
+pub struct Secret {
+    /// As given. Only a file that is marked as UTF-16 is converted, to UTF-8.
+    pub bytes: Zeroizing<Vec<u8>>,
+    /// If it is not text: what it comes to with U+FFFD in place of each wrong sequence.
+    pub mangled: Option<Zeroizing<String>>,
+}
+
+/// A secret from `file`, which `setting` names, or else from `variable`.
 pub fn secret(
     setting: &str,
     file: Option<&Path>,
     variable: &str,
-) -> anyhow::Result<Option<Zeroizing<String>>> {
+) -> anyhow::Result<Option<Secret>> {
     let Some(file) = file else {
-        return Ok(std::env::var(variable).ok().filter(|it| !it.is_empty()).map(Zeroizing::new));
+        let value = std::env::var_os(variable).filter(|value| !value.is_empty());
+        return Ok(value.map(|value| {
+            let mangled = value.to_str().is_none().then(|| value.to_string_lossy().into_owned());
+            Secret { bytes: value.into_encoded_bytes().into(), mangled: mangled.map(Into::into) }
+        }));
     };
     let context = || format!("cannot read {setting} {}", file.display());
     let bytes = Zeroizing::new(read(file, MAX_SECRET_BYTES).with_context(context)?.bytes);
-    let text = Zeroizing::new(text::decode(&bytes).into_owned());
+    secret_in(&bytes).map(Some).with_context(context)
+}
+
+fn secret_in(file: &[u8]) -> anyhow::Result<Secret> {
+    let text = Zeroizing::new(text::decode(file).into_owned());
     // Spaces and `#` may be part of it, so no line can be taken for a comment.
-    match text.lines().filter(|line| !line.trim().is_empty()).collect::<Vec<_>>()[..] {
-        [line] => Ok(Some(Zeroizing::new(line.to_owned()))),
-        _ => bail!("{}: it must hold one line, the secret alone", context()),
+    let lines = text.lines().enumerate().filter(|(_, line)| !line.trim().is_empty());
+    let [(number, line)] = Vec::from_iter(lines)[..] else {
+        bail!("it must hold one line, the secret alone")
+    };
+    if text::decode_strictly(file).map(|text| Zeroizing::new(text.into_owned())).is_ok() {
+        return Ok(Secret { bytes: line.as_bytes().to_vec().into(), mangled: None });
     }
+    let bytes = match file {
+        // Binary, and only by chance marked as UTF-16.
+        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => file,
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => {
+            let line = rest.split_inclusive(|&byte| byte == b'\n').nth(number).unwrap_or(rest);
+            line.strip_suffix(b"\r\n").or(line.strip_suffix(b"\n")).unwrap_or(line)
+        }
+    };
+    Ok(Secret { bytes: bytes.to_vec().into(), mangled: Some(line.to_owned().into()) })
 }
 
 /// The user id of a folder's owner, or root's if it is not there yet.
@@ -152,4 +180,23 @@ pub fn check_trust(owner: u32, mode: u32, forbidden: u32, state_owner: u32) -> i
         return Ok(());
     };
     Err(io::Error::new(io::ErrorKind::PermissionDenied, problem))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_secret_keeps_its_bytes_however_its_file_is_saved() {
+        for (file, secret) in [
+            (&b"caf\xe9 #1"[..], &b"caf\xe9 #1"[..]),
+            (b"\r\n \ncaf\xe9 \r\n\r\n", b"caf\xe9 "),
+            (b"\xef\xbb\xbfcaf\xe9\n", b"caf\xe9"),
+            (b"\xff\xfec\0\xe9\0\r\0\n\0", "cé".as_bytes()),
+            (b"\xff\xfe\x01\xd8\x02", b"\xff\xfe\x01\xd8\x02"),
+        ] {
+            assert_eq!(*secret_in(file).unwrap().bytes, secret);
+        }
+        assert!(secret_in(b"caf\xe9\nmore").is_err());
+    }
 }

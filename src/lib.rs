@@ -54,6 +54,7 @@ mod activity;
 mod admission;
 mod audit;
 mod autosign;
+mod core_dumps;
 mod database;
 mod enrolment;
 mod events;

@@ -4,6 +4,7 @@ use std::process::Command;
 
 use saltgate::internal::{Config, Limits, RelayTable};
 
+use crate::support::enrolment::command;
 use crate::support::{Daemon, State, saved_forms};
 
 const EXAMPLE: &str = include_str!("../config/saltgate.toml");
@@ -118,4 +119,60 @@ fn the_check_covers_the_files_that_the_settings_name() {
     state.write("sign", "web*\n");
     let (code, said) = check(&state);
     assert!(code == Some(0) && said.ends_with(": ok\n"), "{said}");
+}
+
+#[test]
+fn a_file_that_is_not_text_is_refused_by_its_line() {
+    let state = State::new("");
+    state.write("saltgate.toml", b"[[rule]]\naction = 'reject'\nid = 'g\xe4st-*'\n");
+    let (code, said) = check(&state);
+    assert!(code == Some(1) && said.contains("saltgate.toml: line 3: this is not UTF-8"), "{said}");
+    assert!(Daemon::refusal(&state).contains("save the file as UTF-8"));
+
+    let hook = "[hook]\nurl = 'http://127.0.0.1:1/'\nbearer_file = 'bearer'";
+    for (settings, file) in [
+        ("autoreject_file = 'reject'", "reject"),
+        ("autosign_grains_dir = 'grains'", "grains/uuid"),
+        ("salt_config = 'etc'", "etc/master"),
+        (hook, "bearer"),
+    ] {
+        state.configure(settings);
+        state.write(file, b"\n# g\xe4st\n");
+        let (code, said) = check(&state);
+        assert!(code == Some(1) && said.contains("line 2: this is not UTF-8"), "{file}: {said}");
+    }
+}
+
+#[test]
+fn settings_that_anyone_can_write_are_refused_with_the_remedy() {
+    let state = State::new("auto_accept = true");
+    state.chmod("saltgate.toml", 0o666);
+    let remedy = format!("chmod go-w {}", state.config_file().display());
+    assert!(Daemon::refusal(&state).contains(&remedy));
+    assert!(matches!(check(&state), (Some(1), said) if said.contains(&remedy)));
+    command(&state, "key -L").fails_with(&remedy);
+    state.chmod("saltgate.toml", 0o644);
+    assert_eq!(check(&state).0, Some(0));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn settings_that_a_stranger_owns_or_a_shared_group_can_write_are_refused() {
+    let state = State::new("state_dir = 'state'");
+    let give = |name, user, group| {
+        std::os::unix::fs::chown(state.path(name), Some(user), Some(group)).expect("run as root");
+    };
+    let is_refused = |remedy| matches!(check(&state), (Some(1), said) if said.contains(remedy));
+    state.chmod("saltgate.toml", 0o664);
+    assert_eq!(check(&state).0, Some(0), "root's group is root's alone");
+    give("saltgate.toml", 0, 4242);
+    assert!(is_refused("chmod go-w"));
+    state.chmod("saltgate.toml", 0o644);
+    give("saltgate.toml", 4242, 0);
+    assert!(is_refused("chown root"));
+    give("state", 4242, 0);
+    assert!(is_refused("chown root"), "the file cannot vouch for itself");
+    command(&state, "policy test web1 --from 127.0.0.1").ok();
+    give("", 4242, 0);
+    assert_eq!(check(&state).0, Some(0));
 }

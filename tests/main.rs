@@ -34,6 +34,7 @@ mod nodes;
 mod notify;
 mod operating;
 mod overload;
+mod process;
 mod properties;
 mod proxy_protocol;
 mod redirect;

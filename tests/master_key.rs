@@ -1,6 +1,8 @@
 //! The master key and the signing key: making, opening and presenting them.
 
+use std::ffi::OsStr;
 use std::fs;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 
 use base64::Engine;
@@ -9,6 +11,7 @@ use rsa::pkcs8::{DecodePublicKey, EncodePrivateKey, LineEnding};
 use rsa::traits::PublicKeyParts;
 use sha1::Sha1;
 
+use crate::support::enrolment::command;
 use crate::support::{Daemon, Key, Minion, State, saved_forms};
 
 fn public_key(state: &State, name: &str) -> rsa::PublicKey {
@@ -159,4 +162,81 @@ fn a_precomputed_pub_sig_must_match_the_bytes_that_are_sent() {
         let grant = Minion::new("a").sign_in(Daemon::start(&state).address).grant();
         assert_eq!(grant.pub_sig.as_ref(), Some(&good), "{name}");
     }
+}
+
+/// In Latin-1. As text, both would be `caf\u{fffd}-secret`.
+const PASSPHRASES: [&[u8]; 2] = [b"caf\xe9-secret", b"caf\xe8-secret"];
+
+fn start_with(state: &State, source: &str, passphrase: &[u8]) -> Result<Daemon, String> {
+    state.write("pass", [passphrase, b"\r\n"].concat());
+    state.configure(if source == "file" { "key_pass_file = 'pass'" } else { "" });
+    Daemon::try_start(state, |command| {
+        command
+            .envs((source != "file").then(|| ("SALTGATE_KEY_PASS", OsStr::from_bytes(passphrase))));
+    })
+}
+
+#[track_caller]
+fn assert_opens_only_with_its_bytes(state: &State) {
+    for source in ["file", "variable"] {
+        for wrong in [PASSPHRASES[1], "caf\u{fffd}-secret".as_bytes()] {
+            let said = start_with(state, source, wrong).err().expect(source);
+            assert!(said.contains("passphrase is wrong"), "{said}");
+        }
+        assert!(!start_with(state, source, PASSPHRASES[0]).unwrap().log().contains("-secret"));
+    }
+}
+
+fn state_with_old_key(name: &str) -> State {
+    let state = State::empty();
+    for end in ["pem", "pub"] {
+        let path =
+            format!("{}/tests/fixtures/passphrase-0/{name}.{end}", env!("CARGO_MANIFEST_DIR"));
+        state.write(format!("state/master.{end}"), fs::read(path).unwrap());
+    }
+    state
+}
+
+#[test]
+fn a_passphrase_is_bytes() {
+    for source in ["file", "variable"] {
+        let state = State::empty();
+        drop(start_with(&state, source, PASSPHRASES[0]).unwrap());
+        assert_opens_only_with_its_bytes(&state);
+    }
+}
+
+#[test]
+fn no_key_is_made_with_a_passphrase_that_could_not_open_it() {
+    for passphrase in [&b"a\0b"[..], &[b'x'; 1024]] {
+        let state = State::empty();
+        assert!(
+            start_with(&state, "file", passphrase).err().unwrap().contains("at most 1023 bytes")
+        );
+        assert!(!state.dir().join("master.pem").exists());
+    }
+    assert!(start_with(&State::empty(), "file", &[b'x'; 1023]).is_ok());
+}
+
+#[test]
+fn a_key_under_a_mangled_or_ignored_passphrase_opens_and_is_encrypted_anew() {
+    for (name, source) in [("mangled", "file"), ("clear", "variable")] {
+        let state = state_with_old_key(name);
+        let public = public_key(&state, "master.pub");
+        start_with(&state, source, PASSPHRASES[0]).unwrap().logged(&["is now encrypted"]);
+        assert_opens_only_with_its_bytes(&state);
+        assert_eq!(public_key(&state, "master.pub"), public);
+    }
+}
+
+#[test]
+fn a_linked_key_under_a_mangled_passphrase_opens_and_is_left_alone() {
+    let state = state_with_old_key("mangled");
+    let (link, mounted) = (state.dir().join("master.pem"), state.path("mounted.pem"));
+    fs::rename(&link, &mounted).unwrap();
+    std::os::unix::fs::symlink(&mounted, &link).unwrap();
+    let before = fs::read(&mounted).unwrap();
+    start_with(&state, "file", PASSPHRASES[0]).unwrap().logged(&["cannot be replaced", "a link"]);
+    command(&state, "fsck").ok();
+    assert!(link.is_symlink() && fs::read(&mounted).unwrap() == before);
 }

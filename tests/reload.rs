@@ -159,14 +159,36 @@ fn twenty_signals_cost_the_process_no_descriptor_and_no_thread() {
     let state = State::new("");
     SelfSigned::install(&state);
     let mut rig = Rig::start(state, &format!("auto_accept = true\n{}", SelfSigned::TABLE));
-    let pid = rig.daemon.pid();
-    let held =
-        || ["fd", "task"].map(|of| std::fs::read_dir(format!("/proc/{pid}/{of}")).unwrap().count());
     assert!(rig.sign_in("web1").is_accepted());
-    let before = held();
+    let before = rig.daemon.usage();
     for _ in 0..20 {
         assert!(rig.hang_up());
         assert!(rig.sign_in("web1").is_accepted());
     }
-    wait_until("the counts to return", || held() == before);
+    wait_until("the counts to return", || rig.daemon.usage() == before);
+}
+
+#[test]
+fn settings_that_others_can_write_or_that_are_not_text_leave_the_old_ones() {
+    let mut rig = Rig::start(State::new(""), "");
+    rig.state.configure("auto_accept = true");
+    rig.state.chmod("saltgate.toml", 0o666);
+    assert!(!rig.hang_up());
+    rig.daemon.logged(&["old settings stand", "chmod go-w"]);
+    rig.state.write("saltgate.toml", b"auto_accept = true # g\xe4st");
+    assert!(!rig.hang_up());
+    assert_eq!(rig.sign_in("web1"), Reply::Pending);
+}
+
+#[test]
+fn a_reload_ends_the_wait_for_an_autoreject_file_only_if_its_setting_is_gone() {
+    let (state, settings) = (State::new(""), "auto_accept = true\nautoreject_file = 'reject'");
+    let file = state.write("reject", "bad*");
+    let mut rig = Rig::start(state, settings);
+    std::fs::remove_file(file).unwrap();
+    assert!(!rig.reload(settings));
+    assert_eq!(rig.sign_in("bad1"), Reply::Pending);
+    assert!(rig.reload("auto_accept = true"));
+    assert!(rig.sign_in("bad1").is_accepted());
+    assert!(!rig.state.dir().join("rule-files").exists());
 }

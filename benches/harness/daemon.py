@@ -55,11 +55,18 @@ class Daemon(Server):
         wait_until(f"{count} open connections", lambda: self.metric("connections") == count)
 
     def descriptors(self) -> int:
-        return len(list(Path(f"/proc/{self.pid}/fd").iterdir()))
+        try:
+            return len(list(Path(f"/proc/{self.pid}/fd").iterdir()))
+        except PermissionError:
+            # Only root may look into a process that cannot dump core. The scrape takes one.
+            return round(self.metrics()["process_open_fds"]) - 1
 
     def resident_bytes(self) -> int:
         # This file walks the page tables. The figure in `status` can lag by many pages.
-        return self._bytes_in("smaps_rollup", "Rss:")
+        try:
+            return self._bytes_in("smaps_rollup", "Rss:")
+        except PermissionError:
+            return self._bytes_in("status", "VmRSS:")
 
     def peak_bytes(self) -> int:
         return self._bytes_in("status", "VmHWM:")

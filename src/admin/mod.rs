@@ -7,6 +7,8 @@ mod postgres;
 mod process;
 pub mod status;
 
+pub use process::LOG_LINES_DROPPED;
+
 use std::io;
 use std::time::Duration;
 

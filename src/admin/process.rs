@@ -1,6 +1,7 @@
-//! The standard `process_*` metrics, read from `/proc` at each scrape.
+//! The standard `process_*` metrics, read from `/proc` at each scrape, and the log's.
 
 use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
@@ -13,6 +14,9 @@ const USER_TICKS: usize = 11;
 const SYSTEM_TICKS: usize = 12;
 const THREADS: usize = 17;
 const RESIDENT_PAGES: usize = 21;
+
+/// The log belongs to the process, and starts before any registry.
+pub static LOG_LINES_DROPPED: AtomicU64 = AtomicU64::new(0);
 
 #[derive(Debug)]
 pub(super) struct Process {
@@ -43,7 +47,8 @@ impl Collector for Process {
             let seconds = (user + system) / rustix::param::clock_ticks_per_second() as f64;
             put(&mut encoder, "process_cpu_seconds", "CPU time used.", ConstCounter::new(seconds))?;
         }
-        Ok(())
+        let dropped = ConstCounter::new(LOG_LINES_DROPPED.load(Ordering::Relaxed));
+        put(&mut encoder, "saltgate_log_lines_dropped", "Log lines that nothing read.", dropped)
     }
 }
 

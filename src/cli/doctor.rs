@@ -8,8 +8,10 @@ use crate::doctor::{self, Finding, Level};
 
 pub(super) fn run(arguments: &Common) -> anyhow::Result<()> {
     let location = &arguments.location;
-    let findings =
-        doctor::examine(&location.resolve()?, Config::locate(location.config.as_deref()));
+    let findings = match location.resolve() {
+        Ok(deployment) => doctor::examine(&deployment, Config::locate(location.config.as_deref())),
+        Err(error) => doctor::examine_untrusted(&error.downcast()?),
+    };
     let is_healthy = findings.iter().all(|finding| finding.level < Level::Problem);
     if arguments.json {
         print_json(&serde_json::json!({ "healthy": is_healthy, "findings": findings }))?;

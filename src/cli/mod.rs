@@ -11,6 +11,7 @@ mod fleet;
 mod fsck;
 mod import;
 mod key;
+mod log_queue;
 mod logging;
 mod manuals;
 mod minions;
@@ -129,8 +130,7 @@ struct Location {
 impl Location {
     /// The settings file, under these flags.
     fn config(&self) -> anyhow::Result<Config> {
-        let mut config = Config::load(self.config.as_deref())?;
-        config.state_dir = self.state_dir.clone().or(config.state_dir);
+        let mut config = Config::load_for(self.config.as_deref(), self.state_dir.as_deref())?;
         config.salt_config = self.salt_config.clone().or(config.salt_config);
         config.store = self.store()?.or(config.store);
         Ok(config)
@@ -175,6 +175,10 @@ pub fn main() -> ExitCode {
     if let Some(status) = write_manuals_if_asked::<Cli>() {
         return status;
     }
+    // For every command, since each may have a passphrase in its environment.
+    if let Err(error) = crate::core_dumps::forbid() {
+        note(format_args!("saltgate: cannot turn core dumps off: {error}"));
+    }
     let result = match Cli::parse().command {
         Command::Serve(arguments) => serve::run(&arguments),
         Command::Key(arguments) => key::run(&arguments),
@@ -199,15 +203,10 @@ pub fn main() -> ExitCode {
         Command::Status(arguments) => status::run(&arguments),
         Command::Top(arguments) => top::run(&arguments),
     };
-    match result {
-        Ok(()) => ExitCode::SUCCESS,
-        // The reader, such as `head`, has all that it wants.
-        Err(error) if error.downcast_ref().is_some_and(is_broken_pipe) => ExitCode::SUCCESS,
-        Err(error) => {
-            note(format_args!("saltgate: {error:#}"));
-            ExitCode::FAILURE
-        }
-    }
+    // A reader such as `head` has all that it wants.
+    let failure = result.err().filter(|error| !error.downcast_ref().is_some_and(is_broken_pipe));
+    logging::finish(failure.as_ref().map(|error| format!("saltgate: {error:#}")));
+    if failure.is_some() { ExitCode::FAILURE } else { ExitCode::SUCCESS }
 }
 
 /// Prints a line about work in hand, which goes on even if nobody is reading.

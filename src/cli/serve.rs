@@ -83,6 +83,7 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     if let Some(master) = deployment.master()? {
         become_master_user(&master.user)?;
     }
+    logging.start_thread().context("cannot start the log's thread")?;
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(config.io_threads())
         .thread_name("io")

@@ -5,6 +5,7 @@ mod deployment;
 mod host;
 mod parse;
 mod settings;
+mod trust;
 mod validate;
 
 use std::path::{Path, PathBuf};
@@ -15,6 +16,8 @@ use serde::Deserialize;
 #[cfg(feature = "server")]
 pub use deployment::Deployment;
 pub use settings::RESERVED_DESCRIPTORS;
+#[cfg(feature = "server")]
+pub use trust::Untrusted;
 
 use crate::crypto::Backend;
 use crate::database::StoreUrl;
@@ -245,15 +248,22 @@ impl Config {
 
     /// Reads and checks the file that [`Config::locate`] finds, or gives the defaults.
     pub fn load(named: Option<&Path>) -> anyhow::Result<Self> {
+        Self::load_for(named, None)
+    }
+
+    /// The same, for a `state_dir` that a flag names. That folder's owner may own the file.
+    pub fn load_for(named: Option<&Path>, state_dir: Option<&Path>) -> anyhow::Result<Self> {
         let Some(path) = Self::locate(named) else {
-            return Ok(Self::default());
+            return Ok(Self { state_dir: state_dir.map(Into::into), ..Self::default() });
         };
         let file = files::read(path, MAX_FILE_BYTES);
         let file = file.with_context(|| format!("cannot read {}", path.display()))?;
-        let config = parse::parse(&text::decode(&file.bytes));
-        let mut config = config.with_context(|| path.display().to_string())?;
+        let shown = || path.display().to_string();
+        let text = text::decode_strictly(&file.bytes).with_context(shown)?;
+        let mut config = parse::parse(&text).with_context(shown)?;
         config.anchor_paths(path.parent().unwrap_or(Path::new("")));
-        Ok(config)
+        config.state_dir = state_dir.map(Into::into).or(config.state_dir);
+        Ok(trust::check(config, path, &file, state_dir)?)
     }
 
     /// A relative path starts at the file's folder, wherever the daemon was started.

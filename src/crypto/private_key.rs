@@ -53,14 +53,26 @@ impl PrivateKey {
         key_file::generate(bits, passphrase)
     }
 
+    /// A saved key again, in that form, under a `new` passphrase.
+    pub fn encrypt_pem(
+        bytes: &[u8],
+        old: Option<&[u8]>,
+        new: &[u8],
+    ) -> Result<Zeroizing<Vec<u8>>, RsaError> {
+        key_file::encrypt(
+            pem_block(bytes).ok_or(RsaError)?.as_bytes(),
+            old.unwrap_or_default(),
+            new,
+        )
+    }
+
     /// Reads PKCS#1 or PKCS#8, plain or encrypted.
     pub fn from_pem(
         bytes: &[u8],
         passphrase: Option<&[u8]>,
         backend: Backend,
     ) -> Result<Self, PrivateKeyError> {
-        let text = Zeroizing::new(text::decode(bytes).into_owned());
-        let pem = Zeroizing::new(Pem::find(&text).ok_or(PrivateKeyError::Damaged)?.text() + "\n");
+        let pem = pem_block(bytes).ok_or(PrivateKeyError::Damaged)?;
         let encrypted = pem.contains("BEGIN ENCRYPTED") || pem.contains("4,ENCRYPTED");
         let der =
             key_file::open(pem.as_bytes(), passphrase.unwrap_or_default()).map_err(|_| {
@@ -185,6 +197,11 @@ impl PrivateKey {
     fn size(&self) -> usize {
         self.public.modulus().len()
     }
+}
+
+fn pem_block(file: &[u8]) -> Option<Zeroizing<String>> {
+    let text = Zeroizing::new(text::decode(file).into_owned());
+    Some(Zeroizing::new(Pem::find(&text)?.text() + "\n"))
 }
 
 fn unpad(hash: Hash, block: Option<Secret>) -> Option<Secret> {

@@ -53,7 +53,7 @@ impl Connector {
     pub(super) fn new(settings: &DatabaseSettings, runtime: Handle) -> anyhow::Result<Self> {
         let file = settings.password_file.as_deref();
         let password = files::secret("store_password_file", file, PASSWORD_VARIABLE)?;
-        let hosts = settings.url.for_driver().iter().map(|url| host(url, password.as_deref()));
+        let hosts = settings.url.for_driver().iter().map(|url| host(url, password.as_ref()));
         let hosts = hosts.collect::<Result<Vec<_>, _>>()?;
         let ssl_mode = hosts.first().context("its URL names no host")?.get_ssl_mode();
         let roots = match settings.ca_file.as_ref().or(settings.url.ca_file()) {
@@ -109,11 +109,11 @@ impl deadpool_postgres::Connect for Connector {
     }
 }
 
-fn host(url: &str, password: Option<&String>) -> anyhow::Result<Config> {
+fn host(url: &str, password: Option<&files::Secret>) -> anyhow::Result<Config> {
     let mut config: Config =
         url.parse().map_err(|_| anyhow!("a value in its URL cannot be used"))?;
     if let Some(password) = password {
-        config.password(password);
+        config.password(&*password.bytes);
     }
     if config.get_application_name().is_none() {
         config.application_name("saltgate");

@@ -4,6 +4,8 @@ mod keys;
 mod limits;
 mod master;
 mod permissions;
+
+pub use permissions::examine_untrusted;
 #[cfg(feature = "postgres")]
 mod postgres;
 

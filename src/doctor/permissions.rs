@@ -6,9 +6,9 @@ use std::path::Path;
 
 use anyhow::Context;
 
-use super::Notes;
+use super::{Finding, Notes, Report};
 use crate::autosign::Autosign;
-use crate::config::Config;
+use crate::config::{Config, Untrusted};
 use crate::files;
 use crate::salt::settings::MasterSettings;
 use crate::salt::user::user_ids;
@@ -17,6 +17,16 @@ use crate::text::{Escaped, shell_word};
 /// Deep enough for `keys/<shard>/<state>/<id>`.
 const DEPTH: usize = 4;
 
+/// Settings that a stranger can change are not acted on, so only their files are looked at.
+pub fn examine_untrusted(untrusted: &Untrusted) -> Vec<Finding> {
+    let mut report = Report::default();
+    report.check("files", |notes| {
+        notes.problem(&untrusted.what, &untrusted.remedy);
+        check(notes, &untrusted.settings, None, None)
+    });
+    report.0
+}
+
 pub(super) fn check(
     notes: &mut Notes,
     config: &Config,
@@ -24,8 +34,8 @@ pub(super) fn check(
     master: Option<&MasterSettings>,
 ) -> anyhow::Result<()> {
     if let Some(path) = config_file {
-        writers(notes, path, &path.metadata()?);
-        if Config::load(Some(path))?.store.is_some_and(|url| url.has_password()) {
+        let written = Config::load_for(Some(path), config.state_dir.as_deref())?;
+        if written.store.is_some_and(|url| url.has_password()) {
             readers(notes, path, &path.metadata()?);
         }
     }

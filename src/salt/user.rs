@@ -89,5 +89,6 @@ pub fn become_master_user(user: &str) -> anyhow::Result<()> {
     set_thread_groups(&groups)
         .and_then(|()| set_thread_res_gid(gid, gid, gid))
         .and_then(|()| set_thread_res_uid(uid, uid, uid))
+        .and_then(|()| crate::core_dumps::after_change_of_user())
         .with_context(|| format!("cannot become {user}"))
 }

@@ -8,11 +8,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, anyhow, ensure};
 use zeroize::Zeroizing;
 
+use super::passphrase::{Passphrase, Protection};
 use crate::crypto::{
     Backend, MasterKey, PrivateKey, PrivateKeyError, PubSig, PublicKey, pub_key_text,
 };
 use crate::files::{self, Contents};
-use crate::store::{Disk, UNFINISHED_IMPORT};
+use crate::store::{Disk, Layout, UNFINISHED_IMPORT};
 
 /// The largest key, signature or passphrase file.
 pub const MAX_FILE_BYTES: usize = 64 * 1024;
@@ -127,8 +128,8 @@ fn pub_sig(
 
 impl KeyPair {
     /// The passphrase from `file`, or else from the environment.
-    pub fn passphrase(self, file: Option<&Path>) -> anyhow::Result<Option<Zeroizing<String>>> {
-        files::secret(self.setting, file, self.variable)
+    pub fn passphrase(self, file: Option<&Path>) -> anyhow::Result<Option<Passphrase>> {
+        Passphrase::read(self.setting, file, self.variable)
     }
 
     /// Where the passphrase can be given, for messages.
@@ -141,10 +142,24 @@ impl KeyPair {
         self,
         path: &Path,
         pem: &[u8],
-        passphrase: Option<&str>,
+        passphrase: Option<&Passphrase>,
         backend: Backend,
     ) -> anyhow::Result<PrivateKey> {
-        PrivateKey::from_pem(pem, passphrase.map(str::as_bytes), backend).map_err(|error| {
+        Ok(self.open_as_found(path, pem, passphrase, backend)?.0)
+    }
+
+    fn open_as_found(
+        self,
+        path: &Path,
+        pem: &[u8],
+        passphrase: Option<&Passphrase>,
+        backend: Backend,
+    ) -> anyhow::Result<(PrivateKey, Protection)> {
+        let opened = match passphrase {
+            Some(passphrase) => passphrase.open(pem, backend),
+            None => PrivateKey::from_pem(pem, None, backend).map(|key| (key, Protection::AsAsked)),
+        };
+        opened.map_err(|error| {
             let remedy = match error {
                 PrivateKeyError::NeedsPassphrase | PrivateKeyError::WrongPassphrase => {
                     format!("give it {}", self.passphrase_sources())
@@ -163,7 +178,7 @@ impl KeyPair {
         passphrase_file: Option<&Path>,
     ) -> anyhow::Result<(PrivateKey, Vec<u8>)> {
         let passphrase = self.passphrase(passphrase_file)?;
-        let passphrase = passphrase.as_deref().map(String::as_str);
+        let passphrase = passphrase.as_ref();
         let (private, public) = (shown(disk, self.private), shown(disk, self.public));
         if disk.stat(self.private)?.is_none() {
             ensure!(
@@ -171,16 +186,29 @@ impl KeyPair {
                 "{private} is missing, but {public} is there; restore it, or delete both to make a \
                  new key that no minion knows"
             );
+            let bytes = passphrase.map(Passphrase::for_writing).transpose();
+            let bytes = bytes.with_context(|| format!("cannot make {private}"))?;
             tracing::info!(file = private, bits = settings.bits, "making a new key");
-            let pem = PrivateKey::generate_pem(settings.bits, passphrase.map(str::as_bytes))?;
+            let pem = PrivateKey::generate_pem(settings.bits, bytes)?;
             disk.add_file(self.private, &pem)?;
         }
         let file =
             read(disk, self.private)?.with_context(|| format!("{private} is a broken link"))?;
         let trust = file.check_trust(NOT_PRIVATE, disk.owner());
         let pem = Zeroizing::new(file.bytes);
-        let key = self.open(Path::new(&private), &pem, passphrase, settings.backend)?;
+        let (key, protection) =
+            self.open_as_found(Path::new(&private), &pem, passphrase, settings.backend)?;
         trust.with_context(|| format!("{private} is not private"))?;
+        match (protection, passphrase) {
+            (Protection::Mistaken, Some(passphrase)) => self.mend(disk, &pem, &key, passphrase),
+            (Protection::None, _) => {
+                tracing::warn!(
+                    file = private,
+                    "a passphrase is set, but this key is not encrypted"
+                );
+            }
+            _ => {}
+        }
 
         let Some(file) = read(disk, self.public)? else {
             let text = key.public().to_pem()?.into_bytes();
@@ -192,6 +220,29 @@ impl KeyPair {
             "{public} is not the public half of {private}; delete it, and it is made again"
         );
         Ok((key, file.bytes))
+    }
+
+    /// Encrypts the private file with the passphrase's true bytes. If that fails, it stays in use.
+    fn mend(self, disk: &Disk, pem: &[u8], key: &PrivateKey, passphrase: &Passphrase) {
+        let file = shown(disk, self.private);
+        let replace = || {
+            ensure!(disk.layout() == Layout::Hashed, "it belongs to a Salt master");
+            ensure!(!disk.path().join(self.private).is_symlink(), "it is a link");
+            Ok(disk.replace_file(self.private, &passphrase.encrypt_anew(pem, key)?)?)
+        };
+        match replace() {
+            Ok(()) => tracing::warn!(
+                file,
+                "this key is now encrypted with the exact bytes of its passphrase; older copies and \
+                 backups of it are not, so replace them"
+            ),
+            Err(error) => tracing::error!(
+                file,
+                error = format!("{error:#}"),
+                "this key is not protected by the exact bytes of its passphrase, and cannot be \
+                 replaced; start once with it as a plain file in a writable state folder"
+            ),
+        }
     }
 }
 

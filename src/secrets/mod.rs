@@ -1,6 +1,7 @@
 //! The keys that saltgate itself holds.
 
 pub mod master_files;
+mod passphrase;
 mod publish;
 pub mod saved;
 mod session;

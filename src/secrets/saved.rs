@@ -46,7 +46,7 @@ impl SavedPair {
     ) -> anyhow::Result<Option<Self>> {
         let (private, public) = (read(private_path)?, read(public_path)?);
         let passphrase = names.passphrase(settings.passphrase_file_of(names))?;
-        let passphrase = passphrase.as_deref().map(String::as_str);
+        let passphrase = passphrase.as_ref();
         let locked = passphrase.is_none()
             && public.is_some()
             && private.as_ref().is_some_and(|pem| {

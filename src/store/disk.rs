@@ -317,9 +317,12 @@ impl Disk {
         }
         let own_group = rustix::process::getegid();
         set_thread_res_gid(None, self.owner.1, None)?;
-        let result = set_thread_res_uid(None, self.owner.0, None).map(|()| action());
+        let result = set_thread_res_uid(None, self.owner.0, None)
+            .and_then(|()| crate::core_dumps::after_change_of_user())
+            .map(|()| action());
         set_thread_res_uid(None, Uid::ROOT, None)?;
         set_thread_res_gid(None, own_group, None)?;
+        crate::core_dumps::after_change_of_user()?;
         result?
     }
 

@@ -36,7 +36,7 @@ pub fn recorded_master(state_dir: &Path) -> anyhow::Result<Option<PathBuf>> {
     let file =
         file.with_context(|| format!("cannot use the state folder {}", state_dir.display()))?;
     let Some(file) = file else { return Ok(None) };
-    let text = text::decode(&file.bytes);
+    let text = text::decode_strictly(&file.bytes).with_context(|| path.display().to_string())?;
     let lines = text.lines().map(str::trim).filter(|it| !it.is_empty() && !it.starts_with('#'));
     match Vec::from_iter(lines)[..] {
         [MASTER_FORMAT, etc] if etc.starts_with('/') => Ok(Some(etc.into())),

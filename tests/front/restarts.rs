@@ -46,11 +46,8 @@ fn twenty_restarts_and_reloads_leave_no_descriptor_or_thread_behind() {
     /// The runtime keeps idle threads for a while. A leak would be twenty or more.
     const SPARE: usize = 3;
     let mut rig = Rig::new(Wire::ZeroMq, "");
-    let pid = rig.daemon.pid();
-    let usage =
-        || ["fd", "task"].map(|list| fs::read_dir(format!("/proc/{pid}/{list}")).unwrap().count());
     rig.await_ticks(2);
-    let before = usage();
+    let before = rig.daemon.usage();
     for _ in 0..20 {
         rig.stop_master();
         rig.start_master();
@@ -61,7 +58,7 @@ fn twenty_restarts_and_reloads_leave_no_descriptor_or_thread_behind() {
     }
     rig.site.master.stop();
     wait_until("the counts to fall back", || {
-        usage().into_iter().zip(before).all(|(now, then)| now <= then + SPARE)
+        rig.daemon.usage().into_iter().zip(before).all(|(now, then)| now <= then + SPARE)
     });
 }
 

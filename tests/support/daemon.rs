@@ -89,6 +89,18 @@ impl Daemon {
         self.child.id()
     }
 
+    /// How many descriptors and threads it has.
+    pub fn usage(&self) -> [usize; 2] {
+        ["fd", "task"].map(|list| {
+            let path = format!("/proc/{}/{list}", self.pid());
+            // Only root may list the descriptors of a process that cannot dump core.
+            let size = |_| fs::metadata(&path).unwrap().len().try_into().unwrap();
+            let count = fs::read_dir(&path).map_or_else(size, Iterator::count);
+            assert!(count > 0, "counting descriptors takes root, or Linux 6.2");
+            count
+        })
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }

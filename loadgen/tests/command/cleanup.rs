@@ -24,11 +24,9 @@ impl SlowRun {
         eventually("the first key", || holds_first_key(temporary.path()).then_some(()));
         let server = eventually("the server", || {
             let processes = fs::read_dir("/proc").unwrap().flatten();
-            let mut inside = processes.filter(|process| {
-                let folder = fs::read_link(process.path().join("cwd"));
-                folder.is_ok_and(|folder| folder.starts_with(temporary.path()))
-            });
-            inside.find_map(|process| Pid::from_raw(process.file_name().to_str()?.parse().ok()?))
+            let mut all =
+                processes.filter_map(|it| Pid::from_raw(it.file_name().to_str()?.parse().ok()?));
+            all.find(|&pid| parent_while_alive(pid) == Some(loadgen.id()))
         });
         Self { loadgen, server, temporary }
     }
@@ -37,9 +35,7 @@ impl SlowRun {
     fn end(self, victim: Pid, signal: Signal) -> Ran {
         kill_process(victim, signal).unwrap();
         let ran = self.loadgen.wait_with_output().unwrap().into();
-        // Unlike the process's own entry, this link is gone for a zombie too.
-        let link = format!("/proc/{}/cwd", self.server.as_raw_nonzero());
-        eventually("the server to end", || fs::read_link(&link).err());
+        eventually("the server to end", || parent_while_alive(self.server).is_none().then_some(()));
         assert_eq!(fs::read_dir(&self.temporary).unwrap().count(), 0);
         ran
     }
@@ -83,4 +79,12 @@ fn the_death_of_the_server_ends_the_run() {
     let ran = run.end(server, Signal::KILL);
     assert_eq!(ran.status, Some(2));
     assert!(ran.stderr.contains("the throwaway server ended"), "{}", ran.stderr);
+}
+
+/// From `stat`, since only root may follow the links of a process that cannot dump core.
+fn parent_while_alive(pid: Pid) -> Option<u32> {
+    let stat = fs::read_to_string(format!("/proc/{}/stat", pid.as_raw_nonzero())).ok()?;
+    let mut fields = stat.rsplit(") ").next()?.split(' ');
+    fields.next().filter(|&state| state != "Z")?;
+    fields.next()?.parse().ok()
 }

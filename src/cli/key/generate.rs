@@ -74,7 +74,7 @@ fn signing_key(config: &Config, options: &Generation, path: &Path) -> anyhow::Re
     }
     let pem = read(path).context("no signing key; name one with --priv, or add --auto-create")?;
     let passphrase = SIGNING.passphrase(passphrase_file)?;
-    SIGNING.open(path, &pem, passphrase.as_deref().map(String::as_str), settings.backend)
+    SIGNING.open(path, &pem, passphrase.as_ref(), settings.backend)
 }
 
 /// The daemon checks the signature against master_sign.pub, and does not start if that fails.

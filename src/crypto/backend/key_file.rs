@@ -39,18 +39,22 @@ impl Drop for Buffer {
     }
 }
 
-/// The PKCS#1 DER of the key in `pem`.
-pub(in crate::crypto) fn open(pem: &[u8], passphrase: &[u8]) -> Result<Secret, RsaError> {
+fn read(pem: &[u8], passphrase: &[u8]) -> Result<Rsa, RsaError> {
     let passphrase = Zeroizing::new(CString::new(passphrase).map_err(|_| RsaError)?);
-    let (input, output) = (Buffer::new()?, Buffer::new()?);
+    let input = Buffer::new()?;
     // SAFETY: the buffer is live, and the pointer and length describe `pem`.
     check(unsafe { ffi::BIO_write_all(input.0.as_ptr(), pem.as_ptr().cast(), pem.len()) })?;
     // SAFETY: with no callback, the last argument is read as a C string, which it is. It is
     // never null, so AWS-LC never prompts. The result is a new object.
-    let key = unsafe {
+    unsafe {
         let passphrase = passphrase.as_ptr().cast_mut().cast();
         Rsa::own(ffi::PEM_read_bio_RSAPrivateKey(input.0.as_ptr(), null_mut(), None, passphrase))
-    }?;
+    }
+}
+
+/// The PKCS#1 DER of the key in `pem`.
+pub(in crate::crypto) fn open(pem: &[u8], passphrase: &[u8]) -> Result<Secret, RsaError> {
+    let (key, output) = (read(pem, passphrase)?, Buffer::new()?);
     // SAFETY: both objects are live.
     check(unsafe { ffi::i2d_RSAPrivateKey_bio(output.0.as_ptr(), key.pointer()) })?;
     output.contents()
@@ -61,10 +65,23 @@ pub(in crate::crypto) fn generate(
     bits: usize,
     passphrase: Option<&[u8]>,
 ) -> Result<Secret, RsaError> {
-    let number = |value: usize| c_int::try_from(value).map_err(|_| RsaError);
-    let (bits, output) = (number(bits)?, Buffer::new()?);
+    let bits = number(bits)?;
     // SAFETY: the result is a new object, and there is no callback to take an argument.
     let key = unsafe { Rsa::own(ffi::RSA_generate_key(bits, 65537, null_mut(), null_mut())) }?;
+    write(&key, passphrase)
+}
+
+/// The key in `pem`, in the same form under a `new` passphrase.
+pub(in crate::crypto) fn encrypt(pem: &[u8], old: &[u8], new: &[u8]) -> Result<Secret, RsaError> {
+    write(&read(pem, old)?, Some(new))
+}
+
+fn number(value: usize) -> Result<c_int, RsaError> {
+    c_int::try_from(value).map_err(|_| RsaError)
+}
+
+fn write(key: &Rsa, passphrase: Option<&[u8]>) -> Result<Secret, RsaError> {
+    let output = Buffer::new()?;
     let (cipher, start, length) = match passphrase {
         // SAFETY: it takes no arguments and gives a static table.
         Some(text) => (unsafe { ffi::EVP_aes_256_cbc() }, text.as_ptr(), number(text.len())?),

@@ -137,7 +137,7 @@ fn connector(ca_certs: &Path, state_owner: u32) -> anyhow::Result<TlsConnector> 
 
 fn bearer(path: &Path) -> anyhow::Result<HeaderValue> {
     let file = files::read(path, MAX_HEAD_BYTES)?;
-    let value = format!("Bearer {}", text::decode(&file.bytes).trim());
+    let value = format!("Bearer {}", text::decode_strictly(&file.bytes)?.trim());
     let mut value: HeaderValue = value.parse().context("it must hold one line")?;
     value.set_sensitive(true);
     Ok(value)

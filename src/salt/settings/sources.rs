@@ -168,7 +168,8 @@ impl Reader<'_> {
             "{}: the includes come to more than {MAX_FILES} files or {MAX_TOTAL_BYTES} bytes",
             path.display()
         );
-        let entries = yaml::parse(&text::decode(&bytes));
+        let entries =
+            text::decode_strictly(&bytes).map_err(Into::into).and_then(|text| yaml::parse(&text));
         let entries = entries.map_err(|error| anyhow::anyhow!("{}, {error}", path.display()))?;
         let named = entries.into_iter().filter_map(|(key, value, line)| {
             let name = key.text().filter(|name| is_known(name))?;
