@@ -56,6 +56,8 @@ mod audit;
 mod autosign;
 mod core_dumps;
 mod database;
+#[cfg(feature = "server")]
+mod draft;
 mod enrolment;
 mod events;
 mod files;

@@ -116,7 +116,8 @@ impl Line {
         if let Deed::Key(key) | Deed::KeyUndone(key) = &self.deed { Some(key) } else { None }
     }
 
-    pub(super) fn stream(&self) -> Stream {
+    /// Which files it goes to.
+    pub fn stream(&self) -> Stream {
         let by_sign_in = match (self.actor.by, self.key()) {
             (By::User | By::Saltgate, _) | (By::Outside, None) => false,
             // A stock master writes these when a stranger signs in.

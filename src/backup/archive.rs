@@ -1,7 +1,7 @@
 //! The backup's format: a gzipped tar of regular files, between a manifest and a seal.
 //!
 //! The seal is the SHA-256 of each earlier member's name, a NUL, its size and time as 64-bit
-//! big-endian numbers, and its content.
+//! big-endian numbers, and its content. From format 2, a signature of the seal follows it.
 
 use std::io::{self, BufReader, Read, Write};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -15,12 +15,16 @@ use sha2::{Digest, Sha256};
 use tar::{EntryType, Header};
 
 use super::members::Part;
+use super::signing::{self, SigningKey};
 use crate::crypto::Fingerprint;
 use crate::text::Escaped;
 
-const FORMAT: u64 = 1;
+const FORMAT: u64 = 2;
+/// The format that had no signature.
+const UNSIGNED_FORMAT: u64 = 1;
 const MANIFEST: &str = "saltgate-backup.json";
 const SEAL: &str = "sha256";
+const SIGNATURE: &str = "signature";
 /// The most that is read of the manifest, the seal or a name.
 const MAX_TEXT_BYTES: u64 = 4096;
 /// The most that may follow the seal. Other writers pad to a multiple of their block size.
@@ -39,21 +43,38 @@ pub struct Manifest {
     /// Whether it holds a stock master's key folder too.
     pub stock_master: bool,
     pub master_finger: Option<Fingerprint>,
+    /// The key that signs it. Only format 1 has none.
+    pub signed_by: Option<Fingerprint>,
 }
 
 impl Manifest {
-    pub(super) fn now(stock_master: bool, master_finger: Option<Fingerprint>) -> Self {
+    pub(super) fn now(
+        stock_master: bool,
+        master_finger: Option<Fingerprint>,
+        key: &SigningKey,
+    ) -> Self {
         let taken = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
         let release = env!("CARGO_PKG_VERSION").into();
-        Self { format: FORMAT, release, taken, stock_master, master_finger }
+        Self {
+            format: FORMAT,
+            release,
+            taken,
+            stock_master,
+            master_finger,
+            signed_by: Some(key.fingerprint()),
+        }
     }
 
     fn parse(text: &[u8]) -> anyhow::Result<Self> {
         let fields: serde_json::Value = serde_json::from_slice(text)?;
         let format = fields["format"].as_u64().context("it names no format")?;
-        ensure!(format == FORMAT, "its format is {format}, not {FORMAT}; use a newer saltgate");
+        ensure!(
+            [UNSIGNED_FORMAT, FORMAT].contains(&format),
+            "its format is {format}, not {FORMAT}; use a newer saltgate"
+        );
         let manifest = Self::deserialize(fields).ok();
         let manifest = manifest.filter(|it| humantime::parse_rfc3339(&it.taken).is_ok());
+        let manifest = manifest.filter(|it| it.signed_by.is_none() == (format == UNSIGNED_FORMAT));
         manifest.context("its manifest is damaged")
     }
 }
@@ -139,8 +160,10 @@ impl<W: Write> Writer<W> {
         added.with_context(|| format!("cannot add {}", Escaped(path.as_bytes())))
     }
 
-    pub(super) fn finish(mut self) -> io::Result<W> {
-        self.append_text(SEAL, &self.tally.seal())?;
+    pub(super) fn finish(mut self, key: &SigningKey) -> io::Result<W> {
+        let seal = self.tally.seal();
+        self.append_text(SEAL, &seal)?;
+        self.append_text(SIGNATURE, &key.sign(seal.as_bytes()))?;
         self.tar.into_inner()?.finish()
     }
 
@@ -169,7 +192,8 @@ pub(super) struct Member<'a> {
     pub content: &'a mut dyn Read,
 }
 
-/// Reads a backup to its end. What `unpack` was given is sound only if this succeeds.
+/// Reads a backup to its end. What `unpack` was given is sound only if this succeeds, and
+/// is from the key that the manifest names. Whether that key is trusted is for the caller to check.
 pub(super) fn read(
     input: impl Read,
     mut unpack: impl FnMut(&Manifest, Member<'_>) -> anyhow::Result<()>,
@@ -199,6 +223,11 @@ pub(super) fn read(
         unpack(&manifest, Member { part, path, modified, content })?;
     };
     ensure!(seal == tally.seal().as_bytes(), "it is damaged: its files do not match its checksum");
+    if let Some(signer) = manifest.signed_by {
+        let (name, entry) = next(&mut entries).context("its signature is missing")?;
+        ensure!(name == SIGNATURE, "its signature is missing");
+        signing::verify(&text(entry)?, &seal, signer)?;
+    }
     ensure!(entries.next().transpose().map_err(plain)?.is_none(), "something follows its end");
     // gzip's own checksum comes last of all.
     let padding = io::copy(&mut tar.into_inner().take(MAX_PADDING_BYTES), &mut io::sink())?;

@@ -1,15 +1,42 @@
 //! The paths that a backup can hold, and the size of each. No other is written or unpacked.
 
+use super::signing::SIGNING_KEY;
+use crate::admin::control::SOCKET;
 use crate::audit::{AUDIT, AUDITED_KEYS, GENERATIONS, Stream};
+use crate::autosign::RULE_FILES;
 use crate::crypto::MAX_KEY_FILE_BYTES;
 use crate::enrolment::{TOKENS, TokenName};
-use crate::history::DATABASE;
+use crate::fsck::QUARANTINE;
+use crate::history::{DATABASE, HISTORY};
 use crate::id::MinionId;
 use crate::secrets::master_files::{self, MAX_FILE_BYTES};
-use crate::store::{AUTOSIGN_STUBS, FORMAT_FILE, Folder, IMPORTED, KEY_RECORD, Layout};
+use crate::store::{
+    AUTOSIGN_STUBS, Disk, FORMAT_FILE, Folder, IMPORTED, JOINED, KEY_RECORD, KEYS, Layout,
+    MASTER_RECORD, REPLACED, ROTATE, SPOOL, STAGING, UNFINISHED_IMPORT, UNFINISHED_RESTORE,
+    UPSTREAM_SPOOL,
+};
 
-/// Files at the top of the state folder that grow with the fleet.
-pub(super) const RECORDS: [&str; 3] = [IMPORTED, KEY_RECORD, AUDITED_KEYS];
+/// Files at the top of the state folder that say what saltgate has seen.
+pub(super) const RECORDS: [&str; 4] = [IMPORTED, KEY_RECORD, AUDITED_KEYS, RULE_FILES];
+/// The folders that a backup takes files from.
+const FOLDERS: [&str; 6] = [KEYS, TOKENS, AUDIT, HISTORY, AUTOSIGN_STUBS, REVOKED];
+/// What is saltgate's, and in no backup.
+const LOCAL: &[&str] = &[
+    JOINED,
+    MASTER_RECORD,
+    QUARANTINE,
+    REPLACED,
+    ROTATE,
+    SIGNING_KEY,
+    SOCKET,
+    SPOOL,
+    STAGING,
+    UNFINISHED_IMPORT,
+    UNFINISHED_RESTORE,
+    UPSTREAM_SPOOL,
+];
+/// An empty file for each key that was revoked lately. Its time says when.
+pub(super) const REVOKED: &str = "revoked";
 const SMALL: u64 = MAX_FILE_BYTES as u64;
 const LARGE: u64 = 2 << 30;
 
@@ -54,15 +81,28 @@ impl Part {
             (_, [FORMAT_FILE]) => Some(SMALL),
             (_, [name]) if master_files::FILES.contains(name) => Some(SMALL),
             (_, [name]) if RECORDS.contains(name) => Some(LARGE),
+            (_, [REVOKED, key]) => hex::decode(key).is_ok().then_some(0),
             (_, [TOKENS, token, _]) => TokenName::parse(token.as_bytes()).map(|_| SMALL),
             (_, [AUDIT, _]) => audit_paths().any(|known| known == path).then_some(LARGE),
             _ => (path == DATABASE).then_some(LARGE),
         }
     }
+
+    /// Whether an entry at the top of `disk` is neither saltgate's nor the master's.
+    pub(super) fn is_foreign(self, disk: &Disk, name: &[u8]) -> bool {
+        let Ok(name) = str::from_utf8(name) else { return true };
+        match self {
+            Self::Pki if name.starts_with(".saltgate-") || is_key_folder(name) => false,
+            Self::Pki => self.limit(name).is_none() || disk.short_path(name).is_dir(),
+            Self::State => {
+                self.limit(name).is_none() && !FOLDERS.contains(&name) && !LOCAL.contains(&name)
+            }
+        }
+    }
 }
 
 /// Whether this is one of the folders in a stock master's key folder that hold ids.
-pub(super) fn is_key_folder(name: &str) -> bool {
+fn is_key_folder(name: &str) -> bool {
     name == AUTOSIGN_STUBS || Folder::ALL.map(Folder::salt_name).contains(&name)
 }
 

@@ -1,13 +1,26 @@
-//! One file that holds all state: taking it while a daemon serves, and putting it back.
+//! One file that holds all state: taking it while a daemon serves, and mending the state from it.
 
 mod archive;
+mod encryption;
+mod keys;
+mod later;
+mod log;
+mod master;
 mod members;
-mod reconcile;
+mod plan;
+mod records;
 mod restore;
+mod review;
+mod signing;
 mod swap;
 mod take;
+mod tokens;
 
-pub use restore::{Restore, Review};
+pub use encryption::{RECIPIENTS_REMEDY, are_recipients};
+pub use keys::{KeptOut, Kinship, Why};
+pub use restore::{Request, Restore};
+pub use review::Review;
+pub use signing::SIGNING_KEY;
 pub use take::take;
 
 use std::path::Path;
@@ -19,9 +32,13 @@ use crate::secrets::master_files::MasterKeySettings;
 /// Where the state is.
 pub struct Site<'a> {
     pub state_dir: &'a Path,
-    /// The stock master whose keys saltgate works on, if it stands before one.
+    /// The stock master whose keys saltgate works on, if it is in front of one.
     pub master: Option<&'a MasterSettings>,
+    /// The folder of that master's settings.
+    pub salt_config: Option<&'a Path>,
     /// The database, if the state folder is a node's.
     pub database: Option<&'a DatabaseSettings>,
     pub master_key: &'a MasterKeySettings,
+    /// Whether a revocation in the database calls for a new publish key.
+    pub rotates: bool,
 }

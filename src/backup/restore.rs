@@ -1,123 +1,267 @@
-//! Restoring a backup: unpack it aside, check it, say what will change, and only then swap.
+//! Restoring a backup: unpack it aside, check it, say what will change, and only then change it.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io;
-use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Context, bail, ensure};
 use rustix::fs::OFlags;
-use serde::Serialize;
 
-use super::Site;
 use super::archive::{self, Manifest, Member};
-use super::members::Part;
-use super::reconcile::{self, Reversals, States};
-use super::swap::Swap;
-use crate::audit::{Actor, Audit, Deed, KeyDeed};
-use crate::enrolment::{Listed, Tokens};
+use super::keys::{Kinship, SavedKeys, deed};
+use super::later::VIA;
+use super::log::{self, Log, SavedLog};
+use super::members::{Part, REVOKED};
+use super::plan::{Plan, Saved, Target};
+use super::review::Review;
+use super::signing::{SIGNING_KEY, check_signer};
+use super::swap::{Swap, has_folder, make_parents};
+use super::{Site, encryption};
+use crate::audit::{Actor, Audit, Deed};
+use crate::crypto::Fingerprint;
 use crate::history::{self, DATABASE};
 use crate::salt::settings::MasterSettings;
 use crate::salt::user::user_ids;
 use crate::salt::{Engine, key_folder};
 use crate::sockets::PortUse;
 use crate::store::{
-    AUTOSIGN_STUBS, Disk, FORMAT_FILE, Folder, JOINED, KEYS, ROTATE, STAGING, Store, Surveyed,
+    AUTOSIGN_STUBS, ChangeError, Disk, FORMAT_FILE, KEYS, Selection, Store, UNFINISHED_IMPORT,
 };
+use crate::text::Escaped;
 
 const UNFINISHED: &str = "the restore is unfinished; mend that, and run it again";
-const AS_FILES: &str = "restore it into a new folder, without `store` in the settings, and then \
-    `saltgate store move-in` that folder into an empty database";
+const CHANGED: &str = "the keys changed meanwhile, so nothing is restored; run it again";
+/// The `via` of the audit line of a key that the operator asked for.
+const VIA_BRING_BACK: &str = "saltgate restore --bring-back";
+/// How many keys of a database change in one transaction.
+const GROUP: usize = 1000;
+/// How often a database's keys are merged, while sign-ins get in the way.
+const ROUNDS: usize = 5;
 
-/// What a restore would do.
-#[derive(Serialize)]
-pub struct Review {
-    #[serde(flatten)]
-    pub manifest: Manifest,
-    /// By state, reserved ids among them.
-    pub keys: BTreeMap<&'static str, usize>,
-    /// Whether there is state to set aside.
-    pub replaces_state: bool,
-    /// Whether minions know another master key now.
-    pub changes_master_key: bool,
-    /// Absent if there are no keys to compare with.
-    pub reversals: Option<Reversals>,
-    /// The tokens that will admit minions.
-    pub live_tokens: Vec<String>,
-    /// How many tokens have been revoked or swept since. Absent if that cannot be known.
-    pub withheld_tokens: Option<usize>,
+/// What the operator asks of a restore.
+pub struct Request {
+    pub file: PathBuf,
+    pub dry_run: bool,
+    /// The key that must have signed it, in place of the state folder's own.
+    pub signed_by: Option<Fingerprint>,
+    /// The age key that opens it.
+    pub identity_file: Option<PathBuf>,
+    /// Copies of the audit log that go on after the backup.
+    pub audit_logs: Vec<PathBuf>,
+    /// The ids that get the backup's key although they were revoked since.
+    pub bring_back: Vec<Selection>,
+    pub brings_back_master_key: bool,
 }
 
-/// A backup that has passed every check, and has replaced nothing yet.
-pub struct Restore {
+/// A backup that has passed every check, and has changed nothing yet.
+pub struct Restore<'a> {
     pub review: Review,
+    site: &'a Site<'a>,
+    request: &'a Request,
+    saved: Saved,
+    given: Log,
+    target: Target,
+    reviewed: Plan,
     /// The state folder's, and then any of a stock master's key folder.
     swaps: Vec<Swap>,
-    /// Absent in a dry run.
-    claim: Option<File>,
-    /// The keys that the review compared with.
-    reviewed_keys: Option<States>,
+    _claim: Option<File>,
     /// What a restore that was cut short, and is now finished, set aside.
     kept_earlier: Vec<PathBuf>,
 }
 
-impl Restore {
-    /// Unpacks and checks `file`. Only a `dry_run` can be made while a daemon is serving.
-    pub fn prepare(site: &Site<'_>, file: &Path, dry_run: bool) -> anyhow::Result<Self> {
-        ensure!(site.database.is_none(), "a backup is not restored into a database; {AS_FILES}");
-        let input = File::open(file).with_context(|| format!("cannot read {}", file.display()))?;
+impl<'a> Restore<'a> {
+    /// Unpacks and checks the backup. While a daemon serves keys from files, it must be a dry run.
+    pub fn prepare(site: &'a Site<'a>, request: &'a Request) -> anyhow::Result<Self> {
+        let (file, is_real) = (request.file.display(), !request.dry_run);
+        let input = File::open(&request.file).with_context(|| format!("cannot read {file}"))?;
+        let given = Log::of_paths(&request.audit_logs)?;
         let owner = site.master.map(|master| user_ids(&master.user)).transpose()?;
         let mut swaps = vec![Swap::open(Part::State, site.state_dir, owner)?];
-        let is_joined = swaps[0].current.stat(JOINED)?.is_some();
-        ensure!(
-            !is_joined,
-            "the keys of {} are in a database; {AS_FILES}",
-            site.state_dir.display()
-        );
-        let claim = (!dry_run).then(|| swaps[0].current.claim()).transpose()?;
+        let state = Arc::clone(&swaps[0].current);
+        // Nodes go on serving, since a database's keys change as they do under `saltgate key`.
+        let needs_claim = is_real && (site.database.is_none() || swaps[0].is_unfinished()?);
+        let mut claim = needs_claim.then(|| claim_folder(&state)).transpose()?;
         if let Some(master) = site.master {
-            (!dry_run).then(|| ensure_stopped(master)).transpose()?;
+            is_real.then(|| ensure_stopped(master)).transpose()?;
             swaps.push(Swap::open(Part::Pki, key_folder::plain_pki_dir(master)?, owner)?);
         }
         let mut kept_earlier = Vec::new();
-        for swap in swaps.iter().rev().filter(|_| !dry_run) {
+        for swap in swaps.iter().rev().filter(|_| is_real) {
             kept_earlier.extend(swap.finish().context(UNFINISHED)?);
         }
-        let new: Vec<_> = swaps.iter_mut().map(Swap::stage).collect::<Result<_, _>>()?;
-        let manifest = archive::read(input, |manifest, member| unpack(&new, manifest, member));
-        let reviewed_keys = current_keys(&swaps)?;
-        let review = manifest
-            .and_then(|manifest| review(site, manifest, &swaps, new, reviewed_keys.as_ref()));
-        let review = review.with_context(|| format!("{} is not restored", file.display()))?;
-        Ok(Self { review, swaps, claim, reviewed_keys, kept_earlier })
+        ensure!(
+            state.stat(UNFINISHED_IMPORT)?.is_none(),
+            "an import into {} is unfinished; run `saltgate import` again, or restore into a new folder",
+            state.path().display()
+        );
+        let own = Store::of_folder(Arc::clone(&state), site.database)?.rotating(site.rotates);
+        let audit = Arc::clone(own.audit().context("the state folder has no audit log")?);
+        let keys = swaps.get(1).map_or(own, |pki| Store::new(Arc::clone(&pki.current)));
+        let target = Target { state, keys, audit };
+
+        let unpacked: Vec<_> = swaps.iter_mut().map(Swap::stage).collect::<Result<_, _>>()?;
+        let examine = || {
+            let input = encryption::open(input, request.identity_file.as_deref())?;
+            let manifest =
+                archive::read(input, |manifest, member| unpack(&unpacked, manifest, member))?;
+            let is_own = check_signer(&target.state, manifest.signed_by, request.signed_by)?;
+            let saved = check(site, &manifest, &unpacked, is_own)?;
+            ensure_same_fleet(site, &saved, &target.keys)?;
+            anyhow::Ok((Plan::new(site, request, &saved, &given, &target)?, manifest, saved))
+        };
+        let (reviewed, manifest, saved) =
+            examine().with_context(|| format!("{file} is not restored"))?;
+        if is_real && claim.is_none() && !reviewed.key_steps.is_empty() {
+            claim = Some(claim_folder(&target.state)?);
+        }
+        let signs = target.state.stat(SIGNING_KEY)?.is_some();
+        let review = Review::new(manifest, &saved, &given, &reviewed, signs);
+        let _claim = claim;
+        Ok(Self {
+            review,
+            site,
+            request,
+            saved,
+            given,
+            target,
+            reviewed,
+            swaps,
+            _claim,
+            kept_earlier,
+        })
     }
 
-    /// Swaps, and says where the old files are.
+    /// Makes the changes, and says where the files that they replaced are.
     pub fn apply(&self) -> anyhow::Result<Vec<PathBuf>> {
-        ensure!(self.claim.is_some(), "a dry run changes nothing");
+        ensure!(!self.request.dry_run, "a dry run changes nothing");
+        let _locks = self.keep_commands_out()?;
         // Something may have been revoked while the question was open.
+        let (plan, reviewed) = (self.plan()?, &self.reviewed);
+        let kept_out =
+            |plan: &Plan| Vec::from_iter(plan.keys.kept_out.iter().map(|it| it.id.clone()));
         ensure!(
-            current_keys(&self.swaps)? == self.reviewed_keys,
-            "the keys changed meanwhile, so nothing is restored; run it again"
+            plan.keys.is_within(&reviewed.keys)
+                && (plan.kinship, &plan.master) == (reviewed.kinship, &reviewed.master)
+                && kept_out(&plan) == kept_out(reviewed),
+            CHANGED
         );
-        reconcile::tokens(&self.swaps[0].current, &self.swaps[0].new_files()?)?;
-        for swap in &self.swaps {
-            reconcile::stubs(&swap.current, &swap.new_files()?)?;
+        let mut kept = self.kept_earlier.clone();
+        if self.target.keys.database().is_none() {
+            let new = match &self.swaps[..] {
+                [state, pki] => {
+                    pki.prepare(&plan.key_steps).and(state.prepare(&plan.state_steps))?
+                }
+                _ => self.swaps[0].prepare(&[&plan.state_steps[..], &plan.key_steps].concat())?,
+            };
+            if plan.rebuilds_log {
+                log::append(&new, &plan.later.lines)?;
+            }
+            let audit = if plan.rebuilds_log { Audit::new(new) } else { self.target.audit.clone() };
+            self.record(&plan, &audit)?;
+            kept.extend(self.swap()?);
+        } else {
+            if !plan.key_steps.is_empty() {
+                self.swaps[0].prepare(&plan.key_steps)?;
+                kept.extend(self.swap()?);
+            }
+            self.change_database(plan).context(UNFINISHED)?;
         }
+        Ok(kept)
+    }
+
+    fn plan(&self) -> anyhow::Result<Plan> {
+        Plan::new(self.site, self.request, &self.saved, &self.given, &self.target)
+    }
+
+    /// `saltgate key` does not claim the folder.
+    fn keep_commands_out(&self) -> anyhow::Result<Vec<File>> {
+        let (keys, mut locks) = (&self.target.keys, Vec::new());
+        for shard in keys.disk().layout().shards().into_iter().filter(|_| keys.database().is_none())
+        {
+            if has_folder(keys.disk(), &shard.path()).unwrap_or(false) {
+                locks.push(keys.lock_shard(shard)?);
+            }
+        }
+        Ok(locks)
+    }
+
+    fn swap(&self) -> anyhow::Result<Vec<PathBuf>> {
+        self.swaps.iter().try_for_each(|swap| swap.current.sync_all())?;
         // The state folder's marker comes first and goes last, so no daemon sees half of this.
         self.swaps.iter().try_for_each(Swap::commit).context(UNFINISHED)?;
         let kept: anyhow::Result<Vec<_>> = self.swaps.iter().rev().map(Swap::finish).collect();
-        let kept = kept.context(UNFINISHED)?.into_iter().flatten();
-        Ok(self.kept_earlier.iter().cloned().chain(kept).collect())
+        Ok(kept.context(UNFINISHED)?.into_iter().flatten().collect())
+    }
+
+    /// As everywhere, each line is written before its change.
+    fn record(&self, plan: &Plan, audit: &Audit) -> anyhow::Result<()> {
+        let ([user, asking], mut pen) = ([VIA, VIA_BRING_BACK].map(Actor::this_user), audit.pen());
+        pen.write(&user, Deed::Restore { taken: self.review.manifest.taken.clone() })?;
+        for (id, entry) in &plan.keys.lost {
+            pen.write(&user, Deed::Key(deed(id, Some(*entry), None)))?;
+        }
+        for change in &plan.keys.changes {
+            // In a new folder, the log that comes with the keys tells of the others already.
+            let decision = plan.later.decisions.get(&change.id);
+            let differs = decision.is_some_and(|it| it.entry != change.after);
+            let has_line = differs || change.before.is_some();
+            if change.is_asked || has_line || plan.kinship != Kinship::New {
+                let line = Deed::Key(deed(&change.id, change.before, change.after));
+                pen.write(if change.is_asked { &asking } else { &user }, line)?;
+            }
+        }
+        for name in &plan.tokens.doubtful {
+            let detail = Some("it may have been used or revoked since the backup".into());
+            pen.write(
+                &user,
+                Deed::Token { action: "revoke".into(), token: name.to_string(), detail },
+            )?;
+        }
+        Ok(pen.sync()?)
+    }
+
+    /// Each change is a compare-and-set, which the store audits and follows with any rotation.
+    fn change_database(&self, mut plan: Plan) -> anyhow::Result<()> {
+        let [user, asking] = [VIA, VIA_BRING_BACK].map(Actor::this_user);
+        let taken = self.review.manifest.taken.clone();
+        self.target.audit.record(&user, Deed::Restore { taken })?;
+        for _ in 0..ROUNDS {
+            let mut has_conflict = false;
+            for group in plan.keys.changes.chunks(GROUP) {
+                let changes = group.iter().map(|change| change.in_database(&self.saved.key_folder));
+                let changes = changes.collect::<Result<Vec<_>, _>>()?;
+                let actor = |place: usize| if group[place].is_asked { &asking } else { &user };
+                for result in self.target.keys.apply_by(&changes, actor) {
+                    match result {
+                        Err(ChangeError::Conflict) => has_conflict = true,
+                        result => _ = result?,
+                    }
+                }
+            }
+            if !has_conflict {
+                return Ok(());
+            }
+            plan = self.plan()?;
+            if !plan.keys.is_within(&self.reviewed.keys) {
+                break;
+            }
+        }
+        bail!("some keys changed meanwhile")
     }
 }
 
-/// Damage to what is there now is what a restore is for, so none stops it.
-fn current_keys(swaps: &[Swap]) -> anyhow::Result<Option<States>> {
-    let current = &swaps[swaps.len() - 1].current;
-    let current = Store::new(Disk::open_as_it_is(current.path(), current.layout())?);
-    Ok(reconcile::states(&current, |_| Ok(())).ok().filter(|now| !now.is_empty()))
+/// A daemon that starts later makes a new publish key, which no key that leaves now can have.
+fn claim_folder(state: &Disk) -> anyhow::Result<File> {
+    let folder = state.open_folder(".")?;
+    match folder.try_lock() {
+        Err(std::fs::TryLockError::WouldBlock) => bail!(
+            "saltgate is already serving the state folder {}, or another restore is at work there; \
+             stop it, and run this command again. A restore with --dry-run can run meanwhile",
+            state.path().display()
+        ),
+        result => result.map(|()| folder).context("cannot lock the state folder"),
+    }
 }
 
 /// A running master would go on with the old key, and its publish key would not change.
@@ -130,120 +274,76 @@ fn ensure_stopped(master: &MasterSettings) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn ensure_same_kind(manifest: &Manifest, folders: &[Disk]) -> anyhow::Result<()> {
+fn ensure_same_kind(manifest: &Manifest, folders: &[Arc<Disk>]) -> anyhow::Result<()> {
     match (manifest.stock_master, folders.len() > 1) {
         (true, false) => bail!("it holds a stock master's keys, so give --salt-config"),
         (false, true) => bail!(
-            "it holds saltgate's own keys; restore it without --salt-config, and `saltgate export` \
-             it for a stock master"
+            "it holds saltgate's own keys; restore it into a new --state-dir without --salt-config, \
+             and `saltgate export` it for a stock master"
         ),
         _ => Ok(()),
     }
 }
 
-fn unpack(folders: &[Disk], manifest: &Manifest, member: Member<'_>) -> anyhow::Result<()> {
+/// Only the database that a backup is from is mended in place.
+#[cfg_attr(not(feature = "postgres"), allow(unused_variables))]
+fn ensure_same_fleet(site: &Site<'_>, saved: &Saved, keys: &Store) -> anyhow::Result<()> {
+    #[cfg(feature = "postgres")]
+    if let Some(database) = keys.database() {
+        use crate::secrets::{master_files::MASTER, saved::SavedPair};
+        use crate::store::postgres::{master_pin, pinned_master};
+        let pair = SavedPair::in_folder(MASTER, saved.state.path(), site.master_key)?;
+        let pin = pinned_master(database)?;
+        ensure!(
+            pin.is_some() && pin == pair.map(|pair| master_pin(&pair.key)),
+            "{} is empty, or another fleet's; restore the backup into a new folder, without `store` \
+             in the settings, and then `saltgate store move-in` that folder into an empty database",
+            database.url()
+        );
+        keys.check_filled(database)?;
+    }
+    Ok(())
+}
+
+fn unpack(folders: &[Arc<Disk>], manifest: &Manifest, member: Member<'_>) -> anyhow::Result<()> {
     ensure_same_kind(manifest, folders)?;
     let Member { part, path, modified, content } = member;
     let disk =
         folders.get(part as usize).context("it has files that its manifest does not name")?;
-    path.match_indices('/').try_for_each(|(end, _)| disk.make_folder(&path[..end]))?;
+    make_parents(disk, path)?;
     let mut write = || {
         let new = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL;
         let mut file = disk.as_owner(|| disk.open_at(path, new))?;
         io::copy(content, &mut file)?;
-        // A stub runs out by its age.
-        if path.starts_with(AUTOSIGN_STUBS) { file.set_modified(modified) } else { Ok(()) }
+        // These files hold nothing but their time.
+        let is_dated = [AUTOSIGN_STUBS, REVOKED].iter().any(|folder| path.starts_with(folder));
+        if is_dated { file.set_modified(modified) } else { Ok(()) }
     };
-    write().with_context(|| format!("cannot unpack {}", crate::text::Escaped(path.as_bytes())))
+    write().with_context(|| format!("cannot unpack {}", Escaped(path.as_bytes())))
 }
 
-/// Makes the unpacked folders fit for use, checks them, and compares them with the current ones.
-fn review(
+/// Checks all that is in the unpacked folders.
+fn check(
     site: &Site<'_>,
-    manifest: Manifest,
-    swaps: &[Swap],
-    new: Vec<Disk>,
-    now: Option<&States>,
-) -> anyhow::Result<Review> {
-    ensure_same_kind(&manifest, &new)?;
-    check_state(&new[0])?;
-    for pki in &new[1..] {
-        Folder::ALL.iter().try_for_each(|folder| pki.make_folder(folder.salt_name()))?;
-    }
-    let withheld_tokens = reconcile::tokens(&swaps[0].current, &new[0])?;
-    let new: Vec<_> = new.into_iter().map(Store::new).collect();
-    let mut keys: BTreeMap<_, _> = Folder::ALL.map(|folder| (folder.name(), 0)).into();
+    manifest: &Manifest,
+    folders: &[Arc<Disk>],
+    is_own: bool,
+) -> anyhow::Result<Saved> {
+    ensure_same_kind(manifest, folders)?;
+    let state = Arc::clone(&folders[0]);
+    ensure!(state.stat(FORMAT_FILE)?.is_some(), "it holds no state folder");
+    state.make_folder(KEYS)?;
+    // This checks its format.
+    Disk::open_state(&state.short_path("."))?;
+    state.stat(DATABASE)?.map(|_| history::check_copy(&state.path().join(DATABASE))).transpose()?;
     // The last folder is the one whose keys count.
-    let (mut finger, mut states, mut replaces_state) = (None, States::new(), false);
-    for (swap, store) in swaps.iter().zip(&new) {
-        finger = key_folder::master_finger(store.disk(), site.master_key)?;
-        states = reconcile::states(store, |found| match found {
-            Surveyed::Flaw(flaw) => bail!("it holds damage: {flaw}"),
-            Surveyed::Key(folder, ..) => {
-                *keys.entry(folder.name()).or_default() += 1;
-                Ok(())
-            }
-        })?;
-        reconcile::stubs(&swap.current, store.disk())?;
-        replaces_state |= !swap.doomed()?.is_empty();
+    let (mut key_folder, mut keys, mut finger) = (Store::new(Arc::clone(&state)), None, None);
+    for folder in folders {
+        key_folder = Store::new(Arc::clone(folder));
+        finger = key_folder::master_finger(folder, site.master_key)?;
+        keys = Some(SavedKeys::read(&key_folder)?);
     }
     ensure!(finger == manifest.master_finger, "it lacks the master key that its manifest names");
-
-    let current = &swaps[swaps.len() - 1].current;
-    let old_finger = key_folder::master_finger(current, site.master_key).ok().flatten();
-
-    let audit = new[0].audit().context("the state folder has no audit log")?;
-    let user = Actor::this_user("saltgate restore");
-    audit.record(&user, Deed::Restore { taken: manifest.taken.clone() })?;
-    now.map(|now| record_changes(audit, &user, now, &states)).transpose()?;
-    Ok(Review {
-        manifest,
-        keys,
-        replaces_state,
-        changes_master_key: old_finger.is_some() && old_finger != finger,
-        reversals: now.map(|now| Reversals::between(now, &states)),
-        live_tokens: live_tokens(audit)?,
-        withheld_tokens,
-    })
-}
-
-/// The log that is restored ends with the backup, so it is told what the restore does to each key.
-fn record_changes(
-    audit: &Audit,
-    user: &Actor,
-    now: &States,
-    backup: &States,
-) -> anyhow::Result<()> {
-    let mut pen = audit.pen();
-    for id in BTreeSet::from_iter(now.keys().chain(backup.keys())) {
-        let (old, new) = (now.get(id).copied(), backup.get(id).copied());
-        if old != new {
-            let [from, to] = [old, new].map(|key| key.map(|(folder, _)| folder));
-            let fingerprint = new.or(old).and_then(|(_, fingerprint)| fingerprint);
-            let replaced = old.and_then(|(_, old)| old).filter(|&old| Some(old) != fingerprint);
-            pen.write(
-                user,
-                Deed::Key(KeyDeed { id: id.clone(), from, to, fingerprint, replaced }),
-            )?;
-        }
-    }
-    Ok(pen.sync()?)
-}
-
-fn check_state(new: &Disk) -> anyhow::Result<()> {
-    ensure!(new.stat(FORMAT_FILE)?.is_some(), "it holds no state folder");
-    [KEYS, AUTOSIGN_STUBS].into_iter().try_for_each(|folder| new.make_folder(folder))?;
-    new.open_marker(ROTATE)?;
-    // This checks its format. The folder that it goes to has a staging folder already.
-    Disk::open_state(&new.short_path("."))?.remove_tree(STAGING)?;
-    new.stat(DATABASE)?.map(|_| history::check_copy(&new.path().join(DATABASE))).transpose()?;
-    Ok(())
-}
-
-fn live_tokens(audit: &std::sync::Arc<Audit>) -> anyhow::Result<Vec<String>> {
-    let live = |Listed { name, facts }| {
-        let (terms, used) = facts.ok()?;
-        (used < terms.uses && !terms.has_expired(SystemTime::now())).then(|| name.to_string())
-    };
-    Ok(Tokens::new(audit.clone()).list()?.into_iter().filter_map(live).collect())
+    let log = SavedLog::new(Log::of_folder(&state)?, &manifest.taken)?;
+    Ok(Saved { state, key_folder, keys: keys.unwrap_or_default(), log, is_own })
 }

@@ -1,71 +1,56 @@
-//! Puts new files in place of a folder's own, and keeps the old ones.
+//! Puts some files in place of a folder's own, and keeps the old ones. The rest is not touched.
 //!
-//! The folder may be a mount point, so all happens inside it. The new files wait in
-//! `staging/<name>/new`. One rename makes that folder `unfinished-restore`, which keeps saltgate
-//! from using the state; from then on the swap can be finished, whatever cut it short.
+//! The folder may be a mount point, so all happens inside it, in `staging/<name>`. The backup is
+//! unpacked to `backup` there, and what is to be used moves to `new`. One rename makes the whole
+//! `unfinished-restore`, which keeps saltgate from using the state. From then on the swap can be
+//! finished, whatever cut it short.
 
-use std::fs;
+use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
 
 use anyhow::{Context, ensure};
 
-use super::members::{Part, RECORDS, is_key_folder};
-use crate::audit::AUDIT;
-use crate::enrolment::TOKENS;
+use super::members::Part;
 use crate::files;
-use crate::fsck::QUARANTINE;
-use crate::history::HISTORY;
-use crate::secrets::master_files;
-use crate::store::{
-    AUTOSIGN_STUBS, Disk, FORMAT_FILE, Folder, JOINED, KEYS, MASTER_RECORD, REPLACED, ROTATE,
-    SPOOL, STAGING, UNFINISHED_IMPORT, UNFINISHED_RESTORE, UPSTREAM_SPOOL,
-};
+use crate::store::{Disk, FORMAT_FILE, Folder, REPLACED, UNFINISHED_RESTORE};
 
-/// What a restore does with an entry at the top of a folder.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Treatment {
-    /// It is state, and is set aside.
-    Replaced,
-    /// It is saltgate's, and no part of a backup.
-    Kept,
-    /// It is someone else's, and stays.
-    Foreign,
-}
+const FORMAT: &[u8] = b"saltgate restore 2\n";
+const UNPACKED: &str = "backup";
+const NEW: &str = "new";
+/// The paths to set aside before anything moves in, each ended by a NUL.
+const LEAVING: &str = "leaving";
+const MAX_LEAVING_BYTES: usize = 1 << 30;
+/// What has been set aside so far.
+const ASIDE: &str = "aside";
+/// The same in format 1, which set all state aside before it moved any in.
+const OLD: &str = "old";
 
-pub(super) fn treatment(part: Part, disk: &Disk, name: &[u8]) -> Treatment {
-    let Ok(name) = str::from_utf8(name) else { return Treatment::Foreign };
-    match (part, name) {
-        (Part::Pki, _) if name.starts_with(".saltgate-") => Treatment::Kept,
-        (Part::Pki, _) if is_key_folder(name) => Treatment::Replaced,
-        (Part::Pki, _) if part.limit(name).is_none() || disk.short_path(name).is_dir() => {
-            Treatment::Foreign
-        }
-        (Part::Pki, _) => Treatment::Replaced,
-        (_, KEYS | TOKENS | AUDIT | HISTORY | AUTOSIGN_STUBS | FORMAT_FILE | ROTATE)
-        | (_, SPOOL | UPSTREAM_SPOOL | UNFINISHED_IMPORT) => Treatment::Replaced,
-        _ if RECORDS.contains(&name) || master_files::FILES.contains(&name) => Treatment::Replaced,
-        (
-            _,
-            STAGING
-            | JOINED
-            | MASTER_RECORD
-            | crate::autosign::RULE_FILES
-            | QUARANTINE
-            | REPLACED
-            | UNFINISHED_RESTORE
-            | crate::admin::control::SOCKET,
-        ) => Treatment::Kept,
-        _ => Treatment::Foreign,
-    }
+/// One thing that a swap does. Whatever is in the way is set aside.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Step {
+    SetAside(String),
+    /// A file or a folder of the backup goes to the same path.
+    Bring(String),
+    /// A file of the backup goes to another path.
+    BringAs(String, String),
+    Write(String, Vec<u8>),
+    /// An empty file that has this time, unless the one that is there has a later time.
+    Stamp(String, SystemTime),
+    /// A folder that is there stays as it is.
+    MakeFolder(String),
 }
 
 /// A swap in one folder. Dropped before it is committed, it leaves no trace.
 pub(super) struct Swap {
     part: Part,
     /// The folder as it is.
-    pub current: Disk,
+    pub current: Arc<Disk>,
     staged: String,
+    /// Tells a sweep of the staging folder that this process is still running.
+    lock: Option<File>,
     /// Folders that were made for this, the outermost first.
     made: Vec<PathBuf>,
 }
@@ -92,87 +77,157 @@ impl Swap {
             "{} is a Salt master's key folder, not a state folder",
             path.display()
         );
-        Ok(Self { part, staged: current.staging_name(), current, made })
+        Ok(Self { part, staged: current.staging_name(), current: current.into(), lock: None, made })
     }
 
-    /// Gives the empty folder that the new files go in.
-    pub(super) fn stage(&mut self) -> anyhow::Result<Disk> {
+    /// Gives the empty folder that the backup is unpacked to.
+    pub(super) fn stage(&mut self) -> anyhow::Result<Arc<Disk>> {
         let (disk, staging) = (&self.current, files::parent(Path::new(&self.staged)));
         if !disk.path().join(staging).exists() {
             self.made.push(disk.path().join(staging));
         }
         disk.sweep_staging()?;
-        for folder in ["", "/new", "/old"] {
-            disk.make_folder(&format!("{}{folder}", self.staged))?;
+        disk.make_folder(&self.staged)?;
+        self.lock =
+            Some(disk.lock(disk.open_folder(&self.staged)?, &self.staged, File::try_lock)?);
+        for folder in [UNPACKED, NEW, ASIDE] {
+            disk.make_folder(&format!("{}/{folder}", self.staged))?;
         }
-        self.new_files()
+        self.open_staged(UNPACKED)
     }
 
-    /// The folder's owner may have put a link in its place, which root must not write through.
-    pub(super) fn new_files(&self) -> anyhow::Result<Disk> {
-        let path = self.current.path().join(&self.staged).join("new");
-        let new = Disk::open_as_it_is(&path, self.part.layout())?;
-        ensure!(new.owner() == self.current.owner(), "{} has another owner", path.display());
+    /// Lays out `steps`, and gives the files that will move in. Nothing is replaced yet.
+    pub(super) fn prepare(&self, steps: &[Step]) -> anyhow::Result<Arc<Disk>> {
+        let (disk, staged, new) = (&self.current, &self.staged, self.open_staged(NEW)?);
+        let bring = |from: &str, to: &str| {
+            make_parents(&new, to)?;
+            let (from, to) =
+                (format!("{staged}/{UNPACKED}/{from}"), format!("{staged}/{NEW}/{to}"));
+            anyhow::Ok(disk.rename_over(&from, &to)?)
+        };
+        let mut leaving = String::new();
+        for step in steps {
+            match step {
+                Step::SetAside(path) => leaving.extend([path, "\0"]),
+                Step::Bring(path) => bring(path, path)?,
+                Step::BringAs(from, to) => bring(from, to)?,
+                Step::Write(path, bytes) => {
+                    make_parents(&new, path)?;
+                    new.create(path, bytes)?;
+                }
+                Step::Stamp(path, time) => {
+                    let is_due = |disk: &Disk| {
+                        let file = disk.short_path(path).symlink_metadata();
+                        !file.and_then(|file| file.modified()).is_ok_and(|own| own >= *time)
+                    };
+                    if is_due(disk) && is_due(&new) {
+                        make_parents(&new, path)?;
+                        new.open_marker(path)?.set_modified(*time)?;
+                    }
+                }
+                Step::MakeFolder(path) => make_parents(&new, &format!("{path}/"))?,
+            }
+        }
+        ensure!(leaving.len() <= MAX_LEAVING_BYTES, "there are too many files to set aside");
+        disk.create(&format!("{staged}/{LEAVING}"), leaving.as_bytes())?;
+        disk.create(&format!("{staged}/{FORMAT_FILE}"), FORMAT)?;
         Ok(new)
     }
 
-    /// The entries that a swap sets aside.
-    pub(super) fn doomed(&self) -> anyhow::Result<Vec<String>> {
-        let mut names = Vec::new();
-        self.current.list(".", |name| {
-            let is_doomed = treatment(self.part, &self.current, name) == Treatment::Replaced;
-            names.extend(is_doomed.then(|| String::from_utf8_lossy(name).into()));
-        })?;
-        Ok(names)
+    /// The folder's owner may have put a link in its place, which root must not write through.
+    fn open_staged(&self, name: &str) -> anyhow::Result<Arc<Disk>> {
+        let path = self.current.path().join(&self.staged).join(name);
+        let staged = Disk::open_as_it_is(&path, self.part.layout())?;
+        ensure!(staged.owner() == self.current.owner(), "{} has another owner", path.display());
+        Ok(staged.into())
     }
 
-    /// After this there is no way but forward.
+    /// After this there is no way but forward. What was prepared must be synced by now.
     pub(super) fn commit(&self) -> anyhow::Result<()> {
-        self.current.sync_all()?;
         self.current.rename_over(&self.staged, &self.name(UNFINISHED_RESTORE))?;
         Ok(self.current.sync(".")?)
     }
 
-    /// Finishes a committed swap, if there is one. Says where the old files went, if any did.
-    pub(super) fn finish(&self) -> anyhow::Result<Option<PathBuf>> {
-        let (disk, marker) = (&self.current, self.name(UNFINISHED_RESTORE));
-        if disk.stat(&marker)?.is_none() {
-            return Ok(None);
-        }
-        let (old, new) = (format!("{marker}/old"), format!("{marker}/new"));
-        // While `old` is there, nothing new has been moved in.
-        let kept_at = disk.stat(&old)?.map(|_| self.set_aside(&old)).transpose()?.flatten();
-        for name in self.names(&new)? {
-            disk.rename_over(&format!("{new}/{name}"), &name)?;
-        }
-        disk.sync_all()?;
-        disk.remove_tree(&marker)?;
-        disk.sync(".")?;
-        Ok(kept_at)
+    pub(super) fn is_unfinished(&self) -> anyhow::Result<bool> {
+        Ok(self.current.stat(&self.name(UNFINISHED_RESTORE))?.is_some())
     }
 
-    fn set_aside(&self, old: &str) -> anyhow::Result<Option<PathBuf>> {
+    /// Finishes a committed swap, if there is one. Says where the old files went, if any did.
+    pub(super) fn finish(&self) -> anyhow::Result<Option<PathBuf>> {
+        if !self.is_unfinished()? {
+            return Ok(None);
+        }
         let disk = &self.current;
-        for name in self.doomed()? {
-            disk.rename_over(&name, &format!("{old}/{name}"))?;
+        let format = disk.read(&self.marked(FORMAT_FILE), 1024)?;
+        ensure!(
+            format.is_none_or(|it| it.bytes == FORMAT),
+            "a newer saltgate began it; use that one"
+        );
+        if disk.stat(&self.marked(OLD))?.is_some() {
+            // Nothing has moved in, so the later decisions can still be kept.
+            self.remove(&self.marked(NEW))?;
+            self.move_in(OLD, "")?;
         }
-        disk.sync_all()?;
+        if let Some(list) = disk.read(&self.marked(LEAVING), MAX_LEAVING_BYTES)? {
+            String::from_utf8(list.bytes)?
+                .split_terminator('\0')
+                .try_for_each(|it| self.set_aside(it))?;
+            disk.sync_all()?;
+            self.remove(&self.marked(LEAVING))?;
+        }
+        self.move_in(NEW, "")?;
         let kept_at = format!("{}/{}", self.name(REPLACED), Disk::name_for_now());
-        let is_empty = self.names(old)?.is_empty();
-        if is_empty {
-            disk.remove_tree(old)?;
-        } else {
+        let has_kept = !self.names(&self.marked(ASIDE))?.is_empty();
+        if has_kept {
             disk.make_folder(&self.name(REPLACED))?;
-            disk.rename_over(old, &kept_at)?;
+            disk.rename_over(&self.marked(ASIDE), &kept_at)?;
         }
         disk.sync_all()?;
-        Ok((!is_empty).then(|| disk.path().join(kept_at)))
+        self.remove(&self.name(UNFINISHED_RESTORE))?;
+        Ok(has_kept.then(|| disk.path().join(kept_at)))
+    }
+
+    /// Moves in what `source` has in `folder`, which is empty or ends with a slash.
+    fn move_in(&self, source: &str, folder: &str) -> anyhow::Result<()> {
+        let is_folder = |path: &str| self.current.short_path(path).is_dir();
+        for name in self.names(&self.marked(&format!("{source}/{folder}")))? {
+            let path = format!("{folder}{name}");
+            let staged = self.marked(&format!("{source}/{path}"));
+            if is_folder(&path) && self.current.stat_file(&staged)?.is_none() {
+                self.move_in(source, &format!("{path}/"))?;
+            } else {
+                self.set_aside(&path)?;
+                self.current.rename_over(&staged, &path)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn set_aside(&self, path: &str) -> anyhow::Result<()> {
+        if self.current.stat(path)?.is_some() {
+            let aside = self.marked(&format!("{ASIDE}/{path}"));
+            make_parents(&self.current, &aside)?;
+            self.current.rename_over(path, &aside)?;
+        }
+        Ok(())
+    }
+
+    fn remove(&self, path: &str) -> anyhow::Result<()> {
+        if self.current.stat(path)?.is_some() {
+            self.current.remove_tree(path)?;
+        }
+        Ok(self.current.sync_all()?)
     }
 
     fn names(&self, folder: &str) -> anyhow::Result<Vec<String>> {
         let mut names = Vec::new();
         self.current.list(folder, |name| names.push(String::from_utf8_lossy(name).into()))?;
         Ok(names)
+    }
+
+    /// A path in the committed swap.
+    fn marked(&self, path: &str) -> String {
+        format!("{}/{path}", self.name(UNFINISHED_RESTORE))
     }
 
     /// In a master's folder, what is saltgate's is marked as such.
@@ -187,4 +242,13 @@ impl Drop for Swap {
         let _ = self.current.remove_tree(&self.staged);
         self.made.iter().rev().for_each(|folder| drop(fs::remove_dir(folder)));
     }
+}
+
+pub(super) fn make_parents(disk: &Disk, path: &str) -> anyhow::Result<()> {
+    Ok(path.match_indices('/').try_for_each(|(end, _)| disk.make_folder(&path[..end]))?)
+}
+
+/// Whether a folder itself is at `path`, and not a link to one.
+pub(super) fn has_folder(disk: &Disk, path: &str) -> anyhow::Result<bool> {
+    Ok(disk.stat(path)?.is_some() && disk.stat_file(path)?.is_none())
 }

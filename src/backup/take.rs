@@ -2,19 +2,24 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, BufWriter};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use rustix::fs::OFlags;
+use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 use serde::Serialize;
 
 use super::Site;
 use super::archive::{Manifest, Writer};
-use super::members::{Part, RECORDS, audit_paths};
-use super::swap::{Treatment, treatment};
+use super::encryption::Output;
+use super::members::{Part, RECORDS, REVOKED, audit_paths};
+use super::signing::SigningKey;
 use crate::admin::control;
 use crate::audit::AUDIT;
+use crate::draft::{self, Draft};
 use crate::enrolment::{TOKEN_RECORD, TOKENS, TokenName};
 use crate::files;
 use crate::history::{self, DATABASE};
@@ -22,6 +27,9 @@ use crate::salt::key_folder;
 use crate::secrets::master_files::MAX_FILE_BYTES;
 use crate::store::{Disk, FORMAT_FILE, Folder, Store, Surveyed};
 use crate::text::Escaped;
+
+/// The backup in its draft, if it has a name there.
+const FILE: &str = "backup";
 
 /// What went into a backup.
 #[derive(Serialize)]
@@ -32,11 +40,12 @@ pub struct Taken {
     pub keys: BTreeMap<&'static str, usize>,
     pub tokens: usize,
     pub history: bool,
+    pub encrypted: bool,
     pub warnings: Vec<String>,
 }
 
-/// Writes all state to `target`, which must not exist.
-pub fn take(site: &Site<'_>, target: &Path) -> anyhow::Result<Taken> {
+/// Writes all state to `target`, which must not exist. With `recipients`, it is encrypted to them.
+pub fn take(site: &Site<'_>, target: &Path, recipients: &[String]) -> anyhow::Result<Taken> {
     let state = Store::of_folder(Disk::open_state(site.state_dir)?, site.database)?;
     let pki = site.master.map(|master| Disk::open_shared(key_folder::plain_pki_dir(master)?));
     let pki = pki.transpose()?.map(Store::new);
@@ -47,38 +56,69 @@ pub fn take(site: &Site<'_>, target: &Path) -> anyhow::Result<Taken> {
     };
     let context = || format!("cannot write {}", target.display());
     ensure!(target.symlink_metadata().is_err(), "{} exists; name a new file", target.display());
-    let parent = files::parent(target);
-    let draft = tempfile::NamedTempFile::with_prefix_in(".saltgate-backup-", parent);
-    let draft = draft.with_context(context)?;
+    let draft = Draft::beside(target, draft::BACKUP).with_context(context)?;
+    let output = Output::new(create(&draft).with_context(context)?, recipients)?;
+    // A killed restore leaves the master's key there.
+    let _ = state.disk().sweep_staging();
 
-    let manifest = Manifest::now(pki.is_some(), finger);
-    let writer = Writer::start(BufWriter::new(draft.as_file().try_clone()?), &manifest)?;
-    let keys = Folder::ALL.map(|folder| (folder.name(), 0)).into();
-    let taken = Taken { manifest, keys, tokens: 0, history: false, warnings: Vec::new() };
+    let mut warnings = Vec::new();
+    // A backup is needed most when the disk is failing.
+    let key = SigningKey::of_folder(state.disk()).or_else(|error| {
+        warnings.push(format!(
+            "{error:#}; this backup is signed with a key that is not kept, so write down its \
+             fingerprint for `restore --signed-by`"
+        ));
+        SigningKey::for_one_backup()
+    })?;
+    let manifest = Manifest::now(pki.is_some(), finger, &key);
+    let writer = Writer::start(output, &manifest)?;
+    let (keys, encrypted) = (Folder::ALL.map(|it| (it.name(), 0)).into(), !recipients.is_empty());
+    let taken = Taken { manifest, keys, tokens: 0, history: false, encrypted, warnings };
     let mut run = Run { writer, taken };
     if finger.is_none() {
-        run.warn("there is no master key; before a stock master, give --salt-config");
+        run.warn("there is no master key; in front of a stock master, give --salt-config");
     }
-    let scratch = tempfile::TempDir::with_prefix_in(".saltgate-backup-", parent)?;
-    let copy = run.copy_of_database(&state, site, scratch.path())?;
+    let scratch = draft.path("");
+    let copy = run.copy_of_database(&state, site, &scratch)?;
     let files = copy.as_ref().unwrap_or(&state);
     run.key_folder(Part::State, state.disk(), files)?;
     pki.iter().try_for_each(|pki| run.key_folder(Part::Pki, pki.disk(), pki))?;
     // After the keys, so that whatever admitted one of them is in the backup too.
     run.tokens(files.disk())?;
+    run.revocations(files.disk())?;
     run.logs(files.disk())?;
-    run.history(files.disk(), scratch.path())?;
+    run.history(files.disk(), &scratch)?;
 
     let Run { writer, taken } = run;
-    let save = || writer.finish()?.into_inner().map_err(io::Error::from)?.sync_all();
+    let save = || {
+        let file = writer.finish(&key)?.finish()?;
+        file.sync_all()?;
+        publish(&draft, &file, target)?;
+        File::open(files::parent(target))?.sync_all()
+    };
     save().with_context(context)?;
-    draft.persist_noclobber(target).map_err(io::Error::from).with_context(context)?;
-    File::open(parent).and_then(|parent| parent.sync_all()).with_context(context)?;
     Ok(taken)
 }
 
+/// Where the file system allows, the file has no name yet, and so goes if this process is killed.
+fn create(draft: &Draft) -> io::Result<File> {
+    let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
+    let unnamed = rustix::fs::open(draft.path(""), flags, Mode::RUSR | Mode::WUSR);
+    let named = |_| File::options().write(true).create_new(true).mode(0o600).open(draft.path(FILE));
+    unnamed.map(File::from).or_else(named)
+}
+
+/// Gives the file its name, unless that has been taken meanwhile.
+fn publish(draft: &Draft, file: &File, target: &Path) -> io::Result<()> {
+    if draft.path(FILE).exists() {
+        return Ok(tempfile::TempPath::try_from_path(draft.path(FILE))?.persist_noclobber(target)?);
+    }
+    let unnamed = format!("/proc/self/fd/{}", file.as_raw_fd());
+    Ok(rustix::fs::linkat(CWD, unnamed, CWD, target, AtFlags::SYMLINK_FOLLOW)?)
+}
+
 struct Run {
-    writer: Writer<BufWriter<File>>,
+    writer: Writer<Output>,
     taken: Taken,
 }
 
@@ -113,7 +153,7 @@ impl Run {
     /// The master's files and the stubs in `disk`, and the keys of `store`.
     fn key_folder(&mut self, part: Part, disk: &Disk, store: &Store) -> anyhow::Result<()> {
         disk.list(".", |name| {
-            if treatment(part, disk, name) == Treatment::Foreign {
+            if part.is_foreign(disk, name) {
                 let folder = Escaped::path(disk.path());
                 self.warn(format!(
                     "{folder}/{}: not a file of saltgate's; left out",
@@ -148,6 +188,21 @@ impl Run {
             });
             self.taken.tokens += usize::from(!files.is_empty());
             files.iter().try_for_each(|(path, bytes)| self.writer.add(Part::State, path, bytes))?;
+        }
+        Ok(())
+    }
+
+    fn revocations(&mut self, state: &Disk) -> anyhow::Result<()> {
+        let mut paths = Vec::new();
+        state.list(REVOKED, |name| {
+            paths.push(format!("{REVOKED}/{}", String::from_utf8_lossy(name)));
+        })?;
+        for path in paths.iter().filter(|path| Part::State.limit(path).is_some()) {
+            if let Some(file) = files::optional(state.short_path(path).symlink_metadata())? {
+                // Rounded up, or a token from earlier in that second would admit the key.
+                let time = file.modified()? + Duration::from_nanos(999_999_999);
+                self.writer.add_stream(Part::State, path, 0, time, io::empty())?;
+            }
         }
         Ok(())
     }

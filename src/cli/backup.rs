@@ -15,6 +15,11 @@ pub(super) struct Arguments {
     file: PathBuf,
     #[command(flatten)]
     location: Location,
+    /// Encrypt to this age public key. Repeat it for several [default: backup_recipients in the
+    /// settings]
+    // Parsed later, since clap would quote a secret key that is given by mistake.
+    #[arg(long, value_name = "AGE1...")]
+    recipient: Vec<String>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -23,16 +28,25 @@ pub(super) struct Arguments {
 pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let deployment = arguments.location.resolve()?;
     deployment.open_keys()?.ensure_database_in_use()?;
-    let taken = with_site(&deployment, |site| backup::take(site, &arguments.file))?;
+    let (given, set) = (&arguments.recipient, &deployment.config.backup_recipients);
+    let recipients = if given.is_empty() { set } else { given };
+    let taken = with_site(&deployment, |site| backup::take(site, &arguments.file, recipients))?;
     if arguments.json {
         return print_json(&taken);
     }
     taken.warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
     say(format_args!("Keys: {}. Join tokens: {}.", counts(&taken.keys), taken.tokens));
-    say(format_args!(
-        "Wrote {}. Whoever reads it can act as the master, so keep it private.",
-        arguments.file.display()
-    ));
+    let file = arguments.file.display();
+    say(match taken.encrypted {
+        true => format!("Wrote {file}, encrypted with age."),
+        false => {
+            format!("Wrote {file}. Whoever reads it can act as the master, so keep it private.")
+        }
+    });
+    if let Some(key) = taken.manifest.signed_by {
+        say(format_args!("Signed by {key}"));
+        say("Keep that fingerprint apart from the backups. A restore on a new host asks for it.");
+    }
     Ok(())
 }
 
@@ -42,5 +56,12 @@ pub(super) fn with_site<T>(
 ) -> anyhow::Result<T> {
     let (state_dir, master_key) = (&deployment.state_dir(), &deployment.config.master_key());
     let database = deployment.config.database();
-    work(&Site { state_dir, master: deployment.master()?, database: database.as_ref(), master_key })
+    work(&Site {
+        state_dir,
+        master: deployment.master()?,
+        salt_config: deployment.config.salt_config.as_deref(),
+        database: database.as_ref(),
+        master_key,
+        rotates: deployment.config.rotate_aes_key,
+    })
 }

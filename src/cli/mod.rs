@@ -81,7 +81,7 @@ enum Command {
     Export(export::Arguments),
     /// Write all state to one file, even while the daemon serves
     Backup(backup::Arguments),
-    /// Check a backup, and put it in place of the state
+    /// Check a backup, and mend the state from it
     Restore(restore::Arguments),
     /// Move the state into a database that several nodes share, or back out
     #[cfg(feature = "postgres")]

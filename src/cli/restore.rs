@@ -1,6 +1,7 @@
 //! `saltgate restore`.
 
-use std::path::PathBuf;
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
 
 use anyhow::ensure;
 use clap::Args;
@@ -8,12 +9,16 @@ use clap::Args;
 use super::backup::with_site;
 use super::export::counts;
 use super::salt_setup::confirmed;
-use super::{Location, print_json, say};
-use crate::backup::{Restore, Review};
-use crate::id::MinionId;
+use super::{Location, note, print_json, say};
+use crate::backup::{KeptOut, Kinship, Request, Restore, Review, Why};
+use crate::crypto::Fingerprint;
+use crate::store::Selection;
+use crate::text::{Escaped, shell_word};
 
-/// How many of the ids that change are named.
+/// How many ids of each list are named.
 const EXAMPLES: usize = 10;
+const UNSIGNED: &str = "This backup is unsigned, so a change to it cannot be noticed. Whoever could \
+    write to it decides who gets in.";
 
 #[derive(Args)]
 pub(super) struct Arguments {
@@ -21,71 +26,211 @@ pub(super) struct Arguments {
     file: PathBuf,
     #[command(flatten)]
     location: Location,
-    /// Do not ask before replacing the state
+    /// The fingerprint that `saltgate backup` printed [default: this state folder's own key]
+    #[arg(long, value_name = "FINGERPRINT")]
+    signed_by: Option<Fingerprint>,
+    /// Let -y restore an unsigned backup into a state folder that signs its own
+    #[arg(long, conflicts_with = "signed_by")]
+    unsigned: bool,
+    /// The file with the age secret key that opens an encrypted backup
+    #[arg(long, value_name = "FILE")]
+    identity: Option<PathBuf>,
+    /// A copy of the audit log from after the backup: the folder `audit`, or what `saltgate audit
+    /// --json` printed. What it revokes stays out. Repeat it for several
+    #[arg(long, value_name = "PATH")]
+    audit_log: Vec<PathBuf>,
+    /// Bring back the keys of these ids although they were deleted or rejected since: a glob, or a
+    /// comma-separated list. An id that has another accepted key now must be named in full
+    #[arg(long, value_name = "GLOB")]
+    bring_back: Vec<String>,
+    /// Bring back the master's key although it was changed since
+    #[arg(long)]
+    bring_back_master_key: bool,
+    /// Answer yes
     #[arg(short, long)]
     yes: bool,
     /// Only check the backup, and show what would change. The daemon may be serving
     #[arg(long, conflicts_with = "yes")]
     dry_run: bool,
-    /// Print JSON. It never asks, and replaces state only with -y
+    /// Print JSON. It never asks, so give -y to confirm
     #[arg(long)]
     json: bool,
 }
 
 pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
-    let Arguments { file, location, yes, dry_run, json } = arguments;
-    let restore = with_site(&location.resolve()?, |site| Restore::prepare(site, file, *dry_run))?;
-    if !json {
-        show(&restore.review);
-    }
-    let goes_on = !dry_run && (*yes || !restore.review.replaces_state || (!json && confirmed()?));
-    let kept = if goes_on { restore.apply()? } else { Vec::new() };
-    if *json {
-        let mut report = serde_json::to_value(&restore.review)?;
-        report["restored"] = goes_on.into();
-        report["kept_at"] = kept.iter().map(|path| path.to_string_lossy()).collect();
-        print_json(&report)?;
-    } else if goes_on {
-        kept.iter().for_each(|path| say(format_args!("What was there is in {}.", path.display())));
-        say("Restored.");
-    } else if *dry_run {
-        say("The backup is sound. This is a dry run, so nothing changed.");
-    }
-    ensure!(goes_on || *dry_run, "nothing changed; -y answers yes");
-    Ok(())
+    let both = |ids: &String| [Selection::literal(ids), Selection::patterns(ids)];
+    let request = Request {
+        file: arguments.file.clone(),
+        dry_run: arguments.dry_run,
+        signed_by: arguments.signed_by,
+        identity_file: arguments.identity.clone(),
+        audit_logs: arguments.audit_log.clone(),
+        bring_back: arguments.bring_back.iter().flat_map(both).collect(),
+        brings_back_master_key: arguments.bring_back_master_key,
+    };
+    with_site(&arguments.location.resolve()?, |site| {
+        arguments.carry_out(&Restore::prepare(site, &request)?)
+    })
 }
 
-fn show(review: &Review) {
-    say(format_args!("Taken at {}. Keys: {}.", review.manifest.taken, counts(&review.keys)));
-    if review.changes_master_key {
-        say("The master key changes. Minions that know the current one will refuse this one.");
+impl Arguments {
+    fn carry_out(&self, restore: &Restore<'_>) -> anyhow::Result<()> {
+        let (Self { yes, dry_run, json, .. }, review) = (self, &restore.review);
+        let is_unsigned = review.manifest.signed_by.is_none();
+        if !json {
+            self.show(review);
+        }
+        match (is_unsigned, json) {
+            (true, true) => note(format_args!("warning: {UNSIGNED}")),
+            (true, false) => say(UNSIGNED),
+            _ => {}
+        }
+        // Or a script would restore a signed backup whose signature someone has taken off.
+        ensure!(
+            !(*yes && is_unsigned && review.signs) || self.unsigned,
+            "nothing changed: this state folder signs its backups, so someone may have taken the \
+             signature off. If you trust the file, add --unsigned, or answer the question without -y"
+        );
+        let goes_on = !dry_run && (*yes || !review.needs_confirmation() || (!json && confirmed()?));
+        let kept = if goes_on { restore.apply()? } else { Vec::new() };
+        if *json {
+            let mut report = serde_json::to_value(review)?;
+            report["restored"] = goes_on.into();
+            report["kept_at"] = kept.iter().map(|path| path.to_string_lossy()).collect();
+            report["bring_back_command"] = self.bring_back_command(review).into();
+            print_json(&report)?;
+        } else if goes_on {
+            kept.iter()
+                .for_each(|it| say(format_args!("What was replaced is in {}.", it.display())));
+            say("Restored.");
+        } else if *dry_run {
+            say("The backup is sound. This is a dry run, so nothing changed.");
+        }
+        ensure!(goes_on || *dry_run, "nothing changed; -y answers yes");
+        Ok(())
     }
-    match &review.reversals {
-        Some(reversals) => {
+
+    fn show(&self, review: &Review) {
+        say(format_args!("Taken at {}. Keys: {}.", review.manifest.taken, counts(&review.keys)));
+        review.manifest.signed_by.inspect(|key| say(format_args!("Signed by {key}")));
+        review.audit_log_ends.iter().for_each(|time| {
+            say(format_args!(
+                "The audit log that you gave ends at {time}. Nothing later is known."
+            ));
+        });
+        self.show_master(review);
+        if let Some(reversals) = &review.reversals {
             name("Keys that are not accepted now, and will be again", &reversals.accepted_again);
             name("Keys that will no longer be accepted", &reversals.no_longer_accepted);
             name("Ids that will no longer be rejected", &reversals.no_longer_rejected);
         }
+        name("Keys that --bring-back brings back", &review.brought_back);
+        if review.brought_back.is_empty() && !self.bring_back.is_empty() {
+            say("--bring-back matches no key that it can bring back.");
+        }
+        name("Keys that were accepted since and are lost, so their minions are new", &review.lost);
+        name("Keys of the backup that stay out", &Vec::from_iter(review.kept_out.iter().map(line)));
+        if let Some(command) = self.bring_back_command(review) {
+            say(
+                "If that was a mistake, this brings them back. Name ids in place of '*' for only some:",
+            );
+            say(format_args!("  {command}"));
+        }
+        if review.kept_out.iter().any(|key| key.why == Why::Replaced) {
+            say("To take back an id that has another key now, name it in full after --bring-back.");
+        }
+        show_gap(review);
+        let (live, withheld) = (review.live_tokens.len(), review.withheld_tokens);
+        if live + withheld > 0 {
+            say(format_args!(
+                "Join tokens: {live} live. {withheld} of the backup's stay out, since they were or may \
+                 have been used or revoked."
+            ));
+        }
+        if let stubs @ 1.. = review.withheld_stubs {
+            say(format_args!(
+                "Autosign stubs that stay out, since they may have been used: {stubs}"
+            ));
+        }
+    }
+
+    fn show_master(&self, review: &Review) {
+        if review.store == Kinship::Other {
+            say("This folder holds another store than the backup's, which the backup replaces.");
+        }
+        if review.changes_master_key {
+            say("The master key changes. Minions that know the current one will refuse this one.");
+        }
+        let shown = |files: &[String]| Escaped(files.join(", ").as_bytes()).to_string();
+        if review.store == Kinship::Same && !review.master_files.is_empty() {
+            say(format_args!(
+                "The master's files that come back: {}.",
+                shown(&review.master_files)
+            ));
+        }
+        if !review.kept_master_files.is_empty() {
+            let files = shown(&review.kept_master_files);
+            say(format_args!("The master's key was changed since, and stays: {files}."));
+            say("If that was a mistake, this brings the old key back:");
+            say(format_args!("  {} --bring-back-master-key", self.command()));
+        }
+    }
+
+    fn bring_back_command(&self, review: &Review) -> Option<String> {
+        let can = review.kept_out.iter().any(|key| key.why != Why::Blocked);
+        can.then(|| format!("{} --bring-back '*'", self.command()))
+    }
+
+    /// This restore once more, for the operator to paste.
+    fn command(&self) -> String {
+        let word = |path: &Path| shell_word(&path.to_string_lossy());
+        let mut words =
+            vec![format!("saltgate restore {}{}", word(&self.file), self.location.flags())];
+        words.extend(self.signed_by.map(|key| format!("--signed-by {key}")));
+        words.extend(self.identity.iter().map(|file| format!("--identity {}", word(file))));
+        words.extend(self.audit_log.iter().map(|log| format!("--audit-log {}", word(log))));
+        words.extend(self.unsigned.then(|| "--unsigned".into()));
+        words.join(" ")
+    }
+}
+
+/// Says so if keys come back that may have been revoked.
+fn show_gap(review: &Review) {
+    let Some(gap) = &review.audit_gap else { return };
+    match &review.reversals {
         None => say(
             "There are no keys here to compare with. Any that were deleted or rejected since then \
              are accepted again: revoke them before you start the daemon.",
         ),
+        Some(keys)
+            if keys
+                .accepted_again
+                .iter()
+                .all(|id| review.brought_back.binary_search(id).is_ok()) =>
+        {
+            return;
+        }
+        Some(_) => say("A key that is accepted again may have been deleted or rejected since."),
     }
-    let live = review.live_tokens.len();
-    match review.withheld_tokens {
-        Some(withheld) => say(format_args!(
-            "Join tokens: {live} live. Uses spent since then stay spent, {withheld} removed since \
-             stay removed, and any made since are lost."
-        )),
-        None if live > 0 => say(format_args!(
-            "Join tokens: {live} live. Any that were spent or revoked since then work again: see \
-             `saltgate token list` before you start the daemon."
-        )),
-        None => {}
-    }
+    say(format_args!(
+        "That is because {gap}. If you have a copy of the later audit log, give it with --audit-log."
+    ));
 }
 
-fn name(what: &str, ids: &[MinionId]) {
+fn line(KeptOut { id, state, why, time }: &KeptOut) -> String {
+    let why = match why {
+        Why::Deleted => "deleted",
+        Why::Rejected => "rejected",
+        Why::Replaced => "replaced by another key",
+        Why::Blocked => {
+            return format!("{id} ({state} then; move away the folder that has its name)");
+        }
+    };
+    let time = time.as_ref().map_or("since".into(), |time| format!("at {time}"));
+    format!("{id} ({state} then, {why} {time})")
+}
+
+fn name(what: &str, ids: &[impl Display]) {
     if !ids.is_empty() {
         say(format_args!("{what}: {}", ids.len()));
         ids.iter().take(EXAMPLES).for_each(|id| say(format_args!("  {id}")));

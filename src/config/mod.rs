@@ -79,6 +79,7 @@ pub struct Config {
     pub rotation_merge_seconds: u32,
 
     pub history: bool,
+    pub backup_recipients: Vec<String>,
 
     pub rsa_backend: Backend,
     pub rsa_threads: usize,
@@ -211,6 +212,7 @@ impl Default for Config {
             rotate_aes_key: true,
             rotation_merge_seconds: 5,
             history: true,
+            backup_recipients: Vec::new(),
             rsa_backend: Backend::default(),
             rsa_threads: 0,
             io_threads: 0,

@@ -141,6 +141,12 @@ impl Config {
                 self.rsa_backend.is_available(),
                 "this processor lacks it; use \"auto\"",
             ),
+            #[cfg(feature = "server")]
+            (
+                "backup_recipients",
+                crate::backup::are_recipients(&self.backup_recipients),
+                crate::backup::RECIPIENTS_REMEDY,
+            ),
             ("rsa_threads", self.rsa_threads <= MAX_THREADS, THREADS),
             ("io_threads", self.io_threads <= MAX_THREADS, THREADS),
             (

@@ -130,6 +130,7 @@ impl Check<'_> {
             STAGING => self.folder(path, entry, Self::staged_file),
             AUTOSIGN_STUBS | QUARANTINE | REPLACED | FORMAT_FILE | ROTATE | IMPORTED | JOINED
             | KEY_RECORD | MASTER_RECORD | SPOOL | UPSTREAM_SPOOL => self.owner(path, entry),
+            crate::backup::SIGNING_KEY => self.owner(path, entry),
             UNFINISHED_IMPORT => self.manual(
                 path,
                 "an import was cut short, and the daemon will not start",

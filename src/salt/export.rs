@@ -1,17 +1,16 @@
 //! Writes a key folder that a stock master starts on. It appears whole, or not at all.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File, Permissions};
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
-use std::path::{Path, PathBuf};
+use std::fs::{self, DirBuilder, File};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, chown};
+use std::path::Path;
 
 use anyhow::{Context, ensure};
-use rustix::fs::{Mode, OFlags};
 use serde::Serialize;
 
 use super::key_folder;
 use crate::crypto::{Fingerprint, Pem};
+use crate::draft::{self, Draft};
 use crate::id::MinionId;
 use crate::secrets::master_files::MasterKeySettings;
 use crate::store::{AUTOSIGN_STUBS, Disk, Folder, Layout, Store, Surveyed};
@@ -35,7 +34,7 @@ pub fn export(
 ) -> anyhow::Result<Exported> {
     let master_finger = key_folder::master_finger(store.disk(), settings)?.with_context(|| {
         let folder = store.disk().path().display();
-        format!("{folder} holds no master key; before a stock master, give --salt-config")
+        format!("{folder} holds no master key; in front of a stock master, give --salt-config")
     })?;
     #[cfg(feature = "postgres")]
     if let Some(database) = store.database() {
@@ -47,26 +46,18 @@ pub fn export(
         let is_empty = found.is_dir() && target.read_dir().with_context(context)?.next().is_none();
         ensure!(is_empty, "{} is in the way; name a new or empty folder", target.display());
     }
-    let parent = files::parent(target);
-    let mut draft = tempfile::Builder::new();
-    draft.prefix(".saltgate-export-").permissions(Permissions::from_mode(0o700));
-    let draft = draft.tempdir_in(parent).with_context(context)?;
-    // Whoever owns the parent can swap the draft, so only the folder that is opened here is used.
-    let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    let folder =
-        File::from(rustix::fs::open(draft.path(), flags, Mode::empty()).with_context(context)?);
-    let pinned = PathBuf::from(format!("/proc/self/fd/{}", folder.as_raw_fd()));
-    let is_ours = folder.metadata()?.uid() == rustix::process::geteuid().as_raw();
-    ensure!(is_ours && pinned.read_dir()?.next().is_none(), "{}: its draft was swapped", context());
+    let draft = Draft::beside(target, draft::EXPORT).with_context(context)?;
+    let folder = draft.path("pki");
+    DirBuilder::new().mode(0o700).create(&folder).with_context(context)?;
     if let Some(found) = found {
-        fchown(&folder, Some(found.uid()), Some(found.gid())).with_context(context)?;
+        chown(&folder, Some(found.uid()), Some(found.gid())).with_context(context)?;
     }
     let keys = Folder::ALL.map(|folder| (folder.name(), 0)).into();
     let mut exported =
         Exported { master_finger, keys, master_files: Vec::new(), warnings: Vec::new() };
-    exported.fill(store, &Disk::open_shared(&pinned)?)?;
-    fs::rename(&draft, target)
-        .and_then(|()| File::open(parent)?.sync_all())
+    exported.fill(store, &Disk::open_shared(&folder)?)?;
+    fs::rename(&folder, target)
+        .and_then(|()| File::open(files::parent(target))?.sync_all())
         .with_context(context)?;
     Ok(exported)
 }

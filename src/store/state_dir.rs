@@ -187,8 +187,13 @@ impl Disk {
         Ok(())
     }
 
-    /// Whether a staged file is too old to belong to a running command.
+    /// Whether a staged file or folder belongs to no running command.
     pub fn is_stale(&self, path: &str) -> Result<bool, StoreError> {
+        // A restore locks its folder before it puts anything there.
+        let mut is_filled = false;
+        if self.list(path, |_| is_filled = true).is_ok() && is_filled {
+            return Ok(self.open_folder(path).is_ok_and(|folder| folder.try_lock().is_ok()));
+        }
         Ok(self.stat(path)?.is_some_and(|file| Identity::now() - file.changed > STALE_NANOSECONDS))
     }
 

@@ -235,7 +235,7 @@ fn saltgate_store(state: &State, way: &str, database: &Database) -> std::process
 }
 
 #[test]
-fn a_backup_of_a_serving_node_restores_into_files_only() {
+fn a_backup_of_a_serving_node_restores_into_files_and_into_no_other_database() {
     let (state, database) = (fleet().0, Database::fresh());
     store(&state, "in", &database).ok();
     state.name_store(&database);
@@ -246,10 +246,16 @@ fn a_backup_of_a_serving_node_restores_into_files_only() {
     let before = everything(&state);
     drop(daemon);
 
-    let restore = |state| Ran::of(saltgate("restore", state).arg(&file).arg("-y"));
-    restore(&state).fails_with("not restored into a database; restore it into a new folder");
+    let log = state.write("audit.jsonl", command(&state, "audit --json").ok().out);
+    let signer = crate::operating::backup::signer(&state);
+    let restore = |state: &State| {
+        let mut restore = saltgate("restore", state);
+        Ran::of(restore.arg(&file).args(["-y", "--signed-by", &signer, "--audit-log"]).arg(&log))
+    };
+    let empty = Database::fresh();
+    restore(&State::node(&empty.url(), "")).fails_with("restore the backup into a new folder");
     state.configure("");
-    restore(&state).fails_with("are in a database; restore it into a new folder");
+    restore(&state).fails_with("name that with --store");
     let other = State::empty();
     restore(&other).ok();
     let after = everything(&other);

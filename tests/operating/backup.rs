@@ -3,27 +3,37 @@ use std::os::unix::fs::{MetadataExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use rustix::process::{Pid, Signal, kill_process};
 use saltgate::internal::MinionId;
 use saltgate::internal::policy::KeyState;
 use saltgate::internal::store::{Action, Change, Disk, Folder, Store};
 use serde_json::json;
 
-use super::{UNRULY, UNRULY_SHOWN, json, run};
+use super::{UNRULY, json, run};
 use crate::front::mock::{Rig, Site};
 use crate::support::enrolment::{audit, command, offer, token, tokens};
 use crate::support::operator::{
     Ran, assert_owned_by, give_away_if_root, key, pem, put_unusable_files, snapshot, start,
     state_with, until_prompt,
 };
-use crate::support::{Daemon, Key, Minion, Reply, State, Wire, saltgate, wait_until};
+use crate::support::{
+    Daemon, Key, Minion, Reply, State, Wire, saltgate, saved_forms, wait_for, wait_until,
+};
 
 #[track_caller]
 pub(super) fn backup(state: &State) -> PathBuf {
     let file = state.path(format!("{:x}.tar.gz", rand::random::<u64>()));
     run("backup", state, &[&file]).ok();
     file
+}
+
+/// The fingerprint of the key that signs this state's backups.
+#[track_caller]
+pub fn signer(state: &State) -> String {
+    let file = state.path(format!("{:x}.tar.gz", rand::random::<u64>()));
+    json(run("backup", state, &[&file, &"--json"]).ok())["signed_by"].as_str().unwrap().into()
 }
 
 /// The names in a backup, as the system's tar reads them.
@@ -49,14 +59,17 @@ fn a_backup_of_a_serving_daemon_brings_all_of_it_up_elsewhere() {
     run("backup", &state, &[&file]).ok().says("notes: not a file of saltgate's; left out");
     assert_eq!(file.metadata().unwrap().mode() & 0o777, 0o600);
     run("backup", &state, &[&file]).fails_with("exists");
-    run("restore", &state, &[&file, &"-y"]).fails_with("already serving");
+    let refusal = run("restore", &state, &[&file, &"-y"]).fails_with("already serving");
+    assert!(!refusal.says("stop it, and run this command again").err.contains("--state-dir"));
     run("restore", &state, &[&file, &"--dry-run"]).ok().says("The backup is sound");
 
     let other = State::empty();
     fs::create_dir(other.dir()).unwrap();
     let owner = give_away_if_root(&other.dir());
-    let ran = run("restore", &other, &[&file]).ok().says("revoke them before you start");
-    ran.says("1 live. Any that were spent or revoked since then work again");
+    let log = state.path("state/audit");
+    let ran =
+        run("restore", &other, &[&file, &"--signed-by", &signer(&state), &"--audit-log", &log]);
+    ran.ok().says("Join tokens: 1 live.");
     assert_owned_by(&other.dir(), owner);
     assert!(!run("fsck", &other, &[]).ok().out.contains("note"));
     assert_eq!((other.keys(), tokens(&other)), (state.keys(), tokens(&state)));
@@ -117,57 +130,6 @@ fn no_key_is_lost_or_doubled_while_keys_change_state() {
 }
 
 #[test]
-fn a_restore_says_what_it_takes_back_revives_no_token_and_keeps_the_old_state() {
-    let state = state_with(&[("accepted", UNRULY, 0), ("pending", "bad", 0)]);
-    state.write("state/minions_autosign/once", "");
-    state.write("state/tls.crt", "the operator's");
-    let [spent, revoked, unused] = [(); 3].map(|()| token(&state, ""));
-    let (file, names) = (backup(&state), tokens(&state));
-
-    let daemon = Daemon::start(&state);
-    assert!(offer("joined", 0, &*spent).send_to(daemon.address).is_accepted());
-    assert!(Minion::new("once").sign_in(daemon.address).is_accepted());
-    command(&state, &format!("token revoke {}", names[1]["name"].as_str().unwrap())).ok();
-    key(&state, "-d a* -y").ok();
-    key(&state, "-r bad -y").ok();
-    drop(daemon);
-    let before = state.keys();
-
-    let asked = start(saltgate("restore", &state).arg(&file));
-    Ran::answered(asked, "n\n").fails_with("nothing changed").says(&format!("  {UNRULY_SHOWN}\n"));
-    assert_eq!(
-        json(run("restore", &state, &[&file, &"--json"]).fails_with("-y"))["restored"],
-        false
-    );
-    assert_eq!(state.keys(), before);
-
-    let report = json(run("restore", &state, &[&file, &"--json", &"-y"]).ok());
-    let reversals = json!({
-        "accepted_again": [UNRULY], "no_longer_accepted": ["joined", "once"], "no_longer_rejected": ["bad"],
-    });
-    assert_eq!((&report["reversals"], &report["withheld_tokens"]), (&reversals, &json!(1)));
-    assert_eq!(report["live_tokens"], json!([names[2]["name"]]));
-    assert_eq!(state.keys(), [&format!("accepted/{UNRULY}"), "pending/bad"]);
-    assert!(state.path("state/tls.crt").exists());
-    let lines = audit(&state, "operators");
-    let moved = |id| {
-        lines.iter().rfind(|line| line["id"] == id).map(|line| json!([line["from"], line["to"]]))
-    };
-    assert_eq!(moved("bad"), Some(json!(["rejected", "pending"])));
-    assert_eq!(moved(UNRULY), Some(json!([null, "accepted"])));
-    let daemon = Daemon::start(&state);
-    let joins = [("x", spent), ("y", revoked), ("z", unused), ("once", "none".into())];
-    let joins =
-        joins.map(|(id, secret)| offer(id, 1, secret).send_to(daemon.address).is_accepted());
-    assert_eq!(joins, [false, false, true, false]);
-
-    let old = State::empty();
-    fs::rename(report["kept_at"][0].as_str().unwrap(), old.dir()).unwrap();
-    assert_eq!(old.keys(), before);
-    assert!(Minion::new("joined").sign_in(Daemon::start(&old).address).grant().token_returned);
-}
-
-#[test]
 fn damage_is_named_and_its_ids_stay_reserved_but_a_bad_master_key_stops_a_backup() {
     let state = state_with(&[("accepted", "web1", 0)]);
     let unusable = put_unusable_files(|id| state.key_path("accepted", id));
@@ -195,21 +157,46 @@ fn a_restore_that_was_cut_short_stops_the_daemon_until_it_is_run_again() {
         let state = state_with(&[("accepted", "web1", 0)]);
         let file = backup(&state);
         let marker = state.path("state/unfinished-restore");
+        state.put_key("accepted", "since", pem(0));
+        // As format 1 leaves it, before and after its first file has moved in.
         let half = marker.join(if is_moving_in { "new" } else { "old" });
         [&half, &marker.join("new")].iter().for_each(|it| fs::create_dir_all(it).unwrap());
-        state.put_key("accepted", "since", pem(0));
+        if !is_moving_in {
+            state.write("state/unfinished-restore/new/keys/c0/accepted/reserved", pem(0));
+        }
         fs::rename(state.path("state/keys"), half.join("keys")).unwrap();
         assert!(Daemon::refusal(&state).contains("run `saltgate restore` again"));
         key(&state, "-L").fails_with("unfinished");
 
         run("restore", &state, &[&file, &"-y"]).ok();
         assert!(Minion::new("web1").sign_in(Daemon::start(&state).address).is_accepted());
-        assert!(snapshot(&state.path("state/replaced")).keys().any(|path| path.ends_with("since")));
+        assert_eq!(state.keys(), ["accepted/since", "accepted/web1"]);
     }
 }
 
 #[test]
-fn before_a_master_its_key_folder_is_covered_and_it_must_be_stopped() {
+fn an_unfinished_restore_of_format_2_is_finished() {
+    let state = state_with(&[("pending", "web1", 1), ("accepted", "since", 0)]);
+    let (file, fixture) = (backup(&state), fixture("restore-2"));
+    for path in snapshot(&fixture.join("unfinished-restore")).keys().filter(|it| it.is_file()) {
+        state
+            .write(state.dir().join(path.strip_prefix(&fixture).unwrap()), fs::read(path).unwrap());
+    }
+    fs::create_dir(state.path("state/unfinished-restore/aside")).unwrap();
+    assert!(Daemon::refusal(&state).contains("run `saltgate restore` again"));
+    let report = json(run("restore", &state, &[&file, &"-y", &"--json"]).ok());
+    assert_eq!(state.keys(), ["accepted/since", "accepted/web1"]);
+    assert!(
+        Path::new(report["kept_at"][0].as_str().unwrap()).join("keys/65/pending/web1").exists()
+    );
+}
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
+}
+
+#[test]
+fn in_front_of_a_master_its_key_folder_is_covered_and_it_must_be_stopped() {
     let site = Site::new(Wire::ZeroMq, json!({}));
     fs::remove_file(site.path("pki/master.pem")).unwrap();
     symlink(site.path("pki/salt.pem"), site.path("pki/master.pem")).unwrap();
@@ -225,33 +212,200 @@ fn before_a_master_its_key_folder_is_covered_and_it_must_be_stopped() {
     let (site, alone) = (rig.site, state_with(&[]));
     run("restore", &alone, &[&file, &"-y"]).fails_with("give --salt-config");
     run("restore", &site.state, &[&backup(&alone), &"-y"]).fails_with("without --salt-config");
-    fs::rename(site.path("pki/minions/web1"), site.path("pki/minions/web2")).unwrap();
-    let report = json(run("restore", &site.state, &[&file, &"-y", &"--json"]).ok());
-    assert_eq!(report["reversals"]["accepted_again"], json!(["web1"]));
-    assert!(Path::new(report["kept_at"][0].as_str().unwrap()).join("minions/web2").exists());
-    assert!(!site.path("pki/minions/web2").exists() && site.path("pki/minions_pre/web9").exists());
 
-    // As on a new host.
+    // As on a new host, where the master's package has started it once.
+    let signer = signer(&site.state);
     ["pki", "state"].iter().for_each(|it| fs::remove_dir_all(site.path(it)).unwrap());
-    run("restore", &site.state, &[&file]).ok();
+    site.state.write("pki/master.pem", &Key::nth(1).private_pem);
+    site.state.write("pki/master.pub", pem(1));
+    site.state.write("pki/minions_pre/web1", pem(0));
+    fs::create_dir(site.path("pki/minions")).unwrap();
+    let ran = run("restore", &site.state, &[&file, &"--signed-by", &signer, &"-y"]);
+    ran.ok().says("The master key changes").says("may have been deleted or rejected since");
+    assert!(
+        site.path("pki/minions_pre/web9").exists() && !site.path("pki/minions_pre/web1").exists()
+    );
+    site.state.configure("");
+    key(&site.state, "-l accepted").ok().says("web1");
     assert!(Minion::new("web1").sign_in(site.run("").address()).grant().token_returned);
 }
 
-#[test]
-fn a_backup_of_format_1_is_restored() {
-    let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures");
-    let state = State::empty();
-    run("restore", &state, &[&fixtures.join("backup-1/backup.tar.gz")]).ok();
+#[track_caller]
+fn assert_holds_the_fixture(state: &State) {
     let keys =
         ["accepted/reserved", "accepted/web1", "denied/web1", "pending/waiting", "rejected/banned"];
     assert_eq!(state.keys(), keys);
-    assert_eq!(tokens(&state).len(), 1);
-    assert_eq!(audit(&state, "operators")[0]["event"], "token");
-    run("fsck", &state, &[]).ok();
+    assert_eq!(tokens(state).len(), 1);
+    assert_eq!(audit(state, "operators")[0]["event"], "token");
+    run("fsck", state, &[]).ok();
     assert!(state.path("state/history/history.db").exists());
     for name in ["master.pem", "master.pub", "master_sign.pem", "imported"] {
-        let [ours, theirs] = [state.dir(), fixtures.join("state-1/state")];
+        let [ours, theirs] = [state.dir(), fixture("state-1/state")];
         assert_eq!(fs::read(ours.join(name)).unwrap(), fs::read(theirs.join(name)).unwrap());
+    }
+}
+
+#[test]
+fn a_backup_of_format_1_is_restored_after_a_question_that_calls_it_unsigned() {
+    let (state, file) = (State::empty(), fixture("backup-1/backup.tar.gz"));
+    let ran = run("restore", &state, &[&file, &"--dry-run"]).ok().says("The backup is sound.");
+    ran.says("Keys: 2 accepted, 1 pending, 1 rejected, 1 denied.");
+    run("restore", &state, &[&file]).fails_with("nothing changed");
+    assert!(!state.dir().exists());
+    Ran::answered(start(saltgate("restore", &state).arg(&file)), "y\n").ok().says("is unsigned");
+    assert_holds_the_fixture(&state);
+    run("restore", &State::empty(), &[&file, &"-y", &"--json"]).ok().says("is unsigned");
+}
+
+#[test]
+fn a_backup_of_format_2_is_restored_and_its_key_still_signs() {
+    let read = |name: &str| fs::read_to_string(fixture("backup-2").join(name)).unwrap();
+    let (file, finger) = (fixture("backup-2/backup.tar.gz"), read("signed-by.txt"));
+    let state = State::empty();
+    run("restore", &state, &[&file, &"--signed-by", &finger, &"-y"]).ok();
+    assert_holds_the_fixture(&state);
+    for (name, form) in saved_forms(&read("backup.key")) {
+        state.write("state/backup.key", form);
+        assert_eq!(signer(&state), finger.trim(), "{name}");
+    }
+    run("restore", &state, &[&file, &"--dry-run"]).ok();
+}
+
+#[test]
+fn the_signing_key_is_private_and_in_no_backup_and_a_bad_one_stops_none() {
+    let state = state_with(&[("accepted", "web1", 0)]);
+    let (file, finger) = (state.path("first.tar.gz"), signer(&state));
+    assert_eq!(run("backup", &state, &[&file]).ok().says(&finger).err, "");
+    assert_eq!(state.path("state/backup.key").metadata().unwrap().mode() & 0o777, 0o600);
+    assert!(!members(&file).iter().any(|name| name.contains("backup.key")));
+    assert!(!run("fsck", &state, &[]).ok().out.contains("backup.key"));
+
+    state.write("state/backup.key", "torn");
+    let second = state.path("second.tar.gz");
+    let report =
+        json(run("backup", &state, &[&second, &"--json"]).ok().says("a key that is not kept"));
+    run("restore", &state, &[&second, &"-y"]).fails_with("backup.key is damaged");
+    run(
+        "restore",
+        &state,
+        &[&second, &"-y", &"--signed-by", &report["signed_by"].as_str().unwrap()],
+    )
+    .ok();
+}
+
+/// The `age` program wrote the key, and encrypted `backup-2/backup.tar.gz` to it.
+#[test]
+fn a_backup_is_encrypted_to_age_recipients_by_flag_or_setting() {
+    let (identity, state) =
+        (fixture("backup-2/age-key.txt"), state_with(&[("accepted", "web1", 0)]));
+    let text = fs::read_to_string(&identity).unwrap();
+    let word = |start| text.split_whitespace().find(|word| word.starts_with(start)).unwrap();
+    let (public, secret) = (word("age1"), word("AGE-SECRET"));
+    let stranger = "age1csj0esnv9c37k9xf3aeza5gkx95xhueh9jhasrch5azeesrxlqxszdnkt3";
+    let [by_flag, by_setting, not_ours] = ["a", "b", "c"].map(|name| state.path(name));
+    run("backup", &state, &[&by_flag, &"--recipient", &stranger, &"--recipient", &public]).ok();
+    run("backup", &state, &[&not_ours, &"--recipient", &stranger]).ok();
+    let ran = run("backup", &state, &[&by_setting, &"--recipient", &secret]).fails_with("age1");
+    assert!(!ran.err.contains(secret) && !by_setting.exists());
+    state.configure(&format!("backup_recipients = ['{public}x']"));
+    run("backup", &state, &[&by_setting]).fails_with("line 1: backup_recipients");
+    state.configure(&format!("backup_recipients = ['{public}']"));
+    run("backup", &state, &[&by_setting]).ok().says("encrypted");
+
+    let check = |file: &Path, key: &Path| {
+        run("restore", &state, &[&file, &"--dry-run", &"--identity", &key])
+    };
+    for file in [&by_flag, &by_setting] {
+        assert!(fs::read(file).unwrap().starts_with(b"age-encryption.org/v1\n"));
+        run("restore", &state, &[file, &"--dry-run"]).fails_with("give --identity");
+        check(file, &identity).ok().says("1 accepted");
+    }
+    for (_, form) in saved_forms(&text) {
+        check(&by_flag, &state.write("key", form)).ok();
+    }
+    check(&not_ours, &identity).fails_with("opens it");
+    check(&by_flag, &state.write("key", public)).fails_with("line 1 is no age secret key");
+    let whole = fs::read(&by_flag).unwrap();
+    for length in [40, whole.len() / 2, whole.len() - 1] {
+        check(&state.write("cut", &whole[..length]), &identity).fails_with("is not restored");
+    }
+
+    let (other, file) = (State::empty(), fixture("backup-2/backup.tar.gz.age"));
+    let finger = fs::read_to_string(fixture("backup-2/signed-by.txt")).unwrap();
+    run("restore", &other, &[&file, &"-y", &"--identity", &identity, &"--signed-by", &finger]).ok();
+    assert_holds_the_fixture(&other);
+}
+
+/// The files under `root` that hold a private key, or that are a backup or a part of one.
+fn secrets_under(root: &Path) -> Vec<PathBuf> {
+    let is_secret = |bytes: Vec<u8>| {
+        bytes.starts_with(b"\x1f\x8b") || String::from_utf8_lossy(&bytes).contains("PRIVATE KEY")
+    };
+    snapshot(root).into_keys().filter(|path| fs::read(path).is_ok_and(is_secret)).collect()
+}
+
+#[test]
+fn what_a_killed_backup_or_export_leaves_is_swept_but_not_the_draft_of_a_running_one() {
+    for (command, next) in [("backup", "export"), ("export", "backup")] {
+        let (state, out) = (state_with(&[("accepted", "web1", 0)]), tempfile::tempdir().unwrap());
+        let (site, other) = (Site::new(Wire::ZeroMq, json!({})), out.path().join("other"));
+        let drafts = || {
+            let names = out.path().read_dir().unwrap().map(|entry| entry.unwrap().path());
+            Vec::from_iter(names.filter(|path| path.join("lock").exists()))
+        };
+        // It waits for this lock half-way. If it gives up before it is stopped, it is run again.
+        let shard = File::open(site.path("pki")).unwrap();
+        shard.lock().unwrap();
+        fs::create_dir(site.state.dir()).unwrap();
+        let mut stopped = wait_for("a command that is stopped half-way", || {
+            let mut child = start(saltgate(command, &site.state).arg(out.path().join("first")));
+            wait_until("a draft", || !drafts().is_empty() || child.try_wait().unwrap().is_some());
+            if child.try_wait().unwrap().is_none() {
+                kill_process(Pid::from_child(&child), Signal::STOP).unwrap();
+                if !drafts().is_empty() {
+                    return Some(child);
+                }
+                child.kill().unwrap();
+            }
+            child.wait().map(|_| None).unwrap()
+        });
+        let running = drafts();
+        let ran = run(next, &state, &[&out.path().join("second")]);
+        let after = drafts();
+        stopped.kill().and_then(|()| stopped.wait()).unwrap();
+        assert_eq!((ran.code, after), (0, running));
+
+        // An earlier release locked nothing, so its drafts go by their age.
+        let [old, young] =
+            ["abc123", "def456"].map(|it| out.path().join(format!(".saltgate-backup-{it}")));
+        for file in [&old, &young, &other] {
+            let time = if *file == young { SystemTime::now() } else { UNIX_EPOCH };
+            File::create(file).unwrap().set_modified(time).unwrap();
+        }
+        run(next, &state, &[&out.path().join("third")]).ok();
+        assert_eq!(
+            (drafts(), [old, young, other].map(|it| it.exists())),
+            (vec![], [false, true, true])
+        );
+    }
+}
+
+#[test]
+fn what_a_killed_restore_leaves_is_swept_but_not_the_files_of_a_running_one() {
+    let state = state_with(&[("accepted", "web1", 0)]);
+    let (file, staging) = (backup(&state), state.path("state/staging"));
+    let sweepers: [&dyn Fn(); 3] = [
+        &|| drop(backup(&state)),
+        &|| drop(run("restore", &state, &[&file, &"--dry-run"]).ok()),
+        &|| drop(Daemon::start(&state)),
+    ];
+    for sweep in sweepers {
+        let mut asked = until_prompt(saltgate("restore", &state).arg(&file));
+        sweepers[..2].iter().for_each(|sweep| sweep());
+        asked.kill().and_then(|()| asked.wait()).unwrap();
+        assert_eq!(secrets_under(&staging).len(), 1);
+        sweep();
+        assert_eq!(secrets_under(&staging), [PathBuf::new(); 0]);
     }
 }
 
@@ -281,10 +435,9 @@ fn swap_for_a_link(state: &State, folder: &Path) -> PathBuf {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn root_neither_reads_nor_writes_through_a_link_of_the_folders_owner() {
-    if !rustix::process::geteuid().is_root() {
-        return eprintln!("only root can do more than the folder's owner, so nothing is checked");
-    }
+    assert!(rustix::process::geteuid().is_root(), "run this test as root");
     let with_token = || {
         let state = state_with(&[("accepted", "web1", 0)]);
         token(&state, "");
@@ -294,7 +447,7 @@ fn root_neither_reads_nor_writes_through_a_link_of_the_folders_owner() {
     };
     let only_entry = |folder: PathBuf| folder.read_dir().unwrap().next().unwrap().unwrap().path();
 
-    // A restore carries over the files that a token has gained since the backup.
+    // Nothing behind the link is copied to where the owner can read it.
     let (state, file) = with_token();
     let secret = state.write(only_entry(state.path("state/tokens")).join("secret"), "root's");
     swap_for_a_link(&state, &state.path("state/tokens"));

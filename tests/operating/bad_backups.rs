@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::io::Write;
+use std::io::{Read, Write};
 use std::path::PathBuf;
 
 use flate2::Compression;
@@ -11,10 +11,10 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 use tar::{EntryType, Header};
 
-use super::backup::backup;
+use super::backup::{backup, signer};
 use super::run;
-use crate::support::operator::{fingerprint, pem, snapshot, state_with};
-use crate::support::{Key, State};
+use crate::support::operator::{Ran, fingerprint, pem, snapshot, start, state_with};
+use crate::support::{Key, State, saltgate};
 
 type Member = (String, EntryType, Vec<u8>);
 
@@ -103,7 +103,7 @@ fn odd_paths_links_sizes_and_formats_are_refused_even_under_a_good_checksum() {
         assert_refused(&state, &packed(&sealed([sound_members(), vec![member]].concat())), reason);
     }
     let replacements = [
-        (0, Some(r#"{"format": 2}"#), "its format is 2, not 1; use a newer saltgate"),
+        (0, Some(r#"{"format": 3}"#), "its format is 3, not 2; use a newer saltgate"),
         (0, Some(r#"{"format": 1}"#), "its manifest is damaged"),
         (0, None, "it is no saltgate backup"),
         (1, Some("saltgate state 2"), "use a newer saltgate"),
@@ -123,7 +123,7 @@ fn odd_paths_links_sizes_and_formats_are_refused_even_under_a_good_checksum() {
     assert_refused(&state, &packed(&[&sound[..], &sound[3..4]].concat()), "follows its end");
 
     run("restore", &state, &[&state.write("good.tar.gz", packed(&sound)), &"-y"]).ok();
-    assert_eq!(state.keys(), ["accepted/web1"]);
+    assert_eq!(state.keys(), ["accepted/kept", "accepted/web1"]);
 }
 
 #[test]
@@ -139,4 +139,60 @@ fn a_backup_that_is_cut_short_or_has_a_wrong_byte_replaces_nothing() {
         assert_refused(&nowhere, &whole[..at], "is not restored");
     }
     assert_refused(&state, &[&whole[..], b"and more than that"].concat(), "is not restored");
+}
+
+/// The members of a backup before its seal, and its signature.
+fn opened(backup: &PathBuf) -> (Vec<Member>, Member) {
+    let mut tar = tar::Archive::new(flate2::read::GzDecoder::new(fs::File::open(backup).unwrap()));
+    let mut members =
+        Vec::from_iter(tar.entries().unwrap().map(Result::unwrap).map(|mut entry| {
+            let mut content = Vec::new();
+            entry.read_to_end(&mut content).unwrap();
+            file(entry.path().unwrap().to_str().unwrap(), content)
+        }));
+    let (signature, seal) = (members.pop().unwrap(), members.pop().unwrap());
+    assert_eq!([&*seal.0, &*signature.0], ["sha256", "signature"]);
+    (members, signature)
+}
+
+#[test]
+fn a_backup_that_was_changed_is_refused_whatever_is_done_to_its_signature() {
+    let (state, new) = (state_with(&[]), State::empty());
+    let ((mut members, signature), finger) = (opened(&backup(&state)), signer(&state));
+    members.push(file("state/keys/65/accepted/web1", pem(1)));
+    let on_new_host = |bytes: &[u8], reason| {
+        let file = new.write("bad.tar.gz", bytes);
+        run("restore", &new, &[&file, &"-y", &"--signed-by", &finger]).fails_with(reason);
+        assert!(!new.dir().exists());
+    };
+    // Whoever has read the backup has the master key, and can sign with a key of their own.
+    let theirs = state_with(&[("accepted", "web1", 1)]);
+    let (resigned, resealed) = (backup(&theirs), sealed(members.clone()));
+    let cases = [
+        (packed(&[&resealed[..], &[signature]].concat()), "its signature is wrong"),
+        (packed(&[&resealed[..], &[opened(&resigned).1]].concat()), "its signature is wrong"),
+        (packed(&[&resealed[..], &[file("signature", "")]].concat()), "its signature is wrong"),
+        (packed(&resealed), "its signature is missing"),
+        (fs::read(&resigned).unwrap(), "it is not signed by"),
+    ];
+    for (bytes, reason) in cases {
+        assert_refused(&state, &bytes, reason);
+        on_new_host(&bytes, reason);
+    }
+    assert_refused(&new, &fs::read(backup(&state)).unwrap(), "give --signed-by");
+
+    let mut manifest: serde_json::Value = serde_json::from_slice(&members[0].2).unwrap();
+    manifest["format"] = 1.into();
+    members[0].2 = manifest.to_string().into();
+    assert_refused(&state, &packed(&sealed(members.clone())), "its manifest is damaged");
+    manifest.as_object_mut().unwrap().remove("signed_by");
+    members[0].2 = manifest.to_string().into();
+    let unsigned = packed(&sealed(members));
+    assert_refused(&state, &unsigned, "someone may have taken the signature off");
+    on_new_host(&unsigned, "it is unsigned");
+
+    let file = state.write("unsigned.tar.gz", unsigned);
+    run("restore", &state, &[&file, &"--dry-run"]).ok().says("is unsigned");
+    Ran::answered(start(saltgate("restore", &state).arg(&file)), "y\n").ok().says("is unsigned");
+    run("restore", &state, &[&file, &"-y", &"--unsigned"]).ok().says("is unsigned");
 }

@@ -1,9 +1,10 @@
 //! `status`, `top`, `doctor`, `export`, `backup` and `restore`.
 
-mod backup;
+pub mod backup;
 mod bad_backups;
 pub mod doctor;
 mod export;
+mod restore;
 mod status;
 mod top;
 

@@ -18,14 +18,15 @@ def test_a_site_is_examined_lost_and_restored(make_site, tmp_path, release):
         assert {level for name, level in levels if name == check} == {"ok"}, findings
 
     backup = tmp_path / "backup.tar.gz"
-    assert json.loads(site.front.command("backup", backup, "--json").stdout)["warnings"] == []
+    taken = json.loads(site.front.command("backup", backup, "--json").stdout)
+    assert taken["warnings"] == []
     minion.stop()
     site.front.terminate()
     site.stop_master()
     for folder in (site.master.pki_dir, site.root / "var/lib/saltgate"):
         shutil.rmtree(folder)
 
-    site.front.command("restore", backup)
+    site.front.command("restore", backup, "--signed-by", taken["signed_by"], "-y")
     site.start()
     site.reach(minion.start())
     site.assert_saltgate_answered()

@@ -1,0 +1,102 @@
+//! What was decided since a backup was taken, as far as the audit logs tell.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+
+use super::log::{Log, SavedLog, mark};
+use crate::audit::{Deed, KeyDeed, Line};
+use crate::crypto::Fingerprint;
+use crate::id::MinionId;
+use crate::store::Folder;
+
+/// The `via` of a restore's own lines, unless the operator asked for that key.
+pub(super) const VIA: &str = "saltgate restore";
+
+/// An id's state, and its key unless the file is no key.
+pub(super) type Entry = (Folder, Option<Fingerprint>);
+
+/// The last decision about an id.
+pub(super) struct Decision {
+    /// `None` after a deletion.
+    pub entry: Option<Entry>,
+    pub time: String,
+    /// Only the operator's copy of the log has it, so the store may not have followed it.
+    pub is_news: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Later {
+    pub decisions: BTreeMap<MinionId, Decision>,
+    pub deleted_while_pending: BTreeSet<MinionId>,
+    /// Each accepted key that was taken away, and when.
+    pub revoked: Vec<(MinionId, Fingerprint, String)>,
+    /// Every id that has a line.
+    pub ids: BTreeSet<MinionId>,
+    /// Tokens that were used or revoked after the backup read them.
+    pub changed_tokens: BTreeSet<String>,
+    /// Each token and id whose use came while the backup was being taken.
+    pub uses_meanwhile: Vec<(String, String)>,
+    /// The lines that the backup's log lacks, in order of time.
+    pub lines: Vec<Line>,
+    /// Whether some of those are not in the store's own log either.
+    pub has_news: bool,
+}
+
+impl Later {
+    pub(super) fn new(saved: &SavedLog, own: &Log, given: &Log) -> Self {
+        let mut met = HashSet::new();
+        let all = (own.lines.iter().map(|line| (line, false)))
+            .chain(given.lines.iter().map(|line| (line, true)));
+        let mut lines: Vec<_> =
+            all.filter(|(line, _)| !saved.has(line) && met.insert(mark(line))).collect();
+        lines.sort_by_key(|(line, _)| &line.time);
+        let mut later = Self::default();
+        for line in &saved.meanwhile {
+            match &line.deed {
+                Deed::Token { action, token, detail } if action == "use" => {
+                    later.uses_meanwhile.push((token.clone(), detail.clone().unwrap_or_default()));
+                }
+                _ => later.follow(line, false),
+            }
+        }
+        for (line, is_news) in lines {
+            if saved.precedes(line) {
+                later.follow(line, is_news);
+            }
+            later.has_news |= is_news;
+            later.lines.push(line.clone());
+        }
+        later
+    }
+
+    fn follow(&mut self, line: &Line, is_news: bool) {
+        let (id, from, to, fingerprint) = match &line.deed {
+            Deed::Key(KeyDeed { id, from, to, fingerprint, .. }) => (id, *from, *to, *fingerprint),
+            Deed::KeyUndone(key) => (&key.id, key.to, key.from, key.replaced.or(key.fingerprint)),
+            Deed::Token { action, token, .. } if action != "create" => {
+                self.changed_tokens.insert(token.clone());
+                return;
+            }
+            _ => return,
+        };
+        self.ids.insert(id.clone());
+        let is_decided = |folder| matches!(folder, Some(Folder::Accepted | Folder::Rejected));
+        let is_accepted = to == Some(Folder::Accepted);
+        // In front of a master, a file that gets damaged has a line too.
+        let is_damage = fingerprint.is_none() && (is_accepted || from == to);
+        // That restore may have been blind to a revocation.
+        let is_restored = is_accepted && line.actor.via.as_deref() == Some(VIA);
+        if (is_decided(from) || is_decided(to)) && !is_damage && !is_restored {
+            if let (Deed::Key(key), Some(Folder::Accepted)) = (&line.deed, from) {
+                let old = key
+                    .replaced
+                    .or(fingerprint)
+                    .filter(|old| !is_accepted || Some(*old) != fingerprint);
+                self.revoked.extend(old.map(|old| (id.clone(), old, line.time.clone())));
+            }
+            let entry = to.map(|folder| (folder, fingerprint));
+            self.decisions.insert(id.clone(), Decision { entry, time: line.time.clone(), is_news });
+        } else if (from, to) == (Some(Folder::Pending), None) {
+            self.deleted_while_pending.insert(id.clone());
+        }
+    }
+}
