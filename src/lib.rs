@@ -79,6 +79,8 @@ mod history;
 #[cfg(feature = "server")]
 mod admin;
 #[cfg(feature = "server")]
+mod firewall;
+#[cfg(feature = "server")]
 mod redirect;
 #[cfg(feature = "server")]
 mod relay;

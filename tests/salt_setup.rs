@@ -28,7 +28,9 @@ impl Host {
     }
 
     fn configure(&self, settings: &str) {
-        self.write("etc/master", &format!("root_dir: {}\n{settings}", self.path("root").display()));
+        let interface = if settings.contains("interface") { "" } else { "interface: 127.0.0.1\n" };
+        let root = self.path("root");
+        self.write("etc/master", &format!("root_dir: {}\n{interface}{settings}", root.display()));
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -53,8 +55,10 @@ impl Host {
     }
 
     /// All that it prints, as an error if it fails. The umask is the strictest in use.
+    /// With no `nft` on its path, it cannot change this host's firewall.
     fn answer(&self, flags: &str, answer: &str) -> Result<String, String> {
-        let mut command = Command::new("sh");
+        let mut command = Command::new("/bin/sh");
+        command.env("PATH", self.path("no-programs"));
         command.args(["-c", r#"umask 077; exec "$0" "$@" 2>&1"#, env!("CARGO_BIN_EXE_saltgate")]);
         command.args(["salt-setup", "--salt-config", "etc"]).args(flags.split_whitespace());
         command.current_dir(&self.0).stdin(Stdio::piped()).stdout(Stdio::piped());
@@ -99,8 +103,87 @@ fn it_moves_the_port_and_says_what_comes_next() {
     assert_eq!(modes, [0o644, 0o644, 0o755, 0o700]);
     let etc = host.path("etc").canonicalize().unwrap();
     let serve = format!("saltgate serve --salt-config {} --listen '[::]:5506'", etc.display());
-    for part in [&serve, "restart salt-master", "close port 4507", "master: max_minions"] {
+    for part in [
+        &serve,
+        "restart salt-master",
+        "time out until then",
+        "Restart salt-api",
+        "port 4507 is NOT closed",
+        "install nftables",
+        "master: max_minions",
+    ] {
         assert!(said.contains(part), "no {part:?} in {said}");
+    }
+}
+
+#[test]
+fn on_loopback_both_request_ports_are_named_and_no_firewall_is_needed() {
+    let host = Host::new("");
+    let said = host.run(INSTALL);
+    assert!(said.contains("4506  saltgate's") && said.contains("4507  The master's"), "{said}");
+    assert!(!said.contains("nft") && !host.run("--undo -y").contains("nft"), "{said}");
+}
+
+#[test]
+fn without_a_port_it_leads_to_shadow_mode_and_the_redirect() {
+    let said = Host::new("interface: 0.0.0.0").run("-y");
+    for part in ["--listen 0.0.0.0:4507 --mode shadow", "redirect --port 4506 --to 0.0.0.0:4507"] {
+        assert!(said.replace('\'', "").contains(part), "no {part:?} in {said}");
+    }
+    assert!(!said.contains("4516") && !said.contains("nft"), "{said}");
+}
+
+#[test]
+fn the_choice_of_an_own_firewall_lasts_while_the_port_does() {
+    let host = Host::new("interface: 0.0.0.0");
+    assert!(host.answer("--firewall own -y", "").unwrap_err().contains("give --master-port too"));
+    let tries_to_close = |flags: &str| host.run(flags).contains("is NOT closed");
+    assert!(!tries_to_close(&format!("{INSTALL} --firewall own")));
+    assert!(!tries_to_close("-y"));
+    assert!(tries_to_close("--master-port 4508 -y"));
+    assert!(!tries_to_close("--firewall own -y"));
+    assert!(tries_to_close("--firewall saltgate -y"));
+}
+
+#[test]
+fn a_record_of_version_2_keeps_its_choice_of_firewall_and_one_of_version_1_has_none() {
+    let host = Host::new("interface: 0.0.0.0");
+    host.run(INSTALL);
+    host.write("etc/saltgate/setup.json", include_str!("fixtures/setup-2.json"));
+    assert!(host.run("-y").contains("Your own firewall must close it"));
+    host.write("etc/saltgate/setup.json", include_str!("fixtures/setup-1.json"));
+    assert!(host.run("-y").contains("close  port 4507"));
+}
+
+#[test]
+fn the_port_of_another_program_is_never_taken_to_be_closed() {
+    let other = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let (host, port) = (Host::new("interface: 0.0.0.0"), other.local_addr().unwrap().port());
+    let said = host.answer(&format!("--master-port {port} -y"), "").unwrap_err();
+    assert!(said.contains(&format!("another program listens on port {port}")), "{said}");
+}
+
+#[test]
+fn what_a_killed_run_left_is_swept_by_the_next() {
+    const STAGED: &str = ".saltgate-0123456789abcdef";
+    let host = Host::new("");
+    host.write("etc/master.d/.saltgate-notes", "the user's");
+    let before = host.tree();
+    // Killed before it had recorded anything.
+    host.write(&format!("etc/saltgate/{STAGED}"), "");
+    host.run("--undo -y");
+    assert_eq!(host.tree(), before);
+
+    host.run(INSTALL);
+    for (flags, clean) in [(INSTALL, host.tree()), ("--undo -y", before)] {
+        for folder in ["etc/master.d", "etc/saltgate", "etc/saltgate/engines", STATE] {
+            host.write(&format!("{folder}/{STAGED}"), "token: hunter2");
+        }
+        for folder in ["etc", "root/var"] {
+            fs::create_dir(host.path(folder).join(STAGED)).unwrap();
+        }
+        host.run(flags);
+        assert_eq!(host.tree(), clean);
     }
 }
 
@@ -170,7 +253,10 @@ fn undo_keeps_the_users_files_and_needs_no_valid_settings() {
     host.run(INSTALL);
     let theirs = ["etc/master.d/a.conf", "etc/saltgate/engines/mine.py", "root/var/lib/saltgate/x"];
     theirs.iter().for_each(|name| host.write(name, "[broken"));
-    assert_eq!(host.run("--undo -y").matches("Kept ").count(), 3);
+    let said = host.run("--undo -y");
+    assert_eq!(said.matches("Kept ").count(), 3);
+    assert!(!said.contains("empty folder"), "only what will go is listed: {said}");
+    assert!(said.find("disable --now saltgate").unwrap() < said.find("restart salt-m").unwrap());
     assert_eq!(theirs.map(|name| host.read(name)), ["[broken"; 3]);
     assert!(!host.path(DROP_IN).exists() && !host.path(ENGINE).exists());
 }
@@ -183,6 +269,12 @@ fn a_refusal_names_the_remedy_and_changes_nothing() {
         ("default_include: ''", "etc/x", "", "add master.d/*.conf"),
         ("engines_dirs: /srv", "etc/x", "", "neither a list nor a map"),
         ("publish_port: 4507", "etc/x", "", "choose another"),
+        (
+            "transport_opts: {tcp: {ret_port: 4606}}",
+            "etc/x",
+            "",
+            "transport_opts opens request port 4606",
+        ),
         ("user: no-such-user", "etc/x", "", "does not exist"),
         ("", DROP_IN, "timeout: 5", "is not saltgate's"),
         ("", ENGINE, "# mine", "is not saltgate's"),

@@ -2,6 +2,7 @@
 
 mod audit;
 mod backup;
+mod close_port;
 mod cloud_init;
 mod config;
 mod doctor;
@@ -93,6 +94,8 @@ enum Command {
     Fsck(fsck::Arguments),
     /// Prepare a stock salt-master for saltgate to stand in front of it
     SaltSetup(salt_setup::Arguments),
+    /// Close the master's moved port to other hosts, as salt-setup and serve do by themselves
+    ClosePort(close_port::Arguments),
     /// Send some subnets' minions to saltgate, with nftables, for as long as it answers
     Redirect(redirect::Arguments),
     /// Work with the settings file
@@ -197,6 +200,7 @@ pub fn main() -> ExitCode {
         Command::Doctor(arguments) => doctor::run(&arguments),
         Command::Fsck(arguments) => fsck::run(&arguments),
         Command::SaltSetup(arguments) => salt_setup::run(&arguments),
+        Command::ClosePort(arguments) => close_port::run(&arguments),
         Command::Redirect(arguments) => redirect::run(&arguments),
         Command::Config(command) => config::run(&command),
         Command::Events(location) => events::run(&location),

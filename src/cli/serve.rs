@@ -7,8 +7,8 @@ use clap::Args;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::Location;
 use super::logging::Logging;
+use super::{Location, close_port};
 use crate::config::{Config, Deployment, LogFormat, LogLevel, UpstreamTransport};
 use crate::crypto::Pem;
 use crate::gate::{Gate, Hooks};
@@ -24,7 +24,8 @@ const NOT_RELOADED: &str = "Serving on the old settings; the log says why the re
 pub(super) struct Arguments {
     #[command(flatten)]
     location: Location,
-    /// Where minions connect; may be repeated [default: port 4506, on IPv4 and IPv6]
+    /// Where minions connect; may be repeated [default: where the master listened before
+    /// salt-setup moved it; without a master, port 4506 on IPv4 and IPv6]
     #[arg(long, value_name = "HOST:PORT")]
     listen: Vec<String>,
     /// Accept every new key without asking
@@ -80,7 +81,10 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
         tracing::warn!(%error, "cannot raise the limit on descriptors");
     }
-    if let Some(master) = deployment.master()? {
+    let master = deployment.master()?;
+    let close = |etc| close_port::for_daemon(etc, config.log.format);
+    let _keeper = config.salt_config.as_deref().map(close).transpose()?;
+    if let Some(master) = master {
         become_master_user(&master.user)?;
     }
     logging.start_thread().context("cannot start the log's thread")?;

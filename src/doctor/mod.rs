@@ -4,6 +4,7 @@ mod keys;
 mod limits;
 mod master;
 mod permissions;
+mod ports;
 
 pub use permissions::examine_untrusted;
 #[cfg(feature = "postgres")]
@@ -58,8 +59,8 @@ pub fn examine(deployment: &Deployment, config_file: Option<&Path>) -> Vec<Findi
     let stock = config.salt_config.as_ref().and_then(|etc| {
         report.check("engine", |notes| {
             let settings = deployment.master()?.cloned().context("there is no master")?;
-            let is_moved = master::engine(notes, etc, &deployment.state_dir(), &settings);
-            Ok((settings, is_moved))
+            master::engine(notes, etc, &deployment.state_dir(), &settings);
+            Ok((settings, etc))
         })
     });
     let settings = stock.as_ref().map(|(settings, _)| settings);
@@ -69,12 +70,13 @@ pub fn examine(deployment: &Deployment, config_file: Option<&Path>) -> Vec<Findi
     let fleet = fleet.unwrap_or_default();
     report.check("descriptors", |notes| limits::descriptors(notes, config, status.as_ref(), fleet));
     report.check("backlog", |notes| limits::backlog(notes, fleet));
-    if let Some((settings, is_moved)) = &stock {
-        report.check("back_port", |notes| master::stock_port(notes, settings, *is_moved));
+    if let Some((_, etc)) = &stock {
+        report.check("front_port", |notes| ports::front(notes, config, etc, status.as_ref()));
+        report.check("back_port", |notes| ports::back(notes, etc));
     } else if let Some(address) =
         relayed.map(|it| it.address.to_string()).or(config.upstream.clone())
     {
-        report.check("back_port", |notes| master::upstream_port(notes, &address));
+        report.check("back_port", |notes| ports::upstream(notes, &address));
     }
     report.0
 }

@@ -2,7 +2,6 @@
 //!
 //! The kernel ends the lease, so minions fall back to the master whichever process dies.
 
-mod nft;
 mod plan;
 
 use std::os::linux::net::SocketAddrExt;
@@ -16,6 +15,7 @@ use tokio::time::{MissedTickBehavior, interval, timeout};
 pub use plan::Plan;
 use plan::{LEASE_SECONDS, Route};
 
+use crate::firewall::{Table, nft};
 use crate::transport::probe::{self, Reach};
 
 const RENEWAL: Duration = Duration::from_secs(1);
@@ -70,10 +70,24 @@ async fn renew(plan: &Plan, route: &Route) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// Whether `saltgate redirect` is running for `port`.
+pub fn is_running(port: u16) -> bool {
+    claim_name(port).and_then(|name| UnixDatagram::unbound()?.connect_addr(&name)).is_ok()
+}
+
+/// Whether the kernel redirects `port` now. Only root can tell.
+pub async fn has_lease(port: u16) -> anyhow::Result<bool> {
+    let rules = Table::named(plan::table_name(port)).rules().await?;
+    Ok(rules.is_some_and(|rules| rules.has_elements()))
+}
+
+fn claim_name(port: u16) -> std::io::Result<SocketAddr> {
+    SocketAddr::from_abstract_name(format!("saltgate-redirect-{port}"))
+}
+
 /// Keeps two commands from sharing a table. Like the table, the name belongs to the network
 /// namespace, and unlike a file it goes when the process does.
 fn claim(port: u16) -> anyhow::Result<UnixDatagram> {
-    let name = SocketAddr::from_abstract_name(format!("saltgate-redirect-{port}"))?;
-    UnixDatagram::bind_addr(&name)
+    UnixDatagram::bind_addr(&claim_name(port)?)
         .with_context(|| format!("cannot claim port {port}; stop the other `saltgate redirect`"))
 }

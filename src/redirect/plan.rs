@@ -53,7 +53,7 @@ impl Plan {
 
     /// The table's family and name.
     pub fn table(&self) -> String {
-        format!("inet saltgate_{}", self.port)
+        format!("inet {}", table_name(self.port))
     }
 
     /// Removes the table. Adding it first makes that no error if it is gone.
@@ -93,6 +93,10 @@ impl Plan {
         let elements = route.subnets.iter().map(leased).collect::<Vec<_>>().join(", ");
         format!("flush set {table} {set}\nadd element {table} {set} {{ {elements} }}\n")
     }
+}
+
+pub(super) fn table_name(port: u16) -> String {
+    format!("saltgate_{port}")
 }
 
 impl Route {

@@ -1,6 +1,7 @@
 //! The daemon: start the parts, keep them running, reload, drain.
 
 mod activation;
+mod listen;
 pub mod notify;
 mod role;
 
@@ -18,6 +19,7 @@ use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
 pub use activation::inherited_listeners;
+use listen::Listen;
 use role::Role;
 
 use crate::admin::control::{self, Control};
@@ -65,16 +67,12 @@ impl Server {
         hooks: Hooks,
     ) -> anyhow::Result<Self> {
         let (mut registry, tls) = (Registry::default(), SharedTls::default());
-        let wanted: Vec<_> = if inherited.is_empty() {
-            config.listen.iter().map(|text| resolve(text)).collect::<Result<_, _>>()?
-        } else {
-            tracing::info!(count = inherited.len(), "using inherited sockets");
-            inherited.iter().map(std::net::TcpListener::local_addr).collect::<Result<_, _>>()?
-        };
+        let listen = Listen::new(&config, &inherited)?;
+        let wanted = &listen.addresses;
         let everywhere = [(Ipv6Addr::UNSPECIFIED, DEFAULT_PORT).into()];
         let role = Role::start(
             &config,
-            if wanted.is_empty() { &everywhere } else { &wanted },
+            if wanted.is_empty() { &everywhere } else { wanted },
             &tls,
             &mut registry,
             hooks,
@@ -83,7 +81,7 @@ impl Server {
         config.salt_config.iter().try_for_each(|etc| state.record_master(etc))?;
         let restarts = &service.journal().metrics.listener_restarts;
         let request_listeners = if inherited.is_empty() {
-            bind_request_port(&wanted)?
+            bind_request_port(wanted)?
         } else {
             let adopted = inherited.into_iter().map(transport::adopt).collect::<Result<_, _>>();
             adopted.context("cannot use an inherited socket")?
@@ -116,10 +114,10 @@ impl Server {
         }
         role.run(&state, &mut background)?;
         let mut listeners = JoinSet::new();
-        for listener in request_listeners {
-            let parts = (Arc::new(listener), Arc::clone(&port));
-            listeners
-                .spawn(supervise(restarts.clone(), parts, |(l, p)| transport::accept_loop(l, p)));
+        for (listener, address) in request_listeners.into_iter().zip(&addresses) {
+            let parts = (Arc::new(listener), listen.limit(*address), Arc::clone(&port));
+            let accept = |(listener, only, port)| transport::accept_loop(listener, only, port);
+            listeners.spawn(supervise(restarts.clone(), parts, accept));
         }
         Ok(Self {
             config,

@@ -1,7 +1,7 @@
 //! Binding, and an accept loop that outlasts a lack of descriptors.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -51,9 +51,18 @@ fn set_options(socket: impl AsFd) -> io::Result<()> {
 }
 
 /// Serves each connection on a task of its own, until this future is dropped.
-pub async fn accept_loop(listener: Arc<TcpListener>, port: Arc<Port>) {
+///
+/// With `only`, a connection to any other of the host's addresses is closed unread.
+pub async fn accept_loop(listener: Arc<TcpListener>, only: Option<Vec<IpAddr>>, port: Arc<Port>) {
     loop {
         let ((stream, address), port) = (accept(&listener, &port).await, Arc::clone(&port));
+        if only.as_ref().is_some_and(|only| !came_to(only, &stream, address)) {
+            if port.complaints.take().is_ok() {
+                let reason = "it came to an address that the master's interface does not cover";
+                tracing::warn!(%address, reason, "closed a connection");
+            }
+            continue;
+        }
         let is_full = port.connections.open() == port.connections.capacity();
         let admit = async move {
             let seat = port.connections.seat().await;
@@ -64,7 +73,13 @@ pub async fn accept_loop(listener: Arc<TcpListener>, port: Arc<Port>) {
     }
 }
 
-/// The same, but dropping this future ends the connections too.
+/// `0.0.0.0` among the `addresses` stands for all of IPv4.
+fn came_to(addresses: &[IpAddr], stream: &TcpStream, peer: IpAddr) -> bool {
+    peer.is_ipv4() && addresses.contains(&Ipv4Addr::UNSPECIFIED.into())
+        || stream.local_addr().is_ok_and(|local| addresses.contains(&local.ip().to_canonical()))
+}
+
+/// Like [`accept_loop`], but dropping this future ends the connections too.
 pub async fn serve_until_dropped(listener: TcpListener, port: Arc<Port>) {
     let mut tasks = JoinSet::new();
     loop {

@@ -97,6 +97,28 @@ def test_the_subnets_reach_saltgate_only_while_both_processes_live(site):
     wait_to_reach(redirect, "master", site.inside, *INSIDE)
 
 
+def test_doctor_reports_the_lease_and_never_advises_closing_the_minions_port(site, tmp_path):
+    def findings():
+        flags = ["--salt-config", etc, "--state-dir", tmp_path / "state", "--json"]
+        done = site.server.run(BINARY, "doctor", *flags, check=False)
+        return {it["check"]: it for it in json.loads(done.stdout)["findings"]}
+
+    (etc := tmp_path / "etc").mkdir()
+    write_salt_config(etc / "master", user="root")
+    site.server.run(BINARY, "salt-setup", "--salt-config", etc, "-y")
+    site.stand_in(site.server)
+    gate = site.gate("0.0.0.0:4507", "--salt-config", etc)
+    assert site.tables() == []
+    assert "is not running for port 4506" in findings()["front_port"]["what"]
+
+    redirect = site.redirect("0.0.0.0:4507", SUBNETS[:1], until="redirecting")
+    found = findings()
+    assert "has its lease" in found["front_port"]["what"]
+    assert (found["back_port"]["level"], found["back_port"]["remedy"]) == ("ok", None)
+    gate.stop()
+    redirect.wait_until("no lease", lambda: "no lease" in findings()["front_port"]["what"])
+
+
 def ruleset(site):
     return site.server.run("nft", "list", "ruleset").stdout
 

@@ -111,7 +111,9 @@ def ask_salt(release, folders):
 
 
 def salt_setup(etc, *flags):
-    return run(BINARY, "salt-setup", "--salt-config", etc, *flags, env=home_beside(etc)).stdout
+    # With no `nft` on its path, it cannot change this host's firewall.
+    environment = home_beside(etc) | {"PATH": str(etc)}
+    return run(BINARY, "salt-setup", "--salt-config", etc, *flags, env=environment).stdout
 
 
 @each_release("3008.6")

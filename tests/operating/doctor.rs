@@ -133,7 +133,7 @@ fn before_a_master_its_engine_and_its_keys_are_checked() {
 #[test]
 fn a_back_port_that_is_not_on_loopback_is_reported() {
     let mut site = Site::new(Wire::ZeroMq, json!({"interface": "0.0.0.0"}));
-    assert_finds(&site.state, "back_port", &["warning", "is on 0.0.0.0", "drop"]);
+    assert_finds(&site.state, "back_port", &["warning", "is on 0.0.0.0", "leave it open"]);
 
     // What listens counts, and not what the settings say. Nothing connects to it.
     let listener = TcpListener::bind("0.0.0.0:0").unwrap();
@@ -141,7 +141,6 @@ fn a_back_port_that_is_not_on_loopback_is_reported() {
     site.set(json!({"ret_port": port}));
     let alone = state_with(&[]);
     alone.configure(&format!("upstream = '127.0.0.1:{port}'"));
-    for state in [&site.state, &alone] {
-        assert_finds(state, "back_port", &["is on 0.0.0.0", &format!("tcp dport {port} drop")]);
-    }
+    assert_finds(&site.state, "back_port", &[&format!("port {port} is on 0.0.0.0")]);
+    assert_finds(&alone, "back_port", &["is on 0.0.0.0", &format!("tcp dport {port} drop")]);
 }

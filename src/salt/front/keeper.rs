@@ -90,6 +90,7 @@ pub(super) fn connect(settings: &MasterSettings) -> Result<Arc<Engine>, String> 
 
 /// Says what saltgate does with sign-ins in this era, and why.
 pub(super) fn announce(shared: &Shared, era: &Era) {
+    era.settings.log_other_transports();
     shared.metrics.answering.set(era.gate.is_some().into());
     let salt = era.engine.as_ref().map(|engine| engine.hello.salt.as_str());
     match (&era.obstacle, era.mode) {

@@ -6,10 +6,13 @@ pub(super) mod paths;
 mod read;
 pub(super) mod sources;
 mod tls;
+mod transports;
 pub(super) mod value;
 mod yaml;
 
 use std::path::PathBuf;
+
+pub use transports::OtherTransport;
 
 use crate::autosign::AutosignSettings;
 use crate::transport::TlsSettings;
@@ -34,6 +37,8 @@ pub struct MasterSettings {
     pub ret_port: u16,
     pub publish_port: u16,
     pub transport: Transport,
+    /// From `transport_opts`.
+    pub other_transports: Vec<OtherTransport>,
     /// From `ssl`, unless the transport is ZeroMQ, which ignores it.
     pub tls: Option<TlsSettings>,
     pub worker_threads: usize,

@@ -9,7 +9,7 @@ use anyhow::{Context, anyhow, bail};
 use super::obstacles::UNSUPPORTED;
 use super::sources::Sources;
 use super::value::Value;
-use super::{MasterSettings, Passphrase, paths, tls};
+use super::{MasterSettings, OtherTransport, Passphrase, paths, tls};
 use crate::autosign::AutosignSettings;
 use crate::salt::user;
 use crate::transport::TlsSettings;
@@ -41,7 +41,7 @@ impl MasterSettings {
         let workers = read.integer("worker_threads", 1..=65_535).unwrap_or(5);
         let has_peers = sources.value("peer").is_some_and(|peer| !peer.is_blank());
         let passphrase = |text: String| (!text.is_empty()).then(|| Passphrase(text.into()));
-        Ok(Self {
+        let main = Self {
             pki_dir: read.under_root(&root_dir, "pki_dir", &pki_dir)?,
             cachedir: read.under_root(&root_dir, "cachedir", &cachedir)?,
             sock_dir: read.under_root(&root_dir, "sock_dir", &sock_dir)?,
@@ -51,6 +51,7 @@ impl MasterSettings {
             ret_port: read.essential("ret_port", "a port", port)?.unwrap_or(4506),
             publish_port: read.essential("publish_port", "a port", port)?.unwrap_or(4505),
             transport,
+            other_transports: Vec::new(),
             tls: read.tls(transport)?,
             worker_threads: if has_peers { workers.max(3) } else { workers },
             minimum_auth_version: read.integer("minimum_auth_version", 0..=3).unwrap_or(3),
@@ -69,11 +70,13 @@ impl MasterSettings {
             root_dir,
             plain_key_files,
             obstacles: read.obstacles,
-        })
+        };
+        let other_transports = OtherTransport::all(sources.value("transport_opts"), &main);
+        Ok(Self { other_transports, ..main })
     }
 }
 
-fn port(value: &Value) -> Option<u16> {
+pub(super) fn port(value: &Value) -> Option<u16> {
     let port = match value {
         Value::Integer(number) => u16::try_from(*number).ok(),
         other => other.text()?.parse().ok(),

@@ -40,6 +40,12 @@ pub(super) fn places(own: &Sources) -> Vec<PathBuf> {
     own.patterns.iter().filter_map(place).collect()
 }
 
+/// The port that the drop-in at `path` sets, for when the other files cannot be read.
+pub(super) fn moved_port(path: &Path) -> Option<u16> {
+    let text = crate::text::decode(&super::read(path).ok()??.bytes).into_owned();
+    text.lines().find_map(|line| line.strip_prefix("ret_port:")?.trim().parse().ok())
+}
+
 impl DropIn {
     /// A drop-in at `path` that adds to `own`, the user's own settings.
     pub(super) fn new(

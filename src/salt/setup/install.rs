@@ -3,16 +3,20 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 
 use super::change::{Access, Change};
 use super::drop_in::{self, DropIn};
 use super::record::{RECORD_FILE, RECORD_VERSION, Record};
-use super::{ENGINE_FILE, ENGINE_FOLDER, Plan, STATE_FOLDER, is_our_drop_in, read};
+use super::{
+    ENGINE_FILE, ENGINE_FOLDER, Plan, Ports, STATE_FOLDER, is_loopback, is_our_drop_in, read, sweep,
+};
 use crate::files;
+use crate::salt::Engine;
 use crate::salt::settings::sources::{Pretend, Sources};
-use crate::salt::settings::{MasterSettings, paths};
+use crate::salt::settings::{MasterSettings, OtherTransport, paths};
 use crate::salt::user::Account;
+use crate::sockets::PortUse;
 use crate::store::{MASTER_RECORD, master_record};
 
 const ENGINE: &str = include_str!("../../../config/engine/saltgate.py");
@@ -21,20 +25,28 @@ const ENGINE: &str = include_str!("../../../config/engine/saltgate.py");
 pub struct Installation {
     /// The master's settings folder, as an absolute path.
     pub etc: PathBuf,
-    /// The user's own settings. Their `ret_port` is the one that minions use.
-    pub own: MasterSettings,
-    /// Where the master's request port has moved to, if it has.
-    pub moved_to: Option<u16>,
+    pub ports: Ports,
     /// A folder above the engine that the master's user seems unable to enter.
     pub closed_folder: Option<PathBuf>,
 }
 
+/// Who closes the master's moved port to other hosts.
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Firewall {
+    /// saltgate, with an nftables table of its own
+    Saltgate,
+    /// You, with a firewall of yours; saltgate takes your word for it
+    Own,
+}
+
 impl Plan {
     /// Installs the engine, and moves the request port to `port`. Without one, it stays put.
+    /// So does the choice of `firewall`, while the port does.
     /// The state folder, which is the usual one unless `state_dir` is given, records the master.
     pub fn install(
         etc: &Path,
         port: Option<u16>,
+        firewall: Option<Firewall>,
         state_dir: Option<&Path>,
     ) -> anyhow::Result<(Self, Installation)> {
         let etc = paths::absolute(etc)?;
@@ -42,9 +54,30 @@ impl Plan {
         let blank = earlier.as_ref().map(|record| Pretend { path: &record.drop_in, text: "" });
         let sources = Sources::read(&etc, blank)?;
         let own = MasterSettings::from_sources(&sources)?;
-        let port = port.map_or_else(|| MasterSettings::load(&etc).map(|now| now.ret_port), Ok)?;
+        if let [_, ..] = own.other_transports[..] {
+            let others: Vec<_> = own.other_transports.iter().map(ToString::to_string).collect();
+            bail!(
+                "saltgate can stand in front of request port {} only, and {}; {}",
+                own.ret_port,
+                others.join(", and "),
+                OtherTransport::REMEDY
+            );
+        }
+        let now = MasterSettings::load(&etc)?;
+        let port = port.unwrap_or(now.ret_port);
         ensure!(port != own.publish_port, "{port} is the master's publish port; choose another");
         let moved_to = (port != own.ret_port).then_some(port);
+        ensure!(
+            moved_to.is_some() || firewall != Some(Firewall::Own),
+            "--firewall is about the master's moved port, so give --master-port too"
+        );
+        let firewalled_port = moved_to.filter(|_| match firewall {
+            Some(firewall) => firewall == Firewall::Own,
+            None => earlier.as_ref().is_some_and(|record| record.firewalled_port == moved_to),
+        });
+        if moved_to.is_some() && port != now.ret_port && !is_loopback(&own.interface) {
+            ensure_free(port, &now)?;
+        }
         let user = Account::named(&own.user)?;
         user.check_reachable()?;
 
@@ -70,9 +103,15 @@ impl Plan {
         folders.sort();
         folders.dedup();
         // Written early, so that a run that fails halfway can be undone.
-        let record = Record { version: RECORD_VERSION, drop_in: drop_in.path.clone(), folders }
-            .text(&etc)?;
-        let record = write(&record_file, &record, Access::PUBLIC, "")?;
+        let record = Record {
+            version: RECORD_VERSION,
+            drop_in: drop_in.path.clone(),
+            folders,
+            firewalled_port,
+        };
+        let places = record.folders.iter().chain([&record.drop_in]).map(PathBuf::as_path);
+        let swept = sweep(&etc, places.chain(earlier_path), [&state]);
+        let record = write(&record_file, &record.text(&etc)?, Access::PUBLIC, "")?;
         changes.splice(before_record..before_record, record);
         let owner = Some(user.uid).filter(|_| !user.is_us());
         let private = Access { mode: 0o600, owner, group: owner.map(|_| user.gid) };
@@ -88,9 +127,25 @@ impl Plan {
 
         let is_closed = |folder: &&Path| folder.metadata().is_ok_and(|it| !user.may_enter(&it));
         let closed_folder = engine.ancestors().skip(1).find(is_closed).map(PathBuf::from);
-        let installation = Installation { etc: etc.clone(), own, moved_to, closed_folder };
-        Ok((Self { etc, changes, drop_in: Some(drop_in) }, installation))
+        let ports = Ports { own, moved_to, has_own_firewall: firewalled_port.is_some() };
+        let installation = Installation { etc: etc.clone(), ports, closed_folder };
+        changes.splice(..0, swept);
+        Ok((Self { etc, changes, drop_in: Some(drop_in), closing: None }, installation))
     }
+}
+
+/// Closing the port of another service, such as 22, would cut that off.
+fn ensure_free(port: u16, master: &MasterSettings) -> anyhow::Result<()> {
+    // After `--undo`, the master has its moved port until it is restarted.
+    let is_masters = || {
+        let engine = Engine::connect(&master.sock_dir);
+        engine.is_ok_and(|it| it.hello.settings.get("ret_port").is_some_and(|its| *its == port))
+    };
+    ensure!(
+        PortUse::of(port)?.listeners.is_empty() || is_masters(),
+        "another program listens on port {port}; choose another port"
+    );
+    Ok(())
 }
 
 /// The earlier drop-in if Salt still reads it, or else the first place where one has its effect.

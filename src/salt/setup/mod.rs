@@ -1,8 +1,12 @@
 //! Preparing a stock master for saltgate, and taking that back.
 
+mod boot_unit;
 mod change;
+mod closer;
+mod closing;
 mod drop_in;
 mod install;
+mod ports;
 mod record;
 
 use std::collections::BTreeSet;
@@ -10,9 +14,13 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
+pub use boot_unit::BootUnit;
 use change::Change;
+pub use closer::Closer;
+use closing::Closing;
 use drop_in::DropIn;
-pub use install::Installation;
+pub use install::{Firewall, Installation};
+pub use ports::{Ports, USUAL_PORT, is_loopback};
 use record::{RECORD_FILE, Record};
 
 use super::settings::sources::Sources;
@@ -23,6 +31,7 @@ use crate::{files, text};
 /// saltgate's own state, under the master's `root_dir`.
 pub const STATE_FOLDER: &str = "var/lib/saltgate";
 
+const OWN_FOLDER: &str = "saltgate";
 const ENGINE_FOLDER: &str = "saltgate/engines";
 const ENGINE_FILE: &str = "saltgate/engines/saltgate.py";
 
@@ -37,6 +46,15 @@ pub struct Plan {
     changes: Vec<Change>,
     /// What must be in effect afterwards.
     drop_in: Option<DropIn>,
+    closing: Option<Closing>,
+}
+
+/// What there is to say once a plan is applied.
+pub struct Applied<'a> {
+    /// The folders that stay because they are not empty.
+    pub kept: Vec<&'a Path>,
+    /// Why the firewall is not as planned. The files are, all the same.
+    pub firewall_fault: Option<anyhow::Error>,
 }
 
 impl Plan {
@@ -50,6 +68,13 @@ impl Plan {
         let mut state_dirs =
             BTreeSet::from_iter(state_dir.map(PathBuf::from).into_iter().chain(usual));
         state_dirs.extend(record.iter().flat_map(|record| record.folders.iter().cloned()));
+        let places = record.iter().flat_map(|it| it.folders.iter().chain([&it.drop_in]));
+        changes.extend(sweep(&etc, places.map(PathBuf::as_path), &state_dirs));
+        let own_folder = etc.join(OWN_FOLDER);
+        if record.is_none() && changes.iter().any(|change| change.path().starts_with(&own_folder)) {
+            // The run that made it was killed before it could record that.
+            changes.push(Change::RemoveIfEmpty(own_folder));
+        }
         for folder in state_dirs {
             let recorded = recorded_master(&folder).ok().flatten();
             if recorded.is_some_and(|it| it.canonicalize().ok() == etc.canonicalize().ok()) {
@@ -70,16 +95,25 @@ impl Plan {
             changes.push(Change::Remove(record_file));
             changes.extend(around.into_iter().map(Change::RemoveIfEmpty));
         }
-        Ok(Self { etc, changes, drop_in: None })
+        Ok(Self { etc, changes, drop_in: None, closing: None })
+    }
+
+    /// Adds what the firewall needs, for the ports as they are `after` the plan.
+    pub fn with_firewall(mut self, after: Option<&Ports>) -> anyhow::Result<Self> {
+        self.closing = Closing::plan(&self.etc, after)?;
+        let unit = self.closing.as_ref().and_then(|it| it.unit.as_ref()).map(BootUnit::path);
+        let swept = unit.iter().flat_map(|unit| change::leftovers(files::parent(unit)));
+        self.changes.splice(..0, swept);
+        Ok(self)
     }
 
     /// Whether all is as it should be already.
     pub fn is_empty(&self) -> bool {
-        self.changes.is_empty()
+        self.changes.is_empty() && self.closing.is_none()
     }
 
-    /// Makes the changes, and returns the folders that stay because they are not empty.
-    pub fn apply(&self) -> anyhow::Result<Vec<&Path>> {
+    /// Makes the changes.
+    pub fn apply(&self) -> anyhow::Result<Applied<'_>> {
         for change in &self.changes {
             change.apply().with_context(|| format!("cannot change {}", change.path().display()))?;
         }
@@ -94,14 +128,39 @@ impl Plan {
                 kept.push(folder);
             }
         }
-        Ok(kept)
+        let firewall_fault = self.closing.as_ref().and_then(|closing| closing.apply().err());
+        Ok(Applied { kept, firewall_fault })
     }
 }
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.changes.iter().try_for_each(|change| writeln!(f, "  {change}"))
+        let mut shown = BTreeSet::new();
+        for change in &self.changes {
+            if let Change::RemoveIfEmpty(folder) = change
+                && !folder.read_dir().is_ok_and(|entries| {
+                    entries.flatten().all(|entry| shown.contains(entry.path().as_path()))
+                })
+            {
+                continue;
+            }
+            shown.insert(change.path());
+            writeln!(f, "  {change}")?;
+        }
+        self.closing.iter().try_for_each(|closing| write!(f, "{closing}"))
     }
+}
+
+/// The removal of what killed runs left beside the `places` that are made, and in `state_dirs`.
+fn sweep<'a>(
+    etc: &Path,
+    places: impl Iterator<Item = &'a Path>,
+    state_dirs: impl IntoIterator<Item = &'a PathBuf>,
+) -> Vec<Change> {
+    let mut folders = BTreeSet::from([etc.into(), etc.join(OWN_FOLDER), etc.join(ENGINE_FOLDER)]);
+    folders.extend(places.map(|place| files::parent(place).into()));
+    folders.extend(state_dirs.into_iter().cloned());
+    folders.iter().flat_map(|folder: &PathBuf| change::leftovers(folder)).collect()
 }
 
 fn read(path: &Path) -> anyhow::Result<Option<files::Contents>> {

@@ -9,7 +9,7 @@ use crate::files;
 
 pub(super) const RECORD_FILE: &str = "saltgate/setup.json";
 
-pub(super) const RECORD_VERSION: u32 = 1;
+pub(super) const RECORD_VERSION: u32 = 2;
 
 /// On disk, paths within the settings folder are relative, so a copy never undoes its original.
 #[derive(Serialize, Deserialize)]
@@ -18,6 +18,9 @@ pub(super) struct Record {
     pub drop_in: PathBuf,
     /// Parents come before their children.
     pub folders: Vec<PathBuf>,
+    /// The moved port, if the operator's own firewall closes it. Version 1 lacks this.
+    #[serde(default)]
+    pub firewalled_port: Option<u16>,
 }
 
 impl Record {
@@ -26,7 +29,10 @@ impl Record {
         let read = || -> anyhow::Result<_> {
             let Some(file) = files::optional(files::read(&path, 1 << 20))? else { return Ok(None) };
             let stored: Self = serde_json::from_slice(&file.bytes)?;
-            anyhow::ensure!(stored.version == RECORD_VERSION, "it is from a newer saltgate");
+            anyhow::ensure!(
+                (1..=RECORD_VERSION).contains(&stored.version),
+                "it is from a newer saltgate"
+            );
             Ok(Some(stored.map(|path| etc.join(path))))
         };
         read().with_context(|| format!("cannot read {}", path.display()))
@@ -39,6 +45,6 @@ impl Record {
 
     fn map(&self, convert: impl Fn(&Path) -> PathBuf) -> Self {
         let folders = self.folders.iter().map(|folder| convert(folder)).collect();
-        Self { version: self.version, drop_in: convert(&self.drop_in), folders }
+        Self { drop_in: convert(&self.drop_in), folders, ..*self }
     }
 }

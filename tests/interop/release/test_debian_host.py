@@ -17,6 +17,8 @@ pytestmark = pytest.mark.slow
 RELEASE = "3008.6"
 FRONT, ALONE = "saltgate.service", "saltgate-alone.service"
 UNITS = (FRONT, ALONE, "saltgate.socket", "saltgate-alone.socket")
+CLOSER = "saltgate-close-port.service"
+SET_UP = ("saltgate", "salt-setup", "--salt-config", "/etc/salt")
 SETTINGS = "/etc/saltgate/saltgate.toml"
 MASTER_KEY = "/var/lib/saltgate/master.pem"
 
@@ -220,6 +222,36 @@ def start_salt(host, name, **settings):
     start_service(host, f"salt-{name}")
 
 
+def is_closed(host):
+    return "tcp dport 4516" in host.run("nft", "list ruleset").stdout
+
+
+def test_the_moved_port_is_closed_before_the_master_starts_and_without_saltgate(host):
+    install(host, 1)
+    host.write("/etc/salt/master", "")
+    master = "[Service]\nType=oneshot\nExecStart=nft list table inet saltgate_closed\n"
+    host.write("/etc/systemd/system/salt-master.service", master)
+    assert "Done." in host.run(*SET_UP, "--master-port", 4516, "-y").stdout
+    assert "Nothing to change" in host.run(*SET_UP).stdout
+    verified = host.run("systemd-analyze", "verify", "--man=no", CLOSER)
+    assert verified.stdout + verified.stderr == ""
+
+    # What a boot starts from. This master fails unless the table is there by the time it runs.
+    for first in ("salt-master", "multi-user.target"):
+        host.systemctl("stop", CLOSER)
+        host.run("nft", "flush ruleset")
+        host.systemctl("start", first)
+        assert is_closed(host)
+    # Debian's own firewall begins by flushing every table.
+    host.systemctl("restart", "nftables")
+    host.wait_until("the port to close", lambda: is_closed(host))
+    assert host.state(FRONT) == "inactive"
+
+    host.run(*SET_UP, "--undo", "-y")
+    assert (is_closed(host), host.state(CLOSER)) == (False, "inactive")
+    assert list(host.path("/etc/systemd").rglob("saltgate*")) == []
+
+
 @pytest.mark.parametrize("user", ["salt", "root"])
 def test_before_a_stock_master(host, user):
     host.run("adduser", "--system", "--group", "salt")
@@ -234,12 +266,16 @@ def test_before_a_stock_master(host, user):
     install(host, 1)
     assert [host.state(unit) for unit in UNITS] == ["inactive"] * len(UNITS)
 
-    host.run("saltgate", "salt-setup", "--salt-config", "/etc/salt", "--master-port", 4516, "-y")
+    host.run(*SET_UP, "--master-port", 4516, "-y")
     host.systemctl("restart", "salt-master")
     host.write(SETTINGS, WITH_HOOK)
     host.systemctl("enable", "--now", FRONT)
     uid = host.run("id", "-u", user).stdout.strip()
     assert process_status(host, FRONT)["Uid"] == uid
+    # The daemon keeps the port closed by itself too, from within its sandbox.
+    host.systemctl("stop", CLOSER)
+    host.run("nft", "flush ruleset")
+    host.wait_until("the port to close", lambda: is_closed(host))
 
     def is_answering():
         done = host.run("saltgate", "status", "--json", check=False)

@@ -1,0 +1,84 @@
+//! A master's request ports: which one minions use, and which one is for saltgate alone.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::path::Path;
+
+use anyhow::Context;
+
+use super::is_our_drop_in;
+use super::record::Record;
+use crate::salt::settings::MasterSettings;
+use crate::salt::settings::sources::{Pretend, Sources};
+
+/// Where minions connect unless they are told otherwise.
+pub const USUAL_PORT: u16 = 4506;
+
+/// What the master's files say now.
+pub struct Ports {
+    /// The user's own settings. Their `ret_port` is the one that minions use.
+    pub own: MasterSettings,
+    /// Where `salt-setup` has moved the master's request port to, if it has.
+    pub moved_to: Option<u16>,
+    /// Whether the operator has said that a firewall of theirs closes that port.
+    pub has_own_firewall: bool,
+}
+
+impl Ports {
+    pub fn read(etc: &Path) -> anyhow::Result<Self> {
+        let sources = Sources::read(etc, None)?;
+        let now = MasterSettings::from_sources(&sources)?;
+        let (own, moved_to) = match sources.get("ret_port") {
+            Some(set) if is_our_drop_in(&set.file)? == Some(true) => {
+                let without = Sources::read(etc, Some(Pretend { path: &set.file, text: "" }))?;
+                (MasterSettings::from_sources(&without)?, Some(now.ret_port))
+            }
+            _ => (now, None),
+        };
+        // A record that cannot be read excuses nothing.
+        let firewalled = Record::read(etc).ok().flatten().and_then(|it| it.firewalled_port);
+        Ok(Self { own, moved_to, has_own_firewall: moved_to.is_some() && firewalled == moved_to })
+    }
+
+    /// The port that the master itself listens on.
+    pub fn masters(&self) -> u16 {
+        self.moved_to.unwrap_or(self.own.ret_port)
+    }
+
+    /// The port that minions must find saltgate on, once the master has left it.
+    pub fn public(&self) -> u16 {
+        let left = self.moved_to.filter(|moved| *moved != self.own.ret_port);
+        left.map_or(USUAL_PORT, |_| self.own.ret_port)
+    }
+
+    /// The ports that minions connect to, which are never closed.
+    pub(super) fn of_minions(&self) -> BTreeSet<u16> {
+        let others = self.own.other_transports.iter().flat_map(|it| [it.ret_port, it.publish_port]);
+        let request = if self.moved_to.is_some() { self.public() } else { self.own.ret_port };
+        others.chain([request, self.own.publish_port]).collect()
+    }
+
+    /// The moved port, if only a firewall can keep other hosts from it.
+    pub fn exposed(&self) -> Option<u16> {
+        self.moved_to.filter(|_| !is_loopback(&self.own.interface))
+    }
+
+    /// The exposed port, unless minions use it too, or closing it is left to the operator.
+    pub fn to_close(&self) -> Option<u16> {
+        self.exposed().filter(|port| !self.has_own_firewall && !self.of_minions().contains(port))
+    }
+
+    /// Where saltgate listens unless it is told: where the master did.
+    pub fn default_listen(&self) -> anyhow::Result<SocketAddr> {
+        let interface = &self.own.interface;
+        let context = || format!("the master's interface {interface:?} is not an address");
+        let found = (interface.trim_matches(['[', ']']), self.public()).to_socket_addrs();
+        found.with_context(context)?.min_by_key(SocketAddr::is_ipv6).with_context(context)
+    }
+}
+
+/// Whether a master with this `interface` is out of other hosts' reach.
+pub fn is_loopback(interface: &str) -> bool {
+    let address = interface.trim_matches(['[', ']']).parse::<IpAddr>();
+    address.map_or(interface == "localhost", |address| address.to_canonical().is_loopback())
+}
