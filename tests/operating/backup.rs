@@ -405,7 +405,7 @@ fn what_a_killed_restore_leaves_is_swept_but_not_the_files_of_a_running_one() {
         asked.kill().and_then(|()| asked.wait()).unwrap();
         assert_eq!(secrets_under(&staging).len(), 1);
         sweep();
-        assert_eq!(secrets_under(&staging), [PathBuf::new(); 0]);
+        assert_eq!(secrets_under(&staging), Vec::<PathBuf>::new());
     }
 }
 

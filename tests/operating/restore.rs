@@ -109,6 +109,10 @@ fn the_command_that_it_prints_undoes_a_deletion_of_all_keys() {
 
     // The key that gives way must not be able to read later jobs.
     let publish_key = |daemon: &Daemon| Minion::new("db1").sign_in(daemon.address).grant().aes;
+    // Or the rotation for the deletions above would pass for it.
+    state
+        .database()
+        .map(|database| database.sql("UPDATE saltgate.fleet SET rotation_owed = false"));
     let daemon = Daemon::start(&state);
     let (old, node) = (publish_key(&daemon), Some(daemon).filter(|_| state.database().is_some()));
     let report = restore(&state, &file, "--bring-back web2");
