@@ -7,12 +7,13 @@ use std::collections::{HashMap, HashSet};
 
 use super::expression::{Node, Steps};
 use super::glob::Glob;
-pub use super::lines::{LineError, MAX_LINE_BYTES};
-use super::lines::{LineSet, lines};
+use super::lines::{LineError, LineSet, lines};
 use super::python_regex::{self, Unusable};
 
 /// The most lines that are more than a host name. Each is compiled, and tried in turn.
 pub const MAX_WILDCARD_LINES: usize = 10_000;
+/// The most text in those lines. Compiling takes time in proportion, so this bounds the time.
+const MAX_WILDCARD_BYTES: usize = 2 << 20;
 /// The most memory for all that is compiled from one file.
 const MAX_COMPILED_BYTES: usize = 64 << 20;
 /// The most work for one id and one file. A step is about one comparison of a character.
@@ -29,6 +30,7 @@ pub struct Patterns {
     /// For each length of host name, in characters, the places where dots stand.
     dot_places: HashMap<usize, HashSet<Vec<usize>>>,
     wildcards: Vec<Wildcard>,
+    wildcard_bytes: usize,
 }
 
 #[derive(Debug)]
@@ -74,6 +76,12 @@ impl Patterns {
     fn add(&mut self, pattern: &str) -> Result<usize, &'static str> {
         if self.wildcards.len() == MAX_WILDCARD_LINES {
             return Err("more than 10,000 lines hold wildcards; merge some");
+        }
+        self.wildcard_bytes += pattern.len();
+        if self.wildcard_bytes > MAX_WILDCARD_BYTES {
+            return Err(
+                "the lines with wildcards come to more than 2 MiB; use fewer or shorter ones",
+            );
         }
         let usable = |compiled| match compiled {
             Ok(node) => Ok(Some(node)),
@@ -195,6 +203,8 @@ mod tests {
     fn memory_and_steps_are_bounded() {
         let error = Patterns::parse(&("?".repeat(4000) + "\n").repeat(1000)).unwrap_err();
         assert!(error.problem.contains("64 MiB"), "{error}");
+        let error = Patterns::parse(&("a".repeat(4095) + "*\n").repeat(1000)).unwrap_err();
+        assert!(error.line == 513 && error.problem.contains("2 MiB"), "{error}");
         let slow = Patterns::parse(r"(((?=.*\w).)*(?=(.(?=.*))*).)*").unwrap();
         assert_eq!((slow.matches(&"a".repeat(255)), slow.admits(&"a".repeat(255))), (None, false));
     }
