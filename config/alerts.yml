@@ -90,6 +90,14 @@ groups:
           summary: "{{ $labels.instance }} has lost its database"
           description: It tells every minion to retry. The log says why.
 
+      - alert: SaltgateFault
+        expr: saltgate_fault{job="saltgate"} > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Minions cannot sign in, enrol or return jobs on {{ $labels.instance }}: {{ $labels.cause }}"
+          description: Run saltgate doctor there. It names the cause and the remedy.
+
       - alert: SaltgateFailedSignIns
         expr: increase(saltgate_sign_ins_total{job="saltgate", outcome="failed"}[15m]) > 0
         labels: {severity: critical}

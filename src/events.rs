@@ -28,6 +28,9 @@ pub enum Event {
         address: std::net::IpAddr,
         transport: &'static str,
         version: Option<u8>,
+        /// The key is pending, and no program should accept it.
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        held: bool,
         reason: Option<String>,
     },
     /// A gate inside another program did not believe a request.

@@ -40,6 +40,7 @@ pub use refusal::Refusal;
 // Layer 0: no sockets, files, tasks or clock.
 mod crypto;
 mod dispatch;
+mod fault;
 mod handshake;
 mod id;
 mod outcome;
@@ -63,6 +64,7 @@ mod events;
 mod files;
 mod metrics;
 mod pool;
+mod revoker;
 mod secrets;
 mod senders;
 mod sightings;

@@ -7,6 +7,7 @@ use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
 
 use crate::crypto::Backend;
+use crate::fault::{Cause, Fault};
 use crate::outcome::Outcome;
 use crate::refusal::Refusal;
 
@@ -33,6 +34,9 @@ pub struct Metrics {
     pub keys: [Gauge; 4],
     pub rotations: Counter,
     pub database_lost: Gauge,
+    /// In the order of `Cause::NAMES`.
+    faults: [Gauge; Cause::NAMES.len()],
+    pub pushed_out: Counter,
     pub connections: Gauge,
     pub max_connections: Gauge,
     pub closed_idle: Counter,
@@ -80,6 +84,8 @@ impl Metrics {
         let tokens =
             labelled(r, "join_tokens", "result", "Tokens offered with a new or pending key");
         let calls = labelled(r, "hook_calls", "result", "Questions for the policy hook");
+        let fault =
+            labelled(r, "fault", "cause", "1 while minions cannot sign in, enrol or return jobs");
         let mut seconds = |name, help| {
             let histogram = Histogram::new(BUCKETS);
             r.register(name, help, histogram.clone());
@@ -103,6 +109,8 @@ impl Metrics {
             keys: ["accepted", "pending", "rejected", "denied"].map(keys),
             rotations: plain(r, "rotations", "Changes of the publish key"),
             database_lost: plain(r, "database_lost", "1 while this node has lost its database"),
+            faults: Cause::NAMES.map(fault),
+            pushed_out: plain(r, "pushed_out_keys", "Pending keys of a flood that were deleted"),
             connections: plain(r, "connections", "Open minion connections"),
             max_connections: plain(r, "max_connections", "The most minion connections at once"),
             closed_idle: closed("idle"),
@@ -132,6 +140,13 @@ impl Metrics {
                 answered_calls: calls("answered"),
                 failed_calls: calls("failed"),
             },
+        }
+    }
+
+    /// Shows which of the `causes` are among the `faults`.
+    pub fn show_faults(&self, causes: &[Cause], faults: &[Fault]) {
+        for &cause in causes {
+            self.faults[cause as usize].set(faults.iter().any(|it| it.cause == cause).into());
         }
     }
 

@@ -18,13 +18,13 @@ use crate::support::{
 };
 
 /// The command, past its `subscribed` line. Its output is read only on demand.
-struct Subscriber {
+pub struct Subscriber {
     child: Child,
     output: BufReader<UnixStream>,
 }
 
 impl Subscriber {
-    fn start(state: &State) -> Self {
+    pub fn start(state: &State) -> Self {
         Self::run(saltgate("events", state))
     }
 
@@ -38,6 +38,11 @@ impl Subscriber {
         subscriber
     }
 
+    /// The next event of one kind.
+    pub fn next_of(&mut self, kind: &str) -> Value {
+        (0..1000).map(|_| self.next()).find(|event| event["event"] == kind).unwrap()
+    }
+
     fn line(&mut self) -> String {
         let mut line = String::new();
         self.output.read_line(&mut line).unwrap();
@@ -45,7 +50,7 @@ impl Subscriber {
     }
 
     /// The next event, without its time.
-    fn next(&mut self) -> Value {
+    pub fn next(&mut self) -> Value {
         let line = self.line();
         assert!(line.bytes().all(|byte| (b' '..=b'~').contains(&byte)), "{line:?}");
         let mut event: Value = serde_json::from_str(&line).unwrap();

@@ -17,7 +17,11 @@ fn re_imaged() -> State {
 }
 
 fn rotation_was_asked(state: &State) -> bool {
-    Disk::open_state(&state.dir()).unwrap().take_rotation_request().unwrap().is_some()
+    Disk::open_state(&state.dir())
+        .unwrap()
+        .take_rotation_request()
+        .unwrap()
+        .is_some_and(|told| told.rotate)
 }
 
 fn at_prompt(state: &State, flags: &[&str]) -> Child {

@@ -3,25 +3,33 @@
 `saltgate salt-setup` installs this file and overwrites any change to it.
 
 A client of `sock_dir/saltgate.ipc` first gets one line of JSON. After that, each byte that it
-sends is answered with the 76 bytes of the key.
+sends is answered with the 76 bytes of the key. After the byte `r`, the master also acts at once on
+a request for a rotation, if one is waiting.
 """
 
+import contextlib
 import json
 import logging
 import multiprocessing
 import os
 import selectors
 import socket
+import threading
+import time
+import types
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import salt.master
+import salt.utils.event
 import salt.version
 
 __opts__: Mapping[str, Any]  # Salt's loader provides it.
 
 log = logging.getLogger(__name__)
+
+hurried = threading.Event()
 
 MAX_CLIENTS = 64
 MAX_QUERIES_AT_ONCE = 256
@@ -91,6 +99,30 @@ def publish_key() -> bytes:
         secret.get_lock().release()
 
 
+def rotate_if_asked() -> None:
+    """Runs the step of the master's maintenance that looks for a request, such as salt-key's."""
+    request = Path(__opts__["cachedir"], ".dfn")
+    asked = request.read_bytes()
+    now = int(time.time())
+    try:
+        with salt.utils.event.get_master_event(__opts__, __opts__["sock_dir"], False) as event:
+            maintenance = types.SimpleNamespace(opts=__opts__, event=event, rotate=now)
+            salt.master.Maintenance.handle_key_rotate(maintenance, now)
+    except Exception:
+        log.exception("Cannot rotate the publish key now, so the master will do it later")
+        if not request.exists():
+            request.write_bytes(asked)
+            request.chmod(0o400)
+
+
+def rotate_when_hurried() -> None:
+    """Has a thread of its own, since `ping_on_rotate` waits for the master."""
+    while hurried.wait():
+        hurried.clear()
+        with contextlib.suppress(OSError):
+            rotate_if_asked()
+
+
 def listen(path: Path) -> socket.socket:
     """Binds while the old socket still exists, so that the inode is a new one."""
     staged = path.with_name(f".saltgate.{os.getpid()}")
@@ -120,8 +152,10 @@ def serve(selector: selectors.BaseSelector, client: socket.socket, owed: bytes) 
     """Reads from a client only once it has taken all that it is owed."""
     try:
         if not owed:
-            queries = len(client.recv(MAX_QUERIES_AT_ONCE))
-            owed = publish_key() * queries if queries else b""
+            queries = client.recv(MAX_QUERIES_AT_ONCE)
+            owed = publish_key() * len(queries) if queries else b""
+            if owed and b"r" in queries:
+                hurried.set()
         finished = not owed
         if owed:
             owed = owed[client.send(owed) :]
@@ -143,6 +177,7 @@ def start() -> None:
     if master is None or __opts__.get("__role") != "master":
         raise RuntimeError("the saltgate engine runs only in a salt-master")
     greeting = hello(__opts__)
+    threading.Thread(target=rotate_when_hurried, daemon=True).start()
     path = Path(__opts__["sock_dir"], "saltgate.ipc")
     with listen(path) as listener, selectors.DefaultSelector() as selector:
         selector.register(listener, selectors.EVENT_READ)

@@ -11,7 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::activity::{Latency, Source};
 use crate::crypto::Fingerprint;
-use crate::gate::Service;
+use crate::fault::Fault;
+use crate::gate::{Forecast, Service};
 use crate::id::MinionId;
 use crate::outcome::Outcome;
 use crate::store::{Census, Folder, Store, StoreError};
@@ -30,6 +31,9 @@ pub struct Status {
     pub listen: Vec<SocketAddr>,
     /// Why no minion can be served, if that is so.
     pub obstacle: Option<String>,
+    /// Why some cannot sign in, enrol or return jobs. An older daemon sends none.
+    #[serde(default)]
+    pub faults: Vec<Fault>,
     pub master: Option<Master>,
     pub connections: usize,
     pub max_connections: usize,
@@ -69,15 +73,20 @@ pub struct Pending {
     pub fingerprint: Option<Fingerprint>,
 }
 
-/// Looks at the master, if there is one.
-pub type MasterProbe = Box<dyn Fn() -> Option<Master> + Send + Sync>;
+/// What only the whole daemon knows. Its calls block.
+pub trait Probe: Send + Sync {
+    /// The master, if there is one, and all that is wrong.
+    fn examine(&self) -> (Option<Master>, Vec<Fault>);
+    /// What would become of a minion.
+    fn forecast(&self, id: &MinionId, address: IpAddr) -> Result<Forecast, StoreError>;
+}
 
 /// Gathers a daemon's status.
 pub struct Reporter {
     service: Arc<dyn Service>,
     port: Arc<Port>,
     listen: Vec<SocketAddr>,
-    master: MasterProbe,
+    pub probe: Arc<dyn Probe>,
     censuses: Mutex<[Census; 4]>,
 }
 
@@ -86,10 +95,10 @@ impl Reporter {
         service: Arc<dyn Service>,
         port: Arc<Port>,
         listen: Vec<SocketAddr>,
-        master: MasterProbe,
+        probe: Arc<dyn Probe>,
     ) -> Arc<Self> {
         let censuses = Mutex::new(Folder::ALL.map(Census::new));
-        Arc::new(Self { service, port, listen, master, censuses })
+        Arc::new(Self { service, port, listen, probe, censuses })
     }
 
     /// It reads the key folders, and so blocks.
@@ -103,13 +112,15 @@ impl Reporter {
         }
         let (keys, pending) = keys.map(|keys| self.keys(keys.store())).unwrap_or_default();
         let stopping = connections.is_draining().then_some("stopping");
+        let (master, faults) = self.probe.examine();
         Status {
             release: env!("CARGO_PKG_VERSION").into(),
             pid: std::process::id(),
             uptime_seconds: reading.uptime_seconds(),
             listen: self.listen.clone(),
             obstacle: stopping.or_else(|| self.service.obstacle()).map(Into::into),
-            master: (self.master)(),
+            faults,
+            master,
             connections: connections.open(),
             max_connections: connections.capacity(),
             descriptor_limit: getrlimit(Resource::Nofile).current,

@@ -23,6 +23,9 @@ pub enum Event {
         id: Option<MinionId>,
         /// Where it came from.
         address: IpAddr,
+        /// Its key is pending because a rule holds it, or the rules cannot be applied. Leave such
+        /// a key to a person.
+        held: bool,
     },
     /// Another request was not believed.
     #[non_exhaustive]
@@ -40,9 +43,7 @@ pub enum Event {
         /// Its new state.
         state: KeyState,
     },
-    /// An accepted key was deleted, rejected or replaced, by this gate or by `saltgate key`.
-    ///
-    /// A file that is removed by hand, or with `--rotate-aes-key=False`, is not announced.
+    /// An accepted key was deleted, rejected or replaced: by this gate, by `saltgate key` or by hand.
     #[non_exhaustive]
     Revocation {
         /// Whose key.
@@ -91,10 +92,11 @@ impl Events {
         use events::Event::*;
         loop {
             return Some(match self.subscription.next().await?.event.clone() {
-                SignIn { outcome, minion, address, .. } => Event::SignIn {
+                SignIn { outcome, minion, address, held, .. } => Event::SignIn {
                     outcome: Outcome::of(outcome),
                     id: minion.map(MinionId),
                     address,
+                    held,
                 },
                 Unopened { refusal, address } => Event::Unopened { refusal, address },
                 Key { id, state } => Event::Key { id: MinionId(id), state: KeyState::of(state) },

@@ -11,6 +11,7 @@ use tokio::sync::{Semaphore, watch};
 use super::Error;
 use super::metrics::HostMetrics;
 use super::timekeeper::Timekeeper;
+use crate::audit::Actor;
 use crate::config::Config;
 use crate::crypto::Fingerprint;
 use crate::gate::{Gate as Core, Hooks, HostRule, Opener};
@@ -61,6 +62,15 @@ impl Gate {
         fingerprint.map(|fingerprint| fingerprint.to_string()).unwrap_or_default()
     }
 
+    /// Makes this gate's admission settings those of all gates and daemons on its database.
+    ///
+    /// The first to start records its own. One whose settings differ serves accepted minions, and
+    /// leaves each new key pending. Without a database this is an error.
+    pub async fn adopt_policy(&self) -> Result<(), Error> {
+        let actor = Actor::this_user("library");
+        self.blocking(move |core| core.adopt_policy(&actor).map_err(Error::unavailable)).await
+    }
+
     /// Drops this clone without blocking, and waits until the gate has stopped and its state
     /// folder is free. That is once every other clone and [`Request`](crate::Request) is gone too.
     pub async fn close(self) {
@@ -74,6 +84,8 @@ impl Gate {
         let settings = config.gate();
         let core = Core::start(&settings, config.rules(), Arc::clone(&metrics.common), hooks)?;
         let core = Arc::new(core.with_host_rule(admission));
+        core.offer_policy();
+        core.log_disagreement();
         let opener = Arc::new(Opener::new(&core, max_request_age));
         let timekeeper = Timekeeper::start(Arc::clone(&core), Arc::clone(&opener));
         let shared = Arc::new(Shared {

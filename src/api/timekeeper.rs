@@ -6,10 +6,12 @@ use std::sync::mpsc::{RecvTimeoutError, SyncSender, sync_channel};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use crate::fault::Cause;
 use crate::gate::{Gate, Opener};
 
 /// How often a rotation is looked for.
 const TICK: Duration = Duration::from_millis(250);
+const TICKS_PER_CHECK: u64 = 20;
 const TICKS_PER_SWEEP: u64 = 40;
 
 /// Dropping it stops the thread, and waits for it.
@@ -22,7 +24,13 @@ impl Timekeeper {
             for tick in
                 (1..).take_while(|_| stopped.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout))
             {
-                if catch_unwind(AssertUnwindSafe(|| gate.tick())).is_err() {
+                let work = || {
+                    gate.tick();
+                    if tick % TICKS_PER_CHECK == 1 {
+                        gate.metrics().show_faults(&Cause::OF_GATE, &gate.faults());
+                    }
+                };
+                if catch_unwind(AssertUnwindSafe(work)).is_err() {
                     gate.metrics().listener_restarts.inc();
                 }
                 if tick % TICKS_PER_SWEEP == 0 {

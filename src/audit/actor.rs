@@ -13,7 +13,7 @@ pub enum By {
     User,
     /// saltgate itself, as when it rotates the publish key.
     Saltgate,
-    /// Another program that wrote to a stock master's key folders.
+    /// Another program that changed the key files, or the table of keys.
     Outside,
     /// A sign-in that nothing spoke for or against.
     Minion,

@@ -26,6 +26,8 @@ pub enum Deed {
     Repair { path: String, problem: String, kept_at: String },
     /// The state was replaced with a backup that was taken at this time.
     Restore { taken: String },
+    /// The admission policy of several nodes was changed to this one.
+    Policy { policy: String },
     /// The publish key changed.
     Rotation { cause: String },
 }
@@ -104,6 +106,13 @@ impl Line {
     pub(super) fn now(actor: &Actor, deed: Deed) -> Self {
         let time = timestamp(sightings::now());
         Self { format: FORMAT, time, deed, actor: actor.clone(), repeats: None }
+    }
+
+    /// Its time as a number. One that is damaged counts as now.
+    pub fn micros(&self) -> Time {
+        let time = humantime::parse_rfc3339(&self.time).ok();
+        let since_1970 = time.and_then(|time| time.duration_since(std::time::UNIX_EPOCH).ok());
+        since_1970.map_or_else(sightings::now, sightings::micros)
     }
 
     /// As it is stored and printed, without the line ending.

@@ -5,6 +5,7 @@ mod actor;
 mod copy;
 mod file;
 mod line;
+mod origins;
 #[cfg(feature = "postgres")]
 mod postgres;
 mod reader;
@@ -21,6 +22,7 @@ pub use actor::{Actor, By};
 pub use copy::{copy_in, copy_out};
 pub use file::{GENERATIONS, MAX_FILE_BYTES};
 pub use line::{Deed, KeyDeed, Line, Stream};
+pub use origins::Origins;
 pub use reader::Reader;
 
 use crate::admission::FixedTable;
@@ -30,7 +32,7 @@ use crate::store::{Disk, Step, StoreError};
 
 /// The log's folder, in the state folder.
 pub const AUDIT: &str = "audit";
-/// Before a stock master, the keys that the log had accounted for when saltgate last looked.
+/// The keys that the log had accounted for when saltgate last looked.
 pub const AUDITED_KEYS: &str = "audited-keys.json";
 /// A change that a minion can repeat gets this many lines for its id in this time.
 const REPEATS: (u32, Duration) = (3, Duration::from_secs(3600));
@@ -41,7 +43,10 @@ pub struct Audit {
     disk: Arc<Disk>,
     database: Option<Arc<Database>>,
     repeats: OnceLock<FixedTable<Repeats>>,
-    unrecorded: Mutex<Option<StoreError>>,
+    /// What was left undone of a change that stands, and why.
+    unfinished: Mutex<Option<String>>,
+    /// The lines that were too repetitive to write, once someone has asked for them.
+    left_out: Mutex<Option<Vec<Line>>>,
 }
 
 struct Repeats {
@@ -69,7 +74,8 @@ impl Audit {
     }
 
     fn with(disk: Arc<Disk>, database: Option<Arc<Database>>) -> Arc<Self> {
-        Arc::new(Self { disk, database, repeats: OnceLock::new(), unrecorded: None.into() })
+        let (repeats, unfinished, left_out) = Default::default();
+        Arc::new(Self { disk, database, repeats, unfinished, left_out })
     }
 
     /// Where the log, the tokens and the history are, unless they are in the state folder.
@@ -117,20 +123,36 @@ impl Audit {
 
     /// Notes that a change stands without its line, as a revocation does on a full disk.
     pub fn note_unrecorded(&self, error: StoreError) {
-        if self.unrecorded.lock().replace(error.clone()).is_none() {
+        if self.note_unfinished("the audit log does not say so", error.clone()) {
             tracing::error!(%error, "a change is missing from the audit log");
         }
     }
 
-    /// Why a change is missing from the log, if one has gone missing since the last call.
-    pub fn take_unrecorded(&self) -> Option<StoreError> {
-        self.unrecorded.lock().take()
+    /// Notes `what` is missing from a change that stands, and says whether that is news.
+    pub fn note_unfinished(&self, what: &str, error: StoreError) -> bool {
+        self.unfinished.lock().replace(format!("{what}: {error}")).is_none()
+    }
+
+    /// What has been missing from a change since the last call, and why.
+    pub fn take_unrecorded(&self) -> Option<String> {
+        self.unfinished.lock().take()
+    }
+
+    /// The lines that this process has left out as repeats since the last call.
+    pub fn take_left_out(&self) -> Vec<Line> {
+        self.left_out.lock().replace(Vec::new()).unwrap_or_default()
     }
 
     /// The line for a deed, unless there have been too many like it.
     fn line(&self, actor: &Actor, deed: Deed) -> Option<Line> {
         let mut line = Line::now(actor, deed);
-        self.admits(&mut line).then_some(line)
+        if self.admits(&mut line) {
+            return Some(line);
+        }
+        if let Some(lines) = self.left_out.lock().as_mut().filter(|it| it.len() < REPEAT_SLOTS) {
+            lines.push(line);
+        }
+        None
     }
 
     /// Whether the line is to be written. If so, it learns how many like it were not.

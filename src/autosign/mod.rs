@@ -65,6 +65,8 @@ pub struct Stub {
     path: String,
     /// Whether it is young enough to count.
     pub valid: bool,
+    /// In microseconds since 1970.
+    pub made: i64,
 }
 
 impl Files {
@@ -133,7 +135,6 @@ impl Autosign {
     /// Each setting that names rules, with their digest unless they cannot be used just now.
     ///
     /// It costs a `stat` for each file. A file that may be missing, and is, counts as empty.
-    #[allow(dead_code, reason = "for comparing nodes")]
     pub fn digests(&self) -> Vec<(&'static str, Option<RulesDigest>)> {
         let of_file = |file: &RuleFile<Patterns>| file.read(self.effort).digest();
         let all = [
@@ -180,8 +181,8 @@ impl Autosign {
     pub fn stub(&self, disk: &Disk, id: &MinionId) -> Result<Option<Stub>, StoreError> {
         let path = Stub::path(id);
         Ok(disk.stat_file(&path)?.filter(|_| !is_leftover(id.as_str())).map(|file| {
-            let age = file.age();
-            Stub { path, valid: self.stub_lifetime.is_none_or(|lifetime| age <= lifetime) }
+            let (age, made) = (file.age(), file.modified / 1000);
+            Stub { path, made, valid: self.stub_lifetime.is_none_or(|lifetime| age <= lifetime) }
         }))
     }
 
@@ -219,7 +220,7 @@ impl Stub {
         if change.action.target() != Some(Folder::Accepted) || disk.stat_file(&path)?.is_none() {
             return Ok(());
         }
-        Self { path, valid: true }.spend(disk)
+        Self { path, valid: true, made: 0 }.spend(disk)
     }
 
     /// Removes the file, so that it cannot admit the id again after a later deletion.

@@ -10,10 +10,11 @@ use crate::fsck::QUARANTINE;
 use crate::history::{DATABASE, HISTORY};
 use crate::id::MinionId;
 use crate::secrets::master_files::{self, MAX_FILE_BYTES};
+pub(super) use crate::store::REVOKED;
 use crate::store::{
     AUTOSIGN_STUBS, Disk, FORMAT_FILE, Folder, IMPORTED, JOINED, KEY_RECORD, KEYS, Layout,
-    MASTER_RECORD, REPLACED, ROTATE, SPOOL, STAGING, UNFINISHED_IMPORT, UNFINISHED_RESTORE,
-    UPSTREAM_SPOOL,
+    MASTER_RECORD, REPLACED, ROTATE, SEEN_REVOCATIONS, SPOOL, STAGING, UNFINISHED_IMPORT,
+    UNFINISHED_RESTORE, UPSTREAM_SPOOL,
 };
 
 /// Files at the top of the state folder that say what saltgate has seen.
@@ -27,6 +28,8 @@ const LOCAL: &[&str] = &[
     QUARANTINE,
     REPLACED,
     ROTATE,
+    SEEN_REVOCATIONS[0],
+    SEEN_REVOCATIONS[1],
     SIGNING_KEY,
     SOCKET,
     SPOOL,
@@ -35,8 +38,6 @@ const LOCAL: &[&str] = &[
     UNFINISHED_RESTORE,
     UPSTREAM_SPOOL,
 ];
-/// An empty file for each key that was revoked lately. Its time says when.
-pub(super) const REVOKED: &str = "revoked";
 const SMALL: u64 = MAX_FILE_BYTES as u64;
 const LARGE: u64 = 2 << 30;
 

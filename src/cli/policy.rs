@@ -3,18 +3,20 @@
 use std::io::{self, Write};
 use std::net::IpAddr;
 
+use anyhow::ensure;
 use clap::Subcommand;
 use serde_json::json;
 
-use super::{Location, print_json};
-use crate::autosign::Autosign;
+use super::{Common, Location, note, print_json};
+use crate::admin::control;
+use crate::config::Deployment;
+use crate::gate::Forecast;
 use crate::id::MinionId;
-use crate::policy::Rule;
-use crate::policy::ordered::Ruling;
+use crate::store::{Disk, FORMAT_FILE, Layout};
 
 #[derive(Subcommand)]
 pub(super) enum Command {
-    /// Say which rule would decide a new minion. Nothing is changed, and the hook is not called
+    /// Say what the daemon would do with a minion, and why. Nothing is changed, and the hook is not called
     Test {
         /// The minion's id
         #[arg(value_parser = |text: &str| MinionId::offered(text.as_bytes()))]
@@ -28,50 +30,76 @@ pub(super) enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Make the admission settings of the node that runs here those of all nodes on its database
+    Adopt(Common),
 }
 
-pub(super) fn run(Command::Test { id, from, location, json }: &Command) -> anyhow::Result<()> {
-    let deployment = location.resolve()?;
-    let config = &deployment.config;
-    let (rules, keys) = match deployment.master()? {
-        Some(master) => (master.rules(&config.rules()), master.pki_dir.clone()),
-        None => (config.rules(), config.state_dir()),
-    };
-    let owner = crate::files::owner_of(&keys);
-    let autosign = Autosign::new(&rules.autosign, owner, &config.state_dir());
-    let ruling = Ruling::first(&rules.ordered, id, *from);
-    let (action, decider) = match (autosign.rule(id, true), ruling) {
-        _ if rules.open_mode => (Rule::Accept, "open_mode"),
-        (refusal @ (Rule::Reject | Rule::Hold), _) => (refusal, "autoreject_file"),
-        (_, Some(ruling)) => (ruling.action, "rule"),
-        _ if rules.autosign.auto_accept => (Rule::Accept, "auto_accept"),
-        _ if autosign.rule(id, false) == Rule::Accept => (Rule::Accept, "autosign_file"),
-        _ => (Rule::Hold, "default"),
-    };
-    let ruling = ruling.filter(|_| decider == "rule");
-    let asks_hook = rules.hook.is_some() && (action == Rule::Accept || decider == "default");
-    if *json {
+pub(super) fn run(command: &Command) -> anyhow::Result<()> {
+    match command {
+        Command::Test { id, from, location, json } => test(&location.resolve()?, id, *from, *json),
+        Command::Adopt(common) => adopt(&common.location.resolve()?, common.json),
+    }
+}
+
+fn test(deployment: &Deployment, id: &MinionId, from: IpAddr, json: bool) -> anyhow::Result<()> {
+    let state = Disk::open_as_it_is(&deployment.state_dir(), Layout::Hashed).ok();
+    let answer = state.map(|state| control::test_policy(&state, id, from)).transpose()?.flatten();
+    let is_daemons = answer.is_some();
+    let forecast = answer.map_or_else(|| by_settings(deployment, id, from), Ok)?;
+    let Forecast { action, decided_by, rule, asks_hook, note: remark } = forecast;
+    if json {
         return print_json(&json!({
             "id": id.as_str(),
             "address": from,
-            "action": action.name(),
-            "decided_by": decider,
-            "rule": ruling.map(|ruling| ruling.number),
+            "action": action,
+            "decided_by": decided_by,
+            "rule": rule,
             "asks_hook": asks_hook,
         }));
     }
-    let mut out = io::stdout().lock();
-    let cause = match (ruling, decider) {
-        (Some(ruling), _) => format!("by rule {}", ruling.number),
+    let cause = match (rule, decided_by.as_str()) {
+        (Some(number), _) => format!("by rule {number}"),
         (_, "default") => "since no rule matches; a token, a grain or a stub could admit it".into(),
+        (_, "accepted_key") => "since the id is accepted".into(),
+        (_, "rejected_key") => "since the id is rejected".into(),
         (_, setting) => format!("by {setting}"),
     };
-    writeln!(out, "{id} from {from}: {}, {cause}", action.name())?;
-    if action == Rule::Reject && ruling.is_some_and(|ruling| ruling.by_address) {
-        writeln!(out, "That depends on the address, so the key is refused and not stored.")?;
+    let hook = asks_hook.then(|| "The hook is asked first, and may decide otherwise.".into());
+    for line in
+        [format!("{id} from {from}: {action}, {cause}")].into_iter().chain(remark).chain(hook)
+    {
+        writeln!(io::stdout(), "{line}")?;
     }
-    if asks_hook {
-        writeln!(out, "The hook is asked first, and may decide otherwise.")?;
+    if !is_daemons {
+        note("No daemon is running, so this is what one would do with these settings.");
     }
     Ok(())
+}
+
+fn by_settings(deployment: &Deployment, id: &MinionId, from: IpAddr) -> anyhow::Result<Forecast> {
+    let (config, state_dir) = (&deployment.config, deployment.state_dir());
+    let Some(master) = deployment.master()? else {
+        // Rules are tried out before the first start, too.
+        let is_set_up = config.store.is_some() || state_dir.join(FORMAT_FILE).exists();
+        let keys = is_set_up.then(|| deployment.open_state()).transpose()?;
+        return Ok(Forecast::of_rules(config.rules(), keys.as_ref(), &state_dir, id, from)?);
+    };
+    let keys = deployment.open_keys().ok();
+    Ok(config.mode.forecast(master, &config.rules(), keys.as_ref(), &state_dir, id, from)?)
+}
+
+fn adopt(deployment: &Deployment, json: bool) -> anyhow::Result<()> {
+    deployment.ensure_alone("policy adopt")?;
+    let state = Disk::open_as_it_is(&deployment.state_dir(), Layout::Hashed)?;
+    ensure!(
+        control::adopt_policy(&state)?,
+        "no saltgate is serving {}; start this node with the new settings first",
+        state.path().display()
+    );
+    if json {
+        return print_json(&json!({ "adopted": true }));
+    }
+    let done = "This node's admission policy is now the fleet's. Give each other node the same \
+        settings, and reload it.";
+    Ok(writeln!(io::stdout(), "{done}")?)
 }

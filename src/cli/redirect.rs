@@ -36,7 +36,8 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
         describe(&plan);
         return Ok(());
     }
-    Logging::start(Log { format: arguments.log_format, ..Log::default() })?;
+    let logging = Logging::start(Log { format: arguments.log_format, ..Log::default() })?;
+    logging.start_thread()?;
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let mut terminate = signal(SignalKind::terminate())?;
         let mut interrupt = signal(SignalKind::interrupt())?;

@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, bail, ensure};
 
 use super::print::roughly;
 use super::{Common, print_json};
@@ -36,7 +36,12 @@ pub(super) fn run(arguments: &Common) -> anyhow::Result<()> {
         rows.extend(["Pending", "", "", "", ""].into_iter().zip(pending));
         rows.iter().try_for_each(|(name, text)| writeln!(io::stdout(), "{name:<12}{text}"))?;
     }
-    status.obstacle.map_or(Ok(()), |it| Err(anyhow::anyhow!("not ready: {}", shown(&it))))
+    if let Some(obstacle) = &status.obstacle {
+        bail!("not ready: {}", shown(obstacle));
+    }
+    let faults = Vec::from_iter(status.faults.iter().map(|fault| shown(&fault.what).to_string()));
+    ensure!(faults.is_empty(), "{}", faults.join("; "));
+    Ok(())
 }
 
 pub(super) fn ask(state_dir: &Path) -> anyhow::Result<Status> {
@@ -51,8 +56,9 @@ pub(super) fn not_served(state_dir: &Path) -> String {
 /// A name and a line of text for each fact.
 pub(super) fn summary(status: &Status) -> Vec<(&'static str, String)> {
     let Status { release, pid, connections, max_connections, queue, .. } = status;
+    let ready = if status.faults.is_empty() { "ready" } else { "FAULTY" };
     let ready = (status.obstacle.as_deref())
-        .map_or("ready".into(), |obstacle| format!("NOT READY: {}", shown(obstacle)));
+        .map_or(ready.into(), |obstacle| format!("NOT READY: {}", shown(obstacle)));
     let (release, uptime) =
         (shown(release), roughly(Duration::from_secs(status.uptime_seconds as u64)));
     let listen = joined(status.listen.iter());
@@ -82,6 +88,7 @@ pub(super) fn summary(status: &Status) -> Vec<(&'static str, String)> {
         rows.push(("Master", format!("{address}{reach}; {requests} requests under way")));
         rows.extend(passing.iter().map(|why| ("", format!("it gets sign-ins: {}", shown(why)))));
     }
+    rows.extend(status.faults.iter().map(|fault| ("Fault", shown(&fault.what).to_string())));
     rows
 }
 

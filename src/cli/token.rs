@@ -156,7 +156,7 @@ fn revoke(token: &str, common: &Common) -> anyhow::Result<()> {
     let audit = open(&common.location.resolve()?)?;
     let existed = Tokens::new(Arc::clone(&audit)).revoke(name, &Actor::this_user(COMMAND))?;
     if let Some(error) = audit.take_unrecorded() {
-        note(format_args!("This is not written to the audit log: {error}"));
+        note(format_args!("The token is revoked, but {error}"));
     }
     ensure!(existed, "there is no such token; `saltgate token list` gives the names");
     match common.json {

@@ -18,7 +18,7 @@ pub use letter::Letter;
 pub use master_key::{MasterKey, PubSig, PublishKey, pub_key_text};
 pub use pem::{Fingerprint, Pem};
 pub use private_key::{PRIVATE_KEY_BITS, PrivateKey, PrivateKeyError};
-pub use public_key::{KeyError, MAX_KEY_FILE_BYTES, PUBLIC_KEY_BITS, PublicKey, ReadyKey};
+pub use public_key::{KeyError, KeyMark, MAX_KEY_FILE_BYTES, PUBLIC_KEY_BITS, PublicKey, ReadyKey};
 
 /// An RSA operation that gave no result. It says no more, so that failures look alike.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

@@ -32,6 +32,12 @@ impl<'a> Pem<'a> {
         None
     }
 
+    /// Whether a text starts more than one block.
+    pub fn has_several(text: &[u8]) -> bool {
+        const BEGIN: &[u8] = b"-----BEGIN";
+        text.windows(BEGIN.len()).filter(|&part| part == BEGIN).count() > 1
+    }
+
     /// What the block says it holds, such as `PUBLIC KEY`.
     pub fn label(&self) -> &str {
         self.label

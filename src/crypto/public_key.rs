@@ -8,6 +8,7 @@ use rsa::pkcs1::der::asn1::{BitStringRef, UintRef};
 use rsa::pkcs1::der::{Decode, Encode};
 use rsa::pkcs1::{ALGORITHM_ID, ALGORITHM_OID, RsaPublicKeyRef};
 use rsa::pkcs8::SubjectPublicKeyInfoRef;
+use sha2::{Digest, Sha256};
 
 use super::backend::{Backend, PublicOperation};
 use super::{Hash, Pem, RsaError, oaep, pem, signature};
@@ -34,6 +35,9 @@ pub enum KeyError {
     Exponent(u64),
 }
 
+/// Stands for a key: the first half of the SHA-256 of its exponent, in four bytes, and modulus.
+pub type KeyMark = [u8; 16];
+
 /// An RSA public key that is safe to encrypt to. Cloning is cheap.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct PublicKey {
@@ -59,6 +63,13 @@ impl PublicKey {
         };
         let key = RsaPublicKeyRef::from_der(pkcs1).map_err(|_| KeyError::NotRsa)?;
         Self::from_parts(key.modulus.as_bytes(), key.public_exponent.as_bytes())
+    }
+
+    /// The same for each spelling of the key.
+    pub fn mark(&self) -> KeyMark {
+        let digest = Sha256::new().chain_update(self.exponent.to_be_bytes());
+        let digest = digest.chain_update(&self.modulus).finalize();
+        std::array::from_fn(|place| digest[place])
     }
 
     /// Checks a modulus and an exponent, both big-endian.

@@ -170,6 +170,8 @@ impl Database {
             self.node
         );
         timeout(PATIENCE, client.batch_execute(&setup)).await.map_err(no_answer)??;
+        // One that was in use meanwhile may still lead to a primary that has been retired.
+        self.pool.retain(|_, _| false);
         Ok(Listener { client, bell, _connection: task })
     }
 

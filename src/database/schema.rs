@@ -4,13 +4,16 @@ use anyhow::ensure;
 use deadpool_postgres::{Client, GenericClient};
 
 /// Step `n` leads from version `n` to the next. A released step never changes.
-const STEPS: [&[&str]; 1] = [&[
-    include_str!("schema/1-keys.sql"),
-    include_str!("schema/1-history.sql"),
-    include_str!("schema/1-quarantine.sql"),
-    include_str!("schema/1-audit.sql"),
-    include_str!("schema/1-tokens.sql"),
-]];
+const STEPS: [&[&str]; 2] = [
+    &[
+        include_str!("schema/1-keys.sql"),
+        include_str!("schema/1-history.sql"),
+        include_str!("schema/1-quarantine.sql"),
+        include_str!("schema/1-audit.sql"),
+        include_str!("schema/1-tokens.sql"),
+    ],
+    &[include_str!("schema/2-revocations.sql")],
+];
 /// The version that this release reads and writes.
 pub const VERSION: usize = STEPS.len();
 /// The advisory lock of whoever migrates: "saltgate" in ASCII.

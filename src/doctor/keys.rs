@@ -32,7 +32,9 @@ pub(super) fn check(
     let (accepted, pending) = (count(Folder::Accepted)?, count(Folder::Pending)?);
     if pending > 0 && pending >= config.max_pending_keys {
         notes.warn(
-            format_args!("{pending} keys are pending, so no further one is stored"),
+            format_args!(
+                "{pending} keys are pending, so a further one is stored only in place of a flood's"
+            ),
             "accept or delete some with `saltgate key`, or raise max_pending_keys",
         );
     }

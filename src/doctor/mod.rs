@@ -19,6 +19,9 @@ use serde::Serialize;
 use crate::admin::control::ask_status;
 use crate::admin::status::Status;
 use crate::config::{Config, Deployment};
+use crate::fault::{Cause, Fault};
+use crate::gate::unwritable;
+use crate::salt::settings::MasterSettings;
 use crate::store::{Disk, FORMAT_FILE, Layout, MASTER_RECORD, Store};
 use crate::text::Escaped;
 
@@ -65,6 +68,9 @@ pub fn examine(deployment: &Deployment, config_file: Option<&Path>) -> Vec<Findi
     });
     let settings = stock.as_ref().map(|(settings, _)| settings);
 
+    if status.is_none() {
+        report.check("disk", |notes| disks(notes, state.as_ref(), settings));
+    }
     report.check("files", |notes| permissions::check(notes, config, config_file, settings));
     let fleet = report.check("keys", |notes| keys::check(notes, config, state.as_ref(), settings));
     let fleet = fleet.unwrap_or_default();
@@ -121,11 +127,28 @@ fn daemon(notes: &mut Notes, state: &Disk) -> anyhow::Result<Option<Status>> {
     if let Some(obstacle) = &status.obstacle {
         notes.problem(Escaped(obstacle.as_bytes()), "see the other findings, and the daemon's log");
     }
-    if let Some(master) = status.master.as_ref().filter(|master| master.unreachable) {
-        notes.problem(format_args!("it cannot reach {}", master.address), "start the master");
+    for Fault { cause, what } in &status.faults {
+        if Some(what) != status.obstacle.as_ref() {
+            notes.problem(Escaped(what.as_bytes()), cause.remedy());
+        }
     }
     notes.ok_if_silent(format_args!("process {} is ready", status.pid));
     Ok(Some(status))
+}
+
+/// A running daemon looks at these by itself, as its own user.
+fn disks(
+    notes: &mut Notes,
+    state: Option<&Store>,
+    master: Option<&MasterSettings>,
+) -> anyhow::Result<()> {
+    let keys = master.and_then(|master| Disk::open_shared(&master.pki_dir).ok());
+    for error in
+        state.map(Store::disk).into_iter().chain(&keys).filter_map(|it| it.check_writable().err())
+    {
+        notes.problem(unwritable(error).what, Cause::Disk.remedy());
+    }
+    Ok(())
 }
 
 #[derive(Default)]

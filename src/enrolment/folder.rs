@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use super::record::{KEPT_AFTER_EXPIRY, MAX_RECORD_BYTES, MAX_TOKENS, Record, ensure_room};
-use super::token::{Claim, TokenName};
+use super::token::{Claim, Terms, TokenName, Unfit};
 use super::tokens::{Listed, Ticket, deed};
 use crate::audit::{Actor, Audit, Deed};
 use crate::store::{Disk, StoreError};
@@ -89,11 +89,22 @@ impl TokenFolder {
         self.remove(name)
     }
 
-    /// What is stored under the ticket's name, and whether it has no use left for this minion.
-    pub(super) fn look_up(&self, ticket: &Ticket) -> Result<(Option<Record>, bool), StoreError> {
+    /// What is stored under the ticket's name, and what speaks against it for this minion.
+    pub(super) fn look_up(
+        &self,
+        ticket: &Ticket,
+    ) -> Result<(Option<Record>, Option<Unfit>), StoreError> {
         let record = self.read(ticket.name())?;
-        let is_spent = record.is_some() && self.is_spent_for(ticket)?;
-        Ok((record, is_spent))
+        let unfit = record.as_ref().map(|record| self.objection(ticket, &record.terms));
+        Ok((record, unfit.transpose()?.flatten()))
+    }
+
+    fn objection(&self, ticket: &Ticket, terms: &Terms) -> Result<Option<Unfit>, StoreError> {
+        if self.is_spent_for(ticket)? {
+            return Ok(Some(Unfit::Spent(ticket.name())));
+        }
+        let is_revoked = self.disk().revoked_at(ticket.key)? >= Some(terms.made_at());
+        Ok(is_revoked.then_some(Unfit::Revoked(ticket.name())))
     }
 
     /// Takes a use durably, unless the ticket has lost its worth meanwhile.
@@ -122,7 +133,7 @@ impl TokenFolder {
     fn take_use(&self, ticket: Ticket, by: &Actor) -> Result<Option<Binding>, StoreError> {
         let (disk, name, _lock) = (self.disk(), ticket.name(), self.lock()?);
         let Ok(terms) = Record::live_terms(self.read(name)?, ticket.token) else { return Ok(None) };
-        if self.is_spent_for(&ticket)? {
+        if self.objection(&ticket, &terms)?.is_some() {
             return Ok(None);
         }
         let (taken, is_new) = (self.count_uses(name)?, !self.has(name, &ticket.digest)?);

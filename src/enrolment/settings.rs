@@ -29,6 +29,15 @@ impl fmt::Debug for Url {
     }
 }
 
+impl HookSettings {
+    /// Who is asked, without the part of a URL that may hold a password.
+    pub fn summary(&self) -> String {
+        let url = self.url.as_ref().and_then(|url| url.0.split('?').next());
+        let program = self.program.as_ref().map(|path| path.to_string_lossy());
+        serde_json::json!([program, self.arguments, url]).to_string()
+    }
+}
+
 impl Default for HookSettings {
     fn default() -> Self {
         Self {

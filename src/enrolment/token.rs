@@ -13,6 +13,7 @@ use zeroize::Zeroizing;
 use crate::crypto::PublicKey;
 use crate::id::MinionId;
 use crate::policy::glob::Glob;
+use crate::sightings::Time;
 use crate::subnet::Subnet;
 
 /// The grain that carries a token.
@@ -66,6 +67,8 @@ pub enum Unfit {
     Expired(TokenName),
     #[error("join token {0} is spent")]
     Spent(TokenName),
+    #[error("its key was revoked after join token {0} was made")]
+    Revoked(TokenName),
     #[error("join token {0} is for other ids")]
     OtherId(TokenName),
     #[error("join token {0} is for other addresses")]
@@ -109,6 +112,10 @@ impl fmt::Display for TokenName {
 }
 
 impl Terms {
+    pub fn made_at(&self) -> Time {
+        Time::try_from(self.created).unwrap_or(Time::MAX).saturating_mul(1000)
+    }
+
     pub fn has_expired(&self, now: SystemTime) -> bool {
         millis(now) >= self.expires
     }

@@ -1,6 +1,7 @@
 //! Making, listing, revoking and checking join tokens, wherever they are kept.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use zeroize::Zeroizing;
 
@@ -10,7 +11,9 @@ use super::postgres::TokenTable;
 use super::record::Record;
 use super::token::{Claim, Terms, TokenHash, TokenName, Unfit};
 use crate::audit::{Actor, Audit, Deed};
+use crate::crypto::KeyMark;
 use crate::id::MinionId;
+use crate::sightings::Time;
 use crate::store::StoreError;
 
 /// Every token.
@@ -34,6 +37,7 @@ pub struct Ticket {
     pub(super) token: TokenHash,
     pub(super) id: MinionId,
     pub(super) digest: String,
+    pub(super) key: KeyMark,
 }
 
 /// What an attempt to take a use has come to.
@@ -83,6 +87,15 @@ impl Tokens {
         }
     }
 
+    /// When the oldest token that has not expired was made. A damaged one may be of any age.
+    pub fn oldest(&self) -> Result<Option<Time>, StoreError> {
+        let made = |listed: Listed| match listed.facts {
+            Ok((terms, _)) => (!terms.has_expired(SystemTime::now())).then(|| terms.made_at()),
+            Err(_) => Some(0),
+        };
+        Ok(self.list()?.into_iter().filter_map(made).min())
+    }
+
     /// Removes a token durably, and says whether there was one.
     pub fn revoke(&self, name: TokenName, by: &Actor) -> Result<bool, StoreError> {
         let line = deed("revoke", name, None);
@@ -99,15 +112,16 @@ impl Tokens {
         claim: Claim<'_>,
         displaces: bool,
     ) -> Result<Result<Ticket, Unfit>, StoreError> {
-        let ticket = Ticket { token: claim.token, id: claim.id.clone(), digest: claim.digest() };
-        let (record, is_spent) = match &self.0 {
+        let Claim { token, id, key, .. } = claim;
+        let ticket = Ticket { token, id: id.clone(), digest: claim.digest(), key: key.mark() };
+        let (record, unfit) = match &self.0 {
             Home::Folder(folder) => folder.look_up(&ticket)?,
             #[cfg(feature = "postgres")]
             Home::Table(table) => table.look_up(&ticket).await?,
         };
         Ok(Record::live_terms(record, claim.token).and_then(|terms| {
             terms.cover(claim, displaces)?;
-            if is_spent { Err(Unfit::Spent(ticket.name())) } else { Ok(ticket) }
+            unfit.map_or(Ok(ticket), Err)
         }))
     }
 

@@ -25,7 +25,8 @@ use crate::secrets::master_files::{self, MASTER, MasterKeySettings};
 use crate::secrets::saved::SavedPair;
 use crate::store::{
     AUTOSIGN_STUBS, Census, Disk, FORMAT_FILE, Folder, IMPORTED, JOINED, KEY_RECORD, KEYS, Layout,
-    MASTER_RECORD, REPLACED, ROTATE, SPOOL, STAGING, Store, UNFINISHED_IMPORT, UPSTREAM_SPOOL,
+    MASTER_RECORD, REPLACED, REVOKED, ROTATE, SEEN_REVOCATIONS, SPOOL, STAGING, Store,
+    UNFINISHED_IMPORT, UPSTREAM_SPOOL,
 };
 use crate::text::{Escaped, shell_word};
 pub use quarantine::QUARANTINE;
@@ -118,7 +119,7 @@ impl Check<'_> {
             KEYS if self.store.database().is_some() => return self.hidden_keys(path),
             KEYS => self.folder(path, entry, Self::shard),
             AUDITED_KEYS | crate::autosign::RULE_FILES => self.owner(path, entry),
-            name @ (AUDIT | HISTORY | TOKENS) => {
+            name @ (AUDIT | HISTORY | REVOKED | TOKENS) => {
                 self.folder(path, entry, |check, path, entry| {
                     check.owner(path, entry);
                     Ok(())
@@ -131,6 +132,7 @@ impl Check<'_> {
             AUTOSIGN_STUBS | QUARANTINE | REPLACED | FORMAT_FILE | ROTATE | IMPORTED | JOINED
             | KEY_RECORD | MASTER_RECORD | SPOOL | UPSTREAM_SPOOL => self.owner(path, entry),
             crate::backup::SIGNING_KEY => self.owner(path, entry),
+            name if SEEN_REVOCATIONS.contains(&name) => self.owner(path, entry),
             UNFINISHED_IMPORT => self.manual(
                 path,
                 "an import was cut short, and the daemon will not start",

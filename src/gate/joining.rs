@@ -1,4 +1,4 @@
-//! What goes with the acceptance of a key on a join token.
+//! What goes with the acceptance of a key on a join token or a stub.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -6,6 +6,8 @@ use std::sync::Arc;
 use super::verdict::Applicant;
 use super::{Gate, Journal};
 use crate::audit::Actor;
+use crate::autosign::Stub;
+use crate::crypto::PublicKey;
 use crate::enrolment::{Taken, Ticket};
 use crate::store::{Action, Sequel, StoreError};
 
@@ -24,7 +26,7 @@ impl Gate {
             Taken::WithKey => None,
             Taken::Lost => return Ok(None),
         };
-        // Before a master the watch on its keys asks for the rotation, and in a database the change.
+        // In front of a master the revoker asks for the rotation, and in a database the change.
         let rotates = action.revokes() && binding.is_some() && self.own.is_some();
         let rotation = rotates.then(|| self.store().disk().request_rotation()).transpose()?;
         let journal = Arc::clone(&self.journal);
@@ -33,6 +35,19 @@ impl Gate {
             journal.metrics.enrolment.admitted.inc();
             report(&journal, binding.map_or(Ok(()), |binding| binding.spend()));
         })))
+    }
+
+    /// Whether the key was revoked after the stub was made. A node's stub is not spent when its
+    /// minion gets in on another node, and must not let that minion back in later.
+    pub(super) async fn outdates(&self, stub: &Stub, key: &PublicKey) -> Result<bool, StoreError> {
+        #[cfg(feature = "postgres")]
+        if let Some(database) = self.store().database() {
+            let revoked = crate::store::postgres::revocations::revoked_at(database, key.mark());
+            // A file's time lags the clock by up to 10 ms.
+            return Ok(revoked.await? > Some(stub.made + 10_000));
+        }
+        let _ = (stub, key);
+        Ok(false)
     }
 
     /// Finishes what a crash may have cut short. A fault here must not lock a known minion out.

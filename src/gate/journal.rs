@@ -18,9 +18,10 @@ use crate::id::{MAX_ID_BYTES, MinionId};
 use crate::metrics::Metrics;
 use crate::outcome::{Outcome, ShedCause};
 use crate::refusal::Refusal;
+use crate::revoker::Inbox;
 use crate::secrets::RotationCause;
 use crate::sightings::{REQUEST, Sighting, Sightings};
-use crate::store::{Change, Folder, KeyCache, Store};
+use crate::store::{Change, Folder, KeyCache, Layout, Store};
 use crate::text::Escaped;
 use crate::wire::reply::Gist;
 use crate::wire::request::SignIn;
@@ -40,6 +41,8 @@ pub struct Journal {
     pub events: Events,
     pub activity: Activity,
     pub audit: Arc<Audit>,
+    /// What sign-ins tell the revoker, and ask of it.
+    pub revoker: Arc<Inbox>,
     /// There once a history is kept.
     pub sightings: OnceLock<Arc<Sightings>>,
     /// When each piece of news was last logged, and how often it has come since.
@@ -62,6 +65,8 @@ pub struct Entry<'a> {
     version: Option<u8>,
     /// Of the offered key, if a history is kept.
     fingerprint: Option<Fingerprint>,
+    /// Whether its key is pending and must wait for a person.
+    pub(super) is_held: bool,
     /// What a stock master answered.
     passed_as: Option<Outcome>,
     pub(super) witness: Option<Witness>,
@@ -73,6 +78,7 @@ impl Journal {
         Self {
             metrics,
             audit,
+            revoker: Arc::default(),
             sightings: OnceLock::new(),
             events: Events::default(),
             activity: Activity::new(Instant::now().into_std()),
@@ -86,7 +92,9 @@ impl Journal {
     /// A cache over `store`, whose changes, hits and misses are recorded here.
     pub fn key_cache(&self, store: Store, capacity: u64) -> KeyCache {
         let (hits, misses) = (self.metrics.cache_hits.clone(), self.metrics.cache_misses.clone());
-        KeyCache::new(store.with_audit(Arc::clone(&self.audit)), capacity, hits, misses)
+        let store = store.with_audit(Arc::clone(&self.audit)).of_daemon();
+        let revoker = Arc::clone(&self.revoker);
+        KeyCache::new(store, capacity, hits, misses).telling(move |id, key| revoker.served(id, key))
     }
 
     pub fn other_request(&self, peer: Peer) {
@@ -134,6 +142,8 @@ impl Journal {
     pub fn revoked_here(&self, keys: &KeyCache, id: &MinionId) {
         match keys.store().database() {
             Some(_) => keys.catch_up(),
+            // The revoker tells of every revocation in a stock master's folders.
+            None if keys.store().disk().layout() == Layout::Flat => {}
             None => self.revoked(id),
         }
     }
@@ -206,6 +216,7 @@ impl<'a> Entry<'a> {
             fingerprint,
             passed_as,
             witness,
+            is_held: false,
             closed: false,
         }
     }
@@ -260,6 +271,7 @@ impl<'a> Entry<'a> {
             address: peer.address,
             transport: peer.transport.name(),
             version: self.version,
+            held: self.is_held && outcome == Outcome::Pending,
             reason: reason.map(ToString::to_string),
         });
         if let (Outcome::Accepted, Some(id)) = (outcome, &self.id) {

@@ -1,6 +1,10 @@
 //! One sign-in from start to finish. Only this layer puts the parts below it in order.
 
+mod crowd;
 mod custody;
+mod faults;
+mod fleet_policy;
+mod forecast;
 mod host_rule;
 mod joining;
 mod journal;
@@ -25,8 +29,12 @@ use std::sync::Arc;
 use anyhow::Context;
 use parking_lot::RwLock;
 
+use crowd::Crowd;
 pub use custody::Credentials;
 use custody::Custodian;
+use faults::Lately;
+pub use faults::unwritable;
+pub use forecast::Forecast;
 pub use host_rule::{HostRule, Offer, TextGrains};
 pub use journal::{Entry, Journal, Witness};
 pub use key_changes::KeyFault;
@@ -49,6 +57,7 @@ use crate::id::MinionId;
 use crate::metrics::Metrics;
 use crate::outcome::Outcome;
 use crate::pool::Pool;
+use crate::revoker::Revoker;
 use crate::secrets::SecretSource;
 use crate::store::{Committer, KeyCache, Store};
 use crate::wire::reply::BAD_LOAD;
@@ -61,8 +70,9 @@ const CHANGE_SLOTS: usize = 256;
 /// How many seconds' worth of new keys may come at once.
 const NEW_KEY_BURST_SECONDS: u32 = 20;
 
-/// Hears the id, the key text and the outcome of each answered sign-in that had a usable key.
-pub type Announce = Box<dyn Fn(&MinionId, &[u8], Outcome) + Send + Sync>;
+/// Hears the id, the key text and the outcome of each answered sign-in that had a usable key, and
+/// whether that key is held for a person.
+pub type Announce = Box<dyn Fn(&MinionId, &[u8], Outcome, bool) + Send + Sync>;
 
 /// What a gate works on. Alone these are its own; before a stock master they are the master's.
 pub struct Parts {
@@ -98,8 +108,13 @@ pub struct Gate {
     changing: FixedTable<()>,
     announce: Option<Announce>,
     tokens: Tokens,
+    crowd: Arc<Crowd>,
+    writes: Lately,
+    hook_calls: Lately,
     committer: Committer,
     _pool: Pool,
+    /// There if the keys are in its own files.
+    _revoker: Option<Revoker>,
     /// Last, so that the folder stays ours until the threads have stopped.
     _claim: Option<Claim>,
 }
@@ -137,6 +152,7 @@ impl Gate {
         let queue = Arc::new(WorkQueue::new(settings.queue));
         queue.set_pace(policy.rules.sign_ins_per_second);
         let (changes, panics) = (Arc::clone(&journal), Arc::clone(&journal));
+        let crowd = Crowd::new(keys.store().clone(), journal.metrics.pushed_out.clone());
         let committer = Committer::start(
             Arc::clone(&keys),
             settings.queue.known,
@@ -163,9 +179,13 @@ impl Gate {
             throttled: FixedTable::new(THROTTLE_SLOTS),
             changing: FixedTable::new(CHANGE_SLOTS),
             announce,
+            crowd,
+            writes: Lately::default(),
+            hook_calls: Lately::default(),
             committer: committer.context("cannot start the key writer")?,
             _pool: Pool::start(settings.rsa_threads, jobs)
                 .context("cannot start the RSA threads")?,
+            _revoker: None,
             _claim: None,
         })
     }
@@ -193,7 +213,10 @@ impl Gate {
         let mut entry = Entry::open(&self.journal, peer);
         entry.witness = witness;
         Some(match request {
-            Ok(request) => self.begin(&request, entry),
+            Ok(request) => match self.begin(&request, entry) {
+                Ok(begun) => Received::SignIn(Box::pin(self.finish(begun))),
+                Err(reply) => Received::Reply(reply),
+            },
             Err(fault) => {
                 entry.close(Outcome::Malformed, Some(&fault));
                 Received::Reply(BAD_LOAD.into())
@@ -213,6 +236,7 @@ impl Gate {
         let old = self.policy();
         let hosts_own = old.host_rule.clone().filter(|_| old.rules.hook.is_none());
         *self.policy.write() = self.renewed(rules, hosts_own);
+        self.log_disagreement();
     }
 
     fn renewed(&self, rules: Rules, host_rule: Option<HostRule>) -> Arc<Policy> {
@@ -222,6 +246,7 @@ impl Gate {
 
     /// Rotates the publish key if that is due. Call it a few times a second.
     pub fn tick(&self) {
+        self.offer_policy();
         self.own
             .iter()
             .for_each(|own| own.keep_up(&self.master().key, self.policy().rules.rotation));
@@ -264,9 +289,21 @@ impl Gate {
 
 impl Policy {
     fn new(rules: Rules, state_owner: u32, state_dir: &Path) -> Self {
+        let autosign = Autosign::watch(&rules.autosign, state_owner, state_dir);
+        Self::with(rules, autosign, state_owner)
+    }
+
+    /// It writes nothing, and starts no thread.
+    fn for_command(rules: Rules, state_owner: u32, state_dir: &Path) -> Self {
+        let autosign = Autosign::new(&rules.autosign, state_owner, state_dir);
+        Self::with(rules, autosign, state_owner)
+    }
+
+    #[cfg_attr(not(feature = "server"), allow(unused_variables, reason = "only the hook uses it"))]
+    fn with(rules: Rules, autosign: Autosign, state_owner: u32) -> Self {
         let per_second = rules.new_keys_per_second;
         Self {
-            autosign: Autosign::watch(&rules.autosign, state_owner, state_dir),
+            autosign,
             new_keys: Rate::new(per_second, per_second.saturating_mul(NEW_KEY_BURST_SECONDS)),
             #[cfg(feature = "server")]
             host_rule: rules.hook.as_ref().map(|hook| host_rule::of_hook(hook, state_owner)),

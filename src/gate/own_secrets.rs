@@ -10,10 +10,24 @@ use super::custody::Custodian;
 use crate::audit::{Actor, By};
 use crate::crypto::{KeyString, PrivateKey, PublicKey, PublishKey};
 use crate::id::MinionId;
+use crate::revoker::{Effects, Owed};
 use crate::secrets::{PublishKeys, RotationSettings, SecretError, SecretSource, SessionKeys};
-use crate::store::KeyCache;
+use crate::store::{KeyCache, StoreError, Told};
+
+/// How long a rotation waits for a command that is still revoking keys.
+const COMMAND_PATIENCE: Duration = Duration::from_secs(2);
+
+/// The requests of commands that have not ended.
+#[derive(Default)]
+struct Unfinished {
+    /// When the first was seen that no rotation has followed.
+    since: Option<Instant>,
+    /// Their size at the last rotation.
+    honoured: i64,
+}
 
 pub(super) struct OwnSecrets {
+    unfinished: Mutex<Unfinished>,
     publish: Mutex<PublishKeys>,
     /// Who asked for the rotation that is due, if anyone did.
     demander: Mutex<Option<Actor>>,
@@ -29,7 +43,29 @@ impl OwnSecrets {
         journal: Arc<Journal>,
     ) -> Result<Self, SecretError> {
         let publish = Mutex::new(PublishKeys::new(master, Instant::now())?);
-        Ok(Self { publish, demander: None.into(), sessions: SessionKeys::new()?, keys, journal })
+        let (unfinished, demander) = Default::default();
+        Ok(Self { unfinished, publish, demander, sessions: SessionKeys::new()?, keys, journal })
+    }
+
+    /// Tells of the ids that commands have revoked, and says whether a rotation is asked for.
+    fn take_requests(&self) -> Result<bool, StoreError> {
+        let (disk, mut unfinished) = (self.keys.store().disk(), self.unfinished.lock());
+        let size = disk.size_of_rotation_requests()?;
+        if size == 0 {
+            return Ok(false);
+        }
+        if let Some(Told { revoked, rotate }) = disk.take_rotation_request()? {
+            revoked.iter().for_each(|id| self.journal.revoked(id));
+            *unfinished = Unfinished::default();
+            return Ok(rotate);
+        }
+        // A command that is stopped half-way must not hold up the rotation for all others.
+        let is_overdue = size != unfinished.honoured
+            && unfinished.since.get_or_insert_with(Instant::now).elapsed() >= COMMAND_PATIENCE;
+        if is_overdue {
+            *unfinished = Unfinished { since: None, honoured: size };
+        }
+        Ok(is_overdue)
     }
 
     /// First makes any rotation that is due, or that another process has asked for.
@@ -39,12 +75,9 @@ impl OwnSecrets {
         master: &PrivateKey,
         rotation: RotationSettings,
     ) -> Result<Arc<PublishKey>, SecretError> {
-        match self.keys.store().disk().take_rotation_request() {
-            Ok(Some(revoked)) => {
-                publish.note_revocation();
-                revoked.iter().for_each(|id| self.journal.revoked(id));
-            }
-            Ok(None) => {}
+        match self.take_requests() {
+            Ok(true) => publish.note_revocation(),
+            Ok(false) => {}
             Err(error) => self.journal.trouble("cannot read the request for a rotation", &error),
         }
         let rotated = publish.rotate_if_due(master, rotation, Instant::now());
@@ -90,7 +123,7 @@ impl Custodian for OwnSecrets {
     ) -> Result<Arc<PublishKey>, SecretError> {
         let mut publish = self.publish.lock();
         // A command that has ended cannot be told from one beside it that has not.
-        if self.keys.store().disk().has_rotation_request()? {
+        if self.take_requests()? || self.keys.store().disk().size_of_rotation_requests()? > 0 {
             publish.note_revocation();
         }
         self.keep_current(&mut publish, master, rotation.at_once())
@@ -114,5 +147,23 @@ impl SecretSource for OwnSecrets {
         lifetime: Duration,
     ) -> Result<KeyString, SecretError> {
         Ok(self.sessions.current(id, key, lifetime))
+    }
+}
+
+/// saltgate's own changes ask for their rotation themselves, so only the others are left.
+impl Effects for Arc<OwnSecrets> {
+    fn revoked(&mut self, id: &MinionId, outside: bool) {
+        if outside {
+            self.journal.revoked(id);
+            self.note_revocation();
+        }
+    }
+
+    fn rotate(&mut self, _: Option<Owed>, _: bool) -> anyhow::Result<bool> {
+        Ok(true)
+    }
+
+    fn trouble(&self, what: &'static str, error: &anyhow::Error) {
+        self.journal.trouble(what, &format_args!("{error:#}"));
     }
 }

@@ -1,22 +1,23 @@
 //! What a gate would do with a sign-in that a stock master is going to answer. Nothing is changed.
 
 use std::net::IpAddr;
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 
+use super::crowd::Crowd;
 use super::screening::{Advice, Standing};
 use super::verdict::{Applicant, Next, Verdict};
-use super::{Policy, Rules};
+use super::{Forecast, Journal, Policy, Rules};
 use crate::admission::Class;
-use crate::crypto::Hash;
+use crate::crypto::{Hash, Pem};
+use crate::fault::{Cause, Fault};
 use crate::id::{IdError, MinionId};
 use crate::outcome::Outcome;
 use crate::policy::Rule;
 use crate::policy::ordered::Ruling;
-use crate::store::{Census, Folder, KeyCache, StoreError};
+use crate::store::{Folder, KeyCache, StoreError};
 use crate::wire::request::SignIn;
 
 /// A gate's rules and keys, without its secrets or threads.
@@ -25,9 +26,11 @@ pub struct Preview {
     policy: Policy,
     /// The master is in open mode, and the rules are not.
     overrules_open_mode: bool,
+    crowd: Option<Arc<Crowd>>,
     /// For the pending keys, and then the rejected ones.
-    censuses: Mutex<[Census; 2]>,
     crowded: [AtomicBool; 2],
+    /// Where the latest key came from that there was no room for.
+    wants_room: Mutex<Option<IpAddr>>,
 }
 
 impl Preview {
@@ -36,13 +39,15 @@ impl Preview {
         keys: Option<Arc<KeyCache>>,
         rules: Rules,
         master_is_open: bool,
-        state_dir: &Path,
+        journal: &Journal,
     ) -> Self {
         let owner = keys.as_ref().map_or(0, |keys| keys.store().disk().owner());
-        let censuses = [Folder::Pending, Folder::Rejected].map(Census::new).into();
+        let pushed_out = journal.metrics.pushed_out.clone();
+        let crowd = keys.as_ref().map(|keys| Crowd::new(keys.store().clone(), pushed_out));
         let overrules_open_mode = master_is_open && !rules.open_mode;
-        let policy = Policy::new(rules, owner, state_dir);
-        Self { keys, policy, overrules_open_mode, censuses, crowded: Default::default() }
+        let policy = Policy::new(rules, owner, journal.audit.disk().path());
+        let (crowded, wants_room) = Default::default();
+        Self { keys, policy, overrules_open_mode, crowd, crowded, wants_room }
     }
 
     /// The outcome that a gate would give, short of its caps, rates, tokens and hook.
@@ -73,6 +78,10 @@ impl Preview {
         };
         let found = self.keys.as_ref().and_then(|keys| keys.lookup(&id).ok().flatten());
         let is_new = found.is_none();
+        // The master would store the whole text, and might read another block than we do.
+        if Pem::has_several(request.public_key) && !self.is_stored(&id, request.public_key) {
+            return Some((Outcome::Refused, "pub holds more than one PEM block".into()));
+        }
         let same = found.filter(|found| matches!(&found.key, Some(Ok(stored)) if *stored == key));
         let (rules, folder) = (&self.policy.rules, same.map(|found| found.seen.folder));
         if let (None, Err(fault)) = (folder, rules.new_keys.check(&key)) {
@@ -105,21 +114,55 @@ impl Preview {
         Some((Outcome::Retry, format!("not passed to the master: {held}")))
     }
 
-    /// Counts the keys that `max_pending_keys` caps, for [`Preview::objection`]. It blocks.
+    /// Counts the keys that `max_pending_keys` caps, for [`Preview::objection`], and makes room
+    /// among them if a flood has taken it. It blocks.
     pub fn count_waiting(&self) {
-        let Some(keys) = &self.keys else { return };
-        for (census, crowded) in self.censuses.lock().iter_mut().zip(&self.crowded) {
-            if let Ok(count) = census.count(keys.store()) {
-                crowded.store(count >= self.policy.rules.caps.waiting, Ordering::Relaxed);
-            }
+        let Some((keys, crowd)) = self.keys.as_ref().zip(self.crowd.as_ref()) else { return };
+        let (cap, address) = (self.policy.rules.caps.waiting, self.wants_room.lock().take());
+        if let Some(address) = address.filter(|_| crowd.count(keys, Folder::Pending) >= cap) {
+            // After an error there is still no room, which is a fault of its own.
+            let _ = crowd.push_out(address, cap);
         }
+        for (folder, crowded) in [Folder::Pending, Folder::Rejected].into_iter().zip(&self.crowded)
+        {
+            crowded.store(crowd.count(keys, folder) >= cap, Ordering::Relaxed);
+        }
+    }
+
+    /// What keeps new minions out while the master stands in for a gate. It blocks.
+    pub fn faults(&self) -> Vec<Fault> {
+        let files = self.keys.as_ref().zip(self.crowd.as_ref());
+        let mut faults =
+            files.map(|(keys, crowd)| self.policy.faults(keys, crowd)).unwrap_or_default();
+        let rules = &self.policy.rules;
+        if rules.hook.is_some() || rules.caps.accepted.is_some() || self.overrules_open_mode {
+            faults.push(Cause::Hook.because(
+                "no new minion gets in, since the master answers sign-ins and would not apply \
+                 saltgate's hook, rules or max_accepted_keys",
+            ));
+        }
+        faults
+    }
+
+    /// As [`Gate::forecast`](super::Gate::forecast).
+    pub fn forecast(&self, id: &MinionId, address: IpAddr) -> Result<Forecast, StoreError> {
+        self.policy.forecast(self.keys.as_ref().map(|keys| keys.store()), None, id, address)
+    }
+
+    fn is_stored(&self, id: &MinionId, text: &[u8]) -> bool {
+        let file =
+            self.keys.as_ref().and_then(|keys| keys.store().read(Folder::Accepted, id).ok()?);
+        file.is_some_and(|(_, stored)| stored.trim_ascii() == text.trim_ascii())
     }
 
     fn lacks_room(&self, request: &SignIn<'_>, address: IpAddr) -> bool {
         match self.crowded.each_ref().map(|crowded| crowded.load(Ordering::Relaxed)) {
             [false, false] => false,
             [pending, rejected] => match self.foresee(request, address) {
-                Some(Outcome::Pending) => pending,
+                Some(Outcome::Pending) if pending => {
+                    *self.wants_room.lock() = Some(address);
+                    true
+                }
                 Some(Outcome::Rejected) => rejected,
                 _ => false,
             },

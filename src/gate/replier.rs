@@ -130,7 +130,9 @@ impl Replier {
             hook(if let Verdict::Accept { id, .. } = &task.verdict { Some(id) } else { None });
         }
         let (content, outcome, reason) = match task.verdict {
-            Verdict::Decline { ret, outcome, ref mut reason } => (Err(ret), outcome, reason.take()),
+            Verdict::Decline { ret, outcome, ref mut reason, .. } => {
+                (Err(ret), outcome, reason.take())
+            }
             Verdict::Accept { ref id, ref key, seen, .. } => match self.grant(id, key, seen, &task)
             {
                 Ok(grant) => (Ok(grant), Outcome::Accepted, None),

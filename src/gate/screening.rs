@@ -22,6 +22,8 @@ pub(super) struct Advice {
     pub vouched: bool,
     /// What is to become of it, whatever autosigning says, and who says so.
     pub said: Option<(Rule, Actor)>,
+    /// This node may accept no key, not even in open mode.
+    pub is_barred: bool,
     /// The token that admits it, in place of any stored key.
     pub ticket: Option<Ticket>,
     /// What an operator should know if it does not get in.
@@ -85,7 +87,7 @@ impl Advice {
         Self { said: Some((rule, actor)), remark, ..Self::default() }
     }
 
-    fn stops(&self) -> bool {
+    pub(super) fn stops(&self) -> bool {
         matches!(self.said, Some((Rule::Reject | Rule::Hold, _)))
     }
 }
@@ -122,6 +124,9 @@ impl<'a> Screening<'a> {
         &mut self,
         found: Option<&Arc<StoredKey>>,
     ) -> Result<Advice, StoreError> {
+        if let Some(advice) = self.barred(found) {
+            return Ok(advice);
+        }
         let standing = Standing::of(self.applicant, found, self.policy);
         if standing == Standing::Settled {
             return Ok(Advice::default());
@@ -140,6 +145,27 @@ impl<'a> Screening<'a> {
         }
         advice.remark = advice.remark.or(self.unfit.map(|unfit| unfit.to_string()));
         Ok(advice)
+    }
+
+    /// On a node whose policy is not the fleet's, none of its rules applies.
+    fn barred(&self, found: Option<&Arc<StoredKey>>) -> Option<Advice> {
+        let folder = found.map(|found| found.seen.folder);
+        let is_same =
+            found.is_some_and(|it| matches!(&it.key, Some(Ok(key)) if *key == self.applicant.key));
+        if is_same && folder == Some(Folder::Accepted) {
+            return None;
+        }
+        let why = self.gate.disagreement(self.policy)?;
+        // A denial would make it exit, although its token or open mode may let it in elsewhere.
+        let is_rival = !is_same && matches!(folder, Some(Folder::Accepted | Folder::Pending));
+        let may_displace = self.applicant.token.is_some() || self.policy.rules.open_mode;
+        Some(Advice {
+            said: Some((Rule::Hold, Actor::sign_in(By::Minion, self.address))),
+            is_barred: true,
+            verdict: (is_rival && may_displace).then(|| Verdict::retry(&why)),
+            remark: (folder.is_none() || is_same).then_some(why),
+            ..Advice::default()
+        })
     }
 
     async fn screen(&mut self, ticket: Option<Ticket>) -> Advice {
@@ -180,7 +206,13 @@ impl<'a> Screening<'a> {
             return Ok(None);
         };
         let counts = &self.gate.metrics().enrolment;
-        let checked = self.gate.tokens.check(claim, displaces).await?.inspect_err(|&unfit| {
+        let mut checked = self.gate.tokens.check(claim, displaces).await?;
+        // A key file may have been removed by hand a moment ago. Junk tokens cause no such wait.
+        if checked.is_ok() && self.gate.store().database().is_none() {
+            self.gate.journal.revoker.caught_up().await?;
+            checked = self.gate.tokens.check(claim, displaces).await?;
+        }
+        let checked = checked.inspect_err(|&unfit| {
             self.unfit = Some(unfit);
             match unfit {
                 Unfit::Unknown => counts.unknown_tokens.inc(),
@@ -202,6 +234,7 @@ impl<'a> Screening<'a> {
         }
         let answer = host_rule(self.applicant.offer(self.address, ticket.map(Ticket::name))).await;
         let counts = &self.gate.metrics().enrolment;
+        self.gate.hook_calls.note(answer.clone().err());
         match &answer {
             Ok(_) => _ = counts.answered_calls.inc(),
             Err(failure) => {

@@ -81,6 +81,15 @@ impl SharedSecrets {
 
     /// Each node sees a rotation fall due, and the first to ask makes it.
     fn rotate_if_due(&self, fleet: &Fleet, rotation: RotationSettings) -> Result<(), SecretError> {
+        if fleet.has_removed {
+            postgres::revocations::settle_removed(&self.database, &self.journal.audit)
+                .inspect_err(|error| self.journal.trouble("cannot act on deleted keys", error))?;
+            return self.rotate_if_owed(&*self.follower.catch_up()?, rotation);
+        }
+        self.rotate_if_owed(fleet, rotation)
+    }
+
+    fn rotate_if_owed(&self, fleet: &Fleet, rotation: RotationSettings) -> Result<(), SecretError> {
         match rotation.due(fleet.age, cause_of_last(fleet), fleet.rotation_owed) {
             Some(cause) => self.replace(Some(seeds(fleet)?.1), cause, &Actor::new(By::Saltgate)),
             None => Ok(()),
@@ -159,6 +168,10 @@ impl Custodian for SharedSecrets {
 impl Onlooker for Journal {
     fn revoked(&self, id: &MinionId) {
         self.revoked(id);
+    }
+
+    fn cannot_copy(&self, error: &anyhow::Error) {
+        self.trouble("cannot keep this node's copy of the revocations", &format_args!("{error:#}"));
     }
 
     fn lost(&self, error: Option<&StoreError>) {

@@ -10,7 +10,7 @@ use tokio::time::{Instant, timeout_at};
 use super::journal::Entry;
 use super::replier::{Answer, Task};
 use super::verdict::{Applicant, Verdict};
-use super::{Gate, Policy, Received};
+use super::{Gate, Policy};
 use crate::admission::{Rate, source};
 use crate::handshake::Challenge;
 use crate::id::{IdError, MinionId};
@@ -23,9 +23,21 @@ pub const PATIENCE: Duration = Duration::from_millis(4500);
 /// The pace for a minion whose token did not decrypt: a second's worth, and a first burst.
 const BAD_TOKEN_RATE: (u32, u32) = (1, 5);
 
+/// A sign-in that has passed the checks that need no waiting.
+pub struct Begun<'a> {
+    applicant: Result<Applicant, Verdict>,
+    challenge: Challenge,
+    policy: Arc<Policy>,
+    entry: Entry<'a>,
+}
+
 impl Gate {
-    /// Does the checks that need no waiting, and keeps only what the rest will need.
-    pub(super) fn begin<'a>(&'a self, request: &SignIn<'_>, mut entry: Entry<'a>) -> Received<'a> {
+    /// Does those checks, and keeps only what the rest will need. An error is the reply.
+    pub fn begin<'a>(
+        &self,
+        request: &SignIn<'_>,
+        mut entry: Entry<'a>,
+    ) -> Result<Begun<'a>, Vec<u8>> {
         let policy = self.policy();
         let id = MinionId::offered(request.id);
         entry.describe(request, id.as_ref().ok());
@@ -34,11 +46,11 @@ impl Gate {
             let reason =
                 format_args!("minimum_auth_version is {minimum}; upgrade the minion, or lower it");
             entry.close(Outcome::TooOld, Some(&reason));
-            return Received::Reply(BAD_LOAD.into());
+            return Err(BAD_LOAD.into());
         }
         if let Err(fault @ (IdError::Nul | IdError::NotText)) = id {
             entry.close(Outcome::Refused, Some(&fault));
-            return Received::Reply(BAD_LOAD.into());
+            return Err(BAD_LOAD.into());
         }
         let challenge = match Challenge::new(request, entry.peer.transport.dialect(), self.master())
         {
@@ -46,28 +58,33 @@ impl Gate {
             Err(ret) => {
                 let field = if ret == Ret::BadEncAlgo { "enc_algo" } else { "sig_algo" };
                 entry.close(Outcome::Malformed, Some(&format_args!("{field} is unknown")));
-                return Received::Reply(ret.plain());
+                return Err(ret.plain());
             }
         };
         let applicant = id
             .map_err(Verdict::refused)
             .and_then(|id| Applicant::new(id, request, &policy).map_err(Verdict::refused));
+        Ok(Begun { applicant, challenge, policy, entry })
+    }
+
+    /// Gives the reply, or `None` if the sign-in is shed.
+    pub async fn finish(&self, begun: Begun<'_>) -> Option<Vec<u8>> {
+        let Begun { applicant, challenge, policy, mut entry } = begun;
         let announced = self.announce.as_ref().zip(applicant.as_ref().ok());
         let announced = announced
             .map(|(announce, applicant)| (announce, applicant.id.clone(), applicant.text.clone()));
-        Received::SignIn(Box::pin(async move {
-            match self.answer(applicant, challenge, policy, &entry).await {
-                Ok(answer) => {
-                    announced.inspect(|(announce, id, text)| announce(id, text, answer.outcome));
-                    entry.close(answer.outcome, answer.reason.as_ref().map(|reason| reason as _));
-                    answer.reply
-                }
-                Err(cause) => {
-                    entry.close(Outcome::Shed(cause), None);
-                    None
-                }
+        match self.answer(applicant, challenge, policy, &mut entry).await {
+            Ok(Answer { reply, outcome, reason }) => {
+                announced
+                    .inspect(|(announce, id, text)| announce(id, text, outcome, entry.is_held));
+                entry.close(outcome, reason.as_ref().map(|reason| reason as _));
+                reply
             }
-        }))
+            Err(cause) => {
+                entry.close(Outcome::Shed(cause), None);
+                None
+            }
+        }
     }
 
     async fn answer(
@@ -75,7 +92,7 @@ impl Gate {
         applicant: Result<Applicant, Verdict>,
         challenge: Challenge,
         policy: Arc<Policy>,
-        entry: &Entry<'_>,
+        entry: &mut Entry<'_>,
     ) -> Result<Answer, ShedCause> {
         let deadline = entry.arrived + PATIENCE;
         // By address and id together: anyone can claim an id, and fleets share an address.
@@ -92,6 +109,7 @@ impl Gate {
                 .unwrap_or(Err(ShedCause::Expired))?,
             Err(refusal) => refusal,
         };
+        entry.is_held = matches!(verdict, Verdict::Decline { is_held: true, .. });
         let answer = self.queue_reply(verdict, challenge, policy, entry, deadline).await?;
         if answer.outcome == Outcome::BadToken || throttle.is_some() {
             self.update_throttle(sender, answer.outcome);

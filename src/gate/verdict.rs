@@ -39,16 +39,13 @@ pub(super) struct Applicant {
 /// What the reply will say.
 pub(super) enum Verdict {
     /// The key is accepted in the file `seen`, which is safely on disk.
-    Accept {
-        id: MinionId,
-        key: PublicKey,
-        seen: Seen,
-        class: Class,
-    },
+    Accept { id: MinionId, key: PublicKey, seen: Seen, class: Class },
     Decline {
         ret: Ret,
         outcome: Outcome,
         reason: Option<String>,
+        /// The key is pending, and must wait for a person.
+        is_held: bool,
     },
 }
 
@@ -94,20 +91,16 @@ impl Applicant {
 
 impl Verdict {
     pub(super) fn refused(reason: impl ToString) -> Self {
-        Self::Decline {
-            ret: Ret::Refuse,
-            outcome: Outcome::Refused,
-            reason: Some(reason.to_string()),
-        }
+        Self::plain(Ret::Refuse, Outcome::Refused).remarking(Some(reason.to_string()))
     }
 
     /// A refusal would make the minion exit, so a fault of ours is answered like a pending key.
     pub(super) fn retry(reason: impl ToString) -> Self {
-        Self::Decline { ret: Ret::Wait, outcome: Outcome::Retry, reason: Some(reason.to_string()) }
+        Self::plain(Ret::Wait, Outcome::Retry).remarking(Some(reason.to_string()))
     }
 
     fn plain(ret: Ret, outcome: Outcome) -> Self {
-        Self::Decline { ret, outcome, reason: None }
+        Self::Decline { ret, outcome, reason: None, is_held: false }
     }
 
     fn remarking(mut self, remark: Option<String>) -> Self {
@@ -151,10 +144,13 @@ impl Gate {
     ) -> Result<Result<Verdict, ShedCause>, StoreError> {
         let (id, keys, disk) = (&applicant.id, &self.replier.keys, self.store().disk());
         let stub = policy.autosign.stub(disk, id)?;
-        let vouched = applicant.grains_admit || stub.as_ref().is_some_and(|stub| stub.valid);
         let mut found = keys.find(id).await?;
         let known = found.as_ref().is_some_and(|found| found.seen.folder == Folder::Accepted);
         let class = if known { Class::Known } else { Class::Other };
+        let vouched = match stub.as_ref().filter(|stub| stub.valid && !known) {
+            Some(stub) if !applicant.grains_admit => !self.outdates(stub, &applicant.key).await?,
+            _ => applicant.grains_admit,
+        };
 
         let mut screening = Screening::new(self, policy, applicant, peer.address);
         for _ in 0..ROUNDS {
@@ -186,7 +182,15 @@ impl Gate {
                 }
             }
             let change = Change { id: id.clone(), action };
-            found = match self.committer.commit(change, actor, policy.rules.caps, sequel).await {
+            let committed = self.committer.commit(change, actor, policy.rules.caps, sequel).await;
+            match &committed {
+                Ok(_) => self.writes.note(None),
+                Err(CommitError::Change(ChangeError::Store(it))) => {
+                    self.writes.note(Some(it.to_string()))
+                }
+                Err(_) => {}
+            }
+            found = match committed {
                 // The record is a courtesy: the refusal stands without it.
                 _ if denying => return Ok(Ok(denial().remarking(advice.remark))),
                 Ok(Some(found)) => Some(found),
@@ -195,6 +199,11 @@ impl Gate {
                 }
                 Err(CommitError::Busy) => return Ok(Err(ShedCause::QueueFull)),
                 Err(CommitError::Full) => return Ok(Ok(Verdict::plain(Ret::Full, Outcome::Full))),
+                Err(CommitError::Crowded(Folder::Pending))
+                    if self.crowd.room_for(peer.address, policy.rules.caps.waiting).await =>
+                {
+                    keys.find_anew(id).await?
+                }
                 Err(error) => return Ok(Ok(Verdict::retry(error))),
             };
         }
@@ -222,7 +231,7 @@ impl Applicant {
             return Ok(Next::Done(verdict));
         }
         // A token is given a ticket only for a key that it may displace.
-        let displaces = policy.rules.open_mode || advice.ticket.is_some();
+        let displaces = (policy.rules.open_mode && !advice.is_barred) || advice.ticket.is_some();
         let decision = decide(stored, displaces, || advice.rule(id, policy));
         if matches!(decision, Decision::Create(_) | Decision::Replace | Decision::Deny)
             && let Err(fault) = policy.rules.new_keys.check(key)
@@ -243,7 +252,9 @@ impl Applicant {
                 Next::Done(Verdict::Accept { id: id.clone(), key: key.clone(), seen, class })
             }
             (Decision::Keep(KeyState::Pending), _) => {
-                Next::Done(Verdict::plain(Ret::Wait, Outcome::Pending))
+                let is_held = advice.stops() || !policy.autosign.can_screen(id);
+                let (ret, outcome) = (Ret::Wait, Outcome::Pending);
+                Next::Done(Verdict::Decline { ret, outcome, reason: None, is_held })
             }
             (Decision::Keep(KeyState::Rejected), _) => {
                 Next::Done(Verdict::plain(Ret::Refuse, Outcome::Rejected))
@@ -278,6 +289,6 @@ fn decider(action: &Action, policy: &Policy) -> By {
 }
 
 fn denial() -> Verdict {
-    let reason = Some("the id belongs to another key".into());
-    Verdict::Decline { ret: Ret::Refuse, outcome: Outcome::Denied, reason }
+    Verdict::plain(Ret::Refuse, Outcome::Denied)
+        .remarking(Some("the id belongs to another key".into()))
 }

@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use crate::audit::AUDIT;
+use crate::audit::{AUDIT, AUDITED_KEYS};
 use crate::enrolment::TOKENS;
 use crate::history::HISTORY;
-use crate::store::{Disk, IMPORTED, KEYS, REPLACED, Shard, StoreError};
+use crate::store::{Disk, IMPORTED, KEY_RECORD, KEYS, REPLACED, REVOKED, Shard, StoreError};
 
 /// Makes, durably, a new folder for them.
 pub(super) fn prepare(state: &Disk) -> Result<String, StoreError> {
@@ -19,7 +19,10 @@ pub(super) fn prepare(state: &Disk) -> Result<String, StoreError> {
 pub(super) fn entries(state: &Disk) -> Result<Vec<String>, StoreError> {
     // A shard at a time, because a state folder without its `keys` cannot be opened.
     let shards = Shard::all().map(Shard::path);
-    let all = [TOKENS, AUDIT, HISTORY, IMPORTED].map(String::from).into_iter().chain(shards);
+    let all = [TOKENS, REVOKED, AUDIT, AUDITED_KEYS, KEY_RECORD, HISTORY, IMPORTED]
+        .map(String::from)
+        .into_iter()
+        .chain(shards);
     all.filter_map(|path| state.stat(&path).map(|found| found.map(|_| path)).transpose()).collect()
 }
 

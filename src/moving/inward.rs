@@ -12,7 +12,9 @@ use crate::crypto::PublicKey;
 use crate::database::{Database, DatabaseSettings};
 use crate::enrolment::{self, TOKENS};
 use crate::secrets::master_files::MasterKeySettings;
-use crate::store::postgres::{UNFINISHED_MOVE_IN, check_master, pin_master, renew_publish_seed};
+use crate::store::postgres::{
+    UNFINISHED_MOVE_IN, check_master, pin_master, renew_publish_seed, revocations,
+};
 use crate::store::{Disk, FORMAT_FILE, IMPORTED, REPLACED, Shard, Store};
 use crate::{audit, history};
 
@@ -122,6 +124,7 @@ async fn copy_in(
 
     let keys = keys::copy_in(&Store::new(Arc::clone(state)), transaction).await?;
     let tokens = enrolment::postgres::copy_in(state, transaction).await?;
+    revocations::copy_in(state, transaction).await?;
     audit::copy_in(state, transaction).await?;
     history::copy_in(state, transaction).await?;
     if let Some(record) = state.read(IMPORTED, crate::salt::MAX_LEDGER_BYTES)? {

@@ -11,7 +11,7 @@ use super::{Moved, UNFINISHED_MOVE_OUT, aside, keys, master_key};
 use crate::crypto::PublicKey;
 use crate::database::{Database, DatabaseSettings};
 use crate::secrets::master_files::MasterKeySettings;
-use crate::store::postgres::{master_pin, pinned_master};
+use crate::store::postgres::{master_pin, pinned_master, revocations};
 use crate::store::{Disk, Folder, IMPORTED, JOINED, Layout, Store, UNFINISHED_IMPORT};
 use crate::{audit, enrolment, history};
 
@@ -93,6 +93,7 @@ fn snapshot(database: &Database, state: &Arc<Disk>) -> anyhow::Result<Moved> {
         ensure!(is_whole, "an import into the database has begun meanwhile");
         let keys = keys::copy_out(&transaction, state).await?;
         let tokens = enrolment::postgres::copy_out(&transaction, state).await?;
+        revocations::copy_out(&transaction, state).await?;
         audit::copy_out(&transaction, state).await?;
         if let Some(record) = document(&transaction, IMPORTED).await? {
             state.create(IMPORTED, &record)?;

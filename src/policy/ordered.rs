@@ -1,6 +1,8 @@
 //! The `[[rule]]` tables of the settings file: the first that matches a minion decides.
 
-use std::fmt::Display;
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+use std::fmt::{self, Display};
 use std::net::IpAddr;
 use std::str::FromStr;
 
@@ -21,9 +23,29 @@ pub const MAX_ORDERED_RULES: usize = 1000;
 pub struct OrderedRule {
     action: Rule,
     #[serde(default, deserialize_with = "alternatives")]
-    id: Vec<Glob>,
+    id: Vec<IdPattern>,
     #[serde(default, deserialize_with = "alternatives")]
     from: Vec<Subnet>,
+}
+
+/// A glob, and its text.
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct IdPattern(Glob, String);
+
+impl FromStr for IdPattern {
+    type Err = Infallible;
+
+    fn from_str(text: &str) -> Result<Self, Infallible> {
+        Ok(Self(Glob::new(text), text.into()))
+    }
+}
+
+/// Nodes compare their rules in this form, so it must stay the same from one release to the next.
+impl Display for OrderedRule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let ids = BTreeSet::from_iter(self.id.iter().map(|pattern| &pattern.1));
+        serde_json::json!([self.action.name(), ids, Subnet::merge(&self.from)]).fmt(f)
+    }
 }
 
 /// The rule that decides a minion.
@@ -41,7 +63,7 @@ impl Ruling {
     /// The first of `rules` that matches.
     pub fn first(rules: &[OrderedRule], id: &MinionId, address: IpAddr) -> Option<Self> {
         let names = |rule: &OrderedRule| {
-            rule.id.is_empty() || rule.id.iter().any(|glob| glob.matches(id.as_str()))
+            rule.id.is_empty() || rule.id.iter().any(|pattern| pattern.0.matches(id.as_str()))
         };
         let mut by_address = false;
         for (number, rule) in (1..).zip(rules).filter(|(_, rule)| names(rule)) {

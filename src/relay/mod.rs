@@ -130,6 +130,11 @@ impl Relay {
         self.metrics.waiting.get()
     }
 
+    /// How many replies the master has given.
+    pub fn answers(&self) -> u64 {
+        self.answers.load(Ordering::Relaxed)
+    }
+
     /// Whether the latest attempt to connect failed.
     pub fn is_unreachable(&self) -> bool {
         self.unreachable.load(Ordering::Relaxed)

@@ -18,9 +18,17 @@ pub struct BusEvent(Vec<u8>);
 
 impl BusEvent {
     /// `salt/auth`, for the outcomes that Salt has one for.
-    pub fn sign_in(id: &MinionId, key: &[u8], outcome: Outcome, is_3008: bool) -> Option<Self> {
+    pub fn sign_in(
+        id: &MinionId,
+        key: &[u8],
+        outcome: Outcome,
+        is_held: bool,
+        is_3008: bool,
+    ) -> Option<Self> {
         let (result, act) = match outcome {
             Outcome::Accepted | Outcome::BadToken => (true, "accept"),
+            // Salt has no such act. The usual reactor would answer `pend` by accepting the key.
+            Outcome::Pending if is_held => (false, "hold"),
             Outcome::Pending => (true, "pend"),
             Outcome::Rejected => (false, "reject"),
             Outcome::Denied => (false, "denied"),

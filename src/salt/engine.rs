@@ -102,8 +102,7 @@ impl Engine {
             return Ok(key.clone());
         }
         let started = Instant::now();
-        // A late answer would be taken for the next query's, so any failure is final.
-        let key = self.query().inspect_err(|_| self.broken.store(true, Ordering::Relaxed))?;
+        let key = self.query(b"k")?;
         *self.latest.lock() = Some((started, key.clone()));
         Ok(key)
     }
@@ -113,11 +112,25 @@ impl Engine {
         self.latest.lock().as_ref().map(|(_, key)| key.clone())
     }
 
-    fn query(&self) -> io::Result<KeyString> {
+    /// Has the master act on a request for a rotation now, if one is waiting.
+    pub fn hurry(&self) -> io::Result<()> {
+        let _querying = self.querying.lock();
+        self.query(b"r").map(drop)
+    }
+
+    /// A late answer would be taken for the next query's, so any failure is final.
+    fn query(&self, question: &[u8; 1]) -> io::Result<KeyString> {
+        if self.broken.load(Ordering::Relaxed) {
+            return Err(io::ErrorKind::NotConnected.into());
+        }
         let mut text = Zeroizing::new([0; 76]);
-        (&self.stream).write_all(b"k")?;
-        (&self.stream).read_exact(text.as_mut())?;
-        KeyString::parse(text.as_ref()).ok_or_else(|| io::Error::other("it sent no key"))
+        (&self.stream)
+            .write_all(question)
+            .and_then(|()| (&self.stream).read_exact(text.as_mut()))
+            .and_then(|()| {
+                KeyString::parse(text.as_ref()).ok_or_else(|| io::Error::other("it sent no key"))
+            })
+            .inspect_err(|_| self.broken.store(true, Ordering::Relaxed))
     }
 }
 

@@ -1,20 +1,23 @@
-//! Asking a stock master for a new publish key, and noticing when it needs one.
+//! Asking a stock master for a new publish key.
 //!
 //! Removing a key file does not stop that minion reading jobs. Only a rotation does, and not
 //! every tool that removes keys asks for one.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs::Permissions;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::key_record::{self, Mark};
-use super::key_watch::{KeyWatch, Touch};
+use anyhow::Context;
+use parking_lot::Mutex;
+
+use super::engine::Engine;
 use super::sessions::SessionFiles;
-use crate::crypto::PublicKey;
+use crate::gate::Journal;
 use crate::id::MinionId;
-use crate::store::{Disk, Folder, Store};
+use crate::revoker::{Effects, Owed};
+use crate::store::Disk;
 
 /// The file in `cachedir` that the master looks for in each round of maintenance.
 const REQUEST: &str = ".dfn";
@@ -23,9 +26,7 @@ const REQUEST_MODE: u32 = 0o400;
 /// `salt-key` asks by itself after its last deletion, so it is given this long.
 const QUIET: Duration = Duration::from_secs(2);
 /// Deletions that never pause are still acted on after this long.
-const LONGEST_WAIT: Duration = Duration::from_secs(20);
-/// The record of keys is written this often at most.
-const RECORD_INTERVAL: Duration = Duration::from_secs(5);
+const LONGEST_WAIT: Duration = Duration::from_secs(7);
 
 /// Leaves a request for a rotation, unless one is there. `master_id` must be the master's own:
 /// from 3007 a request with another is never acted on, and blocks all later ones.
@@ -53,137 +54,76 @@ fn is_pending(disk: &Disk, master_id: &str) -> bool {
         && file.is_some_and(|file| file.bytes.is_empty() || file.bytes == master_id.as_bytes())
 }
 
-/// Watches the accepted keys for any that go away.
-pub struct Revocations {
-    keys: KeyWatch,
-    /// Opened at each use, because it may be replaced whole.
-    cachedir: PathBuf,
-    /// Each accepted key. Salt renames files into place, so names alone mislead.
-    accepted: HashMap<MinionId, Mark>,
-    /// The keys that went away and have not come back, of those that no rotation has followed.
-    gone: HashSet<Mark>,
-    /// Ids whose files could not be read.
-    unread: HashSet<MinionId>,
-
-    /// When the first and the latest of `gone` went.
-    owed: Option<(Instant, Instant)>,
-    /// saltgate's own folder, which holds the record of `accepted` and `gone`.
-    state: Disk,
-    is_recorded: bool,
-    next_record: Instant,
+/// What the master that runs now wants after a revocation.
+#[derive(Clone, Default)]
+pub struct RotationTerms {
+    /// Whether saltgate asks for rotations at all.
+    pub is_wanted: bool,
+    /// The id of the master that was last heard from.
+    pub master_id: Option<String>,
+    pub engine: Option<Arc<Engine>>,
+    /// The master is hurried once in this time at most, since each rotation starts a storm.
+    pub merge_window: Duration,
 }
 
-impl Revocations {
-    /// Starts from the keys as they are now. One that the last run saw, and that is missing, may
-    /// have gone after the latest rotation, so another is owed.
-    pub fn watch(pki_dir: &Path, cachedir: &Path, state: Disk) -> anyhow::Result<Self> {
-        let (keys, cachedir) = (KeyWatch::new(pki_dir, &[Folder::Accepted])?, cachedir.into());
-        let (accepted, unread, is_recorded) = Default::default();
-        let (gone, now) = (key_record::load(&state), Instant::now());
-        let owed = (!gone.is_empty()).then_some((now, now));
-        let mut watch = Self {
-            keys,
-            cachedir,
-            accepted,
-            gone,
-            unread,
-            owed,
-            state,
-            is_recorded,
-            next_record: now,
-        };
-        watch.poll(now).map(|_| watch)
+/// What follows when a key leaves a stock master's folder.
+pub struct MasterEffects {
+    request: PathBuf,
+    cachedir: PathBuf,
+    terms: Arc<Mutex<RotationTerms>>,
+    journal: Arc<Journal>,
+    /// Whether a request is there that the engine has not been told of.
+    must_hurry: bool,
+    hurried_at: Option<Instant>,
+}
+
+impl MasterEffects {
+    pub fn new(cachedir: &Path, terms: Arc<Mutex<RotationTerms>>, journal: Arc<Journal>) -> Self {
+        let (request, cachedir) = (cachedir.join(REQUEST), cachedir.into());
+        Self { request, cachedir, terms, journal, must_hurry: false, hurried_at: None }
+    }
+}
+
+impl Effects for MasterEffects {
+    fn revoked(&mut self, id: &MinionId, _: bool) {
+        self.journal.revoked(id);
     }
 
-    /// Writes down what the next run needs, if that is due or `at_once`.
-    pub fn record(&mut self, now: Instant, at_once: bool) -> anyhow::Result<()> {
-        if !self.is_recorded && (at_once || now >= self.next_record) {
-            self.next_record = now + RECORD_INTERVAL;
-            key_record::save(&self.state, self.accepted.values().chain(&self.gone).copied())?;
-            self.is_recorded = true;
-        }
-        Ok(())
-    }
-
-    /// Looks at what has happened, and says whether to ask for a rotation now. After an error
-    /// nothing is forgotten.
-    pub fn poll(&mut self, now: Instant) -> anyhow::Result<bool> {
-        let (mut before, mut since) = (HashSet::new(), std::mem::take(&mut self.unread));
-        let mut rotated = false;
-        self.keys.drain(|touch| match touch {
-            Touch::Key(id) => drop(since.insert(id)),
-            // The master removes the request as it rotates, which settles all before it.
-            Touch::Deletion(name) if name == REQUEST.as_bytes() => {
-                rotated = true;
-                before.extend(since.drain());
-            }
-            Touch::Deletion(_) => {}
+    fn rotate(&mut self, owed: Option<Owed>, is_stopping: bool) -> anyhow::Result<bool> {
+        let RotationTerms { is_wanted, master_id, engine, merge_window } =
+            self.terms.lock().clone();
+        let is_due = owed.is_some_and(|Owed { first, latest }| {
+            is_stopping || latest.elapsed() >= QUIET || first.elapsed() >= LONGEST_WAIT
         });
-        let lost_track = self.keys.has_lost(Folder::Accepted);
-        if rotated {
-            self.compare(before.difference(&since).cloned().collect(), now);
-            self.settle();
-        }
-        if lost_track {
-            since.extend(self.accepted.keys().cloned());
-        }
-        let found =
-            if lost_track { self.keys.find_again(Folder::Accepted) } else { Ok(BTreeSet::new()) };
-        since.extend(found.iter().flatten().cloned());
-        self.compare(since, now);
-        // Not only when track is lost: the folder may come back long after it went.
-        self.keys.add_deletions(&self.cachedir);
-        let is_due = |(first, last)| now - last >= QUIET || now - first >= LONGEST_WAIT;
-        if self.owed.is_some_and(is_due) { Ok(true) } else { found.map(|_| false) }
-    }
-
-    /// Whether a key has gone, however lately, and no rotation has followed.
-    pub fn is_owed(&self) -> bool {
-        self.owed.is_some()
-    }
-
-    /// Notes that a rotation has been asked for.
-    pub fn settle(&mut self) {
-        (self.gone, self.owed, self.is_recorded) = Default::default();
-    }
-
-    /// Reads these ids' keys again, and notes each key that is now under none of them.
-    fn compare(&mut self, ids: HashSet<MinionId>, now: Instant) {
-        let Some(Ok(disk)) = (!ids.is_empty()).then(|| Disk::open_shared(&self.keys.pki_dir))
-        else {
-            return self.unread.extend(ids);
-        };
-        let (store, sessions) = (Store::new(disk), SessionFiles::open(&self.cachedir).ok());
-        let has_session = |id: &MinionId| {
-            sessions.as_ref().is_some_and(|files| matches!(files.read(id), Ok(Some(_))))
-        };
-        let (mut old, mut new) = (HashSet::new(), HashSet::new());
-        self.is_recorded = false;
-        for id in ids {
-            let (exists, key) = match store.read(Folder::Accepted, &id) {
-                Ok(None) => (false, None),
-                Ok(Some((_, text))) => (true, PublicKey::from_pem(&text).ok()),
-                Err(error) if error.is_odd_file() => (true, None),
-                Err(_) => {
-                    self.unread.insert(id);
-                    continue;
-                }
-            };
-            // A key may come and go between two looks. Only a minion, and no temporary file, has
-            // a session.
-            let unseen = || (!exists && has_session(&id)).then_some(key_record::UNKNOWN);
-            let last = self.accepted.remove(&id);
-            old.extend(last.or_else(unseen));
-            if let Some(mark) = key.as_ref().map(key_record::mark) {
-                new.insert(mark);
-                self.accepted.insert(id, mark);
+        if is_wanted && is_due {
+            let id = master_id
+                .context("the master's id is unknown without its engine; restart the master")?;
+            if request(&self.cachedir, &id)? {
+                tracing::info!(
+                    "an accepted key is gone, so the master is asked for a new publish key"
+                );
             }
+            self.must_hurry = true;
         }
-        if !old.is_subset(&new) {
-            self.owed = Some((self.owed.map_or(now, |(first, _)| first), now));
+        // Left alone, the master would take up to its loop_interval, a minute by default.
+        let may_hurry =
+            is_stopping || self.hurried_at.is_none_or(|at| at.elapsed() >= merge_window);
+        if self.must_hurry && may_hurry && engine.is_some_and(|engine| engine.hurry().is_ok()) {
+            (self.must_hurry, self.hurried_at) = (false, Some(Instant::now()));
         }
-        self.gone.extend(old);
-        self.gone.retain(|key| !new.contains(key));
-        self.owed = self.owed.filter(|_| !self.gone.is_empty());
+        Ok(is_due || !is_wanted)
+    }
+
+    fn trouble(&self, what: &'static str, error: &anyhow::Error) {
+        self.journal.trouble(what, &format_args!("{error:#}"));
+    }
+
+    fn request_file(&self) -> Option<&Path> {
+        Some(&self.request)
+    }
+
+    fn has_session(&self, id: &MinionId) -> bool {
+        SessionFiles::open(&self.cachedir)
+            .is_ok_and(|files| matches!(files.identity(id), Ok(Some(_))))
     }
 }

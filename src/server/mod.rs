@@ -1,6 +1,7 @@
 //! The daemon: start the parts, keep them running, reload, drain.
 
 mod activation;
+mod health;
 mod listen;
 pub mod notify;
 mod role;
@@ -27,7 +28,7 @@ use crate::admin::http::Monitor;
 use crate::admin::status::Reporter;
 use crate::config::Config;
 use crate::events::Event;
-use crate::gate::{Gate, Hooks};
+use crate::gate::{Gate, Hooks, Service};
 use crate::history::Recorder;
 use crate::store::Disk;
 use crate::transport::{self, Port, SharedTls};
@@ -95,9 +96,9 @@ impl Server {
         let history = history.transpose().context("cannot start the history writer")?;
         let mut background = JoinSet::new();
         let socket = control::bind(&state).context("cannot make the control socket")?;
-        let master = role.master_probe(config.salt_config.as_deref());
+        let health = role.health(config.salt_config.as_deref(), &mut background);
         let reporter =
-            Reporter::new(Arc::clone(&service), Arc::clone(&port), addresses.clone(), master);
+            Reporter::new(Arc::clone(&service), Arc::clone(&port), addresses.clone(), health);
         let control =
             Control::new(Arc::clone(&service), role.gate().cloned(), reporter, state.owner());
         let parts = (control, Arc::new(socket));
@@ -146,6 +147,11 @@ impl Server {
     /// The gate of a daemon that stands alone.
     pub fn gate(&self) -> Option<&Gate> {
         self.role.gate().map(Arc::as_ref)
+    }
+
+    /// What stands behind the request port.
+    pub fn service(&self) -> Arc<dyn Service> {
+        self.role.service()
     }
 
     /// What all connections share.

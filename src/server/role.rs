@@ -9,8 +9,8 @@ use std::time::Duration;
 use prometheus_client::registry::Registry;
 use tokio::task::JoinSet;
 
+use super::health::{Decider, Health};
 use super::supervise;
-use crate::admin::status::{Master, MasterProbe};
 use crate::audit::Audit;
 use crate::autosign::Autosign;
 use crate::config::Config;
@@ -55,7 +55,7 @@ impl Role {
         };
         let disk = Disk::create_state(&config.state_dir(), None)?;
         disk.ensure_not_joined()?;
-        let claim = disk.claim()?;
+        let (claim, disk) = (disk.claim()?, disk.following_its_name()?);
         let (journal, metrics) =
             (Journal::new(metrics, Audit::new(disk)).into(), FrontMetrics::register(registry));
         Ok(Self::Front {
@@ -91,19 +91,15 @@ impl Role {
         }
     }
 
-    /// Gives the part of the status that is about the master, whose settings may be in `etc`.
-    pub(super) fn master_probe(&self, etc: Option<&Path>) -> MasterProbe {
-        let front = if let Self::Front { front, .. } = self { Some(front.clone()) } else { None };
-        let (relay, etc) = (self.relay().cloned(), etc.and_then(|it| std::path::absolute(it).ok()));
-        Box::new(move || {
-            relay.as_ref().map(|relay| Master {
-                address: relay.address(),
-                salt_config: etc.as_ref().map(|etc| etc.to_string_lossy().into()),
-                unreachable: relay.is_unreachable(),
-                requests: relay.requests(),
-                passing: front.as_ref().and_then(|front| front.reason_to_pass()),
-            })
-        })
+    /// Starts to follow the daemon's health. A stock master's settings are in `etc`.
+    pub(super) fn health(&self, etc: Option<&Path>, tasks: &mut JoinSet<()>) -> Arc<Health> {
+        let decider = match self {
+            Self::Alone { gate, .. } => Decider::Gate(Arc::clone(gate.core())),
+            Self::Front { front, .. } => Decider::Front(Arc::clone(front)),
+        };
+        let health = Health::new(decider, self.journal(), self.relay().cloned(), etc);
+        tasks.spawn(Arc::clone(&health).follow());
+        health
     }
 
     /// Starts the work that goes on between requests. Nothing may fail after this.

@@ -4,8 +4,12 @@ use std::collections::BTreeSet;
 
 use super::change::Made;
 use super::recording::Recording;
-use super::{Action, Change, ChangeError, Disk, Folder, Layout, Seen, Store, StoreError};
+use super::{
+    Action, Change, ChangeError, Disk, Folder, Layout, RotationRequest, Seen, Store, StoreError,
+};
 use crate::audit::Actor;
+use crate::crypto::PublicKey;
+use crate::sightings;
 
 /// Past this many paths, one sync of the file system is cheaper than one for each. Below it,
 /// a change does not have to wait for what other programs have written.
@@ -47,6 +51,8 @@ impl Store {
             changes.iter().map(|_| [(); 2].map(|()| self.disk.staging_name())).collect();
         let _sweeper = PanicSweeper { disk: &self.disk, names: &names };
         let staged = self.stage(changes, &names);
+        let request = self.tell_daemon(changes, &actor);
+        self.note_revoked(changes);
         let mut recording = Recording::new(self);
         let made: Vec<_> = (changes.iter().zip(&names).zip(staged).enumerate())
             .map(|(place, ((change, [text, spare]), staged))| {
@@ -78,8 +84,44 @@ impl Store {
                 let _ = self.disk.remove(spare);
             }
         }
+        for (change, _) in changes.iter().zip(&made).filter(|(it, made)| it.revoked(made)) {
+            request.iter().for_each(|request| request.name(&change.id));
+        }
         let confirm = |made: Made| Ok(synced.clone().map(|()| made.result)?);
         made.into_iter().map(|made| made.and_then(confirm)).collect()
+    }
+
+    /// Begins to tell the daemon of revocations. They go ahead even if that fails.
+    fn tell_daemon<'a>(
+        &self,
+        changes: &[Change],
+        actor: impl Fn(usize) -> &'a Actor,
+    ) -> Option<RotationRequest> {
+        let owes = |(place, change): (_, &Change)| change.owes_rotation(actor(place));
+        let audit =
+            self.audit().filter(|_| !self.is_daemons && self.disk.layout() == Layout::Hashed)?;
+        let request = match changes.iter().enumerate().any(owes) {
+            false => return None,
+            true if self.rotates => self.disk.request_rotation(),
+            true => self.disk.tell_without_rotation(),
+        };
+        request
+            .map_err(|error| audit.note_unfinished("the daemon was not told; restart it", error))
+            .ok()
+    }
+
+    /// Puts on record the accepted keys that are about to go, so that no older token admits them.
+    fn note_revoked(&self, changes: &[Change]) {
+        let mut revoking = changes.iter().filter(|change| change.action.revokes()).peekable();
+        let Some(audit) = self.audit().filter(|_| revoking.peek().is_some()) else { return };
+        let revoked = revoking.filter_map(|change| {
+            let (seen, text) = self.read(Folder::Accepted, &change.id).ok()??;
+            let key =
+                PublicKey::from_pem(&text).ok().filter(|_| change.action.source() == Some(seen));
+            Some((key?.mark(), sightings::now()))
+        });
+        // On a full disk, the daemon does this once there is room.
+        let _ = audit.disk().note_revoked(revoked);
     }
 
     /// Writes and syncs each key text, so that no name ever points at a torn file.

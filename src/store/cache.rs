@@ -52,6 +52,8 @@ impl StoredKey {
     }
 }
 
+type OnRead = Box<dyn Fn(&MinionId, &PublicKey) + Send + Sync>;
+
 /// The store, as sign-ins read it.
 pub struct KeyCache {
     store: Store,
@@ -60,6 +62,7 @@ pub struct KeyCache {
     synced_before: [AtomicI64; SHARDS],
     hits: Counter,
     misses: Counter,
+    on_read: Option<OnRead>,
     #[cfg(feature = "postgres")]
     follower: Option<Arc<Follower>>,
 }
@@ -77,9 +80,15 @@ impl KeyCache {
             synced_before,
             hits,
             misses,
+            on_read: None,
             #[cfg(feature = "postgres")]
             follower: None,
         }
+    }
+
+    /// The same, and `tell` hears of each accepted key that is read from a file.
+    pub fn telling(self, tell: impl Fn(&MinionId, &PublicKey) + Send + Sync + 'static) -> Self {
+        Self { on_read: Some(Box::new(tell)), ..self }
     }
 
     /// Starts to follow `database`, as the node that holds `master`.
@@ -89,10 +98,20 @@ impl KeyCache {
         database: Arc<crate::database::Database>,
         master: &PublicKey,
         onlooker: Arc<dyn Onlooker>,
-    ) -> Arc<Follower> {
-        let follower =
-            Follower::start(database, master_pin(master), self.entries.clone(), onlooker);
-        Arc::clone(self.follower.insert(follower.into()))
+    ) -> anyhow::Result<Arc<Follower>> {
+        let audit = anyhow::Context::context(self.store.audit(), "there is no audit log")?.clone();
+        let (pin, entries) = (master_pin(master), self.entries.clone());
+        let follower = Follower::start(database, pin, entries, onlooker, audit)?;
+        Ok(Arc::clone(self.follower.insert(follower.into())))
+    }
+
+    /// The fleet's admission policy as it was last read, if several nodes share the keys.
+    pub fn fleet_policy(&self) -> Option<Option<String>> {
+        #[cfg(feature = "postgres")]
+        if let Some(follower) = &self.follower {
+            return Some(follower.latest().and_then(|fleet| fleet.policy.clone()));
+        }
+        None
     }
 
     /// The store behind the cache.
@@ -175,7 +194,8 @@ impl KeyCache {
         if let Some(follower) = &self.follower {
             return follower.is_lost().then_some("the database cannot be reached");
         }
-        self.store.disk.open_folder(super::KEYS).err().map(|_| "the key store cannot be read")
+        let disk = &self.store.disk;
+        disk.open_folder(disk.layout().root()).err().map(|_| "the key store cannot be read")
     }
 
     /// A key from the database that can be used without asking.
@@ -219,6 +239,9 @@ impl KeyCache {
                 let cause = io::Error::new(io::ErrorKind::InvalidData, cause);
                 self.store.disk.error(&self.store.shard(id).file(seen.folder, id), cause)
             });
+            if let (Folder::Accepted, Ok(key), Some(tell)) = (seen.folder, &key, &self.on_read) {
+                tell(id, key);
+            }
             entry(seen, Some(key))
         }))
     }

@@ -3,6 +3,7 @@
 use std::fs::File;
 
 use super::{Folder, PRECEDENCE, Seen, Shard, Store, StoreError};
+use crate::audit::{Actor, By};
 use crate::id::MinionId;
 use crate::policy::KeyState;
 
@@ -53,6 +54,15 @@ pub(super) struct Made {
 }
 
 impl Change {
+    /// Whether it calls for a new publish key. Open mode replaces keys all day, and keeps nobody out.
+    pub(super) fn owes_rotation(&self, actor: &Actor) -> bool {
+        match actor.by {
+            By::User => self.action.revokes() || self.action.may_expose(),
+            By::OpenMode => false,
+            _ => self.action.revokes(),
+        }
+    }
+
     /// Whether the id may have lost its accepted key, given how this change ended.
     pub fn revoked<T>(&self, result: &Result<T, ChangeError>) -> bool {
         // After a fault of the disk, a change may stand all the same.
@@ -111,6 +121,12 @@ impl Store {
         let path = shard.path();
         self.disk.make_folder(&path)?;
         self.disk.lock(self.disk.open_folder(&path)?, &path, File::try_lock)
+    }
+
+    /// The same, but it makes no folder, and gives up in silence.
+    pub fn lock_if_there(&self, shard: Shard) -> Option<File> {
+        let path = shard.path();
+        self.disk.lock(self.disk.open_folder(&path).ok()?, &path, File::try_lock).ok()
     }
 
     /// Makes a change whose key text, if it has one, is synced at `staged`.

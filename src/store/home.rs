@@ -10,6 +10,7 @@ use std::sync::Arc;
 use anyhow::{Context, bail, ensure};
 
 use super::{Disk, FORMAT_FILE, Layout, Store, StoreError};
+use crate::audit::Actor;
 use crate::database::{Database, DatabaseSettings};
 use crate::files;
 use crate::text::{self, Escaped};
@@ -107,6 +108,16 @@ impl Store {
             );
         }
         Ok(())
+    }
+
+    /// Records the nodes' admission policy. Only an `operator` replaces one.
+    pub fn set_fleet_policy(&self, policy: &str, operator: Option<&Actor>) -> anyhow::Result<()> {
+        #[cfg(feature = "postgres")]
+        if let Some((database, audit)) = self.database.as_ref().zip(self.audit()) {
+            return Ok(super::postgres::set_policy(database, audit, policy, operator)?);
+        }
+        let _ = (policy, operator);
+        bail!("only nodes that share a database have a policy on record; here the settings decide")
     }
 
     /// A record that goes with the keys: a file of the state folder, or a row that all nodes see.

@@ -15,7 +15,9 @@ mod placeholder;
 mod plan;
 #[cfg(feature = "postgres")]
 pub mod postgres;
+mod probe;
 mod recording;
+mod revoked;
 mod root;
 mod rotation_request;
 mod selection;
@@ -34,11 +36,12 @@ pub use home::{JOINED, Joined, MASTER_RECORD, master_record, recorded_master};
 pub use layout::{Folder, KEYS, Layout, Shard};
 pub use placeholder::Placeholder;
 pub use plan::{Plan, Refusal, Verb};
-pub use rotation_request::RotationRequest;
+pub use revoked::REVOKED;
+pub use rotation_request::{RotationRequest, Told};
 pub use selection::Selection;
 pub use state_dir::{
-    AUTOSIGN_STUBS, FORMAT_FILE, IMPORTED, KEY_RECORD, REPLACED, ROTATE, SPOOL, STAGING,
-    UNFINISHED_IMPORT, UNFINISHED_RESTORE, UPSTREAM_SPOOL,
+    AUTOSIGN_STUBS, FORMAT_FILE, IMPORTED, KEY_RECORD, REPLACED, ROTATE, SEEN_REVOCATIONS, SPOOL,
+    STAGING, UNFINISHED_IMPORT, UNFINISHED_RESTORE, UPSTREAM_SPOOL,
 };
 pub use survey::Surveyed;
 
@@ -70,8 +73,10 @@ pub struct Store {
     disk: Arc<Disk>,
     audit: Option<Arc<Audit>>,
     database: Option<Arc<Database>>,
-    /// In a database, whether a revocation is written together with a call for a rotation.
+    /// Whether a revocation is written together with a call for a rotation.
     rotates: bool,
+    /// Whether the daemon is in this process, and so needs no file to hear of revocations.
+    is_daemons: bool,
     #[cfg(feature = "postgres")]
     ahead: Arc<postgres::Ahead>,
 }
@@ -86,6 +91,7 @@ impl Store {
             audit,
             database: None,
             rotates: true,
+            is_daemons: false,
             #[cfg(feature = "postgres")]
             ahead: Arc::default(),
         }
@@ -97,9 +103,14 @@ impl Store {
         Self { audit: Some(audit), database: Some(database), ..Self::new(disk) }
     }
 
-    /// The same keys, whose revocation in a database calls for a rotation only if `rotates`.
+    /// The same keys, whose revocation calls for a rotation only if `rotates`.
     pub fn rotating(self, rotates: bool) -> Self {
         Self { rotates, ..self }
+    }
+
+    /// The same keys, for the process that holds the publish key.
+    pub fn of_daemon(self) -> Self {
+        Self { is_daemons: true, ..self }
     }
 
     /// Where the keys are, unless they are in files.

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Action, Change, ChangeError, Folder, PRECEDENCE, Seen, Selection, Store, StoreError};
 use crate::audit::Actor;
-use crate::crypto::PublicKey;
+use crate::crypto::{Pem, PublicKey};
 use crate::id::MinionId;
 use crate::policy::KeyState;
 
@@ -264,12 +264,10 @@ impl Planner<'_> {
         id: &MinionId,
         chosen: Seen,
     ) -> Result<Option<Vec<u8>>, StoreError> {
-        const BEGIN: &[u8] = b"-----BEGIN";
         let problem = match store.read(chosen.folder, id) {
             // A stock master stores a minion's whole text, and may read another block than we do.
             Ok(Some((_, text)))
-                if store.disk().layout() == super::Layout::Flat
-                    && text.windows(BEGIN.len()).filter(|&part| part == BEGIN).count() > 1 =>
+                if store.disk().layout() == super::Layout::Flat && Pem::has_several(&text) =>
             {
                 "the file holds more than one key".into()
             }

@@ -27,12 +27,14 @@ pub const UNFINISHED_RESTORE: &str = "unfinished-restore";
 pub const REPLACED: &str = "replaced";
 /// The record of what imports have brought in.
 pub const IMPORTED: &str = "imported";
-/// Before a stock master, the keys that were accepted when saltgate last looked.
+/// The keys that were accepted when saltgate last looked.
 pub const KEY_RECORD: &str = "accepted.keys";
 /// Job returns that wait for the next run.
 pub const SPOOL: &str = "returns.spool";
 /// The same, for an upstream.
 pub const UPSTREAM_SPOOL: &str = "upstream.spool";
+/// A node's copy of the database's revocations: the older file, and the newer.
+pub const SEEN_REVOCATIONS: [&str; 2] = ["revocations.1.jsonl", "revocations.jsonl"];
 /// Names the layout of the state folder.
 pub const FORMAT_FILE: &str = "format";
 const FORMAT: &str = "saltgate state 1";

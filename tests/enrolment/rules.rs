@@ -119,3 +119,24 @@ fn a_reload_takes_new_rules_and_keeps_the_old_after_a_mistake() {
     }
     assert!(reload("[[rule]]\naction = 'accept'", "INFO reloaded").is_accepted());
 }
+
+#[test]
+fn policy_test_gives_the_running_daemons_answer_with_its_flags_caps_and_keys() {
+    let state = state_with(&[("accepted", "web1", 0), ("rejected", "old", 0)]);
+    state.configure("max_accepted_keys = 2");
+    let told = |id| {
+        let told = command(&state, &format!("policy test {id} --from ::1 --json")).ok().out;
+        let told: Value = told.parse().unwrap();
+        ["action", "decided_by"].map(|field| told[field].as_str().unwrap()).join(" ")
+    };
+    assert_eq!(told("new"), "hold default");
+    let daemon = Daemon::try_start(&state, |serve| _ = serve.arg("--auto-accept")).unwrap();
+    state.configure("[[rule]]\naction = 'reject'");
+    assert_eq!(told("new"), "accept auto_accept");
+    assert!(Minion::new("new").sign_in(daemon.address).is_accepted());
+    assert_eq!(
+        ["next", "web1", "old"].map(told),
+        ["full max_accepted_keys", "accept accepted_key", "reject rejected_key"]
+    );
+    assert!(!Minion::new("next").sign_in(daemon.address).is_accepted());
+}

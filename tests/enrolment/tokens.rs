@@ -25,8 +25,8 @@ fn a_token_admits_one_minion_and_repeating_the_sign_in_spends_nothing() {
     // It resends the token for ever, which must not undo a deletion.
     key(&state, "-d web1 -y").ok();
     assert_eq!(request.send_to(daemon.address), Reply::Pending);
-    assert!(offer("web2", 0, &*token).send_to(daemon.address).is_accepted());
-    assert_eq!(offer("web3", 0, &*token).send_to(daemon.address), Reply::Pending);
+    assert!(offer("web2", 1, &*token).send_to(daemon.address).is_accepted());
+    assert_eq!(offer("web3", 1, &*token).send_to(daemon.address), Reply::Pending);
     daemon.logged(&["web3", "is spent"]);
     assert_eq!(state.keys(), ["accepted/web2", "pending/web1", "pending/web3"]);
     let counts = daemon.monitor().scrape();

@@ -133,3 +133,22 @@ fn the_key_command_accepts_no_file_of_the_masters_that_holds_two_keys() {
     site.key("-a web2 -y").says("invalid key for web2").says("more than one key");
     assert!(!site.path("pki/minions/web2").exists());
 }
+
+#[test]
+fn a_held_key_fires_no_pend_event() {
+    let site = Site::new(Wire::ZeroMq, json!({}));
+    crate::support::enrolment::install_hook(&site.state);
+    let listener = listen(&site);
+    let rig = site.run("[[rule]]\naction = 'hold'\nid = 'db*'\n[hook]\nprogram = 'hook'");
+    let mut events = crate::events::Subscriber::start(&rig.site.state);
+    let cases =
+        [("db1", "hold"), ("db1", "hold"), ("hold1", "hold"), ("fail1", "hold"), ("new", "pend")];
+    for (id, act) in cases {
+        assert_eq!(Minion::new(id).sign_in(rig.address()), Reply::Pending);
+        assert_eq!(events.next_of("sign_in")["held"].as_bool(), (act == "hold").then_some(true));
+    }
+    let mut stream = accept(&listener);
+    for (id, act) in cases {
+        assert_eq!(expect(&mut stream, ["salt/auth", act, id])["result"], (act == "pend").into());
+    }
+}

@@ -78,7 +78,8 @@ fn a_master_whose_open_mode_is_overruled_is_passed_only_accepted_keys() {
     rig.assert_relayed(&sign_in("web1"));
     rig.assert_relayed(&offering(pem(0).replace('\n', "\r\n")));
     rig.reload("");
-    refused.iter().for_each(|body| rig.assert_relayed(body));
+    refused[..3].iter().for_each(|body| rig.assert_relayed(body));
+    rig.assert_refused(&refused[3]);
 }
 
 #[test]
@@ -92,4 +93,51 @@ fn a_sign_in_that_is_passed_loses_its_token_and_nothing_else() {
         expected[at..at + 10].fill(b'*');
         rig.next().expect(&expected).answer(1);
     }
+}
+
+#[test]
+fn no_token_admits_a_key_that_left_the_masters_folder_after_it_was_made() {
+    let rig = Rig::new(Wire::ZeroMq, "");
+    let old = token(&rig.site.state, "--uses 5");
+    assert!(offer("web1", 0, &*old).send_to(rig.address()).is_accepted());
+    std::fs::remove_file(rig.site.path("pki/minions/web1")).unwrap();
+    assert_eq!(offer("alias", 0, &*old).send_to(rig.address()), Reply::Pending);
+    assert!(offer("web1", 1, &*old).send_to(rig.address()).is_accepted());
+    assert!(offer("alias", 0, token(&rig.site.state, "")).send_to(rig.address()).is_accepted());
+}
+
+#[test]
+fn a_pub_of_two_blocks_is_passed_only_if_the_master_has_accepted_that_very_text() {
+    let rig = Site::new(Wire::ZeroMq, json!({})).run_with(None, "");
+    let both = format!("{}\n{}", pem(0), pem(1));
+    let offering = |id| Minion::new(id).request().set("pub", &*both).bytes();
+    ["new", "web1"].into_iter().for_each(|id| rig.assert_refused(&offering(id)));
+    rig.site.state.write("pki/minions/web1", &both);
+    rig.assert_relayed(&offering("web1"));
+}
+
+#[test]
+fn an_instant_refusal_is_one_that_the_port_throttles() {
+    use saltgate::internal::{Hooks, Peer, Received, wire::framing::Transport};
+    let site = Site::new(Wire::ZeroMq, json!({}));
+    let _engine = site.engine("3007.17");
+    let front = crate::support::Embedded::start(&site.state, Hooks::default());
+    let (service, peer) = (
+        front.server.service(),
+        Peer { address: [127, 0, 0, 1].into(), transport: Transport::ZeroMq },
+    );
+    let request = || Minion::new("web1").request();
+    let is_instant = |body| matches!(service.take(body, peer), Received::Reply(_));
+    assert!(is_instant(request().set("enc_algo", "none").bytes()));
+    assert!(is_instant(request().set("id", "a\0b").bytes()));
+    assert!(!is_instant(request().bytes()));
+}
+
+#[test]
+fn policy_test_follows_the_mode() {
+    let rig = Site::new(Wire::ZeroMq, json!({"auto_accept": true})).run(RULES);
+    let told = || command(&rig.site.state, "policy test db1 --from 127.0.0.1").ok();
+    told().says("hold, by rule 1");
+    rig.reload(&format!("mode = 'shadow'\n{RULES}"));
+    told().says("accept, by auto_accept").says("the master answers");
 }

@@ -14,4 +14,7 @@ mod restarts;
 mod rotation;
 mod sessions;
 mod spool;
+mod swaps;
 mod tls;
+
+pub use swaps::swap_for_a_copy;

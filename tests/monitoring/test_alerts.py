@@ -49,6 +49,7 @@ def counted_once(series: str, minutes: int = 20, unrelated: str = sign_ins("acce
 FDS, MAX_FDS, CONNECTIONS = "process_open_fds", "process_max_fds", "saltgate_connections"
 MEMORY, STARTED = "process_resident_memory_bytes", "process_start_time_seconds"
 FAULTS, LOST = "saltgate_rsa_faults_total", "saltgate_database_lost"
+FULL_DISK = 'saltgate_fault{cause="disk"}'
 RELOADS = 'saltgate_reloads_total{{result="{}"}}'.format
 
 CASES = {
@@ -91,6 +92,7 @@ CASES = {
         quiet=[{sign_ins("retry"): "0x9 1x21"}, {sign_ins("pending"): "0+6x30"}],
     ),
     "SaltgateDatabaseLost": Case(10, fires=[{LOST: "0x5 1x5"}], quiet=[{LOST: "0x4 1 0x5"}]),
+    "SaltgateFault": Case(10, fires=[{FULL_DISK: "0x5 1x5"}], quiet=[{FULL_DISK: "0x4 1 0x5"}]),
     "SaltgateFailedSignIns": counted_once(sign_ins("failed")),
     "SaltgateWorkerRestarts": counted_once('saltgate_worker_restarts_total{worker="rsa"}'),
     # A fault at start-up is there from the first sample.

@@ -3,12 +3,14 @@
 mod audit;
 mod checking;
 mod connecting;
+mod going_back;
 mod history;
 mod history_moving;
 mod joining;
 mod library;
 mod moving;
 mod outage;
+mod policy;
 mod rig;
 mod sharing;
 mod tokens;

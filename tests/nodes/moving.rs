@@ -87,9 +87,9 @@ fn a_round_trip_loses_nothing() {
 
     let node = State::node(&database.url(), "");
     for daemon in [&other, &node].map(Daemon::start) {
-        let gets_in = |id| offer(id, 0, &*secret).send_to(daemon.address).is_accepted();
-        let ids = [ODD, "reserved", "gone", "web2", "web3"];
-        assert_eq!(ids.map(gets_in), [true, false, false, true, false]);
+        let gets_in = |(id, key)| offer(id, key, &*secret).send_to(daemon.address).is_accepted();
+        let ids = [(ODD, 0), ("reserved", 1), ("gone", 0), ("alias", 0), ("web2", 1), ("web3", 1)];
+        assert_eq!(ids.map(gets_in), [true, false, false, false, true, false]);
     }
 }
 
@@ -103,7 +103,9 @@ fn a_use_that_a_crash_left_unspent_is_good_for_one_acceptance() {
     let folder = state.path("state/tokens").read_dir().unwrap().next().unwrap().unwrap().path();
     let files = folder.read_dir().unwrap().map(|entry| entry.unwrap().path());
     files.filter(|path| path.extension().is_some()).for_each(|path| fs::remove_file(path).unwrap());
+    // As if the crash had come before they were accepted.
     key(&state, "-d by-* -y").ok();
+    fs::remove_dir_all(state.path("state/revoked")).unwrap();
     store(&state, "in", &database).ok();
 
     state.name_store(&database);

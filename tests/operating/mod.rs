@@ -4,6 +4,7 @@ pub mod backup;
 mod bad_backups;
 pub mod doctor;
 mod export;
+mod health;
 mod restore;
 mod status;
 mod top;

@@ -6,6 +6,7 @@ use std::net::Ipv4Addr;
 
 use rand::RngExt;
 use rand::rngs::StdRng;
+use saltgate::internal::audit::Actor;
 use saltgate::internal::policy::KeyState::{self, Accepted, Pending, Rejected};
 use saltgate::internal::store::{Action, Change, ChangeError, Folder, Seen};
 use saltgate::internal::wire::framing::Transport;
@@ -33,6 +34,8 @@ struct Model {
     keys: BTreeMap<Id, Held>,
     denied: BTreeMap<Id, usize>,
     stubs: BTreeSet<Id>,
+    /// On a node, the keys that were revoked since each stub was made.
+    outdated: BTreeSet<(Id, usize)>,
     autosigned: Vec<Id>,
     autorejected: Vec<Id>,
     auto_accept: bool,
@@ -42,7 +45,8 @@ struct Model {
 
 impl Model {
     fn sign_in(&mut self, id: Id, key: usize) -> Answer {
-        let signed = self.auto_accept || self.autosigned.contains(&id) || self.stubs.contains(id);
+        let has_stub = self.stubs.contains(id) && !self.outdated.contains(&(id, key));
+        let signed = self.auto_accept || self.autosigned.contains(&id) || has_stub;
         let before = self.keys.get(id).copied();
         let after = match before {
             _ if self.open_mode => (Accepted, key),
@@ -149,6 +153,8 @@ impl History {
         result.unwrap();
         if revokes {
             self.burnt.append(&mut self.handed_out);
+            let key = held.filter(|_| store.database().is_some()).map(|(_, key)| key);
+            self.model.outdated.extend(key.into_iter().flat_map(|key| IDS.map(|id| (id, key))));
         }
         self.model.keys.remove(name);
         self.model.keys.extend(after.map(|after| (name, after)));
@@ -163,6 +169,12 @@ impl History {
         config.autosign_file = Some(self.state.path("autosign"));
         config.autoreject_file = Some(self.state.path("autoreject"));
         self.daemon.server.gate().unwrap().set_rules(config.rules());
+        self.adopt_policy();
+    }
+
+    fn adopt_policy(&self) {
+        let (gate, user) = (self.daemon.server.gate().unwrap(), Actor::this_user("test"));
+        assert_eq!(gate.adopt_policy(&user).is_ok(), self.state.database().is_some());
     }
 
     /// With no reload: the daemon has to notice.
@@ -173,6 +185,7 @@ impl History {
         };
         *ids = IDS.into_iter().filter(|_| rng.random_ratio(1, 3)).collect();
         self.state.write(name, ids.join("\n"));
+        self.adopt_policy();
     }
 
     fn assert_disk_matches(&self) {
@@ -207,7 +220,11 @@ fn any_history_ends_as_the_model_says() {
                 15..17 => history.change_settings(rng),
                 17..19 => history.edit_rule_file(rng),
                 _ => {
-                    history.state.write(format!("state/minions_autosign/{id}"), "");
+                    let stub = history.state.write(format!("state/minions_autosign/{id}"), "");
+                    // saltgate allows this much for the coarse clock of files.
+                    let now = std::time::SystemTime::now() - std::time::Duration::from_millis(10);
+                    std::fs::File::open(stub).unwrap().set_modified(now).unwrap();
+                    history.model.outdated.retain(|(stub, _)| *stub != id);
                     history.model.stubs.insert(id);
                 }
             }

@@ -30,6 +30,16 @@ impl Daemon {
         Self::try_start(state, |_| {}).unwrap_or_else(|log| panic!("no daemon:\n{log}"))
     }
 
+    /// One for which `setup`, a shell command, has run in new user and mount namespaces.
+    #[track_caller]
+    pub fn confined(state: &State, setup: &str) -> Self {
+        let (serve, mut command) = (saltgate("serve", state), Command::new("unshare"));
+        command.args(["-Urm", "sh", "-c", &format!("{setup} && exec \"$@\""), "sh"]);
+        command.arg(serve.get_program()).args(serve.get_args()).args(["--listen", "127.0.0.1:0"]);
+        Self::try_spawn(state, command)
+            .unwrap_or_else(|log| panic!("this test needs user namespaces:\n{log}"))
+    }
+
     /// What a daemon that must not start says.
     #[track_caller]
     pub fn refusal(state: &State) -> String {

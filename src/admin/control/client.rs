@@ -1,6 +1,7 @@
 //! The commands' end of the control socket.
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
+use std::net::IpAddr;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
@@ -10,34 +11,53 @@ use serde_json::{Value, json};
 use super::protocol::VERSION;
 use super::{DEADLINE, SOCKET};
 use crate::admin::status::Status;
+use crate::gate::Forecast;
+use crate::id::MinionId;
 use crate::store::Disk;
 use crate::text::Escaped;
 
 const MAX_REPLY_BYTES: u64 = 1 << 20;
-const HISTORY_PATIENCE: Duration = Duration::from_secs(10);
+const WRITE_PATIENCE: Duration = Duration::from_secs(10);
 
 /// The status of the daemon that serves the state folder, or `None` if none does.
 pub fn ask_status(state: &Disk) -> anyhow::Result<Option<Status>> {
-    let status = ask(state, "status", Some(DEADLINE))
+    let status = ask(state, json!({ "command": "status" }), Some(DEADLINE))
         .and_then(|reply| Ok(reply.map(|(line, _)| serde_json::from_str(&line)).transpose()?));
     status.with_context(|| format!("the daemon of {} gave no status", state.path().display()))
 }
 
+/// What the daemon would do with a minion, or `None` if no daemon serves the state folder.
+pub fn test_policy(
+    state: &Disk,
+    id: &MinionId,
+    address: IpAddr,
+) -> anyhow::Result<Option<Forecast>> {
+    let request = json!({ "command": "test_policy", "id": id, "address": address });
+    let reply = ask(state, request, Some(DEADLINE)).context("the daemon gave no answer")?;
+    Ok(reply.map(|(line, _)| serde_json::from_str(&line)).transpose()?)
+}
+
+/// Has the daemon make its admission policy the fleet's, and says whether there is a daemon.
+pub fn adopt_policy(state: &Disk) -> anyhow::Result<bool> {
+    Ok(ask(state, json!({ "command": "adopt_policy" }), Some(WRITE_PATIENCE))?.is_some())
+}
+
 /// Waits for the daemon of a state folder to write its history. A stopped one has done so.
 pub fn flush_history(state: &Disk) -> anyhow::Result<()> {
-    ask(state, "flush_history", Some(HISTORY_PATIENCE)).map(drop)
+    ask(state, json!({ "command": "flush_history" }), Some(WRITE_PATIENCE)).map(drop)
 }
 
 /// The daemon's events as lines, from `subscribed` on, or `None` if no daemon serves the folder.
 pub fn subscribe(state: &Disk) -> anyhow::Result<Option<impl BufRead + use<>>> {
-    let reply = ask(state, "events", None).context("the daemon took no subscriber")?;
+    let reply = ask(state, json!({ "command": "events" }), None)
+        .context("the daemon took no subscriber")?;
     Ok(reply.map(|(first, rest)| io::Cursor::new(first).chain(rest)))
 }
 
 /// Gives the reply's first line, unless that is an error, and the connection after it.
 fn ask(
     state: &Disk,
-    command: &str,
+    mut request: Value,
     patience: Option<Duration>,
 ) -> anyhow::Result<Option<(String, BufReader<UnixStream>)>> {
     let is_absent = |kind| matches!(kind, ErrorKind::NotFound | ErrorKind::ConnectionRefused);
@@ -46,7 +66,7 @@ fn ask(
         socket => socket?,
     };
     socket.set_read_timeout(patience)?;
-    let request = json!({ "version": VERSION, "command": command });
+    request["version"] = VERSION.into();
     // If the daemon has closed already, the missing reply says so. A broken pipe that reached
     // `main` would pass for a reader of the output that has left, and so for a success.
     let _ = socket.write_all(format!("{request}\n").as_bytes());

@@ -17,6 +17,9 @@ pub(super) fn run(gate: &Gate, command: Command, uid: u32) -> Result<Value, Fail
     match command {
         Command::PublishKey {} => Ok(json!({ "key": text(&gate.key_for_publication()?.secret) })),
         Command::Rotate {} => Ok(json!({ "key": text(&gate.rotate_for(user())?.secret) })),
+        Command::AdoptPolicy {} => {
+            gate.adopt_policy(&user()).map(|()| done()).map_err(|error| Code::Failed.because(error))
+        }
         Command::SessionKey { id: Id(id) } => session_key(gate, &id),
         Command::CheckToken { id: Id(id), token: Base64(token) } => check_token(gate, &id, &token),
         Command::Sign { algorithm: SignatureHash(hash), digest: Base64(digest) } => {

@@ -19,8 +19,8 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-pub use client::{ask_status, flush_history, subscribe};
-use protocol::{Code, Command, Failure, Request, done};
+pub use client::{adopt_policy, ask_status, flush_history, subscribe, test_policy};
+use protocol::{Code, Command, Failure, Request, Trial, done};
 
 use super::status::Reporter;
 use crate::files;
@@ -100,6 +100,7 @@ impl Control {
             let reply = match request {
                 Ok(Request::Command(command)) => self.run(command, uid).await,
                 Ok(Request::FlushHistory) => self.flush_history().await,
+                Ok(Request::TestPolicy(trial)) => self.test_policy(trial).await,
                 Ok(Request::Status) => self.status().await,
                 Ok(Request::Events { only }) => match self.subscribers.try_acquire() {
                     Ok(_seat) => {
@@ -131,6 +132,11 @@ impl Control {
         let off = || Code::Unsupported.because("it runs with history = false");
         let written = self.service.journal().sightings.get().ok_or_else(off)?.barrier().await;
         written.map(|()| done()).map_err(|error| Code::Failed.because(error))
+    }
+
+    async fn test_policy(&self, Trial { id, address }: Trial) -> Result<Value, Failure> {
+        let probe = Arc::clone(&self.reporter.probe);
+        Ok(serde_json::json!(off_thread(move || probe.forecast(&id.0, address)).await??))
     }
 
     async fn status(&self) -> Result<Value, Failure> {

@@ -24,6 +24,8 @@ pub(super) enum Request {
     FlushHistory,
     /// How the daemon is.
     Status,
+    /// What would become of a minion.
+    TestPolicy(Trial),
     /// Something about keys or secrets.
     Command(Command),
 }
@@ -34,6 +36,7 @@ pub(super) enum Request {
 pub(super) enum Command {
     PublishKey {},
     Rotate {},
+    AdoptPolicy {},
     SessionKey { id: Id },
     CheckToken { id: Id, token: Base64 },
     Sign { algorithm: SignatureHash, digest: Base64 },
@@ -43,6 +46,14 @@ pub(super) enum Command {
     Reject(Choice),
     Delete(Choice),
     Add { id: Id, public_key: String },
+}
+
+/// A minion that might sign in.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Trial {
+    pub id: Id,
+    pub address: std::net::IpAddr,
 }
 
 /// An id's keys, or only those with one fingerprint.
@@ -87,6 +98,10 @@ impl Request {
         }
         if fields.len() == 1 && fields.get("command").is_some_and(|command| command == "status") {
             return Ok(Self::Status);
+        }
+        if fields.get("command").is_some_and(|command| command == "test_policy") {
+            fields.remove("command");
+            return serde_json::from_value(fields.into()).map(Self::TestPolicy).map_err(bad);
         }
         serde_json::from_value(fields.into()).map(Self::Command).map_err(bad)
     }

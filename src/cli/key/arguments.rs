@@ -1,15 +1,20 @@
 //! salt-key's flags, and the few that saltgate adds.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
+use std::time::Duration;
 
+use anyhow::Context;
 use clap::builder::BoolishValueParser;
 use clap::error::ErrorKind;
 use clap::{ArgAction, Args, ValueEnum};
 
 use super::output::Format;
+use crate::audit::Origins;
 use crate::cli::Location;
 use crate::crypto::{Fingerprint, Hash};
-use crate::store::{Folder, Selection, Verb};
+use crate::store::{Folder, Selection, Store, Verb};
+use crate::subnet::Subnet;
 use crate::text::Escaped;
 
 #[derive(Args)]
@@ -120,6 +125,12 @@ struct Choice {
     /// Choose only keys with this fingerprint
     #[arg(long, value_name = "FINGERPRINT", conflicts_with_all = ["gen_keys", "gen_signature"])]
     with_finger: Option<Fingerprint>,
+    /// With -d or -D: only pending keys that came from this address or range, such as 10.1.0.0/16
+    #[arg(long, value_name = "RANGE")]
+    pending_from: Option<Subnet>,
+    /// With -d or -D: only pending keys that have waited longer than this, such as 2h
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    pending_older_than: Option<Duration>,
 }
 
 #[derive(Args)]
@@ -201,6 +212,10 @@ impl Arguments {
             };
             return Err(clap::Error::raw(ErrorKind::UnknownArgument, problem + "\n"));
         }
+        if self.takes_only_pending() && delete.is_none() && !a.delete_all {
+            let problem = "--pending-from and --pending-older-than go with -d or -D\n";
+            return Err(clap::Error::raw(ErrorKind::ArgumentConflict, problem));
+        }
         Ok(match (chosen, &a.gen_keys) {
             (Some((.., task)), _) => task,
             (_, Some(name)) => Task::GenerateKeys(name),
@@ -217,12 +232,38 @@ impl Arguments {
         selection.with_fingerprint(self.choice.with_finger)
     }
 
+    fn takes_only_pending(&self) -> bool {
+        self.choice.pending_from.is_some() || self.choice.pending_older_than.is_some()
+    }
+
+    /// The part of `selection` that has the address and the age that are asked for, if any are.
+    pub(super) fn narrow(&self, selection: Selection, store: &Store) -> anyhow::Result<Selection> {
+        if !self.takes_only_pending() {
+            return Ok(selection);
+        }
+        let Choice { pending_from, pending_older_than, with_finger, .. } = self.choice;
+        let files = selection.files(store, Folder::Pending)?.into_iter();
+        let old = files
+            .filter(|(_, seen)| pending_older_than.is_none_or(|age| seen.identity.age() > age));
+        let mut ids = BTreeSet::from_iter(old.map(|(id, _)| id));
+        if let Some(range) = pending_from {
+            let audit = store.audit().context("without an audit log, no key's address is known")?;
+            let origins = Origins::default().of(audit, &ids)?.into_iter();
+            ids = origins
+                .filter(|(from, ..)| Subnet::allow(&[range], *from))
+                .map(|(.., id)| id)
+                .collect();
+        }
+        Ok(Selection::of(ids).with_fingerprint(with_finger))
+    }
+
     /// The folders that `verb` takes keys from, in the order in which salt-key names them.
     pub(super) fn folders(&self, verb: Verb) -> Vec<Folder> {
         let choice = &self.choice;
         let opposite = match verb {
             Verb::Accept => (Folder::Rejected, choice.include_rejected || choice.include_all),
             Verb::Reject => (Folder::Accepted, choice.include_accepted || choice.include_all),
+            Verb::Delete if self.takes_only_pending() => return vec![Folder::Pending],
             Verb::Delete => {
                 return vec![Folder::Accepted, Folder::Pending, Folder::Rejected, Folder::Denied];
             }

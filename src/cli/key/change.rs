@@ -13,7 +13,8 @@ use crate::cli::print::{ago, cell};
 use crate::cli::{note, say};
 use crate::history::KeyFile;
 use crate::id::MinionId;
-use crate::store::{Folder, Plan, Refusal, Verb};
+use crate::salt::KeyAdmin;
+use crate::store::{Change, Folder, Plan, Refusal, Selection, Store, Verb};
 use crate::text::Escaped;
 
 /// An answer is a word. This keeps an endless input from filling memory.
@@ -26,7 +27,8 @@ pub(super) fn run(
     pattern: Option<&str>,
 ) -> anyhow::Result<()> {
     fleet.store.ensure_database_in_use()?;
-    let (folders, selection) = (arguments.folders(verb), arguments.selection(pattern));
+    let selection = arguments.narrow(arguments.selection(pattern), &fleet.store)?;
+    let folders = arguments.folders(verb);
     let plan = Plan::new(&fleet.store, verb, &selection, &folders)?;
     let ids = BTreeSet::from_iter(plan.listed.values().flatten());
     ensure!(
@@ -38,6 +40,9 @@ pub(super) fn run(
     let silent = arguments.quiet && arguments.yes;
     if plan.listed.is_empty() && plan.refused.is_empty() && !silent {
         say(no_match(verb, pattern.unwrap_or("*"), &folders));
+    }
+    if verb == Verb::Reject && pattern.is_some() && !folders.contains(&Folder::Accepted) {
+        note_still_accepted(&fleet.store, &selection)?;
     }
     let shown =
         if plan.listed.is_empty() || silent { Ok(()) } else { show(&plan, arguments, verb) };
@@ -64,7 +69,9 @@ pub(super) fn run(
     })
 }
 
-/// Makes the changes, and tells the daemon or the master. `done` hears of each that is on disk.
+/// Makes the changes, and tells the daemon or the master. `done` then hears of each that is on disk.
+///
+/// Nothing is printed until all that is over, since a reader may stop reading for any time.
 pub(in crate::cli) fn carry_out(
     Fleet { store, master }: &mut Fleet,
     plan: &Plan,
@@ -72,39 +79,41 @@ pub(in crate::cli) fn carry_out(
     may_rotate: bool,
     mut done: impl FnMut(&MinionId),
 ) -> anyhow::Result<()> {
-    let (store, rotates) = (&store.clone().rotating(may_rotate), may_rotate && plan.revokes());
-    let is_own_folder = master.is_none() && store.database().is_none();
-    let rotation = (rotates && is_own_folder).then(|| store.disk().request_rotation());
+    let store = &store.clone().rotating(may_rotate);
     if master.is_some() {
         store.disk().sweep_staging()?;
     }
-    let mut failed = 0_usize;
-    let mut report = |id: &MinionId, result| match result {
-        Ok(()) => {
-            done(id);
-            if let Some(Err(error)) = master.as_mut().map(|master| master.changed(store, verb, id))
-            {
-                note(format_args!("Minion {id}: {error:#}"));
-            }
-        }
-        Err(error) => {
-            note(format_args!("Key for minion {id} not {}: {error}", past_tense(verb)));
-            failed += 1;
-        }
-    };
-    plan.carry_out(store, |change, result| {
-        if let (true, Some(Ok(rotation))) = (change.revoked(&result), &rotation) {
-            rotation.name(&change.id);
-        }
-        report(&change.id, result);
+    let (mut changed, mut notes) = (Vec::new(), Vec::new());
+    plan.carry_out(store, |Change { id, .. }, result| match result {
+        Ok(()) => changed.push(id.clone()),
+        Err(error) => notes.push(format!("Key for minion {id} not {}: {error}", past_tense(verb))),
     });
-    rotation.transpose().context("cannot ask for a new publish key; restart the daemon")?;
-    let asked = master.as_ref().filter(|_| rotates).map(|master| master.request_rotation());
+    let (failed, rotates) = (notes.len(), may_rotate && plan.revokes());
+    let asked = master.as_ref().filter(|_| rotates).map(KeyAdmin::request_rotation);
+    for id in &changed {
+        if let Some(Err(error)) = master.as_mut().map(|master| master.changed(store, verb, id)) {
+            notes.push(format!("Minion {id}: {error:#}"));
+        }
+    }
+    changed.iter().for_each(&mut done);
+    notes.into_iter().for_each(note);
     asked.transpose().context("cannot ask the master for a new publish key")?;
     ensure!(failed == 0, "keys that were not {}: {failed}", past_tense(verb));
-    if let Some(error) = store.audit().and_then(|audit| audit.take_unrecorded()) {
-        bail!("the keys are {}, but the audit log does not say so: {error}", past_tense(verb));
+    if let Some(missing) = store.audit().and_then(|audit| audit.take_unrecorded()) {
+        bail!("the keys are {}, but {missing}", past_tense(verb));
     }
+    Ok(())
+}
+
+/// `-r` leaves accepted keys alone, as in salt-key. Whoever names one must not think it revoked.
+fn note_still_accepted(store: &Store, selection: &Selection) -> anyhow::Result<()> {
+    let ids = selection.ids(store, Folder::Accepted)?;
+    let Some(first) = ids.iter().next() else { return Ok(()) };
+    let who = match ids.len() {
+        1 => format!("The key of {first} is accepted, and stays"),
+        count => format!("{count} matching keys, such as that of {first}, are accepted, and stay"),
+    };
+    note(format_args!("{who} so. To reject accepted keys, add --include-accepted."));
     Ok(())
 }
 

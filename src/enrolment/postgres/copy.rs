@@ -23,7 +23,7 @@ pub async fn copy_in(state: &Arc<Disk>, transaction: &Transaction<'_>) -> anyhow
     for name in folder.names()? {
         let Some(record) = folder.read(name)? else { continue };
         let uses = folder.uses(name)?;
-        insert(transaction, name, &record, uses.len().try_into()?).await?;
+        insert(transaction, name, &record, Some(uses.len().try_into()?)).await?;
         let (digests, ids, spent): (Vec<_>, Vec<_>, Vec<_>) =
             uses.iter().map(|it| (it.digest.as_str(), it.id.as_str(), it.is_spent)).collect();
         transaction.execute(insert_uses, &[&name.to_string(), &digests, &ids, &spent]).await?;

@@ -7,6 +7,7 @@ use deadpool_postgres::GenericClient;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 
+use crate::crypto::KeyMark;
 use crate::database::{Database, PATIENCE};
 use crate::enrolment::{Terms, TokenName};
 use crate::store::StoreError;
@@ -14,8 +15,8 @@ use crate::store::StoreError;
 /// The most lookups in a query, and the most that are queued for the next.
 const GROUP: usize = 1024;
 
-/// A token, and the digest of the id and the key that come with it.
-pub(super) type Wanted = (TokenName, String);
+/// A token, the digest of the id and the key that come with it, and that key's mark.
+pub(super) type Wanted = (TokenName, String, KeyMark);
 type Answer = Result<Option<Found>, StoreError>;
 
 pub(super) struct Found {
@@ -23,6 +24,8 @@ pub(super) struct Found {
     used: i64,
     /// Whether this minion's own use is spent, if it has one.
     pub own_use: Option<bool>,
+    /// Whether its key was revoked after the token was made.
+    pub is_revoked: bool,
 }
 
 /// A handle on the task that asks. The task ends with it.
@@ -71,16 +74,26 @@ pub(super) async fn look_up(
     wanted: &[Wanted],
 ) -> anyhow::Result<Vec<Option<Found>>> {
     let query = "SELECT record, used,
-            (SELECT spent FROM token_uses WHERE name = tokens.name AND digest = wanted.digest)
-        FROM unnest($1::text[], $2::text[]) WITH ORDINALITY AS wanted (name, digest, number)
+            (SELECT spent FROM token_uses WHERE name = tokens.name AND digest = wanted.digest),
+            EXISTS (SELECT FROM revocations WHERE key = wanted.key AND time >= made)
+        FROM unnest($1::text[], $2::text[], $3::text[])
+            WITH ORDINALITY AS wanted (name, digest, key, number)
             LEFT JOIN tokens USING (name)
         ORDER BY number";
-    let (names, digests): (Vec<_>, Vec<_>) =
-        wanted.iter().map(|(name, digest)| (name.to_string(), digest.as_str())).unzip();
-    let rows = client.query(&client.prepare_cached(query).await?, &[&names, &digests]).await?;
+    let (names, digests, keys): (Vec<_>, Vec<_>, Vec<_>) = wanted
+        .iter()
+        .map(|(name, digest, key)| (name.to_string(), digest, hex::encode(key)))
+        .collect();
+    let rows =
+        client.query(&client.prepare_cached(query).await?, &[&names, &digests, &keys]).await?;
     let found = |row: tokio_postgres::Row| {
         let Some(record) = row.try_get(0)? else { return Ok(None) };
-        Ok(Some(Found { record, used: row.try_get(1)?, own_use: row.try_get(2)? }))
+        Ok(Some(Found {
+            record,
+            used: row.try_get(1)?,
+            own_use: row.try_get(2)?,
+            is_revoked: row.try_get(3)?,
+        }))
     };
     rows.into_iter().map(found).collect()
 }

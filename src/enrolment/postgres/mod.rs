@@ -10,17 +10,19 @@ use std::time::SystemTime;
 
 use anyhow::Context;
 use deadpool_postgres::Transaction;
+use tokio_postgres::types::ToSql;
 
 #[cfg(feature = "server")]
 pub use copy::{copy_in, copy_out};
 pub use spend::spend_in;
 
 use super::record::{KEPT_AFTER_EXPIRY, MAX_TOKENS, Record, ensure_room};
-use super::token::{TokenName, millis};
+use super::token::{TokenName, Unfit, millis};
 use super::tokens::{Listed, Ticket};
 use crate::audit::{Actor, Audit, Deed};
 use crate::database::Database;
 use crate::store::StoreError;
+use crate::store::postgres::revocations::{self, Revocation, Revoked};
 use lookup::Lookups;
 
 pub(super) struct TokenTable {
@@ -51,7 +53,7 @@ impl TokenTable {
                 remaining = sweep(&transaction, now).await?;
             }
             ensure_room(remaining)?;
-            insert(&transaction, name, record, 0).await?;
+            insert(&transaction, name, record, None).await?;
             self.audit.write_in(&transaction, [(by, line)]).await?;
             Ok(transaction.commit().await?)
         })?)
@@ -82,23 +84,27 @@ impl TokenTable {
             take_turn(&transaction).await?;
             let delete = "DELETE FROM tokens WHERE name = $1";
             let existed = transaction.execute(delete, &[&name.to_string()]).await? > 0;
+            let revoked =
+                existed.then(|| Revocation::new(Revoked::Token { name: name.to_string() }));
+            revocations::add(&transaction, revoked.as_slice()).await?;
             self.audit.write_in(&transaction, existed.then_some((by, line))).await?;
             transaction.commit().await?;
             Ok(existed)
         })
     }
 
-    /// What is stored under the ticket's name, and whether it has no use left for this minion.
+    /// What is stored under the ticket's name, and what speaks against it for this minion.
     pub(super) async fn look_up(
         &self,
         ticket: &Ticket,
-    ) -> Result<(Option<Record>, bool), StoreError> {
+    ) -> Result<(Option<Record>, Option<Unfit>), StoreError> {
         let lookups = self.lookups.get_or_init(|| Lookups::start(Arc::clone(&self.database)));
-        let found = lookups.ask(&self.database, (ticket.name(), ticket.digest.clone())).await?;
-        let Some(found) = found else { return Ok((None, false)) };
+        let found =
+            lookups.ask(&self.database, (ticket.name(), ticket.digest.clone(), ticket.key)).await?;
+        let Some(found) = found else { return Ok((None, None)) };
         let record = self.parse(ticket.name(), &found.record)?;
-        let is_spent = found.is_spent(&record.terms, 0);
-        Ok((Some(record), is_spent))
+        let spent = found.is_spent(&record.terms, 0).then_some(Unfit::Spent(ticket.name()));
+        Ok((Some(record), spent.or(found.is_revoked.then_some(Unfit::Revoked(ticket.name())))))
     }
 
     fn parse(&self, name: TokenName, record: &[u8]) -> Result<Record, StoreError> {
@@ -112,16 +118,21 @@ async fn take_turn(transaction: &Transaction<'_>) -> anyhow::Result<()> {
     Ok(transaction.batch_execute("SELECT FROM fleet FOR UPDATE").await?)
 }
 
+/// A token that is moved in has been `used`. A new one is dated by the database's clock.
 async fn insert(
     transaction: &Transaction<'_>,
     name: TokenName,
     record: &Record,
-    used: i64,
+    used: Option<i64>,
 ) -> anyhow::Result<()> {
-    let insert = transaction.prepare_cached("INSERT INTO tokens VALUES ($1, $2, $3, $4)").await?;
+    let insert =
+        "INSERT INTO tokens VALUES ($1, $2, $3, $4, coalesce($5, micros(clock_timestamp())))";
+    let insert = transaction.prepare_cached(insert).await?;
     let expires = i64::try_from(record.terms.expires).unwrap_or(i64::MAX);
-    transaction.execute(&insert, &[&name.to_string(), &record.bytes()?, &expires, &used]).await?;
-    Ok(())
+    let (made, used) = (used.map(|_| record.terms.made_at()), used.unwrap_or(0));
+    let values: [&(dyn ToSql + Sync); _] =
+        [&name.to_string(), &record.bytes()?, &expires, &used, &made];
+    Ok(transaction.execute(&insert, &values).await.map(drop)?)
 }
 
 /// Removes what had expired by `horizon`, and says how many tokens remain.

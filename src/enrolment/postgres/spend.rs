@@ -13,6 +13,7 @@ use crate::enrolment::record::Record;
 use crate::enrolment::token::{TokenName, digest};
 use crate::enrolment::tokens::deed;
 use crate::id::MinionId;
+use crate::store::postgres::revocations::{self, Revocation, Revoked};
 
 /// An id, the text of the key that it is about to have accepted, and who accepts it.
 type Acceptance<'a> = (&'a MinionId, &'a [u8], &'a Actor);
@@ -36,14 +37,16 @@ pub async fn spend_in(
     }
 
     let (mut names, mut digests, mut ids, mut lines) = (vec![], vec![], vec![], vec![]);
+    let mut uses = Vec::new();
     let (mut tokens, mut served, now) = (BTreeMap::new(), BTreeSet::new(), SystemTime::now());
-    for ((place, (name, digest)), found) in places.into_iter().zip(&wanted).zip(found) {
+    for ((place, (name, digest, _)), found) in places.into_iter().zip(&wanted).zip(found) {
         let Some(found) = found else { continue };
         let parse = || (Record::parse(&found.record), 0);
         let (Ok(Record { terms, .. }), promised) = tokens.entry(name).or_insert_with(parse) else {
             continue;
         };
         allowed[place] = !terms.has_expired(now)
+            && !found.is_revoked
             && !found.is_spent(terms, *promised)
             && served.insert((name, digest));
         if allowed[place] && found.own_use.is_none() {
@@ -52,6 +55,9 @@ pub async fn spend_in(
             names.push(name.to_string());
             digests.push(digest);
             ids.push(id.as_str());
+            let taken =
+                Revoked::Use { name: name.to_string(), digest: digest.clone(), id: id.clone() };
+            uses.push(Revocation::new(taken));
             lines.push((actor, deed("use", *name, Some(id.as_str().into()))));
         }
     }
@@ -71,11 +77,13 @@ pub async fn spend_in(
     );
     let spend = transaction.prepare_cached(spend).await?;
     transaction.execute(&spend, &[&names, &digests, &ids, &admitted]).await?;
+    revocations::add(transaction, &uses).await?;
     audit.write_in(transaction, lines).await?;
     Ok(allowed)
 }
 
 fn wanted((id, key, actor): Acceptance<'_>) -> Option<Wanted> {
     let name = actor.name.as_ref().filter(|_| actor.by == By::Token)?;
-    Some((TokenName::parse(name.as_bytes())?, digest(id, &PublicKey::from_pem(key).ok()?)))
+    let key = PublicKey::from_pem(key).ok()?;
+    Some((TokenName::parse(name.as_bytes())?, digest(id, &key), key.mark()))
 }

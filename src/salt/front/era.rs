@@ -23,6 +23,8 @@ pub(super) struct Era {
     pub mode: Mode,
     pub backend: Backend,
     pub settings: MasterSettings,
+    /// saltgate's own.
+    pub rules: Rules,
     pub engine: Option<Arc<Engine>>,
     /// The master's keys and sessions, if they are plain files that can be opened.
     pub files: Option<(Arc<KeyCache>, Arc<SessionFiles>)>,
@@ -48,9 +50,10 @@ impl Era {
             mode: own.mode,
             backend: own.gate.master_key.backend,
             engine: engine.as_ref().ok().cloned(),
-            preview: Preview::new(keys, rules.clone(), settings.open_mode, &own.gate.state_dir),
+            preview: Preview::new(keys, rules.clone(), settings.open_mode, &shared.journal),
             files: files.as_ref().ok().cloned(),
             settings,
+            rules: own.rules.clone(),
             gate: None,
             obstacle: None,
         };
@@ -124,8 +127,8 @@ impl Era {
     fn announce(&self, shared: &Shared, is_3008: bool) -> std::io::Result<Announce> {
         let socket = BusSocket::new(&self.settings.sock_dir);
         let bus = BusQueue::start(socket, shared.metrics.dropped_bus_events.clone())?;
-        Ok(Box::new(move |id, key, outcome| {
-            BusEvent::sign_in(id, key, outcome, is_3008)
+        Ok(Box::new(move |id, key, outcome, is_held| {
+            BusEvent::sign_in(id, key, outcome, is_held, is_3008)
                 .into_iter()
                 .for_each(|event| bus.send(event));
         }))

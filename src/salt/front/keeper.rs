@@ -5,18 +5,19 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
+use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
 use super::era::Era;
 use super::{FrontSettings, Mode, Shared};
 use crate::audit::{Actor, By};
 use crate::relay::{self, Target};
+use crate::revoker::Revoker;
 use crate::salt::engine::Engine;
-use crate::salt::outside::OutsideChanges;
-use crate::salt::rotation::{self, Revocations};
+use crate::salt::rotation::{MasterEffects, RotationTerms};
 use crate::salt::settings::MasterSettings;
 use crate::secrets::RotationCause;
-use crate::store::{Disk, Folder};
+use crate::store::{Folder, Layout};
 use crate::transport::{ClientCertificates, Tls};
 
 /// How often to try again while the master runs and something else is in the way.
@@ -26,12 +27,10 @@ const PROBE_DEADLINE: Duration = Duration::from_secs(1);
 /// What only the keeping thread, or a reload, touches.
 pub(super) struct Keeper {
     own: FrontSettings,
-    revocations: Option<Revocations>,
-    outside: Option<OutsideChanges>,
+    revoker: Option<Revoker>,
+    terms: Arc<Mutex<RotationTerms>>,
     /// A digest of the publish key that the engine last gave.
     publish_key: Option<[u8; 32]>,
-    /// The id of the master that was last heard from.
-    master_id: Option<String>,
     /// Whether the last attempt to take on the master's address and certificates failed.
     astray: bool,
 }
@@ -104,14 +103,7 @@ pub(super) fn announce(shared: &Shared, era: &Era) {
 
 impl Keeper {
     pub(super) fn new(own: FrontSettings) -> Self {
-        Self {
-            own,
-            revocations: None,
-            outside: None,
-            publish_key: None,
-            master_id: None,
-            astray: false,
-        }
+        Self { own, revoker: None, terms: Arc::default(), publish_key: None, astray: false }
     }
 
     /// Does whatever is due, and gives the next era if this one is over.
@@ -130,8 +122,7 @@ impl Keeper {
             }
         }
         era.count_if_passing();
-        self.rotate_after_revocations(shared, era, false);
-        self.audit_outside_changes(shared, era, false);
+        self.watch_keys(shared, era);
         if era.is_live() && (era.obstacle.is_none() || era.began.elapsed() < RETRY) {
             return None;
         }
@@ -183,7 +174,7 @@ impl Keeper {
         if (&settings.pki_dir, &settings.cachedir)
             != (&last.settings.pki_dir, &last.settings.cachedir)
         {
-            (self.revocations, self.outside) = (None, None);
+            self.revoker = None;
         }
         Era::new(shared, &self.own, settings, engine)
     }
@@ -216,68 +207,41 @@ impl Keeper {
         (if unchanged { known.clone() } else { written }, engine)
     }
 
-    /// Asks for a rotation if one is due, or `at_once` if one is owed. A failure leaves it owed.
-    pub(super) fn rotate_after_revocations(&mut self, shared: &Shared, era: &Era, at_once: bool) {
-        // Here, since a daemon can be stopped before its first tick.
-        if let Some(engine) = &era.engine {
-            self.master_id = Some(engine.hello.id.clone());
+    /// Starts the revoker once there are key files, and tells it what the master wants.
+    pub(super) fn watch_keys(&mut self, shared: &Shared, era: &Era) {
+        let (settings, mut terms) = (&era.settings, self.terms.lock());
+        let heard = era.engine.as_ref().map(|engine| engine.hello.id.clone());
+        *terms = RotationTerms {
+            is_wanted: era.mode == Mode::Answer && settings.rotate_aes_key,
+            master_id: heard.or(terms.master_id.take()).or(settings.id.clone()),
+            engine: era.engine.clone(),
+            merge_window: self.own.rules.rotation.merge_window,
+        };
+        drop(terms);
+        if !settings.plain_key_files {
+            self.revoker = None;
         }
-        if let Err(error) = self.watch_revocations(era, at_once) {
-            shared
-                .journal
-                .trouble("cannot rotate after keys are removed", &format_args!("{error:#}"));
+        // The master makes this folder when it first starts.
+        let has_run =
+            || era.is_live() || settings.pki_dir.join(Folder::Accepted.salt_name()).exists();
+        if self.revoker.is_some() || era.files.is_none() || !has_run() {
+            return;
+        }
+        let journal = &shared.journal;
+        let effects = MasterEffects::new(&settings.cachedir, self.terms.clone(), journal.clone());
+        let (audit, inbox) = (Arc::clone(&journal.audit), Arc::clone(&journal.revoker));
+        match Revoker::start(&settings.pki_dir, Layout::Flat, audit, inbox, effects) {
+            Ok(revoker) => self.revoker = Some(revoker),
+            Err(error) => {
+                journal.trouble("cannot watch the master's keys", &format_args!("{error:#}"))
+            }
         }
     }
 
-    /// Logs what others have done to the master's keys. `at_once`, the next run is told too.
-    pub(super) fn audit_outside_changes(&mut self, shared: &Shared, era: &Era, at_once: bool) {
-        let mut poll = || match &mut self.outside {
-            Some(changes) => changes.poll(at_once),
-            None if era.files.is_none() => Ok(()),
-            none => {
-                let audit = Arc::clone(&shared.journal.audit);
-                none.insert(OutsideChanges::watch(&era.settings.pki_dir, audit)?).poll(at_once)
-            }
-        };
-        if let Err(error) = poll() {
-            shared
-                .journal
-                .trouble("cannot audit the master's key folders", &format_args!("{error:#}"));
-        }
-    }
-
-    fn watch_revocations(&mut self, era: &Era, at_once: bool) -> anyhow::Result<()> {
-        let settings = &era.settings;
-        let has_keys =
-            settings.plain_key_files && (era.files.is_some() || self.revocations.is_some());
-        if era.mode != Mode::Answer || !settings.rotate_aes_key || !has_keys {
-            self.revocations = None;
-            return Ok(());
-        }
-        let watch = match &mut self.revocations {
-            Some(watch) => watch,
-            // The master makes this folder when it first starts.
-            None if !era.is_live()
-                && !settings.pki_dir.join(Folder::Accepted.salt_name()).exists() =>
-            {
-                return Ok(());
-            }
-            none => {
-                let state = Disk::open_state(&self.own.gate.state_dir)?;
-                none.insert(Revocations::watch(&settings.pki_dir, &settings.cachedir, state)?)
-            }
-        };
-        if watch.poll(Instant::now())? || (at_once && watch.is_owed()) {
-            let id = self.master_id.as_ref().or(settings.id.as_ref());
-            let id =
-                id.context("the master's id is unknown without its engine; restart the master")?;
-            if rotation::request(&settings.cachedir, id)? {
-                tracing::info!(
-                    "an accepted key is gone, so the master is asked for a new publish key"
-                );
-            }
-            watch.settle();
-        }
-        watch.record(Instant::now(), at_once)
+    /// Asks for any rotation that is owed, and writes down what the next run needs.
+    pub(super) fn stop(&mut self, shared: &Shared, era: &Era) {
+        // A daemon can be stopped before its first tick.
+        self.watch_keys(shared, era);
+        self.revoker = None;
     }
 }

@@ -6,8 +6,8 @@ mod passing;
 mod secrets;
 mod triage;
 
-use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::net::{IpAddr, SocketAddr};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
@@ -17,11 +17,15 @@ use keeper::Keeper;
 
 use super::settings::MasterSettings;
 use crate::admission::Rate;
-use crate::gate::{Entry, GateSettings, Journal, Peer, Received, Rules, Service};
+use crate::fault::{Cause, Fault};
+use crate::gate::{
+    Entry, Forecast, GateSettings, Journal, Peer, Received, Rules, Service, unwritable,
+};
+use crate::id::MinionId;
 use crate::metrics::FrontMetrics;
 use crate::outcome::Outcome;
 use crate::relay::{Relay, RelayLimits, Resumed};
-use crate::store::{Disk, KeyCache, SPOOL};
+use crate::store::{Caps, Disk, KeyCache, SPOOL, Store, StoreError};
 use crate::transport::SharedTls;
 use crate::wire::reply::BAD_LOAD;
 use crate::wire::request::Request;
@@ -40,6 +44,38 @@ pub enum Mode {
 }
 
 impl Mode {
+    /// What would become of a minion in this mode, given saltgate's `own` rules. It blocks.
+    pub fn forecast(
+        self,
+        master: &MasterSettings,
+        own: &Rules,
+        keys: Option<&Store>,
+        state_dir: &Path,
+        id: &MinionId,
+        address: IpAddr,
+    ) -> Result<Forecast, StoreError> {
+        if self == Self::Answer {
+            return Forecast::of_rules(master.rules(own), keys, state_dir, id, address);
+        }
+        let rules = Rules {
+            open_mode: master.open_mode,
+            autosign: master.autosign.clone(),
+            ordered: Vec::new(),
+            hook: None,
+            caps: Caps { accepted: None, waiting: usize::MAX },
+            ..own.clone()
+        };
+        let note = format!(
+            "The mode is {}, so the master answers, and only its own settings apply. It reads a \
+             dot in autosign_file as any character.",
+            self.name()
+        );
+        Ok(Forecast {
+            note: Some(note),
+            ..Forecast::of_rules(rules, keys, state_dir, id, address)?
+        })
+    }
+
     fn name(self) -> &'static str {
         match self {
             Self::Answer => "answer",
@@ -131,6 +167,39 @@ impl Front {
         })
     }
 
+    /// Whether the master's engine is running.
+    pub fn is_live(&self) -> bool {
+        self.era().is_live()
+    }
+
+    /// What keeps minions from signing in or enrolling, apart from the relay. It blocks.
+    pub fn faults(&self) -> Vec<Fault> {
+        let era = self.era();
+        let mut faults = match era.live_gate() {
+            Some(gate) => gate.faults(),
+            None => era.preview.faults(),
+        };
+        // The master's own rules apply then.
+        faults.retain(|fault| era.mode == Mode::Answer || fault.cause == Cause::Disk);
+        let cache = Disk::open_shared(&era.settings.cachedir).ok();
+        let sessions = cache.map(|cache| cache.check_folder_writable("sessions"));
+        let folders =
+            [self.shared.journal.audit.disk().check_writable()].into_iter().chain(sessions);
+        faults.extend(folders.filter_map(Result::err).map(unwritable));
+        faults
+    }
+
+    /// What would become of a minion. It blocks.
+    pub fn forecast(&self, id: &MinionId, address: IpAddr) -> Result<Forecast, StoreError> {
+        let era = self.era();
+        if era.mode == Mode::Answer {
+            return era.preview.forecast(id, address);
+        }
+        let keys = era.files.as_ref().map(|(keys, _)| keys.store());
+        let state_dir = self.shared.journal.audit.disk().path();
+        era.mode.forecast(&era.settings, &era.rules, keys, state_dir, id, address)
+    }
+
     /// Follows the master. It blocks, and should be called a few times a second.
     pub fn tick(&self) {
         let mut keeper = self.keeper.lock();
@@ -143,9 +212,7 @@ impl Front {
 
     /// Asks for any rotation that is owed, since the next run would not know of it. It blocks.
     pub fn stop(&self) {
-        let (mut keeper, era) = (self.keeper.lock(), self.era());
-        keeper.rotate_after_revocations(&self.shared, &era, true);
-        keeper.audit_outside_changes(&self.shared, &era, true);
+        self.keeper.lock().stop(&self.shared, &self.era());
     }
 
     /// Puts new settings in force, or after an error none. It blocks.
@@ -199,16 +266,11 @@ impl Service for Front {
         let Some(gate) = era.live_gate().cloned() else {
             return self.pass(&era, &request, &body, peer);
         };
-        // The future owns its gate, which may be replaced while the sign-in waits.
-        Received::SignIn(Box::pin(async move {
-            let received = gate.receive(&body, peer);
-            drop(body);
-            match received {
-                Received::Reply(reply) => Some(reply),
-                Received::SignIn(answering) | Received::Relayed(answering) => answering.await,
-                Received::Other | Received::Undecided(_) => None,
-            }
-        }))
+        match gate.begin(&request, Entry::open(&self.shared.journal, peer)) {
+            // The future owns its gate, which may be replaced while the sign-in waits.
+            Ok(begun) => Received::SignIn(Box::pin(async move { gate.finish(begun).await })),
+            Err(reply) => Received::Reply(reply),
+        }
     }
 
     fn journal(&self) -> &Journal {

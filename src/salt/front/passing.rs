@@ -39,6 +39,7 @@ impl Front {
             .flatten();
         let foreseen =
             foreseen.map(|outcome| (outcome, entry.claimed_id().unwrap_or_default().to_vec()));
+        minion.iter().for_each(|id| self.shared.journal.revoker.passed(id, peer.address));
         let sender = self.shared.relay.sender(source(peer.address));
         let body = without_token(request, body);
         let parcel = Parcel { class: Class::SignIn, sender, minion, content: None, body };

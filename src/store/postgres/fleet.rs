@@ -14,7 +14,7 @@ use crate::store::StoreError;
 pub(super) const COLUMNS: &str = "identity, master, session_seed, publish_seed, rotated_for,
     extract(epoch FROM clock_timestamp() - rotated_at)::float8, rotation_owed, last_change,
     accepted, pending, rejected, denied, (SELECT version FROM format),
-    is_whole()";
+    is_whole(), has_removed, policy, current_setting('transaction_read_only')::boolean";
 
 pub(super) const REPLACED: &str = "it is no longer the database that this node joined";
 const OTHER_MASTER: &str =
@@ -37,6 +37,10 @@ pub struct Fleet {
     /// Whether a key has been revoked since then.
     pub rotation_owed: bool,
     pub(super) last_change: i64,
+    /// Whether accepted keys were deleted by hand, and no node has acted on that yet.
+    pub has_removed: bool,
+    /// The admission policy, as JSON, once a node has recorded one.
+    pub policy: Option<String>,
     /// In the order of `Folder::ALL`.
     pub counts: [usize; 4],
 }
@@ -54,7 +58,11 @@ impl Fleet {
             row.try_get::<_, bool>(13)?,
             "its table of keys lacks an index or a trigger; is a restore unfinished?"
         );
+        // After a switchover, another host has the revocations.
+        ensure!(!row.try_get::<_, bool>(16)?, "it has become read-only, so it is not the primary");
         Ok(Self {
+            has_removed: row.try_get(14)?,
+            policy: row.try_get(15)?,
             identity: row.try_get(0)?,
             master: row.try_get(1)?,
             seeds: seed(2)?.zip(seed(3)?),
@@ -128,6 +136,25 @@ pub fn rotate(
         let transaction = client.transaction().await?;
         if transaction.execute(update, &[&new_seed()?, &cause, &only]).await? > 0 {
             audit.write_in(&transaction, [(actor, Deed::Rotation { cause: cause.into() })]).await?;
+            transaction.batch_execute("NOTIFY saltgate").await?;
+        }
+        Ok(transaction.commit().await?)
+    })
+}
+
+/// Makes `policy` the fleet's. Only an `operator` replaces one.
+pub fn set_policy(
+    database: &Database,
+    audit: &Audit,
+    policy: &str,
+    operator: Option<&Actor>,
+) -> Result<(), StoreError> {
+    let update = "UPDATE fleet SET policy = $1 WHERE policy IS NULL OR ($2 AND policy <> $1)";
+    database.run(async |client| {
+        let transaction = client.transaction().await?;
+        if transaction.execute(update, &[&policy, &operator.is_some()]).await? > 0 {
+            let line = operator.map(|actor| (actor, Deed::Policy { policy: policy.into() }));
+            audit.write_in(&transaction, line).await?;
             transaction.batch_execute("NOTIFY saltgate").await?;
         }
         Ok(transaction.commit().await?)

@@ -16,8 +16,11 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
+use super::revocations::Revocation;
 use super::rows::{Held, OF_IDS};
+use super::seen::SeenRevocations;
 use super::{Fleet, fleet};
+use crate::audit::Audit;
 use crate::database::{Database, Listener};
 use crate::id::MinionId;
 use crate::store::{StoreError, StoredKey};
@@ -29,6 +32,8 @@ const BETWEEN_ROUNDS: Duration = Duration::from_millis(250);
 const ROUND_PATIENCE: Duration = Duration::from_secs(2);
 /// The most keys that one round fetches.
 const GROUP: usize = 1024;
+/// How long a disk that failed is left alone.
+const DISK_REST: Duration = Duration::from_secs(5);
 
 /// Hears what the follower learns. It must not block.
 pub trait Onlooker: Send + Sync {
@@ -36,6 +41,8 @@ pub trait Onlooker: Send + Sync {
     fn revoked(&self, id: &MinionId);
     /// The database is lost for this reason, or is back.
     fn lost(&self, error: Option<&StoreError>);
+    /// This node cannot keep its copy of the revocations.
+    fn cannot_copy(&self, error: &anyhow::Error);
 }
 
 type Found = Option<Arc<StoredKey>>;
@@ -81,6 +88,10 @@ struct Task {
     inbox: mpsc::Receiver<Question>,
     /// Kept across a new connection.
     in_hand: Vec<Question>,
+    seen: SeenRevocations,
+    /// Adds rows to that copy, so that a slow disk holds up no round.
+    copying: JoinSet<anyhow::Result<SeenRevocations>>,
+    next_copy: Instant,
 }
 
 impl Follower {
@@ -90,7 +101,8 @@ impl Follower {
         pin: String,
         entries: Cache<MinionId, Arc<StoredKey>>,
         onlooker: Arc<dyn Onlooker>,
-    ) -> Self {
+        audit: Arc<Audit>,
+    ) -> anyhow::Result<Self> {
         let (standing, (questions, inbox)) = (Arc::default(), mpsc::channel(GROUP));
         let task = Task {
             database: Arc::clone(&database),
@@ -100,10 +112,13 @@ impl Follower {
             standing: Arc::clone(&standing),
             inbox,
             in_hand: Vec::new(),
+            seen: SeenRevocations::open(audit, database.identity())?,
+            copying: JoinSet::new(),
+            next_copy: Instant::now(),
         };
         let mut tasks = JoinSet::new();
         tasks.spawn_on(task.run(), database.runtime());
-        Self { database, standing, questions, _task: tasks }
+        Ok(Self { database, standing, questions, _task: tasks })
     }
 
     /// The fleet's row, if it and the cache are recent enough to act on.
@@ -175,7 +190,11 @@ impl Task {
         let listener = self.database.listen().await?;
         let Listener { client, bell, .. } = &listener;
         let news = format!(
-            "SELECT {}, ids, revoked FROM fleet, (
+            "SELECT {}, ids, revoked,
+                (SELECT uid FROM revocations WHERE number = $2) AS seen_uid,
+                (SELECT min(number) FROM revocations) AS oldest_revocation,
+                (SELECT max(number) FROM revocations) AS latest_revocation
+            FROM fleet, (
                 SELECT array_agg(id) AS ids, array_agg(revoked) AS revoked
                 FROM (SELECT * FROM changes WHERE number > $1 ORDER BY number) AS new
             ) AS news",
@@ -184,16 +203,29 @@ impl Task {
         let prepare =
             async { anyhow::Ok((client.prepare(&news).await?, client.prepare(OF_IDS).await?)) };
         let (news, keys) = timeout(ROUND_PATIENCE, prepare).await.map_err(|_| silence())??;
+        // What is on its way to the disk may be what the database has lost.
+        while let Some(copied) = self.copying.join_next().await {
+            self.seen = copied?.unwrap_or_else(|_| self.seen.clone());
+        }
         let mut is_new_connection = true;
         loop {
             let known = self.standing.read().latest.as_ref().map(|(fleet, _)| fleet.last_change);
             self.in_hand.retain(|question| !question.answer.is_closed());
             let wanted = self.in_hand.iter().filter_map(|question| question.id.as_ref());
             let wanted = Vec::from_iter(wanted.map(MinionId::as_str));
+            if let Some(copied) = self.copying.try_join_next() {
+                self.seen = copied?
+                    .inspect_err(|error| self.onlooker.cannot_copy(error))
+                    .unwrap_or_else(|_| {
+                        self.next_copy = Instant::now() + DISK_REST;
+                        self.seen.clone()
+                    });
+            }
+            let seen = self.seen.latest.as_ref().map_or(0, |(number, _)| *number);
             let began = Moment(Instant::now(), SystemTime::now());
             // In this order, so that no key is older than the changes that it is held against.
             let round = async {
-                let news = client.query_one(&news, &[&known]).await?;
+                let news = client.query_one(&news, &[&known, &seen]).await?;
                 let rows = match wanted.is_empty() {
                     true => Vec::new(),
                     false => client.query(&keys, &[&wanted]).await?,
@@ -202,6 +234,16 @@ impl Task {
             };
             let (news, rows) = timeout(ROUND_PATIENCE, round).await.map_err(|_| silence())??;
             let fleet = self.drop_changed(&news, known.filter(|_| !is_new_connection))?;
+            if self.has_gone_back(&news)? {
+                self.put_back().await?;
+                is_new_connection = true;
+                continue;
+            }
+            if news.try_get::<_, Option<i64>>("latest_revocation")? > Some(seen) {
+                timeout(ROUND_PATIENCE, self.copy_after(seen, client))
+                    .await
+                    .map_err(|_| silence())??;
+            }
             self.conclude(fleet.into(), &rows, began)?;
             is_new_connection = false;
             if !self.in_hand.is_empty() {
@@ -214,6 +256,43 @@ impl Task {
                 () = sleep(BETWEEN_ROUNDS) => {}
             }
         }
+    }
+
+    /// Whether the database lacks the latest revocation that this node has seen.
+    fn has_gone_back(&self, news: &tokio_postgres::Row) -> anyhow::Result<bool> {
+        let Some((number, uid)) = &self.seen.latest else { return Ok(false) };
+        let is_dropped = news.try_get::<_, Option<i64>>("oldest_revocation")? > Some(*number);
+        Ok(!is_dropped && news.try_get::<_, Option<&str>>("seen_uid")? != Some(uid))
+    }
+
+    /// No round ends meanwhile, so nothing in that database is trusted.
+    async fn put_back(&mut self) -> anyhow::Result<()> {
+        while self.copying.join_next().await.is_some() {}
+        let mut seen = self.seen.clone();
+        let work = move || seen.put_back().map(|count| (count, seen));
+        let count;
+        (count, self.seen) = tokio::task::spawn_blocking(work).await??;
+        if count > 0 {
+            tracing::warn!(count, "the database went back in time; revocations were applied again");
+        }
+        Ok(())
+    }
+
+    async fn copy_after(
+        &mut self,
+        seen: i64,
+        client: &tokio_postgres::Client,
+    ) -> anyhow::Result<()> {
+        if !self.copying.is_empty() || Instant::now() < self.next_copy {
+            return Ok(());
+        }
+        let query = "SELECT * FROM revocations WHERE number > $1 ORDER BY number LIMIT 10000";
+        let (rows, mut copy) = (client.query(query, &[&seen]).await?, self.seen.clone());
+        self.copying.spawn_blocking(move || {
+            copy.add(&rows.iter().map(Revocation::read).collect::<Result<Vec<_>, _>>()?)?;
+            Ok(copy)
+        });
+        Ok(())
     }
 
     /// Unless every change since `known` is at hand, all is dropped. A new connection may have

@@ -6,8 +6,9 @@ use anyhow::Context;
 use deadpool_postgres::Transaction;
 
 use super::fleet::{Fleet, REPLACED};
+use super::revocations::{self, Revocation};
 use super::rows::{Ahead, COLUMNS, Held, Row};
-use crate::audit::{Actor, By, Deed, KeyDeed};
+use crate::audit::{Actor, Audit, By, Deed, KeyDeed};
 use crate::database::Database;
 use crate::enrolment::postgres::spend_in;
 use crate::store::{Action, Change, ChangeError, Folder, Seen, Store};
@@ -34,7 +35,9 @@ pub(in crate::store) fn apply<'a, E: From<ChangeError>>(
     }
     let results = database.run(async |client| {
         let transaction = client.transaction().await?;
-        let Fleet { identity, mut counts, .. } = Fleet::fetch(&transaction, "FOR UPDATE").await?;
+        let audit = store.audit().context("there is no audit log")?;
+        let Fleet { identity, mut counts, .. } =
+            revocations::take_turn(&transaction, audit).await?;
         anyhow::ensure!(identity == database.identity(), REPLACED);
         let ids = Vec::from_iter(changes.iter().map(|change| change.id.as_str()));
         let mut held = Held::fetch(&transaction, &ids).await?;
@@ -50,7 +53,7 @@ pub(in crate::store) fn apply<'a, E: From<ChangeError>>(
                 None
             }));
         }
-        let lost = spend_tokens(&transaction, store, &mut steps).await?;
+        let lost = spend_tokens(&transaction, audit, &mut steps).await?;
         for (place, result) in results.iter_mut().enumerate().filter(|_| !lost.is_empty()) {
             // A refusal may rest on a count that held the lost ones, so it is decided again too.
             if result.is_err() || lost.contains(&place) {
@@ -63,14 +66,14 @@ pub(in crate::store) fn apply<'a, E: From<ChangeError>>(
             let row = change.action.target().and_then(|to| left.get(&change.id)?.clone().take(to));
             results[*place] = Ok(row.map(|row| row.seen));
         }
-        if store.rotates && steps.iter().any(Step::owes_rotation) {
-            transaction.batch_execute("UPDATE fleet SET rotation_owed = true").await?;
+        let rotate =
+            store.rotates && steps.iter().any(|step| step.change.owes_rotation(step.actor));
+        if rotate || steps.iter().any(|step| step.change.action.revokes()) {
+            revocations::forget_removed(&transaction, rotate).await?;
         }
-        if let Some(audit) = store.audit() {
-            audit
-                .write_in(&transaction, steps.iter().map(|step| (step.actor, step.deed())))
-                .await?;
-        }
+        let revoked = Vec::from_iter(steps.iter().filter_map(Step::revocation));
+        revocations::add(&transaction, &revoked).await?;
+        audit.write_in(&transaction, steps.iter().map(|step| (step.actor, step.deed()))).await?;
         transaction.commit().await?;
         Ok(results)
     });
@@ -109,7 +112,7 @@ fn rehearse<E: From<ChangeError>>(
 /// Takes out the steps whose join token has no use left for them, and gives their places.
 async fn spend_tokens(
     transaction: &Transaction<'_>,
-    store: &Store,
+    audit: &Audit,
     steps: &mut Vec<Step<'_>>,
 ) -> anyhow::Result<Vec<usize>> {
     let accepting =
@@ -117,7 +120,6 @@ async fn spend_tokens(
     let (places, accepted): (Vec<_>, Vec<_>) = accepting
         .map(|step| (step.place, (&step.change.id, step.text().unwrap_or_default(), step.actor)))
         .unzip();
-    let audit = store.audit().context("there is no audit log")?;
     let allowed = spend_in(transaction, audit, &accepted).await?;
     let lost = places.into_iter().zip(allowed).filter(|(_, allowed)| !allowed);
     let lost = Vec::from_iter(lost.map(|(place, _)| place));
@@ -166,14 +168,14 @@ impl Step<'_> {
         self.change.action.text().or(self.old.as_ref().map(|old| old.text.as_slice()))
     }
 
-    /// Open mode replaces keys all day, and keeps nobody out anyway.
-    fn owes_rotation(&self) -> bool {
-        let action = &self.change.action;
-        match self.actor.by {
-            By::User => action.revokes() || action.may_expose(),
-            By::OpenMode => false,
-            _ => action.revokes(),
-        }
+    /// What must outlast a restore. A rule would reject its ids again, and open mode keeps none out.
+    fn revocation(&self) -> Option<Revocation> {
+        let Change { id, action } = self.change;
+        let accepted =
+            self.old.as_ref().filter(|_| action.revokes()).map(|old| old.text.as_slice());
+        let rejects = action.target() == Some(Folder::Rejected) && self.actor.by == By::User;
+        (self.actor.by != By::OpenMode && (accepted.is_some() || rejects))
+            .then(|| Revocation::of_key(id, accepted, self.text().filter(|_| rejects)))
     }
 
     fn deed(&self) -> Deed {

@@ -15,6 +15,7 @@ use super::new_key;
 struct Shared {
     key: String,
     queries: usize,
+    hurries: usize,
     hung: bool,
     ended: bool,
     clients: Vec<UnixStream>,
@@ -60,6 +61,11 @@ impl Engine {
         self.shared.lock().queries
     }
 
+    /// How often it was told to rotate now.
+    pub fn hurries(&self) -> usize {
+        self.shared.lock().hurries
+    }
+
     /// From now on it takes connections and queries, and says nothing.
     pub fn hang(&self) {
         self.shared.lock().hung = true;
@@ -69,8 +75,10 @@ impl Engine {
 fn serve(mut client: UnixStream, hello: &str, shared: &Mutex<Shared>) -> std::io::Result<()> {
     client.write_all(hello.as_bytes())?;
     loop {
-        client.read_exact(&mut [0])?;
+        let mut question = [0];
+        client.read_exact(&mut question)?;
         let mut state = shared.lock();
+        state.hurries += usize::from(question == *b"r");
         state.queries += 1;
         if !state.hung {
             client.write_all(state.key.as_bytes())?;

@@ -1,6 +1,7 @@
 """Real minions that join a stock master with a token."""
 
 from support.enrolment import set_up_with_token
+from support.keys import private_key, public_pem
 from support.minion import TOLD_TO_WAIT
 from support.releases import each_release
 from support.site import edit_settings
@@ -33,3 +34,17 @@ def test_a_reimaged_minion_replaces_its_key_and_the_master_rotates(make_site, re
     site.front.wait_until("a rotation", lambda: site.bus.events("key"))
     site.reach(reimaged)
     site.assert_saltgate_answered()
+
+
+@each_release("3006.30", "3008.6")
+def test_a_rotation_does_not_wait_for_the_masters_maintenance(make_site, release):
+    site = make_site(release, loop_interval=3600).start()
+    stays = join(site, "stays")
+    site.master.keys.put("accepted", "goes", public_pem(private_key("goes")))
+    site.front.wait_until("its line", lambda: "id=goes" in site.front.command("audit").stdout)
+    (site.root / "pki/minions/goes").unlink()
+    site.front.wait_until("a rotation", lambda: site.bus.events("key", rotate_aes_key=True))
+    site.front.wait_until("the key", lambda: "cause=master" in site.front.command("audit").stdout)
+    site.reach(stays)
+    assert "Cannot rotate" not in site.master.log()
+    assert len(site.bus.events("key", rotate_aes_key=True)) == 1

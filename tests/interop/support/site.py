@@ -37,7 +37,7 @@ class Site(contextlib.ExitStack):
             file_roots={"base": [root / "states"]},
             pillar_roots={"base": [root / "pillar"]},
             worker_threads=2,
-            # A requested rotation waits for the next round of maintenance.
+            # Where saltgate does not hurry it, a rotation waits for a round of maintenance.
             loop_interval=1,
         )
         self.configure(**settings)

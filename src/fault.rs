@@ -1,0 +1,61 @@
+//! Why minions cannot sign in, enrol or return jobs. `status`, `doctor` and the alerts share these.
+
+use serde::{Deserialize, Serialize};
+
+/// The kind of a fault.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    /// The keys cannot be read or changed.
+    Store,
+    /// A folder cannot be written to.
+    Disk,
+    /// A rule file cannot be used.
+    Rules,
+    /// The policy hook fails, or cannot be asked.
+    Hook,
+    /// This node's admission policy is not the fleet's.
+    Policy,
+    /// There is no room for another key.
+    Full,
+    /// The master cannot be reached, or does not answer.
+    Master,
+    /// Job returns cannot be kept on disk.
+    Spool,
+}
+
+/// One thing that is wrong now.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Fault {
+    pub cause: Cause,
+    pub what: String,
+}
+
+impl Cause {
+    /// Those that a gate finds by itself.
+    pub const OF_GATE: [Self; 6] =
+        [Self::Store, Self::Disk, Self::Rules, Self::Hook, Self::Policy, Self::Full];
+    /// Those that only a relay has.
+    pub const OF_RELAY: [Self; 2] = [Self::Master, Self::Spool];
+    /// Their names in metrics, in order.
+    pub const NAMES: [&str; 8] =
+        ["store", "disk", "rules", "hook", "policy", "full", "master", "spool"];
+
+    pub fn because(self, what: impl ToString) -> Fault {
+        Fault { cause: self, what: what.to_string() }
+    }
+
+    pub fn remedy(self) -> &'static str {
+        match self {
+            Self::Store => "see the daemon's log, and run `saltgate fsck`",
+            Self::Disk | Self::Spool => "free some space, or make the folder writable",
+            Self::Rules => "mend the file; saltgate reads it again by itself",
+            Self::Hook => "mend the hook, or start the master's engine with `saltgate salt-setup`",
+            Self::Policy => {
+                "give this node the others' settings, or run `saltgate policy adopt` on it"
+            }
+            Self::Full => "accept or delete keys with `saltgate key`, or raise the limit",
+            Self::Master => "start the master, or see its log",
+        }
+    }
+}

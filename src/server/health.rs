@@ -1,0 +1,130 @@
+//! Finds what keeps minions from signing in, enrolling or returning jobs, in any mode.
+
+use std::net::{IpAddr, TcpStream};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use crate::admin::status::{Master, Probe};
+use crate::fault::{Cause, Fault};
+use crate::gate::{Forecast, Gate, Journal};
+use crate::id::MinionId;
+use crate::relay::Relay;
+use crate::salt::front::Front;
+use crate::store::StoreError;
+
+/// How often the metrics are brought up to date.
+const INTERVAL: Duration = Duration::from_secs(5);
+const DIAL_DEADLINE: Duration = Duration::from_secs(1);
+/// A master that has requests and answers none for this long has hung.
+const SILENCE: Duration = Duration::from_secs(30);
+
+/// Who decides on sign-ins.
+pub(super) enum Decider {
+    Gate(Arc<Gate>),
+    Front(Arc<Front>),
+}
+
+pub(super) struct Health {
+    decider: Decider,
+    journal: Arc<Journal>,
+    relay: Option<Arc<Relay>>,
+    salt_config: Option<PathBuf>,
+    /// How many replies the master had given, when it last gave one or had nothing to do.
+    progress: Mutex<(u64, Instant)>,
+}
+
+impl Health {
+    pub(super) fn new(
+        decider: Decider,
+        journal: Arc<Journal>,
+        relay: Option<Arc<Relay>>,
+        salt_config: Option<&Path>,
+    ) -> Arc<Self> {
+        let salt_config = salt_config.and_then(|etc| std::path::absolute(etc).ok());
+        Arc::new(Self {
+            decider,
+            journal,
+            relay,
+            salt_config,
+            progress: (0, Instant::now()).into(),
+        })
+    }
+
+    /// Keeps the metrics true. A gate of saltgate's own shows its faults by itself.
+    pub(super) async fn follow(self: Arc<Self>) {
+        loop {
+            let this = Arc::clone(&self);
+            let show = move || {
+                let metrics = &this.journal.metrics;
+                if let Decider::Front(front) = &this.decider {
+                    metrics.show_faults(&Cause::OF_GATE, &front.faults());
+                }
+                metrics
+                    .show_faults(&Cause::OF_RELAY, &this.relay_faults(this.is_unreachable(false)));
+            };
+            let _ = tokio::task::spawn_blocking(show).await;
+            tokio::time::sleep(INTERVAL).await;
+        }
+    }
+
+    /// The relay dials only when it has a request. A master may log each bare connection, so this
+    /// dials only if there is cause for doubt, or if someone `is_asking` about an upstream.
+    fn is_unreachable(&self, is_asking: bool) -> bool {
+        let Some(relay) = &self.relay else { return false };
+        let is_in_doubt = match &self.decider {
+            Decider::Front(front) => !front.is_live(),
+            Decider::Gate(_) => is_asking,
+        };
+        let refuses = || TcpStream::connect_timeout(&relay.address(), DIAL_DEADLINE).is_err();
+        match relay.is_unreachable() {
+            true => relay.requests() > 0 || refuses(),
+            false => is_in_doubt && refuses(),
+        }
+    }
+
+    fn relay_faults(&self, is_unreachable: bool) -> Vec<Fault> {
+        let Some(relay) = &self.relay else { return Vec::new() };
+        let (address, mut progress) = (relay.address(), self.progress.lock());
+        if relay.requests() == 0 || relay.answers() != progress.0 || is_unreachable {
+            *progress = (relay.answers(), Instant::now());
+        }
+        let master = match progress.1.elapsed() >= SILENCE {
+            _ if is_unreachable => Some(format!("it cannot reach {address}, so no job returns")),
+            true => Some(format!("the master at {address} has answered nothing for {SILENCE:?}")),
+            false => None,
+        };
+        let spool =
+            relay.spool_fault().map(|it| format!("job returns cannot be kept on disk: {it}"));
+        let faults = [(Cause::Master, master), (Cause::Spool, spool)].into_iter();
+        faults.filter_map(|(cause, what)| Some(cause.because(what?))).collect()
+    }
+}
+
+impl Probe for Health {
+    fn examine(&self) -> (Option<Master>, Vec<Fault>) {
+        let (mut faults, passing) = match &self.decider {
+            Decider::Gate(gate) => (gate.faults(), None),
+            Decider::Front(front) => (front.faults(), front.reason_to_pass()),
+        };
+        let unreachable = self.is_unreachable(true);
+        faults.extend(self.relay_faults(unreachable));
+        let master = self.relay.as_ref().map(|relay| Master {
+            address: relay.address(),
+            salt_config: self.salt_config.as_ref().map(|etc| etc.to_string_lossy().into()),
+            unreachable,
+            requests: relay.requests(),
+            passing,
+        });
+        (master, faults)
+    }
+
+    fn forecast(&self, id: &MinionId, address: IpAddr) -> Result<Forecast, StoreError> {
+        match &self.decider {
+            Decider::Gate(gate) => gate.forecast(id, address),
+            Decider::Front(front) => front.forecast(id, address),
+        }
+    }
+}
