@@ -13,6 +13,7 @@ mod ledger;
 mod master_keys;
 mod minion_keys;
 mod rotation;
+mod session_holders;
 mod sessions;
 pub mod settings;
 pub mod setup;

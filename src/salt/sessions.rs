@@ -1,11 +1,11 @@
 //! A stock master's session files, which are the only truth about session keys.
 //!
 //! The master's workers cache them, and on 3006 never look again. So a live file is never
-//! replaced or removed, and no worker may ever see one half-written.
+//! removed, is replaced only where they notice, and no worker may ever see one half-written.
 
 use std::io;
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use crate::crypto::KeyString;
 use crate::id::MinionId;
@@ -34,6 +34,11 @@ impl SessionFiles {
     /// Writes nothing yet.
     pub fn open(cachedir: &Path) -> anyhow::Result<Self> {
         Ok(Self { disk: Disk::open_shared(cachedir)?.following_its_name()? })
+    }
+
+    /// The master's `cachedir`.
+    pub(super) fn disk(&self) -> &Disk {
+        &self.disk
     }
 
     /// Makes the folders that writing needs.
@@ -74,22 +79,32 @@ impl SessionFiles {
             Some(session) if is_spent(&session) => {
                 // Looked at again, since a worker or another thread may have just renewed it.
                 let renew = || match self.read(id)?.as_ref().is_some_and(is_spent) {
-                    true => self.write(id, Disk::rename_over),
+                    true => self.write(id, None, Disk::rename_over),
                     false => Ok(()),
                 };
                 while_idle(&renew)
                     .ok_or_else(|| unavailable("the master is about to renew it"))??;
             }
             Some(_) => {}
-            None => self.write(id, Disk::rename)?,
+            None => self.write(id, None, Disk::rename)?,
         }
         self.read(id)?.and_then(|session| session.key).ok_or_else(|| unavailable("it holds no key"))
+    }
+
+    /// Replaces the id's file although it is live, and says whether there was one.
+    pub(super) fn renew(&self, id: &MinionId) -> Result<bool, SecretError> {
+        let Some(old) = self.identity(id)? else { return Ok(false) };
+        // A worker notices only a later time, and some file systems keep whole seconds.
+        let old = UNIX_EPOCH + Duration::from_nanos(old.modified.max(0).unsigned_abs());
+        let time = SystemTime::now().max(old + Duration::from_secs(1));
+        self.write(id, Some(time), Disk::rename_over).map(|()| true)
     }
 
     /// Needs no sync: the master only has to see the file.
     fn write(
         &self,
         id: &MinionId,
+        time: Option<SystemTime>,
         place: fn(&Disk, &str, &str) -> Result<(), StoreError>,
     ) -> Result<(), SecretError> {
         // The cache may have been cleared, or swapped for another.
@@ -98,7 +113,7 @@ impl SessionFiles {
         let staged = self.disk.staging_name();
         let placed = self
             .disk
-            .create(&staged, random_key()?.expose())
+            .create_as_of(&staged, random_key()?.expose(), time)
             .and_then(|()| place(&self.disk, &staged, &path(id)));
         match placed.inspect_err(|_| drop(self.disk.remove(&staged))) {
             // Whoever won the race has the key to use.

@@ -7,8 +7,8 @@ use std::time::{Duration, SystemTime};
 use serde_json::json;
 
 use super::mock::{Load, Rig, SESSION, Site, new_key};
-use crate::support::operator::snapshot;
-use crate::support::{Minion, Reply, Wire};
+use crate::support::operator::{pem, snapshot};
+use crate::support::{Daemon, Key, Minion, Reply, Wire, wait_until};
 
 const FILE: &str = "cache/sessions/web1";
 
@@ -23,6 +23,80 @@ fn on_disk(rig: &Rig) -> String {
 fn age(rig: &Rig, seconds: u64) {
     let then = SystemTime::now() - Duration::from_secs(seconds);
     File::open(rig.site.path(FILE)).unwrap().set_modified(then).unwrap();
+}
+
+fn session_of_next_holder(rig: &Rig) -> String {
+    let reply = Minion::with_key("web1", Key::nth(1)).sign_in(rig.address());
+    String::from_utf8(reply.grant().session).unwrap()
+}
+
+/// Saves web1's key file, at a later tick of the file system's clock than its session file's.
+fn save_key(rig: &Rig, text: &str) {
+    let changed = |name| rig.site.path(name).metadata().map(|it| (it.ctime(), it.ctime_nsec()));
+    wait_until("a later time", || {
+        rig.site.state.write("pki/minions/web1", text);
+        changed("pki/minions/web1").unwrap() > changed(FILE).unwrap()
+    });
+}
+
+fn restart(rig: &mut Rig) {
+    rig.stop_daemon();
+    rig.daemon = Daemon::start(&rig.site.state);
+}
+
+#[test]
+fn an_ids_next_holder_gets_a_new_session_key_and_the_same_key_saved_again_does_not() {
+    let mut rig = Rig::new(Wire::ZeroMq, "");
+    assert_eq!(session(&rig), SESSION);
+    save_key(&rig, &pem(0).replace('\n', "\r\n"));
+    assert_eq!(session(&rig), SESSION);
+    restart(&mut rig);
+    assert_eq!(session(&rig), SESSION);
+
+    // Workers look for a later time, even after the clock was set back.
+    let ahead = SystemTime::now() + Duration::from_secs(600);
+    save_key(&rig, pem(1));
+    File::open(rig.site.path(FILE)).unwrap().set_modified(ahead).unwrap();
+    let second = session_of_next_holder(&rig);
+    assert!(second != SESSION && second == on_disk(&rig));
+    assert!(rig.site.path(FILE).metadata().unwrap().modified().unwrap() > ahead);
+    restart(&mut rig);
+    assert_eq!(session_of_next_holder(&rig), second);
+
+    rig.stop_daemon();
+    save_key(&rig, pem(0));
+    rig.daemon = Daemon::start(&rig.site.state);
+    assert!(![SESSION, &second].contains(&session(&rig).as_str()));
+}
+
+#[test]
+fn a_session_that_the_master_handed_out_before_the_key_changed_is_renewed() {
+    let rig = Rig::new(Wire::ZeroMq, "");
+    save_key(&rig, pem(1));
+    assert_ne!(session_of_next_holder(&rig), SESSION);
+}
+
+#[test]
+fn where_workers_would_not_notice_the_file_stays() {
+    for release in ["3006.30", "3007.14", "3008.2"] {
+        let site = Site::new(Wire::ZeroMq, json!({}));
+        let engine = site.engine(release);
+        let rig = site.run_with(Some(engine), "");
+        assert_eq!(session(&rig), SESSION);
+        save_key(&rig, pem(1));
+        assert_eq!(session_of_next_holder(&rig), SESSION, "{release}");
+    }
+}
+
+#[test]
+fn a_record_of_a_holder_of_format_1_is_believed() {
+    let rig = Rig::new(Wire::ZeroMq, "");
+    let key = Key::from_pem(include_str!("../fixtures/state-1/web1.pem").into());
+    let record = include_str!("../fixtures/session-holder-1/web1");
+    rig.site.state.write("cache/.saltgate-session-holders/web1", record);
+    save_key(&rig, &key.public_pem);
+    let grant = Minion::with_key("web1", &key).sign_in(rig.address()).grant();
+    assert_eq!(grant.session, SESSION.as_bytes());
 }
 
 #[test]

@@ -13,6 +13,7 @@ use crate::salt::bus::{BusEvent, BusSocket};
 use crate::salt::bus_queue::BusQueue;
 use crate::salt::engine::Engine;
 use crate::salt::identity;
+use crate::salt::session_holders::SessionHolders;
 use crate::salt::sessions::SessionFiles;
 use crate::salt::settings::MasterSettings;
 use crate::secrets::RotationSettings;
@@ -118,8 +119,15 @@ impl Era {
             .then(|| self.announce(shared, engine.hello.is_3008()))
             .transpose()?;
         let (relay, journal) = (Arc::clone(&shared.relay), Arc::clone(&shared.journal));
-        let secrets =
-            Arc::new(MasterSecrets { engine, sessions, relay, journal, signed: None.into() });
+        let holders = SessionHolders::for_release(&engine.hello.salt, &sessions, &keys, &journal);
+        let secrets = Arc::new(MasterSecrets {
+            engine,
+            sessions,
+            holders,
+            relay,
+            journal,
+            signed: None.into(),
+        });
         let parts = Parts { keys, master, secrets, announce };
         Gate::assemble(parts, &own.gate, rules, Arc::clone(&shared.journal), None)
     }

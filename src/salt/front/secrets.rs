@@ -10,12 +10,14 @@ use crate::gate::Journal;
 use crate::id::MinionId;
 use crate::relay::Relay;
 use crate::salt::engine::Engine;
+use crate::salt::session_holders::SessionHolders;
 use crate::salt::sessions::SessionFiles;
 use crate::secrets::{RotationCause, RotationSettings, SecretError, SecretSource};
 
 pub(super) struct MasterSecrets {
     pub engine: Arc<Engine>,
     pub sessions: Arc<SessionFiles>,
+    pub holders: Option<SessionHolders>,
     pub relay: Arc<Relay>,
     pub journal: Arc<Journal>,
     /// Saves signing the same key again. The key itself always comes from the engine.
@@ -47,9 +49,13 @@ impl SecretSource for MasterSecrets {
     fn session_key(
         &self,
         id: &MinionId,
-        _key: &PublicKey,
+        key: &PublicKey,
         lifetime: Duration,
     ) -> Result<KeyString, SecretError> {
-        self.sessions.current(id, lifetime, |renew| self.relay.while_idle(id, renew))
+        let current = || self.sessions.current(id, lifetime, |it| self.relay.while_idle(id, it));
+        match &self.holders {
+            Some(holders) => holders.hand_to(id, key, current),
+            None => current(),
+        }
     }
 }
