@@ -82,14 +82,24 @@ pub struct Batch {
     pub dropped: u64,
     /// Whether one of those was of a minion that got in.
     pub dropped_admitted: bool,
+    /// Whether at some moment a living minion could not have been seen.
+    pub was_blind: bool,
     /// Who waits for this batch. The control socket's cap on clients bounds them.
     pub barriers: Vec<Barrier>,
     /// No batch follows.
     pub is_last: bool,
     /// When it left the queue. All that was added before then is in it, or in an earlier one.
     pub taken: Option<Instant>,
+    is_blind: bool,
     others: usize,
     by_source: HashMap<IpAddr, u32>,
+}
+
+impl Batch {
+    /// Whether its time must not count as watched.
+    pub fn has_gap(&self) -> bool {
+        self.dropped_admitted || self.was_blind
+    }
 }
 
 /// The queue between sign-ins and the writer.
@@ -154,6 +164,13 @@ impl Sightings {
         passed.await.unwrap_or_else(|_| Err("the history writer failed".into()))
     }
 
+    /// Says whether, from now on, a living minion may not show itself here.
+    pub fn set_blind(&self, is_blind: bool) {
+        let mut batch = self.batch.lock();
+        batch.is_blind = is_blind;
+        batch.was_blind |= is_blind;
+    }
+
     /// Makes the next batch the last.
     pub fn close(&self) {
         self.batch.lock().is_last = true;
@@ -165,7 +182,9 @@ impl Sightings {
         let mut batch = self.batch.lock();
         let can_wait = |batch: &mut Batch| batch.barriers.is_empty() && !batch.is_last;
         self.urgent.wait_while_for(&mut batch, can_wait, interval);
-        Batch { taken: Some(Instant::now()), ..std::mem::take(&mut batch) }
+        let next =
+            Batch { is_blind: batch.is_blind, was_blind: batch.is_blind, ..Batch::default() };
+        Batch { taken: Some(Instant::now()), ..std::mem::replace(&mut batch, next) }
     }
 }
 

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use clap::Args;
 
 use super::{Location, note, print_json, say};
+use crate::history::note_shared_master_key;
 use crate::salt;
 use crate::secrets::master_files::{SIGNATURE_FILE, SIGNING};
 use crate::store::Folder;
@@ -24,8 +25,14 @@ pub(super) struct Arguments {
 pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let deployment = arguments.location.resolve()?;
     let config = &deployment.config;
-    let exported =
-        salt::export(&deployment.open_keys()?, &config.master_key(), &arguments.pki_dir)?;
+    let store = deployment.open_keys()?;
+    let exported = salt::export(&store, &config.master_key(), &arguments.pki_dir)?;
+    // Keys must be able to leave a disk that takes no more writes.
+    if config.salt_config.is_none()
+        && let Err(error) = note_shared_master_key(&store)
+    {
+        note(format_args!("warning: prune will not know of the new master: {error}"));
+    }
     if arguments.json {
         return print_json(&exported);
     }

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use clap::Args;
 use serde::Serialize;
 use serde_json::json;
@@ -16,9 +17,12 @@ use super::print::{cell, print_json, print_table, roughly, timestamp};
 use super::{Location, say};
 use crate::audit::Actor;
 use crate::crypto::Fingerprint;
+use crate::history::{Evidence, KeyFile, sign_of_other_masters};
 use crate::id::MinionId;
 use crate::outcome::Outcome;
+use crate::sightings::Time;
 use crate::store::{Folder, Plan, Selection, Verb};
+use crate::text::shell_word;
 
 #[derive(Args)]
 pub(super) struct Arguments {
@@ -29,7 +33,18 @@ pub(super) struct Arguments {
     location: Location,
     /// How long saltgate must have been running without seeing a minion, such as 90d
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
-    unseen: Duration,
+    #[arg(required_unless_present = "export")]
+    unseen: Option<Duration>,
+    /// The minions use no other master. Nodes that share a database are one master
+    #[arg(long, conflicts_with = "other_master")]
+    only_master: bool,
+    /// What `saltgate prune --export` printed on another master of these minions, in the last
+    /// hour. Give it once for each other master
+    #[arg(long, value_name = "FILE")]
+    other_master: Vec<PathBuf>,
+    /// Print what this master has seen, for --other-master on another. Nothing is deleted
+    #[arg(long, conflicts_with_all = ["glob", "unseen", "yes", "only_master", "other_master"])]
+    export: bool,
     /// Also take minions that saltgate has never seen. They may be reaching the master directly
     #[arg(long)]
     include_never_seen: bool,
@@ -60,10 +75,20 @@ struct Survey {
     watched: Duration,
 }
 
+impl Arguments {
+    fn unseen(&self) -> Duration {
+        self.unseen.unwrap_or_default()
+    }
+}
+
 pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
-    ensure!(!arguments.unseen.is_zero(), "--unseen must be longer than zero");
     let mut fleet = Fleet::open(&arguments.location)?;
-    let shown = survey(&fleet, arguments)?;
+    if arguments.export {
+        return export(&fleet);
+    }
+    ensure!(!arguments.unseen().is_zero(), "--unseen must be longer than zero");
+    let others = other_masters(&fleet, arguments)?;
+    let shown = survey(&fleet, arguments, &others)?;
     // A reader that has left saw no list, so that must not end as a success.
     let asked = || {
         show(&shown, arguments)?;
@@ -78,7 +103,8 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let mut deleted = BTreeSet::new();
     let mut result = Ok(());
     if confirmed && !shown.unseen.is_empty() {
-        let plan = plan(&fleet, arguments, shown.ids())?.by(Actor::this_user("saltgate prune"));
+        let plan =
+            plan(&fleet, arguments, &others, shown.ids())?.by(Actor::this_user("saltgate prune"));
         result = carry_out(&mut fleet, &plan, Verb::Delete, true, |id| {
             if deleted.insert(id.clone()) && !arguments.json {
                 say(format_args!("Key for minion {id} deleted."));
@@ -96,6 +122,47 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     result
 }
 
+fn export(fleet: &Fleet) -> anyhow::Result<()> {
+    let mut evidence = Evidence::of(&fleet.history()?)?;
+    for (id, key) in key_files(&fleet.store, &Selection::patterns("*"), &[Folder::Accepted])? {
+        evidence.note(&id, last_file_change(fleet, &id, &key)?);
+    }
+    print_json(&evidence)
+}
+
+/// The evidence of each other master. Only the operator can know which masters there are.
+fn other_masters(fleet: &Fleet, arguments: &Arguments) -> anyhow::Result<Vec<Evidence>> {
+    if arguments.only_master || !arguments.other_master.is_empty() {
+        return arguments.other_master.iter().map(|path| Evidence::read(path)).collect();
+    }
+    let reason = match fleet.master {
+        Some(_) => Some("saltgate is in front of a Salt master"),
+        None => sign_of_other_masters(&fleet.store)?,
+    };
+    let Some(reason) = reason else { return Ok(Vec::new()) };
+    let glob = (arguments.glob != "*").then(|| format!(" {}", shell_word(&arguments.glob)));
+    let (glob, flags) = (glob.unwrap_or_default(), arguments.location.flags());
+    let unseen = humantime::format_duration(arguments.unseen()).to_string().replace(' ', "");
+    let days = arguments.unseen().as_secs() / 86_400;
+    let is_days = arguments.unseen() == Duration::from_secs(days * 86_400);
+    let unseen = if is_days { format!("{days}d") } else { unseen };
+    let command = format!("saltgate prune{glob}{flags} --unseen {unseen}");
+    bail!(
+        "nothing is pruned until you say which masters there are: {reason}, so a minion that is \
+         silent here may be alive on another master.\n\
+         If the minions use no other master, run:\n  {command} --only-master\n\
+         Otherwise run this on each other master, and copy its file to this host:\n  \
+         saltgate prune --export > salt2.json\n\
+         Then give each of those files here:\n  {command} --other-master salt2.json"
+    )
+}
+
+/// When the key came to its folder, or the master renewed its session, whichever was later.
+fn last_file_change(fleet: &Fleet, id: &MinionId, key: &KeyFile) -> anyhow::Result<Time> {
+    let session = fleet.master.as_ref().map(|master| master.session_renewed(id)).transpose()?;
+    Ok(session.flatten().map_or(key.placed, |renewed| renewed.max(key.placed)))
+}
+
 impl Survey {
     fn ids(&self) -> BTreeSet<MinionId> {
         self.unseen.iter().map(|minion| minion.id.clone()).collect()
@@ -107,13 +174,14 @@ impl Survey {
 fn plan(
     fleet: &Fleet,
     arguments: &Arguments,
+    others: &[Evidence],
     mut agreed: BTreeSet<MinionId>,
 ) -> anyhow::Result<Plan> {
     loop {
         let (selection, folders) =
             (Selection::of(agreed.clone()), [Folder::Accepted, Folder::Denied]);
         let plan = Plan::new(&fleet.store, Verb::Delete, &selection, &folders)?;
-        let unseen = survey(fleet, arguments)?.ids();
+        let unseen = survey(fleet, arguments, others)?.ids();
         if agreed.is_subset(&unseen) {
             return Ok(plan);
         }
@@ -121,11 +189,11 @@ fn plan(
     }
 }
 
-/// Time counts only while saltgate was recording, and only since the key was accepted.
-fn survey(fleet: &Fleet, arguments: &Arguments) -> anyhow::Result<Survey> {
+/// Time counts only while saltgate was recording on every master, and only since the key was accepted.
+fn survey(fleet: &Fleet, arguments: &Arguments, others: &[Evidence]) -> anyhow::Result<Survey> {
     let history = fleet.history().context("nothing is pruned without the history")?;
     // Read first: a later watch would cover sign-ins that were not read.
-    let watch = history.watch()?;
+    let watch = Evidence::common_watch(&history, others)?;
     let mut survey = Survey { watched: watch.since(0), ..Survey::default() };
     let keys = key_files(&fleet.store, &Selection::patterns(&arguments.glob), &[Folder::Accepted])?;
     let mut known = Vec::with_capacity(keys.len());
@@ -137,12 +205,10 @@ fn survey(fleet: &Fleet, arguments: &Arguments) -> anyhow::Result<Survey> {
         known.push((tried.map(|it| it.last), got_in.map(|it| (it.last, it.address))));
     })?;
     for ((id, key), (tried, got_in)) in keys.into_iter().zip(known) {
-        let session =
-            fleet.master.as_ref().map(|master| master.session_renewed(&id)).transpose()?;
-        let signs = [tried, session.flatten()];
-        let last_sign = signs.into_iter().flatten().fold(key.placed, Ord::max);
+        let signs = others.iter().filter_map(|other| other.last_seen(&id)).chain(tried);
+        let last_sign = signs.fold(last_file_change(fleet, &id, &key)?, Ord::max);
         // A file that is no key holds its id against all comers, on purpose.
-        if watch.since(last_sign) < arguments.unseen || key.fingerprint.is_none() {
+        if watch.since(last_sign) < arguments.unseen() || key.fingerprint.is_none() {
             continue;
         }
         if got_in.is_none() && !arguments.include_never_seen {
@@ -160,9 +226,12 @@ fn survey(fleet: &Fleet, arguments: &Arguments) -> anyhow::Result<Survey> {
 }
 
 fn show(survey: &Survey, arguments: &Arguments) -> std::io::Result<()> {
-    let (unseen, watched) = (roughly(arguments.unseen), roughly(survey.watched));
-    if survey.watched < arguments.unseen {
-        say(format_args!("Nothing to prune: saltgate has been watching for only {watched}."));
+    let (unseen, watched) = (roughly(arguments.unseen()), roughly(survey.watched));
+    if survey.watched < arguments.unseen() {
+        let on_all = if arguments.other_master.is_empty() { "" } else { " on all masters at once" };
+        say(format_args!(
+            "Nothing to prune: saltgate has been watching for only {watched}{on_all}."
+        ));
     } else if survey.unseen.is_empty() {
         say(format_args!("Nothing to prune: no minion is known to be unseen for {unseen}."));
     } else {

@@ -4,6 +4,7 @@
 mod bounds;
 mod database;
 mod diagnosis;
+mod evidence;
 #[cfg(feature = "postgres")]
 mod postgres;
 mod reader;
@@ -15,9 +16,11 @@ mod writer;
 
 pub use database::{DATABASE, HISTORY, check_copy, copy_to};
 pub use diagnosis::{Diagnosis, diagnose};
+pub use evidence::{Evidence, note_shared_master_key, sign_of_other_masters};
 #[cfg(feature = "postgres")]
 pub use postgres::{copy_in, copy_out};
 pub use reader::{Attempt, History};
 pub use recorder::Recorder;
 pub use similar::similar_ids;
 pub use standing::{KeyFile, Standing};
+pub use watch::Watch;

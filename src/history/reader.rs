@@ -1,6 +1,7 @@
 //! Questions to the history. A daemon may be writing it meanwhile.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -69,7 +70,6 @@ impl Attempt {
 #[derive(Default)]
 pub struct History {
     file: Option<Connection>,
-    #[cfg_attr(not(feature = "postgres"), allow(dead_code))]
     shared: Option<Arc<Database>>,
 }
 
@@ -180,6 +180,25 @@ impl History {
         })?;
         finish(&id, &mut found);
         Ok(())
+    }
+
+    /// The latest attempt of every id.
+    pub(super) fn last_sightings(&self) -> anyhow::Result<BTreeMap<String, Time>> {
+        #[cfg(feature = "postgres")]
+        if let Some(database) = &self.shared {
+            return shared::last_sightings(database);
+        }
+        let mut found = BTreeMap::new();
+        self.each_row("SELECT id, max(last) FROM sightings GROUP BY id", [], |row| {
+            found.insert(row.get(0)?, row.get(1)?);
+            Ok(())
+        })?;
+        Ok(found)
+    }
+
+    /// The nodes' database, if the history is there.
+    pub(super) fn database(&self) -> Option<&Database> {
+        self.shared.as_deref()
     }
 
     /// Up to `reach` ids on either side of `id`, in their order.

@@ -76,6 +76,7 @@ impl Scribe {
             let batch = queue.next(INTERVAL);
             let is_idle = batch.sightings.is_empty() && batch.barriers.is_empty() && !batch.is_last;
             if is_idle
+                && !batch.has_gap()
                 && written_at.elapsed() < HEARTBEAT
                 && self.journal.audit.database().is_none()
             {

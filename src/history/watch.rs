@@ -19,6 +19,16 @@ impl Watch {
         Duration::from_micros(later.iter().map(length).fold(0, Time::saturating_add).unsigned_abs())
     }
 
+    /// The time that lies in `other` too, whose stretches are in order.
+    pub(super) fn shared_with(&self, other: &[(Time, Time)]) -> Self {
+        let overlaps = |&(start, end): &(Time, Time)| {
+            let later = &other[other.partition_point(|&(_, until)| until <= start)..];
+            let meeting = later.iter().take_while(move |&&(from, _)| from < end);
+            meeting.map(move |&(from, until)| (start.max(from), end.min(until)))
+        };
+        Self(self.0.iter().flat_map(overlaps).collect())
+    }
+
     /// When watching began.
     pub fn start(&self) -> Option<Time> {
         self.0.first().map(|&(start, _)| start.min(sightings::now()))

@@ -58,7 +58,7 @@ impl Writer {
         for (what, tally) in sightings {
             self.add(what, tally)?;
         }
-        self.extend_watch(now, batch.dropped_admitted)?;
+        self.extend_watch(now, batch.has_gap())?;
         [false, true].into_iter().try_for_each(|admitted| self.evict(admitted))?;
         Ok(self.database.execute_batch("COMMIT")?)
     }
@@ -145,8 +145,8 @@ impl Writer {
         let end = Moment::at(now);
         let unbroken = self.watch.filter(|it| !has_gap && it.end.leads_to(end, LONGEST_SILENCE));
         if unbroken.is_none() {
-            // After the clock is set back, no time may count twice.
-            self.database.execute("DELETE FROM watches WHERE start >= ?1", [now])?;
+            // After the clock is set back, no time may count twice. A long gap leaves no rows.
+            self.database.execute("DELETE FROM watches WHERE start >= ?1 OR end = start", [now])?;
             self.database.execute("UPDATE watches SET end = ?1 WHERE end > ?1", [now])?;
             self.database.execute(
                 "DELETE FROM watches WHERE start <= (SELECT start FROM watches ORDER BY start DESC LIMIT 1 OFFSET ?1)",

@@ -4,6 +4,7 @@
 mod backlog;
 mod intake;
 mod keeping;
+mod presence;
 mod reply;
 mod schedule;
 mod spool;

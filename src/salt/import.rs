@@ -172,6 +172,7 @@ impl Run<'_> {
     fn finish(&self) -> anyhow::Result<()> {
         let disk = self.store.disk();
         self.ledger.save(self.store)?;
+        crate::history::note_shared_master_key(self.store)?;
         #[cfg(feature = "postgres")]
         if let Some(database) = self.store.database() {
             database.set_document(UNFINISHED_IMPORT, None)?;

@@ -116,6 +116,8 @@ impl Role {
         }
         if let Some(relay) = self.relay() {
             tasks.spawn(supervise(restarts.clone(), Arc::clone(relay), Relay::keep_returns));
+            let parts = (Arc::clone(relay), matches!(self, Self::Front { .. }));
+            tasks.spawn(supervise(restarts.clone(), parts, |(it, stock)| it.watch_master(stock)));
             for _ in 0..relay.carriers() {
                 tasks.spawn(supervise(restarts.clone(), Arc::clone(relay), Relay::carry));
             }

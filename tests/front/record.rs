@@ -124,7 +124,8 @@ fn a_relayed_request_or_a_renewed_session_shows_that_a_minion_lives() {
     pretend_watched(&site.state, &[(0, 100)]);
     let later = SystemTime::now() + Duration::from_secs(50 * 86_400);
     fs::File::open(site.path("cache/sessions/direct")).unwrap().set_modified(later).unwrap();
-    let done = json_of("prune", &site.state, &["--unseen", "90d", "--include-never-seen", "-y"]);
+    let flags = ["--unseen", "90d", "--include-never-seen", "-y", "--only-master"];
+    let done = json_of("prune", &site.state, &flags);
     assert_eq!(done["deleted"], json!(["busy", "forged", "web1"]));
     assert!(site.path("cache/.dfn").exists() && site.path("pki/minions/direct").exists());
 }

@@ -2,6 +2,7 @@
 
 mod audit;
 mod database;
+mod masters;
 mod minions;
 mod prune;
 mod why;

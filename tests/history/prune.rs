@@ -1,7 +1,6 @@
 //! `saltgate prune` takes only what it has watched stay away.
 
 use std::io::Read;
-use std::time::Duration;
 
 use rustix::process::Signal;
 use serde_json::json;
@@ -88,9 +87,17 @@ fn a_running_daemon_is_asked_first_and_without_its_history_nothing_goes() {
     assert!(
         ["gone", "here"].iter().all(|id| Minion::new(id).sign_in(daemon.address).is_accepted())
     );
-    std::thread::sleep(Duration::from_secs(3));
+    // As if `here` had never come, and the next hundred days had been watched.
+    assert_eq!(unseen(&state, &["--unseen", "90d"]), [""; 0]);
+    let database = super::database(&state);
+    database.execute("DELETE FROM sightings WHERE id = 'here'", []).unwrap();
+    let watch =
+        "INSERT INTO watches SELECT max(end) + 3600000000, max(end) + 8640000000000 FROM watches";
+    database.execute(watch, []).unwrap();
+    assert_eq!(unseen(&state, &["--unseen", "90d"]), ["gone"]);
+    // Only minions that were seen are listed, so the command knows of this sign-in at once.
     Minion::new("here").sign_in(daemon.address);
-    assert_eq!(unseen(&state, &["--unseen", "2900ms"]), ["gone"]);
+    assert_eq!(unseen(&state, &["--unseen", "90d"]), ["gone", "here"]);
     drop(daemon);
 
     state.configure("history = false");

@@ -150,6 +150,14 @@ fn prune_spares_whoever_any_node_has_seen_by_the_databases_clock() {
     ));
     Minion::new("here").sign_in(other.daemon.address);
     assert_eq!(unseen(), ["back", "gone"]);
+    // The nodes are one master, and what they saw can be given to another.
+    let exported = run("prune", &desk, &["--export"]).ok().out;
+    let seen = |id| exported.parse::<serde_json::Value>().unwrap()["last_seen"][id].as_i64();
+    assert!(seen("here").unwrap() > seen("gone").unwrap() + 99 * DAY);
+    desk.write("own.json", &exported);
+    let own = desk.path("own.json");
+    run("prune", &one.state, &["--unseen", "90d", "--other-master", own.to_str().unwrap()])
+        .fails_with("is of this master");
     let asking = until_prompt(saltgate("prune", &desk).args(["--unseen", "90d"]));
     Minion::new("back").sign_in(other.daemon.address);
     Ran::answered(asking, "y\n").ok().says("gone deleted");

@@ -25,6 +25,8 @@ fn an_export_is_private_and_imports_as_the_same_keys() {
     File::create(state.path("state/minions_autosign/soon")).unwrap().set_modified(made).unwrap();
     let pki = state.path("pki");
     fs::create_dir(&pki).unwrap();
+    // An export notes in this record that the master key is shared, and changes nothing else.
+    state.write("state/imported", "");
     let (owner, before) = (give_away_if_root(&pki), snapshot(&state.dir()));
 
     let expected = json!({

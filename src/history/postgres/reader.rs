@@ -1,5 +1,6 @@
 //! Questions to the history in the database.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::bail;
@@ -80,6 +81,16 @@ pub(in crate::history) fn each_of(
         }
     }
     Ok(())
+}
+
+/// As `History::last_sightings`.
+pub(in crate::history) fn last_sightings(
+    database: &Database,
+) -> anyhow::Result<BTreeMap<String, Time>> {
+    Ok(database.run_slow(async |client| {
+        let found = client.query("SELECT id, max(last) FROM sightings GROUP BY id", &[]).await?;
+        found.iter().map(|row| Ok((row.try_get(0)?, row.try_get(1)?))).collect()
+    })?)
 }
 
 /// As `History::neighbours`.

@@ -119,7 +119,7 @@ impl Writer {
         let forgot_admitted =
             !rows.is_empty() && add(&transaction, &rows, &mut self.is_evicting).await?;
         let reached = Moment { time: earliest, ..taken };
-        let has_gap = batch.dropped_admitted || forgot_admitted;
+        let has_gap = batch.has_gap() || forgot_admitted;
         let previous = previous.filter(|it| !has_gap && it.leads_to(reached, LONGEST_SILENCE));
         let report = transaction.prepare_cached(REPORT).await?;
         let (node, previous) = (self.database.node(), previous.map(|it| it.time));

@@ -1,0 +1,128 @@
+//! What one master's saltgate has seen, for `prune` on another master of the same minions.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::{History, Watch};
+use crate::files;
+use crate::id::MinionId;
+use crate::secrets::master_files::{SIGNATURE_FILE, SIGNING};
+use crate::sightings::{self, Time};
+use crate::store::{IMPORTED, Store, StoreError};
+use crate::text::{self, Escaped};
+
+const FORMAT: &str = "saltgate sightings 1";
+const MAX_BYTES: usize = 512 << 20;
+/// A minion may have come back since the export, so an older one proves too little.
+const MAX_AGE: Duration = Duration::from_secs(3600);
+
+/// One master's export.
+#[derive(Serialize, Deserialize)]
+pub struct Evidence {
+    format: String,
+    /// Where it was written, for messages.
+    host: String,
+    /// The same in all exports of one history.
+    source: String,
+    written: Time,
+    watched: Vec<(Time, Time)>,
+    /// Each id's last sign of life. A minion that is denied there is alive too.
+    last_seen: BTreeMap<String, Time>,
+}
+
+impl Evidence {
+    /// What `history` holds now.
+    pub fn of(history: &History) -> anyhow::Result<Self> {
+        // Read first: a later watch would cover sign-ins that were not read.
+        let (written, watch) = (sightings::now(), history.watch()?);
+        let (source, last_seen) = (source(history, &watch), history.last_sightings()?);
+        Ok(Self {
+            format: FORMAT.into(),
+            host: host(),
+            source,
+            written,
+            watched: watch.0,
+            last_seen,
+        })
+    }
+
+    /// Adds a sign of life that is in no history.
+    pub fn note(&mut self, id: &MinionId, time: Time) {
+        let last = self.last_seen.entry(id.as_str().into()).or_insert(time);
+        *last = time.max(*last);
+    }
+
+    /// Reads an export.
+    pub fn read(path: &Path) -> anyhow::Result<Self> {
+        let read = || {
+            let bytes = files::read(path, MAX_BYTES)?.bytes;
+            let evidence: Self = serde_json::from_str(&text::decode(&bytes))
+                .context("it is cut short, or is not from `saltgate prune --export`")?;
+            let format = &evidence.format;
+            ensure!(format == FORMAT, "its format is {format:?}; use a newer saltgate");
+            let times = evidence.watched.iter().flat_map(|&(start, end)| [start, end]);
+            ensure!(times.is_sorted(), "its watched times are out of order");
+            Ok(evidence)
+        };
+        read().with_context(|| format!("cannot use {}", Escaped::path(path)))
+    }
+
+    /// An id's last sign of life on that master.
+    pub fn last_seen(&self, id: &MinionId) -> Option<Time> {
+        self.last_seen.get(id.as_str()).copied()
+    }
+
+    /// The time that `history` and all `others` have watched. Each must be recent, and be of a
+    /// master of its own.
+    pub fn common_watch(history: &History, others: &[Self]) -> anyhow::Result<Watch> {
+        let mut common = history.watch()?;
+        let mut sources = vec![source(history, &common)];
+        for other in others {
+            let host = Escaped(other.host.as_bytes());
+            ensure!(
+                !sources.contains(&other.source),
+                "the export from {host} is of this master, or is given twice; give one from each \
+                 other master"
+            );
+            ensure!(
+                Duration::from_micros(sightings::now().abs_diff(other.written)) <= MAX_AGE,
+                "the export from {host} is over an hour old, or the clocks differ; make a new one"
+            );
+            sources.push(other.source.clone());
+            common = common.shared_with(&other.watched);
+        }
+        Ok(common)
+    }
+}
+
+fn host() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().into()
+}
+
+/// Containers may share a name, and a restored backup shares its start with the original.
+fn source(history: &History, watch: &Watch) -> String {
+    let start = watch.0.first().map_or(0, |&(start, _)| start);
+    history.database().map_or_else(|| format!("{} {start}", host()), |it| it.identity().into())
+}
+
+/// Notes that a Salt master has this store's master key too. The record of imports says so, even
+/// when it is empty.
+pub fn note_shared_master_key(store: &Store) -> Result<(), StoreError> {
+    match store.document(IMPORTED, MAX_BYTES)? {
+        Some(_) => Ok(()),
+        None => store.set_document(IMPORTED, b""),
+    }
+}
+
+/// Why the minions of a store of saltgate's own may have other masters too, if there is a sign of it.
+pub fn sign_of_other_masters(store: &Store) -> Result<Option<&'static str>, StoreError> {
+    if store.document(IMPORTED, MAX_BYTES)?.is_some() {
+        return Ok(Some("the master key was imported from a Salt master, or exported to one"));
+    }
+    let signs = store.disk().stat(SIGNING.private)?.or(store.disk().stat(SIGNATURE_FILE)?);
+    Ok(signs.map(|_| "the master key is signed, as it is for failover between masters"))
+}
