@@ -5,6 +5,9 @@ use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
 
+/// The `via` of a key that went with its whole folder. That is damage, and nobody's decision.
+pub const FOLDER_IS_GONE: &str = "its folder is gone";
+
 /// The kind of thing that decided on a change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use super::log::{Log, SavedLog, mark};
-use crate::audit::{Deed, KeyDeed, Line};
+use crate::audit::{Deed, FOLDER_IS_GONE, KeyDeed, Line};
 use crate::crypto::Fingerprint;
 use crate::id::MinionId;
 use crate::store::Folder;
@@ -81,8 +81,9 @@ impl Later {
         self.ids.insert(id.clone());
         let is_decided = |folder| matches!(folder, Some(Folder::Accepted | Folder::Rejected));
         let is_accepted = to == Some(Folder::Accepted);
-        // In front of a master, a file that gets damaged has a line too.
-        let is_damage = fingerprint.is_none() && (is_accepted || from == to);
+        // A file that gets damaged or lost has a line too.
+        let is_damage = (fingerprint.is_none() && (is_accepted || from == to))
+            || line.actor.via.as_deref() == Some(FOLDER_IS_GONE);
         // That restore may have been blind to a revocation.
         let is_restored = is_accepted && line.actor.via.as_deref() == Some(VIA);
         if (is_decided(from) || is_decided(to)) && !is_damage && !is_restored {

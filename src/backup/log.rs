@@ -74,6 +74,7 @@ impl Log {
         let mut bytes = Vec::new();
         File::open(path)?.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
         ensure!(bytes.len() <= MAX_BYTES, "it has over {MAX_BYTES} bytes");
+        text::decode_strictly(&bytes)?;
         if let Some(number) = self.add(&bytes) {
             self.flaw
                 .get_or_insert(format!("line {number} of {} is no audit line", path.display()));

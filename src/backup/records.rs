@@ -4,7 +4,6 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::ensure;
-use sha2::{Digest, Sha256};
 
 use super::later::Later;
 use super::members::{RECORDS, REVOKED};
@@ -124,17 +123,11 @@ pub(super) fn revocation_marks(later: &Later, saved: &Store) -> anyhow::Result<(
         let is_it = |text: &Vec<u8>| Fingerprint::of_file(text) == Some(*fingerprint);
         match Folder::ALL.into_iter().filter_map(text).find(is_it) {
             Some(text) => {
-                let path = format!("{REVOKED}/{}", hex::encode(mark(&PublicKey::from_pem(&text)?)));
+                let path = format!("{REVOKED}/{}", hex::encode(PublicKey::from_pem(&text)?.mark()));
                 steps.push(Step::Stamp(path, humantime::parse_rfc3339(time)?));
             }
             None => has_all = false,
         }
     }
     Ok((steps, has_all))
-}
-
-fn mark(key: &PublicKey) -> [u8; 16] {
-    let digest = Sha256::new().chain_update(key.exponent().to_be_bytes());
-    let digest = digest.chain_update(key.modulus()).finalize();
-    std::array::from_fn(|place| digest[place])
 }

@@ -31,6 +31,7 @@ pub fn move_out(
         ensure_no_keys(&state)?;
     }
     ensure_whole(&node, database, &master)?;
+    ensure_no_node_serves(database)?;
 
     let copy = || {
         state.open_marker(UNFINISHED_MOVE_OUT)?;
@@ -56,6 +57,15 @@ pub fn copy_out(node: &Store, settings: &MasterKeySettings, path: &Path) -> anyh
     let copy = Arc::new(Disk::create_state(path, None)?);
     snapshot(database, &copy)?;
     Ok(Store::new(copy))
+}
+
+/// The copy would not hear of what such a node revokes, nor the node of what is revoked here.
+fn ensure_no_node_serves(database: &Database) -> anyhow::Result<()> {
+    let count: i64 = database.run(async |client| {
+        Ok(client.query_one("SELECT count(*) FROM serving", &[]).await?.try_get(0)?)
+    })?;
+    ensure!(count == 0, "nodes that still serve {}: {count}; stop them first", database.url());
+    Ok(())
 }
 
 fn ensure_no_keys(state: &Arc<Disk>) -> anyhow::Result<()> {

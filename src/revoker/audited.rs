@@ -8,7 +8,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Inbox;
-use crate::audit::{AUDITED_KEYS, Actor, Audit, By, Deed, KeyDeed, Line, Pen, Reader};
+use crate::audit::{
+    AUDITED_KEYS, Actor, Audit, By, Deed, FOLDER_IS_GONE, KeyDeed, Line, Pen, Reader,
+};
 use crate::crypto::Fingerprint;
 use crate::id::MinionId;
 use crate::sightings::{self, Time};
@@ -107,12 +109,15 @@ impl Audited {
         pen: &mut Pen<'_>,
         id: &MinionId,
         found: Files,
+        is_gone: impl Fn(Folder) -> bool,
     ) -> Result<(), StoreError> {
         for deed in deeds(id, self.expected(id), found) {
             self.changed_outside.insert(id.clone());
             let is_offer = (deed.from, deed.to) == (None, Some(Folder::Pending));
             let address = self.inbox.passed_from(id).filter(|_| is_offer);
-            pen.write(&Actor { address, ..Actor::new(By::Outside) }, Deed::Key(deed))?;
+            let is_lost = deed.to.is_none() && deed.from.is_some_and(&is_gone);
+            let via = is_lost.then(|| FOLDER_IS_GONE.into());
+            pen.write(&Actor { address, via, ..Actor::new(By::Outside) }, Deed::Key(deed))?;
         }
         self.expect(id, found);
         Ok(())
@@ -128,7 +133,7 @@ impl Audited {
             {
                 let mut freed = Files::default();
                 freed[Folder::Denied as usize] = self.expected(id)[Folder::Denied as usize];
-                written = written.and(self.account_for(pen, id, freed));
+                written = written.and(self.account_for(pen, id, freed, |_| false));
             }
             self.replay(&line);
         }

@@ -210,9 +210,10 @@ impl Looker {
             // that cannot be had must not hold up a rotation.
             let lock = self.keys.lock_if_there(group[0].0);
             out.note(self.audited.catch_up(&mut pen));
-            for &(_, id) in group {
+            for &(shard, id) in group {
                 let Some((files, key)) = self.read(id, out) else { continue };
-                if !out.note(self.audited.account_for(&mut pen, id, files)) {
+                let is_gone = |it| matches!(self.keys.disk().stat(&shard.folder(it)), Ok(None));
+                if !out.note(self.audited.account_for(&mut pen, id, files, is_gone)) {
                     self.again.insert(id.clone());
                 }
                 self.hold(id, key, heard, out);

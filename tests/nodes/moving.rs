@@ -85,7 +85,10 @@ fn a_round_trip_loses_nothing() {
     assert_owned_by(&state.dir(), owner);
     command(&state, "fsck").ok();
 
-    let node = State::node(&database.url(), "");
+    let (node, late) = (State::node(&database.url(), ""), State::node(&database.url(), ""));
+    let serving = Daemon::start(&node);
+    store(&late, "out", &database).fails_with("stop them first");
+    drop(serving);
     for daemon in [&other, &node].map(Daemon::start) {
         let gets_in = |(id, key)| offer(id, key, &*secret).send_to(daemon.address).is_accepted();
         let ids = [(ODD, 0), ("reserved", 1), ("gone", 0), ("alias", 0), ("web2", 1), ("web3", 1)];

@@ -168,6 +168,20 @@ fn a_key_folder_that_is_gone_is_mended_but_not_against_the_audit_log() {
 }
 
 #[test]
+fn so_is_one_whose_loss_the_daemon_has_logged() {
+    let state = state_with(&[("accepted", "web1", 0), ("accepted", "by-hand", 1)]);
+    let (file, daemon) = (backup(&state), Daemon::start(&state));
+    state.remove_key("accepted", "by-hand");
+    let folder = state.key_path("accepted", "web1").parent().unwrap().to_owned();
+    fs::rename(folder, state.path("lost")).unwrap();
+    let lines = || crate::history::key_lines(&state, "operators");
+    crate::support::wait_until("the lines", || lines().len() == 2);
+    drop(daemon);
+    assert_eq!(kept_out(&restore(&state, &file, "")), ["by-hand deleted"]);
+    assert_eq!(state.keys(), ["accepted/web1"]);
+}
+
+#[test]
 fn over_the_same_folder_no_token_or_stub_is_revived_and_none_is_lost() {
     for loses_tokens in [false, true] {
         let state = state_with(&[]);
