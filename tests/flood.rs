@@ -31,14 +31,26 @@ fn a_flood_makes_room_for_others_and_takes_none_from_them_also_after_a_restart()
     state.put_key("denied", "junk00", pem(1));
     drop(daemon);
     let daemon = Daemon::start(&state);
-    offer_many(9, "junk", 8..14, daemon.address);
+    offer_many(9, "junk", 8..24, daemon.address);
+    assert_eq!(count(&state, "pending/nat"), 12);
     offer_many(3, "late", 0..1, daemon.address);
     offer_many(2, "nat", 12..15, daemon.address);
-    offer_many(9, "junk", 14..17, daemon.address);
+    offer_many(9, "junk", 24..27, daemon.address);
     let counts =
         ["pending/nat", "pending/late", "pending/junk", "denied"].map(|it| count(&state, it));
     assert_eq!(counts, [15, 1, 4, 0]);
-    assert!(state.keys().contains(&"pending/junk16".into()));
+    assert!(state.keys().contains(&"pending/junk26".into()));
+}
+
+#[test]
+fn a_flood_that_has_stopped_makes_room_and_a_second_one_takes_none_from_the_others() {
+    let state = State::in_memory("max_pending_keys = 20");
+    let daemon = Daemon::start(&state);
+    offer_many(9, "junk", 0..20, daemon.address);
+    offer_many(2, "nat", 0..8, daemon.address);
+    assert_eq!([count(&state, "pending/nat"), count(&state, "pending/junk")], [8, 12]);
+    offer_many(8, "more", 0..30, daemon.address);
+    assert_eq!(count(&state, "pending/nat"), 8);
 }
 
 #[test]

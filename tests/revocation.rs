@@ -178,6 +178,39 @@ fn no_token_admits_a_key_that_was_revoked_after_it_was_made() {
 }
 
 #[test]
+fn nor_one_that_went_with_a_swap_or_that_only_the_audit_log_knows() {
+    let routes: [fn(&State, Daemon) -> Daemon; 3] = [
+        |state, daemon| {
+            fs::rename(state.path("state/keys"), state.path("old")).unwrap();
+            fs::rename(state.path("copy"), state.path("state/keys")).unwrap();
+            daemon
+        },
+        |state, daemon| {
+            drop(daemon);
+            state.remove_key("accepted", "web1");
+            Daemon::start(state)
+        },
+        // As an earlier release left it.
+        |state, daemon| {
+            drop(daemon);
+            key(state, "-d web1 -y").ok();
+            fs::remove_dir_all(state.path("state/revoked")).unwrap();
+            Daemon::start(state)
+        },
+    ];
+    for revoke in routes {
+        let state = fleet(&["web1"]);
+        state.remove_key("accepted", "web1");
+        let (daemon, mut copy) = (Daemon::start(&state), std::process::Command::new("cp"));
+        copy.arg("-a").args([state.path("state/keys"), state.path("copy")]).status().unwrap();
+        let old = token(&state, "--uses 5");
+        assert!(offer("web1", 0, &*old).send_to(daemon.address).is_accepted());
+        let daemon = revoke(&state, daemon);
+        assert_eq!(offer("alias", 0, &*old).send_to(daemon.address), Reply::Pending);
+    }
+}
+
+#[test]
 fn a_revoked_key_is_forgotten_once_no_token_is_older() {
     let state = state_with(&[]);
     let disk = Disk::open_state(&state.dir()).unwrap();

@@ -101,7 +101,7 @@ impl Stoppable {
 
 #[test]
 fn sign_ins_that_share_a_sync_do_not_pass_the_cap_on_pending_keys() {
-    let state = State::new("max_pending_keys = 3");
+    let state = State::new("max_pending_keys = 2");
     let gate = Stoppable::start(&state);
     let first = gate.stop_at("a");
     let group = ["b", "c", "d", "e", "f"].map(|id| gate.begin(id));
@@ -110,7 +110,7 @@ fn sign_ins_that_share_a_sync_do_not_pass_the_cap_on_pending_keys() {
         gate.daemon.runtime.block_on(answering);
     }
     drop(gate);
-    assert_eq!(state.keys(), ["pending/a", "pending/b", "pending/c"]);
+    assert_eq!(state.keys(), ["pending/a", "pending/b"]);
 }
 
 #[test]

@@ -101,16 +101,18 @@ fn a_database_of_version_1_opens() {
     let daemon = Daemon::start(&state);
     let key = Key::from_pem(read("../state-1/web1.pem"));
     let master = rsa::PublicKey::from_public_key_pem(&read("../state-1/state/master.pub")).unwrap();
-    let sign_in = |id| {
+    let sign_in = |id: &str| {
         let grains = rmpv::Value::Map(vec![("saltgate_token".into(), read("token.txt").into())]);
-        let minion = Minion { master: master.clone(), ..Minion::with_key(id, &key) };
+        let key = if id.starts_with("new") { Key::nth(0) } else { &key };
+        let minion = Minion { master: master.clone(), ..Minion::with_key(id, key) };
         minion.request().set("autosign_grains", grains).send_to(daemon.address)
     };
     let grant = sign_in("web1").grant();
     let derived = [grant.aes, grant.session].map(|key| String::from_utf8(key).unwrap() + "\n");
     assert_eq!(derived.concat(), read("derived.txt"));
-    let ids = ["reserved", "banned", "node1", "node2", "node3"];
-    assert_eq!(ids.map(|id| sign_in(id).is_accepted()), [false, false, false, true, false]);
+    // Its audit log says that the key of node1 was revoked after the token was made.
+    let ids = ["reserved", "banned", "node1", "alias", "new1", "new2"];
+    assert_eq!(ids.map(|id| sign_in(id).is_accepted()), [false, false, false, false, true, false]);
     command(&state, "fsck").ok();
 }
 

@@ -17,10 +17,8 @@ fn every_test_that_the_page_names_exists() {
     let advisories: Vec<_> = page.lines().filter(|line| line.contains("CVE-")).collect();
     assert!(!advisories.is_empty() && advisories.iter().all(|line| line.contains(".rs::")));
     for (file, test) in page.split('`').filter_map(|quoted| quoted.split_once("::")) {
-        assert!(
-            read(file).expect(file).contains(&format!("#[test]\nfn {test}(")),
-            "{file}::{test}"
-        );
+        let start = if file.ends_with(".py") { "def" } else { "]\nfn" };
+        assert!(read(file).expect(file).contains(&format!("{start} {test}(")), "{file}::{test}");
     }
 }
 

@@ -47,6 +47,14 @@ pub struct KeyDeed {
     pub replaced: Option<Fingerprint>,
 }
 
+impl KeyDeed {
+    /// The accepted key that it takes away, if it does.
+    pub fn revoked(&self) -> Option<Fingerprint> {
+        let old = self.replaced.or(self.fingerprint.filter(|_| self.to != self.from));
+        old.filter(|_| self.from == Some(Folder::Accepted))
+    }
+}
+
 /// A deed, with who did it and when.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Line {

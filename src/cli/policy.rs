@@ -12,6 +12,7 @@ use crate::admin::control;
 use crate::config::Deployment;
 use crate::gate::Forecast;
 use crate::id::MinionId;
+use crate::salt::front::Mode;
 use crate::store::{Disk, FORMAT_FILE, Layout};
 
 #[derive(Subcommand)]
@@ -85,7 +86,12 @@ fn by_settings(deployment: &Deployment, id: &MinionId, from: IpAddr) -> anyhow::
         return Ok(Forecast::of_rules(config.rules(), keys.as_ref(), &state_dir, id, from)?);
     };
     let keys = deployment.open_keys().ok();
-    Ok(config.mode.forecast(master, &config.rules(), keys.as_ref(), &state_dir, id, from)?)
+    let forecast = |rules| Forecast::of_rules(rules, keys.as_ref(), &state_dir, id, from);
+    Ok(match config.mode {
+        Mode::Answer => forecast(master.rules(&config.rules()))?,
+        mode => forecast(master.own_rules(&config.rules()))?
+            .by_master(&format!("the mode is {}", mode.name())),
+    })
 }
 
 fn adopt(deployment: &Deployment, json: bool) -> anyhow::Result<()> {

@@ -41,7 +41,7 @@ pub(super) fn run(command: &Command) -> anyhow::Result<()> {
         }
         false => {
             "Moved out. Take `store` out of this host's settings. The database is left as it was: \
-             stop its other nodes, since neither side hears of a key that the other revokes."
+             do not start its other nodes, since neither side hears of a key that the other revokes."
         }
     });
     Ok(())

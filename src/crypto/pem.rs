@@ -93,6 +93,11 @@ impl Fingerprint {
         &self.0
     }
 
+    /// Stands for the key where only the audit log knows it, and so only in this spelling.
+    pub fn mark(self) -> super::KeyMark {
+        std::array::from_fn(|place| self.0[place])
+    }
+
     /// The fingerprint of a saved key, if the file holds PEM.
     pub fn of_file(file: &[u8]) -> Option<Self> {
         let text = Zeroizing::new(text::decode(file).into_owned());

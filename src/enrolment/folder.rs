@@ -103,7 +103,8 @@ impl TokenFolder {
         if self.is_spent_for(ticket)? {
             return Ok(Some(Unfit::Spent(ticket.name())));
         }
-        let is_revoked = self.disk().revoked_at(ticket.key)? >= Some(terms.made_at());
+        let [by_key, by_text] = ticket.marks.map(|mark| self.disk().revoked_at(mark));
+        let is_revoked = by_key?.max(by_text?) >= Some(terms.made_at());
         Ok(is_revoked.then_some(Unfit::Revoked(ticket.name())))
     }
 

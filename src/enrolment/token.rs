@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use zeroize::Zeroizing;
 
-use crate::crypto::PublicKey;
+use crate::crypto::{Fingerprint, KeyMark, PublicKey};
 use crate::id::MinionId;
 use crate::policy::glob::Glob;
 use crate::sightings::Time;
@@ -55,6 +55,8 @@ pub struct Claim<'a> {
     pub token: TokenHash,
     pub id: &'a MinionId,
     pub key: &'a PublicKey,
+    /// The key as it was sent.
+    pub text: &'a [u8],
     pub address: IpAddr,
 }
 
@@ -135,6 +137,11 @@ impl Terms {
             Ok(())
         }
     }
+}
+
+/// The names under which a key may be on record as revoked.
+pub(super) fn marks(key: &PublicKey, text: &[u8]) -> [KeyMark; 2] {
+    [key.mark(), Fingerprint::of_file(text).map_or_else(|| key.mark(), Fingerprint::mark)]
 }
 
 impl Claim<'_> {

@@ -9,7 +9,7 @@ use super::folder::{Binding, TokenFolder};
 #[cfg(feature = "postgres")]
 use super::postgres::TokenTable;
 use super::record::Record;
-use super::token::{Claim, Terms, TokenHash, TokenName, Unfit};
+use super::token::{Claim, Terms, TokenHash, TokenName, Unfit, marks};
 use crate::audit::{Actor, Audit, Deed};
 use crate::crypto::KeyMark;
 use crate::id::MinionId;
@@ -37,7 +37,7 @@ pub struct Ticket {
     pub(super) token: TokenHash,
     pub(super) id: MinionId,
     pub(super) digest: String,
-    pub(super) key: KeyMark,
+    pub(super) marks: [KeyMark; 2],
 }
 
 /// What an attempt to take a use has come to.
@@ -112,8 +112,9 @@ impl Tokens {
         claim: Claim<'_>,
         displaces: bool,
     ) -> Result<Result<Ticket, Unfit>, StoreError> {
-        let Claim { token, id, key, .. } = claim;
-        let ticket = Ticket { token, id: id.clone(), digest: claim.digest(), key: key.mark() };
+        let Claim { token, id, key, text, .. } = claim;
+        let ticket =
+            Ticket { token, id: id.clone(), digest: claim.digest(), marks: marks(key, text) };
         let (record, unfit) = match &self.0 {
             Home::Folder(folder) => folder.look_up(&ticket)?,
             #[cfg(feature = "postgres")]

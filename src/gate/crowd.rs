@@ -32,7 +32,7 @@ pub(super) struct Crowd {
 #[derive(Default)]
 struct Sources {
     origins: Origins,
-    /// How many of its own keys each flood has pushed out.
+    /// The floods that have filled the cap, and how many of its own keys each has pushed out since.
     turnover: HashMap<IpAddr, usize>,
 }
 
@@ -77,12 +77,7 @@ impl Crowd {
     pub(super) fn push_out(&self, address: IpAddr, cap: usize) -> Result<bool, StoreError> {
         let (sources, own) = (&mut *self.sources.lock(), source(address));
         let floods = self.floods(sources, cap)?;
-        sources.turnover.retain(|source, _| floods.contains_key(source));
-        let turnover = |source| sources.turnover.get(source).copied().unwrap_or(0);
-        // Many honest minions may share an address. Whoever has kept on flooding pays first, and
-        // else whoever wants more.
-        let rank = |(from, ids): &(_, &Vec<_>)| (turnover(*from), **from == own, ids.len());
-        let Some((&from, ids)) = floods.iter().max_by_key(rank) else { return Ok(false) };
+        let Some((from, ids)) = sources.who_pays(&floods, own) else { return Ok(false) };
         let oldest = &ids[..(cap / BATCH).clamp(1, ids.len() - share(cap))];
         let mut changes = Vec::new();
         self.store.each(oldest, |store, id| {
@@ -97,7 +92,9 @@ impl Crowd {
         let actor = Actor::sign_in(By::Minion, address).named("max_pending_keys");
         let made = self.store.apply_by(&changes, |_| &actor).iter().any(Result::is_ok);
         self.pushed_out.inc_by(if made { oldest.len() as u64 } else { 0 });
-        *sources.turnover.entry(from).or_default() += if from == own { oldest.len() } else { 0 };
+        if from == own {
+            *sources.turnover.entry(own).or_default() += oldest.len();
+        }
         Ok(made)
     }
 
@@ -105,10 +102,26 @@ impl Crowd {
         let Some(audit) = self.store.audit() else { return Ok(Floods::new()) };
         let mut keys = sources.origins.of(audit, &self.store.list(Folder::Pending)?)?;
         keys.sort_by_key(|(_, time, _)| *time);
-        let mut floods = Floods::new();
+        let (mut floods, latest) = (Floods::new(), keys.last().map(|(from, ..)| source(*from)));
         keys.into_iter().for_each(|(from, _, id)| floods.entry(source(from)).or_default().push(id));
         floods.retain(|_, ids| ids.len() > share(cap));
+        sources.turnover.retain(|source, _| floods.contains_key(source));
+        if sources.turnover.is_empty() {
+            sources.turnover.extend(latest.filter(|it| floods.contains_key(it)).map(|it| (it, 0)));
+        }
         Ok(floods)
+    }
+}
+
+impl Sources {
+    /// Many honest minions may share an address, and look like a flood. So a flood that wants more
+    /// room pays itself, unless another has filled the cap and has offered more keys than it has.
+    fn who_pays<'a>(&self, floods: &'a Floods, own: IpAddr) -> Option<(IpAddr, &'a [MinionId])> {
+        let rank = |(from, ids): &(&IpAddr, &Vec<_>)| {
+            let (turnover, is_own) = (self.turnover.get(from), **from == own);
+            (is_own || turnover.is_some(), ids.len() + turnover.unwrap_or(&0), is_own)
+        };
+        floods.iter().max_by_key(rank).map(|(from, ids)| (*from, ids.as_slice()))
     }
 }
 

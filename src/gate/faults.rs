@@ -1,5 +1,7 @@
 //! What keeps minions from signing in or enrolling now.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -7,6 +9,7 @@ use parking_lot::Mutex;
 use super::crowd::Crowd;
 use super::{Gate, Policy};
 use crate::fault::{Cause, Fault};
+use crate::id::MinionId;
 use crate::store::{Folder, KeyCache};
 
 /// A pending minion tries again every ten seconds, so a fault that lasts is met again in this time.
@@ -14,16 +17,34 @@ const LATELY: Duration = Duration::from_secs(60);
 
 /// A fault that only sign-ins meet.
 #[derive(Default)]
-pub(super) struct Lately(Mutex<Option<(Instant, String)>>);
+pub(super) struct Lately {
+    /// When, for whom, and what.
+    latest: Mutex<Option<(Instant, MinionId, String)>>,
+    /// Spares a sign-in the lock.
+    is_set: AtomicBool,
+}
 
 impl Lately {
-    /// Notes how the latest attempt ended.
-    pub(super) fn note(&self, failure: Option<String>) {
-        *self.0.lock() = failure.map(|failure| (Instant::now(), failure));
+    pub(super) fn failed(&self, id: &MinionId, failure: impl ToString) {
+        let mut latest = self.latest.lock();
+        *latest = Some((Instant::now(), id.clone(), failure.to_string()));
+        self.is_set.store(true, Relaxed);
+    }
+
+    /// Forgets the failure: whichever it is, or `only` that of one id.
+    pub(super) fn succeeded(&self, only: Option<&MinionId>) {
+        if self.is_set.load(Relaxed) {
+            let mut latest = self.latest.lock();
+            latest.take_if(|(at, id, _)| {
+                only.is_none_or(|only| only == id) || at.elapsed() >= LATELY
+            });
+            self.is_set.store(latest.is_some(), Relaxed);
+        }
     }
 
     fn failure(&self) -> Option<String> {
-        self.0.lock().clone().filter(|(at, _)| at.elapsed() < LATELY).map(|(_, failure)| failure)
+        let latest = self.latest.lock().clone().filter(|(at, ..)| at.elapsed() < LATELY);
+        latest.map(|(_, id, failure)| format!("for {id}: {failure}"))
     }
 }
 
@@ -36,11 +57,12 @@ impl Gate {
         }
         let mut faults = policy.faults(keys, &self.crowd);
         let failed = |cause: Cause, what, failure: Option<String>| {
-            failure.map(|failure| cause.because(format_args!("{what}: {failure}")))
+            failure.map(|failure| cause.because(format_args!("{what} {failure}")))
         };
         faults.extend(failed(Cause::Store, "a new key was not stored", self.writes.failure()));
+        faults.extend(failed(Cause::Store, "the store failed", self.reads.failure()));
         let hook = self.hook_calls.failure().filter(|_| policy.host_rule.is_some());
-        faults.extend(failed(Cause::Hook, "the policy hook fails, so new keys are held", hook));
+        faults.extend(failed(Cause::Hook, "new keys are held, since the policy hook fails", hook));
         faults.extend(self.disagreement(&policy).map(|why| Cause::Policy.because(why)));
         faults
     }

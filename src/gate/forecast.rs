@@ -37,6 +37,13 @@ impl Forecast {
         Self { note: Some(note.into()), ..self }
     }
 
+    /// Notes that a stock master gives this answer, for this `reason`.
+    pub fn by_master(self, reason: &str) -> Self {
+        self.noting(format!(
+            "Only the master's own settings apply, since the master answers: {reason}."
+        ))
+    }
+
     /// For a command, where no daemon runs. `keys` is `None` if there are none yet.
     pub fn of_rules(
         rules: Rules,

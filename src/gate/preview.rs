@@ -134,14 +134,19 @@ impl Preview {
         let files = self.keys.as_ref().zip(self.crowd.as_ref());
         let mut faults =
             files.map(|(keys, crowd)| self.policy.faults(keys, crowd)).unwrap_or_default();
-        let rules = &self.policy.rules;
-        if rules.hook.is_some() || rules.caps.accepted.is_some() || self.overrules_open_mode {
+        if self.keeps_new_keys_back() {
             faults.push(Cause::Hook.because(
                 "no new minion gets in, since the master answers sign-ins and would not apply \
                  saltgate's hook, rules or max_accepted_keys",
             ));
         }
         faults
+    }
+
+    /// Whether [`Preview::objection`] has one against each key that is not accepted.
+    pub fn keeps_new_keys_back(&self) -> bool {
+        let rules = &self.policy.rules;
+        rules.hook.is_some() || rules.caps.accepted.is_some() || self.overrules_open_mode
     }
 
     /// As [`Gate::forecast`](super::Gate::forecast).

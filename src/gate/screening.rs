@@ -234,11 +234,14 @@ impl<'a> Screening<'a> {
         }
         let answer = host_rule(self.applicant.offer(self.address, ticket.map(Ticket::name))).await;
         let counts = &self.gate.metrics().enrolment;
-        self.gate.hook_calls.note(answer.clone().err());
         match &answer {
-            Ok(_) => _ = counts.answered_calls.inc(),
+            Ok(_) => {
+                counts.answered_calls.inc();
+                self.gate.hook_calls.succeeded(None);
+            }
             Err(failure) => {
                 counts.failed_calls.inc();
+                self.gate.hook_calls.failed(&self.applicant.id, failure);
                 self.gate
                     .journal
                     .trouble("the policy hook fails, so new keys stay pending", failure);

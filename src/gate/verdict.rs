@@ -80,7 +80,7 @@ impl Applicant {
     }
 
     pub(super) fn claim(&self, address: IpAddr) -> Option<Claim<'_>> {
-        Some(Claim { token: self.token?, id: &self.id, key: &self.key, address })
+        Some(Claim { token: self.token?, id: &self.id, key: &self.key, text: &self.text, address })
     }
 
     pub(super) fn offer(&self, address: IpAddr, token: Option<TokenName>) -> Offer {
@@ -131,9 +131,14 @@ impl Gate {
         peer: Peer,
         policy: &Policy,
     ) -> Result<Verdict, ShedCause> {
-        self.settle(&applicant, peer, policy)
-            .await
-            .unwrap_or_else(|error| Ok(Verdict::retry(error)))
+        let settled = self.settle(&applicant, peer, policy).await;
+        match &settled {
+            Ok(_) => self.reads.succeeded(Some(&applicant.id)),
+            // An obstacle is a fault for just as long as it lasts.
+            Err(_) if self.replier.keys.obstacle().is_some() => {}
+            Err(error) => self.reads.failed(&applicant.id, error),
+        }
+        settled.unwrap_or_else(|error| Ok(Verdict::retry(error)))
     }
 
     async fn settle(
@@ -184,10 +189,8 @@ impl Gate {
             let change = Change { id: id.clone(), action };
             let committed = self.committer.commit(change, actor, policy.rules.caps, sequel).await;
             match &committed {
-                Ok(_) => self.writes.note(None),
-                Err(CommitError::Change(ChangeError::Store(it))) => {
-                    self.writes.note(Some(it.to_string()))
-                }
+                Ok(_) => self.writes.succeeded(None),
+                Err(CommitError::Change(ChangeError::Store(it))) => self.writes.failed(id, it),
                 Err(_) => {}
             }
             found = match committed {

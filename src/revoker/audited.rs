@@ -50,6 +50,8 @@ pub(super) struct Audited {
     pub revoked_by_us: HashMap<MinionId, Time>,
     /// The ids that something else has changed, until the caller clears this.
     pub changed_outside: HashSet<MinionId>,
+    /// The accepted keys that it has taken away, likewise.
+    pub revoked_outside: Vec<(MinionId, Fingerprint)>,
 }
 
 impl Audited {
@@ -75,6 +77,7 @@ impl Audited {
             has_baseline: record.is_some(),
             revoked_by_us: HashMap::new(),
             changed_outside: HashSet::new(),
+            revoked_outside: Vec::new(),
         };
         for (id, folder, fingerprint) in record.into_iter().flat_map(|record| record.keys) {
             this.expected[folder as usize].insert(id, fingerprint);
@@ -113,6 +116,7 @@ impl Audited {
     ) -> Result<(), StoreError> {
         for deed in deeds(id, self.expected(id), found) {
             self.changed_outside.insert(id.clone());
+            self.revoked_outside.extend(deed.revoked().map(|key| (id.clone(), key)));
             let is_offer = (deed.from, deed.to) == (None, Some(Folder::Pending));
             let address = self.inbox.passed_from(id).filter(|_| is_offer);
             let is_lost = deed.to.is_none() && deed.from.is_some_and(&is_gone);

@@ -9,7 +9,7 @@ use super::holders::{Holders, UNKNOWN};
 use super::inbox::{Inbox, Mail};
 use super::watch::{Heard, KeyWatch};
 use super::{Effects, Pace};
-use crate::audit::{Actor, Audit, By, Deed, KeyDeed, Pen};
+use crate::audit::{Actor, Audit, By, Deed, KeyDeed, Line, Pen};
 use crate::crypto::{Fingerprint, KeyMark, PublicKey};
 use crate::enrolment::Tokens;
 use crate::id::MinionId;
@@ -98,6 +98,9 @@ impl Looker {
         }
         let mut heard = self.watch.look(self.keys.disk(), self.effects.request_file());
         let mut findings = Findings::default();
+        if self.is_first {
+            findings.note(self.learn_from_log());
+        }
         self.widen(&mut heard, served, &mut findings);
         let (touched, began) = (Vec::from_iter(std::mem::take(&mut heard.touched)), Instant::now());
         if !touched.is_empty() {
@@ -111,6 +114,10 @@ impl Looker {
             self.records.iter_mut().for_each(|(_, has_changed)| *has_changed = true);
         }
         self.audited.has_baseline = true;
+        if self.is_first {
+            heard.stopped_changing =
+                self.last_change(&Vec::from_iter(self.audited.changed_outside.iter().cloned()));
+        }
         self.act(&mut findings, &heard);
 
         let blind = heard.faults.iter().find(|(folder, _)| *folder == Folder::Accepted);
@@ -152,7 +159,7 @@ impl Looker {
         }
         if self.tidying.is_due() {
             let began = Instant::now();
-            out.fault = self.tidy(&mut heard.touched).err();
+            out.note(self.tidy(&mut heard.touched));
             self.tidying.done(began);
         }
     }
@@ -305,14 +312,18 @@ impl Looker {
             }
             // The master's rotation has settled all that came before it.
             exposed.extend((heard.accepted.get(id) != Some(&true)).then_some(*mark));
-            self.unrecorded.insert(*mark, ours.unwrap_or_else(|| self.removed_at(id)));
+            self.unrecorded.insert(*mark, ours.unwrap_or_else(|| self.removed_at(id, heard)));
+        }
+        // Its mark is unknown if it came and went while no revoker ran.
+        for (id, key) in std::mem::take(&mut self.audited.revoked_outside) {
+            self.unrecorded.insert(key.mark(), self.removed_at(&id, heard));
         }
         if heard.rotated {
             self.holders.settle();
         }
         self.holders.update(exposed, arrivals);
         if std::mem::take(&mut self.is_first) {
-            let time = self.watch.last_change().map_or_else(sightings::now, |it| it / 1000);
+            let time = heard.stopped_changing.unwrap_or_else(sightings::now);
             self.holders.gone().for_each(|mark| _ = self.unrecorded.entry(mark).or_insert(time));
         }
         self.unrecorded.remove(&UNKNOWN);
@@ -320,13 +331,50 @@ impl Looker {
 
     /// The latest moment at which the id can have lost its key. A token that was made a moment
     /// later, and before this look, must admit it.
-    fn removed_at(&self, id: &MinionId) -> Time {
+    fn removed_at(&self, id: &MinionId, heard: &Heard) -> Time {
         let (disk, shard) = (self.keys.disk(), self.keys.disk().layout().shard(id));
+        // The times in a folder that was swapped in are those of its copying.
+        if self.is_first || heard.lost.contains(&shard) {
+            return heard.stopped_changing.unwrap_or_else(sightings::now);
+        }
         let changed = |path: &str| disk.stat(path).ok().flatten().map(|it| it.changed);
         let files = [Folder::Accepted, Folder::Rejected].map(|it| changed(&shard.file(it, id)));
         let folder = changed(&shard.folder(Folder::Accepted));
         let latest = folder.and_then(|_| files.into_iter().chain([folder]).max()?);
         latest.map_or_else(sightings::now, |nanoseconds| nanoseconds / 1000)
+    }
+
+    /// When a key can last have been removed while no revoker ran: the latest change to a key
+    /// file, to a folder on the way to one, or to a link that leads there.
+    fn last_change(&self, ids: &[MinionId]) -> Option<Time> {
+        let (disk, layout) = (self.keys.disk(), self.keys.disk().layout());
+        let folders =
+            layout.shards().into_iter().flat_map(|it| [it.path(), it.folder(Folder::Accepted)]);
+        let files = ids.iter().flat_map(|id| {
+            [Folder::Accepted, Folder::Rejected].map(|folder| layout.shard(id).file(folder, id))
+        });
+        let paths = folders.chain([layout.root().into()]).chain(files);
+        let link = rustix::fs::lstat(disk.path()).ok().filter(|_| layout == Layout::Flat);
+        let times =
+            paths.filter_map(|path| disk.stat(&path).ok()?).chain(link.as_ref().map(Into::into));
+        times.map(|it| it.changed / 1000).max()
+    }
+
+    /// Takes from the audit log the revocations that no running revoker has seen.
+    fn learn_from_log(&mut self) -> Result<(), StoreError> {
+        let Some(since) = Tokens::new(Arc::clone(&self.audit)).oldest()? else { return Ok(()) };
+        let is_revocation =
+            |line: &Line| matches!(&line.deed, Deed::Key(it) if it.revoked().is_some());
+        for line in self.audit.read(since, is_revocation)? {
+            let Some(key) = line.key().and_then(KeyDeed::revoked).map(Fingerprint::mark) else {
+                continue;
+            };
+            // Such a line is written later than its change, whose time may be on record.
+            if line.actor.by != By::Outside || self.state.revoked_at(key)?.is_none() {
+                self.unrecorded.insert(key, line.micros());
+            }
+        }
+        Ok(())
     }
 
     fn record_revoked(&mut self) -> Result<(), StoreError> {

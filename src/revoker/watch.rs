@@ -12,6 +12,7 @@ use rustix::io::Errno;
 use super::Pace;
 use crate::files::Identity;
 use crate::id::MinionId;
+use crate::sightings::Time;
 use crate::store::{Disk, Folder, Shard, StoreError};
 
 /// ext4, XFS, Btrfs, tmpfs, ZFS, F2FS, overlayfs and bcachefs. On others, such as NFS, inotify may
@@ -38,6 +39,8 @@ pub(super) struct Heard {
     pub lost: BTreeSet<Shard>,
     /// Whether the master has taken a request for a rotation.
     pub rotated: bool,
+    /// At the first look, the latest time at which a key can have been removed.
+    pub stopped_changing: Option<Time>,
     /// The folders that could not be looked at.
     pub faults: Vec<(Folder, StoreError)>,
 }
@@ -112,12 +115,6 @@ impl KeyWatch {
             let _ = inotify::add_watch(inotify, folder, WatchFlags::DELETE);
         }
         heard
-    }
-
-    /// No accepted key was removed later than this, in nanoseconds since 1970.
-    pub(super) fn last_change(&self) -> Option<i64> {
-        let places = self.places.iter().filter(|place| place.folder == Folder::Accepted);
-        places.filter_map(|place| Some(place.version?.changed)).max()
     }
 
     fn drain(&mut self, request: Option<&Path>, heard: &mut Heard) {

@@ -141,3 +141,13 @@ fn policy_test_follows_the_mode() {
     rig.reload(&format!("mode = 'shadow'\n{RULES}"));
     told().says("accept, by auto_accept").says("the master answers");
 }
+
+#[test]
+fn policy_test_knows_that_the_master_answers_while_the_engine_is_away() {
+    let rules = "[[rule]]\naction = 'accept'";
+    let rig = Site::new(Wire::ZeroMq, json!({})).run_with(None, rules);
+    let told = || command(&rig.site.state, "policy test web9 --from 127.0.0.1").ok();
+    told().says("hold, since no rule matches").says("the master answers: the engine");
+    rig.reload(&format!("max_accepted_keys = 9\n{rules}"));
+    told().says(": hold").says("kept from it");
+}

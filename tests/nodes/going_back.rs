@@ -92,3 +92,27 @@ fn a_node_leaves_a_primary_that_has_become_read_only() {
     wait_until("the new primary", || Minion::new("stays").sign_in(daemon.address).is_accepted());
     assert_eq!(old.keys(), ["accepted/stays", "accepted/web1"]);
 }
+
+#[test]
+fn a_lost_accept_brings_a_rotation_and_a_stricter_policy_stays() {
+    let database = Database::fresh();
+    let lenient = Node::start(&database, "auto_accept = true\nrotation_merge_seconds = 0");
+    let sign_in = |id| Minion::new(id).sign_in(lenient.daemon.address);
+    let (old_key, dump) = (sign_in("stays").grant().aes, database.dump());
+    assert!(sign_in("lost").is_accepted());
+    go_back(&database, &dump);
+    wait_until(
+        "a rotation",
+        || matches!(sign_in("stays"), Reply::Accepted(it) if it.aes != old_key),
+    );
+
+    let strict = Node::start(&database, "");
+    command(&strict.state, "policy adopt").ok();
+    wait_until("the copies", || copied(&strict.state) + copied(&lenient.state) == 2);
+    go_back(&database, &dump);
+    wait_until("the policy", || {
+        !database.sql("SELECT policy FROM saltgate.fleet").contains("auto_accept")
+    });
+    wait_until("the node to serve", || sign_in("stays").is_accepted());
+    assert_eq!(sign_in("new"), Reply::Pending);
+}

@@ -72,7 +72,7 @@ fn a_round_trip_loses_nothing() {
     other.write("state/master.pub", &Key::master().public_pem);
     state.configure("");
     for state in [&state, &other] {
-        store(state, "out", &database).ok().says(counts).says("stop its other nodes");
+        store(state, "out", &database).ok().says(counts).says("its other nodes");
         assert_eq!((everything(state), state.keys()), (before.clone(), files.clone()));
         assert_eq!(
             state.key_path("accepted", ODD).metadata().unwrap().modified().unwrap(),

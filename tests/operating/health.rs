@@ -74,3 +74,15 @@ fn so_is_a_master_that_is_down_even_if_nobody_has_asked_for_it() {
     rig.start_master();
     run("status", &rig.site.state, &[]).ok();
 }
+
+#[test]
+fn so_is_a_store_that_fails_a_sign_in_until_that_minion_gets_in() {
+    let state = configured("");
+    let daemon = Daemon::start(&state);
+    state.put_key("accepted", "web1", "torn");
+    assert_eq!(Minion::new("web1").sign_in(daemon.address), Reply::Pending);
+    assert_faulty(&state, &daemon, "store", "the store failed for web1");
+    state.put_key("accepted", "web1", crate::support::operator::pem(0));
+    assert!(Minion::new("web1").sign_in(daemon.address).is_accepted());
+    run("status", &state, &[]).ok();
+}

@@ -8,6 +8,8 @@ ALTER TABLE fleet
 CREATE FUNCTION micros(timestamptz) RETURNS bigint LANGUAGE sql STABLE
     AS 'SELECT (extract(epoch FROM $1) * 1000000)::bigint';
 ALTER TABLE tokens ADD made bigint NOT NULL DEFAULT 0;
+UPDATE tokens SET made =
+    1000 * coalesce(substring(encode(record, 'escape') FROM 'created = ([0-9]{1,15})')::bigint, 0);
 
 -- Accepted keys that were deleted by hand, until a node has logged them and asked for a rotation.
 CREATE TABLE removed (
@@ -51,3 +53,17 @@ CREATE TABLE revocations (
     what text NOT NULL
 );
 CREATE INDEX revoked_keys ON revocations (key) WHERE key IS NOT NULL;
+
+-- Version 1 has its revocations only in the audit log, which names keys by their fingerprints.
+INSERT INTO revocations
+SELECT row_number() OVER (ORDER BY at), gen_random_uuid(), at, left(replace(old, ':', ''), 32),
+    '{"kind":"earlier"}'
+FROM (
+    SELECT micros(time::timestamptz) AS at, coalesce(
+        substring(line FROM ',"replaced":"([0-9a-f:]{95})"'),
+        substring(line FROM ',"fingerprint":"([0-9a-f:]{95})"')
+    ) AS old
+    FROM audit WHERE line LIKE '%"event":"key",%,"from":"accepted",%'
+        AND time ~ '^[0-9]{4}-[0-9]{2}-[0-9]{2}T[0-9:.]+Z$'
+) AS lines
+WHERE old IS NOT NULL AND at >= (SELECT min(made) FROM tokens);

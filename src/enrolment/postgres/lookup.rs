@@ -15,8 +15,8 @@ use crate::store::StoreError;
 /// The most lookups in a query, and the most that are queued for the next.
 const GROUP: usize = 1024;
 
-/// A token, the digest of the id and the key that come with it, and that key's mark.
-pub(super) type Wanted = (TokenName, String, KeyMark);
+/// A token, the digest of the id and the key that come with it, and that key's marks.
+pub(super) type Wanted = (TokenName, String, [KeyMark; 2]);
 type Answer = Result<Option<Found>, StoreError>;
 
 pub(super) struct Found {
@@ -75,17 +75,17 @@ pub(super) async fn look_up(
 ) -> anyhow::Result<Vec<Option<Found>>> {
     let query = "SELECT record, used,
             (SELECT spent FROM token_uses WHERE name = tokens.name AND digest = wanted.digest),
-            EXISTS (SELECT FROM revocations WHERE key = wanted.key AND time >= made)
-        FROM unnest($1::text[], $2::text[], $3::text[])
-            WITH ORDINALITY AS wanted (name, digest, key, number)
+            EXISTS (SELECT FROM revocations WHERE key IN (by_key, by_text) AND time >= made)
+        FROM unnest($1::text[], $2::text[], $3::text[], $4::text[])
+            WITH ORDINALITY AS wanted (name, digest, by_key, by_text, number)
             LEFT JOIN tokens USING (name)
         ORDER BY number";
-    let (names, digests, keys): (Vec<_>, Vec<_>, Vec<_>) = wanted
-        .iter()
-        .map(|(name, digest, key)| (name.to_string(), digest, hex::encode(key)))
-        .collect();
-    let rows =
-        client.query(&client.prepare_cached(query).await?, &[&names, &digests, &keys]).await?;
+    let (names, digests): (Vec<_>, Vec<_>) =
+        wanted.iter().map(|(name, digest, _)| (name.to_string(), digest)).unzip();
+    let [by_key, by_text] =
+        [0, 1].map(|n| Vec::from_iter(wanted.iter().map(|it| hex::encode(it.2[n]))));
+    let query = client.prepare_cached(query).await?;
+    let rows = client.query(&query, &[&names, &digests, &by_key, &by_text]).await?;
     let found = |row: tokio_postgres::Row| {
         let Some(record) = row.try_get(0)? else { return Ok(None) };
         Ok(Some(Found {

@@ -99,8 +99,9 @@ impl TokenTable {
         ticket: &Ticket,
     ) -> Result<(Option<Record>, Option<Unfit>), StoreError> {
         let lookups = self.lookups.get_or_init(|| Lookups::start(Arc::clone(&self.database)));
-        let found =
-            lookups.ask(&self.database, (ticket.name(), ticket.digest.clone(), ticket.key)).await?;
+        let found = lookups
+            .ask(&self.database, (ticket.name(), ticket.digest.clone(), ticket.marks))
+            .await?;
         let Some(found) = found else { return Ok((None, None)) };
         let record = self.parse(ticket.name(), &found.record)?;
         let spent = found.is_spent(&record.terms, 0).then_some(Unfit::Spent(ticket.name()));

@@ -10,7 +10,7 @@ use super::take_turn;
 use crate::audit::{Actor, Audit, By};
 use crate::crypto::PublicKey;
 use crate::enrolment::record::Record;
-use crate::enrolment::token::{TokenName, digest};
+use crate::enrolment::token::{TokenName, digest, marks};
 use crate::enrolment::tokens::deed;
 use crate::id::MinionId;
 use crate::store::postgres::revocations::{self, Revocation, Revoked};
@@ -82,8 +82,8 @@ pub async fn spend_in(
     Ok(allowed)
 }
 
-fn wanted((id, key, actor): Acceptance<'_>) -> Option<Wanted> {
+fn wanted((id, text, actor): Acceptance<'_>) -> Option<Wanted> {
     let name = actor.name.as_ref().filter(|_| actor.by == By::Token)?;
-    let key = PublicKey::from_pem(key).ok()?;
-    Some((TokenName::parse(name.as_bytes())?, digest(id, &key), key.mark()))
+    let key = PublicKey::from_pem(text).ok()?;
+    Some((TokenName::parse(name.as_bytes())?, digest(id, &key), marks(&key, text)))
 }

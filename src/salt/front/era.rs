@@ -17,7 +17,7 @@ use crate::salt::session_holders::SessionHolders;
 use crate::salt::sessions::SessionFiles;
 use crate::salt::settings::MasterSettings;
 use crate::secrets::RotationSettings;
-use crate::store::{Disk, KeyCache, Store};
+use crate::store::{Caps, Disk, KeyCache, Store};
 
 pub(super) struct Era {
     pub began: Instant,
@@ -155,6 +155,18 @@ fn open_files(
 }
 
 impl MasterSettings {
+    /// What the master applies when it answers sign-ins itself.
+    pub fn own_rules(&self, saltgates: &Rules) -> Rules {
+        Rules {
+            open_mode: self.open_mode,
+            autosign: self.autosign.clone(),
+            ordered: Vec::new(),
+            hook: None,
+            caps: Caps { accepted: None, waiting: usize::MAX },
+            ..saltgates.clone()
+        }
+    }
+
     /// The master's settings, under the limits and rules that only saltgate has.
     pub fn rules(&self, own: &Rules) -> Rules {
         let mut autosign = self.autosign.clone();

@@ -7,7 +7,7 @@ mod secrets;
 mod triage;
 
 use std::net::{IpAddr, SocketAddr};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
@@ -25,7 +25,7 @@ use crate::id::MinionId;
 use crate::metrics::FrontMetrics;
 use crate::outcome::Outcome;
 use crate::relay::{Relay, RelayLimits, Resumed};
-use crate::store::{Caps, Disk, KeyCache, SPOOL, Store, StoreError};
+use crate::store::{Disk, KeyCache, SPOOL, StoreError};
 use crate::transport::SharedTls;
 use crate::wire::reply::BAD_LOAD;
 use crate::wire::request::Request;
@@ -44,39 +44,8 @@ pub enum Mode {
 }
 
 impl Mode {
-    /// What would become of a minion in this mode, given saltgate's `own` rules. It blocks.
-    pub fn forecast(
-        self,
-        master: &MasterSettings,
-        own: &Rules,
-        keys: Option<&Store>,
-        state_dir: &Path,
-        id: &MinionId,
-        address: IpAddr,
-    ) -> Result<Forecast, StoreError> {
-        if self == Self::Answer {
-            return Forecast::of_rules(master.rules(own), keys, state_dir, id, address);
-        }
-        let rules = Rules {
-            open_mode: master.open_mode,
-            autosign: master.autosign.clone(),
-            ordered: Vec::new(),
-            hook: None,
-            caps: Caps { accepted: None, waiting: usize::MAX },
-            ..own.clone()
-        };
-        let note = format!(
-            "The mode is {}, so the master answers, and only its own settings apply. It reads a \
-             dot in autosign_file as any character.",
-            self.name()
-        );
-        Ok(Forecast {
-            note: Some(note),
-            ..Forecast::of_rules(rules, keys, state_dir, id, address)?
-        })
-    }
-
-    fn name(self) -> &'static str {
+    /// As the settings spell it.
+    pub fn name(self) -> &'static str {
         match self {
             Self::Answer => "answer",
             Self::Shadow => "shadow",
@@ -192,12 +161,26 @@ impl Front {
     /// What would become of a minion. It blocks.
     pub fn forecast(&self, id: &MinionId, address: IpAddr) -> Result<Forecast, StoreError> {
         let era = self.era();
-        if era.mode == Mode::Answer {
-            return era.preview.forecast(id, address);
+        let own = era.preview.forecast(id, address)?;
+        let reason = self.reason_to_pass();
+        let Some(reason) = reason.filter(|_| !own.decided_by.ends_with("ed_key")) else {
+            return Ok(own);
+        };
+        let is_stopped = own.rule.is_some() && own.action != "accept";
+        if era.mode == Mode::Answer && (is_stopped || era.preview.keeps_new_keys_back()) {
+            let note =
+                format!("The master answers sign-ins, and this one is kept from it: {reason}.");
+            return Ok(Forecast {
+                action: "hold".into(),
+                asks_hook: false,
+                note: Some(note),
+                ..own
+            });
         }
         let keys = era.files.as_ref().map(|(keys, _)| keys.store());
         let state_dir = self.shared.journal.audit.disk().path();
-        era.mode.forecast(&era.settings, &era.rules, keys, state_dir, id, address)
+        let masters = era.settings.own_rules(&era.rules);
+        Ok(Forecast::of_rules(masters, keys, state_dir, id, address)?.by_master(&reason))
     }
 
     /// Follows the master. It blocks, and should be called a few times a second.

@@ -6,6 +6,7 @@ use anyhow::{anyhow, ensure};
 use deadpool_postgres::{GenericClient, Transaction};
 use sha2::{Digest, Sha256};
 
+use super::revocations::{self, Revocation, Revoked};
 use crate::audit::{Actor, Audit, Deed};
 use crate::crypto::PublicKey;
 use crate::database::{Database, VERSION};
@@ -153,6 +154,8 @@ pub fn set_policy(
     database.run(async |client| {
         let transaction = client.transaction().await?;
         if transaction.execute(update, &[&policy, &operator.is_some()]).await? > 0 {
+            let row = operator.map(|_| Revocation::new(Revoked::Policy { policy: policy.into() }));
+            revocations::add(&transaction, row.as_slice()).await?;
             let line = operator.map(|actor| (actor, Deed::Policy { policy: policy.into() }));
             audit.write_in(&transaction, line).await?;
             transaction.batch_execute("NOTIFY saltgate").await?;

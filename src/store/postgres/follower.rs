@@ -207,7 +207,7 @@ impl Task {
         while let Some(copied) = self.copying.join_next().await {
             self.seen = copied?.unwrap_or_else(|_| self.seen.clone());
         }
-        let mut is_new_connection = true;
+        let (mut is_new_connection, mut has_put_back) = (true, false);
         loop {
             let known = self.standing.read().latest.as_ref().map(|(fleet, _)| fleet.last_change);
             self.in_hand.retain(|question| !question.answer.is_closed());
@@ -234,8 +234,11 @@ impl Task {
             };
             let (news, rows) = timeout(ROUND_PATIENCE, round).await.map_err(|_| silence())??;
             let fleet = self.drop_changed(&news, known.filter(|_| !is_new_connection))?;
-            if self.has_gone_back(&news)? {
-                self.put_back().await?;
+            // Accepted keys may be gone then, although none was revoked.
+            let has_lost_changes = known > Some(fleet.last_change) && !has_put_back;
+            if has_lost_changes || self.has_gone_back(&news)? {
+                self.put_back(has_lost_changes).await?;
+                has_put_back = true;
                 is_new_connection = true;
                 continue;
             }
@@ -245,7 +248,7 @@ impl Task {
                     .map_err(|_| silence())??;
             }
             self.conclude(fleet.into(), &rows, began)?;
-            is_new_connection = false;
+            (is_new_connection, has_put_back) = (false, false);
             if !self.in_hand.is_empty() {
                 continue;
             }
@@ -266,10 +269,10 @@ impl Task {
     }
 
     /// No round ends meanwhile, so nothing in that database is trusted.
-    async fn put_back(&mut self) -> anyhow::Result<()> {
+    async fn put_back(&mut self, rotate: bool) -> anyhow::Result<()> {
         while self.copying.join_next().await.is_some() {}
         let mut seen = self.seen.clone();
-        let work = move || seen.put_back().map(|count| (count, seen));
+        let work = move || seen.put_back(rotate).map(|count| (count, seen));
         let count;
         (count, self.seen) = tokio::task::spawn_blocking(work).await??;
         if count > 0 {

@@ -44,7 +44,9 @@ pub enum Revoked {
     Token { name: String },
     /// A use of one was taken.
     Use { name: String, digest: String, id: MinionId },
-    /// The key was revoked before the keys moved into the database.
+    /// An operator made this the admission policy.
+    Policy { policy: String },
+    /// The key was revoked before this table had rows.
     Earlier,
 }
 

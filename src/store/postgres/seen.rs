@@ -89,8 +89,9 @@ impl SeenRevocations {
         Ok(())
     }
 
-    /// Puts back each row that the database has lost, with its effect. It blocks.
-    pub(super) fn put_back(&mut self) -> anyhow::Result<usize> {
+    /// Puts back each row that the database has lost, with its effect. If there is one, or to
+    /// `rotate` anyway, it asks for a new publish key. It blocks.
+    pub(super) fn put_back(&mut self, rotate: bool) -> anyhow::Result<usize> {
         let (seen, database) =
             (self.read()?, self.audit.database().context("there is no database")?);
         let (count, latest) = database.run_slow(async |client| {
@@ -103,7 +104,7 @@ impl SeenRevocations {
             }
             revocations::add(&transaction, &missing).await?;
             // The publish key is that of its time again, which the revoked minions know.
-            revocations::forget_removed(&transaction, !missing.is_empty()).await?;
+            revocations::forget_removed(&transaction, rotate || !missing.is_empty()).await?;
             let via = Some("a database that went back in time".into());
             let actor = Actor { via, ..Actor::new(By::Saltgate) };
             self.audit.write_in(&transaction, deeds.into_iter().map(|deed| (&actor, deed))).await?;
@@ -155,6 +156,12 @@ async fn apply(transaction: &Transaction<'_>, row: &Revocation) -> anyhow::Resul
                 ) UPDATE tokens SET used = used + 1 WHERE name IN (TABLE taken)";
             transaction.execute(take, &[name, digest, &id.as_str()]).await?;
             Ok(None)
+        }
+        Revoked::Policy { policy } => {
+            let adopt = "UPDATE fleet SET policy = $1 WHERE NOT EXISTS
+                (SELECT FROM revocations WHERE time > $2 AND what LIKE '{\"kind\":\"policy\"%')";
+            let count = transaction.execute(adopt, &[policy, &row.time]).await?;
+            Ok((count > 0).then(|| Deed::Policy { policy: policy.clone() }))
         }
         Revoked::Earlier => Ok(None),
     }
