@@ -25,7 +25,7 @@ from harness.process import (
     running,
 )
 
-SALT_RELEASES = ("3006.30", "3007.17", "3008.6")
+SALT_RELEASES = ("3006.30", "3007.17", "3008.7")
 MANIFEST = ("--manifest-path", REPOSITORY / "Cargo.toml")
 
 

@@ -123,5 +123,5 @@ def cold_start(rig: Rig) -> Iterator[Figure]:
 
 
 def pools(rig: Rig) -> Iterator[Figure]:
-    """The first 30 s of that on Salt 3008.6, which has a pool of its own for sign-ins."""
+    """The first 30 s of that on Salt 3008.7, which has a pool of its own for sign-ins."""
     return cold_start_on(rig, POOLED_RELEASE, caps_both=True)

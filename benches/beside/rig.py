@@ -14,7 +14,7 @@ from harness.fleet import Fleet
 from harness.process import LOOPBACK, REPOSITORY, Server, output_of, running, wait_until
 from harness.stores import Stores, key_files
 
-RELEASE, POOLED_RELEASE = "3006.30", "3008.6"
+RELEASE, POOLED_RELEASE = "3006.30", "3008.7"
 VERIFIED_SHARE = 0.01
 
 

@@ -13,7 +13,7 @@ from harness.process import REPOSITORY, TARGET_DIR, output_of
 MINIONS = 3
 
 
-@pytest.mark.parametrize("release", ["3006.30", pytest.param("3008.6", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("release", ["3006.30", pytest.param("3008.7", marks=pytest.mark.slow)])
 def test_each_minion_gets_a_pillar_that_verifies(release: str) -> None:
     binaries = TARGET_DIR / "debug"
     venv = Path(output_of([REPOSITORY / "tests/interop/install", "--find", release]).strip())

@@ -23,7 +23,7 @@ PROFILES = {
     "permissive": {"permissive_pki_access": True},
 }
 
-ALL = ("3006.30", "3007.17", "3008.6")
+ALL = ("3006.30", "3007.17", "3008.7")
 BEFORE_3008 = ALL[:2]
 
 
@@ -88,6 +88,7 @@ DAMAGED_KEY = "A damaged key file means try again"
 DOT_ID = "Ids cannot start with a dot"
 MALFORMED = "Every malformed request gets `bad load`"
 ALGORITHM = "Algorithms are checked first"
+FIXED_ALGORITHMS = "Without a master, each minion chooses its algorithms"
 ONE_STATE = "An id is in one state"
 LATEST_DENIED = "The latest denied key is kept"
 AUTOREJECT_TRUST = "An untrusted autoreject file stops autosigning"
@@ -101,8 +102,17 @@ def crashes(**keys):
     """Salt's result when its handler raises: 3008 says so, and the others never answer."""
     return {
         **dict.fromkeys(BEFORE_3008, gives(SILENCE, **keys)),
-        "3008.6": gives("Some exception handling minion payload", **keys),
+        "3008.7": gives("Some exception handling minion payload", **keys),
     }
+
+
+def unless_3008(result):
+    """3008.7 checks the algorithms first, as saltgate does."""
+    return dict.fromkeys(BEFORE_3008, result)
+
+
+def only_its_own(kind):
+    return Differs(FIXED_ALGORITHMS, {"3008.7": gives(f"unsigned bad {kind} algo")})
 
 
 def grains(**values):
@@ -158,14 +168,14 @@ STATES = [
     Case(
         "denied twice",
         gives("refused", accepted="A", denied="C"),
-        Differs(LATEST_DENIED, {"3008.6": gives("refused", accepted="A", denied="B")}),
+        Differs(LATEST_DENIED, {"3008.7": gives("refused", accepted="A", denied="B")}),
         stored={"accepted": "A", "denied": "B"},
         offer="C",
     ),
     Case(
         "files in accepted and pending",
         gives("accepted", accepted="A", pending="A"),
-        Differs(ONE_STATE, {"3008.6": gives("pending", accepted="A", pending="A")}),
+        Differs(ONE_STATE, {"3008.7": gives("pending", accepted="A", pending="A")}),
         stored={"accepted": "A", "pending": "A"},
     ),
     Case(
@@ -374,39 +384,45 @@ ALGORITHMS = [
         Case(
             f"OAEP-{oaep} with PKCS1v15-{signature}",
             ACCEPTED,
+            only_its_own("enc" if signature == "SHA1" else "sig"),
             id="sign1",
             fields={"enc_algo": f"OAEP-{oaep}", "sig_algo": f"PKCS1v15-{signature}"},
         )
         for oaep, signature in (("SHA224", "SHA224"), ("SHA1", "SHA224"), ("SHA224", "SHA1"))
     ),
-    Case("pending under SHA-224", PENDING, fields={"sig_algo": "PKCS1v15-SHA224"}),
+    Case(
+        "pending under SHA-224",
+        PENDING,
+        only_its_own("sig"),
+        fields={"sig_algo": "PKCS1v15-SHA224"},
+    ),
     Case("no token", ACCEPTED, stored=IS_ACCEPTED, fields={"token": ABSENT}),
     Case("stale token", ACCEPTED, stored=IS_ACCEPTED, fields={"token": b"\x80" * 256}),
     Case("short token", ACCEPTED, stored=IS_ACCEPTED, fields={"token": b"\x80"}),
     Case(
         "unknown enc_algo",
         gives("unsigned bad enc algo"),
-        Differs(ALGORITHM, gives("unsigned bad enc algo", accepted="A")),
+        Differs(ALGORITHM, unless_3008(gives("unsigned bad enc algo", accepted="A"))),
         id="sign1",
         fields={"enc_algo": "OAEP-MD5"},
     ),
     Case(
         "unknown enc_algo, new",
         gives("unsigned bad enc algo"),
-        Differs(ALGORITHM, PENDING),
+        Differs(ALGORITHM, unless_3008(PENDING)),
         fields={"enc_algo": "OAEP-MD5"},
     ),
     Case(
         "unknown enc_algo, no token",
         gives("unsigned bad enc algo"),
-        Differs(ALGORITHM, crashes(accepted="A")),
+        Differs(ALGORITHM, unless_3008(gives(SILENCE, accepted="A"))),
         id="sign1",
         fields={"enc_algo": "OAEP-MD5", "token": ABSENT},
     ),
     Case(
         "unknown sig_algo",
         gives("unsigned bad sig algo"),
-        Differs(ALGORITHM, gives("unsigned bad sig algo", pending="A")),
+        Differs(ALGORITHM, unless_3008(gives("unsigned bad sig algo", pending="A"))),
         fields={"sig_algo": "PKCS1v15-MD5"},
     ),
 ]
@@ -429,7 +445,7 @@ SHAPES = [
     Case(
         "no pub",
         BAD_LOAD,
-        Differs(MALFORMED, crashes(pending="empty") | {"3008.6": crashes()["3008.6"]}),
+        Differs(MALFORMED, crashes(pending="empty") | {"3008.7": crashes()["3008.7"]}),
         fields={"pub": ABSENT},
     ),
 ]

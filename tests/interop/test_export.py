@@ -10,7 +10,7 @@ from support.process import run
 from support.releases import each_release, program
 
 
-@each_release("3008.6")
+@each_release("3008.7")
 def test_a_stock_master_starts_on_an_export(gate, make_master, make_minion, release):
     master = make_master(release, master_sign_pubkey=True)
     gate.start(port=master.port, master_sign_pubkey=True)

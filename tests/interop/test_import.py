@@ -52,7 +52,7 @@ def test_signing_key_is_carried_over(gate, make_master, make_minion, release):
 
 
 # Earlier masters make such a key, but cannot sign with it.
-@pytest.mark.parametrize("release", ["3008.6"])
+@pytest.mark.parametrize("release", ["3008.7"])
 def test_master_key_under_a_passphrase(gate, make_master, make_minion, tmp_path, release):
     master = make_master(release, auto_accept=True, key_pass="correct horse").start()
     assert "ENCRYPTED" in (master.pki_dir / "master.pem").read_text()

@@ -109,5 +109,5 @@ def test_a_crate_outside_the_checkout_signs_a_minion_in(cargo, owned, make_minio
     found = host.wait_until("its port", lambda: re.search(r"port (\d+)\.", host.log()))
     host.host, host.port = "127.0.0.1", int(found[1])
     # It sends this only once it has checked the sign-in's reply.
-    make_minion("3008.6", host).start()
+    make_minion("3008.7", host).start()
     host.wait_for_log("web1 sent _pillar")

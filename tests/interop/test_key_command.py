@@ -41,7 +41,7 @@ def commands():
     plain = [(flags, "") for flags in LISTINGS + JSON_LISTINGS + CHANGES]
     for release in RELEASES:
         for flags, answer in plain + PROMPTS:
-            # 3008.6 prints fingerprints that no minion accepts, and other local file names.
+            # 3008.7 prints fingerprints that no minion accepts, and other local file names.
             if release >= "3008" and flags.startswith(("-f", "-F")):
                 continue
             name = f"{release} {flags} {answer!r}" if answer else f"{release} {flags}"

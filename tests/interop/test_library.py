@@ -9,7 +9,7 @@ from support.example import ExampleMaster
 from support.releases import RELEASES, slow_unless
 from support.site import edit_settings
 
-QUICK = ("3008.6", "zeromq")
+QUICK = ("3008.7", "zeromq")
 
 
 def cases():

@@ -45,14 +45,14 @@ def test_stale_master_key_fails_softly(gate, make_minion, release):
     minion.assert_signs_in(gate)
 
 
-@each_release("3008.6")
+@each_release("3008.7")
 def test_printed_fingerprint_satisfies_master_finger(gate, make_minion, release):
     gate.start(auto_accept=True)
     fingerprint = json.loads(gate.key("-F", "--out=json").stdout)["local"]["master.pub"]
     make_minion(release, gate, master_finger=fingerprint).start().assert_signs_in(gate)
 
 
-@each_release("3008.6")
+@each_release("3008.7")
 @pytest.mark.parametrize("algorithm", ["PKCS1v15-SHA1", "PKCS1v15-SHA224"])
 def test_pub_sig_from_a_signing_key(gate, make_minion, release, algorithm):
     gate.pki_dir.mkdir(0o700)
@@ -76,7 +76,7 @@ def test_pub_sig_precomputed_by_saltgate(gate, make_minion, release):
     minion.start().assert_signs_in(gate)
 
 
-@each_release("3006.30", "3008.6")
+@each_release("3006.30", "3008.7")
 def test_pub_sig_precomputed_by_salt(gate, make_master, make_minion, release):
     master = make_master(release)
     master.start().stop()

@@ -5,7 +5,7 @@ from support.minion import TOLD_TO_WAIT
 from support.releases import each_release
 
 
-@each_release("3008.6")
+@each_release("3008.7")
 def test_sha224(gate, make_minion, release):
     gate.start(auto_accept=True)
     minion = make_minion(

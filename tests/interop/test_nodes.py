@@ -55,7 +55,7 @@ def store():
         yield "--store", server.database().url
 
 
-@each_release("3008.6")
+@each_release("3008.7")
 def test_one_node_signs_a_minion_in_and_another_opens_its_requests(
     store, owned, make_minion, tmp_path_factory, release
 ):

@@ -186,7 +186,7 @@ def test_without_nft_or_the_right_to_use_it_the_remedy_is_named(site, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("release", "transport"), [("3007.17", "zeromq"), ("3008.6", "tcp")])
+@pytest.mark.parametrize(("release", "transport"), [("3007.17", "zeromq"), ("3008.7", "tcp")])
 def test_real_minions_carry_on_with_the_master_when_saltgate_dies(
     site, tmp_path_factory, release, transport
 ):

@@ -47,7 +47,7 @@ def salt_setup(master, *flags):
     return run(BINARY, "salt-setup", "--salt-config", master.root, *flags).stdout
 
 
-@each_release("3008.6")
+@each_release("3008.7")
 def test_engine_serves_the_live_key_and_dies_with_its_master(release, make_master, tmp_path):
     (tmp_path / "mine.py").write_text(USERS_ENGINE)
     mine = {"engines": [{"mine": {"path": f"{tmp_path}/ran"}}], "engines_dirs": [str(tmp_path)]}
@@ -112,7 +112,7 @@ def test_a_new_engine_has_a_new_socket_and_in_a_cluster_gives_no_key(owned, tmp_
     inode = path.stat().st_ino
     parent = owned(Daemon(folder / "log"))
     engine = REPOSITORY / "config/engine/saltgate.py"
-    parent.spawn(program("3008.6", "python"), "-c", IN_A_CLUSTER, engine, folder)
+    parent.spawn(program("3008.7", "python"), "-c", IN_A_CLUSTER, engine, folder)
     parent.wait_until("a new socket", lambda: path.stat().st_ino != inode)
     with Client(path) as client:
         assert json.loads(client.hello)["settings"]["cluster_id"] == "c"

@@ -116,7 +116,7 @@ def salt_setup(etc, *flags):
     return run(BINARY, "salt-setup", "--salt-config", etc, *flags, env=environment).stdout
 
 
-@each_release("3008.6")
+@each_release("3008.7")
 def test_settings_are_read_as_salt_reads_them(release, tmp_path):
     folders = write_cases(tmp_path, READ)
     ours, theirs = {}, {}
@@ -128,7 +128,7 @@ def test_settings_are_read_as_salt_reads_them(release, tmp_path):
     assert ours == theirs
 
 
-@each_release("3008.6")
+@each_release("3008.7")
 def test_salt_setup_only_adds_to_what_salt_reads(release, tmp_path):
     def items(value):
         return [{k: v} for k, v in value.items()] if isinstance(value, dict) else value or []

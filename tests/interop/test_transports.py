@@ -15,10 +15,10 @@ QUICK = {
     ("3007.17", "tcp", "plain"),
     ("3007.17", "ws", "tls"),
     ("3007.17", "zeromq", "plain"),
-    ("3008.6", "zeromq", "plain"),
-    ("3008.6", "tcp", "tls"),
-    ("3008.6", "ws", "plain"),
-    ("3008.6", "ws", "mutual"),
+    ("3008.7", "zeromq", "plain"),
+    ("3008.7", "tcp", "tls"),
+    ("3008.7", "ws", "plain"),
+    ("3008.7", "ws", "mutual"),
 }
 
 # These fail inside Salt before they send a byte; a test below keeps that claim honest.
@@ -79,7 +79,7 @@ def test_salt_cannot_set_up_tls(gate, make_minion, tmp_path, release, transport,
     assert gate.keys.listing() == {}
 
 
-@each_release("3008.6")
+@each_release("3008.7")
 def test_ipv6(gate, make_minion, release):
     gate.start(host="::1")
     assert_waits_then_signs_in(gate, make_minion(release, gate))

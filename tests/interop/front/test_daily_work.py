@@ -15,7 +15,7 @@ from support.minion import TOLD_TO_WAIT
 from support.releases import RELEASES, slow_unless
 from support.site import Site
 
-QUICK = {("3008.6", "zeromq")}
+QUICK = {("3008.7", "zeromq")}
 COMBINATIONS = [
     pytest.param(pair, id="-".join(pair), marks=slow_unless(pair in QUICK))
     for release in RELEASES

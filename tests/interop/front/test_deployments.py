@@ -38,7 +38,7 @@ def assert_follows_a_rotation(site, minion):
 
 
 @pytest.mark.parametrize(
-    ("release", "transport"), [("3006.30", "tcp"), ("3008.6", "tcp"), ("3008.6", "ws")]
+    ("release", "transport"), [("3006.30", "tcp"), ("3008.7", "tcp"), ("3008.7", "ws")]
 )
 def test_tls_with_client_certificates(make_site, tmp_path, release, transport):
     authority = Authority(tmp_path, "authority")
@@ -59,9 +59,9 @@ def test_tls_with_client_certificates(make_site, tmp_path, release, transport):
 @pytest.mark.parametrize(
     ("master", "minion", "transport", "protocol"),
     [
-        ("3008.6", "3006.30", "zeromq", 3),
-        ("3008.6", "3007.17", "tcp", 3),
-        ("3008.6", "3006.9", "zeromq", 2),
+        ("3008.7", "3006.30", "zeromq", 3),
+        ("3008.7", "3007.17", "tcp", 3),
+        ("3008.7", "3006.9", "zeromq", 2),
         ("3006.30", "3006.9", "tcp", 2),
     ],
 )
@@ -86,7 +86,7 @@ SPLIT_POOLS = {
     ids=["zeromq-default", "tcp-default", "zeromq-split"],
 )
 def test_worker_pools(make_site, transport, pools):
-    site = make_site("3008.6", transport, worker_threads=DEFAULT, worker_pools=pools).start()
+    site = make_site("3008.7", transport, worker_threads=DEFAULT, worker_pools=pools).start()
     assert_works(site, site.admit(site.minion()))
 
 
@@ -133,7 +133,7 @@ def python_for_anyone(release, folder):
     return "env", f"PYTHONHOME={folder}", python.resolve()
 
 
-@pytest.mark.parametrize("release", ["3006.30", "3008.6"])
+@pytest.mark.parametrize("release", ["3006.30", "3008.7"])
 def test_a_master_that_is_not_root(release):
     user = pwd.getpwnam("nobody" if os.geteuid() == 0 else getpass.getuser())
     # Nobody else may enter pytest's own folders.
@@ -165,7 +165,7 @@ def test_a_master_that_is_not_root(release):
                 assert f"Uid:\t{user.pw_uid}\t{user.pw_uid}\t" in status
 
 
-# Set up like this, a 3008.6 syndic forwards no job, with or without saltgate.
+# Set up like this, a 3008.7 syndic forwards no job, with or without saltgate.
 @pytest.mark.parametrize("release", ["3006.30", "3007.17"])
 def test_a_syndic(make_site, release):
     publish_port = free_port()
@@ -196,7 +196,7 @@ def test_a_syndic(make_site, release):
     lower.assert_saltgate_answered()
 
 
-@pytest.mark.parametrize("release", ["3006.30", "3008.6"])
+@pytest.mark.parametrize("release", ["3006.30", "3008.7"])
 def test_two_masters_with_failover(make_site, release):
     hosts = ["127.0.0.2", "127.0.0.3"]
     # A minion takes one request port for all its masters.

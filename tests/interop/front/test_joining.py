@@ -18,7 +18,7 @@ def join(site, folder, *flags):
     return minion
 
 
-@each_release("3008.6")
+@each_release("3008.7")
 def test_a_token_admits_a_minion(make_site, release):
     site = make_site(release).start()
     join(site, "first")
@@ -36,7 +36,7 @@ def test_a_reimaged_minion_replaces_its_key_and_the_master_rotates(make_site, re
     site.assert_saltgate_answered()
 
 
-@each_release("3006.30", "3008.6")
+@each_release("3006.30", "3008.7")
 def test_a_rotation_does_not_wait_for_the_masters_maintenance(make_site, release):
     site = make_site(release, loop_interval=3600).start()
     stays = join(site, "stays")

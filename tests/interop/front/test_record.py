@@ -65,7 +65,7 @@ def test_a_minions_life_is_on_record(make_site, release):
     front.wait_until("the rotation", lambda: "cause=master" in front.command("audit").stdout)
 
 
-@each_release("3006.30", "3008.6")
+@each_release("3006.30", "3008.7")
 def test_a_reused_id_gets_a_new_session_key_where_workers_notice(
     make_site: Callable[..., Site], release: str
 ) -> None:
@@ -94,7 +94,7 @@ def test_a_reused_id_gets_a_new_session_key_where_workers_notice(
     site.assert_saltgate_answered()
 
 
-@each_release("3008.6")
+@each_release("3008.7")
 def test_a_return_outlives_the_master_and_a_kill_of_saltgate(
     make_site: Callable[..., Site], release: str
 ) -> None:

@@ -60,7 +60,7 @@ def assert_only_the_master_writes(site):
     ("release", "transport"),
     [
         pytest.param(*pair, marks=slow_unless(pair == ("3006.30", "tcp")))
-        for pair in [("3006.30", "tcp"), ("3007.17", "ws"), ("3008.6", "zeromq")]
+        for pair in [("3006.30", "tcp"), ("3007.17", "ws"), ("3008.7", "zeromq")]
     ],
 )
 def test_shadow_then_pass_then_answer(make_site, release, transport):
@@ -125,7 +125,7 @@ def test_the_mode_flag(make_site, mode):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("release", "setting", "value"),
-    [("3006.30", "max_minions", 100), ("3008.6", "auth_mode", 2)],
+    [("3006.30", "max_minions", 100), ("3008.7", "auth_mode", 2)],
 )
 def test_a_setting_that_cannot_be_honoured(make_site, release, setting, value):
     site = make_site(release, **{setting: value})

@@ -13,7 +13,7 @@ PROXY_HEADER = b"PROXY TCP4 192.0.2.1 192.0.2.2 1000 4506\r\n"
 
 @pytest.mark.parametrize("header", [b"", PROXY_HEADER], ids=["direct", "balanced"])
 def test_silence_is_idle_but_half_a_message_is_slow(make_site, header):
-    front = make_site("3008.6", "tcp").front
+    front = make_site("3008.7", "tcp").front
     balancers = '["127.0.0.1"]' if header else "[]"
     front.config.write_text(f"proxy_protocol_from = {balancers}\nlimits.stall_seconds = 2")
     front.start()
@@ -33,7 +33,7 @@ def test_silence_is_idle_but_half_a_message_is_slow(make_site, header):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("release", ["3007.17", "3008.6"])
+@pytest.mark.parametrize("release", ["3007.17", "3008.7"])
 def test_a_minion_that_waits_for_its_pillar(make_site, release):
     site = make_site(release, "tcp")
     site.front.config.write_text("limits.stall_seconds = 2")

@@ -14,7 +14,7 @@ from support.releases import program
 
 pytestmark = pytest.mark.slow
 
-RELEASE = "3008.6"
+RELEASE = "3008.7"
 FRONT, ALONE = "saltgate.service", "saltgate-alone.service"
 UNITS = (FRONT, ALONE, "saltgate.socket", "saltgate-alone.socket")
 CLOSER = "saltgate-close-port.service"

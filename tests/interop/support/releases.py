@@ -7,7 +7,7 @@ import pytest
 
 from support.process import REPOSITORY, run
 
-RELEASES = ("3006.30", "3007.17", "3008.6")
+RELEASES = ("3006.30", "3007.17", "3008.7")
 
 # Release and the protocol version that its minion speaks.
 OLD_RELEASES = {"3004": 0, "3005.5": 2, "3006.9": 2}

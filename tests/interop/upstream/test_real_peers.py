@@ -12,7 +12,7 @@ from support.releases import each_release, program
 from support.streams import websocket_upgrade
 
 
-@each_release("3008.6")
+@each_release("3008.7")
 def test_a_real_minion_takes_pillar_and_a_job_from_the_small_master(
     gate, master, make_minion, release
 ):
@@ -30,12 +30,12 @@ def test_a_minion_on_tcp_takes_its_pillar_from_a_zeromq_master(gate, master, mak
     # Without the small master's publish port, which speaks ZeroMQ only.
     gate.stop()
     gate.start(upstream=master.address, auto_accept=True)
-    minion = make_minion("3008.6", gate, transport="tcp")
-    assert "- for" in run(program("3008.6", "salt-call"), "-c", minion.root, "pillar.ls").stdout
+    minion = make_minion("3008.7", gate, transport="tcp")
+    assert "- for" in run(program("3008.7", "salt-call"), "-c", minion.root, "pillar.ls").stdout
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("release", ["3007.17", "3008.6"])
+@pytest.mark.parametrize("release", ["3007.17", "3008.7"])
 def test_so_does_a_minion_on_websocket(gate, master, make_minion, release):
     gate.stop()
     gate.start(upstream=master.address, auto_accept=True)
