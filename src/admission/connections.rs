@@ -9,6 +9,8 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, timeout};
 
+use super::FREE_BYTES;
+
 /// A connection is left alone this long, or newcomers would close each other before any spoke.
 const GRACE: Duration = Duration::from_millis(250);
 /// How often to look again while no connection can be closed.
@@ -184,10 +186,6 @@ pub struct Charge<'a> {
 }
 
 impl ByteBudget {
-    /// What each connection may hold for free: enough for a sign-in with the largest keys, so
-    /// that large messages can never shut sign-ins out.
-    const FREE: usize = 4096;
-
     /// A budget of `bytes`.
     pub fn new(bytes: usize) -> Self {
         Self(AtomicUsize::new(bytes))
@@ -202,7 +200,7 @@ impl ByteBudget {
 impl Charge<'_> {
     /// Says that the connection now holds `held` bytes, and learns whether it may.
     pub fn hold(&mut self, held: usize) -> bool {
-        let (old, new) = (self.bytes, held.saturating_sub(ByteBudget::FREE));
+        let (old, new) = (self.bytes, held.saturating_sub(FREE_BYTES));
         let update = |left: usize| (left + old).checked_sub(new);
         let granted = old == new
             || self.budget.0.fetch_update(Ordering::Relaxed, Ordering::Relaxed, update).is_ok();
@@ -270,10 +268,10 @@ mod tests {
     fn a_spent_budget_still_has_room_for_a_sign_in() {
         let budget = ByteBudget::new(1000);
         let (mut large, mut other) = (budget.charge(), budget.charge());
-        assert!(large.hold(ByteBudget::FREE + 1000));
-        assert!(other.hold(ByteBudget::FREE));
-        assert!(!other.hold(ByteBudget::FREE + 1));
+        assert!(large.hold(FREE_BYTES + 1000));
+        assert!(other.hold(FREE_BYTES));
+        assert!(!other.hold(FREE_BYTES + 1));
         drop(large);
-        assert!(other.hold(ByteBudget::FREE + 1000));
+        assert!(other.hold(FREE_BYTES + 1000));
     }
 }

@@ -3,6 +3,7 @@
 mod connections;
 mod fair_queue;
 mod rate;
+mod read_room;
 mod table;
 mod work_queue;
 
@@ -11,6 +12,7 @@ use std::net::{IpAddr, Ipv6Addr};
 pub use connections::{ByteBudget, Charge, Connections, Seat};
 pub use fair_queue::{Class, FairQueue, Place};
 pub use rate::Rate;
+pub use read_room::{Claim, FREE_BYTES, ReadRoom};
 pub use table::FixedTable;
 pub use work_queue::{QueueLimits, WorkQueue};
 

@@ -34,7 +34,7 @@ impl Gate {
         let address = listener.local_addr().map_err(unusable)?;
         let listener = transport::adopt(listener).map_err(unusable)?;
         let (config, tls) = (&self.0.config, RwLock::new(self.0.tls.clone()));
-        let limits = PortLimits { silence_is_idle: true, ..config.port() };
+        let limits = PortLimits { silence_is_idle: true, waits_for_room: true, ..config.port() };
         let service = Arc::new(Hosted { gate: self.clone(), handler });
         let port = Port::new(service, limits, tls.into(), &[address]);
         port.set_balancers(&config.proxy_protocol_from);

@@ -180,6 +180,7 @@ impl Config {
             connections: self.limits.connections.min(spare),
             message_bytes: self.message_bytes(),
             buffered_bytes: self.buffered_bytes(),
+            waits_for_room: self.relays(),
             stall: seconds(self.limits.stall_seconds),
             silence_is_idle: self.relays(),
             tls_handshakes_per_second: self.limits.tls_handshakes_per_second,

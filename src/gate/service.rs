@@ -30,6 +30,14 @@ pub enum Received<'a> {
     SignIn(Answering<'a>),
     /// It is on its way to a master.
     Relayed(Answering<'a>),
+    /// It is on its way to a master, but the queue has no room for it. So it counts against its
+    /// connection, which takes no other request until this one has ended.
+    Overflow {
+        /// Gives the reply.
+        answering: Answering<'a>,
+        /// Whether it stays in the queue when its minion hangs up, as a job return does.
+        outlives_minion: bool,
+    },
     /// What it is, only the database can tell. The connection takes nothing else meanwhile.
     Undecided(Pin<Box<dyn Future<Output = Received<'a>> + Send + 'a>>),
     /// It is not a sign-in, and gets no reply.

@@ -40,8 +40,17 @@ impl Relay {
         proven.inspect(|id| self.journal.relayed(id, peer));
         let sender = self.sender(proven.ok_or(source(peer.address)));
         let receipt = self.submit(Parcel { class, sender, minion, content, body });
-        let deadline = (peer.transport == Transport::Tcp).then(|| Instant::now() + MINION_PATIENCE);
-        Received::Relayed(Box::pin(async move { receipt?.reply(deadline).await }))
+        let is_overflow = receipt.as_ref().is_some_and(|receipt| receipt.is_overflow);
+        let outlives_minion = class == Class::Return;
+        // The connection answers for such a return's bytes until the master has it.
+        let gives_up = peer.transport == Transport::Tcp && !(is_overflow && outlives_minion);
+        let deadline = gives_up.then(|| Instant::now() + MINION_PATIENCE);
+        let answering = Box::pin(async move { receipt?.reply(deadline).await });
+        if !is_overflow {
+            return Received::Relayed(answering);
+        }
+        self.journal.trouble("minions are slowed down", &"relay.queued_bytes is reached");
+        Received::Overflow { answering, outlives_minion }
     }
 
     /// The name under which a sender takes its turns.

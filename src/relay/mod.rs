@@ -78,6 +78,8 @@ pub struct Receipt<'a> {
     relay: &'a Relay,
     name: Name,
     reply: oneshot::Receiver<Reply>,
+    /// Its class had no room for it.
+    is_overflow: bool,
 }
 
 impl Relay {
@@ -141,25 +143,28 @@ impl Relay {
         self.unreachable.load(Ordering::Relaxed)
     }
 
-    /// Queues a request, unless its class is full.
+    /// Queues a request, unless it is a large sign-in and its class is full.
     pub fn submit(&self, parcel: Parcel) -> Option<Receipt<'_>> {
         let ((waiter, reply), name) = (oneshot::channel(), name_of(&parcel.body));
         let class = parcel.class;
-        match self
-            .change(|schedule| schedule.admit(name, parcel, waiter, Instant::now().into_std()))
-        {
+        let (admitted, is_overflow) = self.change(|schedule| {
+            let admitted = schedule.admit(name, parcel, waiter, Instant::now().into_std());
+            (admitted, schedule.is_overflow(&name))
+        });
+        match admitted {
             Admitted::Queued => {}
             Admitted::Merged => _ = self.metrics.dropped_duplicate.inc(),
             Admitted::Full => {
                 self.metrics.dropped_full.inc();
-                self.journal.trouble("requests are dropped", &"relay.queued_bytes is reached");
+                self.journal
+                    .trouble("large sign-ins are dropped", &"relay.queued_bytes is reached");
                 return None;
             }
         }
         // The carrier that rested last has its buffers in the CPU's cache.
         self.work.notify_last();
         self.tell_spool(class);
-        Some(Receipt { relay: self, name, reply })
+        Some(Receipt { relay: self, name, reply, is_overflow })
     }
 
     /// Runs `action` if the master has no request of this minion's, and holds all back meanwhile.

@@ -9,7 +9,7 @@ use tokio::sync::oneshot;
 
 use super::backlog::{Backlog, Kept, Serial};
 use super::reply::Reply;
-use crate::admission::{self, FairQueue, Place};
+use crate::admission::{self, FREE_BYTES, FairQueue, Place};
 use crate::id::MinionId;
 
 /// What a waiting request costs besides its bytes, so that the limit on bytes bounds their number.
@@ -79,7 +79,9 @@ struct Entry {
     minion: Option<MinionId>,
     content: Option<Name>,
     body: Arc<Vec<u8>>,
-    /// Only a return has one.
+    /// Its class had no room for it, so its bytes count against its connection.
+    is_overflow: bool,
+    /// Only a return has one, and only while the spool has room.
     serial: Option<Serial>,
     /// How often the master was sent it and gave no reply.
     tries: u8,
@@ -94,6 +96,7 @@ pub(super) enum Admitted {
     Queued,
     /// It is a resend, and the master will see only one of the two.
     Merged,
+    /// Only a large sign-in is turned away.
     Full,
 }
 
@@ -110,6 +113,7 @@ struct Lane {
     turns_left: u32,
     in_flight: usize,
     bytes: usize,
+    overflow_bytes: usize,
 }
 
 pub(super) struct Schedule {
@@ -143,6 +147,7 @@ impl Schedule {
             turns_left: class.share(),
             in_flight: 0,
             bytes: 0,
+            overflow_bytes: 0,
         });
         let (entries, unsent_returns, upstream, returns_are_held, backlog) = Default::default();
         Self {
@@ -171,23 +176,22 @@ impl Schedule {
         let (class, content) = (parcel.class, parcel.content);
         // The reply is tied to the newer copy's nonce, so that is the copy to keep.
         let older = content.and_then(|content| self.unsent_returns.get(&content).copied());
-        let freed = older.and_then(|older| self.entries.get(&older));
-        let freed = freed.map_or(0, |entry| entry.body.len() + OVERHEAD_BYTES);
-        let others = self.lanes[class as usize].bytes - freed;
-        // An empty class takes one request of any size, so that the largest can get through.
-        let bytes = others + parcel.body.len() + OVERHEAD_BYTES;
-        if others > 0 && bytes > self.byte_limit / 8 * class.eighths() {
-            return Admitted::Full;
-        }
         let older = older.and_then(|older| self.remove(&older));
         let mut entry = Entry::new(parcel);
+        let lane = &self.lanes[class as usize];
+        // An empty class takes one request of any size.
+        let bytes = lane.bytes + entry.cost();
+        entry.is_overflow = lane.bytes > 0 && bytes > self.byte_limit / 8 * class.eighths();
+        // A connection has one sign-in at most, so small ones are bounded anyway.
+        if entry.is_overflow && class == Class::SignIn && entry.body.len() > FREE_BYTES {
+            return Admitted::Full;
+        }
         entry.waiters.push(waiter);
-        match &older {
-            Some(older) => entry.succeed(older, &mut self.backlog),
-            None if class == Class::Return => {
-                entry.serial = Some(self.backlog.add(entry.kept(), now))
-            }
-            None => {}
+        // No connection holds what an earlier run kept, so each run could add to the spool.
+        let fits_spool = !entry.is_overflow || (bytes + lane.overflow_bytes) / 2 <= self.byte_limit;
+        older.iter().for_each(|older| entry.succeed(older, &mut self.backlog));
+        if class == Class::Return && entry.serial.is_none() && fits_spool {
+            entry.serial = Some(self.backlog.add(entry.kept(), now));
         }
         self.enqueue(name, entry, now);
         if older.is_some() { Admitted::Merged } else { Admitted::Queued }
@@ -211,7 +215,7 @@ impl Schedule {
 
     fn enqueue(&mut self, name: Name, mut entry: Entry, now: Instant) {
         let lane = &mut self.lanes[entry.class as usize];
-        lane.bytes += entry.body.len() + OVERHEAD_BYTES;
+        *lane.account_of(&entry) += entry.cost();
         entry.place = Some(lane.queue.push(admission::Class::Known, entry.sender, now, name));
         self.unsent_returns.extend(entry.content.map(|content| (content, name)));
         self.entries.insert(name, entry);
@@ -230,6 +234,10 @@ impl Schedule {
 
     pub(super) fn is_sent(&self, name: &Name) -> bool {
         self.entries.get(name).is_none_or(|entry| entry.place.is_none())
+    }
+
+    pub(super) fn is_overflow(&self, name: &Name) -> bool {
+        self.entries.get(name).is_some_and(|entry| entry.is_overflow)
     }
 
     pub(super) fn is_awaited(&self, name: &Name) -> bool {
@@ -275,7 +283,7 @@ impl Schedule {
 
     /// Queues a return again that got no reply, if it has tries left. Says whether it did.
     pub(super) fn retry(&mut self, name: &Name, now: Instant) -> bool {
-        let may = |entry: &Entry| entry.serial.is_some() && entry.tries < MOST_TRIES - 1;
+        let may = |entry: &Entry| entry.class == Class::Return && entry.tries < MOST_TRIES - 1;
         let found = self.entries.get(name).is_some_and(may).then(|| self.remove(name));
         let Some(mut entry) = found.flatten() else { return false };
         entry.tries += 1;
@@ -298,7 +306,7 @@ impl Schedule {
     /// Whether a return is with the master, or will be sent to it.
     pub(super) fn delivers_returns(&self) -> bool {
         let lane = &self.lanes[Class::Return as usize];
-        lane.in_flight > 0 || (lane.bytes > 0 && !self.returns_are_held)
+        lane.in_flight > 0 || (self.returns() > 0 && !self.returns_are_held)
     }
 
     /// How many returns the master has not answered.
@@ -314,13 +322,13 @@ impl Schedule {
 
     /// How many requests are held, and their cost in bytes.
     pub(super) fn load(&self) -> (usize, usize) {
-        (self.entries.len(), self.lanes.iter().map(|lane| lane.bytes).sum())
+        (self.entries.len(), self.lanes.iter().map(|lane| lane.bytes + lane.overflow_bytes).sum())
     }
 
     fn remove(&mut self, name: &Name) -> Option<Entry> {
         let entry = self.entries.remove(name)?;
         let lane = &mut self.lanes[entry.class as usize];
-        lane.bytes -= entry.body.len() + OVERHEAD_BYTES;
+        *lane.account_of(&entry) -= entry.cost();
         if let Some(place) = entry.place {
             entry.content.map(|content| self.unsent_returns.remove(&content));
             lane.queue.remove(place);
@@ -338,8 +346,13 @@ impl Schedule {
 
 impl Entry {
     fn new(Parcel { class, sender, minion, content, body }: Parcel) -> Self {
-        let (serial, tries, waiters, place) = Default::default();
-        Self { class, sender, minion, content, body: body.into(), serial, tries, waiters, place }
+        let (is_overflow, serial, tries, waiters, place) = Default::default();
+        let body = body.into();
+        Self { class, sender, minion, content, body, is_overflow, serial, tries, waiters, place }
+    }
+
+    fn cost(&self) -> usize {
+        self.body.len() + OVERHEAD_BYTES
     }
 
     fn kept(&self) -> Kept {
@@ -349,12 +362,19 @@ impl Entry {
     /// Takes an older copy's place in the spool, so that one of the two is on disk at each moment.
     fn succeed(&mut self, older: &Self, backlog: &mut Backlog) {
         self.tries = self.tries.max(older.tries);
-        std::mem::replace(&mut self.serial, older.serial).inspect(|&own| backlog.remove(own));
+        older
+            .serial
+            .and_then(|older| self.serial.replace(older))
+            .inspect(|&own| backlog.remove(own));
         self.serial.inspect(|&serial| backlog.update(serial, self.kept()));
     }
 }
 
 impl Lane {
+    fn account_of(&mut self, entry: &Entry) -> &mut usize {
+        if entry.is_overflow { &mut self.overflow_bytes } else { &mut self.bytes }
+    }
+
     fn can_go(&self, window: usize) -> bool {
         self.in_flight < window && self.queue.len(admission::Class::Known) > 0
     }
@@ -398,12 +418,26 @@ mod tests {
     #[test]
     fn a_class_that_fills_its_window_or_its_bytes_leaves_room_for_the_others() {
         let mut schedule = Schedule::new(2, 8 * 2100);
-        let admitted = ["a", "b", "c", "d", "e"]
-            .map(|body| hand_in(&mut schedule, Class::Pillar, body, None).0);
-        assert_eq!(admitted[3..], [Admitted::Queued, Admitted::Full]);
+        let overflows = ["a", "b", "c", "d", "e"].map(|body| {
+            assert_eq!(hand_in(&mut schedule, Class::Pillar, body, None).0, Admitted::Queued);
+            schedule.is_overflow(&name_of(body.as_bytes()))
+        });
+        assert_eq!(overflows[3..], [false, true]);
         assert_eq!(std::iter::from_fn(|| schedule.take(Instant::now())).count(), 2);
         assert_eq!(hand_in(&mut schedule, Class::Return, "r", None).0, Admitted::Queued);
         assert_eq!(serve(&mut schedule).unwrap().class, Class::Return);
+    }
+
+    #[test]
+    fn a_full_class_turns_away_only_large_sign_ins_and_the_spool_stays_bounded() {
+        let mut schedule = Schedule::new(1, 8000);
+        let admitted = [10, 5000, 1000]
+            .map(|size| hand_in(&mut schedule, Class::SignIn, &"s".repeat(size), None).0);
+        assert_eq!(admitted, [Admitted::Queued, Admitted::Full, Admitted::Queued]);
+        for n in 0..20 {
+            hand_in(&mut schedule, Class::Return, &format!("{n:976}"), None);
+        }
+        assert_eq!((schedule.returns(), schedule.backlog.take(Instant::now()).len()), (20, 8));
     }
 
     #[test]

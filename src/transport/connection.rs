@@ -15,14 +15,14 @@ use tokio::time::{Instant, timeout_at};
 
 use super::request_loop::RequestLoop;
 use super::{Port, Tls, probe};
-use crate::admission::Seat;
+use crate::admission::{FREE_BYTES, Seat};
 use crate::gate::Peer;
 use crate::wire::Malformed;
 use crate::wire::framing::{TLS_FIRST_BYTE, Transport};
 use crate::wire::proxy::Header;
 
 /// The most bytes taken from a socket at once.
-const READ_BYTES: usize = 16 * 1024;
+pub(super) const READ_BYTES: usize = 16 * 1024;
 
 /// Why a connection is over.
 #[derive(Debug, thiserror::Error)]
@@ -136,7 +136,7 @@ async fn take_header(
     let header = loop {
         match Header::read(input).map_err(End::Proxy)? {
             Some(header) => break header,
-            None => read_more(stream, input).await?,
+            None => read_more(stream, input, FREE_BYTES).await?,
         }
     };
     *address = header.source.unwrap_or(*address);
@@ -177,10 +177,10 @@ async fn first_words(
 ) -> Result<Vec<u8>, End> {
     let mut input = Vec::new();
     if port.limits.silence_is_idle {
-        read_more(stream, &mut input).await?;
+        read_more(stream, &mut input, FREE_BYTES).await?;
         *deadline = Instant::now() + port.limits.stall;
     } else {
-        timeout_at(*deadline, read_more(stream, &mut input)).await??;
+        timeout_at(*deadline, read_more(stream, &mut input, FREE_BYTES)).await??;
     }
     Ok(input)
 }
@@ -190,15 +190,16 @@ fn detect(input: &[u8]) -> Result<Transport, Malformed> {
     transport.ok_or(Malformed("the peer speaks none of Salt's transports"))
 }
 
-/// Appends at least one byte to `input`. It reads through the stack, so that a connection holds
-/// no buffer while it waits.
+/// Appends from one to `most` bytes to `input`. It reads through the stack, so that a connection
+/// holds no buffer while it waits.
 pub(super) async fn read_more(
     stream: &mut (impl AsyncRead + Unpin),
     input: &mut Vec<u8>,
+    most: usize,
 ) -> Result<(), End> {
     poll_fn(|context| {
         let mut space = [MaybeUninit::uninit(); READ_BYTES];
-        let mut buffer = ReadBuf::uninit(&mut space);
+        let mut buffer = ReadBuf::uninit(&mut space[..most.min(READ_BYTES)]);
         ready!(Pin::new(&mut *stream).poll_read(context, &mut buffer))?;
         input.extend_from_slice(buffer.filled());
         Poll::Ready(if buffer.filled().is_empty() { Err(End::Left) } else { Ok(()) })

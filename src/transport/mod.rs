@@ -16,7 +16,7 @@ use parking_lot::RwLock;
 pub use listener::{accept_loop, adopt, bind, serve_until_dropped};
 pub use tls::{ClientCertificates, Tls, TlsSettings, certificates, private_key};
 
-use crate::admission::{ByteBudget, Connections, FixedTable, Rate};
+use crate::admission::{ByteBudget, Connections, FixedTable, Rate, ReadRoom};
 use crate::gate::Service;
 use crate::subnet::Subnet;
 
@@ -35,6 +35,9 @@ pub struct PortLimits {
     pub message_bytes: usize,
     /// Unfinished messages, on all connections together.
     pub buffered_bytes: usize,
+    /// Whether a connection that needs more of those bytes waits, and is not closed. Its message
+    /// may be a job return. Replies that are being written then have as many bytes of their own.
+    pub waits_for_room: bool,
     /// The time allowed to open a connection, to send one message, or to take one reply.
     pub stall: Duration,
     /// Whether that time runs only from the first byte. A minion on TCP opens its lasting
@@ -53,6 +56,7 @@ pub struct Port {
     balancers: RwLock<Vec<Subnet>>,
     connections: Arc<Connections>,
     budget: ByteBudget,
+    read_room: ReadRoom,
     tls: SharedTls,
     tls_handshakes: Rate,
     junk_rates: FixedTable<Arc<Rate>>,
@@ -75,6 +79,7 @@ impl Port {
             balancers: RwLock::default(),
             connections: Connections::new(limits.connections),
             budget: ByteBudget::new(limits.buffered_bytes),
+            read_room: ReadRoom::new(limits.buffered_bytes),
             tls,
             tls_handshakes: Rate::new(
                 limits.tls_handshakes_per_second,

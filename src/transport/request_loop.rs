@@ -1,4 +1,5 @@
 //! The loop that all transports share. A hang-up cancels whatever a connection has under way.
+//! A sender for whose requests there is no room is slowed down: its socket is not read.
 
 use std::future::pending;
 use std::sync::Arc;
@@ -7,9 +8,9 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::Port;
-use super::connection::{End, Served, read_more};
+use super::connection::{End, READ_BYTES, Served, read_more};
 use super::under_way::{Finished, Kind, UnderWay};
-use crate::admission::{Charge, Rate, Seat, source};
+use crate::admission::{Charge, Claim, FREE_BYTES, Rate, Seat, source};
 use crate::gate::{Peer, Received};
 use crate::wire::framing::{Framing, Message, Step, Transport};
 use crate::wire::reply::BAD_LOAD;
@@ -27,11 +28,14 @@ pub(super) struct RequestLoop<'a, S> {
     input: Vec<u8>,
     output: Vec<u8>,
     under_way: UnderWay<'a>,
+    /// A request that came while the one before it is an overflow.
+    parked: Option<Box<Message>>,
     peer: Peer,
     /// The terms of TLS that the peer met.
     terms: Option<u64>,
     seat: &'a Seat,
     charge: Charge<'a>,
+    claim: Claim<'a>,
     port: &'a Port,
 }
 
@@ -50,15 +54,23 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
             input,
             output: Vec::new(),
             under_way: UnderWay::new(peer.transport),
+            parked: None,
             peer,
             terms,
             seat,
             charge: port.budget.charge(),
+            claim: port.read_room.claim(),
             port,
         }
     }
 
     pub(super) async fn run(&mut self, opening_deadline: Instant) -> Served {
+        let served = self.serve(opening_deadline).await;
+        self.under_way.end().await;
+        served
+    }
+
+    async fn serve(&mut self, opening_deadline: Instant) -> Served {
         let (mut deadline, mut progress) = (Some(opening_deadline), 0);
         loop {
             let completed = self.digest().await;
@@ -66,7 +78,7 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
             let completed = completed?;
             self.seat.set_idle(self.under_way.is_empty());
             // A message's time runs from its first byte, and trickling does not restart it.
-            let unfinished = self.input.len() + self.framing.held();
+            let unfinished = self.unfinished();
             self.seat.note_read(completed, unfinished > 0);
             let progressed =
                 std::mem::replace(&mut progress, unfinished / PROGRESS_BYTES) < progress;
@@ -75,28 +87,65 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
                 None => Some(Instant::now() + self.port.limits.stall),
                 running => running,
             };
+            let overflow = self.under_way.overflow();
+            let most = match overflow {
+                // Only enough to notice a hang-up.
+                Some(_) => FREE_BYTES.saturating_sub(unfinished),
+                None if !self.port.limits.waits_for_room => READ_BYTES,
+                None if unfinished < FREE_BYTES => FREE_BYTES - unfinished,
+                None => READ_BYTES,
+            };
+            let held = unfinished + overflow.unwrap_or(most);
+            self.claim.shrink_to(held);
+            if self.port.limits.waits_for_room
+                && overflow.is_none()
+                && !self.claim.try_grow_to(held)
+            {
+                // The peer's time does not run while it is kept waiting.
+                deadline = None;
+                tokio::select! {
+                    biased;
+                    // Boxed, so that other connections do not pay for its size.
+                    () = Box::pin(self.claim.grow_to(held)) => {}
+                    finished = self.under_way.next() => self.finish(finished).await?,
+                }
+                continue;
+            }
+            deadline = deadline.filter(|_| overflow.is_none());
             tokio::select! {
                 // Reading comes first, so that no work starts for a minion that has left.
                 biased;
-                read = read_more(&mut self.stream, &mut self.input) => read?,
+                read = read_more(&mut self.stream, &mut self.input, most), if most > 0 => read?,
                 finished = self.under_way.next() => self.finish(finished).await?,
                 () = expired(deadline) => return Err(End::Slow),
             }
         }
     }
 
+    /// The bytes that were read and not yet handed over.
+    fn unfinished(&self) -> usize {
+        let parked = self.parked.as_ref().map_or(0, |message| message.body.len().max(1));
+        self.input.len() + self.framing.held() + parked
+    }
+
     /// Takes every whole frame from the input, and says whether one completed a request.
     async fn digest(&mut self) -> Result<bool, End> {
         let (mut used, mut completed) = (0, false);
         self.account()?;
-        while used < self.input.len() {
+        if let Some(message) = self.parked.take_if(|_| self.under_way.overflow().is_none()) {
+            completed = true;
+            self.dispatch(*message).await?;
+        }
+        while used < self.input.len() && self.parked.is_none() {
             match self.framing.step(&self.input[used..], &mut self.output)? {
                 Step::Incomplete => break,
                 Step::Closed => return Err(End::Left),
                 Step::Used(size) => used += size,
                 Step::Message(size, message) => {
                     (used, completed) = (used + size, true);
-                    if self.dispatch(message).await? {
+                    if self.under_way.overflow().is_some() {
+                        self.parked = Some(message.into());
+                    } else if self.dispatch(message).await? {
                         self.pace_junk().await?;
                     }
                 }
@@ -116,6 +165,7 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
         if terms.is_some() && terms != self.terms {
             return Err(End::Tls(std::io::Error::other("its settings have changed")));
         }
+        let bytes = body.len();
         let mut received = self.port.service.take(body, self.peer);
         // Here, so that its bytes stay charged, and its sender is paced if it turns out to be junk.
         while let Received::Undecided(deciding) = received {
@@ -125,6 +175,10 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
         match received {
             Received::SignIn(answering) => self.under_way.add(answering, route, Kind::SignIn),
             Received::Relayed(answering) => self.under_way.add(answering, route, Kind::Relayed),
+            Received::Overflow { answering, outlives_minion } => {
+                self.under_way.add(answering, route, Kind::Overflow { bytes, outlives_minion });
+                self.seat.set_idle(false);
+            }
             Received::Other | Received::Undecided(_) => {}
             Received::Reply(reply) => {
                 self.framing.reply(&route, &reply, &mut self.output);
@@ -143,6 +197,11 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
     }
 
     async fn finish(&mut self, Finished { reply, route, kind }: Finished) -> Result<(), End> {
+        // The peer has begun its next request, and would take this reply for that one's.
+        let is_untagged = self.peer.transport != Transport::Tcp;
+        if matches!(kind, Kind::Overflow { .. }) && is_untagged && self.unfinished() > 0 {
+            return Ok(());
+        }
         // A piece of a file is sent from where it lies.
         let mut long_body = Vec::new();
         // Silence keeps a running minion's attempt alive, but on WebSocket it would wait for ever.
@@ -156,10 +215,10 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
                 self.framing.reply(&route, BAD_LOAD, &mut self.output)
             }
             // Here `bad load` would cost a sign-in as well. A close makes the minion resend.
-            (None, Transport::WebSocket, Kind::Relayed) => return Err(End::Left),
+            (None, Transport::WebSocket, _) => return Err(End::Left),
             (None, ..) => {}
         }
-        if kind == Kind::Relayed {
+        if kind != Kind::SignIn {
             self.account_with(long_body.len())?;
         }
         // A peer that is slow to take a sign-in's reply can be dismissed like an idle one.
@@ -192,7 +251,8 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
     }
 
     fn account_with(&mut self, extra: usize) -> Result<(), End> {
-        let held = self.input.len() + self.framing.held() + self.output.len() + extra;
+        let unclaimed = if self.port.limits.waits_for_room { 0 } else { self.unfinished() };
+        let held = unclaimed + self.output.len() + extra;
         self.charge.hold(held).then_some(()).ok_or(End::OverBudget)
     }
 }

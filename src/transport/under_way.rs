@@ -13,6 +13,11 @@ const MAX_REQUESTS: usize = 32;
 pub(super) enum Kind {
     SignIn,
     Relayed,
+    /// Relayed, with so many bytes that count against the connection.
+    Overflow {
+        bytes: usize,
+        outlives_minion: bool,
+    },
 }
 
 pub(super) struct Finished {
@@ -46,6 +51,23 @@ impl<'a> UnderWay<'a> {
 
     pub(super) fn is_empty(&self) -> bool {
         self.requests.is_empty()
+    }
+
+    /// The size of the request that the relay had no room for, if there is one.
+    pub(super) fn overflow(&self) -> Option<usize> {
+        match self.requests.last() {
+            Some(&(.., Kind::Overflow { bytes, .. })) => Some(bytes),
+            _ => None,
+        }
+    }
+
+    /// Cancels every request, and waits for one that counts against the connection even so.
+    pub(super) async fn end(&mut self) {
+        self.requests
+            .retain(|(.., kind)| matches!(kind, Kind::Overflow { outlives_minion: true, .. }));
+        if !self.is_empty() {
+            self.next().await;
+        }
     }
 
     /// The next request to finish. With none under way, it waits for ever.

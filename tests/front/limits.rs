@@ -3,7 +3,7 @@
 use std::io::Read;
 
 use super::mock::{Load, Rig};
-use crate::support::Wire;
+use crate::support::{Client, Wire};
 
 const FULL: &str = "relay_dropped_total{cause=queue_full}";
 
@@ -12,34 +12,96 @@ fn padded(load: Load, field: &'static str, bytes: usize) -> Vec<u8> {
 }
 
 #[test]
-fn a_class_that_has_filled_its_bytes_gets_silence_and_the_others_go_on() {
-    let mut rig = Rig::new(Wire::ZeroMq, "[relay]\nqueued_bytes = 1048576");
-    rig.site.master.stop();
-    // Pillar has a quarter of the room.
-    let _clients = [(); 5].map(|()| rig.send(&padded(Load::new("_pillar"), "grains", 100_000)));
-    rig.await_metric(FULL, 3);
-    assert_eq!(rig.metric("relay_requests"), 2.0);
-    let _job = rig.send(&padded(Load::job_return("1"), "return", 100_000));
-    rig.await_metric("relay_requests", 3);
-    assert!((300_000.0..310_000.0).contains(&rig.metric("relay_request_bytes")));
-    rig.site.master.start();
-    (0..3).for_each(|_| rig.next().answer("done"));
-    rig.await_metric("relay_request_bytes", 0);
-    rig.assert_master_got_nothing();
+fn past_its_classes_bytes_a_request_waits_and_only_a_return_outlives_its_minion() {
+    for wire in Wire::ALL {
+        let mut rig = Rig::new(wire, "[relay]\nqueued_bytes = 1048576");
+        rig.site.master.stop();
+        let loads = [Load::new("_pillar"), Load::job_return("req")];
+        let clients =
+            loads.map(|load| [(); 6].map(|()| rig.send(&padded(load.clone(), "x", 100_000))));
+        rig.await_metric("relay_requests", 12);
+        drop(clients);
+        rig.await_metric("relay_dropped_total{cause=abandoned}", 6);
+        // Three returns fit. Each of the others keeps its connection's seat, which bounds them.
+        rig.await_metric("connections", 3);
+        rig.site.master.start();
+        (0..6).for_each(|_| rig.next().answer("done"));
+        rig.await_metric("connections", 0);
+        rig.await_metric("relay_request_bytes", 0);
+        assert_eq!((rig.metric(FULL), rig.metric("relayed_total{class=return}")), (0.0, 6.0));
+    }
 }
 
 #[test]
-fn a_resent_return_is_held_to_the_limit_too() {
-    let mut rig = Rig::new(Wire::ZeroMq, "[relay]\nqueued_bytes = 1048576");
+fn a_minion_that_fills_a_class_costs_another_minion_one_turn() {
+    let mut rig = Rig::new(Wire::Tcp, "[relay]\nwindow = 1\nqueued_bytes = 1048576");
+    rig.site.enrol("web2");
     rig.site.master.stop();
-    let small = ["1", "2"].map(|jid| Load::job_return(jid).sealed());
-    let _clients = small.each_ref().map(|request| rig.send(request));
-    rig.await_metric("relay_requests", 2);
-    let _large = rig.send(&padded(Load::job_return("1"), "sig", 500_000));
-    rig.await_metric(FULL, 1);
+    let bulky = || padded(Load::job_return("req"), "return", 100_000);
+    let _returns = [(); 8].map(|()| rig.send(&bulky()));
+    rig.await_metric("relay_requests", 8);
+    let other = padded(Load::from("web2", "_return"), "return", 100_000);
+    let mut client = rig.send(&other);
+    rig.await_metric("relay_requests", 9);
     rig.site.master.start();
-    let taken = [rig.next(), rig.next()];
-    assert!(small.iter().all(|request| taken.iter().any(|taken| taken.body == *request)));
+    let is_other = |_| {
+        let taken = rig.next();
+        let found = taken.body == other;
+        taken.answer("done");
+        found
+    };
+    assert!((0..2).any(is_other));
+    assert_eq!(client.receive().unwrap(), "done".into());
+}
+
+#[test]
+fn behind_an_overflow_the_next_request_waits_and_never_gets_the_wrong_reply() {
+    for wire in [Wire::ZeroMq, Wire::WebSocket] {
+        let rig = Rig::new(wire, "[relay]\nqueued_bytes = 1048576");
+        let _filler = rig.send(&padded(Load::new("_mine"), "data", 200_000));
+        let _held = rig.next();
+        let [a, b] = [(); 2].map(|()| Load::new("_mine_get").sealed());
+        let mut client = rig.send(&a);
+        let late = rig.next().expect(&a);
+        client.send(&b).unwrap();
+        rig.assert_master_got_nothing();
+        late.answer("for A");
+        rig.next().expect(&b).answer("for B");
+        assert_eq!(client.receive().unwrap(), "for B".into());
+    }
+}
+
+/// Sends `count` returns at once to a master that is away, and then lets the master take them.
+fn burst(wire: Wire, settings: &str, count: u32, bytes: usize, most_held: u32) {
+    let mut rig = Rig::new(wire, settings);
+    rig.site.master.stop();
+    let address = rig.address();
+    std::thread::scope(|scope| {
+        for jid in 0..count {
+            scope.spawn(move || {
+                let request = padded(Load::job_return(&jid.to_string()), "return", bytes);
+                assert_eq!(Client::connect(address, wire).exchange(&request), "stored".into());
+            });
+        }
+        rig.daemon.logged(&["minions are slowed down"]);
+        rig.site.master.start();
+        // A large reply does not wait for the returns' room.
+        let first = rig.next();
+        let mut client = rig.send(&Load::new("_pillar").sealed());
+        rig.next().answer(vec![0_u8; bytes]);
+        client.receive().unwrap();
+        assert!(rig.metric("relay_requests") <= most_held.into());
+        first.answer("stored");
+        (1..count).for_each(|_| rig.next().answer("stored"));
+    });
+    assert_eq!(rig.metric("relayed_total{class=return}"), f64::from(count));
+}
+
+#[test]
+fn a_burst_of_large_returns_is_slowed_and_all_arrive() {
+    let limits = "[limits]\nmessage_bytes = 1000000\nbuffered_bytes = 1000000";
+    let settings = format!("{limits}\n[relay]\nwindow = 1\nqueued_bytes = 1048576");
+    Wire::ALL.into_iter().for_each(|wire| burst(wire, &settings, 12, 600_000, 4));
 }
 
 #[test]

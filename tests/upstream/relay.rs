@@ -82,20 +82,22 @@ fn a_request_that_cannot_be_checked_gets_silence_and_goes_nowhere() {
 }
 
 #[test]
-fn while_the_upstream_is_away_minions_sign_in_and_requests_wait_within_their_bytes() {
+fn while_the_upstream_is_away_minions_sign_in_and_requests_wait_also_past_their_bytes() {
     let mut rig = Rig::before(Master::reserve(Wire::ZeroMq), "[relay]\nqueued_bytes = 1048576");
     let [_, session] = rig.sign_in();
     let bulky = Load::new("_mine").set("data", vec![0_u8; 100_000]);
     let [first, second] = [(); 2].map(|()| bulky.sealed_with(&session, 3));
     let mut waiting = rig.send(Wire::ZeroMq, &first);
     rig.daemon.logged(&["cannot reach the master"]);
-    let _dropped = rig.send(Wire::ZeroMq, &second);
-    wait_until("the drop", || rig.metric("relay_dropped_total{cause=queue_full}") == 1.0);
+    let mut slowed = rig.send(Wire::ZeroMq, &second);
+    wait_until("the overflow", || rig.metric("relay_requests") == 2.0);
+    rig.daemon.logged(&["minions are slowed down"]);
     rig.sign_in();
     assert_eq!(rig.daemon.monitor().ask("GET /readyz").0, 200);
 
     rig.master.start();
-    rig.master.next().expect(&first).answer("late");
+    (0..2).for_each(|_| rig.master.next().answer("late"));
+    assert_eq!(slowed.receive().unwrap(), "late".into());
     assert_eq!(waiting.receive().unwrap(), "late".into());
     rig.assert_master_got_nothing();
 }
