@@ -26,7 +26,7 @@ pub struct Metrics {
     pub queue_depth: Gauge,
     pub replies_built: Counter,
     /// In the order of `Backend::ALL`.
-    pub rsa_backends: [Gauge; Backend::ALL.len()],
+    rsa_backends: [Gauge; Backend::ALL.len()],
     pub rsa_faults: Counter,
     pub cache_hits: Counter,
     pub cache_misses: Counter,
@@ -150,6 +150,13 @@ impl Metrics {
         }
     }
 
+    /// Shows which RSA back end is in use.
+    pub fn show_backend(&self, backend: Backend) {
+        for (each, gauge) in Backend::ALL.into_iter().zip(&self.rsa_backends) {
+            gauge.set((each == backend).into());
+        }
+    }
+
     /// Counts one finished request.
     pub fn count(&self, outcome: Outcome) {
         let (total, by_cause) = &self.outcomes[outcome.index()];
@@ -248,6 +255,9 @@ impl RelayMetrics {
 #[allow(missing_docs, reason = "each has its help text below")]
 pub struct FrontMetrics {
     pub relay: RelayMetrics,
+    /// In the order of `salt::front::Mode`.
+    pub modes: [Gauge; 3],
+    pub comparisons: Counter,
     pub answering: Gauge,
     pub disagreements: Counter,
     pub dropped_bus_events: Counter,
@@ -258,8 +268,11 @@ impl FrontMetrics {
     pub fn register(registry: &mut Registry) -> Self {
         let relay = RelayMetrics::register(registry);
         let r = registry.sub_registry_with_prefix("saltgate");
+        let mode = labelled(r, "mode", "mode", "1 for the mode that the settings ask for");
         Self {
             relay,
+            modes: ["answer", "shadow", "pass"].map(mode),
+            comparisons: plain(r, "shadow_comparisons", "Sign-ins compared in shadow mode"),
             answering: plain(
                 r,
                 "answering",

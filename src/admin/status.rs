@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
@@ -13,8 +13,10 @@ use crate::activity::{Latency, Source};
 use crate::crypto::Fingerprint;
 use crate::fault::Fault;
 use crate::gate::{Forecast, Service};
+use crate::history::{History, LockedOut};
 use crate::id::MinionId;
 use crate::outcome::Outcome;
+use crate::salt::front::Shadow;
 use crate::store::{Census, Folder, Store, StoreError};
 use crate::transport::Port;
 
@@ -22,6 +24,10 @@ use crate::transport::Port;
 const NAMED: usize = 20;
 /// The newest pending keys are picked from this many at most.
 const PENDING_LOOKED_AT: usize = 1000;
+/// A search for locked-out minions that takes longer than this is not repeated for a while.
+const SLOW_SEARCH: Duration = Duration::from_millis(250);
+/// How many times as long as it took.
+const SEARCH_REST: u32 = 20;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -49,6 +55,10 @@ pub struct Status {
     /// By state. Absent if they cannot be read.
     pub keys: Option<BTreeMap<String, usize>>,
     pub pending: Vec<Pending>,
+    /// Absent if no history is kept, or if it cannot be read.
+    pub locked_out: Option<LockedOut>,
+    /// Only in shadow mode.
+    pub shadow: Option<Shadow>,
 }
 
 /// The master that requests are relayed to.
@@ -77,6 +87,8 @@ pub struct Pending {
 pub trait Probe: Send + Sync {
     /// The master, if there is one, and all that is wrong.
     fn examine(&self) -> (Option<Master>, Vec<Fault>);
+    /// What shadow mode has shown, if that is the mode.
+    fn shadow(&self) -> Option<Shadow>;
     /// What would become of a minion.
     fn forecast(&self, id: &MinionId, address: IpAddr) -> Result<Forecast, StoreError>;
 }
@@ -88,6 +100,8 @@ pub struct Reporter {
     listen: Vec<SocketAddr>,
     pub probe: Arc<dyn Probe>,
     censuses: Mutex<[Census; 4]>,
+    /// What a slow search found, and until when that will do.
+    locked_out: Mutex<Option<(LockedOut, Instant)>>,
 }
 
 impl Reporter {
@@ -98,7 +112,7 @@ impl Reporter {
         probe: Arc<dyn Probe>,
     ) -> Arc<Self> {
         let censuses = Mutex::new(Folder::ALL.map(Census::new));
-        Arc::new(Self { service, port, listen, probe, censuses })
+        Arc::new(Self { service, port, listen, probe, censuses, locked_out: None.into() })
     }
 
     /// It reads the key folders, and so blocks.
@@ -110,7 +124,9 @@ impl Reporter {
             *sign_ins.entry(outcome.name().into()).or_default() += journal.metrics.counted(outcome);
             *per_second.entry(outcome.name().into()).or_default() += reading.rate(outcome);
         }
-        let (keys, pending) = keys.map(|keys| self.keys(keys.store())).unwrap_or_default();
+        let store = keys.as_ref().map(|keys| keys.store());
+        let (keys, pending) = store.map(|store| self.keys(store)).unwrap_or_default();
+        let locked_out = store.filter(|_| keys.is_some()).and_then(|store| self.locked_out(store));
         let stopping = connections.is_draining().then_some("stopping");
         let (master, faults) = self.probe.examine();
         Status {
@@ -132,7 +148,22 @@ impl Reporter {
             sources: reading.noisiest(NAMED),
             keys,
             pending,
+            locked_out,
+            shadow: self.probe.shadow(),
         }
+    }
+
+    fn locked_out(&self, store: &Store) -> Option<LockedOut> {
+        let journal = self.service.journal();
+        journal.sightings.get()?;
+        let (mut kept, began) = (self.locked_out.lock(), Instant::now());
+        if let Some((found, _)) = kept.as_ref().filter(|(_, until)| began < *until) {
+            return Some(found.clone());
+        }
+        let found = LockedOut::find(store, &History::beside(&journal.audit).ok()?).ok()?;
+        let took = began.elapsed();
+        *kept = (took > SLOW_SEARCH).then(|| (found.clone(), began + took * SEARCH_REST));
+        Some(found)
     }
 
     fn keys(&self, store: &Store) -> (Option<BTreeMap<String, usize>>, Vec<Pending>) {

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::num::NonZero;
 use std::time::Duration;
 
+use clap::builder::PossibleValuesParser;
 use clap::{Args, ValueEnum};
 use serde::Serialize;
 
@@ -13,6 +14,7 @@ use super::print::{cell, print_json, print_table, timestamp};
 use crate::crypto::Fingerprint;
 use crate::history::{History, KeyFile, Standing};
 use crate::id::MinionId;
+use crate::outcome::Outcome;
 use crate::sightings;
 use crate::store::{Folder, Selection, Store, StoreError};
 use crate::subnet::Subnet;
@@ -59,6 +61,12 @@ struct Filters {
     /// Only minions that were never seen
     #[arg(long)]
     never_seen: bool,
+    /// Only minions whose latest sign-in had one of these outcomes
+    #[arg(long, value_delimiter = ',', value_parser = outcome_names())]
+    outcome: Vec<String>,
+    /// Only minions whose key is accepted, and that cannot get in all the same
+    #[arg(long)]
+    locked_out: bool,
     /// Only likely clones
     #[arg(long)]
     clones: bool,
@@ -84,6 +92,14 @@ struct Minion {
     transport: Option<String>,
     version: Option<u8>,
     likely_clone: bool,
+    last_outcome: Option<String>,
+    locked_out: bool,
+}
+
+fn outcome_names() -> PossibleValuesParser {
+    let mut names = Vec::from(Outcome::ALL.map(Outcome::name));
+    names.dedup();
+    names.into()
 }
 
 pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
@@ -106,6 +122,8 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
         transport: known.transport,
         version: known.version,
         likely_clone: !known.clones.is_empty(),
+        last_outcome: known.outcome,
+        locked_out: known.is_locked_out,
     });
     if arguments.json {
         return print_json(&Vec::from_iter(minions));
@@ -119,6 +137,7 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
         "TRANSPORT",
         "PROTOCOL",
         "FINGERPRINT",
+        "LAST OUTCOME",
     ];
     Ok(print_table(headings, &Vec::from_iter(minions.map(Minion::row)))?)
 }
@@ -180,12 +199,16 @@ impl Filters {
             && self.seen_within.is_none_or(seen_within)
             && !self.unseen.is_some_and(seen_within)
             && (!self.never_seen || known.last_seen.is_none())
+            && (self.outcome.is_empty()
+                || known.outcome.as_ref().is_some_and(|its| self.outcome.contains(its)))
+            && (!self.locked_out || known.is_locked_out)
             && (!self.clones || !known.clones.is_empty())
     }
 }
 
 impl Minion {
-    fn row(self) -> [String; 8] {
+    fn row(self) -> [String; 9] {
+        let outcome = cell(self.last_outcome.as_ref().map(|name| Escaped(name.as_bytes())));
         [
             self.id.to_string(),
             self.state.name().into(),
@@ -195,6 +218,7 @@ impl Minion {
             cell(self.transport.as_ref().map(|name| Escaped(name.as_bytes()))),
             cell(self.version),
             cell(self.fingerprint),
+            outcome + if self.locked_out { " (locked out)" } else { "" },
         ]
     }
 }

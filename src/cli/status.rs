@@ -13,6 +13,8 @@ use super::{Common, print_json};
 use crate::activity::{Latency, RECENT_SECONDS, Source};
 use crate::admin::control::ask_status;
 use crate::admin::status::{Master, Pending, Status};
+use crate::history::LockedOut;
+use crate::salt::front::Shadow;
 use crate::store::{Disk, Folder, Layout};
 use crate::text::Escaped;
 
@@ -56,7 +58,13 @@ pub(super) fn not_served(state_dir: &Path) -> String {
 /// A name and a line of text for each fact.
 pub(super) fn summary(status: &Status) -> Vec<(&'static str, String)> {
     let Status { release, pid, connections, max_connections, queue, .. } = status;
-    let ready = if status.faults.is_empty() { "ready" } else { "FAULTY" };
+    let locked_out = status.locked_out.as_ref().filter(|found| found.count > 0);
+    let ready = match &status.shadow {
+        _ if !status.faults.is_empty() => "FAULTY",
+        _ if locked_out.is_some() => "ready, but accepted minions are LOCKED OUT",
+        Some(shadow) if shadow.disagreed > 0 => "ready, but the master DISAGREES",
+        _ => "ready",
+    };
     let ready = (status.obstacle.as_deref())
         .map_or(ready.into(), |obstacle| format!("NOT READY: {}", shown(obstacle)));
     let (release, uptime) =
@@ -87,6 +95,15 @@ pub(super) fn summary(status: &Status) -> Vec<(&'static str, String)> {
         let reach = if *unreachable { ", UNREACHABLE" } else { "" };
         rows.push(("Master", format!("{address}{reach}; {requests} requests under way")));
         rows.extend(passing.iter().map(|why| ("", format!("it gets sign-ins: {}", shown(why)))));
+    }
+    if let Some(Shadow { compared, disagreed, disagreements, .. }) = &status.shadow {
+        rows.push(("Shadow", format!("{compared} sign-ins compared, {disagreed} disagreed")));
+        rows.extend(disagreements.iter().map(|it| ("", it.to_string())));
+    }
+    if let Some(LockedOut { count, minions }) = locked_out {
+        let text = format!("{count} of the accepted minions; see `saltgate minions --locked-out`");
+        rows.push(("Locked out", text));
+        rows.extend(minions.iter().take(NAMED).map(|it| ("", it.to_string())));
     }
     rows.extend(status.faults.iter().map(|fault| ("Fault", shown(&fault.what).to_string())));
     rows

@@ -5,6 +5,7 @@ mod limits;
 mod master;
 mod permissions;
 mod ports;
+mod sign_ins;
 
 pub use permissions::examine_untrusted;
 #[cfg(feature = "postgres")]
@@ -74,6 +75,14 @@ pub fn examine(deployment: &Deployment, config_file: Option<&Path>) -> Vec<Findi
     report.check("files", |notes| permissions::check(notes, config, config_file, settings));
     let fleet = report.check("keys", |notes| keys::check(notes, config, state.as_ref(), settings));
     let fleet = fleet.unwrap_or_default();
+    if let Some(status) = &status {
+        if let Some(found) = &status.locked_out {
+            report.check("locked_out", |notes| sign_ins::locked_out(notes, found));
+        }
+        if let Some(shadow) = &status.shadow {
+            report.check("shadow", |notes| sign_ins::shadow(notes, shadow, status));
+        }
+    }
     report.check("descriptors", |notes| limits::descriptors(notes, config, status.as_ref(), fleet));
     report.check("backlog", |notes| limits::backlog(notes, fleet));
     if let Some((_, etc)) = &stock {

@@ -101,7 +101,8 @@ impl TokenFolder {
 
     fn objection(&self, ticket: &Ticket, terms: &Terms) -> Result<Option<Unfit>, StoreError> {
         if self.is_spent_for(ticket)? {
-            return Ok(Some(Unfit::Spent(ticket.name())));
+            let is_own = self.has(ticket.name(), &ticket.digest)?;
+            return Ok(Some(ticket.spent(is_own)));
         }
         let [by_key, by_text] = ticket.marks.map(|mark| self.disk().revoked_at(mark));
         let is_revoked = by_key?.max(by_text?) >= Some(terms.made_at());

@@ -69,6 +69,11 @@ pub enum Unfit {
     Expired(TokenName),
     #[error("join token {0} is spent")]
     Spent(TokenName),
+    #[error(
+        "this minion's one use of join token {0} is spent; the token may still admit others, but \
+         this minion needs a new token, or an operator"
+    )]
+    UsedBefore(TokenName),
     #[error("its key was revoked after join token {0} was made")]
     Revoked(TokenName),
     #[error("join token {0} is for other ids")]

@@ -38,6 +38,8 @@ pub struct Ticket {
     pub(super) id: MinionId,
     pub(super) digest: String,
     pub(super) marks: [KeyMark; 2],
+    /// Whether the token was made with `--replace`.
+    pub is_for_replacing: bool,
 }
 
 /// What an attempt to take a use has come to.
@@ -113,8 +115,13 @@ impl Tokens {
         displaces: bool,
     ) -> Result<Result<Ticket, Unfit>, StoreError> {
         let Claim { token, id, key, text, .. } = claim;
-        let ticket =
-            Ticket { token, id: id.clone(), digest: claim.digest(), marks: marks(key, text) };
+        let ticket = Ticket {
+            token,
+            id: id.clone(),
+            digest: claim.digest(),
+            marks: marks(key, text),
+            is_for_replacing: false,
+        };
         let (record, unfit) = match &self.0 {
             Home::Folder(folder) => folder.look_up(&ticket)?,
             #[cfg(feature = "postgres")]
@@ -122,7 +129,7 @@ impl Tokens {
         };
         Ok(Record::live_terms(record, claim.token).and_then(|terms| {
             terms.cover(claim, displaces)?;
-            unfit.map_or(Ok(ticket), Err)
+            unfit.map_or(Ok(Ticket { is_for_replacing: terms.replace.is_some(), ..ticket }), Err)
         }))
     }
 
@@ -150,6 +157,11 @@ impl Tokens {
 impl Ticket {
     pub fn name(&self) -> TokenName {
         self.token.name()
+    }
+
+    /// Why no use is left for it: its own is gone, or all are.
+    pub(super) fn spent(&self, is_own_use: bool) -> Unfit {
+        if is_own_use { Unfit::UsedBefore(self.name()) } else { Unfit::Spent(self.name()) }
     }
 }
 

@@ -4,12 +4,12 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::verdict::Applicant;
-use super::{Gate, Journal};
+use super::{Gate, Journal, News};
 use crate::audit::Actor;
 use crate::autosign::Stub;
 use crate::crypto::PublicKey;
 use crate::enrolment::{Taken, Ticket};
-use crate::store::{Action, Sequel, StoreError};
+use crate::store::{Action, Change, ChangeError, Folder, Sequel, StoreError};
 
 impl Gate {
     /// Takes a use of the token for `action`, and gives what must follow it. `None` if the token
@@ -17,9 +17,12 @@ impl Gate {
     pub(super) async fn take_use(
         &self,
         ticket: Ticket,
+        applicant: &Applicant,
         actor: &Actor,
         action: &Action,
     ) -> Result<Option<Sequel>, StoreError> {
+        let replaces = ticket.is_for_replacing || matches!(action, Action::Replace(..));
+        let replacement = replaces.then(|| self.after_replacing(applicant, actor));
         let binding = match self.tokens.take(ticket, actor.clone()).await? {
             Taken::Bound(binding) => Some(binding),
             #[cfg(feature = "postgres")]
@@ -34,7 +37,27 @@ impl Gate {
             drop(rotation);
             journal.metrics.enrolment.admitted.inc();
             report(&journal, binding.map_or(Ok(()), |binding| binding.spend()));
+            replacement.into_iter().for_each(|sequel| sequel());
         })))
+    }
+
+    /// What `saltgate key` does too when it accepts a key in place of another. The new host has
+    /// often been denied first, and its key must not stay listed as both.
+    fn after_replacing(&self, applicant: &Applicant, actor: &Actor) -> Sequel {
+        let (id, key, text) = (applicant.id.clone(), applicant.key.clone(), applicant.text.clone());
+        let (store, journal) = (self.store().clone(), Arc::clone(&self.journal));
+        let (announce, actor) = (self.announce.clone(), actor.clone());
+        Box::new(move || {
+            if let Some(copy) = store.copy_in(Folder::Denied, &id, &key) {
+                let change = Change { id: id.clone(), action: Action::Delete(copy) };
+                // After a conflict the denied key is a newer one, which is worth keeping.
+                if let [Err(ChangeError::Store(error))] = &store.apply_by(&[change], |_| &actor)[..]
+                {
+                    journal.trouble("cannot remove the denied copy of an accepted key", error);
+                }
+            }
+            announce.inspect(|announce| announce(&id, &text, News::Replacement));
+        })
     }
 
     /// Whether the key was revoked after the stub was made. A node's stub is not spent when its

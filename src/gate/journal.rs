@@ -3,6 +3,8 @@
 use std::fmt::Display;
 use std::hash::Hash;
 use std::net::IpAddr;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -20,7 +22,7 @@ use crate::outcome::{Outcome, ShedCause};
 use crate::refusal::Refusal;
 use crate::revoker::Inbox;
 use crate::secrets::RotationCause;
-use crate::sightings::{REQUEST, Sighting, Sightings};
+use crate::sightings::{MASTER_SILENT, REQUEST, Sighting, Sightings};
 use crate::store::{Change, Folder, KeyCache, Layout, Store};
 use crate::text::Escaped;
 use crate::wire::reply::Gist;
@@ -69,6 +71,8 @@ pub struct Entry<'a> {
     pub(super) is_held: bool,
     /// What a stock master answered.
     passed_as: Option<Outcome>,
+    /// Whether its reply is up to a stock master.
+    is_with_master: AtomicBool,
     pub(super) witness: Option<Witness>,
     closed: bool,
 }
@@ -217,6 +221,7 @@ impl<'a> Entry<'a> {
             passed_as,
             witness,
             is_held: false,
+            is_with_master: false.into(),
             closed: false,
         }
     }
@@ -231,6 +236,11 @@ impl<'a> Entry<'a> {
 
     pub fn close(mut self, outcome: Outcome, reason: Option<&dyn Display>) {
         self.record(outcome, reason);
+    }
+
+    /// From now on, a missing reply is the stock master's, and no sign of load on saltgate.
+    pub fn waits_for_master(&self) {
+        self.is_with_master.store(true, Relaxed);
     }
 
     /// Closes a sign-in that a stock master answered.
@@ -277,7 +287,10 @@ impl<'a> Entry<'a> {
         if let (Outcome::Accepted, Some(id)) = (outcome, &self.id) {
             journal.watch_for_clone(id, peer.address);
         }
-        self.remember(self.passed_as.unwrap_or(outcome), reason);
+        let is_unanswered = self.is_with_master.load(Relaxed)
+            && matches!(outcome, Outcome::Shed(ShedCause::Expired | ShedCause::Abandoned));
+        let remembered = if is_unanswered { Some(&MASTER_SILENT as _) } else { reason };
+        self.remember(self.passed_as.unwrap_or(outcome), remembered);
         self.log(outcome, reason);
     }
 

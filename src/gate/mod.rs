@@ -70,9 +70,17 @@ const CHANGE_SLOTS: usize = 256;
 /// How many seconds' worth of new keys may come at once.
 const NEW_KEY_BURST_SECONDS: u32 = 20;
 
-/// Hears the id, the key text and the outcome of each answered sign-in that had a usable key, and
-/// whether that key is held for a person.
-pub type Announce = Box<dyn Fn(&MinionId, &[u8], Outcome, bool) + Send + Sync>;
+/// Hears news of an id and a key text.
+pub type Announce = Arc<dyn Fn(&MinionId, &[u8], News) + Send + Sync>;
+
+/// What a stock master's reactors may want to hear of.
+#[cfg_attr(not(feature = "server"), allow(dead_code, reason = "only a stock master hears it"))]
+pub enum News {
+    /// A sign-in with a usable key was answered. A held key must wait for a person.
+    SignIn { outcome: Outcome, is_held: bool },
+    /// A join token has put this key in place of another.
+    Replacement,
+}
 
 /// What a gate works on. Alone these are its own; before a stock master they are the master's.
 pub struct Parts {

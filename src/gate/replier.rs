@@ -9,7 +9,7 @@ use super::journal::Journal;
 use super::verdict::Verdict;
 use super::{Policy, WorkHook};
 use crate::admission::WorkQueue;
-use crate::crypto::{Backend, MasterKey, PublicKey, RsaError};
+use crate::crypto::{MasterKey, PublicKey, RsaError};
 use crate::handshake::{self, Built, Challenge, Grant};
 use crate::id::MinionId;
 use crate::outcome::{Outcome, ShedCause};
@@ -18,8 +18,9 @@ use crate::secrets::{SecretError, SecretSource};
 use crate::store::{KeyCache, Seen};
 use crate::wire::reply::Ret;
 
-const BAD_TOKEN: &str = "token did not decrypt; the minion knows another master key, so delete \
-    its minion_master.pub if this master is the right one";
+const BAD_TOKEN: &str = "the minion knows another master key, so its sign-in token did not decrypt \
+    (this is not about a join token); if this master is the right one, delete the minion's \
+    minion_master.pub";
 
 /// A reply and what it means.
 pub(super) struct Answer {
@@ -87,9 +88,7 @@ impl Replier {
                 &"suspect the processor or its memory; rsa_backend = \"aws-lc\" makes this last",
             );
         }
-        for (backend, gauge) in Backend::ALL.into_iter().zip(&metrics.rsa_backends) {
-            gauge.set((backend == key.backend()).into());
-        }
+        metrics.show_backend(key.backend());
     }
 
     /// A panic costs only its own sign-in. It goes on to the pool once the others are answered.

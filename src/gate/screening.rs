@@ -217,7 +217,7 @@ impl<'a> Screening<'a> {
             match unfit {
                 Unfit::Unknown => counts.unknown_tokens.inc(),
                 Unfit::Expired(_) => counts.expired_tokens.inc(),
-                Unfit::Spent(_) => counts.spent_tokens.inc(),
+                Unfit::Spent(_) | Unfit::UsedBefore(_) => counts.spent_tokens.inc(),
                 _ => counts.mismatched_tokens.inc(),
             };
         });

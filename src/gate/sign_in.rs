@@ -10,7 +10,7 @@ use tokio::time::{Instant, timeout_at};
 use super::journal::Entry;
 use super::replier::{Answer, Task};
 use super::verdict::{Applicant, Verdict};
-use super::{Gate, Policy};
+use super::{Gate, News, Policy};
 use crate::admission::{Rate, source};
 use crate::handshake::Challenge;
 use crate::id::{IdError, MinionId};
@@ -75,8 +75,8 @@ impl Gate {
             .map(|(announce, applicant)| (announce, applicant.id.clone(), applicant.text.clone()));
         match self.answer(applicant, challenge, policy, &mut entry).await {
             Ok(Answer { reply, outcome, reason }) => {
-                announced
-                    .inspect(|(announce, id, text)| announce(id, text, outcome, entry.is_held));
+                let news = News::SignIn { outcome, is_held: entry.is_held };
+                announced.inspect(|(announce, id, text)| announce(id, text, news));
                 entry.close(outcome, reason.as_ref().map(|reason| reason as _));
                 reply
             }

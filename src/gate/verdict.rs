@@ -180,7 +180,7 @@ impl Gate {
             let actor = advice.said.map_or_else(usual, |(_, actor)| actor);
             let mut sequel = None;
             if let Some(ticket) = advice.ticket {
-                sequel = self.take_use(ticket, &actor, &action).await?;
+                sequel = self.take_use(ticket, applicant, &actor, &action).await?;
                 if sequel.is_none() {
                     found = keys.find_anew(id).await?;
                     continue;

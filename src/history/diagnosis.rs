@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use super::{Attempt, KeyFile};
 use crate::outcome::Outcome;
-use crate::sightings::{REQUEST, Time};
+use crate::sightings::{MASTER_SILENT, REQUEST, Time};
 use crate::store::Folder;
 
 /// A failure at another address is old news if the minion got in this much later.
@@ -31,6 +31,8 @@ pub enum Diagnosis<'a> {
     TooOld(&'a Attempt),
     /// It got no reply.
     Shed(&'a Attempt),
+    /// It was passed to a stock master, which gave no reply.
+    MasterSilent(&'a Attempt),
     /// The cap on accepted keys kept it out.
     Full(&'a Attempt),
     /// Its request, id or key cannot be used.
@@ -58,6 +60,7 @@ impl Diagnosis<'_> {
             Self::OutdatedMasterKey(_) => "outdated_master_key",
             Self::TooOld(_) => "too_old",
             Self::Shed(_) => "shed",
+            Self::MasterSilent(_) => "master_silent",
             Self::Full(_) => "full",
             Self::Refused(_) => "refused",
             Self::Fault(_) => "fault",
@@ -119,6 +122,9 @@ fn failure<'a>(attempt: &'a Attempt, key: Option<&KeyFile>) -> Option<Diagnosis<
     Some(match outcome {
         Outcome::BadToken => Diagnosis::OutdatedMasterKey(attempt),
         Outcome::TooOld => Diagnosis::TooOld(attempt),
+        Outcome::Shed(_) if attempt.reason.as_deref() == Some(MASTER_SILENT) => {
+            Diagnosis::MasterSilent(attempt)
+        }
         Outcome::Shed(_) => Diagnosis::Shed(attempt),
         Outcome::Full => Diagnosis::Full(attempt),
         Outcome::Refused if files_say_why => return None,

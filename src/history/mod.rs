@@ -5,6 +5,7 @@ mod bounds;
 mod database;
 mod diagnosis;
 mod evidence;
+mod locked_out;
 #[cfg(feature = "postgres")]
 mod postgres;
 mod reader;
@@ -17,6 +18,7 @@ mod writer;
 pub use database::{DATABASE, HISTORY, check_copy, copy_to};
 pub use diagnosis::{Diagnosis, diagnose};
 pub use evidence::{Evidence, note_shared_master_key, sign_of_other_masters};
+pub use locked_out::LockedOut;
 #[cfg(feature = "postgres")]
 pub use postgres::{copy_in, copy_out};
 pub use reader::{Attempt, History};

@@ -182,6 +182,25 @@ impl History {
         Ok(())
     }
 
+    /// The ids, in order, that have an attempt with one of these outcomes.
+    pub(super) fn ids_with(&self, outcomes: &[Outcome]) -> anyhow::Result<Vec<MinionId>> {
+        let names = Vec::from_iter(outcomes.iter().map(|it| format!("'{}'", it.name()))).join(", ");
+        let query =
+            format!("SELECT DISTINCT id FROM sightings WHERE outcome IN ({names}) ORDER BY id");
+        let mut found = Vec::new();
+        #[cfg(feature = "postgres")]
+        if let Some(database) = &self.shared {
+            for row in database.run(async |client| Ok(client.query_typed(&query, &[]).await?))? {
+                found.extend(MinionId::stored(row.try_get::<_, &str>(0)?.as_bytes()));
+            }
+        }
+        self.each_row(&query, [], |row| {
+            found.extend(MinionId::stored(row.get_ref(0)?.as_bytes()?));
+            Ok(())
+        })?;
+        Ok(found)
+    }
+
     /// The latest attempt of every id.
     pub(super) fn last_sightings(&self) -> anyhow::Result<BTreeMap<String, Time>> {
         #[cfg(feature = "postgres")]

@@ -13,6 +13,10 @@ const MINUTE: Time = 60_000_000;
 /// Minions sign in daily by default, so one that is silent for longer has gone.
 const CLONE_MEMORY: Time = 2 * 24 * 60 * MINUTE;
 
+/// The outcomes that trying again does not mend, although the key is accepted.
+pub(super) const LOCKING_OUT: [Outcome; 4] =
+    [Outcome::BadToken, Outcome::TooOld, Outcome::Refused, Outcome::Malformed];
+
 /// One of an id's files.
 #[derive(Clone, Copy, Debug)]
 pub struct KeyFile {
@@ -35,6 +39,10 @@ pub struct Standing {
     pub address: Option<IpAddr>,
     pub transport: Option<String>,
     pub version: Option<u8>,
+    /// Of its latest sign-in. A later request shows that it got in, and counts as `accepted`.
+    pub outcome: Option<String>,
+    /// Whether the key is accepted, and its minion cannot get in until someone mends it.
+    pub is_locked_out: bool,
     /// The addresses that seem to share the key, if there are several.
     pub clones: Vec<IpAddr>,
 }
@@ -64,6 +72,14 @@ impl KeyFile {
             || (self.fingerprint.is_some() && attempt.fingerprint == self.fingerprint)
     }
 
+    fn is_locked_out_by(&self, attempt: &Attempt) -> bool {
+        // A refusal may have been for want of this very acceptance.
+        let is_outdated = attempt.was(Outcome::Refused) && attempt.last < self.placed;
+        self.folder == Folder::Accepted
+            && LOCKING_OUT.into_iter().any(|outcome| attempt.was(outcome))
+            && !is_outdated
+    }
+
     /// What an id's attempts, the latest first, say of this key's holder.
     pub fn standing(&self, attempts: &[Attempt]) -> Standing {
         let own = || attempts.iter().filter(|attempt| self.made(attempt));
@@ -74,6 +90,11 @@ impl KeyFile {
             address: latest.map(|attempt| attempt.address),
             transport: latest.map(|attempt| attempt.transport.clone()),
             version: own().find_map(|attempt| attempt.version),
+            outcome: latest.map(|attempt| match attempt.is_admitted() {
+                true => Outcome::Accepted.name().into(),
+                false => attempt.outcome.clone(),
+            }),
+            is_locked_out: latest.is_some_and(|attempt| self.is_locked_out_by(attempt)),
             clones: clones(
                 own().filter(|attempt| attempt.is_admitted() || attempt.was(Outcome::Pending)),
             ),

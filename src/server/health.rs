@@ -12,7 +12,7 @@ use crate::fault::{Cause, Fault};
 use crate::gate::{Forecast, Gate, Journal};
 use crate::id::MinionId;
 use crate::relay::Relay;
-use crate::salt::front::Front;
+use crate::salt::front::{Front, Shadow};
 use crate::store::StoreError;
 
 /// How often the metrics are brought up to date.
@@ -119,6 +119,10 @@ impl Probe for Health {
             passing,
         });
         (master, faults)
+    }
+
+    fn shadow(&self) -> Option<Shadow> {
+        if let Decider::Front(front) = &self.decider { front.shadow() } else { None }
     }
 
     fn forecast(&self, id: &MinionId, address: IpAddr) -> Result<Forecast, StoreError> {

@@ -152,3 +152,17 @@ fn a_held_key_fires_no_pend_event() {
         assert_eq!(expect(&mut stream, ["salt/auth", act, id])["result"], (act == "pend").into());
     }
 }
+
+#[test]
+fn a_replace_token_is_a_salt_key_event_even_with_auth_events_off() {
+    use crate::support::enrolment::{offer, token};
+    let rig = Site::new(Wire::ZeroMq, json!({"auth_events": false})).run("");
+    let (site, listener) = (&rig.site, listen(&rig.site));
+    assert!(offer("web2", 0, token(&site.state, "")).send_to(rig.address()).is_accepted());
+    assert_eq!(Minion::with_key("web1", Key::nth(1)).sign_in(rig.address()), Reply::Refused);
+    assert!(site.path("pki/minions_denied/web1").exists());
+    let replacing = offer("web1", 1, token(&site.state, "--replace web1"));
+    assert!(replacing.send_to(rig.address()).is_accepted());
+    expect(&mut accept(&listener), ["salt/key", "accept", "web1"]);
+    assert!(!site.path("pki/minions_denied/web1").exists());
+}

@@ -7,7 +7,7 @@ mod bus;
 mod enrolment;
 mod fallback;
 mod limits;
-mod modes;
+pub mod modes;
 mod record;
 mod relay;
 mod restarts;

@@ -28,6 +28,7 @@ fn the_listing_shows_each_keys_own_minion_and_can_be_filtered() {
     let expected = json!({
         "id": "new", "state": "accepted", "fingerprint": fingerprint(pem(0)), "first_seen": time,
         "last_seen": time, "address": "127.0.0.2", "transport": "zeromq", "version": 3, "likely_clone": false,
+        "last_outcome": "accepted", "locked_out": false,
     });
     assert_eq!(listed[1], expected);
     assert_eq!([&listed[2]["state"], &listed[2]["address"]], ["denied", "127.0.0.9"]);
@@ -40,6 +41,8 @@ fn the_listing_shows_each_keys_own_minion_and_can_be_filtered() {
         (&["--state", "pending,denied"], &[HOSTILE, "new"]),
         (&["--address", "127.0.0.2/31"], &[HOSTILE, "new"]),
         (&["--transport", "tcp"], &["old"]),
+        (&["--outcome", "pending,denied"], &[HOSTILE, "new"]),
+        (&["--outcome", "accepted"], &["new", "old"]),
         (&["--never-seen"], &["silent"]),
         (&["--unseen", "1h"], &["silent"]),
         (&["--seen-within", "1h", "[os]*"], &["old"]),

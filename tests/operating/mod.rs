@@ -6,6 +6,7 @@ pub mod doctor;
 mod export;
 mod health;
 mod restore;
+mod rollout;
 mod status;
 mod top;
 

@@ -31,7 +31,7 @@ pub(super) fn draw(frame: &mut Frame<'_>, status: Result<&Status, &anyhow::Error
     let [top, middle, bottom] = Layout::vertical([Length(height), Length(6), Fill(1)]).areas(area);
     let [left, right] = Layout::horizontal([Fill(2), Fill(3)]).areas(bottom);
     let facts = facts.into_iter().map(|(name, text)| Row::new([name.bold(), text.into()]));
-    frame.render_widget(Table::new(facts, [Length(9), Fill(1)]), top);
+    frame.render_widget(Table::new(facts, [Length(10), Fill(1)]), top);
     frame.render_widget(chart(&status.last_minute, middle.width.saturating_sub(2).into()), middle);
     frame.render_widget(sources(status), left);
     frame.render_widget(pending(status), right);

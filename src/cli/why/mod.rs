@@ -12,6 +12,7 @@ use super::fleet::Fleet;
 use super::print::{cell, print_json, print_table, timestamp};
 use crate::history::{Attempt, KeyFile, diagnose, similar_ids};
 use crate::id::MinionId;
+use crate::sightings::REQUEST;
 use crate::store::{Folder, Selection, Store};
 use crate::text::Escaped;
 use wording::Case;
@@ -69,6 +70,12 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     if !attempts.is_empty() {
         let headings = ["LAST", "OUTCOME", "ADDRESS", "TIMES", "FIRST", "TRANSPORT", "PROTOCOL"];
         print_table(headings, &Vec::from_iter(attempts.iter().map(attempt_row)))?;
+    }
+    if attempts.iter().any(|attempt| attempt.outcome == REQUEST) {
+        writeln!(
+            out,
+            "\n\"{REQUEST}\" is no sign-in: it is a job return, a pillar request or the like."
+        )?;
     }
     Ok(())
 }

@@ -86,12 +86,13 @@ impl Case<'_> {
             }
             Diagnosis::Denied(denied, latest) => format!(
                 "{id} was denied: it offered another key than the stored one, as a re-imaged host or an \
-                 impostor would.{}\n  stored key:  {stored}\n  offered key: {}",
+                 impostor would. A denied minion exits, so it must be started again.{}\n  stored key:  {stored}\n  offered key: {}",
                 tried(latest),
                 cell(denied.fingerprint)
             ),
             Diagnosis::OutdatedMasterKey(latest) => format!(
-                "{id} has an outdated master key: it signed in {}, and its token did not decrypt.",
+                "{id} has an outdated master key, and is locked out: it signed in {}, and expected \
+                 another master key than this one.",
                 came(latest)
             ),
             Diagnosis::TooOld(latest) => format!(
@@ -104,6 +105,11 @@ impl Case<'_> {
                 "{id} was shed under load: it tried {}, and got no reply because {}. A minion tries again by itself.",
                 came(latest),
                 shed_cause(latest)
+            ),
+            Diagnosis::MasterSilent(latest) => format!(
+                "{id} tried {}. saltgate passed its sign-in to the master, which did not answer: the \
+                 master was down, starting or too busy. A minion tries again by itself.",
+                came(latest)
             ),
             Diagnosis::Full(latest) => {
                 format!("{id} tried {}, and was told that the master is full.", came(latest))
@@ -161,7 +167,7 @@ impl Case<'_> {
         };
         let compare = (
             "To see the minion's own fingerprint, run there",
-            "salt-call --local key.finger".into(),
+            "salt-call --local key.finger hash_type=sha256".into(),
         );
         let restart = ("Then, on the minion", RESTART.into());
         match *diagnosis {
@@ -177,6 +183,7 @@ impl Case<'_> {
                 compare,
                 ("If the host was re-imaged, to put its new key in place", key("--include-denied --accept", Some(denied))),
                 ("If not, to drop the denied key", key("--delete", Some(denied))),
+                ("Once its new key is accepted, on the minion", RESTART.into()),
             ],
             Diagnosis::OutdatedMasterKey(_) => vec![
                 ("To see the fingerprint that its master_finger must have", saltgate("key -f master.pub")),
@@ -194,6 +201,10 @@ impl Case<'_> {
                 "If it goes on, raise rsa_threads, or the queue and rates under [limits]. To watch the load",
                 saltgate("events"),
             )],
+            Diagnosis::MasterSilent(_) => vec![
+                ("To see whether the master is running", "systemctl status salt-master".into()),
+                ("To see whether saltgate reaches it", saltgate("status")),
+            ],
             Diagnosis::Full(_) => vec![("Raise max_accepted_keys, or make room", saltgate("prune --unseen 90d"))],
             Diagnosis::Fault(_) if self.has_nodes => vec![("To check the database", saltgate("fsck"))],
             Diagnosis::Fault(_) if !self.has_master => vec![("To check the state folder", saltgate("fsck"))],

@@ -104,7 +104,7 @@ impl TokenTable {
             .await?;
         let Some(found) = found else { return Ok((None, None)) };
         let record = self.parse(ticket.name(), &found.record)?;
-        let spent = found.is_spent(&record.terms, 0).then_some(Unfit::Spent(ticket.name()));
+        let spent = found.is_spent(&record.terms, 0).then(|| ticket.spent(found.own_use.is_some()));
         Ok((Some(record), spent.or(found.is_revoked.then_some(Unfit::Revoked(ticket.name())))))
     }
 

@@ -8,7 +8,7 @@ use anyhow::{Context, bail, ensure};
 use super::secrets::MasterSecrets;
 use super::{FrontSettings, Mode, Shared};
 use crate::crypto::Backend;
-use crate::gate::{Announce, Gate, Parts, Preview, Rules};
+use crate::gate::{Announce, Gate, News, Parts, Preview, Rules};
 use crate::salt::bus::{BusEvent, BusSocket};
 use crate::salt::bus_queue::BusQueue;
 use crate::salt::engine::Engine;
@@ -17,7 +17,7 @@ use crate::salt::session_holders::SessionHolders;
 use crate::salt::sessions::SessionFiles;
 use crate::salt::settings::MasterSettings;
 use crate::secrets::RotationSettings;
-use crate::store::{Caps, Disk, KeyCache, Store};
+use crate::store::{Caps, Disk, KeyCache, Store, Verb};
 
 pub(super) struct Era {
     pub began: Instant,
@@ -113,11 +113,7 @@ impl Era {
         keys.store().disk().sweep_staging()?;
         sessions.prepare()?;
         engine.publish_key(Instant::now()).context("no publish key from the engine")?;
-        let announce = self
-            .settings
-            .auth_events
-            .then(|| self.announce(shared, engine.hello.is_3008()))
-            .transpose()?;
+        let announce = Some(self.announce(shared, engine.hello.is_3008())?);
         let (relay, journal) = (Arc::clone(&shared.relay), Arc::clone(&shared.journal));
         let holders = SessionHolders::for_release(&engine.hello.salt, &sessions, &keys, &journal);
         let secrets = Arc::new(MasterSecrets {
@@ -135,10 +131,18 @@ impl Era {
     fn announce(&self, shared: &Shared, is_3008: bool) -> std::io::Result<Announce> {
         let socket = BusSocket::new(&self.settings.sock_dir);
         let bus = BusQueue::start(socket, shared.metrics.dropped_bus_events.clone())?;
-        Ok(Box::new(move |id, key, outcome, is_held| {
-            BusEvent::sign_in(id, key, outcome, is_held, is_3008)
-                .into_iter()
-                .for_each(|event| bus.send(event));
+        let auth_events = self.settings.auth_events;
+        Ok(Arc::new(move |id, key, news| {
+            let event = match news {
+                News::SignIn { .. } if !auth_events => None,
+                News::SignIn { outcome, is_held } => {
+                    BusEvent::sign_in(id, key, outcome, is_held, is_3008)
+                }
+                News::Replacement => {
+                    Some(BusEvent::key_change(id, Verb::Accept, Some(key), is_3008))
+                }
+            };
+            event.into_iter().for_each(|event| bus.send(event));
         }))
     }
 }

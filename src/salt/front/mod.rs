@@ -4,6 +4,7 @@ mod era;
 mod keeper;
 mod passing;
 mod secrets;
+mod shadow;
 mod triage;
 
 use std::net::{IpAddr, SocketAddr};
@@ -14,6 +15,7 @@ use parking_lot::{Mutex, RwLock};
 
 use era::Era;
 use keeper::Keeper;
+pub use shadow::Shadow;
 
 use super::settings::MasterSettings;
 use crate::admission::Rate;
@@ -90,6 +92,7 @@ pub struct Front {
     keeper: Mutex<Keeper>,
     /// The pace of sign-ins that are passed on.
     pace: RwLock<Arc<Rate>>,
+    tally: Mutex<shadow::Tally>,
 }
 
 impl Front {
@@ -110,10 +113,18 @@ impl Front {
         let relay =
             Arc::new(Relay::new(target, limits, metrics.relay.clone(), Arc::clone(&journal)));
         let shared = Shared { journal, metrics, relay, tls };
+        let tally = shadow::Tally::begin(&shared, &own).into();
         let era = Era::new(&shared, &own, settings, engine);
         keeper::announce(&shared, &era);
         let (era, pace) = (RwLock::new(era.into()), RwLock::new(pace(&own)));
-        Ok(Self { shared, era, past: Mutex::default(), keeper: Mutex::new(Keeper::new(own)), pace })
+        Ok(Self {
+            shared,
+            era,
+            past: Mutex::default(),
+            keeper: Mutex::new(Keeper::new(own)),
+            pace,
+            tally,
+        })
     }
 
     /// The journal, for a part that writes to it too.
@@ -201,7 +212,8 @@ impl Front {
     /// Puts new settings in force, or after an error none. It blocks.
     pub fn reload(&self, own: FrontSettings) -> anyhow::Result<()> {
         let (mut keeper, pace) = (self.keeper.lock(), pace(&own));
-        self.enter(keeper.reload(&self.shared, &self.era(), own)?);
+        self.enter(keeper.reload(&self.shared, &self.era(), own.clone())?);
+        *self.tally.lock() = shadow::Tally::begin(&self.shared, &own);
         *self.pace.write() = pace;
         Ok(())
     }

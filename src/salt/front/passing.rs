@@ -66,6 +66,7 @@ impl Front {
         if !pace.turn_before(deadline).await {
             return Err(ShedCause::RateLimited);
         }
+        entry.waits_for_master();
         let receipt = self.shared.relay.submit(parcel).ok_or(ShedCause::QueueFull)?;
         Ok(receipt.reply(Some(deadline)).await)
     }
@@ -77,6 +78,7 @@ impl Front {
             Outcome::Rejected | Outcome::Denied | Outcome::Refused => Gist::Refused,
             _ => Gist::Complaint,
         };
+        self.count_comparison(id, ours, masters, expected == masters);
         if expected == masters {
             return;
         }
