@@ -5,25 +5,22 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 use deadpool_postgres::{Client, Manager, ManagerConfig, Pool, PoolError};
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_postgres::AsyncMessage;
-use tokio_postgres::error::SqlState;
 
-use super::connector::Connector;
-use super::{DatabaseSettings, PASSWORD_VARIABLE, StoreUrl, schema};
+use super::connector::{Connector, FIRST_CONNECTION, SESSION_CHECK};
+use super::remedy::{NoHost, SETTINGS_LOST, explain};
+use super::{DatabaseSettings, StoreUrl, schema};
 use crate::store::StoreError;
-use crate::text::Escaped;
 
 /// How long ordinary work may take, with its wait for a connection.
 pub const PATIENCE: Duration = Duration::from_secs(5);
 const SLOW_PATIENCE: Duration = Duration::from_secs(3600);
-/// Long enough to pass over a few hosts that do not answer.
-const FIRST_CONNECTION: Duration = Duration::from_secs(10);
 /// The most pooled connections. A node has one more, which listens.
 const CONNECTIONS: usize = 6;
 /// The class of the advisory locks that the view `serving` shows.
@@ -76,7 +73,12 @@ impl Database {
         let node = rand::random_range(1..=i32::MAX);
         let database =
             Self { url, identity: String::new(), node, connector, pool, _driver: driver };
-        database.block_on(database.within(FIRST_CONNECTION, async |_| Ok(())))?;
+        database.block_on(database.within(FIRST_CONNECTION, async |client| {
+            let has_settings: bool =
+                client.query_typed_one(SESSION_CHECK, &[]).await?.try_get(0)?;
+            ensure!(has_settings, SETTINGS_LOST);
+            Ok(())
+        }))?;
         Ok(database)
     }
 
@@ -147,7 +149,8 @@ impl Database {
         // If the last listener was cut off, so were these, and each would cost someone a wait.
         self.pool.retain(|_, _| false);
         let connecting = timeout(FIRST_CONNECTION, self.connector.open());
-        let (client, mut connection) = connecting.await.map_err(no_answer)??;
+        let connected = connecting.await.map_err(no_answer).and_then(|open| Ok(open?));
+        let (client, mut connection) = connected.map_err(|error| self.connector.blame(error))?;
         let (bell, mut task) = (Arc::new(Notify::new()), JoinSet::new());
         let ringer = Arc::clone(&bell);
         let drive = async move {
@@ -178,21 +181,8 @@ impl Database {
     /// An error that names this database, with a remedy if one is known.
     pub fn error(&self, cause: impl Into<anyhow::Error>) -> StoreError {
         let cause = cause.into();
-        let driver = cause.chain().find_map(|cause| cause.downcast_ref::<tokio_postgres::Error>());
-        // The server's details may quote a row.
-        let server = driver.and_then(tokio_postgres::Error::as_db_error);
-        let message = server.map_or_else(|| format!("{cause:#}"), |it| it.message().to_owned());
-        let remedy = if server.is_some_and(|it| *it.code() == SqlState::INVALID_PASSWORD)
-            || message.ends_with("password missing")
-        {
-            format!("; give it in store_password_file or in the variable {PASSWORD_VARIABLE}")
-        } else if message.contains("TLS handshake") {
-            "; name the server's authority in store_ca_file, or do without TLS: ?sslmode=disable"
-                .into()
-        } else {
-            String::new()
-        };
-        let message = format!("{}{remedy}", Escaped(message.as_bytes()));
+        let hosts = cause.downcast_ref::<NoHost>().map(NoHost::to_string);
+        let message = hosts.unwrap_or_else(|| explain(cause.as_ref()));
         StoreError::at(self.url.to_string(), io::Error::other(message))
     }
 
@@ -202,7 +192,7 @@ impl Database {
         patience: Duration,
         work: impl AsyncFnOnce(&mut Client) -> anyhow::Result<T>,
     ) -> Result<T, StoreError> {
-        let mut held = None;
+        let (mut held, attempts) = (None, self.connector.attempts());
         let attempt = async {
             let client = timeout(FIRST_CONNECTION, self.pool.get()).await.map_err(no_answer)?;
             let client = client.map_err(|error| match error {
@@ -213,6 +203,8 @@ impl Database {
         };
         let result = timeout(patience, attempt).await.map_err(no_answer).and_then(|result| result);
         result.map_err(|error| {
+            let is_connecting = held.is_none() && self.connector.attempts() != attempts;
+            let error = if is_connecting { self.connector.blame(error) } else { error };
             // It may be stuck, or inside a transaction.
             drop(held.map(Client::take));
             self.error(error)

@@ -7,6 +7,8 @@ mod documents;
 #[cfg(feature = "postgres")]
 mod handle;
 #[cfg(feature = "postgres")]
+mod remedy;
+#[cfg(feature = "postgres")]
 mod schema;
 mod url;
 

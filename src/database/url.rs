@@ -6,17 +6,21 @@ use std::path::PathBuf;
 use serde::Deserialize;
 
 /// What may follow the `?`, besides a password.
-const PARAMETERS: [&str; 9] = [
+const PARAMETERS: [&str; 11] = [
     "application_name",
     "channel_binding",
+    "connect_timeout",
     "dbname",
     "host",
     "hostaddr",
     "port",
     "sslmode",
     "sslrootcert",
+    "target_session_attrs",
     "user",
 ];
+/// Each of these may have a value for each host, separated by commas.
+const LISTS: [&str; 3] = ["host", "hostaddr", "port"];
 const SSL_MODES: [&str; 6] = ["disable", "allow", "prefer", "require", "verify-ca", "verify-full"];
 
 /// `postgres://USER@HOST:PORT/DATABASE`. It prints without its password.
@@ -41,6 +45,12 @@ pub enum UrlError {
     Parameter,
     #[error("store: use sslmode=disable, or leave it out for TLS with a verified certificate")]
     SslMode,
+    #[error(
+        "store: saltgate needs the primary, so use target_session_attrs=read-write, or leave it out"
+    )]
+    Target,
+    #[error("store: host, hostaddr and port must each have one value, or one for each host")]
+    Lists,
 }
 
 impl StoreUrl {
@@ -71,6 +81,7 @@ impl TryFrom<String> for StoreUrl {
         if !["postgres", "postgresql"].contains(&scheme) {
             return Err(UrlError::Form);
         }
+        let rest = &escape_parameters(rest);
         // With any of these, a part of the password could be read as the host, and shown.
         let (login, rest) = rest.rsplit_once('@').unwrap_or(("", rest));
         if login.contains(['@', '/', '?']) || text.trim().contains(|c: char| c <= ' ') {
@@ -94,8 +105,12 @@ impl TryFrom<String> for StoreUrl {
                 ("sslmode", _) if SSL_MODES.contains(&value) => tls = "require",
                 ("sslmode", _) => return Err(UrlError::SslMode),
                 ("sslrootcert", "system") => ca_file = None,
-                ("sslrootcert", _) => ca_file = Some(value.replace("%2F", "/").into()),
-                _ if name == "password" || PARAMETERS.contains(&name) => passed.push(pair),
+                ("sslrootcert", _) => {
+                    ca_file = Some(value.replace("%2F", "/").replace("%40", "@").into())
+                }
+                ("target_session_attrs", "read-write" | "primary" | "any") => {}
+                ("target_session_attrs", _) => return Err(UrlError::Target),
+                _ if is_parameter(name) => passed.push(pair),
                 _ => return Err(UrlError::Parameter),
             }
             shown.extend((name != "password").then_some(pair));
@@ -108,9 +123,49 @@ impl TryFrom<String> for StoreUrl {
             format!("{scheme}://{login}{at}{hosts}{path}{mark}{}", parameters.join("&"))
         };
         let user = login.split(':').next().unwrap_or_default();
-        let for_driver = hosts.split(',').map(|host| join(login, host, &passed)).collect();
+        let for_driver = each_host(hosts, &passed)?.into_iter().map(|(host, parameters)| {
+            join(login, host, &Vec::from_iter(parameters.iter().map(String::as_str)))
+        });
+        let for_driver = for_driver.collect();
         Ok(Self { shown: join(user, hosts, &shown), for_driver, ca_file })
     }
+}
+
+fn is_parameter(name: &str) -> bool {
+    name == "password" || PARAMETERS.contains(&name)
+}
+
+/// An `@` in a parameter is no end of a password. Only a known name shows that parameters begin,
+/// since a `?` may be part of a password too.
+fn escape_parameters(rest: &str) -> String {
+    match rest.split_once('?') {
+        Some((place, query))
+            if query.split_once('=').is_some_and(|(name, _)| is_parameter(name)) =>
+        {
+            format!("{place}?{}", query.replace('@', "%40"))
+        }
+        _ => rest.into(),
+    }
+}
+
+/// Each host, with its own values of the parameters that are lists.
+fn each_host<'a>(hosts: &'a str, pairs: &[&str]) -> Result<Vec<(&'a str, Vec<String>)>, UrlError> {
+    let spelled = |pair: &&str| match pair.split_once('=') {
+        Some((name, list)) if LISTS.contains(&name) => {
+            let list = list.replace("%2C", ",").replace("%2c", ",");
+            list.split(',').map(|value| format!("{name}={value}")).collect()
+        }
+        _ => vec![(*pair).to_owned()],
+    };
+    let (hosts, lists) =
+        (Vec::from_iter(hosts.split(',')), Vec::from_iter(pairs.iter().map(spelled)));
+    let lengths = || lists.iter().map(Vec::len).chain([hosts.len()]);
+    let count = lengths().max().unwrap_or(1);
+    if lengths().any(|length| length != 1 && length != count) {
+        return Err(UrlError::Lists);
+    }
+    let values = |place: usize| lists.iter().map(|list| list[place % list.len()].clone()).collect();
+    Ok((0..count).map(|place| (hosts[place % hosts.len()], values(place))).collect())
 }
 
 impl fmt::Display for StoreUrl {
@@ -146,6 +201,17 @@ mod tests {
         assert_eq!(url.to_string(), "postgresql://u@[::1]:5,h/d?sslmode=disable");
         let with = |host| format!("postgresql://u:p%40@{host}/d?password=x&sslmode=disable");
         assert_eq!(url.for_driver, [with("[::1]:5"), with("h")]);
+    }
+
+    #[test]
+    fn lists_and_at_signs_in_parameters_are_read_as_psql_reads_them() {
+        let url = parse("postgres:///d?host=a,b&port=1,2&user=u@corp&password=Z@q").unwrap();
+        let with =
+            |place| format!("postgres:///d?{place}&user=u%40corp&password=Z%40q&sslmode=require");
+        assert_eq!(url.for_driver, [with("host=a&port=1"), with("host=b&port=2")]);
+        assert_eq!(url.to_string(), "postgres:///d?host=a,b&port=1,2&user=u%40corp");
+        assert_eq!(parse("postgres:///d?host=a,b,c&port=1,2"), Err(UrlError::Lists));
+        assert_eq!(parse("postgres://h/d?target_session_attrs=standby"), Err(UrlError::Target));
     }
 
     #[test]

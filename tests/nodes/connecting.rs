@@ -1,4 +1,7 @@
-//! The password and TLS.
+//! The URL, the password, TLS, and what is said when they are wrong.
+
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 
 use crate::support::operator::{Ran, key};
 use crate::support::{
@@ -81,5 +84,93 @@ fn tls_is_required_and_verified_unless_the_url_turns_it_off() {
     for (_, form) in saved_forms(&std::fs::read_to_string(&authority).unwrap()) {
         files.write("server.crt", form);
         key(&state, "-L").ok();
+    }
+}
+
+#[test]
+fn urls_that_psql_takes_are_taken_and_each_hosts_error_is_named() {
+    let database = Database::fresh();
+    let (link, user, password) = (database.link(), database.user(), database.password());
+    let (port, name) = (link.address.port(), &database.name);
+    let url = |password| {
+        format!(
+            "postgres:///{name}?host=127.0.0.1,127.0.0.1&port={port},1&user={user}&password={password}\
+             &application_name=me@here&connect_timeout=5&target_session_attrs=read-write&sslmode=disable"
+        )
+    };
+    key(&State::node(&url(password), ""), "-L").ok();
+    key(&State::node(&url("wrong"), ""), "-L")
+        .fails_with(&format!("port {port}: password authentication failed"))
+        .says("port 1: error connecting to server: Connection refused");
+}
+
+/// Takes one connection, and does with its startup packet what PgBouncer does: refuse its
+/// `options`, or with `ignore_startup_parameters` pass it to `server` without them.
+fn pooler(server: Option<SocketAddr>) -> SocketAddr {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    std::thread::spawn(move || {
+        let (mut client, mut length) = (listener.accept().unwrap().0, [0; 4]);
+        client.read_exact(&mut length).unwrap();
+        let mut startup = vec![0; u32::from_be_bytes(length) as usize - 4];
+        client.read_exact(&mut startup).unwrap();
+        let Some(server) = server else {
+            let fields = b"SFATAL\0C08P01\0Munsupported startup parameter: options\0\0";
+            let length = u32::try_from(fields.len() + 4).unwrap().to_be_bytes();
+            return client.write_all(&[b"E", &length[..], fields].concat()).unwrap();
+        };
+        // With a dot in its name, it is a setting that nothing reads.
+        let at = startup.windows(8).position(|part| part == b"options\0").unwrap();
+        startup[at + 3] = b'.';
+        let server = TcpStream::connect(server).unwrap();
+        (&server).write_all(&[&length[..], &startup].concat()).unwrap();
+        std::thread::scope(|scope| {
+            scope.spawn(|| std::io::copy(&mut &server, &mut &client));
+            let _ = std::io::copy(&mut &client, &mut &server);
+            let _ = server.shutdown(std::net::Shutdown::Both);
+        });
+    });
+    address
+}
+
+#[test]
+fn a_pooler_in_the_way_is_named() {
+    let database = Database::fresh();
+    let link = database.link();
+    for server in [None, Some(link.address)] {
+        key(&State::node(&database.url_at(pooler(server)), ""), "-L").fails_with("PgBouncer");
+    }
+}
+
+#[test]
+#[ignore = "slow: it starts three database servers"]
+fn a_certificate_made_as_in_postgresqls_manual_is_refused_with_what_it_needs() {
+    let request = "openssl req -new -nodes -subj /CN=localhost";
+    let self_signed = format!("{request} -x509 -out server.crt -keyout server.key");
+    let signed = format!(
+        "{request} -x509 -subj /CN=root -out root.crt -keyout root.key && \
+         {request} -out server.csr -keyout server.key && \
+         openssl x509 -req -in server.csr -CA root.crt -CAkey root.key -CAcreateserial -out server.crt"
+    );
+    let as_advised = format!(
+        "{self_signed} -addext subjectAltName=DNS:localhost -addext basicConstraints=CA:FALSE"
+    );
+    for (recipe, root, works) in [
+        (self_signed, "server.crt", false),
+        (signed, "root.crt", false),
+        (as_advised, "server.crt", true),
+    ] {
+        let files = State::empty();
+        Ran::of(std::process::Command::new("sh").args(["-c", &recipe]).current_dir(files.path("")))
+            .ok();
+        let database = Postgres::with_tls(&files).database();
+        let query = format!("sslmode=verify-full&sslrootcert={}", files.path(root).display());
+        let url =
+            database.url().replace("sslmode=disable", &query).replace("127.0.0.1", "localhost");
+        let listed = key(&State::node(&url, ""), "-L");
+        match works {
+            true => listed.ok(),
+            false => listed.fails_with("version 3").says("subjectAltName").says("not be a CA"),
+        };
     }
 }
