@@ -48,7 +48,7 @@ fn lists_are_salt_keys_text_and_json() {
     let rejected = "{\n    \"minions_rejected\": [\n        \"bad\"\n    ]\n}\n";
     assert_eq!(key(&state, "-l rej --output json").out, rejected);
     let one_line = key(&state, "-l den --out=json --out-indent -1").out;
-    assert_eq!(one_line, "{\"minions_denied\":[\"web1\"]}\n");
+    assert_eq!(one_line, "{\"minions_denied\": [\"web1\"]}\n");
 }
 
 #[test]
@@ -136,6 +136,9 @@ fn usage_errors_change_nothing() {
         ("-d web1 -y --with-finger 12:34", "32 pairs"),
         ("-d web1 -y --rotate-aes-key=maybe", "--rotate-aes-key"),
         ("-l nonsense", "acc, pre"),
+        ("-d web1 -y --out=pony", "'pony' for '--out"),
+        ("-d web1 -y --eauth=pam", "--eauth, --external-auth) is not supported"),
+        ("-d web1 -y --saltfile=Saltfile", "--saltfile is not supported"),
     ] {
         assert_eq!(key(&state, flags).says(hint).code, 2, "{flags}");
     }

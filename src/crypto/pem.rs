@@ -62,6 +62,12 @@ impl<'a> Pem<'a> {
         text + "-----END " + self.label + "-----"
     }
 
+    /// The lines that Salt hashes for a fingerprint.
+    #[cfg(feature = "server")]
+    pub fn body(&self) -> String {
+        Vec::from_iter(self.lines.iter().flat_map(|line| [line, "\n"])).concat()
+    }
+
     /// The form that a minion's `master_finger` needs: a hash of the lines, not of the key.
     pub fn fingerprint(&self) -> Fingerprint {
         let mut hasher = Sha256::new();

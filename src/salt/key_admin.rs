@@ -1,11 +1,14 @@
 //! What `salt-key` does besides moving files, for `saltgate key` on a stock master's keys.
 
 use std::io;
+use std::net::{IpAddr, TcpStream};
+use std::os::unix::net::UnixStream;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::Context;
 
-use super::bus::{BusEvent, BusSocket};
+use super::bus::{BusEvent, BusSocket, SOCKET};
 use super::engine::{Engine, Hello};
 use super::rotation;
 use super::sessions::SessionFiles;
@@ -14,6 +17,8 @@ use crate::files;
 use crate::id::MinionId;
 use crate::sightings::Time;
 use crate::store::{Folder, Store, Verb};
+
+const DIAL_DEADLINE: Duration = Duration::from_secs(1);
 
 /// A stock master, as an operator's command sees it.
 pub struct KeyAdmin {
@@ -28,6 +33,11 @@ impl KeyAdmin {
     pub fn new(settings: MasterSettings) -> Self {
         let hello = Engine::connect(&settings.sock_dir).ok().map(|engine| engine.hello);
         Self { bus: BusSocket::new(&settings.sock_dir), settings, hello }
+    }
+
+    /// Leaves what the master has cached of deleted minions.
+    pub fn preserve_minions(&mut self) {
+        self.settings.preserve_minion_cache = true;
     }
 
     /// Tells the master's reactors of a change, and drops what it has cached of an id now gone.
@@ -69,10 +79,26 @@ impl KeyAdmin {
         if !self.settings.rotate_aes_key {
             return Ok(());
         }
+        // A master makes a new publish key each time it starts.
+        if self.hello.is_none() && self.settings.id.is_none() && self.is_stopped() {
+            return Ok(());
+        }
         let id = self.hello.as_ref().map(|hello| &hello.id).or(self.settings.id.as_ref());
         let id = id
             .context("the master's engine does not answer; if the master is running, restart it")?;
         rotation::request(&self.settings.cachedir, id).map(drop)
+    }
+
+    /// Only a clear refusal counts, both on its event bus and on its request port.
+    fn is_stopped(&self) -> bool {
+        let MasterSettings { sock_dir, interface, ret_port, .. } = &self.settings;
+        let is_closed = |error: io::Error| {
+            matches!(error.kind(), io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound)
+        };
+        let Ok(host) = interface.trim_matches(['[', ']']).parse::<IpAddr>() else { return false };
+        UnixStream::connect(sock_dir.join(SOCKET)).is_err_and(is_closed)
+            && TcpStream::connect_timeout(&(host, *ret_port).into(), DIAL_DEADLINE)
+                .is_err_and(is_closed)
     }
 }
 

@@ -166,3 +166,39 @@ fn a_replace_token_is_a_salt_key_event_even_with_auth_events_off() {
     expect(&mut accept(&listener), ["salt/key", "accept", "web1"]);
     assert!(!site.path("pki/minions_denied/web1").exists());
 }
+
+#[test]
+fn the_key_command_needs_no_rotation_from_a_stopped_master_but_does_from_a_running_one() {
+    let mut site = Site::new(Wire::ZeroMq, json!({}));
+    ["web2", "web3"].iter().for_each(|id| site.enrol(id));
+    let cached = site.state.write("cache/minions/web1/data.p", "");
+    site.key("-yd web1 --out-file /").fails_with("--out-file");
+    site.key("-yd web1 -u no-such-user").fails_with("--user");
+    assert!(site.path("pki/minions/web1").exists());
+    site.key("-yd web1 --preserve-minions=True").ok();
+    assert!(cached.exists() && !site.path("pki/minions/web1").exists());
+
+    let bus = listen(&site);
+    site.key("-yd web2").fails_with("new publish key");
+    drop(bus);
+    site.master.start();
+    site.key("-yd web3").fails_with("new publish key");
+}
+
+#[test]
+fn the_key_command_chooses_by_a_fingerprint_of_the_masters_hash_type() {
+    let mut site = Site::new(Wire::ZeroMq, json!({"hash_type": "SHA512"}));
+    site.state.write("pki/minions_pre/a", pem(1));
+    site.state.write("pki/minions_pre/b", pem(2));
+    let finger = site.key("-f b").ok().out.split_whitespace().last().unwrap().to_owned();
+    assert_eq!(finger.split(':').count(), 64);
+    site.key("-a b").says(&finger);
+    site.key(&format!("-ya a --with-finger {finger}")).ok().says("does not match");
+    site.key(&format!("-yA --with-finger {finger}")).ok();
+    assert_eq!(["a", "b"].map(|id| site.path("pki/minions").join(id).exists()), [false, true]);
+
+    site.set(json!({"hash_type": "blake2b"}));
+    site.key("-F").fails_with("hash_type, blake2b");
+    site.key("-f b --hash-type sha512").ok().says(&finger);
+    site.key("-ya a").ok();
+}

@@ -9,48 +9,53 @@ use clap::builder::BoolishValueParser;
 use clap::error::ErrorKind;
 use clap::{ArgAction, Args, ValueEnum};
 
-use super::output::Format;
+use super::finger::{AnyFingerprint, HashType};
+use super::output;
+use super::salt_flags::SaltFlags;
 use crate::audit::Origins;
-use crate::cli::Location;
-use crate::crypto::{Fingerprint, Hash};
+use crate::cli::{Location, note};
+use crate::config::Deployment;
+use crate::crypto::Hash;
 use crate::store::{Folder, Selection, Store, Verb};
 use crate::subnet::Subnet;
 use crate::text::Escaped;
 
+// As salt-key does, it takes the start of a long flag, and the last of a repeated one.
 #[derive(Args)]
+#[command(infer_long_args = true, args_override_self = true)]
 pub(in crate::cli) struct Arguments {
     #[command(flatten)]
-    pub(super) location: Location,
+    location: Location,
+    /// The same as --salt-config
+    #[arg(short, long, value_name = "ETC", conflicts_with = "salt_config")]
+    config_dir: Option<PathBuf>,
     /// Do not ask before a change
     #[arg(short, long)]
     pub(super) yes: bool,
     /// With -y, print only what goes wrong with a change
     #[arg(short, long)]
     pub(super) quiet: bool,
-    /// How to print keys
-    #[arg(long, visible_alias = "output", value_name = "FORMAT", default_value = "key")]
-    #[arg(default_value_if("json", "true", "json"))]
-    pub(super) out: Format,
-    /// The same as --out=json
-    #[arg(long, conflicts_with = "out")]
-    json: bool,
-    /// Spaces for each level of JSON; a negative number gives one line
-    #[arg(long, alias = "output-indent", value_name = "N", default_value_t = 4)]
-    #[arg(allow_negative_numbers = true)]
-    pub(super) out_indent: i8,
-    /// Taken for salt-key's sake; the output has no colour
-    #[arg(long, alias = "no-colour")]
-    no_color: bool,
     /// Have the daemon make a new publish key after a key is deleted, rejected or replaced
     #[arg(long, value_name = "BOOL", default_value_t = true, action = ArgAction::Set)]
     #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
     pub(super) rotate_aes_key: bool,
+    /// Keep the master's cached grains, pillar and mine of a deleted minion
+    #[arg(long, value_name = "BOOL", default_value_t = false, action = ArgAction::Set)]
+    #[arg(value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    pub(super) preserve_minions: bool,
+    /// The hash of fingerprints [default: the master's hash_type, or else sha256]
+    #[arg(long, value_name = "NAME", ignore_case = true)]
+    hash_type: Option<HashType>,
     #[command(flatten)]
     actions: Actions,
     #[command(flatten)]
     choice: Choice,
     #[command(flatten)]
     pub(super) generation: Generation,
+    #[command(flatten)]
+    pub(super) output: output::Options,
+    #[command(flatten)]
+    pub(super) salt_flags: SaltFlags,
     /// Caught, so that the error can name the flag that was meant.
     #[arg(hide = true)]
     stray: Vec<String>,
@@ -124,7 +129,8 @@ struct Choice {
     literal: bool,
     /// Choose only keys with this fingerprint
     #[arg(long, value_name = "FINGERPRINT", conflicts_with_all = ["gen_keys", "gen_signature"])]
-    with_finger: Option<Fingerprint>,
+    #[arg(value_parser = AnyFingerprint::parse)]
+    with_finger: Option<AnyFingerprint>,
     /// With -d or -D: only pending keys that came from this address or range, such as 10.1.0.0/16
     #[arg(long, value_name = "RANGE")]
     pending_from: Option<Subnet>,
@@ -184,10 +190,12 @@ pub(super) enum Task<'a> {
     Change(Verb, Option<&'a str>),
     GenerateKeys(&'a str),
     GenerateSignature,
+    Version,
 }
 
 impl Arguments {
     pub(super) fn task(&self) -> Result<Task<'_>, clap::Error> {
+        self.salt_flags.refuse_unsupported()?;
         let a = &self.actions;
         let [accept, reject, delete, print, finger] =
             [&a.accept, &a.reject, &a.delete, &a.print, &a.finger].map(Option::as_deref);
@@ -199,8 +207,13 @@ impl Arguments {
             ('f', finger, a.finger_all, Task::Finger(finger)),
         ];
         let chosen = with_pattern.into_iter().find(|(_, glob, all, _)| glob.is_some() || *all);
-        if let Some(stray) = self.stray.first() {
-            let stray = Escaped(stray.as_bytes());
+        let stray = self.stray.first().map(|stray| Escaped(stray.as_bytes()));
+        // Salt's own manual has `salt-key -F master`.
+        if let Some(stray) =
+            stray.filter(|_| a.finger_all || a.print_all || a.list_all || a.list.is_some())
+        {
+            note(format_args!("saltgate: '{stray}' is ignored, as it is by salt-key"));
+        } else if let Some(stray) = stray {
             let problem = match chosen {
                 Some((flag, _, true, _)) => format!(
                     "-{} means every key and takes no name; did you mean `-{flag} {stray}`?",
@@ -217,6 +230,7 @@ impl Arguments {
             return Err(clap::Error::raw(ErrorKind::ArgumentConflict, problem));
         }
         Ok(match (chosen, &a.gen_keys) {
+            _ if self.salt_flags.version => Task::Version,
             (Some((.., task)), _) => task,
             (_, Some(name)) => Task::GenerateKeys(name),
             _ if a.gen_signature => Task::GenerateSignature,
@@ -224,12 +238,30 @@ impl Arguments {
         })
     }
 
-    pub(super) fn selection(&self, pattern: Option<&str>) -> Selection {
+    pub(super) fn location(&self) -> Location {
+        let salt_config = self.config_dir.clone().or(self.location.salt_config.clone());
+        Location { salt_config, ..self.location.clone() }
+    }
+
+    pub(super) fn hash_type(&self, deployment: &Deployment) -> anyhow::Result<HashType> {
+        self.hash_type.map_or_else(|| HashType::of(deployment), Ok)
+    }
+
+    /// The keys that `pattern` and the flags choose.
+    pub(super) fn selection(
+        &self,
+        pattern: Option<&str>,
+        store: &Store,
+    ) -> anyhow::Result<Selection> {
         let selection = match pattern {
             Some(name) if self.choice.literal => Selection::literal(name),
             _ => Selection::patterns(pattern.unwrap_or("*")),
         };
-        selection.with_fingerprint(self.choice.with_finger)
+        let selection = self.narrow(selection, store)?;
+        match &self.choice.with_finger {
+            Some(fingerprint) => fingerprint.narrow(selection, store),
+            None => Ok(selection),
+        }
     }
 
     fn takes_only_pending(&self) -> bool {
@@ -237,11 +269,11 @@ impl Arguments {
     }
 
     /// The part of `selection` that has the address and the age that are asked for, if any are.
-    pub(super) fn narrow(&self, selection: Selection, store: &Store) -> anyhow::Result<Selection> {
+    fn narrow(&self, selection: Selection, store: &Store) -> anyhow::Result<Selection> {
         if !self.takes_only_pending() {
             return Ok(selection);
         }
-        let Choice { pending_from, pending_older_than, with_finger, .. } = self.choice;
+        let Choice { pending_from, pending_older_than, .. } = self.choice;
         let files = selection.files(store, Folder::Pending)?.into_iter();
         let old = files
             .filter(|(_, seen)| pending_older_than.is_none_or(|age| seen.identity.age() > age));
@@ -254,7 +286,7 @@ impl Arguments {
                 .map(|(.., id)| id)
                 .collect();
         }
-        Ok(Selection::of(ids).with_fingerprint(with_finger))
+        Ok(Selection::of(ids))
     }
 
     /// The folders that `verb` takes keys from, in the order in which salt-key names them.

@@ -6,7 +6,8 @@ use std::io::{self, BufRead, Read, Write};
 use anyhow::{Context, anyhow, bail, ensure};
 
 use super::Arguments;
-use super::output::{self, Group};
+use super::finger::HashType;
+use super::output::{Group, Output};
 use crate::audit::Actor;
 use crate::cli::fleet::Fleet;
 use crate::cli::print::{ago, cell};
@@ -25,9 +26,16 @@ pub(super) fn run(
     arguments: &Arguments,
     verb: Verb,
     pattern: Option<&str>,
+    hash_type: HashType,
 ) -> anyhow::Result<()> {
     fleet.store.ensure_database_in_use()?;
-    let selection = arguments.narrow(arguments.selection(pattern), &fleet.store)?;
+    let output = arguments.output.open()?;
+    fleet
+        .master
+        .iter_mut()
+        .filter(|_| arguments.preserve_minions)
+        .for_each(KeyAdmin::preserve_minions);
+    let selection = arguments.selection(pattern, &fleet.store)?;
     let folders = arguments.folders(verb);
     let plan = Plan::new(&fleet.store, verb, &selection, &folders)?;
     let ids = BTreeSet::from_iter(plan.listed.values().flatten());
@@ -44,8 +52,11 @@ pub(super) fn run(
     if verb == Verb::Reject && pattern.is_some() && !folders.contains(&Folder::Accepted) {
         note_still_accepted(&fleet.store, &selection)?;
     }
-    let shown =
-        if plan.listed.is_empty() || silent { Ok(()) } else { show(&plan, arguments, verb) };
+    let shown = if plan.listed.is_empty() || silent {
+        Ok(())
+    } else {
+        show(&plan, &folders, verb, &output)
+    };
     plan.refused.iter().for_each(|(id, refusal)| explain(verb, id, refusal));
     for (id, folder) in plan.replacements() {
         note(format_args!("The denied key of {id} takes the place of its {} key.", folder.name()));
@@ -54,7 +65,7 @@ pub(super) fn run(
         return Ok(());
     }
     if verb == Verb::Accept && !arguments.yes {
-        show_origins(&fleet, &plan)?;
+        show_origins(&fleet, &plan, hash_type)?;
     }
     // With -y, a reader that has left must not stop a revocation. Without, nobody saw the list.
     let confirmed = arguments.yes
@@ -108,7 +119,7 @@ pub(in crate::cli) fn carry_out(
 /// `-r` leaves accepted keys alone, as in salt-key. Whoever names one must not think it revoked.
 fn note_still_accepted(store: &Store, selection: &Selection) -> anyhow::Result<()> {
     let ids = selection.ids(store, Folder::Accepted)?;
-    let Some(first) = ids.iter().next() else { return Ok(()) };
+    let Some(first) = ids.first() else { return Ok(()) };
     let who = match ids.len() {
         1 => format!("The key of {first} is accepted, and stays"),
         count => format!("{count} matching keys, such as that of {first}, are accepted, and stay"),
@@ -117,17 +128,17 @@ fn note_still_accepted(store: &Store, selection: &Selection) -> anyhow::Result<(
     Ok(())
 }
 
-fn show(plan: &Plan, arguments: &Arguments, verb: Verb) -> io::Result<()> {
+fn show(plan: &Plan, folders: &[Folder], verb: Verb, output: &Output<'_>) -> io::Result<()> {
     writeln!(io::stdout(), "The following keys are going to be {}:", past_tense(verb))?;
     let group = |folder| Some(Group::names(folder, plan.listed.get(&folder)?.iter().cloned()));
-    let groups: Vec<_> = arguments.folders(verb).into_iter().filter_map(group).collect();
-    output::print(&groups, arguments.out, arguments.out_indent)
+    let groups: Vec<_> = folders.iter().copied().filter_map(group).collect();
+    output.print(&groups)
 }
 
 /// Each key's fingerprint, and who offered it. On standard error, so that the rest is salt-key's.
 ///
 /// If a file is swapped after the plan saw it, the plan fails, whichever version is shown here.
-fn show_origins(fleet: &Fleet, plan: &Plan) -> anyhow::Result<()> {
+fn show_origins(fleet: &Fleet, plan: &Plan, hash_type: HashType) -> anyhow::Result<()> {
     let history = fleet.history_at_hand();
     for (&folder, ids) in &plan.listed {
         let mut histories = Vec::new();
@@ -147,7 +158,9 @@ fn show_origins(fleet: &Fleet, plan: &Plan) -> anyhow::Result<()> {
             } else {
                 origins.join(" and ")
             };
-            note(format_args!("  {id}: {} from {origins}", cell(key.fingerprint)));
+            let file = store.read(folder, id).ok().flatten();
+            let fingerprint = file.and_then(|(_, file)| hash_type.show(&file));
+            note(format_args!("  {id}: {} from {origins}", cell(fingerprint)));
             anyhow::Ok(())
         })?;
     }

@@ -2,8 +2,10 @@
 
 mod arguments;
 mod change;
+mod finger;
 mod generate;
 mod output;
+mod salt_flags;
 mod show;
 
 pub(super) use arguments::Arguments;
@@ -12,24 +14,41 @@ pub(super) use change::{ask, carry_out};
 use show::Detail;
 
 use super::fleet::Fleet;
+use super::say;
 
 pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
-    let store = || arguments.location.resolve()?.open_keys();
-    let details = |pattern, detail| {
-        show::details(&store()?, arguments, &arguments.selection(pattern), detail)
+    let task = arguments.task().unwrap_or_else(|usage| usage.exit());
+    let deployment = || {
+        let deployment = arguments.location().resolve()?;
+        arguments.salt_flags.check_user(Some(&deployment)).map(|()| deployment)
     };
-    match arguments.task().unwrap_or_else(|usage| usage.exit()) {
-        Task::List(folders) => show::list(&store()?, arguments, folders),
-        Task::Print(pattern) => details(pattern, Detail::Text),
-        Task::Finger(pattern) => details(pattern, Detail::Fingerprint),
-        Task::Change(verb, pattern) => {
-            change::run(Fleet::open(&arguments.location)?, arguments, verb, pattern)
+    match task {
+        Task::List(folders) => show::list(&deployment()?.open_keys()?, arguments, folders),
+        Task::Print(pattern) => {
+            show::details(&deployment()?.open_keys()?, arguments, pattern, Detail::Text)
         }
-        Task::GenerateKeys(name) => generate::key_pair(name, &arguments.generation),
+        Task::Finger(pattern) => {
+            let deployment = deployment()?;
+            let detail = Detail::Fingerprint(arguments.hash_type(&deployment)?);
+            show::details(&deployment.open_keys()?, arguments, pattern, detail)
+        }
+        Task::Change(verb, pattern) => {
+            // Only the question before an accept shows fingerprints, and any type will do there.
+            let hash_type = arguments.hash_type(&deployment()?).unwrap_or(finger::HashType::Sha256);
+            change::run(Fleet::open(&arguments.location())?, arguments, verb, pattern, hash_type)
+        }
+        Task::GenerateKeys(name) => {
+            arguments.salt_flags.check_user(None)?;
+            generate::key_pair(name, &arguments.generation)
+        }
         Task::GenerateSignature => {
-            let deployment = arguments.location.resolve()?;
+            let deployment = deployment()?;
             deployment.ensure_alone("--gen-signature")?;
             generate::signature(&deployment.config, &arguments.generation)
+        }
+        Task::Version => {
+            say(concat!("saltgate ", env!("CARGO_PKG_VERSION")));
+            Ok(())
         }
     }
 }

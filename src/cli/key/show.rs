@@ -4,47 +4,46 @@ use anyhow::ensure;
 use zeroize::Zeroizing;
 
 use super::Arguments;
-use super::output::{self, Group, Rows};
+use super::finger::HashType;
+use super::output::{Group, Rows};
 use crate::cli::note;
-use crate::crypto::Fingerprint;
 use crate::id::MinionId;
 use crate::secrets::master_files::{self, MASTER, SIGNING};
-use crate::store::{Folder, Selection, Store};
+use crate::store::{Folder, Store};
 use crate::text;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Detail {
     Text,
-    Fingerprint,
+    Fingerprint(HashType),
 }
 
 impl Detail {
     fn of(self, file: &[u8]) -> String {
         match self {
             Self::Text => text::decode(file).replace("\r\n", "\n"),
-            Self::Fingerprint => {
-                Fingerprint::of_file(file).map(|finger| finger.to_string()).unwrap_or_default()
-            }
+            Self::Fingerprint(hash_type) => hash_type.show(file).unwrap_or_default(),
         }
     }
 }
 
 pub(super) fn list(store: &Store, arguments: &Arguments, folders: &[Folder]) -> anyhow::Result<()> {
-    let selection = arguments.selection(None);
+    let selection = arguments.selection(None, store)?;
     let mut groups = Vec::new();
     for &folder in folders {
         groups.push(Group::names(folder, selection.ids(store, folder)?));
     }
-    Ok(output::print(&groups, arguments.out, arguments.out_indent)?)
+    Ok(arguments.output.open()?.print(&groups)?)
 }
 
 /// Prints what can be read. A file that cannot is named, and shown with an empty value.
 pub(super) fn details(
     store: &Store,
     arguments: &Arguments,
-    selection: &Selection,
+    pattern: Option<&str>,
     detail: Detail,
 ) -> anyhow::Result<()> {
+    let selection = arguments.selection(pattern, store)?;
     let (mut groups, mut unreadable) = (Vec::new(), 0);
     for folder in Folder::ALL {
         let mut rows = Vec::new();
@@ -62,7 +61,7 @@ pub(super) fn details(
         })?;
         groups.extend(group(Some(folder), rows));
     }
-    if detail == Detail::Fingerprint {
+    if detail != Detail::Text {
         let mut rows = Vec::new();
         for name in [MASTER.private, MASTER.public, SIGNING.private, SIGNING.public] {
             let id = MinionId::stored(name.as_bytes())?;
@@ -83,7 +82,7 @@ pub(super) fn details(
         }
         groups.extend(group(None, rows));
     }
-    output::print(&groups, arguments.out, arguments.out_indent)?;
+    arguments.output.open()?.print(&groups)?;
     ensure!(unreadable == 0, "files that could not be read: {unreadable}");
     Ok(())
 }

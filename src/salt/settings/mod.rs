@@ -50,6 +50,8 @@ pub struct MasterSettings {
     pub rotate_aes_key: bool,
     pub auth_events: bool,
     pub preserve_minion_cache: bool,
+    /// Only if it is set. It is for the fingerprints that operators see, and not for sign-ins.
+    pub hash_type: Option<String>,
 
     pub key_pass: Option<Passphrase>,
     pub signing_key_pass: Option<Passphrase>,

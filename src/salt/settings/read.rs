@@ -61,6 +61,7 @@ impl MasterSettings {
             rotate_aes_key: read.flag("rotate_aes_key", true),
             auth_events: read.flag("auth_events", true),
             preserve_minion_cache: read.flag("preserve_minion_cache", false),
+            hash_type: sources.value("hash_type").and_then(Value::text).map(String::from),
             key_pass: read.text("key_pass").and_then(passphrase),
             signing_key_pass: read.text("signing_key_pass").and_then(passphrase),
             master_sign_pubkey: read.flag("master_sign_pubkey", false),

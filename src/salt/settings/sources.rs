@@ -18,7 +18,7 @@ const MAX_INCLUDE_DEPTH: usize = 32;
 /// The settings that are kept. All others are parsed and forgotten.
 const KNOWN: &str = "append_domain auth_events auth_events_autosign_grains auth_mode auto_accept \
     autoreject_file autosign_file autosign_grains_dir autosign_timeout cachedir cluster_id \
-    default_include disable_aes_with_tls engines engines_dirs fips_mode id include interface \
+    default_include disable_aes_with_tls engines engines_dirs fips_mode hash_type id include interface \
     ipc_mode key_pass keys.cache_driver master_pubkey_signature master_sign_key_name \
     master_sign_pubkey master_use_pubkey_signature max_minions minimum_auth_version open_mode \
     peer permissive_pki_access pki_dir preserve_minion_cache publish_port publish_session \
