@@ -261,6 +261,7 @@ pub struct FrontMetrics {
     pub answering: Gauge,
     pub disagreements: Counter,
     pub dropped_bus_events: Counter,
+    pub bus_backlog: Gauge,
 }
 
 impl FrontMetrics {
@@ -283,6 +284,7 @@ impl FrontMetrics {
                 "shadow_disagreements",
                 "Answers of the master's that differed",
             ),
+            bus_backlog: plain(r, "bus_backlog", "Events that wait for the master's bus"),
             dropped_bus_events: plain(
                 r,
                 "dropped_bus_events",

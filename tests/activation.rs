@@ -108,7 +108,7 @@ fn an_inherited_listener_replaces_the_setting_and_gets_the_usual_options() {
     assert_eq!(daemon.addresses("listening"), [listener.local_addr().unwrap()]);
     assert!(sockopt::tcp_nodelay(&listener).unwrap());
     assert!(sockopt::socket_keepalive(&listener).unwrap());
-    assert_eq!(sockopt::tcp_keepidle(&listener).unwrap().as_secs(), 300);
+    assert_eq!(sockopt::tcp_keepidle(&listener).unwrap().as_secs(), 60);
 }
 
 #[test]

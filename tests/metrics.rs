@@ -82,7 +82,7 @@ fn cause_answered_outcomes(state: &State, server: &Embedded) -> usize {
     ];
     for (outcome, request) in &requests {
         if *outcome == Outcome::Full {
-            state.configure("max_accepted_keys = 1");
+            state.configure("max_accepted_keys = 1\n[limits]\nsign_in_wait_seconds = 5");
             server.server.reload(Embedded::config(state)).unwrap();
         }
         client.exchange(&request.bytes());

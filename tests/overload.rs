@@ -47,7 +47,10 @@ fn no_rsa_is_done_for_a_minion_that_hung_up_or_resent() {
 
 #[test]
 fn what_is_shed_gets_silence_and_on_websocket_bad_load() {
-    let (state, stall) = (State::new("rsa_threads = 1\n[limits]\nqueue = 1"), Arc::default());
+    let (state, stall) = (
+        State::new("rsa_threads = 1\n[limits]\nqueue = 1\nsign_in_wait_seconds = 4"),
+        Arc::default(),
+    );
     let server = stalling_server(&state, &stall);
     let stalled = stall.write().unwrap();
     let _first = occupy(&server);
@@ -63,6 +66,27 @@ fn what_is_shed_gets_silence_and_on_websocket_bad_load() {
     // Nothing was sent meanwhile, so each connection's next reply is for its next request.
     for client in &mut clients {
         assert!(Minion::new("web1").request().send_on(client).is_accepted());
+    }
+}
+
+#[test]
+fn a_minion_that_waits_longer_than_salts_default_is_answered() {
+    let (state, stall) = (State::new("rsa_threads = 1"), Arc::default());
+    let server = stalling_server(&state, &stall);
+    let stalled = stall.write().unwrap();
+    let _first = occupy(&server);
+    let request = Minion::new("web1").request();
+    let mut clients = Wire::ALL.map(|wire| Client::connect(server.address, wire));
+    clients.iter_mut().for_each(|client| client.send(&request.bytes()).unwrap());
+    let mut leaving = Client::connect(server.address, Wire::ZeroMq);
+    leaving.send(&request.bytes()).unwrap();
+    wait_until("the queue", || server.server.gate().unwrap().queue_depth() == 4);
+    std::thread::sleep(Duration::from_secs(5));
+    drop(leaving);
+    wait_until("its timeout", || server.counted(Outcome::Shed(ShedCause::Expired)) == 1);
+    drop(stalled);
+    for client in &mut clients {
+        assert!(request.read(&client.receive().unwrap()).is_accepted());
     }
 }
 

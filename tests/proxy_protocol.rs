@@ -68,7 +68,9 @@ fn the_named_client_is_the_source_on_every_transport() {
         (v6("2001:db8::8"), "2001:db8::8"),
         (v6("::ffff:192.0.2.9"), "192.0.2.9"),
         (b"PROXY UNKNOWN\r\n".to_vec(), "127.0.0.1"),
+        (b"PROXY UNKNOWN a b c d e f g\r\n".to_vec(), "127.0.0.1"),
         (binary(0x20, 0x11, ENDS), "127.0.0.1"),
+        (binary(0x20, 0x11, b""), "127.0.0.1"),
     ];
     for (header, address) in cases {
         for wire in Wire::ALL {
@@ -117,7 +119,7 @@ fn a_listed_peer_must_send_a_good_header() {
         b"PROXY TCP4 192.0.2.7 192.0.2.1 40000\r\n".to_vec(),
         b"PROXY TCP4 2001:db8::7 192.0.2.1 40000 4506\r\n".to_vec(),
         b"PROXY TCP4 192.0.2.7 192.0.2.1 40000 4506\n".to_vec(),
-        b"PROXY UNKNOWN \xff\r\n".to_vec(),
+        b"PROXY TCP4 \xff\r\n".to_vec(),
         [&b"PROXY UNKNOWN "[..], &[b'x'; 93]].concat(),
         binary(0x31, 0x11, ENDS),
         binary(0x22, 0x11, ENDS),

@@ -34,7 +34,7 @@ impl Config {
         limits.connections = limits.connections.min(descriptors.div_ceil(2));
         // Requests and replies carry files, pillar and job returns.
         let buffered = *limits.buffered_bytes.get_or_insert(1 << 30);
-        limits.message_bytes.get_or_insert(buffered.min(128 << 20));
+        limits.message_bytes.get_or_insert(buffered.min(512 << 20));
         Ok(config)
     }
 }

@@ -115,6 +115,7 @@ impl Config {
                 after_revocation: self.rotate_aes_key,
                 merge_window: seconds(self.rotation_merge_seconds),
             },
+            sign_in_wait: seconds(self.limits.sign_in_wait_seconds),
             sign_ins_per_second: self.limits.sign_ins_per_second,
             new_keys_per_second: self.limits.new_keys_per_second,
         }
@@ -164,7 +165,11 @@ impl Config {
 
     /// Before a master, requests and replies carry files, pillar and job returns.
     pub(super) fn message_bytes(&self) -> usize {
-        self.limits.message_bytes.unwrap_or(if self.relays() { 128 << 20 } else { 1 << 20 })
+        self.limits.message_bytes.unwrap_or(if self.relays() {
+            self.buffered_bytes().min(512 << 20)
+        } else {
+            1 << 20
+        })
     }
 
     pub(super) fn buffered_bytes(&self) -> usize {

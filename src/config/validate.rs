@@ -172,6 +172,7 @@ impl Config {
                 self.buffered_bytes() >= self.message_bytes(),
                 "make it at least message_bytes",
             ),
+            ("limits.sign_in_wait_seconds", limits.sign_in_wait_seconds > 0, "use 1 or more"),
             ("limits.stall_seconds", limits.stall_seconds > 0, "use 1 or more"),
             (
                 "relay.window",

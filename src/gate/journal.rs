@@ -345,6 +345,10 @@ impl Drop for Entry<'_> {
         match (self.closed, std::thread::panicking()) {
             (true, _) => {}
             (false, true) => self.record(Outcome::Failed, Some(&"the sign-in panicked")),
+            // The minion's time was up, which is a sign of overload.
+            (false, false) if self.arrived.elapsed() >= super::sign_in::BRIEF_WAIT => {
+                self.record(Outcome::Shed(ShedCause::Expired), None);
+            }
             (false, false) => self.record(Outcome::Shed(ShedCause::Abandoned), None),
         }
     }

@@ -46,7 +46,6 @@ pub use preview::Preview;
 use replier::{Jobs, Replier, Task};
 pub use service::{Answering, Peer, Received, Service};
 pub use settings::{GateSettings, Hooks, Rules, WorkHook};
-pub use sign_in::PATIENCE;
 
 use crate::admission::{FixedTable, Rate, WorkQueue};
 

@@ -52,6 +52,8 @@ pub struct Rules {
     pub publish_port: u16,
     /// When the publish key and the session keys change.
     pub rotation: RotationSettings,
+    /// How long a sign-in may wait for its turn, if its minion stays.
+    pub sign_in_wait: std::time::Duration,
     /// The most replies built in a second; 0 is no limit.
     pub sign_ins_per_second: u32,
     /// The most changes to the store in a second, after a burst; 0 is no limit.

@@ -18,8 +18,10 @@ use crate::outcome::{Outcome, ShedCause};
 use crate::wire::reply::{BAD_LOAD, Ret};
 use crate::wire::request::SignIn;
 
-/// A minion gives up after five seconds, so work that has not begun by now is wasted.
-pub const PATIENCE: Duration = Duration::from_millis(4500);
+/// Just under Salt's default `auth_timeout`. An admission rule and a throttled minion get this
+/// long. Any other sign-in waits for as long as its minion does: one that gives up hangs up or
+/// resends, and either cancels it.
+pub(super) const BRIEF_WAIT: Duration = Duration::from_millis(4500);
 /// The pace for a minion whose token did not decrypt: a second's worth, and a first burst.
 const BAD_TOKEN_RATE: (u32, u32) = (1, 5);
 
@@ -94,17 +96,19 @@ impl Gate {
         policy: Arc<Policy>,
         entry: &mut Entry<'_>,
     ) -> Result<Answer, ShedCause> {
-        let deadline = entry.arrived + PATIENCE;
+        let deadline = entry.arrived + policy.rules.sign_in_wait;
+        let soon = deadline.min(entry.arrived + BRIEF_WAIT);
         // By address and id together: anyone can claim an id, and fleets share an address.
         let sender = (source(entry.peer.address), entry.id.as_ref());
         let throttle = self.throttled.with(sender, |rate| rate.clone());
         if let Some(rate) = &throttle
-            && !rate.turn_before(deadline).await
+            && !rate.turn_before(soon).await
         {
             return Err(ShedCause::RateLimited);
         }
+        let judged_by = if policy.host_rule.is_some() { soon } else { deadline };
         let verdict = match applicant {
-            Ok(applicant) => timeout_at(deadline, self.judge(applicant, entry.peer, &policy))
+            Ok(applicant) => timeout_at(judged_by, self.judge(applicant, entry.peer, &policy))
                 .await
                 .unwrap_or(Err(ShedCause::Expired))?,
             Err(refusal) => refusal,

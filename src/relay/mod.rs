@@ -1,5 +1,5 @@
 //! Carries requests to a master over a few connections, and holds the queue that it would hold
-//! badly. Only a job return is ever sent again: the master may have acted on what got no reply.
+//! badly. Only a job return is sent again unasked: the master may have acted on what got no reply.
 
 mod backlog;
 mod intake;
@@ -11,6 +11,7 @@ mod spool;
 pub mod tls;
 mod triage;
 mod upstream;
+mod window;
 
 use std::hash::RandomState;
 use std::pin::pin;
@@ -20,16 +21,18 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
+use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use keeping::Keeping;
 pub use keeping::Resumed;
 use reply::{Reply, ReplyRoom};
-use schedule::{Admitted, Schedule, Taken, name_of};
+use schedule::{Admitted, Landed, Schedule, Taken, Trip, name_of};
 pub use schedule::{Class, Name, Parcel};
 pub use triage::{Refusal, Sorted};
 pub use upstream::Target;
 use upstream::Upstream;
+use window::Size;
 
 use crate::gate::Journal;
 use crate::id::MinionId;
@@ -43,11 +46,13 @@ const PAUSE_AFTER_FAILED_DIAL: Duration = Duration::from_millis(200);
 /// long a request that nobody waits for is given up, and after ten times as long any is.
 const REPLY_DEADLINE: Duration = Duration::from_secs(60);
 const SIGN_IN_REPLY_DEADLINE: Duration = Duration::from_secs(10);
+/// How often a request that has no reply yet is checked for being stuck.
+const REVIEW_PAUSE: Duration = Duration::from_millis(50);
 
 /// How much the relay holds and sends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RelayLimits {
-    /// How many requests of one class may be with the master at once.
+    /// How many requests of one class may be with the master at once. 0 follows its workers.
     pub window: usize,
     /// The size of all requests that wait.
     pub queued_bytes: usize,
@@ -68,6 +73,7 @@ pub struct Relay {
     answers: AtomicU64,
     keeping: Keeping,
     limits: RelayLimits,
+    window: Size,
     metrics: RelayMetrics,
     journal: Arc<Journal>,
     hasher: RandomState,
@@ -83,15 +89,20 @@ pub struct Receipt<'a> {
 }
 
 impl Relay {
-    /// An empty relay.
+    /// An empty relay, for a master with so many `workers`.
     pub fn new(
         target: Target,
         limits: RelayLimits,
+        workers: usize,
         metrics: RelayMetrics,
         journal: Arc<Journal>,
     ) -> Self {
+        let window = match limits.window {
+            0 => Size::Workers(workers.max(1)),
+            places => Size::Fixed(places),
+        };
         Self {
-            schedule: Mutex::new(Schedule::new(limits.window, limits.queued_bytes)),
+            schedule: Mutex::new(Schedule::new(window, limits.queued_bytes)),
             replies: ReplyRoom::new(limits.queued_bytes.max(limits.message_bytes)),
             work: Notify::new(),
             target: Mutex::new(target.into()),
@@ -100,6 +111,7 @@ impl Relay {
             answers: AtomicU64::new(0),
             keeping: Keeping::default(),
             limits,
+            window,
             metrics,
             journal,
             hasher: RandomState::new(),
@@ -109,7 +121,7 @@ impl Relay {
     /// How many times [`Relay::carry`] should run. With two windows, one slow class cannot
     /// hold every connection.
     pub fn carriers(&self) -> usize {
-        2 * self.limits.window
+        2 * self.window.places()
     }
 
     /// Sends further requests to this target.
@@ -176,21 +188,37 @@ impl Relay {
     /// Keeps one connection, and sends requests on it until this future is dropped.
     pub async fn carry(self: Arc<Self>) {
         let mut connection: Option<Upstream> = None;
+        // Each keeps the connection that it was sent on.
+        let mut stuck = JoinSet::new();
         loop {
             self.wait_for_work(&mut connection).await;
+            while stuck.try_join_next().is_some() {}
             // The connection comes first, so that a request stays queued while the master is away.
-            let Some(mut upstream) = self.connect(connection.take()).await else {
+            let Some(upstream) = self.connect(connection.take()).await else {
                 continue;
             };
             let taken = self.change(|schedule| schedule.take(Instant::now().into_std()));
             if self.schedule.lock().has_work() {
                 self.work.notify_one();
             }
-            let usable = match taken {
-                Some(taken) => self.send(&mut upstream, taken).await,
-                None => true,
+            let Some(Taken { trip, mut set_aside, body, tries }) = taken else {
+                connection = Some(upstream);
+                continue;
             };
-            connection = usable.then_some(upstream);
+            let mut sending = Box::pin(Arc::clone(&self).send(upstream, trip, body, tries));
+            connection = loop {
+                tokio::select! {
+                    biased;
+                    usable = &mut sending => break usable,
+                    _ = &mut set_aside => {
+                        stuck.spawn(async move { drop(sending.await) });
+                        break None;
+                    }
+                    () = sleep(REVIEW_PAUSE) => {
+                        self.schedule.lock().window.review(Instant::now().into_std());
+                    }
+                }
+            };
         }
     }
 
@@ -239,21 +267,38 @@ impl Relay {
         timeout(DIAL_DEADLINE, Upstream::dial(target, self.limits.message_bytes)).await?
     }
 
-    /// Says whether the connection should be used again.
-    async fn send(&self, upstream: &mut Upstream, taken: Taken) -> bool {
-        let Taken { name, class, body, tries } = taken;
+    /// Gives the connection back if it should be used again.
+    async fn send(
+        self: Arc<Self>,
+        mut upstream: Upstream,
+        trip: Trip,
+        body: Arc<Vec<u8>>,
+        tries: u8,
+    ) -> Option<Upstream> {
+        let (class, transport) = (trip.class, upstream.target.transport);
         // Frees the request's place even if this task panics or is dropped.
-        let mut flight = Flight { relay: self, name, class, reply: None };
+        let mut flight = Flight { relay: &self, trip, reply: None };
         self.metrics.relayed[class as usize].inc();
-        let transport = upstream.target.transport;
+        flight.reply = self.reply_to(&flight.trip, tries, upstream.exchange(body)).await;
+        // Except on ZeroMQ a connection stays with one worker, and a new one finds an idle worker.
+        let is_usable = transport == Transport::ZeroMq || class != Class::Pillar;
+        (flight.reply.is_some() && is_usable).then_some(upstream)
+    }
+
+    async fn reply_to(
+        &self,
+        &Trip { name, class, .. }: &Trip,
+        tries: u8,
+        exchange: impl Future<Output = std::io::Result<Vec<u8>>>,
+    ) -> Option<Vec<u8>> {
         let period = if class == Class::SignIn { SIGN_IN_REPLY_DEADLINE } else { REPLY_DEADLINE };
-        let mut exchange = pin!(upstream.exchange(&body));
+        let mut exchange = pin!(exchange);
         // A master that answers nobody is stalled, and that must not soon use up a return's tries.
         let answers = self.answers.load(Ordering::Relaxed);
         let is_stalled = || self.answers.load(Ordering::Relaxed) == answers;
         for periods in 1..=10 {
             match timeout(period, &mut exchange).await {
-                Ok(Ok(reply)) => flight.reply = Some(reply),
+                Ok(Ok(reply)) => return Some(reply),
                 Ok(Err(error)) => self.journal.trouble("the master gave no reply", &error),
                 Err(_) if self.schedule.lock().is_awaited(&name) => continue,
                 Err(_) if periods < 2_u32.saturating_pow(tries.into()) && is_stalled() => continue,
@@ -261,8 +306,7 @@ impl Relay {
             }
             break;
         }
-        // Except on ZeroMQ a connection stays with one worker, and a new one finds an idle worker.
-        flight.reply.is_some() && (transport == Transport::ZeroMq || class != Class::Pillar)
+        None
     }
 
     fn tell_spool(&self, class: Class) {
@@ -282,26 +326,33 @@ impl Relay {
 
 struct Flight<'a> {
     relay: &'a Relay,
-    name: Name,
-    class: Class,
+    trip: Trip,
     reply: Option<Vec<u8>>,
 }
 
 impl Drop for Flight<'_> {
     fn drop(&mut self) {
-        let (relay, is_return) = (self.relay, self.class == Class::Return);
-        if is_return && self.reply.is_none() {
-            relay.in_doubt.store(true, Ordering::Relaxed);
-            if relay.change(|schedule| schedule.retry(&self.name, Instant::now().into_std())) {
-                relay.work.notify_one();
-                return relay.tell_spool(self.class);
+        let (relay, is_return) = (self.relay, self.trip.class == Class::Return);
+        let (is_answered, now) = (self.reply.is_some(), Instant::now().into_std());
+        let landed = relay.change(|schedule| {
+            let landed = schedule.land(&self.trip, is_answered, now);
+            // Under the lock, so that no carrier takes the return again without knowing it.
+            if is_return && !is_answered && !matches!(landed, Landed::Superseded) {
+                relay.in_doubt.store(true, Ordering::Relaxed);
             }
-            let cause = "the master was sent it five times, and gave no reply";
-            relay.journal.trouble("a job return is given up", &cause);
-        }
-        let waiters = relay.change(|schedule| schedule.finish(&self.name));
-        relay.tell_spool(self.class);
+            landed
+        });
+        relay.tell_spool(self.trip.class);
+        let waiters = match landed {
+            Landed::Ended(waiters) => waiters,
+            Landed::Retried => return relay.work.notify_one(),
+            Landed::Superseded => return,
+        };
         let Some(reply) = self.reply.take() else {
+            if is_return {
+                let cause = "the master was sent it five times, and gave no reply";
+                relay.journal.trouble("a job return is given up", &cause);
+            }
             relay.metrics.dropped_unanswered.inc();
             return;
         };

@@ -9,6 +9,7 @@ use tokio::sync::oneshot;
 
 use super::backlog::{Backlog, Kept, Serial};
 use super::reply::Reply;
+use super::window::{Number, Size, Window};
 use crate::admission::{self, FREE_BYTES, FairQueue, Place};
 use crate::id::MinionId;
 
@@ -16,6 +17,9 @@ use crate::id::MinionId;
 const OVERHEAD_BYTES: usize = 1024;
 /// How often a return is sent that gets no reply. It may be what kills the master's workers.
 const MOST_TRIES: u8 = 5;
+/// A resend of a request that the master has had for this long is sent on, since the worker may be
+/// dead or held up. No minion with Salt's defaults resends sooner.
+const RESEND_AFTER: Duration = Duration::from_secs(4);
 
 /// What a request is for. The earlier, the sooner it is served.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,6 +92,8 @@ struct Entry {
     waiters: Vec<oneshot::Sender<Reply>>,
     /// `None` once it is with the master.
     place: Option<Place>,
+    /// Its latest trip to the master, and when that began.
+    sent: Option<(Number, Instant)>,
 }
 
 /// What became of a parcel that was handed in.
@@ -100,10 +106,29 @@ pub(super) enum Admitted {
     Full,
 }
 
-/// A request that is now with the master.
-pub(super) struct Taken {
+/// One sending of a request. After a resend, a request can be on two trips at once.
+pub(super) struct Trip {
     pub name: Name,
     pub class: Class,
+    number: Number,
+    minion: Option<MinionId>,
+}
+
+/// What the end of a trip means for its request.
+pub(super) enum Landed {
+    /// It is over, and these wait for its reply.
+    Ended(Vec<oneshot::Sender<Reply>>),
+    /// It is a return that got no reply, and is queued again.
+    Retried,
+    /// It got no reply, but a later trip has taken this one's place.
+    Superseded,
+}
+
+/// A request that is now with the master.
+pub(super) struct Taken {
+    pub trip: Trip,
+    /// Resolves when it no longer has a place in the window.
+    pub set_aside: oneshot::Receiver<()>,
     pub body: Arc<Vec<u8>>,
     pub tries: u8,
 }
@@ -111,7 +136,8 @@ pub(super) struct Taken {
 struct Lane {
     queue: FairQueue<Name>,
     turns_left: u32,
-    in_flight: usize,
+    /// Queued, or with the master.
+    requests: usize,
     bytes: usize,
     overflow_bytes: usize,
 }
@@ -123,7 +149,7 @@ pub(super) struct Schedule {
     /// How many requests each minion has with the master.
     upstream: HashMap<MinionId, usize>,
     lanes: [Lane; 5],
-    window: usize,
+    pub window: Window,
     byte_limit: usize,
     /// No more returns are sent, since the daemon is stopping.
     returns_are_held: bool,
@@ -136,7 +162,7 @@ pub(super) fn name_of(body: &[u8]) -> Name {
 
 impl Schedule {
     /// Each class may have `window` requests with the master at once.
-    pub(super) fn new(window: usize, byte_limit: usize) -> Self {
+    pub(super) fn new(window: Size, byte_limit: usize) -> Self {
         let lanes = Class::ALL.map(|class| Lane {
             // One minion's other requests keep their order.
             queue: if class == Class::SignIn {
@@ -145,7 +171,7 @@ impl Schedule {
                 FairQueue::with_patience(Duration::MAX)
             },
             turns_left: class.share(),
-            in_flight: 0,
+            requests: 0,
             bytes: 0,
             overflow_bytes: 0,
         });
@@ -155,7 +181,7 @@ impl Schedule {
             unsent_returns,
             upstream,
             lanes,
-            window,
+            window: Window::new(window),
             byte_limit,
             returns_are_held,
             backlog,
@@ -171,7 +197,7 @@ impl Schedule {
     ) -> Admitted {
         if let Some(same) = self.entries.get_mut(&name) {
             same.waiters.push(waiter);
-            return Admitted::Merged;
+            return if self.send_again(name, now) { Admitted::Queued } else { Admitted::Merged };
         }
         let (class, content) = (parcel.class, parcel.content);
         // The reply is tied to the newer copy's nonce, so that is the copy to keep.
@@ -197,6 +223,18 @@ impl Schedule {
         if older.is_some() { Admitted::Merged } else { Admitted::Queued }
     }
 
+    /// Queues a request that has been with the master for long. The first reply to come ends it.
+    fn send_again(&mut self, name: Name, now: Instant) -> bool {
+        let Some(entry) = self.entries.get(&name) else { return false };
+        let has_twin = entry.content.is_some_and(|it| self.unsent_returns.contains_key(&it));
+        let overdue = entry.sent.filter(|&(_, sent)| now.duration_since(sent) >= RESEND_AFTER);
+        let Some((number, _)) = overdue.filter(|_| entry.place.is_none() && !has_twin) else {
+            return false;
+        };
+        self.window.set_aside(entry.class, number);
+        self.remove(&name).map(|entry| self.enqueue(name, entry, now)).is_some()
+    }
+
     /// Queues a return that is in the spool. An earlier run had room for it, so this one has too.
     pub(super) fn restore(
         &mut self,
@@ -216,6 +254,7 @@ impl Schedule {
     fn enqueue(&mut self, name: Name, mut entry: Entry, now: Instant) {
         let lane = &mut self.lanes[entry.class as usize];
         *lane.account_of(&entry) += entry.cost();
+        lane.requests += 1;
         entry.place = Some(lane.queue.push(admission::Class::Known, entry.sender, now, name));
         self.unsent_returns.extend(entry.content.map(|content| (content, name)));
         self.entries.insert(name, entry);
@@ -249,40 +288,69 @@ impl Schedule {
     }
 
     pub(super) fn has_work(&self) -> bool {
-        self.lanes[self.first_open_lane()..].iter().any(|lane| lane.can_go(self.window))
+        Class::ALL.into_iter().any(|class| self.can_go(class))
+    }
+
+    fn can_go(&self, class: Class) -> bool {
+        self.lanes[class as usize].queued() > 0
+            && self.window.has_room(class)
+            && !(class == Class::Return && self.returns_are_held)
     }
 
     /// The most urgent class that has a turn left. When none has, a new round begins.
     pub(super) fn take(&mut self, now: Instant) -> Option<Taken> {
-        let (window, first) = (self.window, self.first_open_lane());
-        let has_turn = |lane: &Lane| lane.can_go(window) && lane.turns_left > 0;
-        if !self.lanes[first..].iter().any(has_turn) {
+        let ready = || Class::ALL.into_iter().filter(|&class| self.can_go(class));
+        let with_turn = ready().find(|&class| self.lanes[class as usize].turns_left > 0);
+        let class = with_turn.or_else(|| ready().next());
+        if with_turn.is_none() {
             self.lanes
                 .iter_mut()
                 .zip(Class::ALL)
                 .for_each(|(lane, class)| lane.turns_left = class.share());
         }
-        let lane = self.lanes[first..].iter_mut().find(|lane| has_turn(lane))?;
+        let lane = &mut self.lanes[class? as usize];
         let name = lane.queue.pop(now)?;
         let entry = self.entries.get_mut(&name)?;
-        (lane.turns_left, lane.in_flight, entry.place) =
-            (lane.turns_left - 1, lane.in_flight + 1, None);
+        let (number, set_aside) = self.window.enter(entry.class, now);
+        (lane.turns_left, entry.place, entry.sent) =
+            (lane.turns_left - 1, None, Some((number, now)));
         entry.content.map(|content| self.unsent_returns.remove(&content));
         if let Some(minion) = &entry.minion {
             *self.upstream.entry(minion.clone()).or_default() += 1;
         }
-        Some(Taken { name, class: entry.class, body: Arc::clone(&entry.body), tries: entry.tries })
+        let trip = Trip { name, class: entry.class, number, minion: entry.minion.clone() };
+        Some(Taken { trip, set_aside, body: Arc::clone(&entry.body), tries: entry.tries })
     }
 
-    /// Ends a request that was with the master, and gives those who wait for its reply.
-    pub(super) fn finish(&mut self, name: &Name) -> Vec<oneshot::Sender<Reply>> {
+    /// Ends a trip.
+    pub(super) fn land(&mut self, trip: &Trip, is_answered: bool, now: Instant) -> Landed {
+        self.window.leave(trip.class, trip.number, is_answered, now);
+        if let Some((minion, count)) =
+            trip.minion.as_ref().and_then(|id| self.upstream.remove_entry(id))
+        {
+            self.upstream.extend((count > 1).then_some((minion, count - 1)));
+        }
+        let is_latest = |entry: &Entry| {
+            entry.place.is_none() && entry.sent.is_some_and(|(number, _)| number == trip.number)
+        };
+        if !is_answered && !self.entries.get(&trip.name).is_some_and(is_latest) {
+            Landed::Superseded
+        } else if !is_answered && self.retry(&trip.name, now) {
+            Landed::Retried
+        } else {
+            Landed::Ended(self.finish(&trip.name))
+        }
+    }
+
+    /// Ends a request, and gives those who wait for its reply.
+    fn finish(&mut self, name: &Name) -> Vec<oneshot::Sender<Reply>> {
         let Some(entry) = self.remove(name) else { return Vec::new() };
         entry.serial.inspect(|&serial| self.backlog.remove(serial));
         entry.waiters
     }
 
     /// Queues a return again that got no reply, if it has tries left. Says whether it did.
-    pub(super) fn retry(&mut self, name: &Name, now: Instant) -> bool {
+    fn retry(&mut self, name: &Name, now: Instant) -> bool {
         let may = |entry: &Entry| entry.class == Class::Return && entry.tries < MOST_TRIES - 1;
         let found = self.entries.get(name).is_some_and(may).then(|| self.remove(name));
         let Some(mut entry) = found.flatten() else { return false };
@@ -306,18 +374,12 @@ impl Schedule {
     /// Whether a return is with the master, or will be sent to it.
     pub(super) fn delivers_returns(&self) -> bool {
         let lane = &self.lanes[Class::Return as usize];
-        lane.in_flight > 0 || (self.returns() > 0 && !self.returns_are_held)
+        lane.requests > lane.queued() || (lane.requests > 0 && !self.returns_are_held)
     }
 
     /// How many returns the master has not answered.
     pub(super) fn returns(&self) -> usize {
-        let lane = &self.lanes[Class::Return as usize];
-        lane.in_flight + lane.queue.len(admission::Class::Known)
-    }
-
-    /// Returns have the first lane.
-    fn first_open_lane(&self) -> usize {
-        self.returns_are_held.into()
+        self.lanes[Class::Return as usize].requests
     }
 
     /// How many requests are held, and their cost in bytes.
@@ -329,16 +391,10 @@ impl Schedule {
         let entry = self.entries.remove(name)?;
         let lane = &mut self.lanes[entry.class as usize];
         *lane.account_of(&entry) -= entry.cost();
+        lane.requests -= 1;
         if let Some(place) = entry.place {
             entry.content.map(|content| self.unsent_returns.remove(&content));
             lane.queue.remove(place);
-            return Some(entry);
-        }
-        lane.in_flight -= 1;
-        if let Some((minion, count)) =
-            entry.minion.as_ref().and_then(|id| self.upstream.remove_entry(id))
-        {
-            self.upstream.extend((count > 1).then_some((minion, count - 1)));
         }
         Some(entry)
     }
@@ -346,9 +402,21 @@ impl Schedule {
 
 impl Entry {
     fn new(Parcel { class, sender, minion, content, body }: Parcel) -> Self {
-        let (is_overflow, serial, tries, waiters, place) = Default::default();
+        let (is_overflow, serial, tries, waiters, place, sent) = Default::default();
         let body = body.into();
-        Self { class, sender, minion, content, body, is_overflow, serial, tries, waiters, place }
+        Self {
+            class,
+            sender,
+            minion,
+            content,
+            body,
+            is_overflow,
+            serial,
+            tries,
+            waiters,
+            place,
+            sent,
+        }
     }
 
     fn cost(&self) -> usize {
@@ -375,8 +443,8 @@ impl Lane {
         if entry.is_overflow { &mut self.overflow_bytes } else { &mut self.bytes }
     }
 
-    fn can_go(&self, window: usize) -> bool {
-        self.in_flight < window && self.queue.len(admission::Class::Known) > 0
+    fn queued(&self) -> usize {
+        self.queue.len(admission::Class::Known)
     }
 }
 
@@ -396,18 +464,20 @@ mod tests {
     }
 
     fn serve(schedule: &mut Schedule) -> Option<Taken> {
-        schedule.take(Instant::now()).inspect(|taken| drop(schedule.finish(&taken.name)))
+        schedule
+            .take(Instant::now())
+            .inspect(|it| _ = schedule.land(&it.trip, true, Instant::now()))
     }
 
     #[test]
     fn returns_go_first_and_every_class_gets_its_share() {
-        let mut schedule = Schedule::new(1, 1 << 30);
+        let mut schedule = Schedule::new(Size::Fixed(1), 1 << 30);
         for (class, n) in
             Class::ALL.into_iter().rev().flat_map(|class| (0..100).map(move |n| (class, n)))
         {
             hand_in(&mut schedule, class, &format!("{class:?}{n}"), None);
         }
-        let served: Vec<_> = (0..68).map(|_| serve(&mut schedule).unwrap().class).collect();
+        let served: Vec<_> = (0..68).map(|_| serve(&mut schedule).unwrap().trip.class).collect();
         assert_eq!(served[..16], [Class::Return; 16]);
         assert_eq!(
             Class::ALL.map(|class| served.iter().filter(|&&c| c == class).count()),
@@ -417,7 +487,7 @@ mod tests {
 
     #[test]
     fn a_class_that_fills_its_window_or_its_bytes_leaves_room_for_the_others() {
-        let mut schedule = Schedule::new(2, 8 * 2100);
+        let mut schedule = Schedule::new(Size::Fixed(2), 8 * 2100);
         let overflows = ["a", "b", "c", "d", "e"].map(|body| {
             assert_eq!(hand_in(&mut schedule, Class::Pillar, body, None).0, Admitted::Queued);
             schedule.is_overflow(&name_of(body.as_bytes()))
@@ -425,12 +495,12 @@ mod tests {
         assert_eq!(overflows[3..], [false, true]);
         assert_eq!(std::iter::from_fn(|| schedule.take(Instant::now())).count(), 2);
         assert_eq!(hand_in(&mut schedule, Class::Return, "r", None).0, Admitted::Queued);
-        assert_eq!(serve(&mut schedule).unwrap().class, Class::Return);
+        assert_eq!(serve(&mut schedule).unwrap().trip.class, Class::Return);
     }
 
     #[test]
     fn a_full_class_turns_away_only_large_sign_ins_and_the_spool_stays_bounded() {
-        let mut schedule = Schedule::new(1, 8000);
+        let mut schedule = Schedule::new(Size::Fixed(1), 8000);
         let admitted = [10, 5000, 1000]
             .map(|size| hand_in(&mut schedule, Class::SignIn, &"s".repeat(size), None).0);
         assert_eq!(admitted, [Admitted::Queued, Admitted::Full, Admitted::Queued]);
@@ -442,7 +512,7 @@ mod tests {
 
     #[test]
     fn only_a_return_outlives_its_minion() {
-        let mut schedule = Schedule::new(1, 1 << 20);
+        let mut schedule = Schedule::new(Size::Fixed(1), 1 << 20);
         for class in Class::ALL {
             drop(hand_in(&mut schedule, class, &format!("{class:?}"), None));
             assert_eq!(
@@ -450,18 +520,18 @@ mod tests {
                 class != Class::Return
             );
         }
-        assert_eq!(serve(&mut schedule).unwrap().class, Class::Return);
+        assert_eq!(serve(&mut schedule).unwrap().trip.class, Class::Return);
         assert_eq!(schedule.load(), (0, 0));
     }
 
     #[test]
     fn a_resend_takes_the_place_in_the_spool_of_a_copy_that_got_no_reply() {
-        let mut schedule = Schedule::new(1, 1 << 20);
+        let mut schedule = Schedule::new(Size::Fixed(1), 1 << 20);
         hand_in(&mut schedule, Class::Return, "old nonce", Some([1; 32]));
         let taken = schedule.take(Instant::now()).unwrap();
         let saved = schedule.backlog.take(Instant::now());
         hand_in(&mut schedule, Class::Return, "new nonce", Some([1; 32]));
-        assert!(schedule.retry(&taken.name, Instant::now()));
+        assert!(matches!(schedule.land(&taken.trip, false, Instant::now()), Landed::Retried));
         let changes = schedule.backlog.take(Instant::now());
         assert!(changes.keys().eq(saved.keys()));
         let kept = changes[&0].as_ref().unwrap();
@@ -471,12 +541,30 @@ mod tests {
     }
 
     #[test]
+    fn a_late_resend_is_sent_on_and_either_reply_ends_it() {
+        for (class, first_is_lost) in
+            Class::ALL.into_iter().flat_map(|it| [(it, true), (it, false)])
+        {
+            let (mut schedule, now) = (Schedule::new(Size::Fixed(1), 1 << 20), Instant::now());
+            let _waiting = hand_in(&mut schedule, class, "same bytes", None);
+            let first = schedule.take(now - RESEND_AFTER).unwrap();
+            assert_eq!(hand_in(&mut schedule, class, "same bytes", None).0, Admitted::Queued);
+            let second = schedule.take(now).unwrap();
+            let (lost, answered) = if first_is_lost { (first, second) } else { (second, first) };
+            let landed = schedule.land(&answered.trip, true, now);
+            assert!(matches!(landed, Landed::Ended(waiters) if waiters.len() == 2));
+            assert!(matches!(schedule.land(&lost.trip, false, now), Landed::Superseded));
+            assert!(schedule.load() == (0, 0) && schedule.backlog.is_empty());
+        }
+    }
+
+    #[test]
     fn resends_reach_the_master_once() {
-        let mut schedule = Schedule::new(9, 1 << 20);
+        let mut schedule = Schedule::new(Size::Fixed(9), 1 << 20);
         let _first = hand_in(&mut schedule, Class::Pillar, "same bytes", None);
         let taken = schedule.take(Instant::now()).unwrap();
         assert_eq!(hand_in(&mut schedule, Class::Pillar, "same bytes", None).0, Admitted::Merged);
-        assert_eq!(schedule.finish(&taken.name).len(), 2);
+        assert_eq!(schedule.finish(&taken.trip.name).len(), 2);
         hand_in(&mut schedule, Class::Return, "old nonce", Some([1; 32]));
         assert_eq!(
             hand_in(&mut schedule, Class::Return, "new nonce", Some([1; 32])).0,

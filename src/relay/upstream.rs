@@ -67,10 +67,19 @@ impl Upstream {
     }
 
     /// Sends a request and gives its reply. After an error, the master may or may not have it.
-    pub(super) async fn exchange(&mut self, body: &[u8]) -> io::Result<Vec<u8>> {
+    pub(super) async fn exchange(&mut self, body: Arc<Vec<u8>>) -> io::Result<Vec<u8>> {
         self.serial += 1;
         let route = self.target.transport.request_route(self.serial);
-        self.framing.reply(&route, body, &mut self.output);
+        if body.len() > READ_BYTES {
+            // A large return is sent from where it lies.
+            self.framing.preface(&route, body.len(), &mut self.output);
+            self.send().await?;
+            self.stream.write_all(&body).await?;
+        } else {
+            self.framing.reply(&route, &body, &mut self.output);
+        }
+        // The queue counts its bytes, and may be done with it before this trip is.
+        drop(body);
         loop {
             match self.advance().await? {
                 Some(reply) if reply.route == route => return Ok(reply.body),
@@ -117,10 +126,6 @@ impl Upstream {
     }
 
     async fn send(&mut self) -> io::Result<()> {
-        // Only a request is long, and nobody cancels `exchange` and goes on with the connection.
-        if self.output.len() > READ_BYTES {
-            self.stream.write_all(&std::mem::take(&mut self.output)).await?;
-        }
         while !self.output.is_empty() {
             match self.stream.write(&self.output).await? {
                 0 => return Err(io::ErrorKind::WriteZero.into()),

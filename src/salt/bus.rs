@@ -14,7 +14,12 @@ pub(super) const SOCKET: &str = "master_event_pull.ipc";
 const DEADLINE: Duration = Duration::from_secs(5);
 
 /// One event, framed.
-pub struct BusEvent(Vec<u8>);
+pub struct BusEvent {
+    bytes: Vec<u8>,
+    pub(super) id: MinionId,
+    /// An accepted minion signed in. A storm is made of these.
+    pub(super) is_routine: bool,
+}
 
 impl BusEvent {
     /// `salt/auth`, for the outcomes that Salt has one for.
@@ -67,7 +72,8 @@ impl BusEvent {
         let mut frame = Packer::new(Dialect::Typed);
         let frame = frame.map(2).text("head").map(0).text("body").binary(&body.finish()).finish();
         let length = u32::try_from(frame.len()).unwrap_or(u32::MAX);
-        Self([&length.to_be_bytes(), &frame[..]].concat())
+        let is_routine = (tag, act) == ("salt/auth", "accept");
+        Self { bytes: [&length.to_be_bytes(), &frame[..]].concat(), id: id.clone(), is_routine }
     }
 }
 
@@ -86,13 +92,13 @@ impl BusSocket {
     /// Writes one event. Nothing is acknowledged.
     pub fn send(&mut self, event: &BusEvent) -> io::Result<()> {
         // An old connection may have died with its reader, who then got none of this event.
-        if self.stream.as_mut().is_some_and(|stream| stream.write_all(&event.0).is_ok()) {
+        if self.stream.as_mut().is_some_and(|stream| stream.write_all(&event.bytes).is_ok()) {
             return Ok(());
         }
         self.stream = None;
         let mut stream = UnixStream::connect(&self.path)?;
         stream.set_write_timeout(Some(DEADLINE))?;
-        stream.write_all(&event.0)?;
+        stream.write_all(&event.bytes)?;
         self.stream = Some(stream);
         Ok(())
     }

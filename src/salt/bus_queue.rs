@@ -1,6 +1,5 @@
 //! Feeds events to a master's bus at a pace that leaves room for jobs.
 
-use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -8,23 +7,25 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::gauge::Gauge;
 
 use super::bus::{BusEvent, BusSocket};
+use super::bus_backlog::Backlog;
 use crate::admission::Rate;
 
-/// Events that wait for a slow master: about 20 MB of them.
+/// Events that wait for a slow master: about 25 MB of them.
 const BACKLOG: usize = 32_768;
 /// Events a second, and their burst. The master and each listener, a waiting `salt` command among
 /// them, unpack every event in Python, and a job's return queues behind those that came first.
 const PACE: u32 = 200;
 /// From this many on there is no pace, since a slow job is better than a lost event.
-const PRESSING: usize = BACKLOG / 2;
+const PRESSING: usize = BACKLOG / 4 * 3;
 /// How long a queue that is ending goes on writing.
 const LAST_CALL: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 struct Waiting {
-    events: VecDeque<BusEvent>,
+    events: Backlog,
     closed: Option<Instant>,
 }
 
@@ -39,25 +40,35 @@ struct Shared {
 pub struct BusQueue {
     shared: Arc<Shared>,
     dropped: Counter,
+    backlog: Gauge,
     thread: Option<JoinHandle<()>>,
 }
 
 impl BusQueue {
-    /// Starts the thread. Events that are lost are counted in `dropped`.
-    pub fn start(socket: BusSocket, dropped: Counter) -> io::Result<Self> {
-        Self::with_pace(socket, dropped, Rate::new(PACE, PACE))
+    /// Starts the thread. Events that are lost are counted in `dropped`, and those that wait in
+    /// `backlog`.
+    pub fn start(socket: BusSocket, dropped: Counter, backlog: Gauge) -> io::Result<Self> {
+        Self::with_pace(socket, dropped, backlog, Rate::new(PACE, PACE))
     }
 
-    fn with_pace(mut socket: BusSocket, dropped: Counter, pace: Rate) -> io::Result<Self> {
+    fn with_pace(
+        mut socket: BusSocket,
+        dropped: Counter,
+        backlog: Gauge,
+        pace: Rate,
+    ) -> io::Result<Self> {
         let shared = Arc::<Shared>::default();
-        let (inbox, lost) = (Arc::clone(&shared), dropped.clone());
+        let (inbox, lost, gauge) = (Arc::clone(&shared), dropped.clone(), backlog.clone());
         let thread = std::thread::Builder::new().name("salt-events".into()).spawn(move || {
             while let Some(event) = inbox.next(&pace) {
                 lost.inc_by(socket.send(&event).is_err().into());
+                gauge.dec();
             }
-            lost.inc_by(inbox.waiting.lock().events.len() as u64);
+            let left = inbox.waiting.lock().events.len();
+            lost.inc_by(left as u64);
+            gauge.dec_by(left.try_into().unwrap_or_default());
         })?;
-        Ok(Self { shared, dropped, thread: Some(thread) })
+        Ok(Self { shared, dropped, backlog, thread: Some(thread) })
     }
 
     /// Queues an event.
@@ -65,9 +76,13 @@ impl BusQueue {
         let events = &mut self.shared.waiting.lock().events;
         if events.len() == BACKLOG {
             self.dropped.inc();
-            return;
+            if event.is_routine || !events.drop_routine() {
+                return;
+            }
+        } else {
+            self.backlog.inc();
         }
-        events.push_back(event);
+        events.push(event);
         if [1, PRESSING].contains(&events.len()) {
             self.shared.changed.notify_one();
         }
@@ -78,8 +93,7 @@ impl Shared {
     fn next(&self, pace: &Rate) -> Option<BusEvent> {
         let mut waiting = self.waiting.lock();
         while waiting.closed.is_none() && waiting.events.len() < PRESSING {
-            if waiting.events.is_empty() {
-                waiting.events.shrink_to(PACE as usize);
+            if waiting.events.len() == 0 {
                 self.changed.wait(&mut waiting);
             } else if let Err(wait) = pace.take() {
                 self.changed.wait_for(&mut waiting, wait);
@@ -88,7 +102,7 @@ impl Shared {
             }
         }
         let is_over = waiting.closed.is_some_and(|closed| closed.elapsed() > LAST_CALL);
-        if is_over { None } else { waiting.events.pop_front() }
+        if is_over { None } else { waiting.events.pop() }
     }
 }
 
@@ -115,7 +129,9 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let listener = UnixListener::bind(folder.path().join(SOCKET)).unwrap();
         let socket = BusSocket::new(folder.path());
-        let queue = BusQueue::with_pace(socket, Counter::default(), Rate::new(1, 1)).unwrap();
+        let queue =
+            BusQueue::with_pace(socket, Counter::default(), Gauge::default(), Rate::new(1, 1))
+                .unwrap();
         for number in 0..count {
             let id = MinionId::offered(format!("web-{number}-").as_bytes()).unwrap();
             queue.send(BusEvent::key_change(&id, Verb::Accept, None, false));
@@ -142,8 +158,11 @@ mod tests {
         let (queue, mut stream) = queued(100);
         expect(&mut stream, 0..2);
         assert!(queue.shared.waiting.lock().events.len() > 50);
+        let backlog = queue.backlog.clone();
+        assert!(backlog.get() > 50);
         drop(queue);
         expect(&mut stream, 2..100);
+        assert_eq!(backlog.get(), 0);
     }
 
     #[test]

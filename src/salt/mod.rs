@@ -1,6 +1,7 @@
 //! All that knows a stock Salt master: how to stand before one, and how to take its keys over.
 
 mod bus;
+mod bus_backlog;
 mod bus_queue;
 mod engine;
 mod export;

@@ -35,6 +35,8 @@ pub(super) enum End {
     Slow,
     #[error(transparent)]
     Malformed(#[from] Malformed),
+    #[error("its message is too large; limits.message_bytes allows {0} bytes")]
+    TooLarge(usize),
     #[error("unfinished messages fill limits.buffered_bytes")]
     OverBudget,
     #[error("TLS: {0}")]
@@ -79,7 +81,7 @@ pub(super) async fn serve(stream: TcpStream, mut address: IpAddr, seat: Seat, po
         End::Dismissed if seat.is_draining() => return,
         End::Dismissed => &metrics.closed_idle,
         End::Slow => &metrics.closed_slow,
-        End::Malformed(_) => &metrics.closed_malformed,
+        End::Malformed(_) | End::TooLarge(_) => &metrics.closed_malformed,
         End::OverBudget => &metrics.closed_over_budget,
         End::Tls(_) => &metrics.closed_tls,
         End::Proxy(_) => &metrics.closed_proxy,

@@ -15,9 +15,10 @@ use super::{Port, connection};
 
 /// The kernel lowers this to `net.core.somaxconn`.
 const BACKLOG: u16 = 65_535;
-/// A peer that vanished is noticed after this silence and three probes.
-const KEEPALIVE_IDLE: Duration = Duration::from_secs(300);
-const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(20);
+/// A peer that vanished is noticed after this silence and three probes. These are Salt's times,
+/// so a firewall that keeps a master's idle connections keeps these too.
+const KEEPALIVE_IDLE: Duration = Duration::from_secs(60);
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(15);
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(10);
 
 /// Listens on `address`. `[::]` takes IPv4 too, unless `v6_only`.

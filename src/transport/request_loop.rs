@@ -12,6 +12,7 @@ use super::connection::{End, READ_BYTES, Served, read_more};
 use super::under_way::{Finished, Kind, UnderWay};
 use crate::admission::{Charge, Claim, FREE_BYTES, Rate, Seat, source};
 use crate::gate::{Peer, Received};
+use crate::wire::TOO_LARGE;
 use crate::wire::framing::{Framing, Message, Step, Transport};
 use crate::wire::reply::BAD_LOAD;
 
@@ -137,7 +138,13 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
             self.dispatch(*message).await?;
         }
         while used < self.input.len() && self.parked.is_none() {
-            match self.framing.step(&self.input[used..], &mut self.output)? {
+            let step = match self.framing.step(&self.input[used..], &mut self.output) {
+                Err(fault) if fault.0 == TOO_LARGE.0 && self.framing.is_open() => {
+                    return Err(End::TooLarge(self.port.limits.message_bytes));
+                }
+                step => step?,
+            };
+            match step {
                 Step::Incomplete => break,
                 Step::Closed => return Err(End::Left),
                 Step::Used(size) => used += size,

@@ -62,13 +62,11 @@ impl Forwarder {
     pub fn new(
         gate: Arc<Gate>,
         target: Target,
-        mut limits: RelayLimits,
+        limits: RelayLimits,
         metrics: RelayMetrics,
     ) -> Self {
-        if limits.window == 0 {
-            limits.window = DEFAULT_WINDOW;
-        }
-        let relay = Relay::new(target, limits, metrics, gate.shared_journal()).into();
+        let relay =
+            Relay::new(target, limits, DEFAULT_WINDOW, metrics, gate.shared_journal()).into();
         Self { gate, relay }
     }
 

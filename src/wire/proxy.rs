@@ -13,6 +13,8 @@ const MAX_TEXT_BYTES: usize = 107;
 const FIXED_BYTES: usize = 16;
 /// The largest header of version 2. It fits in what a connection may hold without a charge.
 const MAX_BINARY_BYTES: usize = 4096;
+/// Version 2, and the command with which a balancer speaks for itself.
+const LOCAL: u8 = 0x20;
 
 const INVALID: Malformed = Malformed("the header is not valid");
 const TOO_LARGE: Malformed = Malformed("the header is too large");
@@ -54,6 +56,10 @@ fn text(input: &[u8]) -> Result<Option<Header>, Malformed> {
         return if input.len() < MAX_TEXT_BYTES { Ok(None) } else { Err(TOO_LARGE) };
     };
     let line = &input[..=end];
+    // The protocol says to ignore the rest of such a line.
+    if line.starts_with(b"PROXY UNKNOWN ") && line.ends_with(b"\r\n") {
+        return Ok(Some(Header { size: line.len(), source: None }));
+    }
     let header = v1::Header::try_from(line).map_err(|_| INVALID)?;
     if !line.ends_with(b"\r\n") || header.header.len() != line.len() {
         return Err(INVALID);
@@ -67,12 +73,16 @@ fn text(input: &[u8]) -> Result<Option<Header>, Malformed> {
 }
 
 fn binary(input: &[u8]) -> Result<Option<Header>, Malformed> {
-    let Some(&[.., high, low]) = input.first_chunk::<FIXED_BYTES>() else {
+    let Some(&[.., command, _, high, low]) = input.first_chunk::<FIXED_BYTES>() else {
         return Ok(None);
     };
     let size = FIXED_BYTES + usize::from(u16::from_be_bytes([high, low]));
     if size > MAX_BINARY_BYTES {
         return Err(TOO_LARGE);
+    }
+    // Its family and addresses are to be ignored, also if they do not fit each other.
+    if command == LOCAL {
+        return Ok((input.len() >= size).then_some(Header { size, source: None }));
     }
     let header = match v2::Header::try_from(input) {
         Ok(header) => header,
@@ -93,10 +103,12 @@ fn binary(input: &[u8]) -> Result<Option<Header>, Malformed> {
 mod tests {
     use super::*;
 
-    const HEADERS: [&[u8]; 4] = [
+    const HEADERS: [&[u8]; 6] = [
         b"PROXY TCP4 192.0.2.7 192.0.2.1 40000 4506\r\n",
         b"PROXY TCP6 2001:db8::7 2001:db8::1 40000 4506\r\n",
         b"PROXY UNKNOWN\r\n",
+        b"PROXY UNKNOWN a b c d e f \xff\r\n",
+        b"\r\n\r\n\0\r\nQUIT\n\x20\x11\0\x01x",
         b"\r\n\r\n\0\r\nQUIT\n\x21\x11\0\x10\xc0\0\x02\x07\xc0\0\x02\x01\x9c\x40\x11\x9a\x04\0\x01x",
     ];
 

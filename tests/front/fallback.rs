@@ -117,7 +117,8 @@ fn what_saltgate_would_hold_is_never_passed() {
 
 #[test]
 fn a_passed_sign_in_that_has_gone_stale_is_dropped() {
-    let mut rig = Site::new(Wire::Tcp, json!({})).run_with(None, "");
+    let settings = "[limits]\nsign_in_wait_seconds = 1";
+    let mut rig = Site::new(Wire::Tcp, json!({})).run_with(None, settings);
     rig.site.master.stop();
     let _client = rig.send(&sign_in("web1"));
     rig.await_metric("shed_total{cause=expired}", 1);

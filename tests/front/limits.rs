@@ -105,6 +105,13 @@ fn a_burst_of_large_returns_is_slowed_and_all_arrive() {
 }
 
 #[test]
+#[ignore = "slow"]
+fn a_return_of_140_mb_arrives_with_the_default_limits() {
+    let request = padded(Load::job_return("1"), "return", 140_000_000);
+    Rig::new(Wire::ZeroMq, "").assert_relayed(&request);
+}
+
+#[test]
 fn a_request_or_a_reply_past_message_bytes_closes_its_connection() {
     for wire in Wire::ALL {
         let rig = Rig::new(wire, "[limits]\nmessage_bytes = 100000");
@@ -112,6 +119,7 @@ fn a_request_or_a_reply_past_message_bytes_closes_its_connection() {
         let sent = client.send(&padded(Load::job_return("1"), "return", 100_000));
         assert!(sent.and_then(|()| client.receive()).is_err());
         rig.await_metric("closed_connections_total{cause=malformed}", 1);
+        rig.daemon.logged(&["closed a connection", "limits.message_bytes allows 100000 bytes"]);
         let request = Load::new("_pillar").sealed();
         let _client = rig.send(&request);
         rig.next().expect(&request).answer(vec![0_u8; 100_001]);

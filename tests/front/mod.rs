@@ -14,6 +14,7 @@ mod restarts;
 mod rotation;
 mod sessions;
 mod spool;
+mod stuck;
 mod swaps;
 mod tls;
 

@@ -61,9 +61,9 @@ impl Rig {
     }
 
     /// Runs `case` while the only RSA thread is stuck, so that every sign-in stays in the queue.
-    fn with_stuck_worker(case: impl FnOnce(&Self)) {
+    fn with_stuck_worker(settings: &str, case: impl FnOnce(&Self)) {
         let turnstile = Arc::<Turnstile>::default();
-        let rig = Self::new("", turnstile.before_each_job());
+        let rig = Self::new(settings, turnstile.before_each_job());
         let mut first = Client::connect(rig.server.address, Wire::Tcp);
         let _stuck = turnstile.catch(|| first.send(&request("known")).unwrap());
         case(&rig);
@@ -127,7 +127,7 @@ pub fn timed_out_sending(rounds: u64) {
 }
 
 pub fn timed_out_in_the_queue(rounds: u64) {
-    Rig::with_stuck_worker(|rig| {
+    Rig::with_stuck_worker("[limits]\nsign_in_wait_seconds = 2", |rig| {
         let expired = || rig.server.counted(Outcome::Shed(ShedCause::Expired));
         let request = request("known");
         rig.repeat(rounds, expired, |size| {
@@ -167,7 +167,7 @@ pub fn hung_up_sending(rounds: u64) {
 }
 
 pub fn hung_up_in_the_queue(rounds: u64) {
-    Rig::with_stuck_worker(|rig| {
+    Rig::with_stuck_worker("", |rig| {
         let abandoned = || rig.server.counted(Outcome::Shed(ShedCause::Abandoned));
         let request = request("known");
         let queued = || rig.server.server.gate().unwrap().queue_depth();

@@ -130,7 +130,11 @@ impl Era {
 
     fn announce(&self, shared: &Shared, is_3008: bool) -> std::io::Result<Announce> {
         let socket = BusSocket::new(&self.settings.sock_dir);
-        let bus = BusQueue::start(socket, shared.metrics.dropped_bus_events.clone())?;
+        let bus = BusQueue::start(
+            socket,
+            shared.metrics.dropped_bus_events.clone(),
+            shared.metrics.bus_backlog.clone(),
+        )?;
         let auth_events = self.settings.auth_events;
         Ok(Arc::new(move |id, key, news| {
             let event = match news {

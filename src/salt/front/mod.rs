@@ -107,11 +107,14 @@ impl Front {
         let engine = keeper::connect(&settings);
         let target;
         (*tls.write(), target) = keeper::endpoints(&own, &settings, engine.as_deref().ok())?;
-        let window =
-            if own.relay.window > 0 { own.relay.window } else { settings.worker_threads.max(1) };
-        let limits = RelayLimits { window, ..own.relay };
-        let relay =
-            Arc::new(Relay::new(target, limits, metrics.relay.clone(), Arc::clone(&journal)));
+        let workers = settings.worker_threads.max(settings.pool_workers);
+        let relay = Arc::new(Relay::new(
+            target,
+            own.relay,
+            workers,
+            metrics.relay.clone(),
+            Arc::clone(&journal),
+        ));
         let shared = Shared { journal, metrics, relay, tls };
         let tally = shadow::Tally::begin(&shared, &own).into();
         let era = Era::new(&shared, &own, settings, engine);

@@ -1,68 +1,140 @@
-//! Sign-ins that the master answers: paced, dropped when stale, and in shadow mode compared.
+//! Sign-ins that the master answers: paced, kept while their minions wait, and in shadow mode compared.
 
 use std::net::IpAddr;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::era::Era;
 use super::{Front, Mode};
 use crate::admission::source;
 use crate::enrolment::TOKEN_GRAIN;
 use crate::events::Event;
-use crate::gate::{Entry, PATIENCE, Peer, Received};
+use crate::gate::{Answering, Entry, Peer, Received, Service};
 use crate::id::MinionId;
 use crate::outcome::{Outcome, ShedCause};
 use crate::relay::{Class, Parcel};
 use crate::text::Escaped;
 use crate::wire::reply::{BAD_LOAD, Gist};
-use crate::wire::request::SignIn;
+use crate::wire::request::{Request, SignIn};
+
+/// A sign-in that waits is looked at anew after this long, since rules and keys change. A minion
+/// with Salt's default `auth_timeout` has sent another by then.
+const ROUND: Duration = Duration::from_millis(5500);
+
+/// A sign-in that may go to the master.
+struct Cleared {
+    parcel: Parcel,
+    /// In shadow mode, what saltgate would have answered.
+    foreseen: Option<Outcome>,
+}
 
 impl Front {
     pub(super) fn pass(
         &self,
-        era: &Era,
+        era: &Arc<Era>,
         request: &SignIn<'_>,
         body: &[u8],
         peer: Peer,
     ) -> Received<'_> {
         let mut entry = Entry::open(&self.shared.journal, peer);
+        entry.describe(request, MinionId::offered(request.id).ok().as_ref());
+        match self.clear(era, request, body, peer) {
+            Ok(cleared) => {
+                let deadline = entry.arrived + era.rules.sign_in_wait;
+                let (era, body) = (Arc::downgrade(era), body.to_vec());
+                Received::SignIn(Box::pin(self.wait(era, cleared, body, entry, deadline)))
+            }
+            Err(objection) => Received::Reply(refuse(entry, objection)),
+        }
+    }
+
+    /// Applies saltgate's own rules.
+    fn clear(
+        &self,
+        era: &Era,
+        request: &SignIn<'_>,
+        body: &[u8],
+        peer: Peer,
+    ) -> Result<Cleared, (Outcome, String)> {
         let minion = MinionId::offered(request.id).ok();
-        entry.describe(request, minion.as_ref());
-        if let Some((outcome, reason)) = (era.mode == Mode::Answer)
+        if let Some(objection) = (era.mode == Mode::Answer)
             .then(|| era.preview.objection(request, peer.address))
             .flatten()
         {
-            // The master's key may be out of reach, and this is the one reply that needs none.
-            entry.close(outcome, Some(&reason));
-            return Received::Reply(BAD_LOAD.into());
+            return Err(objection);
         }
         let foreseen = (era.mode == Mode::Shadow)
             .then(|| era.preview.foresee(request, peer.address))
             .flatten();
-        let foreseen =
-            foreseen.map(|outcome| (outcome, entry.claimed_id().unwrap_or_default().to_vec()));
         minion.iter().for_each(|id| self.shared.journal.revoker.passed(id, peer.address));
         let sender = self.shared.relay.sender(source(peer.address));
         let body = without_token(request, body);
         let parcel = Parcel { class: Class::SignIn, sender, minion, content: None, body };
-        Received::SignIn(Box::pin(async move {
-            let reply = self.ask_master(parcel, &entry).await;
-            if let (Ok(Some(reply)), Some((outcome, id))) = (&reply, foreseen) {
-                self.compare(outcome, Gist::of(reply), &id, peer.address);
+        Ok(Cleared { parcel, foreseen })
+    }
+
+    /// Offers a sign-in to the master, round after round.
+    async fn wait(
+        &self,
+        era: Weak<Era>,
+        mut cleared: Cleared,
+        body: Vec<u8>,
+        entry: Entry<'_>,
+        deadline: Instant,
+    ) -> Option<Vec<u8>> {
+        let peer = entry.peer;
+        loop {
+            let round_end = deadline.min(Instant::now() + ROUND);
+            let cause = match self.ask_master(cleared.parcel, &entry, round_end).await {
+                Ok(Some(reply)) => {
+                    if let Some(outcome) = cleared.foreseen {
+                        let id = entry.claimed_id().unwrap_or_default();
+                        self.compare(outcome, Gist::of(&reply), id, peer.address);
+                    }
+                    entry.close_passed(Gist::of(&reply));
+                    return Some(reply);
+                }
+                Ok(None) => ShedCause::Expired,
+                Err(cause) => cause,
+            };
+            if cause == ShedCause::RateLimited {
+                sleep_until(round_end).await;
             }
-            match &reply {
-                Ok(Some(reply)) => entry.close_passed(Gist::of(reply)),
-                Ok(None) => entry.close(Outcome::Shed(ShedCause::Expired), None),
-                Err(cause) => entry.close(Outcome::Shed(*cause), None),
+            // Before the round's end, the master lost it or the relay turned it away.
+            if !(round_end..deadline).contains(&Instant::now()) {
+                entry.close(Outcome::Shed(cause), None);
+                return None;
             }
-            reply.ok().flatten()
-        }))
+            let Some(era) = era.upgrade().filter(|era| Arc::ptr_eq(era, &self.era())) else {
+                // saltgate may be the one to answer now, so it starts over like a resend.
+                drop(entry);
+                return timeout_at(deadline, self.start_over(body, peer)).await.ok()?;
+            };
+            let Ok(Request::SignIn(request)) = Request::parse(&body) else { return None };
+            cleared = match self.clear(&era, &request, &body, peer) {
+                Ok(cleared) => cleared,
+                Err(objection) => return Some(refuse(entry, objection)),
+            };
+        }
+    }
+
+    fn start_over(&self, body: Vec<u8>, peer: Peer) -> Answering<'_> {
+        match self.take(body, peer) {
+            Received::SignIn(answering) => answering,
+            Received::Reply(reply) => Box::pin(async { Some(reply) }),
+            _ => Box::pin(async { None }),
+        }
     }
 
     async fn ask_master(
         &self,
         parcel: Parcel,
         entry: &Entry<'_>,
+        deadline: Instant,
     ) -> Result<Option<Vec<u8>>, ShedCause> {
-        let (deadline, pace) = (entry.arrived + PATIENCE, self.pace.read().clone());
+        let pace = self.pace.read().clone();
         if !pace.turn_before(deadline).await {
             return Err(ShedCause::RateLimited);
         }
@@ -95,6 +167,12 @@ impl Front {
             tracing::warn!(id, %address, saltgate, master, repeats, "the master disagrees");
         }
     }
+}
+
+/// The master's key may be out of reach, and this is the one reply that needs none.
+fn refuse(entry: Entry<'_>, (outcome, reason): (Outcome, String)) -> Vec<u8> {
+    entry.close(outcome, Some(&reason));
+    BAD_LOAD.into()
 }
 
 /// The master may log a sign-in's grains, or put them on its bus. No other byte changes.

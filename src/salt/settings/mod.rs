@@ -3,6 +3,7 @@
 mod differences;
 mod obstacles;
 pub(super) mod paths;
+mod pools;
 mod read;
 pub(super) mod sources;
 mod tls;
@@ -42,6 +43,8 @@ pub struct MasterSettings {
     /// From `ssl`, unless the transport is ZeroMQ, which ignores it.
     pub tls: Option<TlsSettings>,
     pub worker_threads: usize,
+    /// The workers of all `worker_pools` together, or 0.
+    pub pool_workers: usize,
 
     pub minimum_auth_version: u8,
     pub open_mode: bool,

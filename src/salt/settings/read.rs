@@ -53,6 +53,7 @@ impl MasterSettings {
             transport,
             other_transports: Vec::new(),
             tls: read.tls(transport)?,
+            pool_workers: super::pools::workers(sources),
             worker_threads: if has_peers { workers.max(3) } else { workers },
             minimum_auth_version: read.integer("minimum_auth_version", 0..=3).unwrap_or(3),
             open_mode: read.is_true("open_mode"),
