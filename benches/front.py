@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from beside import crowds, relaying
+from beside import crowds, relaying, waiting
 from beside.master import WORKERS
 from beside.rig import RELEASE, VERIFIED_SHARE, Rig
 from harness import chart
@@ -20,13 +20,16 @@ from harness.figures import show
 from harness.options import parse_scenarios, scenario_parser
 from harness.process import build_release, run_command
 
-# Those that swamp a master come last, so that the first three share one.
+# Those that swamp a master come last, so that the first five share one.
 SCENARIOS = {
     "relay": relaying.relay,
     "leaks": relaying.leaks,
+    "slow-pillar": waiting.slow_pillar,
+    "large-returns": waiting.large_returns,
     "storm": crowds.storm,
     "cold-start": crowds.cold_start,
     "pools": crowds.pools,
+    "patient": waiting.patient,
 }
 
 METHOD = f"""\

@@ -20,7 +20,10 @@ POOLS = {
 }
 PILLAR = {
     "top.sls": "base:\n  '*':\n    - common\n",
-    "common.sls": "name: {{ grains['id'] }}\nfamily: {{ grains.get('os_family', 'none') }}\n",
+    "common.sls": (
+        "name: {{ grains['id'] }}\nfamily: {{ grains.get('os_family', 'none') }}\n"
+        "{% if 'delay' in grains %}slept: {{ salt['test.sleep'](grains['delay']) }}{% endif %}\n"
+    ),
 }
 SESSION_KEY_BYTES = 56
 
@@ -71,7 +74,9 @@ class Master(Server):
 
 
 @contextlib.contextmanager
-def master(binaries: Path, venv: Path, folder: Path, pools: bool = False) -> Iterator[Master]:
+def master(
+    binaries: Path, venv: Path, folder: Path, pools: bool = False, mode: str = "answer"
+) -> Iterator[Master]:
     port, publish_port = free_port(), free_port()
     write_settings(
         folder / "master",
@@ -94,7 +99,8 @@ def master(binaries: Path, venv: Path, folder: Path, pools: bool = False) -> Ite
     public_key = folder / "pki/master.pub"
     with (
         running([venv / "bin/salt-master", "-c", folder], folder / "log", lambda: True) as pid,
-        serving(binaries, etc, folder / "saltgate", public_key) as gate,
+        serving(binaries, (*etc, "--mode", mode), folder / "saltgate", public_key) as gate,
     ):
-        wait_until("saltgate to answer for the master", lambda: gate.metric("answering"))
+        if mode == "answer":
+            wait_until("saltgate to answer for the master", lambda: gate.metric("answering"))
         yield Master(pid, port, public_key, folder, publish_port, gate)

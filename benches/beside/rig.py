@@ -31,6 +31,7 @@ class Way:
 @dataclass
 class Site:
     release: str
+    mode: str
     master: Master
     probe: Probe
     through: Way
@@ -40,14 +41,14 @@ class Site:
 
 
 @contextlib.contextmanager
-def site(binaries: Path, release: str, parent: Path) -> Iterator[Site]:
+def site(binaries: Path, release: str, mode: str, parent: Path) -> Iterator[Site]:
     venv = Path(output_of([REPOSITORY / "tests/interop/install", release]).strip())
     with contextlib.ExitStack() as stack:
         # Its name is short, for the sake of the Unix sockets in it.
         scratch = tempfile.TemporaryDirectory(prefix="", dir=parent, ignore_cleanup_errors=True)
         folder = Path(stack.enter_context(scratch))
         pools = release == POOLED_RELEASE
-        server = stack.enter_context(master(binaries, venv, folder / "master", pools))
+        server = stack.enter_context(master(binaries, venv, folder / "master", pools, mode))
         ways = [
             Way(target, name, stack.enter_context(probe(venv, folder, name)))
             for target, name in ((server.gate, "a"), (server, "b"))
@@ -67,7 +68,7 @@ def site(binaries: Path, release: str, parent: Path) -> Iterator[Site]:
         client = stack.enter_context(probe(venv, folder, "client"))
         for way in ways:
             wait_for_minion(client, way.minion, folder / way.minion / "log")
-        yield Site(release, server, client, through=ways[0], direct=ways[1])
+        yield Site(release, mode, server, client, through=ways[0], direct=ways[1])
 
 
 def wait_for_minion(client: Probe, minion: str, log: Path) -> None:
@@ -92,11 +93,15 @@ class Rig:
     def scaled(self, full_size: float, least: int = 1) -> int:
         return max(least, math.ceil(full_size * self.scale))
 
-    def site(self, release: str = RELEASE) -> Site:
+    def site(self, release: str = RELEASE, mode: str = "answer") -> Site:
         """The one that is running, if it will do."""
-        if self._site is None or self._site.is_spent or self._site.release != release:
+        if (
+            self._site is None
+            or self._site.is_spent
+            or (self._site.release, self._site.mode) != (release, mode)
+        ):
             self.close()
-            self._site = self._stack.enter_context(site(self.binaries, release, self.folder))
+            self._site = self._stack.enter_context(site(self.binaries, release, mode, self.folder))
         return self._site
 
     def accept(self, master: Master, minions: int) -> None:

@@ -10,13 +10,19 @@ import time
 from pathlib import Path
 from typing import Any
 
+import salt.channel.client
 import salt.client
 import salt.config
 import salt.exceptions
+import salt.payload
+import salt.utils.jid
+import zmq
 
 PATIENCE_SECONDS = 60
 # Enough to keep two cores busy.
 JOBS_AT_ONCE = 4
+# For a slow pillar to reach its worker.
+HEAD_START_SECONDS = 0.5
 
 
 class Client:
@@ -50,6 +56,49 @@ class Client:
         if self.caller is None:
             self.caller = salt.client.Caller(str(self.folder / minion / "minion"))
         return self.caller.cmd(function, *arguments)
+
+    def returns(self, minion: str, count: int, size: int, patience: float, delay: float) -> Any:
+        """Sends job returns at once, after a pillar that takes `delay` seconds if that is not 0.
+
+        Gives the seconds after which each was acknowledged, for those within `patience`.
+        """
+        self.call(minion, "test.ping")
+        options = self.caller.opts
+        job = {"cmd": "_return", "id": minion, "fun": "test.ping", "return": "x" * size}
+        grains = {"id": minion, "delay": delay}
+        pillar = {"cmd": "_pillar", "id": minion, "grains": grains, "saltenv": None, "ver": "2"}
+        with salt.channel.client.ReqChannel.factory(options) as channel:
+            # This signs in.
+            channel.send({"cmd": "_file_envs", "id": minion})
+            loads = [job | {"jid": salt.utils.jid.gen_jid({})} for _ in range(count)]
+            slow, *jobs = (salt.payload.dumps(channel._package_load(it)) for it in (pillar, *loads))
+
+        context, poller = zmq.Context(), zmq.Poller()
+
+        def send(request: bytes) -> Any:
+            socket = context.socket(zmq.REQ)
+            socket.connect(options["master_uri"])
+            socket.send(request, copy=False)
+            return socket
+
+        held = send(slow) if delay else None
+        time.sleep(HEAD_START_SECONDS if held else 0)
+        started = time.monotonic()
+        for request in jobs:
+            poller.register(send(request), zmq.POLLIN)
+        seconds = []
+        while poller.sockets and (left := started + patience - time.monotonic()) > 0:
+            for socket, _ in poller.poll(1000 * left):
+                poller.unregister(socket)
+                if salt.payload.loads(socket.recv()) != "bad load":
+                    seconds.append(time.monotonic() - started)
+        # The next run finds the master idle.
+        if held and (held.poll(0) or not held.poll(1000 * (delay + PATIENCE_SECONDS))):
+            sys.exit(f"the pillar did not take {delay} s")
+        for socket, _ in poller.sockets if held else ():
+            socket.poll(1000 * PATIENCE_SECONDS)
+        context.destroy(linger=0)
+        return seconds
 
 
 def main() -> None:

@@ -95,6 +95,9 @@ def test_every_front_scenario_gives_figures_and_the_storm_is_drawn(tmp_path: Pat
     assert len(re.findall(r"added .* under 10 %", sections["relay"])) == 2
     assert re.search(r"jobs that failed +5 +exactly 5 +met", sections["leaks"])
     assert len(re.findall(r"minions signed in +100\b", sections["storm"])) == 2
+    assert re.search(r"with saltgate: acknowledged in 5 s .* met", sections["slow-pillar"])
+    assert re.search(r"burst, with saltgate: acknowledged +24 ", sections["large-returns"])
+    assert len(re.findall(r"sign-ins answered +20\b", sections["patient"])) == 2
     for name in ("cold-start", "pools"):
         assert len(re.findall(r"pillars served +10\b", sections[name])) == 2
     assert len(ElementTree.parse(svg).findall("{*}polyline")) == 2
