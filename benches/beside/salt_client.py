@@ -88,7 +88,7 @@ class Client:
             poller.register(send(request), zmq.POLLIN)
         seconds = []
         while poller.sockets and (left := started + patience - time.monotonic()) > 0:
-            for socket, _ in poller.poll(1000 * left):
+            for socket, _ in poller.poll(round(1000 * left)):
                 poller.unregister(socket)
                 if salt.payload.loads(socket.recv()) != "bad load":
                     seconds.append(time.monotonic() - started)
