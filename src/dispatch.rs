@@ -1,6 +1,6 @@
 //! Makes the messages that a master sends after a sign-in: replies, pillar and publications.
 
-use crate::crypto::{Hash, KeyString, PrivateKey, PublicKey, RsaError};
+use crate::crypto::{Hash, KeyString, PrivateKey, PublicKey, RsaError, Signing};
 use crate::wire::pack::{Dialect, Packer};
 use crate::wire::sealed::Nonce;
 
@@ -12,7 +12,7 @@ const PUBLICATION_HASH: Hash = Hash::Sha224;
 pub struct ReplyTerms {
     pub nonce: Nonce,
     pub encryption: Hash,
-    pub signing: Hash,
+    pub signing: Signing,
     pub dialect: Dialect,
 }
 

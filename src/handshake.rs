@@ -6,10 +6,43 @@ use std::sync::Arc;
 
 use rand::CryptoRng;
 
-use crate::crypto::{Hash, KeyString, Letter, MasterKey, PublicKey, PublishKey, RsaError};
+use crate::crypto::{Hash, KeyString, Letter, MasterKey, PublicKey, PublishKey, RsaError, Signing};
 use crate::wire::pack::Dialect;
 use crate::wire::reply::{self, Acceptance, Ret};
 use crate::wire::request::SignIn;
+
+/// The values of `enc_algo` and `sig_algo` that a stock master takes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Algorithms {
+    /// For `enc_algo`.
+    pub encryption: Vec<String>,
+    /// For `sig_algo`.
+    pub signing: Vec<String>,
+    /// Whether the master refuses any other at once. On an older one, it can stop a worker.
+    pub are_checked: bool,
+}
+
+impl Algorithms {
+    /// What the master answers if `request` names another algorithm, and why.
+    pub fn refusal(&self, request: &SignIn<'_>) -> Option<(Ret, String)> {
+        let refuse = |ret, setting: &str, named: &[u8], taken: &[String]| {
+            taken.iter().all(|name| name.as_bytes() != named).then(|| {
+                let taken = taken.join(" or ");
+                (ret, format!("the master takes only {taken} as the minion's {setting}"))
+            })
+        };
+        let signing = request.sig_algo.unwrap_or(Hash::default().signature_name().as_bytes());
+        let encryption = request.enc_algo.unwrap_or(Hash::default().encryption_name().as_bytes());
+        refuse(Ret::BadSigAlgo, "signing_algorithm", signing, &self.signing).or_else(|| {
+            refuse(Ret::BadEncAlgo, "encryption_algorithm", encryption, &self.encryption)
+        })
+    }
+
+    /// Whether minions have keys that are not RSA. Salt ties the kind of key to the signatures.
+    pub fn take_other_keys(&self) -> bool {
+        self.signing.iter().any(|name| Signing::named(Some(name.as_bytes())).is_none())
+    }
+}
 
 /// The parts of a request that shape its reply.
 #[derive(Debug)]
@@ -17,7 +50,7 @@ pub struct Challenge {
     nonce: Option<Box<[u8]>>,
     token: Option<Box<[u8]>>,
     encryption: Hash,
-    signing: Hash,
+    signing: Signing,
     dialect: Dialect,
 }
 
@@ -57,7 +90,7 @@ impl Challenge {
             token: request.token.map(keep),
             encryption: Hash::named(request.enc_algo, Hash::encryption_name)
                 .ok_or(Ret::BadEncAlgo)?,
-            signing: Hash::named(request.sig_algo, Hash::signature_name).ok_or(Ret::BadSigAlgo)?,
+            signing: Signing::named(request.sig_algo).ok_or(Ret::BadSigAlgo)?,
             dialect,
         })
     }

@@ -202,5 +202,5 @@ fn each_difference_from_the_running_master_is_named() {
         running[&name] = same;
     }
     running.remove("minimum_auth_version");
-    assert_eq!(settings.differences(&running), ["minimum_auth_version"]);
+    assert_eq!(settings.differences(&running), [""; 0], "an older master has none");
 }

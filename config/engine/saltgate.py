@@ -3,8 +3,8 @@
 `saltgate salt-setup` installs this file and overwrites any change to it.
 
 A client of `sock_dir/saltgate.ipc` first gets one line of JSON. After that, each byte that it
-sends is answered with the 76 bytes of the key. After the byte `r`, the master also acts at once on
-a request for a rotation, if one is waiting.
+sends is answered with the 76 bytes of the key, or with 76 dashes if the key is of another kind.
+After the byte `r`, the master also acts at once on a request for a rotation, if one is waiting.
 """
 
 import contextlib
@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 
 hurried = threading.Event()
 
+KEY_BYTES = 76
 MAX_CLIENTS = 64
 MAX_QUERIES_AT_ONCE = 256
 PATIENCE_SECONDS = 0.5
@@ -46,9 +47,11 @@ SHOWN = (
     "cachedir",
     "cluster_id",
     "disable_aes_with_tls",
+    "encryption_algorithm",
     "fips_mode",
     "interface",
     "ipc_mode",
+    "key_type",
     "keys.cache_driver",
     "master_pubkey_signature",
     "master_sign_key_name",
@@ -64,7 +67,9 @@ SHOWN = (
     "publish_session",
     "ret_port",
     "rotate_aes_key",
+    "signing_algorithm",
     "sock_dir",
+    "symmetric_algorithm",
     "transport",
     "user",
 )
@@ -81,7 +86,7 @@ def hello(opts: Mapping[str, Any]) -> bytes:
         wanted = tls.get("cert_reqs")
         settings["ssl"]["cert_reqs"] = getattr(wanted, "name", wanted)
     line = {"version": 1, "salt": salt.version.__version__, "id": opts["id"], "settings": settings}
-    return json.dumps(line, default=str).encode() + b"\n"
+    return json.dumps({**line, "can_hurry": True}, default=str).encode() + b"\n"
 
 
 def publish_key() -> bytes:
@@ -94,7 +99,8 @@ def publish_key() -> bytes:
         log.warning("The publish key is locked, so saltgate cannot have it")
         return b""
     try:
-        return bytes(secret.value)
+        key = bytes(secret.value)
+        return key if len(key) == KEY_BYTES else b"-" * KEY_BYTES
     finally:
         secret.get_lock().release()
 

@@ -88,6 +88,7 @@ impl Config {
     /// What the gate can be told again while it runs.
     pub fn rules(&self) -> Rules {
         Rules {
+            algorithms: None,
             minimum_version: self.minimum_auth_version,
             open_mode: self.open_mode,
             autosign: AutosignSettings {

@@ -1,7 +1,7 @@
-//! The two hashes that a minion can choose, and Salt's names for the schemes built on them.
+//! The hashes that a minion can choose, and Salt's names for the schemes built on them.
 
 use sha1::Sha1;
-use sha2::{Digest, Sha224};
+use sha2::{Digest, Sha224, Sha256, Sha384, Sha512};
 
 /// The hash inside an encryption or signature scheme.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -11,9 +11,15 @@ pub enum Hash {
     Sha1,
     /// For minions in FIPS mode.
     Sha224,
+    /// From Salt 3008.7, like the two that follow.
+    Sha256,
+    /// SHA-384.
+    Sha384,
+    /// SHA-512.
+    Sha512,
 }
 
-const MAX_DIGEST_BYTES: usize = 28;
+const MAX_DIGEST_BYTES: usize = 64;
 
 /// A digest, kept on the stack.
 pub(super) struct Output([u8; MAX_DIGEST_BYTES], usize);
@@ -27,22 +33,28 @@ impl std::ops::Deref for Output {
 }
 
 impl Hash {
-    /// Both hashes.
-    pub const ALL: [Self; 2] = [Self::Sha1, Self::Sha224];
+    /// Every hash.
+    pub const ALL: [Self; 5] = [Self::Sha1, Self::Sha224, Self::Sha256, Self::Sha384, Self::Sha512];
 
     /// The value of `enc_algo`.
     pub fn encryption_name(self) -> &'static str {
         match self {
             Self::Sha1 => "OAEP-SHA1",
             Self::Sha224 => "OAEP-SHA224",
+            Self::Sha256 => "OAEP-SHA256",
+            Self::Sha384 => "OAEP-SHA384",
+            Self::Sha512 => "OAEP-SHA512",
         }
     }
 
-    /// The value of `sig_algo`.
+    /// The value of `sig_algo` for PKCS#1 v1.5.
     pub fn signature_name(self) -> &'static str {
         match self {
             Self::Sha1 => "PKCS1v15-SHA1",
             Self::Sha224 => "PKCS1v15-SHA224",
+            Self::Sha256 => "PKCS1v15-SHA256",
+            Self::Sha384 => "PKCS1v15-SHA384",
+            Self::Sha512 => "PKCS1v15-SHA512",
         }
     }
 
@@ -59,6 +71,9 @@ impl Hash {
         match self {
             Self::Sha1 => 20,
             Self::Sha224 => 28,
+            Self::Sha256 => 32,
+            Self::Sha384 => 48,
+            Self::Sha512 => 64,
         }
     }
 
@@ -72,6 +87,9 @@ impl Hash {
         match self {
             Self::Sha1 => run::<Sha1>(parts, &mut output[..self.size()]),
             Self::Sha224 => run::<Sha224>(parts, &mut output[..self.size()]),
+            Self::Sha256 => run::<Sha256>(parts, &mut output[..self.size()]),
+            Self::Sha384 => run::<Sha384>(parts, &mut output[..self.size()]),
+            Self::Sha512 => run::<Sha512>(parts, &mut output[..self.size()]),
         }
         Output(output, self.size())
     }
@@ -82,6 +100,15 @@ impl Hash {
             Self::Sha1 => b"\x30\x21\x30\x09\x06\x05\x2b\x0e\x03\x02\x1a\x05\x00\x04\x14",
             Self::Sha224 => {
                 b"\x30\x2d\x30\x0d\x06\x09\x60\x86\x48\x01\x65\x03\x04\x02\x04\x05\x00\x04\x1c"
+            }
+            Self::Sha256 => {
+                b"\x30\x31\x30\x0d\x06\x09\x60\x86\x48\x01\x65\x03\x04\x02\x01\x05\x00\x04\x20"
+            }
+            Self::Sha384 => {
+                b"\x30\x41\x30\x0d\x06\x09\x60\x86\x48\x01\x65\x03\x04\x02\x02\x05\x00\x04\x30"
+            }
+            Self::Sha512 => {
+                b"\x30\x51\x30\x0d\x06\x09\x60\x86\x48\x01\x65\x03\x04\x02\x03\x05\x00\x04\x40"
             }
         }
     }

@@ -3,7 +3,7 @@
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
-use super::{Hash, KeyString, Pem, PrivateKey, ReadyKey, RsaError};
+use super::{KeyString, Pem, PrivateKey, ReadyKey, RsaError, Signing};
 use crate::text;
 
 /// What a master presents to minions.
@@ -25,42 +25,36 @@ pub fn pub_key_text(file: &[u8]) -> Option<String> {
     Pem::find(&text::decode(file)).map(|pem| pem.text())
 }
 
-/// The `pub_sig` field for each hash.
+/// The `pub_sig` field for each scheme.
 #[derive(Debug)]
-pub struct PubSig {
-    sha1: String,
-    sha224: String,
-}
+pub struct PubSig(Vec<(Signing, String)>);
 
 impl PubSig {
-    /// Signs `pub_key` with each hash.
+    /// Signs `pub_key` with each scheme.
     pub fn sign(signing_key: &PrivateKey, pub_key: &str) -> Result<Self, RsaError> {
-        let sign = |hash| {
-            let signature = signing_key.sign(hash, pub_key.as_bytes())?;
-            Ok(BASE64_STANDARD.encode(signature) + "\n")
+        let sign = |scheme| {
+            let signature = signing_key.sign(scheme, pub_key.as_bytes())?;
+            Ok((scheme, BASE64_STANDARD.encode(signature) + "\n"))
         };
-        Ok(Self { sha1: sign(Hash::Sha1)?, sha224: sign(Hash::Sha224)? })
+        Signing::ALL.into_iter().map(sign).collect::<Result<_, _>>().map(Self)
     }
 
     /// Takes a signature made elsewhere, if it is `signer`'s signature of `pub_key`.
     ///
-    /// It has one hash, and is sent to every minion as it is.
+    /// It has one scheme, and is sent to every minion as it is.
     pub fn precomputed(file: &[u8], signer: &ReadyKey, pub_key: &str) -> Option<Self> {
         let text = text::decode(file);
         let lines = text.lines().map(str::trim);
         let encoded: String = lines.filter(|line| !line.starts_with('#')).collect();
         let signature = BASE64_STANDARD.decode(&encoded).ok()?;
-        let valid =
-            Hash::ALL.iter().any(|&hash| signer.verifies(hash, pub_key.as_bytes(), &signature));
-        valid.then(|| Self { sha1: encoded.clone(), sha224: encoded })
+        let is_used = |&scheme: &Signing| signer.verifies(scheme, pub_key.as_bytes(), &signature);
+        Signing::ALL.into_iter().find(is_used).map(|scheme| Self(vec![(scheme, encoded)]))
     }
 
-    /// The field for a minion that signs with `hash`.
-    pub fn text(&self, hash: Hash) -> &str {
-        match hash {
-            Hash::Sha1 => &self.sha1,
-            Hash::Sha224 => &self.sha224,
-        }
+    /// The field for a minion that signs with `scheme`.
+    pub fn text(&self, scheme: Signing) -> &str {
+        let own = self.0.iter().find(|(each, _)| *each == scheme);
+        own.or(self.0.first()).map_or("", |(_, text)| text)
     }
 }
 

@@ -6,6 +6,7 @@ mod key_string;
 mod letter;
 mod master_key;
 pub mod oaep;
+mod other_key;
 mod pem;
 mod private_key;
 mod public_key;
@@ -16,9 +17,11 @@ pub use hash::Hash;
 pub use key_string::KeyString;
 pub use letter::Letter;
 pub use master_key::{MasterKey, PubSig, PublishKey, pub_key_text};
+pub use other_key::is_other_key;
 pub use pem::{Fingerprint, Pem};
 pub use private_key::{PRIVATE_KEY_BITS, PrivateKey, PrivateKeyError};
 pub use public_key::{KeyError, KeyMark, MAX_KEY_FILE_BYTES, PUBLIC_KEY_BITS, PublicKey, ReadyKey};
+pub use signature::Signing;
 
 /// An RSA operation that gave no result. It says no more, so that failures look alike.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

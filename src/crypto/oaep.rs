@@ -55,7 +55,7 @@ pub fn decode(hash: Hash, block: &mut [u8]) -> Option<&[u8]> {
 }
 
 /// XORs MGF1 of `seed` into `target`.
-fn mask(hash: Hash, seed: &[u8], target: &mut [u8]) {
+pub(super) fn mask(hash: Hash, seed: &[u8], target: &mut [u8]) {
     for (chunk, counter) in target.chunks_mut(hash.size()).zip(0_u32..) {
         let pad = hash.digest(&[seed, &counter.to_be_bytes()]);
         chunk.iter_mut().zip(pad.iter()).for_each(|(byte, pad)| *byte ^= pad);
@@ -85,7 +85,7 @@ mod tests {
         for hash in Hash::ALL {
             assert_eq!(decode(hash, &mut spoiled(hash, |_| {})), Some(&b""[..]));
             // The leading byte, the label hash, the run of zeros, and the separator.
-            for (at, flip) in [(0, 1), (hash.size() + 1, 1), (100, 2), (255, 1)] {
+            for (at, flip) in [(0, 1), (hash.size() + 1, 1), (200, 2), (255, 1)] {
                 assert_eq!(decode(hash, &mut spoiled(hash, |block| block[at] ^= flip)), None);
             }
         }

@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 use zeroize::Zeroizing;
 
 use super::backend::{Backend, PrivateOperation, VectorKey, key_file};
-use super::{Hash, KeyError, Pem, PublicKey, RsaError, oaep, signature};
+use super::{Hash, KeyError, Pem, PublicKey, RsaError, Signing, oaep, signature};
 use crate::text;
 
 /// The sizes of master and signing keys.
@@ -161,23 +161,27 @@ impl PrivateKey {
     }
 
     /// As `sign`, for several at once.
-    pub fn sign_all(&self, messages: &[(Hash, &[u8])]) -> Vec<Result<Vec<u8>, RsaError>> {
+    pub fn sign_all<S: Into<Signing> + Copy>(
+        &self,
+        messages: &[(S, &[u8])],
+    ) -> Vec<Result<Vec<u8>, RsaError>> {
         // A block that could not be made is empty, and so refused.
-        let pad =
-            |&(hash, text)| signature::pkcs1_block(hash, text, self.size()).unwrap_or_default();
+        let pad = |&(scheme, text): &(S, &[u8])| {
+            scheme.into().block(text, self.public.bits()).unwrap_or_default()
+        };
         let blocks: Vec<_> = messages.iter().map(pad).collect();
         let signed = self.apply_all(&blocks.iter().map(Vec::as_slice).collect::<Vec<_>>());
         signed.into_iter().map(|each| Ok(std::mem::take(&mut *each?.ok_or(RsaError)?))).collect()
     }
 
-    /// Signs with PKCS#1 v1.5.
-    pub fn sign(&self, hash: Hash, message: &[u8]) -> Result<Vec<u8>, RsaError> {
-        self.operation.apply(&signature::pkcs1_block(hash, message, self.size())?)
+    /// Signs with PKCS#1 v1.5 or PSS.
+    pub fn sign(&self, scheme: impl Into<Signing>, message: &[u8]) -> Result<Vec<u8>, RsaError> {
+        self.operation.apply(&scheme.into().block(message, self.public.bits())?)
     }
 
     /// The same, for a message whose digest is at hand.
-    pub fn sign_digest(&self, hash: Hash, digest: &[u8]) -> Result<Vec<u8>, RsaError> {
-        self.operation.apply(&signature::pkcs1_digest_block(hash, digest, self.size())?)
+    pub fn sign_digest(&self, scheme: Signing, digest: &[u8]) -> Result<Vec<u8>, RsaError> {
+        self.operation.apply(&scheme.digest_block(digest, self.public.bits())?)
     }
 
     /// Signs with X9.31.

@@ -11,7 +11,7 @@ use rsa::pkcs8::SubjectPublicKeyInfoRef;
 use sha2::{Digest, Sha256};
 
 use super::backend::{Backend, PublicOperation};
-use super::{Hash, Pem, RsaError, oaep, pem, signature};
+use super::{Hash, Pem, RsaError, Signing, oaep, pem, signature};
 use crate::text;
 
 /// The largest key text: the largest key, in UTF-16, with room for a comment.
@@ -155,10 +155,10 @@ impl ReadyKey {
         self.operation.apply(&oaep::encode(hash, message, self.key.modulus.len(), rng)?)
     }
 
-    /// Checks a PKCS#1 v1.5 signature.
-    pub fn verifies(&self, hash: Hash, message: &[u8], signed: &[u8]) -> bool {
-        let expected = signature::pkcs1_block(hash, message, self.key.modulus.len());
-        self.apply(signed).is_ok_and(|block| Ok(block) == expected)
+    /// Checks a PKCS#1 v1.5 or PSS signature.
+    pub fn verifies(&self, scheme: impl Into<Signing>, message: &[u8], signed: &[u8]) -> bool {
+        self.apply(signed)
+            .is_ok_and(|block| scheme.into().matches(&block, message, self.key.bits()))
     }
 
     /// Checks an X9.31 signature.

@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use super::Notes;
-use crate::salt::Engine;
 use crate::salt::settings::MasterSettings;
 use crate::salt::setup::Plan;
+use crate::salt::{Engine, Terms};
 use crate::text::{Escaped, shell_word};
 
 pub(super) fn engine(notes: &mut Notes, etc: &Path, state_dir: &Path, settings: &MasterSettings) {
@@ -13,7 +13,8 @@ pub(super) fn engine(notes: &mut Notes, etc: &Path, state_dir: &Path, settings: 
         "run `saltgate salt-setup --salt-config {}`, and restart the master",
         shell_word(&etc.to_string_lossy())
     );
-    match Engine::connect(&settings.sock_dir) {
+    let engine = Engine::connect(&settings.sock_dir);
+    match &engine {
         Err(error) => notes.problem(
             format_args!("it does not answer ({error}), so sign-ins are left to the master"),
             format_args!("start the master; if it is running, {set_up}"),
@@ -32,6 +33,28 @@ pub(super) fn engine(notes: &mut Notes, etc: &Path, state_dir: &Path, settings: 
                 "restart the master",
             ),
         },
+    }
+    if let Ok(Engine { hello, .. }) = &engine {
+        if let Some(obstacle) = Terms::of(settings, Some(hello)).obstacle {
+            let remedy = "minions work, since the master answers their sign-ins; for saltgate's \
+                speed in a storm, change that on the master";
+            notes.warn(obstacle, remedy);
+        } else if let Some(known) = hello.release().and_then(|release| release.newer_than()) {
+            notes.warn(
+                format_args!(
+                    "the master is newer than Salt {known}, so saltgate compares its own answers \
+                     with the master's first"
+                ),
+                "see in `saltgate status` who answers sign-ins, and upgrade saltgate when you can",
+            );
+        }
+        if !hello.can_hurry {
+            notes.warn(
+                "the master runs an older engine, with which a new publish key after a revocation \
+                 can wait for loop_interval",
+                &set_up,
+            );
+        }
     }
     for obstacle in &settings.obstacles {
         notes.warn(obstacle, "remove that setting, or sign-ins stay with the master");

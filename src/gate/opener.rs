@@ -6,7 +6,7 @@ use sha2::{Digest, Sha256};
 
 use super::Gate;
 use super::custody::Credentials;
-use crate::crypto::{Hash, KeyString, PublicKey};
+use crate::crypto::{Hash, KeyString, PublicKey, Signing};
 use crate::dispatch::ReplyTerms;
 use crate::id::MinionId;
 use crate::refusal::Refusal;
@@ -190,10 +190,10 @@ pub fn load_of<'a>(id: &MinionId, plain: &'a [u8]) -> Result<(Map<'a>, &'a [u8])
     Ok((load, token))
 }
 
-fn algorithms(envelope: &[u8]) -> Option<(Hash, Hash)> {
+fn algorithms(envelope: &[u8]) -> Option<(Hash, Signing)> {
     let envelope = sealed::map(envelope)?;
     let encryption = Hash::named(envelope.bytes("enc_algo"), Hash::encryption_name);
-    encryption.zip(Hash::named(envelope.bytes("sig_algo"), Hash::signature_name))
+    encryption.zip(Signing::named(envelope.bytes("sig_algo")))
 }
 
 fn now() -> i64 {

@@ -11,7 +11,7 @@ use super::screening::{Advice, Standing};
 use super::verdict::{Applicant, Next, Verdict};
 use super::{Forecast, Journal, Policy, Rules};
 use crate::admission::Class;
-use crate::crypto::{Hash, Pem};
+use crate::crypto::{Pem, is_other_key};
 use crate::fault::{Cause, Fault};
 use crate::id::{IdError, MinionId};
 use crate::outcome::Outcome;
@@ -57,11 +57,13 @@ impl Preview {
             return Some(Outcome::TooOld);
         }
         let id = MinionId::offered(request.id);
-        if matches!(id, Err(IdError::Nul | IdError::NotText)) || !knows_algorithms(request) {
+        if matches!(id, Err(IdError::Nul | IdError::NotText)) || self.has_other_algorithms(request)
+        {
             return Some(Outcome::Malformed);
         }
         Some(match self.applicant(request) {
             Ok(applicant) => self.first_step(&applicant, address, keys).unwrap_or(Outcome::Retry),
+            Err(_) if self.has_other_key(request) => return None,
             Err(_) => Outcome::Refused,
         })
     }
@@ -69,12 +71,17 @@ impl Preview {
     /// Why a rule that is saltgate's own, and that the master would not apply, stops this sign-in.
     pub fn objection(&self, request: &SignIn<'_>, address: IpAddr) -> Option<(Outcome, String)> {
         // An unknown name can stop one of the master's workers for good.
-        if !knows_algorithms(request) {
-            return Some((Outcome::Malformed, "enc_algo or sig_algo is unknown".into()));
+        let unchecked = self.policy.rules.algorithms.as_ref().filter(|it| !it.are_checked);
+        if let Some((_, reason)) = unchecked.and_then(|it| it.refusal(request)) {
+            return Some((Outcome::Malformed, reason));
         }
-        let Applicant { id, key, text, token, .. } = match self.applicant(request) {
-            Ok(applicant) => applicant,
-            Err(reason) => return Some((Outcome::Refused, reason)),
+        let (id, key, text, token) = match (self.applicant(request), MinionId::offered(request.id))
+        {
+            (Ok(Applicant { id, key, text, token, .. }), _) => (id, Some(key), text, token),
+            (_, Ok(id)) if self.has_other_key(request) => {
+                (id, None, request.public_key.into(), None)
+            }
+            (Err(reason), _) => return Some((Outcome::Refused, reason)),
         };
         let found = self.keys.as_ref().and_then(|keys| keys.lookup(&id).ok().flatten());
         let is_new = found.is_none();
@@ -82,9 +89,12 @@ impl Preview {
         if Pem::has_several(request.public_key) && !self.is_stored(&id, request.public_key) {
             return Some((Outcome::Refused, "pub holds more than one PEM block".into()));
         }
-        let same = found.filter(|found| matches!(&found.key, Some(Ok(stored)) if *stored == key));
+        let same = found.filter(|found| match &key {
+            Some(key) => matches!(&found.key, Some(Ok(stored)) if stored == key),
+            None => self.is_stored(&id, request.public_key),
+        });
         let (rules, folder) = (&self.policy.rules, same.map(|found| found.seen.folder));
-        if let (None, Err(fault)) = (folder, rules.new_keys.check(&key)) {
+        if let (None, Some(Err(fault))) = (folder, key.map(|key| rules.new_keys.check(&key))) {
             return Some((Outcome::Refused, fault.to_string()));
         }
         let ruling = || Ruling::first(&rules.ordered, &id, address).map(|ruling| ruling.action);
@@ -154,6 +164,16 @@ impl Preview {
         self.policy.forecast(self.keys.as_ref().map(|keys| keys.store()), None, id, address)
     }
 
+    fn has_other_algorithms(&self, request: &SignIn<'_>) -> bool {
+        self.policy.rules.algorithms.as_ref().is_some_and(|it| it.refusal(request).is_some())
+    }
+
+    /// A key that is not RSA, for a master that takes those. It can only be compared as text.
+    fn has_other_key(&self, request: &SignIn<'_>) -> bool {
+        self.policy.rules.algorithms.as_ref().is_some_and(|it| it.take_other_keys())
+            && is_other_key(request.public_key)
+    }
+
     fn is_stored(&self, id: &MinionId, text: &[u8]) -> bool {
         let file =
             self.keys.as_ref().and_then(|keys| keys.store().read(Folder::Accepted, id).ok()?);
@@ -164,11 +184,11 @@ impl Preview {
         match self.crowded.each_ref().map(|crowded| crowded.load(Ordering::Relaxed)) {
             [false, false] => false,
             [pending, rejected] => match self.foresee(request, address) {
-                Some(Outcome::Pending) if pending => {
+                Some(Outcome::Pending) | None if pending => {
                     *self.wants_room.lock() = Some(address);
                     true
                 }
-                Some(Outcome::Rejected) => rejected,
+                Some(Outcome::Rejected) | None => rejected,
                 _ => false,
             },
         }
@@ -203,9 +223,4 @@ impl Preview {
             },
         })
     }
-}
-
-fn knows_algorithms(request: &SignIn<'_>) -> bool {
-    Hash::named(request.enc_algo, Hash::encryption_name).is_some()
-        && Hash::named(request.sig_algo, Hash::signature_name).is_some()
 }

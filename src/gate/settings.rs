@@ -36,6 +36,8 @@ pub struct GateSettings {
 pub struct Rules {
     /// The oldest protocol version that may sign in.
     pub minimum_version: u8,
+    /// Those of a stock master. Without one, a minion may name any that saltgate has.
+    pub algorithms: Option<crate::handshake::Algorithms>,
     /// Accept any key for any id.
     pub open_mode: bool,
     /// Who is accepted or rejected without an operator.

@@ -54,6 +54,12 @@ impl Gate {
             entry.close(Outcome::Refused, Some(&fault));
             return Err(BAD_LOAD.into());
         }
+        if let Some((ret, reason)) =
+            policy.rules.algorithms.as_ref().and_then(|it| it.refusal(request))
+        {
+            entry.close(Outcome::Malformed, Some(&reason));
+            return Err(ret.plain());
+        }
         let challenge = match Challenge::new(request, entry.peer.transport.dialect(), self.master())
         {
             Ok(challenge) => challenge,

@@ -4,6 +4,7 @@
 mod backlog;
 mod intake;
 mod keeping;
+mod outage;
 mod presence;
 mod reply;
 mod schedule;
@@ -26,6 +27,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use keeping::Keeping;
 pub use keeping::Resumed;
+pub use outage::RESTART_TIME;
 use reply::{Reply, ReplyRoom};
 use schedule::{Admitted, Landed, Schedule, Taken, Trip, name_of};
 pub use schedule::{Class, Name, Parcel};
@@ -67,6 +69,7 @@ pub struct Relay {
     work: Notify,
     target: Mutex<Arc<Target>>,
     unreachable: AtomicBool,
+    outage: outage::Outage,
     /// A return got no reply, and no request has had one since.
     in_doubt: AtomicBool,
     /// How many replies the master has given.
@@ -107,6 +110,7 @@ impl Relay {
             work: Notify::new(),
             target: Mutex::new(target.into()),
             unreachable: AtomicBool::new(false),
+            outage: Default::default(),
             in_doubt: AtomicBool::new(false),
             answers: AtomicU64::new(0),
             keeping: Keeping::default(),
@@ -257,7 +261,11 @@ impl Relay {
         };
         self.unreachable.store(dialled.is_err(), Ordering::Relaxed);
         if let Err(error) = &dialled {
-            self.journal.trouble("cannot reach the master", &format_args!("{address}: {error}"));
+            self.outage.note(
+                &self.journal,
+                "cannot reach the master",
+                &format_args!("{address}: {error}"),
+            );
             sleep(PAUSE_AFTER_FAILED_DIAL).await;
         }
         dialled.ok()
@@ -299,7 +307,9 @@ impl Relay {
         for periods in 1..=10 {
             match timeout(period, &mut exchange).await {
                 Ok(Ok(reply)) => return Some(reply),
-                Ok(Err(error)) => self.journal.trouble("the master gave no reply", &error),
+                Ok(Err(error)) => {
+                    self.outage.note(&self.journal, "the master gave no reply", &error)
+                }
                 Err(_) if self.schedule.lock().is_awaited(&name) => continue,
                 Err(_) if periods < 2_u32.saturating_pow(tries.into()) && is_stalled() => continue,
                 Err(elapsed) => self.journal.trouble("the master gave no reply", &elapsed),
@@ -356,6 +366,7 @@ impl Drop for Flight<'_> {
             relay.metrics.dropped_unanswered.inc();
             return;
         };
+        relay.outage.end();
         relay.answers.fetch_add(1, Ordering::Relaxed);
         relay.in_doubt.store(false, Ordering::Relaxed);
         if is_return && waiters.is_empty() && reply == BAD_LOAD {

@@ -5,6 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use super::release::Release;
 use crate::id::MinionId;
 use crate::outcome::Outcome;
 use crate::store::Verb;
@@ -13,7 +14,7 @@ use crate::wire::pack::{Dialect, Packer};
 pub(super) const SOCKET: &str = "master_event_pull.ipc";
 const DEADLINE: Duration = Duration::from_secs(5);
 
-/// One event, framed.
+/// One event, packed.
 pub struct BusEvent {
     bytes: Vec<u8>,
     pub(super) id: MinionId,
@@ -71,9 +72,8 @@ impl BusEvent {
         key.map(|key| body.text("pub").text(key));
         let mut frame = Packer::new(Dialect::Typed);
         let frame = frame.map(2).text("head").map(0).text("body").binary(&body.finish()).finish();
-        let length = u32::try_from(frame.len()).unwrap_or(u32::MAX);
         let is_routine = (tag, act) == ("salt/auth", "accept");
-        Self { bytes: [&length.to_be_bytes(), &frame[..]].concat(), id: id.clone(), is_routine }
+        Self { bytes: frame, id: id.clone(), is_routine }
     }
 }
 
@@ -81,24 +81,32 @@ impl BusEvent {
 pub struct BusSocket {
     path: PathBuf,
     stream: Option<UnixStream>,
+    wants_lengths: bool,
 }
 
 impl BusSocket {
     /// For the master that uses `sock_dir`.
     pub fn new(sock_dir: &Path) -> Self {
-        Self { path: sock_dir.join(SOCKET), stream: None }
+        Self { path: sock_dir.join(SOCKET), stream: None, wants_lengths: true }
+    }
+
+    /// Frames events as that release reads them. An unknown one is taken to be current.
+    pub fn for_release(self, release: Option<Release>) -> Self {
+        Self { wants_lengths: release.is_none_or(Release::wants_event_lengths), ..self }
     }
 
     /// Writes one event. Nothing is acknowledged.
     pub fn send(&mut self, event: &BusEvent) -> io::Result<()> {
+        let length = u32::try_from(event.bytes.len()).unwrap_or(u32::MAX).to_be_bytes();
+        let frame = [if self.wants_lengths { &length[..] } else { &[] }, &event.bytes].concat();
         // An old connection may have died with its reader, who then got none of this event.
-        if self.stream.as_mut().is_some_and(|stream| stream.write_all(&event.bytes).is_ok()) {
+        if self.stream.as_mut().is_some_and(|stream| stream.write_all(&frame).is_ok()) {
             return Ok(());
         }
         self.stream = None;
         let mut stream = UnixStream::connect(&self.path)?;
         stream.set_write_timeout(Some(DEADLINE))?;
-        stream.write_all(&event.bytes)?;
+        stream.write_all(&frame)?;
         self.stream = Some(stream);
         Ok(())
     }

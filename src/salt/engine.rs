@@ -13,6 +13,7 @@ use rustix::io::Errno;
 use rustix::net::{AddressFamily, RecvFlags, SocketAddrUnix, SocketFlags, SocketType};
 use zeroize::Zeroizing;
 
+use super::release::Release;
 use super::settings::ENGINE_SOCKET;
 use crate::crypto::KeyString;
 
@@ -27,18 +28,26 @@ const SHARED_FOR: Duration = Duration::from_millis(20);
 #[derive(Debug, serde::Deserialize)]
 pub struct Hello {
     version: u32,
-    /// The release, such as `3008.6`.
+    /// The release, such as `3008.7`.
     pub salt: String,
     /// The master's id.
     pub id: String,
     /// The settings that the master is running with.
     pub settings: serde_json::Map<String, serde_json::Value>,
+    /// Whether it acts on the byte `r`. An older engine does not say.
+    #[serde(default)]
+    pub can_hurry: bool,
 }
 
 impl Hello {
     /// Whether the release is 3008 or later, whose events differ.
     pub fn is_3008(&self) -> bool {
-        self.salt.split('.').next().and_then(|major| major.parse().ok()) >= Some(3008_u32)
+        self.release().is_some_and(Release::is_3008)
+    }
+
+    /// `None` for a build of Salt that does not know its release.
+    pub fn release(&self) -> Option<Release> {
+        Release::parse(&self.salt)
     }
 }
 
@@ -102,7 +111,10 @@ impl Engine {
             return Ok(key.clone());
         }
         let started = Instant::now();
-        let key = self.query(b"k")?;
+        let key = KeyString::parse(self.query(b"k")?.as_ref()).ok_or_else(|| {
+            self.broken.store(true, Ordering::Relaxed);
+            io::Error::other("it sent no key")
+        })?;
         *self.latest.lock() = Some((started, key.clone()));
         Ok(key)
     }
@@ -119,7 +131,7 @@ impl Engine {
     }
 
     /// A late answer would be taken for the next query's, so any failure is final.
-    fn query(&self, question: &[u8; 1]) -> io::Result<KeyString> {
+    fn query(&self, question: &[u8; 1]) -> io::Result<Zeroizing<[u8; 76]>> {
         if self.broken.load(Ordering::Relaxed) {
             return Err(io::ErrorKind::NotConnected.into());
         }
@@ -127,9 +139,7 @@ impl Engine {
         (&self.stream)
             .write_all(question)
             .and_then(|()| (&self.stream).read_exact(text.as_mut()))
-            .and_then(|()| {
-                KeyString::parse(text.as_ref()).ok_or_else(|| io::Error::other("it sent no key"))
-            })
+            .map(|()| text)
             .inspect_err(|_| self.broken.store(true, Ordering::Relaxed))
     }
 }

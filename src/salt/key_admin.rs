@@ -32,7 +32,8 @@ impl KeyAdmin {
     /// Asks the master's engine what it is, if it is running.
     pub fn new(settings: MasterSettings) -> Self {
         let hello = Engine::connect(&settings.sock_dir).ok().map(|engine| engine.hello);
-        Self { bus: BusSocket::new(&settings.sock_dir), settings, hello }
+        let release = hello.as_ref().and_then(Hello::release);
+        Self { bus: BusSocket::new(&settings.sock_dir).for_release(release), settings, hello }
     }
 
     /// Leaves what the master has cached of deleted minions.

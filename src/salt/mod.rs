@@ -13,11 +13,14 @@ pub mod key_folder;
 mod ledger;
 mod master_keys;
 mod minion_keys;
+mod release;
 mod rotation;
 mod session_holders;
+mod session_memory;
 mod sessions;
 pub mod settings;
 pub mod setup;
+mod terms;
 pub mod user;
 
 pub use engine::Engine;
@@ -26,3 +29,4 @@ pub use import::{Observer, Summary, import};
 pub use key_admin::KeyAdmin;
 #[cfg(feature = "postgres")]
 pub use ledger::MAX_BYTES as MAX_LEDGER_BYTES;
+pub use terms::Terms;

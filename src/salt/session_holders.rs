@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 
+use super::release::Release;
 use super::sessions::SessionFiles;
 use crate::admission::FixedTable;
 use crate::crypto::{KeyString, PublicKey};
@@ -39,7 +40,7 @@ impl SessionHolders {
         keys: &Arc<KeyCache>,
         journal: &Arc<Journal>,
     ) -> Option<Self> {
-        workers_notice(release).then(|| Self {
+        Release::parse(release).is_some_and(Release::notices_session_files).then(|| Self {
             sessions: Arc::clone(sessions),
             keys: Arc::clone(keys),
             journal: Arc::clone(journal),
@@ -98,29 +99,5 @@ impl SessionHolders {
         let Some(session) = self.sessions.identity(id)? else { return Ok(false) };
         let key = self.keys.store().seen(Folder::Accepted, id)?;
         Ok(key.is_none_or(|key| key.identity.changed > session.changed))
-    }
-}
-
-/// From 3007.15 and 3008.3, a worker compares the file's time with that of the key in its memory.
-fn workers_notice(release: &str) -> bool {
-    let mut numbers = release.split('.').map(|part| {
-        part.split(|letter: char| !letter.is_ascii_digit()).next()?.parse::<u32>().ok()
-    });
-    let (major, minor) = (numbers.next().flatten(), numbers.next().flatten().unwrap_or(0));
-    matches!((major, minor), (Some(3007), 15..) | (Some(3008), 3..) | (Some(3009..), _))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_releases_whose_workers_look_at_the_file_count() {
-        for release in ["3007.15", "3008.3", "3008.6+12.gabc", "3009.0rc1"] {
-            assert!(workers_notice(release), "{release}");
-        }
-        for release in ["3006.30", "3007.14", "3008.2", "3008.0rc3", "3008", "unknown", ""] {
-            assert!(!workers_notice(release), "{release}");
-        }
     }
 }

@@ -5,12 +5,14 @@
 
 use std::io;
 use std::path::Path;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use super::session_memory::SessionMemory;
 use crate::crypto::KeyString;
 use crate::id::MinionId;
 use crate::secrets::{SecretError, random_key};
-use crate::store::{Disk, StoreError};
+use crate::store::{Disk, Folder, Store, StoreError};
 
 const FOLDER: &str = "sessions";
 const MAX_FILE_BYTES: usize = 1024;
@@ -21,6 +23,7 @@ const SETTLING: Duration = Duration::from_secs(10);
 /// The files in a master's `cachedir`.
 pub struct SessionFiles {
     disk: Disk,
+    memory: OnceLock<Arc<SessionMemory>>,
 }
 
 /// A session file's key, if it holds one, and its age.
@@ -33,7 +36,19 @@ pub struct Session {
 impl SessionFiles {
     /// Writes nothing yet.
     pub fn open(cachedir: &Path) -> anyhow::Result<Self> {
-        Ok(Self { disk: Disk::open_shared(cachedir)?.following_its_name()? })
+        Ok(Self {
+            disk: Disk::open_shared(cachedir)?.following_its_name()?,
+            memory: OnceLock::new(),
+        })
+    }
+
+    /// Notes every session in `memory`, now and whenever one is read. A second call does nothing.
+    pub fn remember_in(&self, memory: &Arc<SessionMemory>) -> Result<(), StoreError> {
+        if self.memory.set(Arc::clone(memory)).is_err() {
+            return Ok(());
+        }
+        // A file that cannot be read is reported when its minion signs in.
+        self.disk.list(FOLDER, |name| drop(MinionId::stored(name).map(|id| self.read(&id))))
     }
 
     /// The master's `cachedir`.
@@ -52,8 +67,29 @@ impl SessionFiles {
         Ok(self.disk.read(&path(id), MAX_FILE_BYTES)?.map(|file| {
             let age = file.identity.age();
             let key = KeyString::parse(&zeroize::Zeroizing::new(file.bytes));
+            if let Some((memory, key)) = self.memory.get().zip(key.as_ref()) {
+                memory.note(id, key, time(file.identity.modified));
+            }
             Session { key, age }
         }))
+    }
+
+    /// As `read`, but a removed file whose key the workers may still hold is written back.
+    ///
+    /// If the id's key has changed since, the file stays away, so that the master's next start
+    /// ends a session that the last holder knows.
+    pub fn recall(&self, id: &MinionId, keys: &Store) -> Result<Option<Session>, SecretError> {
+        let found = self.read(id)?;
+        let memory = self.memory.get().filter(|_| found.is_none());
+        let Some((key, written)) = memory.and_then(|memory| memory.get(id)) else {
+            return Ok(found);
+        };
+        let accepted = keys.seen(Folder::Accepted, id)?;
+        if accepted.is_none_or(|accepted| time(accepted.identity.changed) > written) {
+            return Ok(Some(Session { key: Some(key), age: Duration::ZERO }));
+        }
+        self.write(id, &key, Some(written), Disk::rename)?;
+        Ok(self.read(id)?)
     }
 
     /// Which version of the id's file is there, if any.
@@ -68,25 +104,26 @@ impl SessionFiles {
     pub fn current(
         &self,
         id: &MinionId,
+        keys: &Store,
         lifetime: Duration,
         while_idle: impl FnOnce(&dyn Fn() -> Result<(), SecretError>) -> Option<Result<(), SecretError>>,
     ) -> Result<KeyString, SecretError> {
         let is_spent = |session: &Session| {
             session.age > if session.key.is_some() { lifetime } else { SETTLING }
         };
-        match self.read(id)? {
+        match self.recall(id, keys)? {
             Some(Session { key: Some(key), age }) if age <= lifetime => return Ok(key),
             Some(session) if is_spent(&session) => {
                 // Looked at again, since a worker or another thread may have just renewed it.
                 let renew = || match self.read(id)?.as_ref().is_some_and(is_spent) {
-                    true => self.write(id, None, Disk::rename_over),
+                    true => self.write(id, &random_key()?, None, Disk::rename_over),
                     false => Ok(()),
                 };
                 while_idle(&renew)
                     .ok_or_else(|| unavailable("the master is about to renew it"))??;
             }
             Some(_) => {}
-            None => self.write(id, None, Disk::rename)?,
+            None => self.write(id, &random_key()?, None, Disk::rename)?,
         }
         self.read(id)?.and_then(|session| session.key).ok_or_else(|| unavailable("it holds no key"))
     }
@@ -95,15 +132,16 @@ impl SessionFiles {
     pub(super) fn renew(&self, id: &MinionId) -> Result<bool, SecretError> {
         let Some(old) = self.identity(id)? else { return Ok(false) };
         // A worker notices only a later time, and some file systems keep whole seconds.
-        let old = UNIX_EPOCH + Duration::from_nanos(old.modified.max(0).unsigned_abs());
+        let old = time(old.modified);
         let time = SystemTime::now().max(old + Duration::from_secs(1));
-        self.write(id, Some(time), Disk::rename_over).map(|()| true)
+        self.write(id, &random_key()?, Some(time), Disk::rename_over).map(|()| true)
     }
 
     /// Needs no sync: the master only has to see the file.
     fn write(
         &self,
         id: &MinionId,
+        key: &KeyString,
         time: Option<SystemTime>,
         place: fn(&Disk, &str, &str) -> Result<(), StoreError>,
     ) -> Result<(), SecretError> {
@@ -113,7 +151,7 @@ impl SessionFiles {
         let staged = self.disk.staging_name();
         let placed = self
             .disk
-            .create_as_of(&staged, random_key()?.expose(), time)
+            .create_as_of(&staged, key.expose(), time)
             .and_then(|()| place(&self.disk, &staged, &path(id)));
         match placed.inspect_err(|_| drop(self.disk.remove(&staged))) {
             // Whoever won the race has the key to use.
@@ -121,6 +159,10 @@ impl SessionFiles {
             placed => Ok(placed?),
         }
     }
+}
+
+fn time(nanoseconds: i64) -> SystemTime {
+    UNIX_EPOCH + Duration::from_nanos(nanoseconds.max(0).unsigned_abs())
 }
 
 fn path(id: &MinionId) -> String {

@@ -120,7 +120,7 @@ impl Gist {
         let load = outer.map().ok()??.get("load").unwrap_or(outer);
         let load = load.bytes().map_or(Ok(load), Value::parse).ok()?.map().ok()??;
         let Some(ret) = load.get("ret") else {
-            return load.get("aes").map(|_| Self::Accepted);
+            return load.get("aes").or(load.get("pub_key")).map(|_| Self::Accepted);
         };
         match ret.boolean() {
             Some(true) => Some(Self::Pending),

@@ -43,6 +43,21 @@ fn expect(stream: &mut UnixStream, [tag, act, id]: [&str; 3]) -> Value {
 }
 
 #[test]
+fn an_older_bus_gets_events_with_no_length_ahead() {
+    let site = Site::new(Wire::ZeroMq, json!({}));
+    let (listener, engine) = (listen(&site), site.engine("3006.25"));
+    let rig = site.run_with(Some(engine), "");
+    let assert_bare = |tag: &[u8]| {
+        let frame = read_value(&mut accept(&listener)).unwrap();
+        assert!(frame["body"].as_slice().is_some_and(|body| body.starts_with(tag)), "{frame}");
+    };
+    Minion::new("web2").sign_in(rig.address());
+    assert_bare(b"salt/auth");
+    rig.site.key("-a web2 -y");
+    assert_bare(b"salt/key");
+}
+
+#[test]
 fn each_decision_is_a_salt_auth_event_to_which_a_request_adds_nothing() {
     for (release, stamp_length) in [("3007.17", 26), ("3008.6", 32)] {
         let site = Site::new(Wire::ZeroMq, json!({}));

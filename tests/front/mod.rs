@@ -10,6 +10,7 @@ mod limits;
 pub mod modes;
 mod record;
 mod relay;
+mod releases;
 mod restarts;
 mod rotation;
 mod sessions;

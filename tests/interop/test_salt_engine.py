@@ -64,6 +64,7 @@ def test_engine_serves_the_live_key_and_dies_with_its_master(release, make_maste
         hello = json.loads(client.hello)
         assert (hello["version"], hello["salt"], hello["id"]) == (1, release, "testmaster")
         assert b"hunter2" not in client.hello
+        assert hello["can_hurry"] is True
         assert json.loads(salt_setup(master, "--compare", json.dumps(hello)))["differences"] == []
 
         first = key_from_sign_in(master)

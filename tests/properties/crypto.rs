@@ -9,7 +9,7 @@ use rsa::pkcs8::{EncodePublicKey, SubjectPublicKeyInfoRef};
 use rsa::{BoxedUint, Oaep, Pkcs1v15Sign};
 use saltgate::internal::crypto::{Backend, Hash, PrivateKey};
 use sha1::Sha1;
-use sha2::{Digest, Sha224};
+use sha2::{Digest, Sha224, Sha256, Sha384, Sha512};
 
 use super::checks::{keys, oaep};
 use super::generate::{assert_mixed, bytes, damaged, for_seeds, pick};
@@ -91,28 +91,36 @@ fn for_each_scheme(case: impl Fn(&mut StdRng, &PrivateKey, Hash)) {
     for backend in [Backend::AwsLc, Backend::Portable] {
         let ours = PrivateKey::from_pem(Key::master().private_pem.as_bytes(), None, backend);
         let ours = ours.unwrap();
-        for_seeds(12, |rng| Hash::ALL.map(|hash| case(rng, &ours, hash)));
+        for_seeds(6, |rng| Hash::ALL.map(|hash| case(rng, &ours, hash)));
     }
+}
+
+/// Evaluates `$body` with `$digest` as the `sha1` or `sha2` crate's type for `$hash`.
+macro_rules! with_digest {
+    ($hash:expr, $digest:ident => $body:expr) => {
+        with_digest!($hash, $digest, $body, Sha1 Sha224 Sha256 Sha384 Sha512)
+    };
+    ($hash:expr, $digest:ident, $body:expr, $($name:ident)*) => {
+        match $hash {
+            $(Hash::$name => {
+                type $digest = $name;
+                $body
+            })*
+        }
+    };
 }
 
 #[test]
 fn each_back_end_and_the_rsa_crate_open_each_others_ciphertexts() {
     let (private, public) = (&Key::master().private, Key::master().public());
     for_each_scheme(|rng, ours, hash| {
-        let longest = pick(rng, &[0, 76, 198]);
+        let longest = pick(rng, &[0, 76, 254 - 2 * hash.size()]);
         let message = bytes(rng, longest);
         let ready = ours.public().ready(ours.backend()).unwrap();
         let sealed = ready.encrypt(hash, &message, rng).unwrap();
-        let (opened, theirs) = match hash {
-            Hash::Sha1 => (
-                private.decrypt(Oaep::<Sha1>::new(), &sealed),
-                public.encrypt(rng, Oaep::<Sha1>::new(), &message).unwrap(),
-            ),
-            Hash::Sha224 => (
-                private.decrypt(Oaep::<Sha224>::new(), &sealed),
-                public.encrypt(rng, Oaep::<Sha224>::new(), &message).unwrap(),
-            ),
-        };
+        let opened = with_digest!(hash, D => private.decrypt(Oaep::<D>::new(), &sealed));
+        let theirs = with_digest!(hash, D => public.encrypt(rng, Oaep::<D>::new(), &message));
+        let theirs = theirs.unwrap();
         assert_eq!(opened.unwrap(), message);
         assert_eq!(*ours.decrypt(hash, &theirs).unwrap(), message);
         let spoiled = damaged(rng, &theirs);
@@ -128,10 +136,8 @@ fn each_back_end_signs_as_the_rsa_crate_does() {
     let private = &Key::master().private;
     for_each_scheme(|rng, ours, hash| {
         let (message, ready) = (bytes(rng, 64), ours.public().ready(ours.backend()).unwrap());
-        let theirs = match hash {
-            Hash::Sha1 => private.sign(Pkcs1v15Sign::new::<Sha1>(), &Sha1::digest(&message)),
-            Hash::Sha224 => private.sign(Pkcs1v15Sign::new::<Sha224>(), &Sha224::digest(&message)),
-        };
+        let theirs =
+            with_digest!(hash, D => private.sign(Pkcs1v15Sign::new::<D>(), &D::digest(&message)));
         let signature = ours.sign(hash, &message).unwrap();
         assert_eq!(signature, theirs.unwrap());
         let (spoiled, other) = (damaged(rng, &signature), damaged(rng, &message));

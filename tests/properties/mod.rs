@@ -7,5 +7,6 @@ mod generate;
 mod crypto;
 mod framing;
 mod key_states;
+mod pss;
 mod requests;
 mod settings;

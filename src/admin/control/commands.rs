@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::keys;
 use super::protocol::{Base64, Code, Command, Failure, Id, SignatureHash, done};
 use crate::audit::Actor;
-use crate::crypto::{Hash, KeyString, RsaError};
+use crate::crypto::{KeyString, RsaError, Signing};
 use crate::gate::{Credentials, Gate};
 use crate::id::MinionId;
 use crate::store::{Folder, Verb};
@@ -63,12 +63,12 @@ fn check_token(gate: &Gate, id: &MinionId, token: &[u8]) -> Result<Value, Failur
 }
 
 /// Takes a digest, so that a pillar of any size costs one short line and stays with the master.
-fn sign(gate: &Gate, hash: Hash, digest: &[u8]) -> Result<Value, Failure> {
-    if digest.len() != hash.size() {
-        let (name, size) = (hash.signature_name(), hash.size());
+fn sign(gate: &Gate, scheme: Signing, digest: &[u8]) -> Result<Value, Failure> {
+    if digest.len() != scheme.hash().size() {
+        let (name, size) = (scheme.name(), scheme.hash().size());
         return Err(Code::Invalid.because(format_args!("a digest for {name} has {size} bytes")));
     }
-    let signature = gate.master().key.sign_digest(hash, digest)?;
+    let signature = gate.master().key.sign_digest(scheme, digest)?;
     Ok(json!({ "signature": BASE64_STANDARD.encode(signature) }))
 }
 

@@ -8,7 +8,7 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value, json};
 
-use crate::crypto::{Fingerprint, Hash};
+use crate::crypto::{Fingerprint, Signing};
 use crate::id::MinionId;
 use crate::secrets::SecretError;
 use crate::store::StoreError;
@@ -79,7 +79,7 @@ pub(super) enum EventKind {
 
 pub(super) struct Id(pub MinionId);
 pub(super) struct Base64(pub Vec<u8>);
-pub(super) struct SignatureHash(pub Hash);
+pub(super) struct SignatureHash(pub Signing);
 
 impl Request {
     pub(super) fn parse(line: &[u8]) -> Result<Self, Failure> {
@@ -135,8 +135,10 @@ impl<'de> Deserialize<'de> for Base64 {
 impl<'de> Deserialize<'de> for SignatureHash {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
         parsed(input, |text| {
-            let hash = Hash::named(Some(text.as_bytes()), Hash::signature_name);
-            hash.map(Self).ok_or("the algorithm is PKCS1v15-SHA1 or PKCS1v15-SHA224")
+            let scheme = Signing::named(Some(text.as_bytes()));
+            scheme.map(Self).ok_or(
+                "the algorithm is one of Salt's for RSA, such as PKCS1v15-SHA224 or PSS-SHA256",
+            )
         })
     }
 }

@@ -12,7 +12,7 @@ use super::arguments::Generation;
 use crate::cli::say;
 use crate::config::Config;
 use crate::crypto::{
-    Backend, Fingerprint, PRIVATE_KEY_BITS, PrivateKey, PubSig, PublicKey, pub_key_text,
+    Backend, Fingerprint, Hash, PRIVATE_KEY_BITS, PrivateKey, PubSig, PublicKey, pub_key_text,
 };
 use crate::files;
 use crate::id::MinionId;
@@ -51,7 +51,7 @@ pub(super) fn signature(config: &Config, options: &Generation) -> anyhow::Result
 
     let signer = signing_key(config, options, &in_state(&options.private, SIGNING.private))?;
     let signatures = PubSig::sign(&signer, &pub_key)?;
-    let signature = signatures.text(options.signing_algorithm.into()).as_bytes();
+    let signature = signatures.text(Hash::from(options.signing_algorithm).into()).as_bytes();
     if options.signature_path.is_some() {
         write_new(&target, signature, 0o644)?;
     } else {

@@ -12,10 +12,10 @@ use crate::gate::{Announce, Gate, News, Parts, Preview, Rules};
 use crate::salt::bus::{BusEvent, BusSocket};
 use crate::salt::bus_queue::BusQueue;
 use crate::salt::engine::Engine;
-use crate::salt::identity;
 use crate::salt::session_holders::SessionHolders;
 use crate::salt::sessions::SessionFiles;
 use crate::salt::settings::MasterSettings;
+use crate::salt::{Terms, identity};
 use crate::secrets::RotationSettings;
 use crate::store::{Caps, Disk, KeyCache, Store, Verb};
 
@@ -24,6 +24,7 @@ pub(super) struct Era {
     pub mode: Mode,
     pub backend: Backend,
     pub settings: MasterSettings,
+    pub terms: Terms,
     /// saltgate's own.
     pub rules: Rules,
     pub engine: Option<Arc<Engine>>,
@@ -43,7 +44,8 @@ impl Era {
         settings: MasterSettings,
         engine: Result<Arc<Engine>, String>,
     ) -> Self {
-        let rules = settings.rules(&own.rules);
+        let terms = Terms::of(&settings, engine.as_ref().ok().map(|engine| &engine.hello));
+        let rules = terms.applied_to(settings.rules(&own.rules));
         let files = open_files(shared, own, &settings);
         let keys = files.as_ref().ok().map(|(keys, _)| Arc::clone(keys));
         let mut era = Self {
@@ -54,6 +56,7 @@ impl Era {
             preview: Preview::new(keys, rules.clone(), settings.open_mode, &shared.journal),
             files: files.as_ref().ok().cloned(),
             settings,
+            terms,
             rules: own.rules.clone(),
             gate: None,
             obstacle: None,
@@ -90,6 +93,7 @@ impl Era {
     fn check(&self, engine: Result<Arc<Engine>, String>) -> anyhow::Result<Arc<Engine>> {
         ensure!(self.settings.obstacles.is_empty(), "{}", self.settings.obstacles.join("; "));
         let engine = engine.map_err(anyhow::Error::msg)?;
+        self.terms.obstacle.as_ref().map_or(Ok(()), |obstacle| bail!("{obstacle}"))?;
         let differences = self.settings.differences(&engine.hello.settings);
         if !differences.is_empty() {
             bail!(
@@ -113,11 +117,13 @@ impl Era {
         keys.store().disk().sweep_staging()?;
         sessions.prepare()?;
         engine.publish_key(Instant::now()).context("no publish key from the engine")?;
+        shared.trial.allows(&engine.hello, &master)?;
         let announce = Some(self.announce(shared, engine.hello.is_3008())?);
         let (relay, journal) = (Arc::clone(&shared.relay), Arc::clone(&shared.journal));
         let holders = SessionHolders::for_release(&engine.hello.salt, &sessions, &keys, &journal);
         let secrets = Arc::new(MasterSecrets {
             engine,
+            keys: Arc::clone(&keys),
             sessions,
             holders,
             relay,
@@ -129,7 +135,8 @@ impl Era {
     }
 
     fn announce(&self, shared: &Shared, is_3008: bool) -> std::io::Result<Announce> {
-        let socket = BusSocket::new(&self.settings.sock_dir);
+        let socket = BusSocket::new(&self.settings.sock_dir)
+            .for_release(self.engine.as_ref().and_then(|engine| engine.hello.release()));
         let bus = BusQueue::start(
             socket,
             shared.metrics.dropped_bus_events.clone(),

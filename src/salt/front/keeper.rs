@@ -11,10 +11,11 @@ use sha2::{Digest, Sha256};
 use super::era::Era;
 use super::{FrontSettings, Mode, Shared};
 use crate::audit::{Actor, By};
-use crate::relay::{self, Target};
+use crate::relay::{self, RESTART_TIME, Target};
 use crate::revoker::Revoker;
 use crate::salt::engine::Engine;
 use crate::salt::rotation::{MasterEffects, RotationTerms};
+use crate::salt::session_memory::SessionMemory;
 use crate::salt::settings::MasterSettings;
 use crate::secrets::RotationCause;
 use crate::store::{Folder, Layout};
@@ -23,6 +24,7 @@ use crate::transport::{ClientCertificates, Tls};
 /// How often to try again while the master runs and something else is in the way.
 const RETRY: Duration = Duration::from_secs(10);
 const PROBE_DEADLINE: Duration = Duration::from_secs(1);
+const RESTARTING: &str = "the engine does not answer, so the master has stopped or is restarting";
 
 /// What only the keeping thread, or a reload, touches.
 pub(super) struct Keeper {
@@ -33,6 +35,10 @@ pub(super) struct Keeper {
     publish_key: Option<[u8; 32]>,
     /// Whether the last attempt to take on the master's address and certificates failed.
     astray: bool,
+    /// When the engine went away, for as long as that may be an ordinary restart.
+    away_since: Option<Instant>,
+    /// For this run of the master.
+    sessions: Option<Arc<SessionMemory>>,
 }
 
 /// How minions reach saltgate, and how saltgate reaches the master.
@@ -88,22 +94,37 @@ pub(super) fn connect(settings: &MasterSettings) -> Result<Arc<Engine>, String> 
 }
 
 /// Says what saltgate does with sign-ins in this era, and why.
-pub(super) fn announce(shared: &Shared, era: &Era) {
+pub(super) fn announce(shared: &Shared, era: &Era, last: Option<&Era>) {
     era.settings.log_other_transports();
     shared.metrics.answering.set(era.gate.is_some().into());
     let salt = era.engine.as_ref().map(|engine| engine.hello.salt.as_str());
+    let is_back = era.engine.is_some() && last.is_some_and(|last| !last.is_live());
+    let back = if is_back { "the master is back; " } else { "" };
     match (&era.obstacle, era.mode) {
-        (Some(reason), _) => {
-            tracing::warn!(mode = era.mode.name(), reason, "passing sign-ins to the master")
+        (Some(reason), _) if reason == RESTARTING => {
+            tracing::info!(reason, "passing sign-ins to the master")
         }
-        (None, Mode::Answer) => tracing::info!(salt, "answering sign-ins for the master"),
-        (None, mode) => tracing::info!(mode = mode.name(), salt, "passing sign-ins to the master"),
+        (Some(reason), _) => {
+            tracing::warn!(mode = era.mode.name(), reason, "{back}passing sign-ins to the master")
+        }
+        (None, Mode::Answer) => tracing::info!(salt, "{back}answering sign-ins for the master"),
+        (None, mode) => {
+            tracing::info!(mode = mode.name(), salt, "{back}passing sign-ins to the master")
+        }
     }
 }
 
 impl Keeper {
     pub(super) fn new(own: FrontSettings) -> Self {
-        Self { own, revoker: None, terms: Arc::default(), publish_key: None, astray: false }
+        Self {
+            own,
+            revoker: None,
+            terms: Arc::default(),
+            publish_key: None,
+            astray: false,
+            away_since: None,
+            sessions: None,
+        }
     }
 
     /// Does whatever is due, and gives the next era if this one is over.
@@ -111,7 +132,7 @@ impl Keeper {
         if let Some(engine) = &era.engine {
             // This finds an engine that has hung, and keeps the key for older minions' requests.
             if let Some(Ok(key)) =
-                era.obstacle.is_none().then(|| engine.publish_key(Instant::now()))
+                era.terms.gives_publish_key.then(|| engine.publish_key(Instant::now()))
             {
                 let digest = Sha256::digest(key.expose()).into();
                 if self.publish_key.replace(digest).is_some_and(|last| last != digest) {
@@ -123,14 +144,25 @@ impl Keeper {
         }
         era.count_if_passing();
         self.watch_keys(shared, era);
-        if era.is_live() && (era.obstacle.is_none() || era.began.elapsed() < RETRY) {
+        self.remember_sessions(shared, era);
+        let is_due = shared.trial.has_just_ended() || era.began.elapsed() >= RETRY;
+        if era.is_live() && (era.obstacle.is_none() || !is_due) {
             return None;
         }
-        let (settings, engine) = self.find_master(shared, &era.settings);
+        let (settings, mut engine) = self.find_master(shared, &era.settings);
+        let is_overdue = self.away_since.take_if(|since| since.elapsed() > RESTART_TIME).is_some();
+        match &mut engine {
+            Ok(_) => self.away_since = None,
+            Err(reason) if era.engine.is_some() || self.away_since.is_some() => {
+                self.away_since.get_or_insert_with(Instant::now);
+                *reason = RESTARTING.into();
+            }
+            Err(_) => {}
+        }
         let still_away = engine.is_err() && era.engine.is_none() && settings == era.settings;
         let files_appeared =
             era.files.is_none() && settings.plain_key_files && era.began.elapsed() >= RETRY;
-        if still_away && !files_appeared && !self.astray {
+        if still_away && !files_appeared && !self.astray && !is_overdue {
             return None;
         }
         Some(self.begin(shared, era, settings, engine))
@@ -145,6 +177,7 @@ impl Keeper {
     ) -> anyhow::Result<Era> {
         endpoints(&own, &era.settings, era.engine.as_deref())?;
         self.own = own;
+        shared.trial.forget_failure();
         let (settings, engine) = self.find_master(shared, &era.settings);
         Ok(self.begin(shared, era, settings, engine))
     }
@@ -176,7 +209,22 @@ impl Keeper {
         {
             self.revoker = None;
         }
-        Era::new(shared, &self.own, settings, engine)
+        self.sessions.take_if(|_| !last.is_live());
+        let era = Era::new(shared, &self.own, settings, engine);
+        self.remember_sessions(shared, &era);
+        era
+    }
+
+    /// Keeps the session keys in mind while saltgate answers for workers that do the same.
+    fn remember_sessions(&mut self, shared: &Shared, era: &Era) {
+        let release = era.engine.as_ref().and_then(|engine| engine.hello.release());
+        let is_needed = era.gate.is_some() && release.is_some_and(|it| !it.notices_session_files());
+        let Some((_, sessions)) = era.files.as_ref().filter(|_| is_needed) else { return };
+        let lifetime = Duration::from_secs(era.settings.publish_session.into());
+        let memory = self.sessions.get_or_insert_with(|| SessionMemory::new(lifetime).into());
+        if let Err(error) = sessions.remember_in(memory) {
+            shared.journal.trouble("cannot list the master's session files", &error);
+        }
     }
 
     /// The settings that the running master has. Its files may have been edited since it started.

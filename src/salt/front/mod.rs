@@ -6,6 +6,7 @@ mod passing;
 mod secrets;
 mod shadow;
 mod triage;
+mod trial;
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
@@ -81,6 +82,7 @@ struct Shared {
     metrics: FrontMetrics,
     relay: Arc<Relay>,
     tls: SharedTls,
+    trial: trial::Trial,
 }
 
 /// The service before a master.
@@ -115,10 +117,10 @@ impl Front {
             metrics.relay.clone(),
             Arc::clone(&journal),
         ));
-        let shared = Shared { journal, metrics, relay, tls };
+        let shared = Shared { journal, metrics, relay, tls, trial: Default::default() };
         let tally = shadow::Tally::begin(&shared, &own).into();
         let era = Era::new(&shared, &own, settings, engine);
-        keeper::announce(&shared, &era);
+        keeper::announce(&shared, &era, None);
         let (era, pace) = (RwLock::new(era.into()), RwLock::new(pace(&own)));
         Ok(Self {
             shared,
@@ -232,7 +234,7 @@ impl Front {
         let era = Arc::new(era);
         let last = std::mem::replace(&mut *self.era.write(), Arc::clone(&era));
         if (era.mode, &era.obstacle) != (last.mode, &last.obstacle) || era.gate.is_some() {
-            keeper::announce(&self.shared, &era);
+            keeper::announce(&self.shared, &era, Some(&last));
         }
         self.past.lock().push(last);
     }

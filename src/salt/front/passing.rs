@@ -26,6 +26,7 @@ const ROUND: Duration = Duration::from_millis(5500);
 /// A sign-in that may go to the master.
 struct Cleared {
     parcel: Parcel,
+    sample: Option<super::trial::Sample>,
     /// In shadow mode, what saltgate would have answered.
     foreseen: Option<Outcome>,
 }
@@ -71,8 +72,9 @@ impl Front {
         minion.iter().for_each(|id| self.shared.journal.revoker.passed(id, peer.address));
         let sender = self.shared.relay.sender(source(peer.address));
         let body = without_token(request, body);
+        let sample = self.shared.trial.sample(era, request, &body, peer.address);
         let parcel = Parcel { class: Class::SignIn, sender, minion, content: None, body };
-        Ok(Cleared { parcel, foreseen })
+        Ok(Cleared { parcel, foreseen, sample })
     }
 
     /// Offers a sign-in to the master, round after round.
@@ -92,6 +94,9 @@ impl Front {
                     if let Some(outcome) = cleared.foreseen {
                         let id = entry.claimed_id().unwrap_or_default();
                         self.compare(outcome, Gist::of(&reply), id, peer.address);
+                    }
+                    if let Some(sample) = &cleared.sample {
+                        self.shared.trial.compare(&self.era(), sample, &reply);
                     }
                     entry.close_passed(Gist::of(&reply));
                     return Some(reply);

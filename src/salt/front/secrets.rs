@@ -13,9 +13,11 @@ use crate::salt::engine::Engine;
 use crate::salt::session_holders::SessionHolders;
 use crate::salt::sessions::SessionFiles;
 use crate::secrets::{RotationCause, RotationSettings, SecretError, SecretSource};
+use crate::store::KeyCache;
 
 pub(super) struct MasterSecrets {
     pub engine: Arc<Engine>,
+    pub keys: Arc<KeyCache>,
     pub sessions: Arc<SessionFiles>,
     pub holders: Option<SessionHolders>,
     pub relay: Arc<Relay>,
@@ -52,7 +54,10 @@ impl SecretSource for MasterSecrets {
         key: &PublicKey,
         lifetime: Duration,
     ) -> Result<KeyString, SecretError> {
-        let current = || self.sessions.current(id, lifetime, |it| self.relay.while_idle(id, it));
+        let current = || {
+            self.sessions
+                .current(id, self.keys.store(), lifetime, |it| self.relay.while_idle(id, it))
+        };
         match &self.holders {
             Some(holders) => holders.hand_to(id, key, current),
             None => current(),

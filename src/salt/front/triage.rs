@@ -16,7 +16,10 @@ impl Era {
         match Other::parse(body).map_err(|fault| fault.0)? {
             Other::Clear(command) => Sorted::clear(command, body),
             Other::UnderSessionKey(id, sealed) => self.under_session_key(id, sealed),
-            Other::UnderPublishKey(version, _) if version < self.settings.minimum_auth_version => {
+            // Without the engine the release is unknown, and the master judges.
+            Other::UnderPublishKey(version, _)
+                if self.engine.is_some() && version < self.terms.minimum_version =>
+            {
                 Err("its protocol version is below minimum_auth_version")
             }
             Other::UnderPublishKey(_, sealed) => self.under_publish_key(sealed),
@@ -25,7 +28,10 @@ impl Era {
 
     fn under_session_key(&self, id: &[u8], sealed: &[u8]) -> Result<Sorted, Refusal> {
         let id = self.accepted(id)?;
-        let session = self.files.as_ref().and_then(|(_, sessions)| sessions.read(&id).ok()?);
+        let session = self
+            .files
+            .as_ref()
+            .and_then(|(keys, sessions)| sessions.recall(&id, keys.store()).ok()?);
         // Without a file, a worker may still have the key in memory.
         let Some(key) = session.and_then(|session| session.key) else {
             return Ok(Sorted::unproven(Some(id)));

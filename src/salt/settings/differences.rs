@@ -40,7 +40,6 @@ impl MasterSettings {
         for (name, ours) in [
             ("user", Json::from(self.user.as_str())),
             ("transport", self.transport.name().into()),
-            ("minimum_auth_version", self.minimum_auth_version.into()),
             ("open_mode", self.open_mode.into()),
             ("auto_accept", autosign.auto_accept.into()),
             ("permissive_pki_access", autosign.group_writable.into()),
@@ -56,6 +55,10 @@ impl MasterSettings {
         ] {
             compare(name, &|theirs| *theirs == ours);
         }
+        // Older releases do not have it.
+        compare("minimum_auth_version", &|theirs| {
+            theirs.is_null() || *theirs == self.minimum_auth_version
+        });
         compare("interface", &|theirs| {
             theirs.as_str().is_some_and(|theirs| address(theirs) == address(&self.interface))
         });

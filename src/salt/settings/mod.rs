@@ -1,5 +1,6 @@
 //! What saltgate needs from a stock master's own settings.
 
+mod crypto;
 mod differences;
 mod obstacles;
 pub(super) mod paths;
@@ -13,6 +14,7 @@ mod yaml;
 
 use std::path::PathBuf;
 
+pub use crypto::CryptoSettings;
 pub use transports::OtherTransport;
 
 use crate::autosign::AutosignSettings;
@@ -47,6 +49,7 @@ pub struct MasterSettings {
     pub pool_workers: usize,
 
     pub minimum_auth_version: u8,
+    pub crypto: CryptoSettings,
     pub open_mode: bool,
     pub autosign: AutosignSettings,
     pub publish_session: u32,

@@ -56,6 +56,7 @@ impl MasterSettings {
             pool_workers: super::pools::workers(sources),
             worker_threads: if has_peers { workers.max(3) } else { workers },
             minimum_auth_version: read.integer("minimum_auth_version", 0..=3).unwrap_or(3),
+            crypto: super::CryptoSettings::read(sources),
             open_mode: read.is_true("open_mode"),
             autosign: read.autosign(&root_dir)?,
             publish_session: read.integer("publish_session", 1..=u32::MAX.into()).unwrap_or(86_400),

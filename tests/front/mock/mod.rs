@@ -103,9 +103,14 @@ impl Site {
     }
 
     pub fn engine(&self, release: &str) -> Engine {
-        let hello =
-            json!({"version": 1, "salt": release, "id": MASTER_ID, "settings": self.settings});
-        Engine::start(&self.path("sock"), &hello)
+        Engine::start(&self.path("sock"), &self.hello(release))
+    }
+
+    pub fn hello(&self, release: &str) -> Json {
+        json!({
+            "version": 1, "salt": release, "id": MASTER_ID, "settings": self.settings,
+            "can_hurry": true,
+        })
     }
 
     /// Starts the master, its engine and saltgate, which has these settings of its own.

@@ -19,7 +19,14 @@ SILENCE = "silence"
 
 
 def hash_named(algorithm):
-    return hashes.SHA224() if str(algorithm).endswith("-SHA224") else hashes.SHA1()
+    name = str(algorithm).rpartition("-")[2]
+    return getattr(hashes, name if name in {"SHA224", "SHA256", "SHA384", "SHA512"} else "SHA1")()
+
+
+def signature_padding(algorithm):
+    if str(algorithm).startswith("PSS-"):
+        return padding.PSS(padding.MGF1(hash_named(algorithm)), padding.PSS.MAX_LENGTH)
+    return padding.PKCS1v15()
 
 
 def oaep(algorithm):
@@ -98,8 +105,8 @@ class SignIn:
         assert reply["enc"] == b"clear"
         if isinstance(reply["load"], dict):
             return f"unsigned {self.verdict(reply['load'])}"
-        digest = hash_named(self.load.get("sig_algo"))
-        self.master.verify(reply["sig"], reply["load"], padding.PKCS1v15(), digest)
+        name = self.load.get("sig_algo")
+        self.master.verify(reply["sig"], reply["load"], signature_padding(name), hash_named(name))
         load = unpack(reply["load"])
         assert load["nonce"].decode() == self.load["nonce"]
         return self.verdict(load)

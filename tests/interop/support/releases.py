@@ -12,6 +12,9 @@ RELEASES = ("3006.30", "3007.17", "3008.7")
 # Release and the protocol version that its minion speaks.
 OLD_RELEASES = {"3004": 0, "3005.5": 2, "3006.9": 2}
 
+# One from before session keys, and one whose bus takes events with no length ahead.
+OLD_MASTERS = ("3006.9", "3006.23")
+
 
 @functools.cache
 def program(release, name):
