@@ -31,6 +31,46 @@ pub struct Fault {
     pub what: String,
 }
 
+/// The kind of thing that a stock master can use and saltgate cannot. Minions are still served.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Gap {
+    /// The master's engine does not answer.
+    Engine,
+    /// The master's settings, its release or its own key.
+    Settings,
+    /// A key folder, or a file in it.
+    KeyFolder,
+    /// A rule in an autosign or autoreject file.
+    RuleFile,
+}
+
+/// One reason why sign-ins are left to a stock master now.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Left {
+    pub cause: Gap,
+    pub what: String,
+}
+
+impl Gap {
+    pub const ALL: [Self; 4] = [Self::Engine, Self::Settings, Self::KeyFolder, Self::RuleFile];
+    /// Their names in metrics, in order.
+    pub const NAMES: [&str; Self::ALL.len()] = ["engine", "settings", "key_folder", "rule_file"];
+
+    pub fn because(self, what: impl ToString) -> Left {
+        Left { cause: self, what: what.to_string() }
+    }
+
+    pub fn remedy(self) -> &'static str {
+        match self {
+            Self::Engine => "start the master, after `saltgate salt-setup`",
+            Self::Settings => "change that, or all sign-ins stay at the master's speed",
+            Self::KeyFolder => "put a plain file or folder there, and reload saltgate",
+            Self::RuleFile => "simplify the rule, or those sign-ins stay at the master's speed",
+        }
+    }
+}
+
 impl Cause {
     /// Those that a gate finds by itself.
     pub const OF_GATE: [Self; 6] =

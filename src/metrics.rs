@@ -7,7 +7,7 @@ use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
 
 use crate::crypto::Backend;
-use crate::fault::{Cause, Fault};
+use crate::fault::{Cause, Fault, Gap};
 use crate::outcome::Outcome;
 use crate::refusal::Refusal;
 
@@ -259,6 +259,8 @@ pub struct FrontMetrics {
     pub modes: [Gauge; 3],
     pub comparisons: Counter,
     pub answering: Gauge,
+    /// In the order of `Gap::ALL`.
+    pub left_to_master: [Gauge; Gap::ALL.len()],
     pub disagreements: Counter,
     pub dropped_bus_events: Counter,
     pub bus_backlog: Gauge,
@@ -274,6 +276,12 @@ impl FrontMetrics {
             relay,
             modes: ["answer", "shadow", "pass"].map(mode),
             comparisons: plain(r, "shadow_comparisons", "Sign-ins compared in shadow mode"),
+            left_to_master: Gap::NAMES.map(labelled(
+                r,
+                "left_to_master",
+                "cause",
+                "1 while saltgate cannot judge some or all sign-ins, and passes them",
+            )),
             answering: plain(
                 r,
                 "answering",

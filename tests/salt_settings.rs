@@ -52,7 +52,7 @@ fn errors_name_the_place_and_quote_nothing() {
         ("x:\n  hunter2: 1\n  hunter2: 2\n", 3, "also set on line 2"),
         ("hunter2\n", 1, "name: value"),
         ("id: a\n---\nid: hunter2\n", 2, "second document"),
-        ("x: &a [hunter2, *a]\n", 1, "contains itself"),
+        ("peer: &a [hunter2, *a]\n", 1, "contains itself"),
         ("x: {<<: hunter2}\n", 1, "only maps"),
         ("\ninclude: {hunter2: 1}\n", 2, "list of paths"),
         ("\nret_port: hunter2\n", 2, "not a port"),
@@ -63,18 +63,59 @@ fn errors_name_the_place_and_quote_nothing() {
         ("\ntransport: hunter2\n", 2, "zeromq, tcp or ws"),
         ("\ntransport_opts: {zeromq: {key_pass: hunter2}}\n", 2, "main transport"),
     ] {
-        let error = load_files(&[("master.d/a.conf", text.as_bytes())]).unwrap_err();
-        let place = format!("ETC/master.d/a.conf, line {line}");
+        let error = load(text).unwrap_err();
+        let place = format!("ETC/master, line {line}");
         assert!(error.contains(&place) && error.contains(reason), "{text:?}: {error}");
         assert!(!error.contains("hunter2"), "{error}");
     }
 }
 
 #[test]
+fn an_included_file_that_is_no_yaml_map_is_skipped_and_named() {
+    let with = |text: &str| {
+        load_files(&[("master", b"include: more/*\nret_port: 7"), ("more/a", text.as_bytes())])
+    };
+    for text in [
+        "timeout: 1\nret_port: 9\ntimeout: 2",
+        "Files in this folder are read by the master.",
+        "Read me\nNote: set the interface here: thanks\n# ret_port: 9",
+        "ret_port: 9\n---\nid: a",
+    ] {
+        let settings = with(text).unwrap();
+        assert_eq!(settings.ret_port, 7, "{text}");
+        assert!(matches!(&settings.unread[..], [it] if it.contains("more/a, line")), "{text}");
+    }
+    // Salt might take it, and then the keys would be somewhere else.
+    assert!(with("\"pki_dir\" : /x\nx: [").unwrap_err().contains("ETC/more/a"));
+}
+
+#[test]
+fn a_blank_interface_and_zmq_mean_the_defaults() {
+    assert_eq!(load("interface:\ntransport: zmq"), load(""));
+}
+
+#[test]
+fn an_alias_bomb_in_a_setting_that_saltgate_does_not_use_is_never_expanded() {
+    let lines = (1..30).map(|n| format!("a{n}: &a{n} [{}]\n", format!("*a{},", n - 1).repeat(9)));
+    let bomb = format!("a0: &a0 x\n{}self: &b [*b]\nret_port: 9\n", lines.collect::<String>());
+    assert_eq!(load(&bomb).unwrap().ret_port, 9);
+    assert!(load(&format!("{bomb}peer: *a29")).unwrap_err().contains("aliases are expanded"));
+}
+
+#[test]
+#[ignore = "slow"]
+fn a_flat_file_of_14_mb_is_read() {
+    let lines: String = (0..1_300_000).map(|n| format!("k{n}: 1\n")).collect();
+    assert!(lines.len() > 14_000_000);
+    assert_eq!(load(&(lines + "ret_port: 9")).unwrap().ret_port, 9);
+}
+
+#[test]
 fn size_depth_and_loops_are_bounded() {
     let chain = |link: &dyn Fn(String) -> String, links| {
         let lines = (1..links).map(|n| format!("a{n}: &a{n} {}\n", link(format!("*a{}", n - 1))));
-        format!("a0: &a0 {}\n{}", "x".repeat(10_000), lines.collect::<String>())
+        let lines: String = lines.collect();
+        format!("a0: &a0 {}\n{lines}peer: *a{}", "x".repeat(10_000), links - 1)
     };
     for (text, reason) in [
         (format!("a: {}{}", "[".repeat(100), "]".repeat(100)), "more than 64 deep"),

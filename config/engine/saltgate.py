@@ -46,6 +46,7 @@ SHOWN = (
     "autosign_timeout",
     "cachedir",
     "cluster_id",
+    "conf_file",
     "disable_aes_with_tls",
     "encryption_algorithm",
     "fips_mode",

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::activity::{Latency, Source};
 use crate::crypto::Fingerprint;
-use crate::fault::Fault;
+use crate::fault::{Fault, Left};
 use crate::gate::{Forecast, Service};
 use crate::history::{History, LockedOut};
 use crate::id::MinionId;
@@ -73,6 +73,9 @@ pub struct Master {
     pub requests: i64,
     /// Why sign-ins are left to it, if they are.
     pub passing: Option<String>,
+    /// Why it gets some or all of them although the mode is `answer`. An older daemon sends none.
+    #[serde(default)]
+    pub left: Vec<Left>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

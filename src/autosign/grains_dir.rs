@@ -53,6 +53,13 @@ impl GrainsDir {
         })
     }
 
+    /// A grain that has a file, and is offered as a list, a map or a fraction.
+    pub(super) fn odd_grain(&self, grains: &Map<'_>, effort: Effort) -> Option<String> {
+        let is_odd =
+            |name: &&String| grains.get(name).is_some_and(|it| !GrainValues::can_spell(it));
+        self.listing(effort).files.keys().find(is_odd).cloned()
+    }
+
     /// Salt also reads leftovers and the files that cannot be used here, and takes a blank line
     /// as a value.
     pub(super) fn salt_might_admit(&self, grains: &Map<'_>, effort: Effort) -> bool {

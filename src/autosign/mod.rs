@@ -1,5 +1,6 @@
 //! The files that accept or reject a minion without an operator.
 
+mod foreign;
 mod grains_dir;
 mod leftovers;
 mod record;
@@ -41,6 +42,8 @@ pub struct AutosignSettings {
     pub stub_lifetime: Option<Duration>,
     /// Believe rule files that their group can write.
     pub group_writable: bool,
+    /// The files are a stock master's, which can apply the rules that saltgate cannot.
+    pub is_stock_masters: bool,
 }
 
 /// The rules, kept in step with their files.
@@ -84,10 +87,14 @@ impl Autosign {
     ///
     /// Files of the user `key_owner` are believed, besides root's and ours.
     pub fn new(settings: &AutosignSettings, key_owner: u32, state_dir: &Path) -> Self {
-        let trust = Trust { group_writable: settings.group_writable, state_owner: key_owner };
+        let strict = Trust { group_writable: settings.group_writable, owner: Some(key_owner) };
+        // Salt does not ask who owns a file, and tools such as Foreman write theirs as another user.
+        let trust = Trust { owner: strict.owner.filter(|_| !settings.is_stock_masters), ..strict };
+        let parse =
+            if settings.is_stock_masters { Patterns::parse_masters } else { Patterns::parse };
         let record = Arc::new(Record::read(state_dir));
-        let patterns = |path| RuleFile::new(path, trust, Patterns::parse);
-        let recorded = |path| patterns(path).recorded_in(Arc::clone(&record));
+        let patterns = |path| RuleFile::new(path, trust, parse);
+        let recorded = |path| RuleFile::new(path, strict, parse).recorded_in(Arc::clone(&record));
         let files = Files {
             accept: settings.autosign_file.clone().map(patterns),
             reject: settings.autoreject_file.clone().map(recorded),
@@ -129,7 +136,8 @@ impl Autosign {
     pub fn faults(&self) -> Vec<String> {
         let Files { accept, reject, grains, .. } = &*self.files;
         let files = accept.iter().chain(reject).filter_map(|file| file.read(self.effort).fault());
-        files.chain(grains.iter().flat_map(|grains| grains.faults(self.effort))).collect()
+        let of_grains = grains.iter().flat_map(|grains| grains.faults(self.effort));
+        files.chain(of_grains).chain(self.unsafe_foreign_lines()).collect()
     }
 
     /// Each setting that names rules, with their digest unless they cannot be used just now.
@@ -147,7 +155,7 @@ impl Autosign {
 
     /// Whether the autoreject file gives a sure answer for `id`.
     pub fn can_screen(&self, id: &MinionId) -> bool {
-        self.matches(&self.files.reject, id).is_some()
+        self.rejects(id).is_some()
     }
 
     /// Whether a stock master, which reads the same files more widely, might accept a minion that
@@ -163,13 +171,14 @@ impl Autosign {
         };
         let grains = self.files.grains.as_ref().zip(offered);
         let is_in_doubt = self.matches(&self.files.accept, id) != Some(false)
+            || self.loose_accept_line().is_some()
             || disk.is_some_and(has_skipped_stub)
             || grains.is_some_and(|(dir, offered)| dir.salt_might_admit(offered, self.effort));
         let is_vouched_for = || {
             let stub = disk.and_then(|disk| self.stub(disk, id).ok()?);
             stub.is_some_and(|stub| stub.valid) || offered.is_some_and(|it| self.grains_admit(it))
         };
-        is_in_doubt && self.rule(id, is_vouched_for()) == Rule::Hold
+        is_in_doubt && self.rejects(id) != Some(true) && !self.admits(id, is_vouched_for())
     }
 
     /// Whether one of the offered grains admits the minion.
@@ -188,18 +197,28 @@ impl Autosign {
 
     /// What the rules say of `id`. It is `vouched` for if a stub or a grain admits it.
     pub fn rule(&self, id: &MinionId, vouched: bool) -> Rule {
-        let admits = |file: &RuleFile<Patterns>| {
-            file.read(self.effort).rules().is_some_and(|rules| rules.admits(id.as_str()))
-        };
-        match self.matches(&self.files.reject, id) {
+        match self.rejects(id) {
             Some(true) => Rule::Reject,
             // Without a sure answer on whom to keep out, nobody is let in.
             None => Rule::Hold,
-            _ if self.auto_accept || vouched || self.files.accept.iter().any(admits) => {
-                Rule::Accept
-            }
+            _ if self.admits(id, vouched) => Rule::Accept,
             _ => Rule::Hold,
         }
+    }
+
+    fn admits(&self, id: &MinionId, vouched: bool) -> bool {
+        let admits = |file: &RuleFile<Patterns>| {
+            file.read(self.effort).rules().is_some_and(|rules| rules.admits(id.as_str()))
+        };
+        self.auto_accept || vouched || self.files.accept.iter().any(admits)
+    }
+
+    /// Whether the autoreject file names `id`, if that is sure.
+    fn rejects(&self, id: &MinionId) -> Option<bool> {
+        let Some(file) = &self.files.reject else { return Some(false) };
+        let reading = file.read(self.effort);
+        let rules = reading.rules()?;
+        rules.matches(id.as_str()).filter(|&matches| matches || rules.foreign_line.is_none())
     }
 
     /// Whether a line matches as Salt reads it, if that is sure.

@@ -27,7 +27,8 @@ const GONE: &str = "the autoreject file is missing, and there was one before, so
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Trust {
     pub group_writable: bool,
-    pub state_owner: u32,
+    /// The one whose files count besides root's and ours, or `None` if anyone's do.
+    pub owner: Option<u32>,
 }
 
 /// How much a caller will do about a file that has changed.
@@ -83,6 +84,15 @@ impl<T: Default> RuleFile<T> {
         Self { record: Some(record), ..self }
     }
 
+    /// A sentence about one of its lines.
+    pub(super) fn about(&self, line: usize, text: &str) -> String {
+        format!("{}: line {line}: {text}", Escaped::path(&self.path))
+    }
+
+    pub(super) fn is_group_writable(&self) -> bool {
+        rustix::fs::stat(&self.path).is_ok_and(|stat| stat.st_mode & 0o020 != 0)
+    }
+
     pub(super) fn size(&self) -> i64 {
         version_of(&self.path).map_or(0, |file| file.size)
     }
@@ -129,7 +139,7 @@ impl<T: Default> RuleFile<T> {
         let file = files::read(&self.path, limit)?;
         self.record.iter().for_each(|record| record.note_seen());
         let forbidden = if self.trust.group_writable { 0o002 } else { 0o022 };
-        file.check_trust(forbidden, self.trust.state_owner)?;
+        file.check_trust(forbidden, self.trust.owner.unwrap_or(file.owner))?;
         let text = text::decode_strictly(&file.bytes).map_err(io::Error::other)?;
         let rules = (self.parse)(&text).map_err(io::Error::other)?;
         Ok((file.identity, Reading::Rules(rules.into(), lines::digest(&text))))

@@ -91,10 +91,12 @@ pub(super) fn summary(status: &Status) -> Vec<(&'static str, String)> {
         }),
         ("Keys", keys.unwrap_or("cannot be counted".into())),
     ];
-    if let Some(Master { address, unreachable, requests, passing, .. }) = &status.master {
+    if let Some(Master { address, unreachable, requests, passing, left, .. }) = &status.master {
         let reach = if *unreachable { ", UNREACHABLE" } else { "" };
         rows.push(("Master", format!("{address}{reach}; {requests} requests under way")));
         rows.extend(passing.iter().map(|why| ("", format!("it gets sign-ins: {}", shown(why)))));
+        let some = left.iter().filter(|_| passing.is_none());
+        rows.extend(some.map(|it| ("", format!("it gets some sign-ins: {}", shown(&it.what)))));
     }
     if let Some(Shadow { compared, disagreed, disagreements, .. }) = &status.shadow {
         rows.push(("Shadow", format!("{compared} sign-ins compared, {disagreed} disagreed")));

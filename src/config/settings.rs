@@ -99,6 +99,7 @@ impl Config {
                 stub_lifetime: (self.autosign_timeout > 0)
                     .then(|| seconds(self.autosign_timeout) * 60),
                 group_writable: self.permissive_pki_access,
+                is_stock_masters: false,
             },
             ordered: self.rule.clone(),
             hook: self.hook.clone(),

@@ -59,6 +59,9 @@ pub(super) fn engine(notes: &mut Notes, etc: &Path, state_dir: &Path, settings: 
     for obstacle in &settings.obstacles {
         notes.warn(obstacle, "remove that setting, or sign-ins stay with the master");
     }
+    for unread in &settings.unread {
+        notes.warn(Escaped(unread.as_bytes()), "mend the file, or move it away");
+    }
     match Plan::install(etc, None, None, Some(state_dir)) {
         Ok((plan, _)) if plan.is_empty() => {}
         Ok(_) => notes.warn("its files are missing or out of date", set_up),

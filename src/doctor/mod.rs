@@ -20,7 +20,7 @@ use serde::Serialize;
 use crate::admin::control::ask_status;
 use crate::admin::status::Status;
 use crate::config::{Config, Deployment};
-use crate::fault::{Cause, Fault};
+use crate::fault::{Cause, Fault, Gap, Left};
 use crate::gate::unwritable;
 use crate::salt::settings::MasterSettings;
 use crate::store::{Disk, FORMAT_FILE, Layout, MASTER_RECORD, Store};
@@ -140,6 +140,12 @@ fn daemon(notes: &mut Notes, state: &Disk) -> anyhow::Result<Option<Status>> {
         if Some(what) != status.obstacle.as_ref() {
             notes.problem(Escaped(what.as_bytes()), cause.remedy());
         }
+    }
+    // The check of the engine tells of that cause.
+    let left = status.master.iter().flat_map(|it| &it.left).filter(|it| it.cause != Gap::Engine);
+    for Left { cause, what } in left {
+        let what = format!("sign-ins are left to the master: {}", Escaped(what.as_bytes()));
+        notes.warn(what, cause.remedy());
     }
     notes.ok_if_silent(format_args!("process {} is ready", status.pid));
     Ok(Some(status))

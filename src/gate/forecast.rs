@@ -111,6 +111,13 @@ impl Policy {
         let stub = keys.map(|keys| self.autosign.stub(keys.disk(), id)).transpose()?.flatten();
         let vouched = stub.is_some_and(|stub| stub.valid);
         let advice = Advice { vouched, ..Advice::of_rules(id, address, self) };
+        let is_passed = self.rules.hook.is_none()
+            && self.rules.caps.accepted.is_none()
+            && !self.autosign.master_is_wider(keys.map(Store::disk), id, None);
+        if let Some(doubt) = self.doubt(id, address, &advice, None).filter(|_| is_passed) {
+            let note = format!("The master decides, and may accept or reject it: {doubt}.");
+            return Ok(Forecast::new("hold", "master").noting(note));
+        }
         let (action, actor) = (advice.rule(id, self), advice.said.as_ref().map(|(_, it)| it));
         let decided_by = match actor.map(|actor| actor.by) {
             Some(By::Rule) => "rule",

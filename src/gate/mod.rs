@@ -9,6 +9,7 @@ mod host_rule;
 mod joining;
 mod journal;
 mod key_changes;
+mod leaving;
 mod opener;
 mod own_secrets;
 mod preview;
@@ -38,6 +39,7 @@ pub use forecast::Forecast;
 pub use host_rule::{HostRule, Offer, TextGrains};
 pub use journal::{Entry, Journal, Witness};
 pub use key_changes::KeyFault;
+pub use leaving::Referee;
 #[cfg(feature = "server")]
 pub use opener::load_of;
 pub use opener::{Opened, Opener, Unsealed};

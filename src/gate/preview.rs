@@ -50,7 +50,8 @@ impl Preview {
         Self { keys, policy, overrules_open_mode, crowd, crowded, wants_room }
     }
 
-    /// The outcome that a gate would give, short of its caps, rates, tokens and hook.
+    /// The outcome that a gate would give, short of its caps, rates, tokens and hook. There is
+    /// none if the gate would leave the sign-in to the master.
     pub fn foresee(&self, request: &SignIn<'_>, address: IpAddr) -> Option<Outcome> {
         let keys = self.keys.as_ref()?;
         if request.version < self.policy.rules.minimum_version {
@@ -62,7 +63,10 @@ impl Preview {
             return Some(Outcome::Malformed);
         }
         Some(match self.applicant(request) {
-            Ok(applicant) => self.first_step(&applicant, address, keys).unwrap_or(Outcome::Retry),
+            Ok(applicant) => match self.first_step(&applicant, address, keys) {
+                Err(error) if error.is_of_layout() => return None,
+                step => step.unwrap_or(Some(Outcome::Retry))?,
+            },
             Err(_) if self.has_other_key(request) => return None,
             Err(_) => Outcome::Refused,
         })
@@ -116,7 +120,9 @@ impl Preview {
             _ if rules.hook.is_some() => "the master would not ask the policy hook",
             None if !is_new && token.is_some() => "the master would deny it despite its join token",
             _ if rules.caps.accepted.is_some() => "the master would not keep to max_accepted_keys",
-            _ if !self.policy.autosign.can_screen(&id) => "the autoreject file cannot be used",
+            _ if !self.policy.autosign.master_can_screen(&id) => {
+                "the autoreject file cannot be used"
+            }
             _ if master_is_wider() => "the master reads the autosign files more widely",
             _ if is_new && self.lacks_room(request, address) => "max_pending_keys is reached",
             _ => return None,
@@ -153,6 +159,16 @@ impl Preview {
         faults
     }
 
+    /// The lines of rule files that only the master can apply.
+    pub fn foreign_lines(&self) -> Vec<String> {
+        self.policy.autosign.foreign_lines()
+    }
+
+    /// Whether the last count found no room for another key.
+    pub fn is_crowded(&self) -> bool {
+        self.crowded.iter().any(|crowded| crowded.load(Ordering::Relaxed))
+    }
+
     /// Whether [`Preview::objection`] has one against each key that is not accepted.
     pub fn keeps_new_keys_back(&self) -> bool {
         let rules = &self.policy.rules;
@@ -184,6 +200,7 @@ impl Preview {
         match self.crowded.each_ref().map(|crowded| crowded.load(Ordering::Relaxed)) {
             [false, false] => false,
             [pending, rejected] => match self.foresee(request, address) {
+                // With no outcome foreseen, the master may well make it pending.
                 Some(Outcome::Pending) | None if pending => {
                     *self.wants_room.lock() = Some(address);
                     true
@@ -204,23 +221,30 @@ impl Preview {
         applicant: &Applicant,
         address: IpAddr,
         keys: &KeyCache,
-    ) -> Result<Outcome, StoreError> {
+    ) -> Result<Option<Outcome>, StoreError> {
         let stub = self.policy.autosign.stub(keys.store().disk(), &applicant.id)?;
         let vouched = applicant.grains_admit || stub.is_some_and(|stub| stub.valid);
         let found = keys.lookup(&applicant.id)?;
         let ruled = (Standing::of(applicant, found.as_ref(), &self.policy) == Standing::Undecided)
             .then(|| Advice::of_rules(&applicant.id, address, &self.policy));
+        let is_undecided = ruled.is_some();
         let advice = &mut Advice { vouched, ..ruled.unwrap_or_default() };
-        Ok(match applicant.next(keys, found.as_ref(), advice, Class::Other, &self.policy)? {
-            Next::Done(Verdict::Accept { .. }) => Outcome::Accepted,
-            Next::Done(Verdict::Decline { outcome, .. }) => outcome,
-            Next::Change(action) => match action.target() {
-                // A change with no target only tidies up for a key that is accepted.
-                Some(Folder::Accepted) | None => Outcome::Accepted,
-                Some(Folder::Pending) => Outcome::Pending,
-                Some(Folder::Rejected) => Outcome::Rejected,
-                Some(Folder::Denied) => Outcome::Denied,
+        let odd_grain = applicant.odd_grain.as_deref();
+        if is_undecided && self.policy.doubt(&applicant.id, address, advice, odd_grain).is_some() {
+            return Ok(None);
+        }
+        Ok(Some(
+            match applicant.next(keys, found.as_ref(), advice, Class::Other, &self.policy)? {
+                Next::Done(Verdict::Accept { .. }) => Outcome::Accepted,
+                Next::Done(Verdict::Decline { outcome, .. }) => outcome,
+                Next::Change(action) => match action.target() {
+                    // A change with no target only tidies up for a key that is accepted.
+                    Some(Folder::Accepted) | None => Outcome::Accepted,
+                    Some(Folder::Pending) => Outcome::Pending,
+                    Some(Folder::Rejected) => Outcome::Rejected,
+                    Some(Folder::Denied) => Outcome::Denied,
+                },
             },
-        })
+        ))
     }
 }

@@ -8,6 +8,7 @@ use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
 
 use super::journal::Entry;
+use super::leaving::{Referee, Unanswered};
 use super::replier::{Answer, Task};
 use super::verdict::{Applicant, Verdict};
 use super::{Gate, News, Policy};
@@ -31,6 +32,16 @@ pub struct Begun<'a> {
     challenge: Challenge,
     policy: Arc<Policy>,
     entry: Entry<'a>,
+}
+
+impl Begun<'_> {
+    /// Lets the gate leave this sign-in to a stock master, if it cannot judge it.
+    pub fn refereed_by(mut self, referee: Referee) -> Self {
+        if let Ok(applicant) = &mut self.applicant {
+            applicant.referee = Some(referee);
+        }
+        self
+    }
 }
 
 impl Gate {
@@ -77,6 +88,14 @@ impl Gate {
 
     /// Gives the reply, or `None` if the sign-in is shed.
     pub async fn finish(&self, begun: Begun<'_>) -> Option<Vec<u8>> {
+        self.finish_or_leave(begun).await.unwrap_or_default()
+    }
+
+    /// The same, but a sign-in that is left to the master gives its entry back, still open.
+    pub async fn finish_or_leave<'a>(
+        &self,
+        begun: Begun<'a>,
+    ) -> Result<Option<Vec<u8>>, Entry<'a>> {
         let Begun { applicant, challenge, policy, mut entry } = begun;
         let announced = self.announce.as_ref().zip(applicant.as_ref().ok());
         let announced = announced
@@ -86,12 +105,13 @@ impl Gate {
                 let news = News::SignIn { outcome, is_held: entry.is_held };
                 announced.inspect(|(announce, id, text)| announce(id, text, news));
                 entry.close(outcome, reason.as_ref().map(|reason| reason as _));
-                reply
+                Ok(reply)
             }
-            Err(cause) => {
+            Err(Unanswered::Shed(cause)) => {
                 entry.close(Outcome::Shed(cause), None);
-                None
+                Ok(None)
             }
+            Err(Unanswered::LeftToMaster) => Err(entry),
         }
     }
 
@@ -101,7 +121,7 @@ impl Gate {
         challenge: Challenge,
         policy: Arc<Policy>,
         entry: &mut Entry<'_>,
-    ) -> Result<Answer, ShedCause> {
+    ) -> Result<Answer, Unanswered> {
         let deadline = entry.arrived + policy.rules.sign_in_wait;
         let soon = deadline.min(entry.arrived + BRIEF_WAIT);
         // By address and id together: anyone can claim an id, and fleets share an address.
@@ -110,13 +130,13 @@ impl Gate {
         if let Some(rate) = &throttle
             && !rate.turn_before(soon).await
         {
-            return Err(ShedCause::RateLimited);
+            return Err(ShedCause::RateLimited.into());
         }
         let judged_by = if policy.host_rule.is_some() { soon } else { deadline };
         let verdict = match applicant {
             Ok(applicant) => timeout_at(judged_by, self.judge(applicant, entry.peer, &policy))
                 .await
-                .unwrap_or(Err(ShedCause::Expired))?,
+                .unwrap_or(Err(ShedCause::Expired.into()))?,
             Err(refusal) => refusal,
         };
         entry.is_held = matches!(verdict, Verdict::Decline { is_held: true, .. });

@@ -4,7 +4,8 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::host_rule::{Offer, TextGrains, text_grains};
-use super::screening::{Advice, Screening};
+use super::leaving::{Referee, Unanswered};
+use super::screening::{Advice, Screening, Standing};
 use super::{Gate, Peer, Policy};
 use crate::admission::Class;
 use crate::audit::{Actor, By};
@@ -34,6 +35,10 @@ pub(super) struct Applicant {
     pub token: Option<TokenHash>,
     /// Kept only for a host's rule.
     grains: TextGrains,
+    /// A grain whose value only Python can compare.
+    pub odd_grain: Option<String>,
+    /// There in front of a stock master.
+    pub referee: Option<Referee>,
 }
 
 /// What the reply will say.
@@ -76,6 +81,8 @@ impl Applicant {
             grains_admit,
             token: token.map(TokenHash::of),
             grains,
+            odd_grain: request.grains.as_ref().and_then(|it| policy.autosign.odd_grain(it)),
+            referee: None,
         })
     }
 
@@ -130,12 +137,15 @@ impl Gate {
         applicant: Applicant,
         peer: Peer,
         policy: &Policy,
-    ) -> Result<Verdict, ShedCause> {
+    ) -> Result<Verdict, Unanswered> {
         let settled = self.settle(&applicant, peer, policy).await;
         match &settled {
             Ok(_) => self.reads.succeeded(Some(&applicant.id)),
             // An obstacle is a fault for just as long as it lasts.
             Err(_) if self.replier.keys.obstacle().is_some() => {}
+            Err(error) if self.is_left_for_store(&applicant, policy, error) => {
+                return Err(Unanswered::LeftToMaster);
+            }
             Err(error) => self.reads.failed(&applicant.id, error),
         }
         settled.unwrap_or_else(|error| Ok(Verdict::retry(error)))
@@ -146,7 +156,7 @@ impl Gate {
         applicant: &Applicant,
         peer: Peer,
         policy: &Policy,
-    ) -> Result<Result<Verdict, ShedCause>, StoreError> {
+    ) -> Result<Result<Verdict, Unanswered>, StoreError> {
         let (id, keys, disk) = (&applicant.id, &self.replier.keys, self.store().disk());
         let stub = policy.autosign.stub(disk, id)?;
         let mut found = keys.find(id).await?;
@@ -160,6 +170,15 @@ impl Gate {
         let mut screening = Screening::new(self, policy, applicant, peer.address);
         for _ in 0..ROUNDS {
             let mut advice = Advice { vouched, ..screening.advise(found.as_ref()).await? };
+            let standing = Standing::of(applicant, found.as_ref(), policy);
+            // The master would believe a stub that is older than the key's revocation.
+            if (stub.is_none() || vouched)
+                && applicant.is_left_for_rules(standing, &advice, peer.address, policy)
+            {
+                let is_too_fast = found.is_none() && policy.new_keys.take().is_err();
+                let shed = is_too_fast.then_some(Unanswered::Shed(ShedCause::RateLimited));
+                return Ok(Err(shed.unwrap_or(Unanswered::LeftToMaster)));
+            }
             let action = match applicant.next(keys, found.as_ref(), &mut advice, class, policy)? {
                 Next::Change(action) => action,
                 Next::Done(verdict) => {
@@ -173,7 +192,7 @@ impl Gate {
                 }
             };
             if !matches!(action, Action::Confirm(_)) && policy.new_keys.take().is_err() {
-                return Ok(Err(ShedCause::RateLimited));
+                return Ok(Err(ShedCause::RateLimited.into()));
             }
             let denying = matches!(action, Action::Deny(_));
             let usual = || Actor::sign_in(decider(&action, policy), peer.address);
@@ -190,6 +209,11 @@ impl Gate {
             let committed = self.committer.commit(change, actor, policy.rules.caps, sequel).await;
             match &committed {
                 Ok(_) => self.writes.succeeded(None),
+                Err(CommitError::Change(ChangeError::Store(error)))
+                    if !denying && self.is_left_for_store(applicant, policy, error) =>
+                {
+                    return Ok(Err(Unanswered::LeftToMaster));
+                }
                 Err(CommitError::Change(ChangeError::Store(it))) => self.writes.failed(id, it),
                 Err(_) => {}
             }
@@ -200,7 +224,7 @@ impl Gate {
                 Ok(None) | Err(CommitError::Change(ChangeError::Conflict)) => {
                     keys.find_anew(id).await?
                 }
-                Err(CommitError::Busy) => return Ok(Err(ShedCause::QueueFull)),
+                Err(CommitError::Busy) => return Ok(Err(ShedCause::QueueFull.into())),
                 Err(CommitError::Full) => return Ok(Ok(Verdict::plain(Ret::Full, Outcome::Full))),
                 Err(CommitError::Crowded(Folder::Pending))
                     if self.crowd.room_for(peer.address, policy.rules.caps.waiting).await =>

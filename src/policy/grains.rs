@@ -14,6 +14,14 @@ impl GrainValues {
         values.collect::<Result<_, _>>().map(LineSet::new).map(Self)
     }
 
+    /// Whether [`GrainValues::admits`] knows how Python prints this value.
+    pub fn can_spell(value: Value<'_>) -> bool {
+        value.bytes().is_some()
+            || value.boolean().is_some()
+            || value.integer().is_some()
+            || value.is_nil()
+    }
+
     /// Whether a line spells this value as Python prints it. Lists and maps match nothing.
     pub fn admits(&self, value: Value<'_>) -> bool {
         let listed = |text: &str| self.0.contains(text);

@@ -19,6 +19,9 @@ const MAX_COMPILED_BYTES: usize = 64 << 20;
 /// The most work for one id and one file. A step is about one comparison of a character.
 const MAX_STEPS: usize = 2_000_000;
 
+const FOREIGN: &str = "this regular expression is nested too deeply, or uses flags, named groups, \
+    lookbehind, back references or an escape that saltgate lacks; simplify it";
+
 const OF_GLOBS: [char; 3] = ['*', '?', '['];
 const OF_EXPRESSIONS: [char; 8] = ['\\', '(', ')', '{', '+', '|', '^', '$'];
 
@@ -31,6 +34,10 @@ pub struct Patterns {
     dot_places: HashMap<usize, HashSet<Vec<usize>>>,
     wildcards: Vec<Wildcard>,
     wildcard_bytes: usize,
+    /// The first line whose regular expression only Python can apply. It counts as a glob alone.
+    pub foreign_line: Option<usize>,
+    /// The first such line of the form `a|b`, which Salt matches against the start of an id.
+    pub loose_line: Option<usize>,
 }
 
 #[derive(Debug)]
@@ -45,11 +52,24 @@ struct Wildcard {
 impl Patterns {
     /// Reads a decoded file, in time proportional to its length.
     pub fn parse(text: &str) -> Result<Self, LineError> {
+        Self::read(text, false)
+    }
+
+    /// The same for a file of a stock master's, which can apply the lines that saltgate cannot.
+    pub fn parse_masters(text: &str) -> Result<Self, LineError> {
+        Self::read(text, true)
+    }
+
+    fn read(text: &str, takes_foreign: bool) -> Result<Self, LineError> {
         let (mut patterns, mut host_names, mut bytes) = (Self::default(), Vec::new(), 0);
         for entry in lines(text) {
             let (line, pattern) = entry?;
             if pattern.contains(OF_GLOBS) || pattern.contains(OF_EXPRESSIONS) {
-                bytes += patterns.add(pattern).map_err(|problem| LineError { line, problem })?;
+                bytes +=
+                    patterns.add(line, pattern).map_err(|problem| LineError { line, problem })?;
+                if patterns.foreign_line.is_some() && !takes_foreign {
+                    return Err(LineError { line, problem: FOREIGN });
+                }
             } else {
                 host_names.push(pattern);
                 bytes += patterns.note_dots(pattern);
@@ -73,7 +93,7 @@ impl Patterns {
     }
 
     /// Gives the memory that this took.
-    fn add(&mut self, pattern: &str) -> Result<usize, &'static str> {
+    fn add(&mut self, line: usize, pattern: &str) -> Result<usize, &'static str> {
         if self.wildcards.len() == MAX_WILDCARD_LINES {
             return Err("more than 10,000 lines hold wildcards; merge some");
         }
@@ -83,18 +103,17 @@ impl Patterns {
                 "the lines with wildcards come to more than 2 MiB; use fewer or shorter ones",
             );
         }
-        let usable = |compiled| match compiled {
-            Ok(node) => Ok(Some(node)),
-            Err(Unusable::Invalid) => Ok(None),
-            Err(Unusable::Unsupported) => Err("this regular expression is nested too deeply, or \
-                uses flags, named groups, lookbehind, back references or an escape that saltgate \
-                lacks; simplify it"),
-        };
         // Whoever writes `web[12].example.com` means the dots as dots.
         let is_glob =
             !pattern.contains(OF_EXPRESSIONS) && !pattern.contains(".*") && !pattern.contains(".?");
-        let in_salt = usable(python_regex::as_in_salt(pattern))?;
-        let narrowed = usable(python_regex::for_whole_id(pattern, is_glob))?;
+        let in_salt = python_regex::as_in_salt(pattern);
+        if in_salt == Err(Unusable::Unsupported) {
+            self.foreign_line.get_or_insert(line);
+            if python_regex::has_open_branch(pattern) {
+                self.loose_line.get_or_insert(line);
+            }
+        }
+        let (in_salt, narrowed) = (in_salt.ok(), python_regex::for_whole_id(pattern, is_glob).ok());
         let narrowed = narrowed.filter(|narrowed| Some(narrowed) != in_salt.as_ref());
         let glob = Glob::new(pattern).expression();
         let bytes = in_salt.iter().chain(&narrowed).chain([&glob]).map(Node::bytes).sum();
@@ -179,6 +198,24 @@ mod tests {
     fn a_line_without_a_sure_meaning_is_named() {
         for text in ["a\n\n(?i)b", "a\n# caf\u{fffd}\ncaf\u{fffd}", "a\nb\nc\0"] {
             assert_eq!(Patterns::parse(text).unwrap_err().line, 3, "{text:?}");
+        }
+    }
+
+    #[test]
+    fn a_masters_foreign_line_spoils_no_other() {
+        for (line, is_loose) in [
+            (r"(?i:a|b)\|[]|(]", false),
+            (r"(?i:a)[^])]|b", true),
+            (r"(a)\1|b", true),
+            (r"(?#(()a|b", true),
+        ] {
+            let patterns = Patterns::parse_masters(&format!("web*\n{line}\ndb1")).unwrap();
+            assert!(patterns.admits("web1") && patterns.admits("db1") && !patterns.admits("a"));
+            assert_eq!(
+                (patterns.foreign_line, patterns.loose_line.is_some()),
+                (Some(2), is_loose),
+                "{line}"
+            );
         }
     }
 

@@ -33,6 +33,29 @@ pub(super) fn for_whole_id(pattern: &str, plain_dots: bool) -> Result<Node, Unus
     branches(&mut pattern.chars().peekable(), 0, plain_dots).map(either)
 }
 
+/// Whether `pattern` may have a `|` outside all groups, whatever else it uses.
+pub(super) fn has_open_branch(pattern: &str) -> bool {
+    let (mut input, mut depth, mut in_set) = (pattern.chars().peekable(), 0_usize, false);
+    while let Some(c) = input.next() {
+        match c {
+            '\\' => _ = input.next(),
+            ']' => in_set = false,
+            _ if in_set => {}
+            '[' => {
+                in_set = true;
+                let _first_members = (input.next_if_eq(&'^'), input.next_if_eq(&']'));
+            }
+            // A comment may hold brackets that pair with nothing.
+            '#' if pattern.contains('|') => return true,
+            '(' => depth += 1,
+            ')' => depth = depth.saturating_sub(1),
+            '|' if depth == 0 => return true,
+            _ => {}
+        }
+    }
+    false
+}
+
 type Input<'a> = Peekable<Chars<'a>>;
 /// The least and the most repeats.
 type Counts = (u16, Option<u16>);

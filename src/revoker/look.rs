@@ -337,6 +337,10 @@ impl Looker {
         if self.is_first || heard.lost.contains(&shard) {
             return heard.stopped_changing.unwrap_or_else(sightings::now);
         }
+        // The times of the file behind a link do not show when it took another's place.
+        if disk.is_followed_link(&shard.file(Folder::Accepted, id)) {
+            return sightings::now();
+        }
         let changed = |path: &str| disk.stat(path).ok().flatten().map(|it| it.changed);
         let files = [Folder::Accepted, Folder::Rejected].map(|it| changed(&shard.file(it, id)));
         let folder = changed(&shard.folder(Folder::Accepted));
@@ -353,10 +357,15 @@ impl Looker {
         let files = ids.iter().flat_map(|id| {
             [Folder::Accepted, Folder::Rejected].map(|folder| layout.shard(id).file(folder, id))
         });
-        let paths = folders.chain([layout.root().into()]).chain(files);
+        let paths = Vec::from_iter(folders.chain([layout.root().into()]).chain(files));
+        if paths.iter().any(|path| disk.is_followed_link(path)) {
+            return None;
+        }
         let link = rustix::fs::lstat(disk.path()).ok().filter(|_| layout == Layout::Flat);
-        let times =
-            paths.filter_map(|path| disk.stat(&path).ok()?).chain(link.as_ref().map(Into::into));
+        let times = paths
+            .iter()
+            .filter_map(|path| disk.stat(path).ok()?)
+            .chain(link.as_ref().map(Into::into));
         times.map(|it| it.changed / 1000).max()
     }
 

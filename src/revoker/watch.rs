@@ -13,7 +13,7 @@ use super::Pace;
 use crate::files::Identity;
 use crate::id::MinionId;
 use crate::sightings::Time;
-use crate::store::{Disk, Folder, Shard, StoreError};
+use crate::store::{Disk, Folder, Layout, Shard, StoreError};
 
 /// ext4, XFS, Btrfs, tmpfs, ZFS, F2FS, overlayfs and bcachefs. On others, such as NFS, inotify may
 /// not hear of what another host does.
@@ -156,7 +156,12 @@ impl KeyWatch {
         let place = &mut self.places[index];
         let version = keys.stat(&place.path)?;
         let last = std::mem::replace(&mut place.version, version);
-        let is_same = last.map(|it| it.inode) == version.map(|it| it.inode);
+        // inotify does not hear what happens to the file behind a link.
+        let is_link = |id: &MinionId| keys.is_followed_link(&place.shard.file(place.folder, id));
+        let has_new_link = keys.layout() == Layout::Flat
+            && matches!(place.hearing, Hearing::Watched(_))
+            && heard.touched.iter().any(is_link);
+        let is_same = !has_new_link && last.map(|it| it.inode) == version.map(|it| it.inode);
         match &mut place.hearing {
             Hearing::Missing | Hearing::Watched(_) if is_same => return Ok(()),
             Hearing::Swept(_) if is_same && !sweeps && last == version => return Ok(()),
@@ -195,13 +200,19 @@ impl KeyWatch {
     }
 
     fn add_watch(&mut self, keys: &Disk, path: &str) -> Option<i32> {
-        let path = keys.path().join(path);
+        let (name, path) = (path, keys.path().join(path));
         let kind = rustix::fs::statfs(&path).ok()?.f_type;
         LOCAL_FILE_SYSTEMS.iter().find(|&&local| i128::from(local) == i128::from(kind))?;
         let changes =
             WatchFlags::CLOSE_WRITE | WatchFlags::CREATE | WatchFlags::DELETE | WatchFlags::MOVE;
         let watch = inotify::add_watch(self.inotify.as_ref()?, &path, changes);
-        watch.inspect_err(|&error| self.warn(error)).ok()
+        let watch = watch.inspect_err(|&error| self.warn(error)).ok()?;
+        // Looked for only now, so that a link that comes meanwhile is heard of.
+        if keys.has_followed_links(name).unwrap_or(true) {
+            let _ = inotify::remove_watch(self.inotify.as_ref()?, watch);
+            return None;
+        }
+        Some(watch)
     }
 
     fn warn(&mut self, error: Errno) {

@@ -11,7 +11,7 @@ use crate::files;
 use crate::id::MinionId;
 use crate::secrets::master_files::{self, MASTER, MAX_FILE_BYTES, MasterKeySettings, SIGNING};
 use crate::secrets::saved::{Bytes, SavedPair};
-use crate::store::{AUTOSIGN_STUBS, Disk, Layout, UNFINISHED_IMPORT};
+use crate::store::{AUTOSIGN_STUBS, Disk, Folder, Layout, UNFINISHED_IMPORT};
 
 /// A stock master's key folder, if its files are the whole truth.
 pub fn plain_pki_dir(master: &MasterSettings) -> anyhow::Result<&Path> {
@@ -20,6 +20,19 @@ pub fn plain_pki_dir(master: &MasterSettings) -> anyhow::Result<&Path> {
         "this master does not keep its keys as plain files; use salt-key"
     );
     Ok(&master.pki_dir)
+}
+
+/// Fails if a key folder is a link that leaves `pki_dir`. Salt 3008 reads no key through it.
+pub(super) fn ensure_3008_takes_links(pki_dir: &Path) -> anyhow::Result<()> {
+    let real = pki_dir.canonicalize()?;
+    for folder in Folder::ALL.map(|folder| pki_dir.join(folder.salt_name())) {
+        ensure!(
+            folder.canonicalize().ok().is_none_or(|target| target.starts_with(&real)),
+            "{} is a link to outside pki_dir, which Salt 3008 does not follow",
+            folder.display()
+        );
+    }
+    Ok(())
 }
 
 /// Checks the master's key pairs, and gives what minions have as `master_finger`.

@@ -61,6 +61,7 @@ impl Health {
                 let metrics = &this.journal.metrics;
                 if let Decider::Front(front) = &this.decider {
                     metrics.show_faults(&Cause::OF_GATE, &front.faults());
+                    front.show_left_to_master();
                 }
                 metrics
                     .show_faults(&Cause::OF_RELAY, &this.relay_faults(this.is_unreachable(false)));
@@ -105,9 +106,12 @@ impl Health {
 
 impl Probe for Health {
     fn examine(&self) -> (Option<Master>, Vec<Fault>) {
-        let (mut faults, passing) = match &self.decider {
-            Decider::Gate(gate) => (gate.faults(), None),
-            Decider::Front(front) => (front.faults(), front.reason_to_pass()),
+        let (mut faults, passing, left) = match &self.decider {
+            Decider::Gate(gate) => (gate.faults(), None, Vec::new()),
+            Decider::Front(front) => {
+                front.show_left_to_master();
+                (front.faults(), front.reason_to_pass(), front.left_to_master())
+            }
         };
         let unreachable = self.is_unreachable(true);
         faults.extend(self.relay_faults(unreachable));
@@ -117,6 +121,7 @@ impl Probe for Health {
             unreachable,
             requests: relay.requests(),
             passing,
+            left,
         });
         (master, faults)
     }

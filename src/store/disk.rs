@@ -12,6 +12,7 @@ use rustix::io::Errno;
 use rustix::process::{Gid, Uid};
 
 use super::Layout;
+use super::links::Links;
 use super::root::Root;
 use crate::files::{self, Contents, Identity};
 use crate::text::Escaped;
@@ -61,6 +62,15 @@ impl StoreError {
             matches!(Errno::from_io_error(&self.cause), Some(Errno::LOOP | Errno::NXIO));
         is_link_or_socket || self.kind() == io::ErrorKind::InvalidData
     }
+
+    /// Whether it comes of how the folders are laid out or shared, and not of a full or failing
+    /// disk or a damaged file. Another program may then be able to do what failed here.
+    pub fn is_of_layout(&self) -> bool {
+        use Errno as E;
+        let causes =
+            [E::LOOP, E::NOTDIR, E::XDEV, E::ACCESS, E::PERM, E::INVAL, E::NOTSUP, E::NOLCK];
+        Errno::from_io_error(&self.cause).is_some_and(|cause| causes.contains(&cause))
+    }
 }
 
 /// An open state folder.
@@ -72,6 +82,7 @@ pub struct Disk {
     /// Root is working in a folder that belongs to someone else.
     borrowed: bool,
     layout: Layout,
+    links: Links,
     watcher: Option<Watcher>,
 }
 
@@ -80,13 +91,14 @@ impl Disk {
         let (root, stat) = Root::open(path)?;
         let owner = (Uid::from_raw(stat.st_uid), Gid::from_raw(stat.st_gid));
         let borrowed = rustix::process::geteuid().is_root() && !owner.0.is_root();
-        Ok(Self { path: path.into(), root: Some(root), owner, borrowed, layout, watcher })
+        let links = if layout == Layout::Flat { Links::FoldersAndFiles } else { Links::None };
+        Ok(Self { path: path.into(), root: Some(root), owner, borrowed, layout, links, watcher })
     }
 
     /// Stands for a state folder that is not there. It holds nothing, and takes nothing.
     pub(super) fn absent(path: &Path) -> Self {
-        let (owner, layout) = ((Uid::ROOT, Gid::ROOT), Layout::Hashed);
-        Self { path: path.into(), root: None, owner, borrowed: false, layout, watcher: None }
+        let (owner, layout, links) = ((Uid::ROOT, Gid::ROOT), Layout::Hashed, Links::None);
+        Self { path: path.into(), root: None, owner, borrowed: false, layout, links, watcher: None }
     }
 
     /// From now on it works on whichever folder has this one's name. A daemon needs that: if the
@@ -98,7 +110,12 @@ impl Disk {
         Ok(self)
     }
 
-    fn root(&self) -> io::Result<Arc<OwnedFd>> {
+    /// From now on a key file that is a link cannot be read. Salt 3008 takes it for no key.
+    pub fn without_linked_files(self) -> Self {
+        Self { links: Links::Folders, ..self }
+    }
+
+    pub(super) fn root(&self) -> io::Result<Arc<OwnedFd>> {
         self.root.as_ref().ok_or(Errno::NOENT)?.folder()
     }
 
@@ -142,7 +159,8 @@ impl Disk {
         StoreError { path: self.path.join(path), cause: Arc::new(cause.into()) }
     }
 
-    /// The identity of whatever is at `path`, without following a link.
+    /// The identity of whatever is at `path`. Only a link among a stock master's keys is followed,
+    /// and one that leads nowhere stands for itself.
     pub fn stat(&self, path: &str) -> Result<Option<Identity>, StoreError> {
         Ok(self.facts(path)?.as_ref().map(Identity::from))
     }
@@ -154,16 +172,57 @@ impl Disk {
     }
 
     fn facts(&self, path: &str) -> Result<Option<Stat>, StoreError> {
-        let facts =
-            self.look_at(path, |base, path| Ok(fs::statat(base, path, AtFlags::SYMLINK_NOFOLLOW)?));
+        let facts = self.facts_with(path, AtFlags::SYMLINK_NOFOLLOW).map(|own| {
+            let is_followed = is_link(&own) && self.links.cover(path);
+            is_followed
+                .then(|| self.facts_with(path, AtFlags::empty()).ok())
+                .flatten()
+                .unwrap_or(own)
+        });
         files::optional(facts).map_err(|cause| self.error(path, cause))
     }
 
-    /// Reads a regular file of at most `limit` bytes, without following a link.
+    fn facts_with(&self, path: &str, flags: AtFlags) -> io::Result<Stat> {
+        self.look_at(path, |base, path| Ok(fs::statat(base, path, flags)?))
+    }
+
+    /// Whether `path` is a link of the kind that is followed.
+    pub fn is_followed_link(&self, path: &str) -> bool {
+        self.links.cover(path)
+            && self.facts_with(path, AtFlags::SYMLINK_NOFOLLOW).is_ok_and(|own| is_link(&own))
+    }
+
+    /// Whether a key folder holds such a link.
+    pub fn has_followed_links(&self, folder: &str) -> Result<bool, StoreError> {
+        let mut found = false;
+        if self.links.cover(folder) {
+            self.each_entry(folder, |name, kind| {
+                found |= matches!(kind, FileType::Symlink | FileType::Unknown)
+                    && str::from_utf8(name)
+                        .is_ok_and(|name| self.is_followed_link(&[folder, name].join("/")));
+            })?;
+        }
+        Ok(found)
+    }
+
+    /// Opens `path` in one way or another. If it is a link that is followed, does so again.
+    fn through_link<T>(&self, path: &str, open: impl Fn(OFlags) -> io::Result<T>) -> io::Result<T> {
+        open(OFlags::NOFOLLOW).or_else(|error| {
+            let may_be_link =
+                matches!(Errno::from_io_error(&error), Some(Errno::LOOP | Errno::NOTDIR));
+            if !may_be_link || !self.links.cover(path) {
+                return Err(error);
+            }
+            // A link that leads nowhere is not the same as no file.
+            files::optional(self.as_owner(|| open(OFlags::empty())))?.ok_or(error)
+        })
+    }
+
+    /// Reads a regular file of at most `limit` bytes. Links are followed as by [`Disk::stat`].
     pub fn read(&self, path: &str, limit: usize) -> Result<Option<Contents>, StoreError> {
         let read =
-            || self.look_at(path, |base, path| files::read_at(base, path, OFlags::NOFOLLOW, limit));
-        files::optional(self.watch(Step::Read(path)).and_then(|()| read()))
+            |flags| self.look_at(path, |base, path| files::read_at(base, path, flags, limit));
+        files::optional(self.watch(Step::Read(path)).and_then(|()| self.through_link(path, read)))
             .map_err(|cause| self.error(path, cause))
     }
 
@@ -176,8 +235,8 @@ impl Disk {
     pub fn list_keys(&self, path: &str, mut visit: impl FnMut(&[u8])) -> Result<(), StoreError> {
         self.each_entry(path, |name, kind| {
             let is_folder = || match kind {
-                // Some file systems do not say.
-                FileType::Unknown => str::from_utf8(name)
+                // Some file systems do not say, and a link may lead to a folder.
+                FileType::Unknown | FileType::Symlink => str::from_utf8(name)
                     .is_ok_and(|name| matches!(self.stat_file(&[path, name].join("/")), Ok(None))),
                 kind => kind.is_dir(),
             };
@@ -246,6 +305,7 @@ impl Disk {
                     fs::linkat(&root, from, &root, to, AtFlags::empty())?;
                     Ok(fs::unlinkat(&root, from, AtFlags::empty())?)
                 }
+                Err(Errno::XDEV) if self.is_among_keys(from, to) => self.carry_key(from, to, false),
                 result => Ok(result?),
             }
         })
@@ -255,15 +315,32 @@ impl Disk {
     pub fn rename_over(&self, from: &str, to: &str) -> Result<(), StoreError> {
         self.change(Step::Rename(from, to), to, || {
             let root = self.root()?;
-            Ok(fs::renameat(&root, from, &root, to)?)
+            let moves_link = from != to && self.links.cover(to) && self.is_followed_link(from);
+            // A link that cannot be read is moved as it is.
+            if moves_link && self.carry_key(from, to, true).is_ok() {
+                return Ok(());
+            }
+            match fs::renameat(&root, from, &root, to) {
+                Err(Errno::XDEV) if self.is_among_keys(from, to) => self.carry_key(from, to, true),
+                result => Ok(result?),
+            }
         })
+    }
+
+    /// Whether either path is in a key folder that may be a link to another file system.
+    fn is_among_keys(&self, from: &str, to: &str) -> bool {
+        let mut folders = [from, to].into_iter().filter_map(|path| path.split_once('/'));
+        folders.any(|(folder, _)| self.links.cover(folder))
     }
 
     /// Gives a file a second name.
     pub fn link(&self, from: &str, to: &str) -> Result<(), StoreError> {
         self.change(Step::Link(from, to), from, || {
             let root = self.root()?;
-            Ok(fs::linkat(&root, from, &root, to, AtFlags::empty())?)
+            match fs::linkat(&root, from, &root, to, AtFlags::empty()) {
+                Err(Errno::XDEV) if self.is_among_keys(from, to) => self.copy_key(from, to, false),
+                result => Ok(result?),
+            }
         })
     }
 
@@ -312,7 +389,8 @@ impl Disk {
     /// Only this thread changes its identity.
     pub fn as_owner<T>(&self, action: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
         use rustix::thread::{set_thread_res_gid, set_thread_res_uid};
-        if !self.borrowed {
+        // The second holds within another call of this.
+        if !self.borrowed || !rustix::process::geteuid().is_root() {
             return action();
         }
         let own_group = rustix::process::getegid();
@@ -326,10 +404,18 @@ impl Disk {
         result?
     }
 
-    /// Opens a file without following a link. A new one is for its owner alone.
+    /// Opens a file. Links are followed as by [`Disk::stat`], but never to make one.
+    /// A new one is for its owner alone.
     pub(crate) fn open_at(&self, path: &str, flags: OFlags) -> io::Result<File> {
-        let flags = flags | OFlags::CLOEXEC | OFlags::NOFOLLOW | OFlags::NONBLOCK;
-        Ok(fs::openat(self.root()?, path, flags, Mode::RUSR | Mode::WUSR)?.into())
+        let open = |more| {
+            let flags = flags | more | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
+            Ok(fs::openat(self.root()?, path, flags, Mode::RUSR | Mode::WUSR)?.into())
+        };
+        if flags.contains(OFlags::CREATE) {
+            open(OFlags::NOFOLLOW)
+        } else {
+            self.through_link(path, open)
+        }
     }
 
     pub(crate) fn watch(&self, step: Step<'_>) -> io::Result<()> {
@@ -346,4 +432,8 @@ impl Disk {
             .and_then(|()| self.as_owner(action))
             .map_err(|cause| self.error(path, cause))
     }
+}
+
+fn is_link(facts: &Stat) -> bool {
+    FileType::from_raw_mode(facts.st_mode).is_symlink()
 }

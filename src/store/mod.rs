@@ -11,6 +11,7 @@ mod committer;
 mod disk;
 mod home;
 mod layout;
+mod links;
 mod placeholder;
 mod plan;
 #[cfg(feature = "postgres")]

@@ -66,6 +66,14 @@ READ = {
         "two": "publish_port: 3",
         "no": "open_mode: True",
     },
+    "skipped files": {
+        "master": "include: master.d/*\nret_port: 1",
+        "master.d/twice.conf": "timeout: 1\nret_port: 2\ntimeout: 2",
+        "master.d/README": "Drop-ins go here.",
+        "master.d/broken.conf": "auto_accept: True\nx: [",
+    },
+    "aliases of aliases": "a0: &a0 x\nret_port: 9\n"
+    + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 12)),
     "home": {"master": "include: ~/at-home", "../at-home": "ret_port: 8"},
     "drop-ins merge maps": {
         "master": "transport: tcp\nssl: {certfile: /lost, keyfile: /lost}",

@@ -79,7 +79,7 @@ fn before_a_master_it_shows_the_relay_and_who_answers() {
     let now = status(&rig.site.state);
     let master = json!({
         "address": rig.site.master.address, "salt_config": rig.site.path("etc"),
-        "unreachable": false, "requests": 1, "passing": null,
+        "unreachable": false, "requests": 1, "passing": null, "left": [],
     });
     assert_eq!((&now["master"], &now["keys"]["accepted"]), (&master, &json!(1)));
     assert_eq!(now["pending"][0]["id"], "web9");

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
 
+use super::leaving::Lately;
 use super::secrets::MasterSecrets;
 use super::{FrontSettings, Mode, Shared};
 use crate::crypto::Backend;
@@ -15,7 +16,7 @@ use crate::salt::engine::Engine;
 use crate::salt::session_holders::SessionHolders;
 use crate::salt::sessions::SessionFiles;
 use crate::salt::settings::MasterSettings;
-use crate::salt::{Terms, identity};
+use crate::salt::{Terms, identity, key_folder};
 use crate::secrets::RotationSettings;
 use crate::store::{Caps, Disk, KeyCache, Store, Verb};
 
@@ -35,6 +36,8 @@ pub(super) struct Era {
     pub gate: Option<Arc<Gate>>,
     /// Why it cannot answer them, whatever the mode.
     pub obstacle: Option<String>,
+    /// Why the gate has left single sign-ins to the master.
+    pub lately: Lately,
 }
 
 impl Era {
@@ -46,7 +49,8 @@ impl Era {
     ) -> Self {
         let terms = Terms::of(&settings, engine.as_ref().ok().map(|engine| &engine.hello));
         let rules = terms.applied_to(settings.rules(&own.rules));
-        let files = open_files(shared, own, &settings);
+        let is_3008 = engine.as_ref().is_ok_and(|engine| engine.hello.is_3008());
+        let files = open_files(shared, own, &settings, is_3008);
         let keys = files.as_ref().ok().map(|(keys, _)| Arc::clone(keys));
         let mut era = Self {
             began: Instant::now(),
@@ -60,6 +64,7 @@ impl Era {
             rules: own.rules.clone(),
             gate: None,
             obstacle: None,
+            lately: Lately::default(),
         };
         let gate = era.check(engine).and_then(|engine| {
             let files = files?;
@@ -76,8 +81,20 @@ impl Era {
 
     /// The master keeps to no cap on waiting keys, so they are counted while it stands in.
     pub(super) fn count_if_passing(&self) {
-        if self.mode == Mode::Answer && self.gate.is_none() {
+        let passes_some = || {
+            self.preview.is_crowded()
+                || !self.preview.foreign_lines().is_empty()
+                || !self.lately.causes().is_empty()
+        };
+        if self.mode == Mode::Answer && (self.gate.is_none() || passes_some()) {
             self.preview.count_waiting();
+        }
+    }
+
+    /// Logs each of the master's files that cannot be read, unless that is `known`.
+    pub(super) fn log_unread(&self, known: &[String]) {
+        for reason in self.settings.unread.iter().filter(|it| !known.contains(it)) {
+            tracing::warn!(reason, "a settings file of the master's cannot be read");
         }
     }
 
@@ -162,9 +179,15 @@ fn open_files(
     shared: &Shared,
     own: &FrontSettings,
     settings: &MasterSettings,
+    is_3008: bool,
 ) -> anyhow::Result<(Arc<KeyCache>, Arc<SessionFiles>)> {
     ensure!(settings.plain_key_files, "the master's keys are not plain files");
-    let store = Store::new(Disk::open_shared(&settings.pki_dir)?.following_its_name()?);
+    let mut disk = Disk::open_shared(&settings.pki_dir)?.following_its_name()?;
+    if is_3008 {
+        key_folder::ensure_3008_takes_links(&settings.pki_dir)?;
+        disk = disk.without_linked_files();
+    }
+    let store = Store::new(disk);
     let keys = shared.journal.key_cache(store, own.gate.cached_keys).into();
     Ok((keys, SessionFiles::open(&settings.cachedir)?.into()))
 }

@@ -2,6 +2,7 @@
 
 mod era;
 mod keeper;
+mod leaving;
 mod passing;
 mod secrets;
 mod shadow;
@@ -120,6 +121,7 @@ impl Front {
         let shared = Shared { journal, metrics, relay, tls, trial: Default::default() };
         let tally = shadow::Tally::begin(&shared, &own).into();
         let era = Era::new(&shared, &own, settings, engine);
+        era.log_unread(&[]);
         keeper::announce(&shared, &era, None);
         let (era, pace) = (RwLock::new(era.into()), RwLock::new(pace(&own)));
         Ok(Self {
@@ -164,6 +166,14 @@ impl Front {
             Some(gate) => gate.faults(),
             None => era.preview.faults(),
         };
+        if era.preview.keeps_new_keys_back() {
+            faults.extend(era.preview.foreign_lines().into_iter().map(|line| {
+                Cause::Rules.because(format_args!(
+                    "{line}, and the master is not asked, since it would not apply saltgate's \
+                     hook or max_accepted_keys; simplify the line"
+                ))
+            }));
+        }
         // The master's own rules apply then.
         faults.retain(|fault| era.mode == Mode::Answer || fault.cause == Cause::Disk);
         let cache = Disk::open_shared(&era.settings.cachedir).ok();
@@ -233,6 +243,7 @@ impl Front {
     fn enter(&self, era: Era) {
         let era = Arc::new(era);
         let last = std::mem::replace(&mut *self.era.write(), Arc::clone(&era));
+        era.log_unread(&last.settings.unread);
         if (era.mode, &era.obstacle) != (last.mode, &last.obstacle) || era.gate.is_some() {
             keeper::announce(&self.shared, &era, Some(&last));
         }
@@ -263,13 +274,10 @@ impl Service for Front {
             entry.close(Outcome::Refused, Some(&reason));
             return Received::Reply(BAD_LOAD.into());
         }
-        let Some(gate) = era.live_gate().cloned() else {
-            return self.pass(&era, &request, &body, peer);
-        };
-        match gate.begin(&request, Entry::open(&self.shared.journal, peer)) {
-            // The future owns its gate, which may be replaced while the sign-in waits.
-            Ok(begun) => Received::SignIn(Box::pin(async move { gate.finish(begun).await })),
-            Err(reply) => Received::Reply(reply),
+        let entry = Entry::open(&self.shared.journal, peer);
+        match era.live_gate().cloned() {
+            Some(gate) => self.answer(era, gate, (&request, &body), entry),
+            None => self.pass(&era, &request, &body, entry),
         }
     }
 

@@ -32,14 +32,14 @@ struct Cleared {
 }
 
 impl Front {
-    pub(super) fn pass(
-        &self,
+    pub(super) fn pass<'a>(
+        &'a self,
         era: &Arc<Era>,
         request: &SignIn<'_>,
         body: &[u8],
-        peer: Peer,
-    ) -> Received<'_> {
-        let mut entry = Entry::open(&self.shared.journal, peer);
+        mut entry: Entry<'a>,
+    ) -> Received<'a> {
+        let peer = entry.peer;
         entry.describe(request, MinionId::offered(request.id).ok().as_ref());
         match self.clear(era, request, body, peer) {
             Ok(cleared) => {

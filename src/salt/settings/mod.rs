@@ -6,6 +6,7 @@ mod obstacles;
 pub(super) mod paths;
 mod pools;
 mod read;
+mod running;
 pub(super) mod sources;
 mod tls;
 mod transports;
@@ -72,6 +73,8 @@ pub struct MasterSettings {
     pub plain_key_files: bool,
     /// Each setting that saltgate cannot honour, as a sentence that names it.
     pub obstacles: Vec<String>,
+    /// Each file that could not be read, as a sentence that says what came of that.
+    pub unread: Vec<String>,
 }
 
 /// A secret from the master's settings.

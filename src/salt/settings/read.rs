@@ -16,26 +16,24 @@ use crate::transport::TlsSettings;
 use crate::wire::framing::Transport;
 
 pub(super) const DEFAULT_AUTOSIGN_MINUTES: i64 = 120;
+const DEFAULT_CACHEDIR: &str = "/var/cache/salt/master";
+const ANY_INTERFACE: &str = "0.0.0.0";
 
 impl MasterSettings {
     /// Reads `etc/master`, which may be missing, and all that it includes.
     ///
     /// A setting without which the master cannot even be found or relayed to is an error if it
-    /// cannot be used. Any other becomes one of the `obstacles`.
+    /// cannot be used. Any other becomes one of the `obstacles`. Where the files are in doubt and
+    /// the master is running, what it has loaded counts.
     pub fn load(etc: &Path) -> anyhow::Result<Self> {
-        Self::from_sources(&Sources::read(etc, None)?)
+        Ok(Self::with_sources(etc, None)?.0)
     }
 
     pub(in crate::salt) fn from_sources(sources: &Sources) -> anyhow::Result<Self> {
-        let mut read = Reader { sources, obstacles: Vec::new() };
+        let mut read = Reader::new(sources);
         let plain_key_files = read.unsupported();
-        let root_dir = paths::absolute(read.essential_text("root_dir", "/")?.as_ref())?;
-        let cachedir = read.essential_text("cachedir", "/var/cache/salt/master")?;
-        let mut sock_dir = read.essential_text("sock_dir", "/var/run/salt/master")?;
-        // Salt's guard against socket paths that are too long.
-        if sock_dir.chars().count() > cachedir.chars().count() + 10 {
-            sock_dir = Path::new(&cachedir).join(".salt-unix").to_string_lossy().into();
-        }
+        let (root_dir, sock_dir) = read.root_and_sock_dir()?;
+        let cachedir = read.essential_text("cachedir", DEFAULT_CACHEDIR)?;
         let pki_dir = read.essential_text("pki_dir", "/etc/salt/pki/master")?;
         let transport = read.transport()?;
         let workers = read.integer("worker_threads", 1..=65_535).unwrap_or(5);
@@ -44,10 +42,10 @@ impl MasterSettings {
         let main = Self {
             pki_dir: read.under_root(&root_dir, "pki_dir", &pki_dir)?,
             cachedir: read.under_root(&root_dir, "cachedir", &cachedir)?,
-            sock_dir: read.under_root(&root_dir, "sock_dir", &sock_dir)?,
+            sock_dir,
             user: read.essential_text("user", &user::current_name())?,
             id: read.id(),
-            interface: read.essential_text("interface", "0.0.0.0")?,
+            interface: read.interface()?,
             ret_port: read.essential("ret_port", "a port", port)?.unwrap_or(4506),
             publish_port: read.essential("publish_port", "a port", port)?.unwrap_or(4505),
             transport,
@@ -73,6 +71,7 @@ impl MasterSettings {
             root_dir,
             plain_key_files,
             obstacles: read.obstacles,
+            unread: sources.unread.clone(),
         };
         let other_transports = OtherTransport::all(sources.value("transport_opts"), &main);
         Ok(Self { other_transports, ..main })
@@ -91,12 +90,35 @@ pub(super) fn stub_lifetime(minutes: i64) -> Option<Duration> {
     (minutes > 0).then(|| Duration::from_secs(minutes.unsigned_abs().saturating_mul(60)))
 }
 
-struct Reader<'a> {
+pub(super) struct Reader<'a> {
     sources: &'a Sources,
     obstacles: Vec<String>,
 }
 
-impl Reader<'_> {
+impl<'a> Reader<'a> {
+    pub(super) fn new(sources: &'a Sources) -> Self {
+        Self { sources, obstacles: Vec::new() }
+    }
+
+    pub(super) fn root_and_sock_dir(&self) -> anyhow::Result<(PathBuf, PathBuf)> {
+        let root_dir = paths::absolute(self.essential_text("root_dir", "/")?.as_ref())?;
+        let cachedir = self.essential_text("cachedir", DEFAULT_CACHEDIR)?;
+        let mut sock_dir = self.essential_text("sock_dir", "/var/run/salt/master")?;
+        // Salt's guard against socket paths that are too long.
+        if sock_dir.chars().count() > cachedir.chars().count() + 10 {
+            sock_dir = Path::new(&cachedir).join(".salt-unix").to_string_lossy().into();
+        }
+        let sock_dir = self.under_root(&root_dir, "sock_dir", &sock_dir)?;
+        Ok((root_dir, sock_dir))
+    }
+
+    fn interface(&self) -> anyhow::Result<String> {
+        match self.sources.value("interface") {
+            Some(Value::Null) => Ok(ANY_INTERFACE.into()),
+            _ => self.essential_text("interface", ANY_INTERFACE),
+        }
+    }
+
     /// A sentence that starts with the setting's name and never holds its value.
     fn sentence(&self, name: &str, rest: &str) -> String {
         match self.sources.get(name) {
@@ -198,7 +220,11 @@ impl Reader<'_> {
 
     fn transport(&self) -> anyhow::Result<Transport> {
         let all = [Transport::ZeroMq, Transport::Tcp, Transport::WebSocket];
-        let named = |value: &Value| all.into_iter().find(|one| value.text() == Some(one.name()));
+        let named = |value: &Value| match value.text()? {
+            // salt-key works with this spelling, although the master does not start.
+            "zmq" => Some(Transport::ZeroMq),
+            name => all.into_iter().find(|one| name == one.name()),
+        };
         let transport = self.essential("transport", "zeromq, tcp or ws", named)?;
         let transport = transport.unwrap_or(Transport::ZeroMq);
         let own = self.sources.value("transport_opts").and_then(|all| all.get(transport.name()));
@@ -231,6 +257,7 @@ impl Reader<'_> {
             grains_dir,
             stub_lifetime: stub_lifetime(minutes.unwrap_or(DEFAULT_AUTOSIGN_MINUTES)),
             group_writable: self.flag("permissive_pki_access", false),
+            is_stock_masters: true,
         })
     }
 }

@@ -40,7 +40,9 @@ impl Value {
             "no" | "No" | "NO" | "false" | "False" | "FALSE" | "off" | "Off" | "OFF" => {
                 Self::Bool(false)
             }
-            _ if OTHER_NUMBER.is_match(text).unwrap_or(false) => Self::Other(text.into()),
+            _ if text.contains('.') && OTHER_NUMBER.is_match(text).unwrap_or(false) => {
+                Self::Other(text.into())
+            }
             _ => integer(text).unwrap_or_else(|| text.into()),
         }
     }

@@ -9,7 +9,7 @@ use anyhow::Context;
 use super::is_our_drop_in;
 use super::record::Record;
 use crate::salt::settings::MasterSettings;
-use crate::salt::settings::sources::{Pretend, Sources};
+use crate::salt::settings::sources::Pretend;
 
 /// Where minions connect unless they are told otherwise.
 pub const USUAL_PORT: u16 = 4506;
@@ -26,12 +26,11 @@ pub struct Ports {
 
 impl Ports {
     pub fn read(etc: &Path) -> anyhow::Result<Self> {
-        let sources = Sources::read(etc, None)?;
-        let now = MasterSettings::from_sources(&sources)?;
+        let (now, sources) = MasterSettings::with_sources(etc, None)?;
         let (own, moved_to) = match sources.get("ret_port") {
             Some(set) if is_our_drop_in(&set.file)? == Some(true) => {
-                let without = Sources::read(etc, Some(Pretend { path: &set.file, text: "" }))?;
-                (MasterSettings::from_sources(&without)?, Some(now.ret_port))
+                let without = Some(Pretend { path: &set.file, text: "" });
+                (MasterSettings::with_sources(etc, without)?.0, Some(now.ret_port))
             }
             _ => (now, None),
         };
