@@ -207,6 +207,20 @@ fn a_second_run_changes_only_what_is_asked() {
 }
 
 #[test]
+fn a_port_that_was_moved_by_hand_is_refused_since_it_would_stay_open() {
+    let host = Host::new("interface: 0.0.0.0\nret_port: 4507");
+    let before = host.tree();
+    let said = host.answer(INSTALL, "").unwrap_err();
+    assert!(said.contains("set ret_port to the port that minions use"), "{said}");
+    assert_eq!(host.tree(), before);
+    // It may still take back an earlier move.
+    for port in [4508, 4507] {
+        host.run(&format!("--master-port {port} -y"));
+        assert_eq!(host.port(), port);
+    }
+}
+
+#[test]
 fn nothing_is_written_without_consent() {
     let host = Host::new("");
     for (flags, shown) in [("--master-port 4507", "ret_port: 4507"), ("--undo", "remove")] {

@@ -7,6 +7,7 @@ use anyhow::{Context, anyhow, bail, ensure};
 
 use super::change::{Access, Change};
 use super::drop_in::{self, DropIn};
+use super::ports::USUAL_PORT;
 use super::record::{RECORD_FILE, RECORD_VERSION, Record};
 use super::{
     ENGINE_FILE, ENGINE_FOLDER, Plan, Ports, STATE_FOLDER, is_loopback, is_our_drop_in, read, sweep,
@@ -64,6 +65,14 @@ impl Plan {
             );
         }
         let now = MasterSettings::load(&etc)?;
+        // It would move nothing, so the port would stay open to other hosts.
+        ensure!(
+            port != Some(own.ret_port) || port != Some(now.ret_port) || port == Some(USUAL_PORT),
+            "the master's own settings already say `ret_port: {}`, so saltgate takes that for the \
+             port that minions use, and cannot close it; set ret_port to the port that minions use \
+             (usually {USUAL_PORT}), and run this again. To move no port, leave out --master-port",
+            own.ret_port
+        );
         let port = port.unwrap_or(now.ret_port);
         ensure!(port != own.publish_port, "{port} is the master's publish port; choose another");
         let moved_to = (port != own.ret_port).then_some(port);
