@@ -230,6 +230,23 @@ fn a_key_under_a_mangled_or_ignored_passphrase_opens_and_is_encrypted_anew() {
 }
 
 #[test]
+fn the_old_file_is_kept_in_case_the_passphrase_was_mistyped_but_never_in_clear() {
+    let state = state_with_old_key("mangled");
+    let (file, replaced) = (state.dir().join("master.pem"), state.dir().join("replaced"));
+    let before = fs::read(&file).unwrap();
+    start_with(&state, "file", b"caf\xe8-secret").unwrap().logged(&["old_file", "/replaced/"]);
+    let kept = replaced.read_dir().unwrap().next().unwrap().unwrap().path().join("master.pem");
+    assert_eq!(fs::read(&kept).unwrap(), before);
+    fs::rename(kept, file).unwrap();
+    drop(start_with(&state, "file", PASSPHRASES[0]).unwrap());
+    assert_opens_only_with_its_bytes(&state);
+
+    let state = state_with_old_key("clear");
+    start_with(&state, "variable", PASSPHRASES[0]).unwrap().logged(&["is now encrypted"]);
+    assert!(!state.dir().join("replaced").exists());
+}
+
+#[test]
 fn a_linked_key_under_a_mangled_passphrase_opens_and_is_left_alone() {
     let state = state_with_old_key("mangled");
     let (link, mounted) = (state.dir().join("master.pem"), state.path("mounted.pem"));

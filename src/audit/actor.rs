@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 
 /// The `via` of a key that went with its whole folder. That is damage, and nobody's decision.
 pub const FOLDER_IS_GONE: &str = "its folder is gone";
+/// The same for a key whose file is still there, and is no key any more.
+pub const FILE_IS_DAMAGED: &str = "its file is damaged";
 
 /// The kind of thing that decided on a change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

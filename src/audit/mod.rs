@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-pub use actor::{Actor, By, FOLDER_IS_GONE};
+pub use actor::{Actor, By, FILE_IS_DAMAGED, FOLDER_IS_GONE};
 #[cfg(all(feature = "postgres", feature = "server"))]
 pub use copy::{copy_in, copy_out};
 pub use file::{GENERATIONS, MAX_FILE_BYTES};

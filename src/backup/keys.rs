@@ -60,6 +60,10 @@ impl SavedKeys {
         }
     }
 
+    pub(super) fn accepts(&self, id: &MinionId, key: Fingerprint) -> bool {
+        self.states.get(id) == Some(&(Folder::Accepted, Some(key)))
+    }
+
     /// Whether `store` accepts any key that the backup does.
     pub(super) fn share_one_with(&self, store: &Store) -> bool {
         self.states.iter().any(|(id, &(folder, key))| {
@@ -214,6 +218,14 @@ impl Merge<'_> {
             {
                 rebuilt
             }
+            // The store is an older copy, with a key that came after the backup.
+            Some((Folder::Accepted, Some(key)))
+                if decision.is_some_and(|it| {
+                    it.is_news && it.entry != now && it.revoked.contains(&key)
+                }) =>
+            {
+                rebuilt
+            }
             Some((Folder::Accepted, _)) if is_ours => now,
             Some((Folder::Accepted, _)) => rebuilt,
             // Anyone can make a key pending, so that is no decision.
@@ -230,6 +242,7 @@ impl Merge<'_> {
         Ok(match self.store.database() {
             Some(_) => true,
             None if self.kinship != Kinship::Same => false,
+            None if self.later.lost_with.get(id) == Some(&folder) => false,
             None => is_folder(disk, &disk.layout().shard(id).folder(folder))?,
         })
     }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use super::log::{Log, SavedLog, mark};
-use crate::audit::{Deed, FOLDER_IS_GONE, KeyDeed, Line};
+use crate::audit::{Deed, FILE_IS_DAMAGED, FOLDER_IS_GONE, KeyDeed, Line};
 use crate::crypto::Fingerprint;
 use crate::id::MinionId;
 use crate::store::Folder;
@@ -21,12 +21,16 @@ pub(super) struct Decision {
     pub time: String,
     /// Only the operator's copy of the log has it, so the store may not have followed it.
     pub is_news: bool,
+    /// The keys that this decision, or one on the way to it, took from the id.
+    pub revoked: Vec<Fingerprint>,
 }
 
 #[derive(Default)]
 pub(super) struct Later {
     pub decisions: BTreeMap<MinionId, Decision>,
     pub deleted_while_pending: BTreeSet<MinionId>,
+    /// The ids whose files went with this folder, which may have been made again.
+    pub lost_with: BTreeMap<MinionId, Folder>,
     /// Each accepted key that was taken away, and when.
     pub revoked: Vec<(MinionId, Fingerprint, String)>,
     /// Every id that has a line.
@@ -68,6 +72,14 @@ impl Later {
         later
     }
 
+    /// What `lines` alone tell.
+    pub(super) fn of<'a>(lines: impl Iterator<Item = &'a Line>) -> Self {
+        let (mut later, mut lines) = (Self::default(), Vec::from_iter(lines));
+        lines.sort_by_key(|line| &line.time);
+        lines.into_iter().for_each(|line| later.follow(line, false));
+        later
+    }
+
     fn follow(&mut self, line: &Line, is_news: bool) {
         let (id, from, to, fingerprint) = match &line.deed {
             Deed::Key(KeyDeed { id, from, to, fingerprint, .. }) => (id, *from, *to, *fingerprint),
@@ -81,21 +93,29 @@ impl Later {
         self.ids.insert(id.clone());
         let is_decided = |folder| matches!(folder, Some(Folder::Accepted | Folder::Rejected));
         let is_accepted = to == Some(Folder::Accepted);
+        let via = line.actor.via.as_deref();
         // A file that gets damaged or lost has a line too.
         let is_damage = (fingerprint.is_none() && (is_accepted || from == to))
-            || line.actor.via.as_deref() == Some(FOLDER_IS_GONE);
+            || matches!(via, Some(FOLDER_IS_GONE | FILE_IS_DAMAGED));
         // That restore may have been blind to a revocation.
-        let is_restored = is_accepted && line.actor.via.as_deref() == Some(VIA);
+        let is_restored = is_accepted && via == Some(VIA);
+        if via == Some(FOLDER_IS_GONE) && is_decided(from) {
+            self.lost_with.extend(from.map(|folder| (id.clone(), folder)));
+        } else if is_decided(from) || is_decided(to) {
+            self.lost_with.remove(id);
+        }
         if (is_decided(from) || is_decided(to)) && !is_damage && !is_restored {
+            let mut revoked = self.decisions.remove(id).map(|it| it.revoked).unwrap_or_default();
             if let (Deed::Key(key), Some(Folder::Accepted)) = (&line.deed, from) {
                 let old = key
                     .replaced
                     .or(fingerprint)
                     .filter(|old| !is_accepted || Some(*old) != fingerprint);
                 self.revoked.extend(old.map(|old| (id.clone(), old, line.time.clone())));
+                revoked.extend(old);
             }
-            let entry = to.map(|folder| (folder, fingerprint));
-            self.decisions.insert(id.clone(), Decision { entry, time: line.time.clone(), is_news });
+            let (entry, time) = (to.map(|folder| (folder, fingerprint)), line.time.clone());
+            self.decisions.insert(id.clone(), Decision { entry, time, is_news, revoked });
         } else if (from, to) == (Some(Folder::Pending), None) {
             self.deleted_while_pending.insert(id.clone());
         }

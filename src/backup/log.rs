@@ -108,19 +108,22 @@ pub(super) struct SavedLog {
     taken: String,
     /// The lines that were written while it was being taken.
     pub meanwhile: Vec<Line>,
+    /// The lines of the streams that strangers cannot flood.
+    decisions: Vec<Line>,
 }
 
 impl SavedLog {
     pub(super) fn new(log: Log, taken: &str) -> anyhow::Result<Self> {
         let taken = humantime::format_rfc3339_micros(humantime::parse_rfc3339(taken)?).to_string();
-        let (marks, starts, ends, meanwhile) = Default::default();
-        let mut saved = Self { marks, starts, ends, taken, meanwhile };
+        let (marks, starts, ends, meanwhile, decisions) = Default::default();
+        let mut saved = Self { marks, starts, ends, taken, meanwhile, decisions };
         for line in log.lines {
             let (mark, stream) = (mark(&line), line.stream());
             saved.marks.insert(mark);
             saved.starts[stream as usize].get_or_insert_with(|| line.time.clone());
             saved.ends[stream as usize] = (stream != Stream::Attempts).then_some(mark);
-            saved.meanwhile.extend((line.time >= saved.taken).then_some(line));
+            saved.meanwhile.extend((line.time >= saved.taken).then(|| line.clone()));
+            saved.decisions.extend((stream != Stream::Attempts).then_some(line));
         }
         Ok(saved)
     }
@@ -131,6 +134,12 @@ impl SavedLog {
 
     pub(super) fn has(&self, line: &Line) -> bool {
         self.marks.contains(&mark(line))
+    }
+
+    /// Its decisions that `log` lacks.
+    pub(super) fn missing_from(&self, log: &Log) -> Vec<&Line> {
+        let known: HashSet<_> = log.lines.iter().map(mark).collect();
+        self.decisions.iter().filter(|line| !known.contains(&mark(line))).collect()
     }
 
     /// Whether `log` reaches back to the backup.

@@ -7,6 +7,7 @@ mod later;
 mod log;
 mod master;
 mod members;
+mod older;
 mod plan;
 mod records;
 mod restore;

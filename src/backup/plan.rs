@@ -8,6 +8,7 @@ use super::keys::{KeyPlan, Kinship, Merge, SavedKeys};
 use super::later::Later;
 use super::log::{Log, SavedLog};
 use super::master::{MasterFiles, MasterPlan};
+use super::older::Age;
 use super::records::{Records, revocation_marks};
 use super::swap::Step;
 use super::tokens::{Since, TokenPlan};
@@ -97,6 +98,9 @@ impl Plan {
         let bring_back = &request.bring_back;
         let keys =
             Merge { store, kinship, saved: &saved.keys, later: &later, bring_back }.plan()?;
+        if kinship == Kinship::Same {
+            Age { saved, target, own: &own, later: &later, keys: &keys }.ensure_not_older()?;
+        }
         let master = master.plan(kinship == Kinship::Other || request.brings_back_master_key)?;
         let (marks, has_all_marks) = revocation_marks(&later, &saved.key_folder)?;
         let since = Since { kinship, later: &later, is_complete: gap.is_none() && has_all_marks };

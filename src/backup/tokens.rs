@@ -102,7 +102,7 @@ impl Since<'_> {
     }
 }
 
-fn is_live(token: &Listed) -> bool {
+pub(super) fn is_live(token: &Listed) -> bool {
     let has_use =
         |(terms, used): &(Terms, u32)| *used < terms.uses && !terms.has_expired(SystemTime::now());
     token.facts.as_ref().is_ok_and(has_use)

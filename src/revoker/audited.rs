@@ -8,9 +8,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Inbox;
-use crate::audit::{
-    AUDITED_KEYS, Actor, Audit, By, Deed, FOLDER_IS_GONE, KeyDeed, Line, Pen, Reader,
-};
+use super::losses::Births;
+use crate::audit::{AUDITED_KEYS, Actor, Audit, By, Deed, KeyDeed, Line, Pen, Reader};
 use crate::crypto::Fingerprint;
 use crate::id::MinionId;
 use crate::sightings::{self, Time};
@@ -32,6 +31,8 @@ struct Record {
     time: Time,
     pki_dir: PathBuf,
     keys: Vec<(MinionId, Folder, Option<Fingerprint>)>,
+    #[serde(default)]
+    births: Births,
 }
 
 pub(super) struct Audited {
@@ -44,6 +45,8 @@ pub(super) struct Audited {
     /// Just before the log was last read.
     read_at: Time,
     expected: [HashMap<MinionId, Option<Fingerprint>>; 4],
+    /// Of the folders that hold those files.
+    pub births: Births,
     /// With no record of an earlier run, the keys that are there first are taken as given.
     pub has_baseline: bool,
     /// When saltgate itself, in whichever process, lately took an id's accepted key.
@@ -63,7 +66,7 @@ impl Audited {
         keys_at: PathBuf,
         folders: &'static [Folder],
     ) -> Self {
-        let record = load(state).filter(|record| record.pki_dir == keys_at);
+        let mut record = load(state).filter(|record| record.pki_dir == keys_at);
         let read_at = record.as_ref().map_or_else(sightings::now, |record| record.time);
         audit.take_left_out();
         let mut this = Self {
@@ -74,6 +77,7 @@ impl Audited {
             log: Reader::since(read_at),
             read_at,
             expected: Default::default(),
+            births: record.as_mut().map(|it| std::mem::take(&mut it.births)).unwrap_or_default(),
             has_baseline: record.is_some(),
             revoked_by_us: HashMap::new(),
             changed_outside: HashSet::new(),
@@ -106,21 +110,21 @@ impl Audited {
         }
     }
 
-    /// Logs how the files that were `found` differ from the expected ones.
+    /// Logs how the files that were `found` differ from the expected ones. `damage` names what
+    /// caused a change that was nobody's decision.
     pub(super) fn account_for(
         &mut self,
         pen: &mut Pen<'_>,
         id: &MinionId,
         found: Files,
-        is_gone: impl Fn(Folder) -> bool,
+        damage: &impl Fn(&KeyDeed) -> Option<&'static str>,
     ) -> Result<(), StoreError> {
         for deed in deeds(id, self.expected(id), found) {
             self.changed_outside.insert(id.clone());
             self.revoked_outside.extend(deed.revoked().map(|key| (id.clone(), key)));
             let is_offer = (deed.from, deed.to) == (None, Some(Folder::Pending));
             let address = self.inbox.passed_from(id).filter(|_| is_offer);
-            let is_lost = deed.to.is_none() && deed.from.is_some_and(&is_gone);
-            let via = is_lost.then(|| FOLDER_IS_GONE.into());
+            let via = damage(&deed).map(Into::into);
             pen.write(&Actor { address, via, ..Actor::new(By::Outside) }, Deed::Key(deed))?;
         }
         self.expect(id, found);
@@ -128,7 +132,11 @@ impl Audited {
     }
 
     /// Takes in saltgate's own changes, from this process and any other.
-    pub(super) fn catch_up(&mut self, pen: &mut Pen<'_>) -> Result<(), StoreError> {
+    pub(super) fn catch_up(
+        &mut self,
+        pen: &mut Pen<'_>,
+        damage: &impl Fn(&KeyDeed) -> Option<&'static str>,
+    ) -> Result<(), StoreError> {
         let mut written = Ok(());
         for line in self.read_log(|line| line.actor.by != By::Outside)? {
             // It found the id free, so whatever was there had been deleted a moment before.
@@ -137,7 +145,7 @@ impl Audited {
             {
                 let mut freed = Files::default();
                 freed[Folder::Denied as usize] = self.expected(id)[Folder::Denied as usize];
-                written = written.and(self.account_for(pen, id, freed, |_| false));
+                written = written.and(self.account_for(pen, id, freed, damage));
             }
             self.replay(&line);
         }
@@ -178,8 +186,9 @@ impl Audited {
         let keys = Folder::ALL.into_iter().zip(&self.expected).flat_map(|(folder, files)| {
             files.iter().map(move |(id, fingerprint)| (id.clone(), folder, *fingerprint))
         });
-        let pki_dir = self.keys_at.clone();
-        let record = Record { format: FORMAT, time: self.read_at, pki_dir, keys: keys.collect() };
+        let (pki_dir, births) = (self.keys_at.clone(), self.births.clone());
+        let record =
+            Record { format: FORMAT, time: self.read_at, pki_dir, keys: keys.collect(), births };
         Ok(state.replace_file(AUDITED_KEYS, &serde_json::to_vec(&record)?)?)
     }
 }

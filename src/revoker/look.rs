@@ -7,9 +7,10 @@ use std::time::{Duration, Instant};
 use super::audited::{Audited, Files};
 use super::holders::{Holders, UNKNOWN};
 use super::inbox::{Inbox, Mail};
+use super::losses::{Going, Remade};
 use super::watch::{Heard, KeyWatch};
 use super::{Effects, Pace};
-use crate::audit::{Actor, Audit, By, Deed, KeyDeed, Line, Pen};
+use crate::audit::{Actor, Audit, By, Deed, FILE_IS_DAMAGED, FOLDER_IS_GONE, KeyDeed, Line, Pen};
 use crate::crypto::{Fingerprint, KeyMark, PublicKey};
 use crate::enrolment::Tokens;
 use crate::id::MinionId;
@@ -22,9 +23,10 @@ const GROUP: usize = 256;
 const SWAP: Duration = Duration::from_secs(2);
 /// How long the first look may hold up a stop.
 const STOP_PATIENCE: Duration = Duration::from_secs(2);
+const DECIDED: [Folder; 2] = [Folder::Accepted, Folder::Rejected];
 
 pub(super) struct Looker {
-    keys: Store,
+    keys: Arc<Store>,
     state: Disk,
     audit: Arc<Audit>,
     effects: Box<dyn Effects>,
@@ -32,8 +34,9 @@ pub(super) struct Looker {
     watch: KeyWatch,
     audited: Audited,
     holders: Holders,
-    /// Ids whose files could not be read, or whose lines could not be written.
+    /// Ids whose files could not be read, or whose lines are not written yet.
     again: BTreeSet<MinionId>,
+    going: Going,
     /// The revoked keys that are not on record yet, each with its time.
     unrecorded: HashMap<KeyMark, Time>,
     /// When the folder of all keys was last there.
@@ -71,12 +74,13 @@ impl Looker {
             watch: KeyWatch::new(&keys, folders),
             audited: Audited::load(Arc::clone(&audit), inbox, &state, keys.path().into(), folders),
             holders: Holders::load(&state),
-            keys: Store::new(keys),
+            keys: Store::new(keys).into(),
             state,
             audit,
             effects,
             folders,
             again: BTreeSet::new(),
+            going: Going::default(),
             unrecorded: HashMap::new(),
             last_there: Instant::now(),
             is_first: true,
@@ -107,7 +111,7 @@ impl Looker {
             let gives_up = |is_first| {
                 is_first && began.elapsed() > STOP_PATIENCE && (stop || inbox.is_stopping())
             };
-            if !self.compare(&touched, &heard, &mut findings, gives_up) {
+            if !self.compare(&touched, &heard, &mut findings, stop, gives_up) {
                 self.again.extend(touched);
                 return;
             }
@@ -191,11 +195,17 @@ impl Looker {
         touched: &[MinionId],
         heard: &Heard,
         out: &mut Findings,
+        is_last: bool,
         gives_up: impl Fn(bool) -> bool,
     ) -> bool {
-        let audit = Arc::clone(&self.audit);
-        let (mut pen, mut suspects) = (audit.pen(), Vec::new());
-        out.note(self.audited.catch_up(&mut pen));
+        let (audit, keys) = (Arc::clone(&self.audit), Arc::clone(&self.keys));
+        let (mut pen, mut suspects, mut missing) = (audit.pen(), Vec::new(), Vec::new());
+        let mut births = std::mem::take(&mut self.audited.births);
+        let had = |id: &MinionId, folder| self.audited.expected(id)[folder as usize].is_some();
+        let remade = Remade::find(keys.disk(), self.folders, touched, &mut births, had);
+        self.audited.births = births;
+        let damage = |deed: &KeyDeed| damage(&keys, &remade, deed);
+        out.note(self.audited.catch_up(&mut pen, &damage));
         for group in touched.chunks(GROUP) {
             if gives_up(self.is_first) {
                 return false;
@@ -205,22 +215,30 @@ impl Looker {
                 if !self.audited.has_baseline {
                     self.audited.expect(id, files);
                 }
+                missing.extend(self.is_missing(id, files).then_some(id));
                 match files == self.audited.expected(id) {
                     true => self.hold(id, key, heard, out),
                     false => suspects.push((self.keys.disk().layout().shard(id), id)),
                 }
             }
         }
+        let lines_wait = self.going.goes_on(&missing) && !self.is_first && !is_last;
         suspects.sort();
         for group in suspects.chunk_by(|a, b| a.0 == b.0).flat_map(|shard| shard.chunks(GROUP)) {
             // saltgate logs and makes each change under this lock, so none is half-way now. A lock
             // that cannot be had must not hold up a rotation.
             let lock = self.keys.lock_if_there(group[0].0);
-            out.note(self.audited.catch_up(&mut pen));
-            for &(shard, id) in group {
+            out.note(self.audited.catch_up(&mut pen, &damage));
+            for &(_, id) in group {
                 let Some((files, key)) = self.read(id, out) else { continue };
-                let is_gone = |it| matches!(self.keys.disk().stat(&shard.folder(it)), Ok(None));
-                if !out.note(self.audited.account_for(&mut pen, id, files, is_gone)) {
+                let is_lost = |folder: Folder| {
+                    self.audited.expected(id)[folder as usize].is_some()
+                        && remade.is_lost(keys.disk(), id, folder)
+                };
+                if lines_wait && self.is_missing(id, files) && !DECIDED.into_iter().any(is_lost) {
+                    self.audited.changed_outside.insert(id.clone());
+                    self.again.insert(id.clone());
+                } else if !out.note(self.audited.account_for(&mut pen, id, files, &damage)) {
                     self.again.insert(id.clone());
                 }
                 self.hold(id, key, heard, out);
@@ -235,6 +253,12 @@ impl Looker {
         let logged = self.log_passers_by(&mut pen, &out.departures);
         out.note(logged.and(pen.sync()));
         true
+    }
+
+    /// Whether the id was accepted or rejected, and has no file at all now.
+    fn is_missing(&self, id: &MinionId, files: Files) -> bool {
+        let had = |folder| self.audited.expected(id)[folder as usize].is_some();
+        files == Files::default() && DECIDED.into_iter().any(had)
     }
 
     /// The id's files, and the key that they let in.
@@ -401,6 +425,21 @@ impl Looker {
             }
         }
         Ok(())
+    }
+}
+
+/// What caused a change from outside, if it is damage.
+fn damage(keys: &Store, remade: &Remade, deed: &KeyDeed) -> Option<&'static str> {
+    let from = deed.from?;
+    let is_no_key = || {
+        let file = keys.read(from, &deed.id).ok().flatten();
+        // A file that has changed again since is not the one that the line is about.
+        let file = file.filter(|(_, text)| Fingerprint::of_file(text) == deed.fingerprint);
+        file.is_some_and(|(_, text)| PublicKey::from_pem(&text).is_err())
+    };
+    match deed.to {
+        None => remade.is_lost(keys.disk(), &deed.id, from).then_some(FOLDER_IS_GONE),
+        Some(to) => (to == from && is_no_key()).then_some(FILE_IS_DAMAGED),
     }
 }
 

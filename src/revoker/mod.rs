@@ -7,6 +7,7 @@ mod audited;
 mod holders;
 mod inbox;
 mod look;
+mod losses;
 mod watch;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};

@@ -13,7 +13,7 @@ use crate::crypto::{
     Backend, MasterKey, PrivateKey, PrivateKeyError, PubSig, PublicKey, pub_key_text,
 };
 use crate::files::{self, Contents};
-use crate::store::{Disk, Layout, UNFINISHED_IMPORT};
+use crate::store::{Disk, Layout, REPLACED, UNFINISHED_IMPORT};
 
 /// The largest key, signature or passphrase file.
 pub const MAX_FILE_BYTES: usize = 64 * 1024;
@@ -200,7 +200,9 @@ impl KeyPair {
             self.open_as_found(Path::new(&private), &pem, passphrase, settings.backend)?;
         trust.with_context(|| format!("{private} is not private"))?;
         match (protection, passphrase) {
-            (Protection::Mistaken, Some(passphrase)) => self.mend(disk, &pem, &key, passphrase),
+            (Protection::Ignored | Protection::Mangled, Some(passphrase)) => {
+                self.mend(disk, &pem, &key, passphrase, protection);
+            }
             (Protection::None, _) => {
                 tracing::warn!(
                     file = private,
@@ -223,15 +225,32 @@ impl KeyPair {
     }
 
     /// Encrypts the private file with the passphrase's true bytes. If that fails, it stays in use.
-    fn mend(self, disk: &Disk, pem: &[u8], key: &PrivateKey, passphrase: &Passphrase) {
+    fn mend(
+        self,
+        disk: &Disk,
+        pem: &[u8],
+        key: &PrivateKey,
+        passphrase: &Passphrase,
+        was: Protection,
+    ) {
         let file = shown(disk, self.private);
         let replace = || {
             ensure!(disk.layout() == Layout::Hashed, "it belongs to a Salt master");
             ensure!(!disk.path().join(self.private).is_symlink(), "it is a link");
-            Ok(disk.replace_file(self.private, &passphrase.encrypt_anew(pem, key)?)?)
+            let new = passphrase.encrypt_anew(pem, key)?;
+            // A mistyped passphrase may mangle to the same text, and would then be the only one.
+            let kept = (was == Protection::Mangled).then(|| self.keep(disk, pem)).transpose()?;
+            disk.replace_file(self.private, &new)?;
+            Ok(kept)
         };
         match replace() {
-            Ok(()) => tracing::warn!(
+            Ok(Some(old_file)) => tracing::warn!(
+                file,
+                old_file,
+                "this key is now encrypted with the exact bytes of its passphrase; check that those \
+                 are the bytes that you meant, then delete the old file and replace older backups"
+            ),
+            Ok(None) => tracing::warn!(
                 file,
                 "this key is now encrypted with the exact bytes of its passphrase; older copies and \
                  backups of it are not, so replace them"
@@ -243,6 +262,16 @@ impl KeyPair {
                  replaced; start once with it as a plain file in a writable state folder"
             ),
         }
+    }
+
+    /// Keeps a copy of the private file, and says where.
+    fn keep(self, disk: &Disk, pem: &[u8]) -> anyhow::Result<String> {
+        let folder = format!("{REPLACED}/{}", Disk::name_for_now());
+        let path = format!("{folder}/{}", self.private);
+        [REPLACED, &folder].into_iter().try_for_each(|it| disk.make_folder(it))?;
+        disk.create(&path, pem)?;
+        [&path, &folder, REPLACED, "."].into_iter().try_for_each(|it| disk.sync(it))?;
+        Ok(shown(disk, &path))
     }
 }
 

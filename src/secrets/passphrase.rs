@@ -22,8 +22,10 @@ pub(super) enum Protection {
     AsAsked,
     /// It was never encrypted, as after an import.
     None,
-    /// An earlier release made it, and mangled the passphrase or took it as unset.
-    Mistaken,
+    /// An earlier release made it in clear, since it took the passphrase as unset.
+    Ignored,
+    /// An earlier release encrypted it with the passphrase as mangled text.
+    Mangled,
 }
 
 impl Passphrase {
@@ -56,11 +58,11 @@ impl Passphrase {
         let with = |passphrase: &[u8]| PrivateKey::from_pem(pem, Some(passphrase), backend);
         let Secret { bytes, mangled } = &self.secret;
         match (PrivateKey::from_pem(pem, None, backend), mangled) {
-            (Ok(key), Some(_)) if !self.is_from_file => Ok((key, Protection::Mistaken)),
+            (Ok(key), Some(_)) if !self.is_from_file => Ok((key, Protection::Ignored)),
             (Ok(key), _) => Ok((key, Protection::None)),
             (Err(PrivateKeyError::NeedsPassphrase), _) => match (with(bytes), mangled) {
                 (Err(PrivateKeyError::WrongPassphrase), Some(mangled)) if self.is_from_file => {
-                    Ok((with(mangled.as_bytes())?, Protection::Mistaken))
+                    Ok((with(mangled.as_bytes())?, Protection::Mangled))
                 }
                 (opened, _) => Ok((opened?, Protection::AsAsked)),
             },

@@ -224,13 +224,19 @@ fn the_rest_of_the_folder_stays_and_the_later_revocation_holds() {
     let file = backup(&state);
     fs::remove_file(mark("1")).unwrap();
     [("2", 100), ("3", 300), ("4", 400)].into_iter().for_each(|(digit, at)| stamp(digit, time(at)));
-    let names =
-        ["accepted.keys", "returns.spool", "rule-files", "tls.crt", "keys/65/accepted/.keep"];
+    let names = [
+        "accepted.keys",
+        "returns.spool",
+        "upstream.spool",
+        "rule-files",
+        "tls.crt",
+        "keys/65/accepted/.keep",
+    ];
     let paths = names.map(|name| state.write(state.dir().join(name), "now"));
     state.write("state/format", "");
 
     restore(&state, &file, "");
-    assert_eq!(paths.map(|path| fs::read_to_string(path).unwrap()), ["now"; 5]);
+    assert_eq!(paths.map(|path| fs::read_to_string(path).unwrap()), ["now"; 6]);
     let times =
         ["1", "2", "3", "4"].map(|digit| mark(digit).metadata().unwrap().modified().unwrap());
     assert_eq!(times, [200, 200, 300, 400].map(time));
@@ -432,4 +438,133 @@ fn an_older_backup_revives_no_key_in_a_folder_that_started_from_a_newer_one() {
     let flags = format!("--signed-by {}", signer(&state));
     restore(&new, &backup(&state), &flags);
     assert_eq!(kept_out(&restore(&new, &older, &flags)), ["web1 deleted"]);
+}
+
+/// Another state folder with the same content, as after a snapshot.
+fn copy_of(state: &State) -> State {
+    let copy = State::empty();
+    assert!(
+        Command::new("cp").arg("-a").args([state.dir(), copy.dir()]).status().unwrap().success()
+    );
+    copy
+}
+
+#[test]
+fn a_store_that_is_older_than_the_backup_is_refused() {
+    for (change, sign) in [
+        ("key -d m0 -y", "still accepts the key of m0"),
+        ("key -r m0 --include-accepted -y", "still accepts the key of m0"),
+        ("key -a n0 -y", "does not know that n0 was accepted"),
+        ("token revoke", "was used or revoked"),
+    ] {
+        let state = state_with(&[("accepted", "m0", 0), ("pending", "n0", 1)]);
+        // Without its folder, the key would count as lost, and come back.
+        fs::create_dir_all(state.key_path("accepted", "n0").parent().unwrap()).unwrap();
+        let secret = token(&state, "");
+        let (monday, snapshot, new) = (backup(&state), copy_of(&state), State::empty());
+        let signer = signer(&state);
+        restore(
+            &new,
+            &monday,
+            &format!("--signed-by {signer} --audit-log {}", state.path("state/audit").display()),
+        );
+        command(&state, &change.replace("revoke", &format!("revoke {secret}"))).ok();
+        let tuesday = backup(&state);
+        for older in [snapshot, new] {
+            run("restore", &older, &[&tuesday, &"-y", &"--signed-by", &signer])
+                .fails_with("the store is older than the backup")
+                .says(sign);
+        }
+        // A store that has only lost its log is mended.
+        fs::remove_dir_all(state.path("state/audit")).unwrap();
+        assert!(kept_out(&restore(&state, &tuesday, "")).is_empty());
+    }
+}
+
+#[test]
+fn the_later_log_revokes_a_key_that_the_backup_lacks() {
+    let state = state_with(&[("pending", "again", 0)]);
+    let file = backup(&state);
+    state.put_key("pending", "n0", pem(1));
+    key(&state, "-A -y").ok();
+    let copy = copy_of(&state);
+    key(&state, "-D -y").ok();
+    state.put_key("pending", "again", pem(0));
+    key(&state, "-A -y").ok();
+    let log = format!("--audit-log {}", state.path("state/audit").display());
+    assert_eq!(restore(&copy, &file, &log)["reversals"]["no_longer_accepted"], json!(["n0"]));
+    assert_eq!(copy.keys(), ["accepted/again"]);
+}
+
+/// How many audit lines tell of a change from outside.
+fn outside_lines(state: &State) -> usize {
+    audit(state).iter().filter(|line| line["by"] == "outside").count()
+}
+
+#[test]
+fn a_key_that_is_damaged_inside_its_pem_while_the_daemon_runs_is_mended() {
+    let state = state_with(&[("accepted", "web1", 0)]);
+    let (file, daemon) = (backup(&state), Daemon::start(&state));
+    let mut lines = Vec::from_iter(pem(0).lines());
+    lines.remove(2);
+    let torn = state.write("torn", lines.join("\n"));
+    fs::rename(torn, state.key_path("accepted", "web1")).unwrap();
+    wait_until("the line", || outside_lines(&state) == 1);
+    drop(daemon);
+    assert!(kept_out(&restore(&state, &file, "")).is_empty());
+    assert_eq!(state.key_text("accepted", "web1").trim(), pem(0).trim());
+}
+
+#[test]
+fn keys_that_went_with_their_folders_come_back_though_the_folders_were_made_again() {
+    let keys = [("accepted", "web1", 0), ("accepted", "web2", 0), ("rejected", "bad", 1)];
+    for is_running in [true, false] {
+        let state = state_with(&keys);
+        // Revoked keys are put on record only while there is a token.
+        token(&state, "");
+        let (before, files) =
+            (state.keys(), keys.map(|(folder, id, _)| state.key_path(folder, id)));
+        let (file, running) = (backup(&state), Some(Daemon::start(&state)).filter(|_| is_running));
+        // As `rm -r` does it. The record of the revoked key shows that a look fell in between.
+        files.iter().for_each(|file| fs::remove_file(file).unwrap());
+        let has_looked = || state.path("state/revoked").read_dir().is_ok_and(|it| it.count() > 0);
+        wait_until("a look", || !is_running || has_looked());
+        for folder in files.iter().map(|file| file.parent().unwrap()) {
+            fs::rename(folder, state.path("lost")).and_then(|()| fs::create_dir(folder)).unwrap();
+        }
+        let daemon = running.unwrap_or_else(|| Daemon::start(&state));
+        assert!(!Minion::new("web1").sign_in(daemon.address).is_accepted());
+        wait_until("the lines", || outside_lines(&state) == 3);
+        drop(daemon);
+        assert!(kept_out(&restore(&state, &file, "")).is_empty(), "{is_running}");
+        assert_eq!(state.keys(), before);
+
+        // Once it is mended, a key that goes was deleted.
+        state.remove_key("accepted", "web2");
+        assert_eq!(kept_out(&restore(&state, &file, "")), ["web2 deleted"]);
+    }
+}
+
+#[test]
+fn in_front_of_a_master_a_lost_folder_comes_back_but_not_a_key_that_a_copy_leaves_out() {
+    for is_copy in [false, true] {
+        let site = Site::new(Wire::ZeroMq, json!({}));
+        site.enrol("db1");
+        let mut rig = site.run("");
+        let (file, folder) = (backup(&rig.site.state), rig.site.path("pki/minions"));
+        let new = rig.site.path("new");
+        fs::create_dir(&new).unwrap();
+        if is_copy {
+            fs::copy(folder.join("web1"), new.join("web1")).unwrap();
+        }
+        let (here, swap) = (rustix::fs::CWD, rustix::fs::RenameFlags::EXCHANGE);
+        rustix::fs::renameat_with(here, &new, here, &folder, swap).unwrap();
+        wait_until("the lines", || outside_lines(&rig.site.state) > 0);
+        rig.stop_daemon();
+        rig.engine = None;
+        rig.site.master.stop();
+        let out = kept_out(&restore(&rig.site.state, &file, ""));
+        assert_eq!(out, Vec::from_iter(is_copy.then_some("db1 deleted")));
+        assert_eq!(folder.join("db1").exists(), !is_copy);
+    }
 }
