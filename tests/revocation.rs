@@ -13,6 +13,8 @@ use crate::support::enrolment::{command, offer, token};
 use crate::support::operator::{key, pem, state_with};
 use crate::support::{Daemon, Key, Minion, Reply, State, saltgate, wait_until};
 
+type Route = fn(&State);
+
 fn fleet(ids: &[&str]) -> State {
     let keys = ids.iter().map(|id| ("accepted", *id, 0)).chain([("accepted", "stays", 1)]);
     let state = state_with(&Vec::from_iter(keys));
@@ -33,7 +35,7 @@ fn revocations(state: &State) -> Vec<String> {
 
 fn assert_each_removal_by_hand_has_its_effects(state: &State, daemon: &Daemon) {
     let mut events = Subscriber::start(state);
-    let routes: [(&str, fn(&State)); 3] = [
+    let routes: [(&str, Route); 3] = [
         ("deleted", |state| state.remove_key("accepted", "deleted")),
         ("replaced", |state| match state.database() {
             Some(_) => drop(state.put_key("accepted", "replaced", pem(1))),
@@ -152,7 +154,7 @@ fn nor_does_a_command_that_is_stopped_half_way() {
 
 #[test]
 fn no_token_admits_a_key_that_was_revoked_after_it_was_made() {
-    let routes: [fn(&State); 3] = [
+    let routes: [Route; 3] = [
         |state| drop(key(state, "-d web1 -y").ok()),
         |state| drop(key(state, "-r web1 --include-accepted -y").ok()),
         |state| state.remove_key("accepted", "web1"),

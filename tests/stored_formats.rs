@@ -116,6 +116,27 @@ fn a_database_of_version_1_opens() {
     command(&state, "fsck").ok();
 }
 
+/// The dump is older than the node's copy of the revocations, as after a restore.
+#[cfg(feature = "postgres")]
+#[test]
+fn a_database_of_version_2_opens_with_its_policy_and_a_nodes_revocations() {
+    use crate::support::Database;
+    use crate::support::enrolment::{command, tokens};
+
+    let (database, fixture) = (Database::fresh(), Path::new(STATE_1).with_file_name("database-2"));
+    let read = |name: &str| fs::read_to_string(fixture.join(name)).unwrap();
+    database.restore(&format!("SET ROLE {};\n{}", database.user(), read("dump.sql")));
+    let state = State::empty();
+    state.configure(&format!("store = '{}'\n{}", database.url(), read("settings.toml")));
+    state.write("rejects", "test-*\n");
+    state.write("state/master.pem", read("../state-1/state/master.pem"));
+    state.write("state/revocations.jsonl", read("revocations.jsonl"));
+    let _daemon = Daemon::start(&state);
+    let expected = ["denied/web1", "pending/waiting", "rejected/banned", "rejected/reserved"];
+    assert_eq!((database.keys(), tokens(&state).len()), (expected.map(Into::into).into(), 1));
+    command(&state, "policy test db1 --from 10.0.0.1").ok().says("hold, by rule 1");
+}
+
 /// The reader passes over what it cannot parse, so a renamed field would lose lines in silence.
 #[test]
 fn every_kind_of_audit_line_of_format_1_is_read_whole() {

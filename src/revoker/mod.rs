@@ -71,7 +71,7 @@ impl Revoker {
         let open =
             |path, layout| anyhow::Ok(Disk::open_as_it_is(path, layout)?.following_its_name()?);
         let (keys, state) = (open(keys_at, layout)?, open(audit.disk().path(), Layout::Hashed)?);
-        let (starting, started) = mpsc::channel::<()>();
+        let (starting, started) = mpsc::sync_channel::<()>(0);
         let mailbox = Arc::clone(&inbox);
         let thread = std::thread::Builder::new().name("revoker".into()).spawn(move || {
             let mut looker =

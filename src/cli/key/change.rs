@@ -108,7 +108,7 @@ pub(in crate::cli) fn carry_out(
 /// `-r` leaves accepted keys alone, as in salt-key. Whoever names one must not think it revoked.
 fn note_still_accepted(store: &Store, selection: &Selection) -> anyhow::Result<()> {
     let ids = selection.ids(store, Folder::Accepted)?;
-    let Some(first) = ids.iter().next() else { return Ok(()) };
+    let Some(first) = ids.first() else { return Ok(()) };
     let who = match ids.len() {
         1 => format!("The key of {first} is accepted, and stays"),
         count => format!("{count} matching keys, such as that of {first}, are accepted, and stay"),
