@@ -9,7 +9,10 @@ use std::process::{Command, Stdio};
 
 use saltgate::internal::salt::MasterSettings;
 
-const DROP_IN: &str = "etc/master.d/zz-saltgate.conf";
+const DROP_IN: &str = "etc/master.d/_saltgate.conf";
+/// Its name in earlier releases, and where a later drop-in would override it.
+const LATE_DROP_IN: &str = "etc/master.d/zz-saltgate.conf";
+const PORT_NOTE: &str = "etc/saltgate/master-has-4506";
 const ENGINE: &str = "etc/saltgate/engines/saltgate.py";
 const STATE: &str = "root/var/lib/saltgate";
 const INSTALL: &str = "--master-port 4507 -y";
@@ -74,6 +77,25 @@ impl Host {
         self.answer(flags, "").unwrap()
     }
 
+    /// Whether another command succeeds on this master, and what it prints.
+    fn command(&self, words: &str) -> (bool, String) {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_saltgate"));
+        command.env("PATH", self.path("no-programs")).current_dir(&self.0);
+        let output =
+            command.args(words.split(' ')).args(["--salt-config", "etc"]).output().unwrap();
+        (
+            output.status.success(),
+            String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
+        )
+    }
+
+    #[track_caller]
+    fn redirect(&self) -> String {
+        let (succeeded, said) = self.command("redirect --config own.toml --dry-run");
+        assert!(succeeded, "{said}");
+        said
+    }
+
     fn tree(&self) -> Tree {
         fn walk(folder: &Path, tree: &mut Tree) {
             for entry in folder.read_dir().unwrap() {
@@ -99,14 +121,14 @@ fn it_moves_the_port_and_says_what_comes_next() {
     let said = host.run(INSTALL);
     assert_eq!(host.port(), 4507);
     assert_eq!(host.read(ENGINE), include_str!("../config/engine/saltgate.py"));
-    let modes = [DROP_IN, ENGINE, "etc/saltgate/engines", STATE].map(|name| host.mode(name));
+    let modes = [LATE_DROP_IN, ENGINE, "etc/saltgate/engines", STATE].map(|name| host.mode(name));
     assert_eq!(modes, [0o644, 0o644, 0o755, 0o700]);
     let etc = host.path("etc").canonicalize().unwrap();
     let serve = format!("saltgate serve --salt-config {} --listen '[::]:5506'", etc.display());
     for part in [
         &serve,
         "restart salt-master",
-        "time out until then",
+        "would remove",
         "Restart salt-api",
         "port 4507 is NOT closed",
         "install nftables",
@@ -131,6 +153,99 @@ fn without_a_port_it_leads_to_shadow_mode_and_the_redirect() {
         assert!(said.replace('\'', "").contains(part), "no {part:?} in {said}");
     }
     assert!(!said.contains("4516") && !said.contains("nft"), "{said}");
+    assert!(said.find("--mode shadow").unwrap() < said.find("--mode answer").unwrap());
+}
+
+#[test]
+fn the_socket_unit_is_kept_off_port_4506_while_the_master_has_it() {
+    let condition = "ConditionPathExists=!/etc/salt/saltgate/master-has-4506";
+    assert!(include_str!("../config/saltgate.socket").lines().any(|line| line == condition));
+    let host = Host::new("");
+    for (flags, is_kept_off) in [
+        ("", true),
+        ("--master-port 4507", false),
+        ("", false),
+        ("--master-port 4506", true),
+        ("--undo", false),
+    ] {
+        host.run(&format!("{flags} -y"));
+        assert_eq!(host.path(PORT_NOTE).exists(), is_kept_off, "{flags}");
+    }
+}
+
+#[test]
+fn a_lapse_closes_the_port_only_if_saltgate_could_stop_what_the_master_would_accept() {
+    const REJECT: &str = "[[rule]]\naction = 'reject'\nid = 'test-*'\n";
+    const ACCEPT: &str = "[[rule]]\naction = 'accept'\n";
+    let shadowed = format!("{ACCEPT}{REJECT}");
+    let unshadowed = format!("{ACCEPT}id = 'web*'\n{REJECT}");
+    for (masters, ours, closes) in [
+        ("auto_accept: True", REJECT, true),
+        ("open_mode: True", "[[rule]]\naction = 'hold'", true),
+        ("autosign_file: /autosign", "[hook]\nprogram = '/bin/true'", true),
+        ("autosign_grains_dir: /grains", "max_accepted_keys = 5", true),
+        ("pki_dir: /stubs", REJECT, true),
+        ("auto_accept: True", &unshadowed, true),
+        ("auto_accept: True", &shadowed, false),
+        ("auto_accept: True", "", false),
+        ("autoreject_file: /autoreject", REJECT, false),
+        ("auto_accept: False", &format!("auto_accept = true\n{REJECT}"), false),
+    ] {
+        let host = Host::new(&format!("interface: 0.0.0.0\n{masters}"));
+        host.write("root/stubs/minions_autosign/web1", "");
+        host.write("own.toml", ours);
+        let said = host.run("--config own.toml -y");
+        assert_eq!(said.contains("holds port 4506 closed"), closes, "{masters}, {ours}: {said}");
+        assert_eq!(said.contains("move those accepts into saltgate"), closes);
+        assert_eq!(host.redirect().contains("reject with tcp reset"), closes, "{masters}, {ours}");
+        host.write("own.toml", &format!("mode = 'shadow'\n{ours}"));
+        assert!(!host.redirect().contains("reject"), "the master decides in shadow mode");
+    }
+}
+
+#[test]
+fn the_redirect_takes_its_defaults_from_the_master_and_is_no_wider() {
+    for (settings, ours, part, absent) in [
+        ("interface: 0.0.0.0", "", "dport 4506 fib daddr type local", "ip6"),
+        ("interface: '::'", "", "{ ::/0 timeout 5s }", "dnat ip"),
+        ("interface: 192.0.2.1", "", "dport 4506 ip daddr 192.0.2.1", "fib"),
+        ("interface: 0.0.0.0\npublish_port: 4507", "", "redirect to :4508", "4507"),
+        ("interface: 0.0.0.0\nret_port: 5506", "", "redirect to :4506", "4507"),
+        ("interface: 0.0.0.0", "listen = '[::]:4600'", "redirect to :4600", "4507"),
+        ("interface: 0.0.0.0", "[unreadable", "reject with tcp reset", "ip6"),
+        ("interface: 127.0.0.1", "", "Nothing to redirect", "table"),
+    ] {
+        let host = Host::new(settings);
+        host.write("own.toml", ours);
+        let said = host.redirect();
+        assert!(said.contains(part) && !said.contains(absent), "{settings}, {ours}: {said}");
+    }
+    let host = Host::new("interface: 0.0.0.0");
+    host.write("own.toml", "");
+    host.run(INSTALL);
+    assert!(host.redirect().contains("Nothing to redirect"));
+}
+
+#[test]
+fn the_drop_in_of_an_earlier_release_gets_its_new_name_and_keeps_the_port_moved() {
+    let host = Host::new("engines: [mine]");
+    host.run(INSTALL);
+    let text = host.read(DROP_IN);
+    // The second round is a run that was killed between the two names.
+    for record in [include_str!("fixtures/setup-1.json"), &host.read("etc/saltgate/setup.json")] {
+        fs::rename(host.path(DROP_IN), host.path(LATE_DROP_IN)).unwrap();
+        host.write("etc/saltgate/setup.json", record);
+        host.run("-y");
+        assert_eq!((host.port(), host.read(DROP_IN)), (4507, text.clone()));
+        assert!(!host.path(LATE_DROP_IN).exists());
+    }
+}
+
+#[test]
+fn doctor_sends_a_master_that_is_not_set_up_to_salt_setup() {
+    let (_, said) = Host::new("").command("doctor");
+    assert!(said.contains("is not set up for saltgate"), "{said}");
+    assert!(!said.contains("mend that") && !said.contains("serve` once"), "{said}");
 }
 
 #[test]
@@ -255,6 +370,7 @@ fn a_record_of_version_1_can_be_undone() {
     let host = Host::new("");
     let before = host.tree();
     host.run(INSTALL);
+    fs::rename(host.path(DROP_IN), host.path(LATE_DROP_IN)).unwrap();
     host.write("etc/saltgate/setup.json", include_str!("fixtures/setup-1.json"));
     host.run("--undo -y");
     fs::remove_dir_all(host.path("root")).unwrap();
@@ -310,7 +426,7 @@ fn the_drop_in_follows_the_masters_includes() {
     host.configure("default_include: conf/*.yml");
     host.run(INSTALL);
     assert_eq!(host.port(), 4507);
-    assert!(host.path("etc/conf/zz-saltgate.yml").exists() && !host.path(DROP_IN).exists());
+    assert!(host.path("etc/conf/_saltgate.yml").exists() && !host.path(DROP_IN).exists());
 }
 
 #[test]

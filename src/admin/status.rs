@@ -76,6 +76,9 @@ pub struct Master {
     /// Why it gets some or all of them although the mode is `answer`. An older daemon sends none.
     #[serde(default)]
     pub left: Vec<Left>,
+    /// The redirect, if the master has kept the port that minions use.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lease: Option<crate::redirect::Lease>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -68,7 +68,11 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
 /// Closes the moved port for `serve`, which must still be root. The process that this gives keeps
 /// it closed until it is dropped. A failure stops no minion, so it is only logged.
 pub(super) fn for_daemon(etc: &Path, format: LogFormat) -> anyhow::Result<Option<Child>> {
-    let Some(port) = Ports::read(etc)?.to_close() else { return Ok(None) };
+    let ports = Ports::read(etc)?;
+    if let Some(Err(error)) = ports.exposed().map(|_| crate::redirect::release(ports.public())) {
+        tracing::error!(error = format!("{error:#}"), "an earlier redirect holds the port closed");
+    }
+    let Some(port) = ports.to_close() else { return Ok(None) };
     let closer = Closer::of(etc)?;
     if let Err(error) = block_on(closer.close()) {
         if !block_on(closer.closed_by(port, true)).is_ok_and(|by| by.is_some()) {

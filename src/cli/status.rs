@@ -43,7 +43,14 @@ pub(super) fn run(arguments: &Common) -> anyhow::Result<()> {
     }
     let faults = Vec::from_iter(status.faults.iter().map(|fault| shown(&fault.what).to_string()));
     ensure!(faults.is_empty(), "{}", faults.join("; "));
+    if let Some(lease) = lease(&status).filter(|lease| lease.locks_minions_out()) {
+        bail!("port {} is held closed, since it has no lease; run `saltgate doctor`", lease.port);
+    }
     Ok(())
+}
+
+fn lease(status: &Status) -> Option<crate::redirect::Lease> {
+    status.master.as_ref()?.lease
 }
 
 pub(super) fn ask(state_dir: &Path) -> anyhow::Result<Status> {
@@ -107,6 +114,7 @@ pub(super) fn summary(status: &Status) -> Vec<(&'static str, String)> {
         rows.push(("Locked out", text));
         rows.extend(minions.iter().take(NAMED).map(|it| ("", it.to_string())));
     }
+    rows.extend(lease(status).map(|lease| ("Lease", lease.to_string())));
     rows.extend(status.faults.iter().map(|fault| ("Fault", shown(&fault.what).to_string())));
     rows
 }

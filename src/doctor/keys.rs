@@ -22,6 +22,11 @@ pub(super) fn check(
             notes.ok_if_silent("the master's keys are not plain files, and were not read");
             return Ok(0);
         }
+        Some(master) if matches!(master.pki_dir.try_exists(), Ok(false)) => {
+            let what = format!("the master has not made {} yet", Escaped::path(&master.pki_dir));
+            notes.problem(what, "start the master once");
+            None
+        }
         Some(master) => Some(Store::new(Disk::open_shared(&master.pki_dir)?)),
         None => None,
     };

@@ -103,6 +103,12 @@ fn open_state(notes: &mut Notes, config: &Config) -> anyhow::Result<Option<Disk>
         notes.warn(what, "if it is to be one, check --state-dir, or run `saltgate serve`");
         return Ok(None);
     }
+    let is_unused = [FORMAT_FILE, MASTER_RECORD]
+        .iter()
+        .all(|name| matches!(path.join(name).try_exists(), Ok(false)));
+    if is_unused && ports::awaits_set_up(notes, config) {
+        return Ok(None);
+    }
     let folder = Disk::open_as_it_is(path, Layout::Hashed)?;
     anyhow::ensure!(
         folder.stat(FORMAT_FILE)?.or(folder.stat(MASTER_RECORD)?).is_some(),

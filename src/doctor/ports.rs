@@ -9,11 +9,31 @@ use super::Notes;
 use crate::admin::status::Status;
 use crate::config::Config;
 use crate::firewall::block_on;
-use crate::redirect;
+use crate::redirect::{self, Lease, LeaseState};
+use crate::salt::Engine;
+use crate::salt::front::Mode;
 use crate::salt::settings::OtherTransport;
-use crate::salt::setup::{BootUnit, Closer, Ports, is_loopback};
+use crate::salt::setup::{BootUnit, Closer, Conflict, Ports, is_loopback, is_set_up};
 use crate::sockets::PortUse;
-use crate::text::shell_word;
+use crate::text::{Escaped, shell_word};
+
+/// Whether a master is on this host, or is named, and `salt-setup` has yet to prepare it.
+pub(super) fn awaits_set_up(notes: &mut Notes, config: &Config) -> bool {
+    let usual = Path::new("/etc/salt");
+    let is_alone = config.store.is_some() || config.upstream.is_some();
+    let found = (!is_alone && usual.join("master").exists()).then_some(usual);
+    let etc = config.salt_config.as_deref().or(found);
+    let Some(etc) = etc.filter(|etc| !is_set_up(etc)) else { return false };
+    let alone = match config.salt_config {
+        Some(_) => "",
+        None => "; for saltgate alone, check --state-dir, or run `saltgate serve` once",
+    };
+    notes.problem(
+        format_args!("the master in {} is not set up for saltgate", Escaped::path(etc)),
+        format_args!("run `{}`{alone}", set_up(etc)),
+    );
+    true
+}
 
 /// The port that minions use, in front of the stock master in `etc`.
 pub(super) fn front(
@@ -24,7 +44,7 @@ pub(super) fn front(
 ) -> anyhow::Result<()> {
     let ports = Ports::read(etc)?;
     let Some(moved) = ports.moved_to else {
-        redirected(notes, etc, &ports, daemon);
+        redirected(notes, config, etc, &ports, daemon);
         return Ok(());
     };
     let public = ports.public();
@@ -62,30 +82,58 @@ pub(super) fn front(
 }
 
 /// While the master keeps the minions' port, only a redirect brings them to saltgate.
-fn redirected(notes: &mut Notes, etc: &Path, ports: &Ports, daemon: Option<&Status>) {
+fn redirected(
+    notes: &mut Notes,
+    config: &Config,
+    etc: &Path,
+    ports: &Ports,
+    daemon: Option<&Status>,
+) {
     let port = ports.masters();
     let on = daemon.map_or("is not running".into(), |it| format!("is on {}", listed(&it.listen)));
-    if !redirect::is_running(port) {
-        let what = format!("saltgate {on}, and `saltgate redirect` is not running for port {port}");
-        if is_loopback(&ports.own.interface) {
-            return notes.ok(format_args!("the master keeps port {port}; saltgate {on}"));
-        }
-        let remedy = format!("start it, or move the master with `{} --master-port`", set_up(etc));
-        return notes.warn(what, remedy);
+    if is_loopback(&ports.own.interface) && !redirect::is_running(port) {
+        return notes.ok(format_args!("the master keeps port {port}; saltgate {on}"));
     }
-    match block_on(redirect::has_lease(port)) {
-        Ok(true) => {
-            notes.ok(format_args!("the redirect of port {port} has its lease; saltgate {on}"))
-        }
-        Ok(false) => notes.warn(
-            format_args!(
-                "the redirect of port {port} has no lease, so all minions go to the master"
-            ),
-            format_args!("see the log of `saltgate redirect`; saltgate {on}"),
+    let (lease, engine) = (Lease::of(port), Engine::connect(&ports.own.sock_dir).ok());
+    let conflict = Conflict::find(&config.rules(), &ports.own, engine.as_ref());
+    let (what, remedy) = match lease.state {
+        LeaseState::Active => (format!("the redirect of port {port} has its lease"), String::new()),
+        LeaseState::Lapsed => (
+            format!("the redirect of port {port} has no lease"),
+            match daemon {
+                Some(_) => "see the log of `saltgate redirect`".into(),
+                None => "start saltgate (`systemctl start saltgate`)".into(),
+            },
         ),
-        Err(_) => {
-            notes.ok(format_args!("port {port} has a redirect, whose lease only root can see"))
-        }
+        LeaseState::Stopped => (
+            format!("`saltgate redirect` is not running for port {port}"),
+            format!(
+                "start it with `systemctl enable --now saltgate-redirect`, or as root with \
+                 `saltgate redirect --salt-config {}`",
+                shell_word(&etc.to_string_lossy())
+            ),
+        ),
+    };
+    if lease.state == LeaseState::Active {
+        notes.ok(format_args!("{what}; saltgate {on}"));
+    } else if lease.locks_minions_out() {
+        let fate = "so the port is held closed, and no minion can sign in or return a job";
+        notes.problem(format_args!("{what}, {fate}; saltgate {on}"), remedy);
+    } else {
+        notes.warn(format_args!("{what}, so all minions go to the master; saltgate {on}"), remedy);
+    }
+    let why = conflict.map(|conflict| conflict.to_string()).or_else(|| {
+        let unnamed = "saltgate could stop a key that the master would accept by itself";
+        lease.lapse_closes_port.then(|| unnamed.into())
+    });
+    if let Some(why) = why {
+        let is_now = lease.lapse_closes_port
+            || config.mode == Mode::Answer && lease.state == LeaseState::Stopped;
+        let when = if is_now { "" } else { "once saltgate answers sign-ins, " };
+        notes.warn(
+            format_args!("{when}a lapsed lease holds port {port} closed, because {why}"),
+            Conflict::REMEDY,
+        );
     }
 }
 
@@ -117,8 +165,8 @@ pub(super) fn back(notes: &mut Notes, etc: &Path) -> anyhow::Result<()> {
     if redirect::is_running(port) {
         notes.ok(format_args!("{what}; it must stay open while minions use it"));
     } else {
-        let remedy = "leave it open while minions use it. To send them all through saltgate, run";
-        notes.warn(what, format_args!("{remedy} `{} --master-port PORT`", set_up(etc)));
+        let remedy = "leave it open while minions use it, and start `saltgate redirect`";
+        notes.warn(what, remedy);
     }
     Ok(())
 }

@@ -30,6 +30,11 @@ impl Rules {
         self.each("set").any(|set| set["elem"].is_array())
     }
 
+    /// Whether some rule rejects a packet.
+    pub fn rejects(&self) -> bool {
+        self.each("rule").flat_map(parts).any(|part| part.get("reject").is_some())
+    }
+
     /// Whether no other host can connect to `port`, by IPv4, and by IPv6 if that is asked.
     pub fn closes(&self, port: u16, ipv6_too: bool) -> bool {
         let closes = |family: &str| {

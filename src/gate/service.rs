@@ -67,6 +67,10 @@ pub trait Service: Send + Sync {
     fn keys(&self) -> Option<Arc<KeyCache>>;
     /// Why no minion can be served, if that is so.
     fn obstacle(&self) -> Option<&'static str>;
+    /// Whether the master behind it would accept keys that this stops, if minions reached it.
+    fn lapse_closes_port(&self) -> bool {
+        false
+    }
 }
 
 impl dyn Service + '_ {

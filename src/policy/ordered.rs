@@ -28,6 +28,18 @@ pub struct OrderedRule {
     from: Vec<Subnet>,
 }
 
+impl OrderedRule {
+    /// Whether one of `rules` rejects or holds, and no earlier one has accepted everybody.
+    #[cfg(feature = "server")]
+    pub fn any_can_stop(rules: &[Self]) -> bool {
+        let is_for_all = |it: &Self| {
+            it.from.is_empty() && (it.id.is_empty() || it.id.iter().any(|id| id.1 == "*"))
+        };
+        let first = rules.iter().find(|rule| rule.action != Rule::Accept || is_for_all(rule));
+        first.is_some_and(|rule| rule.action != Rule::Accept)
+    }
+}
+
 /// A glob, and its text.
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct IdPattern(Glob, String);

@@ -1,93 +1,93 @@
-//! Sends some subnets' connections to saltgate instead of the master, on a lease.
+//! Sends minions' connections to saltgate instead of the master, on a lease.
 //!
-//! The kernel ends the lease, so minions fall back to the master whichever process dies.
+//! The kernel ends the lease, so minions fall back to the master whichever process dies. Where the
+//! master would then accept keys that saltgate stops, the port is held closed instead.
 
+mod connections;
+mod lease;
 mod plan;
+mod renewer;
 
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::pin::pin;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
-use tokio::time::{MissedTickBehavior, interval, timeout};
+use anyhow::Context;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
 
+pub use lease::{Lease, LeaseState, is_left_closed, is_running};
 pub use plan::Plan;
-use plan::{LEASE_SECONDS, Route};
+use renewer::Renewer;
 
-use crate::firewall::{Table, nft};
-use crate::transport::probe::{self, Reach};
+use crate::firewall::{Changes, block_on, nft};
 
 const RENEWAL: Duration = Duration::from_secs(1);
-/// Short enough that one family's silence cannot cost the other its lease.
-const PROBE_DEADLINE: Duration = Duration::from_secs(2);
+/// The least time between two rounds, however often the firewall changes.
+const PAUSE: Duration = Duration::from_millis(250);
+/// Long enough to hear of the changes that a round has made itself.
+const ECHO: Duration = Duration::from_millis(10);
 
-/// Installs the table, renews its leases until `stop`, and removes it.
-pub async fn hold(plan: &Plan, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
-    let _claim = claim(plan.port)?;
-    nft::run(&plan.install()).await?;
-    tracing::info!(table = plan.table(), lease_seconds = LEASE_SECONDS, "installed");
-    let (mut stop, mut ticks) = (pin!(stop), interval(RENEWAL));
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let mut reported = vec![None; plan.routes.len()];
+/// What the settings files say should become of the redirect.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Terms {
+    /// Without a lease, minions go to the master.
+    FallBack,
+    /// Without a lease, the port is closed.
+    Close,
+    /// The master has left the port, or saltgate's set-up was taken back.
+    Over,
+}
+
+/// Installs the table and renews its leases until `stop`. `ready` is called once it is installed.
+///
+/// A daemon that answers says what a lapse does. Until one has, and when they change, `terms` do.
+pub async fn hold(
+    plan: Plan,
+    mut terms: Option<watch::Receiver<Terms>>,
+    ready: impl FnOnce(),
+    stop: impl Future<Output = ()>,
+) -> anyhow::Result<()> {
+    let _claim = lease::claim(plan.port)?;
+    let closes = match &mut terms {
+        Some(terms) => *terms.borrow_and_update() == Terms::Close,
+        None => lease::table_closes(plan.port).await?,
+    };
+    let mut renewer = Renewer::install(plan, closes).await?;
+    let shown = lease::show(renewer.lease());
+    ready();
+    let (mut stop, changes) = (pin!(stop), Changes::subscribe().ok());
     loop {
+        let news = terms.as_mut().filter(|terms| terms.has_changed().unwrap_or(false));
+        let news = news.map(|terms| *terms.borrow_and_update());
+        if news == Some(Terms::Over) {
+            tracing::info!("the master has left the port, or salt-setup was undone");
+            return renewer.remove().await;
+        }
+        renewer.round(news.map(|terms| terms == Terms::Close)).await;
+        shown.send_replace(renewer.lease());
         // Only between rounds, so that no script is still running when the table is removed.
         tokio::select! {
             biased;
-            () = &mut stop => break,
-            _ = ticks.tick() => {}
-        }
-        for (route, reported) in plan.routes.iter().zip(&mut reported) {
-            let state = renew(plan, route).await.map_err(|error| format!("{error:#}"));
-            match &state {
-                _ if reported.as_ref() == Some(&state) => {}
-                Ok(()) => tracing::info!(port = plan.port, to = %route.to, "redirecting"),
-                Err(reason) => {
-                    tracing::warn!(to = %route.to, reason, "no lease; minions go to the master");
-                }
-            }
-            *reported = Some(state);
+            () = &mut stop => return renewer.finish().await,
+            () = rest(changes.as_ref().filter(|_| renewer.closes())) => {}
         }
     }
-    nft::run(&plan.remove()).await.context("cannot remove the table; its lease will run out")?;
-    tracing::info!(table = plan.table(), "removed");
-    Ok(())
 }
 
-async fn renew(plan: &Plan, route: &Route) -> anyhow::Result<()> {
-    let answer = timeout(PROBE_DEADLINE, probe::ask(route.to)).await;
-    let reach = answer.context("saltgate does not answer")?.context("cannot probe saltgate")?;
-    ensure!(
-        reach == Reach::Everywhere || !route.to.ip().is_loopback(),
-        "saltgate listens on loopback, where no minion can be sent"
-    );
-    if nft::run(&plan.renew(route)).await.is_ok() {
-        return Ok(());
-    }
-    // Reloading a firewall often flushes every table.
-    nft::run(&(plan.install() + &plan.renew(route))).await?;
-    tracing::info!(table = plan.table(), "installed again");
-    Ok(())
+/// Waits for the next round. A closed port cannot wait that long after a firewall reload.
+async fn rest(changes: Option<&Changes>) {
+    let Some(changes) = changes else { return sleep(RENEWAL).await };
+    _ = timeout(ECHO, changes.next()).await;
+    tokio::join!(sleep(PAUSE), async { _ = timeout(RENEWAL, changes.next()).await });
 }
 
-/// Whether `saltgate redirect` is running for `port`.
-pub fn is_running(port: u16) -> bool {
-    claim_name(port).and_then(|name| UnixDatagram::unbound()?.connect_addr(&name)).is_ok()
+/// Opens `port` if a stopped redirect holds it closed, for when it needs none any more. It blocks.
+pub fn release(port: u16) -> anyhow::Result<()> {
+    if !is_running(port) && is_left_closed(port) { block_on(remove(port)) } else { Ok(()) }
 }
 
-/// Whether the kernel redirects `port` now. Only root can tell.
-pub async fn has_lease(port: u16) -> anyhow::Result<bool> {
-    let rules = Table::named(plan::table_name(port)).rules().await?;
-    Ok(rules.is_some_and(|rules| rules.has_elements()))
-}
-
-fn claim_name(port: u16) -> std::io::Result<SocketAddr> {
-    SocketAddr::from_abstract_name(format!("saltgate-redirect-{port}"))
-}
-
-/// Keeps two commands from sharing a table. Like the table, the name belongs to the network
-/// namespace, and unlike a file it goes when the process does.
-fn claim(port: u16) -> anyhow::Result<UnixDatagram> {
-    UnixDatagram::bind_addr(&claim_name(port)?)
-        .with_context(|| format!("cannot claim port {port}; stop the other `saltgate redirect`"))
+/// Removes the table that a stopped redirect of `port` has left, and so opens the port.
+pub async fn remove(port: u16) -> anyhow::Result<()> {
+    let _claim = lease::claim(port)?;
+    nft::run(&plan::removal(port)).await.context("cannot remove the redirect's table")
 }

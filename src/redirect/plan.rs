@@ -11,12 +11,25 @@ use crate::subnet::Subnet;
 /// Without a renewal, the kernel ends the redirect after this long.
 pub const LEASE_SECONDS: u32 = 5;
 
+/// Each chain's name, type, hook and priority.
+const CHAINS: [(&str, &str, &str, i32); 3] = [
+    // Just ahead of the usual destination NAT, whose first match would be final.
+    ("prerouting", "nat", "prerouting", -101),
+    // Around the chains of any firewall.
+    ("input_first", "filter", "input", -100_000),
+    ("input_last", "filter", "input", 100_000),
+];
+
 /// A redirect of one port.
 pub struct Plan {
     /// The master's request port.
     pub port: u16,
     /// One for each address family that has a subnet.
     pub routes: Vec<Route>,
+    /// The master's only address, if it does not listen on all of the host's.
+    pub masters_address: Option<IpAddr>,
+    /// Whether the host's own firewall sees a redirected packet as one for the master's port.
+    pub(super) shows_masters_port: bool,
 }
 
 /// The sources of one address family, and where they are sent.
@@ -48,7 +61,7 @@ impl Plan {
             };
             routes.push(Route { subnets, to: (host, to.port()).into() });
         }
-        Ok(Self { port, routes })
+        Ok(Self { port, routes, masters_address: None, shows_masters_port: true })
     }
 
     /// The table's family and name.
@@ -56,34 +69,73 @@ impl Plan {
         format!("inet {}", table_name(self.port))
     }
 
-    /// Removes the table. Adding it first makes that no error if it is gone.
+    /// Removes the table.
     pub fn remove(&self) -> String {
-        format!("add table {0}\ndelete table {0}\n", self.table())
+        removal(self.port)
     }
 
     /// Puts the table, with no lease yet, in place of any that an earlier run left.
-    pub fn install(&self) -> String {
+    pub fn install(&self, closes: bool) -> String {
         let table = self.table();
-        // Just ahead of the usual destination NAT, whose first match would be final.
-        let hook = "type nat hook prerouting priority -101; policy accept;";
-        let mut script = self.remove()
-            + &format!("add table {table}\nadd chain {table} prerouting {{ {hook} }}\n");
+        let mut script = self.remove() + &format!("add table {table}\n");
+        for (name, kind, hook, priority) in CHAINS {
+            script += &format!(
+                "add chain {table} {name} \
+                 {{ type {kind} hook {hook} priority {priority}; policy accept; }}\n"
+            );
+        }
+        for (set, _) in self.routes.iter().map(Route::names) {
+            script +=
+                &format!("add set {table} {set} {{ type {set}_addr; flags interval, timeout; }}\n");
+        }
+        script + &self.rules(closes)
+    }
+
+    /// Writes the rules anew. With `closes`, the subnets never reach the master itself.
+    pub(super) fn rules(&self, closes: bool) -> String {
+        let (table, port) = (self.table(), self.port);
+        let mut script = CHAINS.map(|(name, ..)| format!("flush chain {table} {name}\n")).concat();
+        let mut add = |chain, rule: String| script += &format!("add rule {table} {chain} {rule}\n");
         for route in &self.routes {
-            let ((set, protocol), port, to) = (route.names(), self.port, route.to);
+            let ((set, protocol), to) = (route.names(), route.to);
             let action = match to.ip().is_loopback() {
                 true => format!("redirect to :{}", to.port()),
                 false => format!("dnat {protocol} to {to}"),
             };
-            // Not what this host only forwards, and not a connection that is already open, which
-            // looks new to a kernel that has just begun to track connections.
-            let only_ours = "fib daddr type local tcp flags & (syn | ack) == syn";
-            script += &format!(
-                "add set {table} {set} {{ type {set}_addr; flags interval, timeout; }}\n\
-                 add rule {table} prerouting {protocol} saddr @{set} tcp dport {port} {only_ours} \
-                 counter {action}\n"
+            // Not what this host only forwards.
+            let ours = match self.masters_address.filter(|it| it.is_ipv4() == to.is_ipv4()) {
+                Some(address) => format!("tcp dport {port} {protocol} daddr {address}"),
+                None => format!("tcp dport {port} fib daddr type local"),
+            };
+            // An open connection looks new to a kernel that has just begun to track connections.
+            let is_new = "tcp flags & (syn | ack) == syn";
+            add("prerouting", format!("{protocol} saddr @{set} {ours} {is_new} {action}"));
+            if closes {
+                // A redirected packet has saltgate's port by now. The rule has no timeout, so it
+                // holds after every process has died, and it ends the open connections too.
+                let subnets = Vec::from_iter(route.subnets.iter().map(ToString::to_string));
+                let from =
+                    format!("iifname != \"lo\" {protocol} saddr {{ {} }}", subnets.join(", "));
+                add("input_first", format!("{from} {ours} reject with tcp reset"));
+            }
+        }
+        // Otherwise a firewall that lists the master's port would drop every minion, and one that
+        // keeps some hosts from that port would let them in.
+        if let Some(route) = self.routes.first().filter(|_| self.shows_masters_port) {
+            let ours = route.to.port();
+            let redirected = format!(
+                "ct status dnat ct direction original ct original proto-dst {port} \
+                 ct reply proto-src {ours}"
             );
+            add("input_first", format!("tcp dport {ours} {redirected} tcp dport set {port}"));
+            add("input_last", format!("tcp dport {port} {redirected} tcp dport set {ours}"));
         }
         script
+    }
+
+    /// Ends a route's lease now.
+    pub(super) fn end(&self, route: &Route) -> String {
+        format!("flush set {} {}\n", self.table(), route.names().0)
     }
 
     /// Starts a route's lease anew. A script is one transaction, so no packet sees the empty set.
@@ -91,8 +143,13 @@ impl Plan {
         let (table, (set, _)) = (self.table(), route.names());
         let leased = |subnet| format!("{subnet} timeout {LEASE_SECONDS}s");
         let elements = route.subnets.iter().map(leased).collect::<Vec<_>>().join(", ");
-        format!("flush set {table} {set}\nadd element {table} {set} {{ {elements} }}\n")
+        self.end(route) + &format!("add element {table} {set} {{ {elements} }}\n")
     }
+}
+
+/// Removes the table of `port`. Adding it first makes that no error if it is gone.
+pub(super) fn removal(port: u16) -> String {
+    format!("add table inet {0}\ndelete table inet {0}\n", table_name(port))
 }
 
 pub(super) fn table_name(port: u16) -> String {
@@ -100,6 +157,12 @@ pub(super) fn table_name(port: u16) -> String {
 }
 
 impl Route {
+    /// Whether it is for a connection from `peer` to this host's address `local`.
+    pub(super) fn covers(&self, peer: IpAddr, local: IpAddr) -> bool {
+        // A program on this host has the very address that it dials.
+        peer != local && !peer.is_loopback() && self.subnets.iter().any(|it| it.contains(peer))
+    }
+
     /// Its set, and nftables' word for its protocol.
     fn names(&self) -> (&'static str, &'static str) {
         if self.to.is_ipv4() { ("ipv4", "ip") } else { ("ipv6", "ip6") }

@@ -11,6 +11,7 @@ mod import;
 mod key_admin;
 pub mod key_folder;
 mod ledger;
+mod local_client;
 mod master_keys;
 mod minion_keys;
 mod release;

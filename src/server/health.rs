@@ -122,6 +122,7 @@ impl Probe for Health {
             requests: relay.requests(),
             passing,
             left,
+            lease: self.salt_config.as_deref().and_then(super::listen::lease),
         });
         (master, faults)
     }

@@ -1,12 +1,29 @@
 //! Where minions are served: the `listen` setting, inherited sockets, and the master's interface.
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpListener};
+use std::path::Path;
 
 use anyhow::ensure;
 
 use super::resolve;
 use crate::config::Config;
-use crate::salt::setup::{Ports, USUAL_PORT};
+use crate::redirect::Lease;
+use crate::salt::setup::{Ports, USUAL_PORT, is_loopback};
+
+/// Where saltgate listens in front of a master with these `ports`.
+pub fn front_addresses(config: &Config, ports: &Ports) -> anyhow::Result<Vec<SocketAddr>> {
+    match config.listen.is_empty() {
+        true => Ok(vec![ports.default_listen()?]),
+        false => config.listen.iter().map(|text| resolve(text)).collect(),
+    }
+}
+
+/// The redirect, if other hosts find the master in `etc` on its own port. It blocks.
+pub(super) fn lease(etc: &Path) -> Option<Lease> {
+    let ports = Ports::read(etc).ok()?;
+    (ports.moved_to.is_none() && !is_loopback(&ports.own.interface))
+        .then(|| Lease::of(ports.masters()))
+}
 
 pub(super) struct Listen {
     /// The addresses to bind, or those of the inherited sockets. None means every address.
@@ -20,8 +37,8 @@ impl Listen {
         let ports = config.salt_config.as_deref().map(Ports::read).transpose()?;
         let named = || -> anyhow::Result<Vec<_>> {
             match &ports {
-                Some(ports) if config.listen.is_empty() => Ok(vec![ports.default_listen()?]),
-                _ => config.listen.iter().map(|text| resolve(text)).collect(),
+                Some(ports) => front_addresses(config, ports),
+                None => config.listen.iter().map(|text| resolve(text)).collect(),
             }
         };
         let this = if inherited.is_empty() {

@@ -21,6 +21,7 @@ use tokio::task::JoinSet;
 
 pub use activation::inherited_listeners;
 use listen::Listen;
+pub use listen::front_addresses;
 use role::Role;
 
 use crate::admin::control::{self, Control};

@@ -99,8 +99,8 @@ pub(super) type Served = Result<std::convert::Infallible, End>;
 async fn open(mut stream: TcpStream, address: &mut IpAddr, seat: &Seat, port: &Port) -> Served {
     let mut deadline = Instant::now() + port.limits.stall;
     let mut input = first_words(&mut stream, port, &mut deadline).await?;
-    if let Some(answer) = probe::answer(&input, &stream, &port.addresses) {
-        timeout_at(deadline, stream.write_all(answer)).await??;
+    if let Some(answer) = probe::answer(&input, &stream, port) {
+        timeout_at(deadline, stream.write_all(&answer)).await??;
         return Err(End::Left);
     }
     if port.balancers.read().iter().any(|subnet| subnet.contains(*address)) {

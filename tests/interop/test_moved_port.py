@@ -136,6 +136,55 @@ def test_a_minion_that_saltgate_rejects_cannot_go_round_it(site: Site, release: 
     assert sign_in(MOVED, "test-3") == "nobody"
 
 
+@pytest.mark.slow
+def test_salt_commands_and_old_clients_work_throughout_and_a_cleaned_folder_harms_nothing(
+    site: Site,
+) -> None:
+    def salt(name: str, etc: Path, *words: object) -> str:
+        return str(site.server.run(program(release, name), "-c", etc, *words, check=False).stdout)
+
+    def publishes(etc: Path) -> bool:
+        return "job ID" in salt("salt", etc, "--async", "web4506", "test.ping")
+
+    def start_master(port: int) -> Daemon:
+        master = site.start(program(release, "salt-master"), "-c", site.etc)
+        sign_in = (*VISITOR, "127.0.0.1", port, f"web{port}", site.etc / "pki/master.pub")
+        master.wait_until("a sign-in", lambda: "accepted" in site.server.run(*sign_in).stdout)
+        return master
+
+    release = "3007.17"
+    site.configure(interface="0.0.0.0", auto_accept=True, worker_threads=1)
+    # The settings that a running salt-api has read.
+    (old := site.etc / "old").mkdir()
+    shutil.copy(site.etc / "master", old)
+    master = start_master(4506)
+    assert "passes `salt` commands" in site.set_up("--master-port", MOVED).stdout
+    assert publishes(site.etc)
+    assert site.reached(MOVED, IPV4) == {"nobody"}
+
+    # What salt-formula does to the folder before it restarts the master.
+    (files := site.etc / "files/master.d").mkdir(parents=True)
+    (files / "f_defaults.conf").write_text("timeout: 10\n")
+    (stray := site.etc / "master.d/stray.conf").touch()
+    (minion := site.etc / "minion").mkdir()
+    write_salt_config(minion / "minion", id="local", file_roots={"base": [str(files.parent)]})
+    state = [f"name={stray.parent}", "source=salt://master.d", "clean=True", "exclude_pat=_*"]
+    said = salt("salt-call", minion, "--local", "state.single", "file.recurse", *state)
+    assert not stray.exists(), said
+    master.process.terminate()
+    master.process.wait(PATIENCE)
+    master.stop()
+    start_master(MOVED)
+    site.serve().wait_for_log("answering sign-ins")
+    assert publishes(site.etc)
+    assert publishes(old)
+
+    # A client without the master's key gets no further than before.
+    edit_settings(old / "master", cachedir=old)
+    (old / ".root_key").write_text("guessed")
+    assert "bad load" in salt("salt", old, "web4506", "test.ping")
+
+
 def test_it_is_closed_on_both_ip_versions_after_a_reboot_and_after_a_flush(site: Site) -> None:
     site.set_up("--master-port", MOVED)
     site.stand_in()

@@ -1,6 +1,7 @@
 """`saltgate redirect` with real nftables, between network namespaces."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -10,8 +11,9 @@ import pytest
 from support.gate import BINARY
 from support.master import write_salt_config
 from support.network import Host
-from support.process import PATIENCE, REPOSITORY
+from support.process import PATIENCE, REPOSITORY, Daemon
 from support.releases import program
+from support.site import edit_settings
 
 STAND_IN = [sys.executable, "-I", REPOSITORY / "tests/interop/support/stand_in.py"]
 # The server's addresses, as the hosts inside and outside the redirected subnets see them.
@@ -80,10 +82,12 @@ def test_the_subnets_reach_saltgate_only_while_both_processes_live(site):
         gate.wait_for_log(f"address={source}")
 
     # A daemon that hangs still has its port open.
+    client = site.start(site.inside, *STAND_IN, "hold", INSIDE[0], 4506, "quick", until="connected")
     gate.process.send_signal(signal.SIGSTOP)
     redirect.wait_for_log("does not answer")
     master.wait_until("the lease end", lambda: "expires" not in ruleset(site))
     assert reached(site.inside, *INSIDE) == {"master"}
+    client.wait_for_log("ended")
     gate.process.send_signal(signal.SIGCONT)
     wait_to_reach(redirect, "saltgate", site.inside, *INSIDE)
 
@@ -147,18 +151,128 @@ def test_it_outlasts_a_flush_and_leaves_nothing_behind(site, to, subnet, address
     assert reached(site.inside, address) == {"master"}
 
 
-def test_open_and_forwarded_connections_are_left_alone(site):
+def test_idle_connections_are_brought_over_and_all_others_are_left_alone(site):
+    def connect(host, address, request):
+        return site.start(host, *STAND_IN, "hold", address, 4506, request, until="connected")
+
     site.stand_in(site.server)
     site.stand_in(site.outside)
     site.server.run("sh", "-c", "echo 1 >/proc/sys/net/ipv4/ip_forward")
-    site.gate("0.0.0.0:4507")
-    ask = site.inside.command(*STAND_IN, "ask", INSIDE[0], "4506")
-    with subprocess.Popen(ask, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as early:
-        assert early.stdout.readline() == "master\n"
-        redirect = site.redirect("0.0.0.0:4507", SUBNETS[:1])
-        wait_to_reach(redirect, "saltgate", site.inside, INSIDE[0])
-        assert early.communicate("again\n", PATIENCE)[0] == "master\n"
+    site.gate("[::]:4507")
+    kept = [
+        connect(site.inside, INSIDE[0], "slow"),
+        connect(site.inside, "10.2.0.2", "quick"),
+        connect(site.outside, OUTSIDE[0], "quick"),
+        connect(site.server, INSIDE[0], "quick"),
+    ]
+    idle = [connect(site.inside, address, "quick") for address in INSIDE]
+    site.redirect("[::]:4507")
+    for client in idle:
+        client.wait_for_log("ended")
+    assert ["ended" in client.log() for client in kept] == [False] * len(kept)
     assert reached(site.inside, "10.2.0.2") == {"master"}
+    assert reached(site.inside, *INSIDE) == {"saltgate"}
+
+
+def test_the_hosts_firewall_judges_a_redirected_minion_as_it_did_before(site):
+    site.stand_in(site.server)
+    site.gate("[::]:4507")
+    rules = (
+        "iif lo accept; meta l4proto ipv6-icmp accept; iifname link1 tcp dport 4506 accept; "
+        "iifname link2 tcp dport 4507 accept; reject with tcp reset"
+    )
+    chain = f"chain input {{ type filter hook input priority 0; {rules}; }}"
+    site.server.run("nft", f"table inet theirs {{ {chain}; }}")
+    redirect = site.redirect("[::]:4507", ["0.0.0.0/0", "::/0"])
+    wait_to_reach(redirect, "saltgate", site.inside, *INSIDE)
+    assert reached(site.outside, *OUTSIDE) == {"nobody"}
+
+
+class Guarded:
+    """A master that accepts every key, behind a saltgate that rejects some."""
+
+    def __init__(self, site: Site) -> None:
+        self.site, self.etc, self.config = site, site.folder / "etc", site.folder / "saltgate.toml"
+        self.etc.mkdir()
+        write_salt_config(self.etc / "master", user="root", auto_accept=True)
+        self.config.write_text("[[rule]]\nid = 'test-*'\naction = 'reject'\n")
+        self.flags = ("--salt-config", self.etc, "--config", self.config)
+        self.run("salt-setup", "-y")
+        self.master = site.stand_in(site.server)
+
+    def run(self, *words: object) -> subprocess.CompletedProcess[str]:
+        return self.site.server.run(BINARY, *words, *self.flags, check=False)
+
+    def start(self, *words: object, until: str) -> Daemon:
+        return self.site.start(self.site.server, BINARY, *words, *self.flags, until=until)
+
+    def reached(self) -> set[str]:
+        return reached(self.site.inside, INSIDE[0])
+
+    def wait_for(self, whom: str) -> None:
+        wait_to_reach(self.master, whom, self.site.inside, INSIDE[0])
+
+
+def test_a_lapse_holds_the_port_closed_while_the_master_would_go_round_a_rule(site):
+    host = Guarded(site)
+    # As at boot, before saltgate has ever answered.
+    redirect = host.start("redirect", until="held closed")
+    assert host.reached() == {"nobody"}
+    assert reached(site.server, INSIDE[0]) == {"master"}
+    said = host.run("doctor").stdout
+    assert re.search("PROBLEM +front_port .* held closed", said), said
+    assert "its auto_accept" in said
+    assert "move those accepts into saltgate" in said
+
+    gate = host.start("serve", until="listening")
+    host.wait_for("saltgate")
+    shown = "active on port 4506; if it lapses, the port is held closed"
+    gate.wait_until("the lease", lambda: shown in host.run("status").stdout)
+    gate.stop()
+    redirect.wait_until("the lapse", lambda: "expires" not in ruleset(site))
+    assert host.reached() == {"nobody"}
+    site.server.run("nft", "flush ruleset")
+    host.wait_for("nobody")
+
+    edit_settings(host.etc / "master", auto_accept=False)
+    host.wait_for("master")
+
+
+def test_a_closed_port_outlasts_the_redirect_until_it_is_opened_on_purpose(site):
+    host = Guarded(site)
+    gate = host.start("serve", until="listening")
+    # Without the files, only the daemon can have said that the port must close.
+    redirect = site.redirect("0.0.0.0:4507", SUBNETS[:1], until="lapse_closes_port=true")
+    redirect.process.terminate()
+    assert redirect.process.wait(PATIENCE) == 0
+    assert (host.reached(), reached(site.outside, OUTSIDE[0])) == ({"nobody"}, {"master"})
+    assert "`saltgate redirect` is not running" in host.run("status").stdout
+    assert "so the port is held closed" in host.run("doctor").stdout
+    gate.stop()
+    site.redirect("0.0.0.0:4507", SUBNETS[:1], until="held closed").stop()
+
+    for words in (["redirect", "--remove"], ["salt-setup", "--undo", "-y"]):
+        host.start("redirect", until="held closed").stop()
+        assert host.reached() == {"nobody"}
+        host.run(*words)
+        assert (host.reached(), site.tables()) == ({"master"}, [])
+
+
+@pytest.mark.slow
+def test_the_redirect_ends_when_the_masters_port_is_moved(site):
+    host = Guarded(site)
+    redirect = host.start("redirect", until="held closed")
+    host.run("salt-setup", "--master-port", 4516, "-y")
+    assert redirect.process.wait(PATIENCE) == 0
+    assert "table inet saltgate_4506" not in site.tables()
+
+
+def test_the_mode_of_the_running_daemon_outranks_its_file(site):
+    host = Guarded(site)
+    gate = host.start("serve", "--mode", "shadow", until="listening")
+    host.start("redirect", until="lapse_closes_port=false")
+    gate.stop()
+    host.wait_for("master")
 
 
 def test_there_is_no_lease_unless_minions_would_reach_saltgate(site):
@@ -187,7 +301,7 @@ def test_without_nft_or_the_right_to_use_it_the_remedy_is_named(site, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("release", "transport"), [("3007.17", "zeromq"), ("3008.7", "tcp")])
-def test_real_minions_carry_on_with_the_master_when_saltgate_dies(
+def test_real_minions_carry_on_with_the_master_when_saltgate_dies_and_then_come_back(
     site, tmp_path_factory, release, transport
 ):
     def configure(kind, **settings):
@@ -228,5 +342,11 @@ def test_real_minions_carry_on_with_the_master_when_saltgate_dies(
     assert minions_connected_to(4507) == {"inside"}
 
     gate.stop()
-    master.wait_until("both minions answer again", lambda: pinged() == {"inside", "outside"})
+    # One job, which `salt` waits 10 s for.
+    assert pinged() == {"inside", "outside"}
     assert minions_connected_to(4506) == {"inside", "outside"}
+
+    site.gate("0.0.0.0:4507", "--salt-config", etc).wait_for_log("answering sign-ins")
+    master.wait_until("its return", lambda: minions_connected_to(4506) == {"outside"})
+    assert pinged() == {"inside", "outside"}
+    assert minions_connected_to(4507) == {"inside"}

@@ -19,7 +19,9 @@ use era::Era;
 use keeper::Keeper;
 pub use shadow::Shadow;
 
+use super::local_client;
 use super::settings::MasterSettings;
+use super::setup::Conflict;
 use crate::admission::Rate;
 use crate::fault::{Cause, Fault};
 use crate::gate::{
@@ -260,7 +262,11 @@ impl Service for Front {
         let era = self.era();
         let request = match Request::parse(&body) {
             Ok(Request::SignIn(request)) => request,
-            Ok(Request::Other) => return self.shared.relay.forward(era.triage(&body), body, peer),
+            Ok(Request::Other) => {
+                let (sorted, body) =
+                    local_client::admit(era.triage(&body), &era.settings, peer, body);
+                return self.shared.relay.forward(sorted, body, peer);
+            }
             Err(fault) => {
                 Entry::open(&self.shared.journal, peer).close(Outcome::Malformed, Some(&fault));
                 return Received::Reply(BAD_LOAD.into());
@@ -283,6 +289,12 @@ impl Service for Front {
 
     fn journal(&self) -> &Journal {
         &self.shared.journal
+    }
+
+    fn lapse_closes_port(&self) -> bool {
+        let era = self.era();
+        let engine = era.engine.as_deref().filter(|engine| engine.is_live());
+        era.mode == Mode::Answer && Conflict::find(&era.rules, &era.settings, engine).is_some()
     }
 
     fn queue_depth(&self) -> usize {

@@ -76,17 +76,20 @@ pub(crate) struct Sources {
 
 impl Sources {
     /// As in Salt, an included file that is not a YAML map is skipped.
-    pub(crate) fn read(etc: &Path, pretend: Option<Pretend<'_>>) -> anyhow::Result<Self> {
-        Self::gather(etc, pretend, false)
+    pub(crate) fn read<'a>(
+        etc: &Path,
+        pretend: impl IntoIterator<Item = Pretend<'a>>,
+    ) -> anyhow::Result<Self> {
+        Self::gather(etc, Vec::from_iter(pretend), false)
     }
 
     /// Takes from a file that cannot be read whatever can be made out. Good only for finding the
     /// running master, which can tell the rest.
     pub(super) fn guess(etc: &Path, pretend: Option<Pretend<'_>>) -> anyhow::Result<Self> {
-        Self::gather(etc, pretend, true)
+        Self::gather(etc, Vec::from_iter(pretend), true)
     }
 
-    fn gather(etc: &Path, pretend: Option<Pretend<'_>>, guesses: bool) -> anyhow::Result<Self> {
+    fn gather(etc: &Path, pretend: Vec<Pretend<'_>>, guesses: bool) -> anyhow::Result<Self> {
         let etc = paths::absolute(etc)?;
         let folder = etc.metadata().with_context(|| format!("cannot read {}", etc.display()))?;
         ensure!(folder.is_dir(), "{} is not a folder; name one such as /etc/salt", etc.display());
@@ -151,7 +154,7 @@ fn patterns(setting: Option<&Setting>) -> anyhow::Result<Vec<PathBuf>> {
 }
 
 struct Reader<'a> {
-    pretend: Option<Pretend<'a>>,
+    pretend: Vec<Pretend<'a>>,
     guesses: bool,
     files: usize,
     bytes: usize,
@@ -185,8 +188,8 @@ impl Reader<'_> {
 
     fn expand(&self, pattern: &Path) -> anyhow::Result<Vec<PathBuf>> {
         let mut found = paths::expand(pattern)?;
-        if let Some(Pretend { path, .. }) = self.pretend
-            && paths::matches(&paths::absolute(pattern)?, path)
+        let pattern = paths::absolute(pattern)?;
+        for path in self.pretend.iter().map(|it| it.path).filter(|it| paths::matches(&pattern, it))
         {
             found.retain(|other| paths::absolute(other).ok().as_deref() != Some(path));
             found.push(path.into());
@@ -242,8 +245,8 @@ impl Reader<'_> {
     }
 
     fn contents(&self, path: &Path) -> anyhow::Result<Zeroizing<Vec<u8>>> {
-        Ok(Zeroizing::new(match self.pretend {
-            Some(pretend) if pretend.path == path => pretend.text.into(),
+        Ok(Zeroizing::new(match self.pretend.iter().rfind(|it| it.path == path) {
+            Some(pretend) => pretend.text.into(),
             // The usual way to switch a drop-in off.
             _ if path.canonicalize().is_ok_and(|real| real == Path::new("/dev/null")) => Vec::new(),
             _ => {

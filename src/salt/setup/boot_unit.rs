@@ -102,7 +102,7 @@ WantedBy=multi-user.target salt-master.service
     }
 }
 
-fn systemctl(words: &[&str]) -> anyhow::Result<()> {
+pub(super) fn systemctl(words: &[&str]) -> anyhow::Result<()> {
     let mut command = Command::new("systemctl");
     let output = command.arg("--no-ask-password").args(words).stdin(Stdio::null()).output();
     let output = output.context("cannot run systemctl")?;

@@ -17,8 +17,9 @@ const HEADER: &str = ", which overwrites any change. `--undo` removes it.
 # again after you change those.
 ";
 
-/// Late in the alphabet, because the last drop-in wins.
-const STEM: &str = "zz-saltgate";
+/// States that clean `master.d`, such as salt-formula's, spare names that start with `_`. The last
+/// drop-in wins, so the second name is for when one of the user's would override the first.
+const STEMS: [&str; 2] = ["_saltgate", "zz-saltgate"];
 
 pub(super) struct DropIn {
     pub path: PathBuf,
@@ -28,16 +29,28 @@ pub(super) struct DropIn {
     /// The files whose values it repeats.
     pub copied_from: Vec<PathBuf>,
     wanted: Vec<(&'static str, Value)>,
+    /// The earlier drop-ins that it takes the place of.
+    replaces: Vec<PathBuf>,
 }
 
-/// A path for each include pattern that a new file can match.
+/// The paths that an include pattern matches and a new file can have, the best first.
 pub(super) fn places(own: &Sources) -> Vec<PathBuf> {
-    let place = |pattern: &PathBuf| {
+    let place = |pattern: &PathBuf, stem| {
         let name = pattern.file_name()?.to_str().filter(|name| name.contains('*'))?;
-        let path = paths::absolute(&pattern.with_file_name(name.replacen('*', STEM, 1))).ok()?;
+        let path = paths::absolute(&pattern.with_file_name(name.replacen('*', stem, 1))).ok()?;
         (!paths::has_wildcard(path.to_str()?)).then_some(path)
     };
-    own.patterns.iter().filter_map(place).collect()
+    let under = |pattern| STEMS.into_iter().filter_map(move |stem| place(pattern, stem));
+    own.patterns.iter().flat_map(under).collect()
+}
+
+/// `path` under each of its names, since a run may have been killed while it changed the name.
+pub(super) fn namesakes(path: &Path) -> Vec<PathBuf> {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let Some(stem) = STEMS.into_iter().find(|stem| name.contains(stem)) else {
+        return vec![path.into()];
+    };
+    STEMS.map(|other| path.with_file_name(name.replacen(stem, other, 1))).into()
 }
 
 /// The port that the drop-in at `path` sets, for when the other files cannot be read.
@@ -53,9 +66,11 @@ impl DropIn {
         path: PathBuf,
         own: &Sources,
         port: Option<u16>,
+        replaces: &[PathBuf],
     ) -> anyhow::Result<Self> {
         let (text, summary) = (format!("{MARK}{HEADER}"), String::new());
-        let mut this = Self { path, text, summary, copied_from: Vec::new(), wanted: Vec::new() };
+        let (copied_from, wanted, replaces) = (Vec::new(), Vec::new(), replaces.into());
+        let mut this = Self { path, text, summary, copied_from, wanted, replaces };
         if let Some(port) = port {
             let port = Value::Integer(port.into());
             this.set("ret_port", &port, &port.to_string());
@@ -109,7 +124,13 @@ impl DropIn {
     }
 
     fn read_with(&self, etc: &Path, text: &str) -> anyhow::Result<Sources> {
-        Sources::read(etc, Some(Pretend { path: &self.path, text }))
+        let gone = self.replaces.iter().map(|path| Pretend { path, text: "" });
+        Sources::read(etc, gone.chain([Pretend { path: &self.path, text }]))
+    }
+
+    /// Whether a state that cleans its folder would leave it there.
+    pub(super) fn is_spared(&self) -> bool {
+        self.path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"_"))
     }
 
     /// Whether a master with these `sources` has all that this file is for.

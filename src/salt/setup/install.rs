@@ -10,10 +10,10 @@ use super::drop_in::{self, DropIn};
 use super::ports::USUAL_PORT;
 use super::record::{RECORD_FILE, RECORD_VERSION, Record};
 use super::{
-    ENGINE_FILE, ENGINE_FOLDER, Plan, Ports, STATE_FOLDER, is_loopback, is_our_drop_in, read, sweep,
+    Bridge, ENGINE_FILE, ENGINE_FOLDER, PORT_NOTE_FILE, Plan, Ports, STATE_FOLDER, is_loopback,
+    is_our_drop_in, our_drop_ins, read, running_port, sweep,
 };
 use crate::files;
-use crate::salt::Engine;
 use crate::salt::settings::sources::{Pretend, Sources};
 use crate::salt::settings::{MasterSettings, OtherTransport, paths};
 use crate::salt::user::Account;
@@ -21,6 +21,8 @@ use crate::sockets::PortUse;
 use crate::store::{MASTER_RECORD, master_record};
 
 const ENGINE: &str = include_str!("../../../config/engine/saltgate.py");
+const PORT_NOTE: &str = "Written by `saltgate salt-setup`. The master uses port 4506, so \
+saltgate.socket does not start while this file is here.\n";
 
 /// How things stand once a plan is applied.
 pub struct Installation {
@@ -29,6 +31,8 @@ pub struct Installation {
     pub ports: Ports,
     /// A folder above the engine that the master's user seems unable to enter.
     pub closed_folder: Option<PathBuf>,
+    /// The drop-in, if it has a name that a state which cleans its folder would not spare.
+    pub exposed_drop_in: Option<PathBuf>,
 }
 
 /// Who closes the master's moved port to other hosts.
@@ -52,7 +56,8 @@ impl Plan {
     ) -> anyhow::Result<(Self, Installation)> {
         let etc = paths::absolute(etc)?;
         let earlier = Record::read(&etc)?;
-        let blank = earlier.as_ref().map(|record| Pretend { path: &record.drop_in, text: "" });
+        let replaced = earlier.as_ref().map_or(Ok(Vec::new()), |it| our_drop_ins(&it.drop_in))?;
+        let blank = replaced.iter().map(|path| Pretend { path, text: "" });
         let sources = Sources::read(&etc, blank)?;
         let own = MasterSettings::from_sources(&sources)?;
         if let [_, ..] = own.other_transports[..] {
@@ -91,7 +96,7 @@ impl Plan {
         user.check_reachable()?;
 
         let earlier_path = earlier.as_ref().map(|record| record.drop_in.as_path());
-        let drop_in = choose_drop_in(&etc, &sources, earlier_path, moved_to)?;
+        let drop_in = choose_drop_in(&etc, &sources, &replaced, moved_to)?;
         let in_the_way = |path: &Path| format!("{} is not saltgate's; move it", path.display());
         ensure!(is_our_drop_in(&drop_in.path)? != Some(false), in_the_way(&drop_in.path));
         let engine = etc.join(ENGINE_FILE);
@@ -128,16 +133,19 @@ impl Plan {
         changes.extend(write(&engine, ENGINE, Access::PUBLIC, "")?);
         let access = drop_in_access(&drop_in, &user)?;
         changes.extend(write(&drop_in.path, &drop_in.text, access, &drop_in.summary)?);
-        if let Some(unused) = earlier_path.filter(|path| *path != drop_in.path)
-            && is_our_drop_in(unused)? == Some(true)
-        {
-            changes.push(Change::Remove(unused.into()));
+        changes.extend(replaced.into_iter().filter(|it| *it != drop_in.path).map(Change::Remove));
+        let note = etc.join(PORT_NOTE_FILE);
+        if [port, own.publish_port].contains(&USUAL_PORT) {
+            changes.extend(write(&note, PORT_NOTE, Access::PUBLIC, "")?);
+        } else if note.exists() {
+            changes.push(Change::Remove(note));
         }
 
         let is_closed = |folder: &&Path| folder.metadata().is_ok_and(|it| !user.may_enter(&it));
         let closed_folder = engine.ancestors().skip(1).find(is_closed).map(PathBuf::from);
+        let exposed_drop_in = (!drop_in.is_spared()).then(|| drop_in.path.clone());
         let ports = Ports { own, moved_to, has_own_firewall: firewalled_port.is_some() };
-        let installation = Installation { etc: etc.clone(), ports, closed_folder };
+        let installation = Installation { etc: etc.clone(), ports, closed_folder, exposed_drop_in };
         changes.splice(..0, swept);
         Ok((Self { etc, changes, drop_in: Some(drop_in), closing: None }, installation))
     }
@@ -146,10 +154,7 @@ impl Plan {
 /// Closing the port of another service, such as 22, would cut that off.
 fn ensure_free(port: u16, master: &MasterSettings) -> anyhow::Result<()> {
     // After `--undo`, the master has its moved port until it is restarted.
-    let is_masters = || {
-        let engine = Engine::connect(&master.sock_dir);
-        engine.is_ok_and(|it| it.hello.settings.get("ret_port").is_some_and(|its| *its == port))
-    };
+    let is_masters = || running_port(master) == Some(port) || Bridge::is_on(port);
     ensure!(
         PortUse::of(port)?.listeners.is_empty() || is_masters(),
         "another program listens on port {port}; choose another port"
@@ -157,17 +162,20 @@ fn ensure_free(port: u16, master: &MasterSettings) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// The earlier drop-in if Salt still reads it, or else the first place where one has its effect.
+/// The first place where a drop-in has its effect, once the `replaced` ones are gone.
 fn choose_drop_in(
     etc: &Path,
     own: &Sources,
-    earlier: Option<&Path>,
+    replaced: &[PathBuf],
     port: Option<u16>,
 ) -> anyhow::Result<DropIn> {
-    let earlier = earlier.filter(|path| own.includes(path));
+    let mut places = drop_in::places(own);
+    // The folder of an earlier one comes first, if Salt still reads it.
+    places.sort_by_key(|place| !replaced.iter().any(|it| it.parent() == place.parent()));
+    places.extend(replaced.iter().filter(|path| own.includes(path)).cloned());
     let mut refusal = None;
-    for place in earlier.map_or_else(|| drop_in::places(own), |path| vec![path.into()]) {
-        match DropIn::new(etc, place, own, port) {
+    for place in places {
+        match DropIn::new(etc, place, own, port, replaced) {
             Ok(drop_in) => return Ok(drop_in),
             Err(error) => refusal = refusal.or(Some(error)),
         }

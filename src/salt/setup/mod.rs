@@ -1,11 +1,14 @@
 //! Preparing a stock master for saltgate, and taking that back.
 
 mod boot_unit;
+mod bridge;
 mod change;
+mod clients;
 mod closer;
 mod closing;
 mod drop_in;
 mod install;
+mod lapse;
 mod ports;
 mod record;
 
@@ -15,11 +18,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 pub use boot_unit::BootUnit;
+pub use bridge::{Bridge, running_port};
 use change::Change;
+pub use clients::Clients;
 pub use closer::Closer;
 use closing::Closing;
 use drop_in::DropIn;
 pub use install::{Firewall, Installation};
+pub use lapse::Conflict;
 pub use ports::{Ports, USUAL_PORT, is_loopback};
 use record::{RECORD_FILE, Record};
 
@@ -34,6 +40,8 @@ pub const STATE_FOLDER: &str = "var/lib/saltgate";
 const OWN_FOLDER: &str = "saltgate";
 const ENGINE_FOLDER: &str = "saltgate/engines";
 const ENGINE_FILE: &str = "saltgate/engines/saltgate.py";
+/// `saltgate.socket` looks for this file.
+const PORT_NOTE_FILE: &str = "saltgate/master-has-4506";
 
 /// Whether `salt-setup` has prepared the master whose settings are in `etc`.
 pub fn is_set_up(etc: &Path) -> bool {
@@ -82,9 +90,10 @@ impl Plan {
             }
         }
         if let Some(record) = record {
-            if is_our_drop_in(&record.drop_in)? == Some(true) {
-                changes.push(Change::Remove(record.drop_in));
-            }
+            changes.extend(our_drop_ins(&record.drop_in)?.into_iter().map(Change::Remove));
+            changes.extend(
+                Some(etc.join(PORT_NOTE_FILE)).filter(|it| it.exists()).map(Change::Remove),
+            );
             changes.push(Change::Remove(etc.join(ENGINE_FILE)));
             changes.extend(bytecode(&etc)?);
             // The record outlasts all that it can, so that a failed run can be repeated.
@@ -171,6 +180,12 @@ fn read(path: &Path) -> anyhow::Result<Option<files::Contents>> {
 /// `None` if there is no such file.
 fn is_our_drop_in(path: &Path) -> anyhow::Result<Option<bool>> {
     Ok(read(path)?.map(|file| text::decode(&file.bytes).starts_with(drop_in::MARK)))
+}
+
+/// The drop-ins of ours that are at the `recorded` path, or under its other name.
+fn our_drop_ins(recorded: &Path) -> anyhow::Result<Vec<PathBuf>> {
+    let if_ours = |path: PathBuf| Ok((is_our_drop_in(&path)? == Some(true)).then_some(path));
+    drop_in::namesakes(recorded).into_iter().map(if_ours).filter_map(Result::transpose).collect()
 }
 
 /// The removal of what Python compiled from the engine.

@@ -13,6 +13,8 @@ use crate::salt::settings::sources::Pretend;
 
 /// Where minions connect unless they are told otherwise.
 pub const USUAL_PORT: u16 = 4506;
+/// For saltgate behind a redirect: the first of these that the master does not use.
+const SPARE_PORTS: [u16; 3] = [USUAL_PORT, 4507, 4508];
 
 /// What the master's files say now.
 pub struct Ports {
@@ -67,11 +69,17 @@ impl Ports {
         self.exposed().filter(|port| !self.has_own_firewall && !self.of_minions().contains(port))
     }
 
-    /// Where saltgate listens unless it is told: where the master did.
+    /// saltgate's port unless it is told: the one that the master has left, or else a spare one.
+    fn saltgates(&self) -> u16 {
+        let is_free = |port: &u16| ![self.masters(), self.own.publish_port].contains(port);
+        [self.public()].into_iter().chain(SPARE_PORTS).find(is_free).unwrap_or(USUAL_PORT)
+    }
+
+    /// Where saltgate listens unless it is told: on the master's interface.
     pub fn default_listen(&self) -> anyhow::Result<SocketAddr> {
         let interface = &self.own.interface;
         let context = || format!("the master's interface {interface:?} is not an address");
-        let found = (interface.trim_matches(['[', ']']), self.public()).to_socket_addrs();
+        let found = (interface.trim_matches(['[', ']']), self.saltgates()).to_socket_addrs();
         found.with_context(context)?.min_by_key(SocketAddr::is_ipv6).with_context(context)
     }
 }

@@ -18,6 +18,7 @@ RELEASE = "3008.7"
 FRONT, ALONE = "saltgate.service", "saltgate-alone.service"
 UNITS = (FRONT, ALONE, "saltgate.socket", "saltgate-alone.socket")
 CLOSER = "saltgate-close-port.service"
+REDIRECT = "saltgate-redirect.service"
 SET_UP = ("saltgate", "salt-setup", "--salt-config", "/etc/salt")
 SETTINGS = "/etc/saltgate/saltgate.toml"
 MASTER_KEY = "/var/lib/saltgate/master.pem"
@@ -250,6 +251,42 @@ def test_the_moved_port_is_closed_before_the_master_starts_and_without_saltgate(
     host.run(*SET_UP, "--undo", "-y")
     assert (is_closed(host), host.state(CLOSER)) == (False, "inactive")
     assert list(host.path("/etc/systemd").rglob("saltgate*")) == []
+
+
+def test_the_commands_that_salt_setup_prints_bring_up_the_redirect(host):
+    def status():
+        return host.run("saltgate", "status", check=False).stdout
+
+    start_salt(host, "master", user="root", id="master", worker_threads=1, auto_accept=True)
+    host.write("/etc/systemd/system/salt-api.service", "[Service]\nExecStart=sleep 600\n")
+    host.systemctl("start", "salt-api")
+    api = host.show("salt-api", "MainPID")
+    install(host, 1)
+    verified = host.run("systemd-analyze", "verify", "--man=no", REDIRECT)
+    assert verified.stdout + verified.stderr == ""
+    host.write(SETTINGS, WITH_HOOK)
+    said = host.run(*SET_UP, "-y").stdout.partition("Next:")[2]
+    commands = re.findall(r"^ {7}(\S.*)", said, re.MULTILINE)
+    shadow, answer = "\n".join(commands).split("saltgate doctor")
+
+    host.run("sh", "-ec", shadow)
+    host.wait_until("the lease", lambda: "if it lapses, minions go to the master" in status())
+    assert "the mode is shadow" in status()
+    assert host.state("saltgate.socket") == "inactive"
+    host.wait_until("health", lambda: host.run("saltgate", "doctor", check=False).returncode == 0)
+    host.run("sh", "-ec", answer)
+    host.wait_until("the hook to count", lambda: "the port is held closed" in status())
+    log = host.run("journalctl", "--unit", REDIRECT).stdout
+    assert not re.search("cannot (end|read)|allow that port", log), log
+    assert host.show("salt-api", "MainPID") == api
+
+    host.run(*SET_UP, "--master-port", 4516, "-y")
+    assert host.show("salt-api", "MainPID") != api
+    host.systemctl("restart", "salt-master")
+    host.wait_until("the redirect to end", lambda: host.state(REDIRECT) == "inactive")
+    host.systemctl("restart", FRONT)
+    assert host.state("saltgate.socket") == "active"
+    assert "saltgate_4506" not in host.run("nft", "list tables").stdout
 
 
 @pytest.mark.parametrize("user", ["salt", "root"])

@@ -75,6 +75,12 @@ def test_each_service_reports_readiness_and_is_watched_and_confined(root, name):
     assert (root / f"usr/lib/systemd/system/{name}.socket").exists()
 
 
+def test_the_redirect_has_a_confined_unit_that_starts_ahead_of_the_master(root):
+    lines = (root / "usr/lib/systemd/system/saltgate-redirect.service").read_text().splitlines()
+    start = "ExecStart=/usr/bin/saltgate redirect --salt-config /etc/salt"
+    assert {start, "Type=notify", "Before=salt-master.service", "NoNewPrivileges=yes"} <= set(lines)
+
+
 @pytest.mark.parametrize(
     ("flags", "said"),
     [

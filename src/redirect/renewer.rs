@@ -1,0 +1,186 @@
+//! One round of the redirect: ask saltgate, tell the kernel, and move minions' connections.
+
+use std::io::ErrorKind;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use tokio::time::timeout;
+
+use super::connections::{self, Connection};
+use super::plan::{self, LEASE_SECONDS, Plan, Route};
+use super::{Lease, LeaseState};
+use crate::firewall::nft;
+use crate::transport::probe::{self, Answer, Reach};
+
+/// Short enough that one family's silence cannot cost the other its lease.
+const PROBE_DEADLINE: Duration = Duration::from_secs(2);
+const LEASE: Duration = Duration::from_secs(LEASE_SECONDS as u64);
+
+pub(super) struct Renewer {
+    plan: Plan,
+    /// Whether the master's port is closed to the subnets, so that a lapse lets nobody reach it.
+    closes: bool,
+    /// For each route.
+    tracks: Vec<Track>,
+    has_failed_to_move: bool,
+}
+
+#[derive(Clone, Default)]
+struct Track {
+    renewed: Option<Instant>,
+    reported: Option<(Result<(), String>, bool)>,
+}
+
+impl Track {
+    fn is_leased(&self) -> bool {
+        self.renewed.is_some_and(|at| at.elapsed() < LEASE)
+    }
+}
+
+impl Renewer {
+    pub(super) async fn install(mut plan: Plan, closes: bool) -> anyhow::Result<Self> {
+        if nft::run(&plan.install(closes)).await.is_err() {
+            // Some kernels let no container change a packet.
+            plan.shows_masters_port = false;
+            nft::run(&plan.install(closes)).await?;
+            tracing::warn!("this host's firewall sees saltgate's port, so allow that port in it");
+        }
+        tracing::info!(table = plan.table(), lease_seconds = LEASE_SECONDS, "installed");
+        let tracks = vec![Track::default(); plan.routes.len()];
+        Ok(Self { plan, closes, tracks, has_failed_to_move: false })
+    }
+
+    pub(super) fn closes(&self) -> bool {
+        self.closes
+    }
+
+    pub(super) fn lease(&self) -> Lease {
+        let is_leased = self.tracks.iter().all(Track::is_leased);
+        let state = if is_leased { LeaseState::Active } else { LeaseState::Lapsed };
+        Lease { port: self.plan.port, state, lapse_closes_port: self.closes }
+    }
+
+    /// `closes` is what the settings files say, if that has changed. A daemon's word outranks it.
+    pub(super) async fn round(&mut self, mut closes: Option<bool>) {
+        for index in 0..self.tracks.len() {
+            let (route, track) = (&self.plan.routes[index], &mut self.tracks[index]);
+            let answer = ask(route).await;
+            match &answer {
+                Ok(answer) => (self.closes, closes) = (answer.lapse_closes_port, None),
+                // The files can open the port only if no daemon answers on any route.
+                Err(_) => self.closes |= closes == Some(true),
+            }
+            let is_silent = answer.is_err();
+            let is_gone = answer.as_ref().is_err_and(is_refusal);
+            let mut script = self.plan.rules(self.closes);
+            match answer {
+                Ok(_) => script += &self.plan.renew(route),
+                Err(_) if is_gone => script += &self.plan.end(route),
+                Err(_) => {}
+            }
+            let state = apply(&self.plan, self.closes, &script).await.and(answer.map(drop));
+            if state.is_ok() || is_gone {
+                track.renewed = state.is_ok().then(Instant::now);
+            }
+            let state = state.map_err(|error| format!("{error:#}"));
+            report(&self.plan, route, track, state, self.closes);
+            self.move_connections(index, is_silent);
+        }
+        self.closes = closes.unwrap_or(self.closes);
+    }
+
+    /// A minion keeps its connection for good, and only a new one follows the lease.
+    fn move_connections(&mut self, index: usize, is_silent: bool) {
+        let (route, track) = (&self.plan.routes[index], &mut self.tracks[index]);
+        let is_its = |it: &Connection| route.covers(it.peer, it.local);
+        let (to, ended) = if track.is_leased() {
+            ("saltgate", connections::end(self.plan.port, |it| is_its(it) && it.is_idle))
+        } else if is_silent && track.renewed.is_some() && !self.closes {
+            // saltgate hangs. Had it died, the kernel would have closed its connections.
+            ("the master", connections::end(route.to.port(), is_its))
+        } else {
+            return;
+        };
+        match ended {
+            Ok(0) => {}
+            Ok(count) => tracing::info!(count, "moved minions' connections to {to}"),
+            Err(_) if self.has_failed_to_move => {}
+            Err(error) => {
+                self.has_failed_to_move = true;
+                tracing::warn!(
+                    %error,
+                    "cannot end connections, so minions come to {to} only when they connect \
+                     again; the kernel needs CONFIG_INET_DIAG_DESTROY"
+                );
+            }
+        }
+    }
+
+    /// Ends the leases. A closed port stays closed, or every restart would open it.
+    pub(super) async fn finish(self) -> anyhow::Result<()> {
+        if !self.closes {
+            return self.remove().await;
+        }
+        let ends = self.plan.routes.iter().map(|route| self.plan.end(route));
+        apply(&self.plan, true, &(self.plan.rules(true) + &ends.collect::<String>())).await?;
+        let port = self.plan.port;
+        tracing::warn!(
+            "port {port} stays closed, since the master would accept keys that saltgate stops; \
+             to open it, run `saltgate redirect --port {port} --remove`"
+        );
+        Ok(())
+    }
+
+    pub(super) async fn remove(self) -> anyhow::Result<()> {
+        let removed = nft::run(&plan::removal(self.plan.port)).await;
+        removed.context("cannot remove the table; its lease will run out")?;
+        tracing::info!(table = self.plan.table(), "removed");
+        Ok(())
+    }
+}
+
+async fn ask(route: &Route) -> anyhow::Result<Answer> {
+    let answer = timeout(PROBE_DEADLINE, probe::ask(route.to)).await;
+    let answer = answer.context("saltgate does not answer")?.context("cannot probe saltgate")?;
+    ensure!(
+        answer.reach == Reach::Everywhere || !route.to.ip().is_loopback(),
+        "saltgate listens on loopback, where no minion can be sent"
+    );
+    Ok(answer)
+}
+
+/// Nothing listens, so there is no reason to let the lease run out. A slow daemon keeps it.
+fn is_refusal(error: &anyhow::Error) -> bool {
+    error
+        .downcast_ref::<std::io::Error>()
+        .is_some_and(|it| it.kind() == ErrorKind::ConnectionRefused)
+}
+
+async fn apply(plan: &Plan, closes: bool, script: &str) -> anyhow::Result<()> {
+    if nft::run(script).await.is_err() {
+        // Reloading a firewall often flushes every table.
+        nft::run(&(plan.install(closes) + script)).await?;
+        tracing::info!(table = plan.table(), "installed again");
+    }
+    Ok(())
+}
+
+fn report(plan: &Plan, route: &Route, track: &mut Track, state: Result<(), String>, closes: bool) {
+    let now = (state, closes);
+    match &now {
+        _ if track.reported.as_ref() == Some(&now) => {}
+        (Ok(()), lapse_closes_port) => {
+            tracing::info!(port = plan.port, to = %route.to, lapse_closes_port, "redirecting");
+        }
+        (Err(reason), false) => {
+            tracing::warn!(to = %route.to, reason, "no lease; minions go to the master");
+        }
+        (Err(reason), true) => tracing::error!(
+            to = %route.to,
+            reason,
+            "no lease; the port is held closed, since the master would accept keys that saltgate \
+             stops; start saltgate, or run `saltgate doctor`"
+        ),
+    }
+    track.reported = Some(now);
+}

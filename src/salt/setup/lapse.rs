@@ -1,0 +1,59 @@
+//! Whether the master can stand in for a dead saltgate, without letting in whom saltgate stops.
+
+use std::fmt;
+
+use crate::gate::Rules;
+use crate::policy::ordered::OrderedRule;
+use crate::salt::Engine;
+use crate::salt::settings::MasterSettings;
+
+/// The master's settings that make it accept a new key by itself.
+const ACCEPTS: [&str; 4] = ["open_mode", "auto_accept", "autosign_file", "autosign_grains_dir"];
+const STUBS: &str = "minions_autosign";
+
+/// Something of saltgate's own that could stop a key which the master would accept by itself.
+pub struct Conflict {
+    stop: &'static str,
+    accept: &'static str,
+}
+
+impl Conflict {
+    pub const REMEDY: &str = "move those accepts into saltgate: take them out of the master's \
+        settings and restart it, and give saltgate `auto_accept = true`, a [[rule]] with \
+        `action = \"accept\"`, or join tokens";
+
+    /// `own` are saltgate's rules. A running master's `engine` outranks its files.
+    pub fn find(own: &Rules, master: &MasterSettings, engine: Option<&Engine>) -> Option<Self> {
+        let stops = [
+            ("reject or hold rule", OrderedRule::any_can_stop(&own.ordered)),
+            ("hook", own.hook.is_some()),
+            ("max_accepted_keys", own.caps.accepted.is_some()),
+        ];
+        let (stop, _) = stops.into_iter().find(|(_, is_set)| *is_set)?;
+        let written = [
+            master.open_mode,
+            master.autosign.auto_accept,
+            master.autosign.autosign_file.is_some(),
+            master.autosign.grains_dir.is_some(),
+        ];
+        let is_set = |(name, written): &(&str, bool)| match engine {
+            Some(engine) => engine.hello.settings.get(*name).is_some_and(is_true),
+            None => *written,
+        };
+        let has_stubs = || master.pki_dir.join(STUBS).read_dir().is_ok_and(|it| it.count() > 0);
+        let accept = ACCEPTS.into_iter().zip(written).find(is_set).map(|(name, _)| name);
+        Some(Self { stop, accept: accept.or_else(|| has_stubs().then_some(STUBS))? })
+    }
+}
+
+/// As Python judges a value.
+fn is_true(value: &serde_json::Value) -> bool {
+    !(value.is_null() || *value == false || *value == 0 || *value == "")
+}
+
+impl fmt::Display for Conflict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { stop, accept } = self;
+        write!(f, "saltgate's {stop} could stop a key that the master would accept by its {accept}")
+    }
+}
