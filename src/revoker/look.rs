@@ -11,7 +11,7 @@ use super::losses::{Going, Remade};
 use super::watch::{Heard, KeyWatch};
 use super::{Effects, Pace};
 use crate::audit::{Actor, Audit, By, Deed, FILE_IS_DAMAGED, FOLDER_IS_GONE, KeyDeed, Line, Pen};
-use crate::crypto::{Fingerprint, KeyMark, PublicKey};
+use crate::crypto::{Fingerprint, KeyMark, PublicKey, other_key_mark};
 use crate::enrolment::Tokens;
 use crate::id::MinionId;
 use crate::sightings::{self, Time};
@@ -269,7 +269,8 @@ impl Looker {
                 Ok(None) => None,
                 Ok(Some((_, text))) => {
                     if folder == Folder::Accepted {
-                        key = PublicKey::from_pem(&text).ok().map(|key| key.mark());
+                        key = PublicKey::from_pem(&text)
+                            .map_or_else(|_| other_key_mark(&text), |key| Some(key.mark()));
                     }
                     Some(Fingerprint::of_file(&text))
                 }

@@ -87,6 +87,11 @@ fn keys_that_are_not_rsa_go_to_a_master_that_takes_them_within_saltgates_rules()
     other.assert_relayed(&sign_in("test-1", &ed25519(1)));
     other.assert_relayed(&sign_in("web2", &ed25519(1)));
 
+    other.await_ticks(4);
+    assert!(!other.site.path("cache/.dfn").exists());
+    fs::remove_file(other.site.path("pki/minions/test-1")).unwrap();
+    wait_until("a request for a rotation", || other.site.path("cache/.dfn").exists());
+
     let rsa = rig("3008.7", json!({"max_minions": 5}), "");
     rsa.assert_refused(&sign_in("web2", &ed25519(1)));
 }
@@ -205,7 +210,8 @@ fn a_newer_master_is_answered_for_once_its_own_replies_have_matched() {
 #[test]
 fn a_newer_master_that_answers_differently_keeps_the_sign_ins() {
     let rig = rig("3008.8", json!({}), "");
-    let cases: [(&str, fn(&mut Fields)); 4] = [
+    type Change = fn(&mut Fields);
+    let cases: [(&str, Change); 4] = [
         ("the new field proof", |load| load.push(("proof", 1.into()))),
         ("lacks the field session", |load| drop(load.remove(4))),
         ("another aes", |load| load[3].1 = vec![1_u8; 300].into()),

@@ -75,7 +75,9 @@ def test_the_masters_rsa_algorithms_are_answered_and_no_others(make_site, encryp
 @pytest.mark.slow
 @pytest.mark.parametrize("named", OTHERS)
 def test_other_algorithms_are_left_to_the_master_by_name(make_site, named):
-    site = start_passing(make_site("3008.7", **OTHERS[named]), named)
+    signing = OTHERS[named].get("signing_algorithm", "PKCS1v15-SHA1")
+    site = make_site("3008.7", publish_signing_algorithm=signing, **OTHERS[named])
+    start_passing(site, named)
     minion = site.admit(site.minion(**OTHERS[named]))
     assert site.call(minion, "pillar.items") == {}
     assert site.front.sign_ins("passed") > 0
