@@ -125,3 +125,73 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} refused its new settings"
           description: The old ones stand, but the next start may fail. Run saltgate config check.
+
+      - alert: SaltgateLockedOut
+        expr: increase(saltgate_sign_ins_total{job="saltgate", outcome=~"bad_token|too_old"}[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Minions may be locked out of {{ $labels.instance }}: {{ $labels.outcome }}"
+          description: They know another master key, or their Salt is too old. Run saltgate minions --locked-out.
+
+      # The rules from here on have data only in front of a master.
+      - alert: SaltgateNotAnswering
+        expr: >-
+          saltgate_mode{job="saltgate", mode="answer"}
+          - ignoring(mode) saltgate_answering{job="saltgate"} > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} should answer sign-ins, and passes them to the master"
+          description: Minions get in, but only at the master's speed. Run saltgate doctor there.
+
+      # While all sign-ins are passed, SaltgateNotAnswering says so.
+      - alert: SaltgateLeftToMaster
+        expr: >-
+          saltgate_left_to_master{job="saltgate"}
+          * ignoring(cause) group_left saltgate_answering{job="saltgate"} > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} leaves some sign-ins to the master: {{ $labels.cause }}"
+          description: Those minions get in at the master's speed. Run saltgate doctor there.
+
+      - alert: SaltgateShadowDisagrees
+        expr: increase(saltgate_shadow_disagreements_total{job="saltgate"}[1h]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The master disagreed with {{ $labels.instance }} in shadow mode"
+          description: Do not switch to answering until you know why. Run saltgate doctor there.
+
+      # A restart of the master loses a few replies, and leaves the window before the wait is over.
+      - alert: SaltgateRelayDrops
+        expr: >-
+          rate(saltgate_relay_dropped_total{job="saltgate", cause=~"queue_full|unanswered"}[5m]) > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "Requests through {{ $labels.instance }} keep getting no reply: {{ $labels.cause }}"
+          description: Job returns may be lost. Look at the master's log and its load.
+
+      - alert: SaltgateRelayHolds
+        expr: saltgate_relay_requests{job="saltgate"} > 100
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} requests on {{ $labels.instance }} wait for the master"
+          description: The master is too slow for its minions. Look for a slow pillar, or raise worker_threads.
+
+      - alert: SaltgateEventBacklog
+        expr: saltgate_bus_backlog{job="saltgate"} > 1000
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} events on {{ $labels.instance }} wait for the master's bus"
+          description: Reactors hear of sign-ins late. Look for minions that sign in again and again.
+
+      - alert: SaltgateEventsLost
+        expr: rate(saltgate_dropped_bus_events_total{job="saltgate"}[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The master's bus keeps missing events from {{ $labels.instance }}"
+          description: Reactors do not hear of some sign-ins. Look at the master's log.

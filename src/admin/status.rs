@@ -79,6 +79,8 @@ pub struct Master {
     /// The redirect, if the master has kept the port that minions use.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lease: Option<crate::redirect::Lease>,
+    /// Events that wait for its bus, if it is a stock one.
+    pub event_backlog: Option<i64>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

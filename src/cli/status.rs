@@ -105,6 +105,8 @@ pub(super) fn summary(status: &Status) -> Vec<(&'static str, String)> {
         let some = left.iter().filter(|_| passing.is_none());
         rows.extend(some.map(|it| ("", format!("it gets some sign-ins: {}", shown(&it.what)))));
     }
+    let backlog = status.master.as_ref().and_then(|master| master.event_backlog);
+    rows.extend(backlog.map(|count| ("Events", format!("{count} waiting for the master's bus"))));
     if let Some(Shadow { compared, disagreed, disagreements, .. }) = &status.shadow {
         rows.push(("Shadow", format!("{compared} sign-ins compared, {disagreed} disagreed")));
         rows.extend(disagreements.iter().map(|it| ("", it.to_string())));

@@ -123,6 +123,10 @@ impl Probe for Health {
             passing,
             left,
             lease: self.salt_config.as_deref().and_then(super::listen::lease),
+            event_backlog: match &self.decider {
+                Decider::Gate(_) => None,
+                Decider::Front(front) => Some(front.event_backlog()),
+            },
         });
         (master, faults)
     }

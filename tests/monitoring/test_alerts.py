@@ -51,6 +51,11 @@ MEMORY, STARTED = "process_resident_memory_bytes", "process_start_time_seconds"
 FAULTS, LOST = "saltgate_rsa_faults_total", "saltgate_database_lost"
 FULL_DISK = 'saltgate_fault{cause="disk"}'
 RELOADS = 'saltgate_reloads_total{{result="{}"}}'.format
+ANSWER_MODE, ANSWERING = 'saltgate_mode{mode="answer"}', "saltgate_answering"
+LEFT = 'saltgate_left_to_master{cause="rule_file"}'
+DROPPED = 'saltgate_relay_dropped_total{{cause="{}"}}'.format
+HELD, BACKLOG = "saltgate_relay_requests", "saltgate_bus_backlog"
+LOST_EVENTS = "saltgate_dropped_bus_events_total"
 
 CASES = {
     "SaltgateDown": Case(10, fires=[{"up": "1x5 0x5"}], quiet=[{"up": "1x4 0 1x5"}]),
@@ -98,6 +103,29 @@ CASES = {
     # A fault at start-up is there from the first sample.
     "SaltgateRsaFault": Case(10, fires=[{FAULTS: "1x10"}], quiet=[{FAULTS: "0x10"}]),
     "SaltgateReloadRefused": counted_once(RELOADS("refused"), 70, RELOADS("applied")),
+    "SaltgateLockedOut": counted_once(sign_ins("bad_token")),
+    "SaltgateNotAnswering": Case(
+        20,
+        fires=[{ANSWER_MODE: "1x20", ANSWERING: "1x5 0x15"}],
+        quiet=[
+            {ANSWER_MODE: "0x20", ANSWERING: "0x20"},
+            {ANSWER_MODE: "1x20", ANSWERING: "1x5 0x3 1x12"},
+        ],
+    ),
+    "SaltgateLeftToMaster": Case(
+        20,
+        fires=[{LEFT: "1x20", ANSWERING: "1x20"}],
+        quiet=[{LEFT: "1x20", ANSWERING: "0x20"}, {LEFT: "1x3 0x17", ANSWERING: "1x20"}],
+    ),
+    "SaltgateShadowDisagrees": counted_once("saltgate_shadow_disagreements_total", 70),
+    "SaltgateRelayDrops": Case(
+        30,
+        fires=[{DROPPED(cause): "0+1x30"} for cause in ("queue_full", "unanswered")],
+        quiet=[{DROPPED("duplicate"): "0+60x30"}, {DROPPED("unanswered"): "0x9 40x21"}],
+    ),
+    "SaltgateRelayHolds": Case(20, [{HELD: "500x20"}], [{HELD: "5x5 20000x4 5x11"}]),
+    "SaltgateEventBacklog": Case(20, [{BACKLOG: "5000x20"}], [{BACKLOG: "0x5 20000x2 0x13"}]),
+    "SaltgateEventsLost": Case(30, [{LOST_EVENTS: "0+5x30"}], [{LOST_EVENTS: "0x9 40x21"}]),
 }
 
 

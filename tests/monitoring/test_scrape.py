@@ -1,4 +1,4 @@
-"""A real Prometheus scrapes a live daemon, and runs every query that is shipped."""
+"""A real Prometheus scrapes a daemon in each role, and runs every query that is shipped."""
 
 import contextlib
 import json
@@ -12,7 +12,7 @@ from typing import Any
 
 import pytest
 
-from harness.daemon import Daemon, http_get, saltgate
+from harness.daemon import Daemon, http_get, saltgate, serving
 from harness.process import LOOPBACK, REPOSITORY, TARGET_DIR, free_port, running, wait_until
 from harness.wire import ask, run_bounded, sign_in_request
 
@@ -24,7 +24,7 @@ THRESHOLD = re.compile(r" (>|==) [\d.]+$")
 @dataclass
 class Prometheus:
     port: int
-    daemon: Daemon
+    daemons: list[Daemon]
 
     def api(self, route: str, **parameters: str) -> Any:
         query = urllib.parse.urlencode(parameters)
@@ -43,8 +43,17 @@ class Prometheus:
         return False
 
     def wait_for_sign_ins(self, count: int) -> None:
-        query = 'saltgate_sign_ins_total{outcome="accepted"}'
+        query = 'sum(saltgate_sign_ins_total{outcome="accepted"})'
         wait_until(f"a scrape of {count} sign-ins", lambda: self.values(query) == [count])
+
+
+def in_front(root: Path) -> contextlib.AbstractContextManager[Daemon]:
+    """Every series exists from the start, so the master need not be running."""
+    (root / "etc").mkdir(parents=True)
+    settings = {"root_dir": str(root), "interface": LOOPBACK, "ret_port": free_port()}
+    (root / "etc/master").write_text(json.dumps(settings))
+    flags = ["--salt-config", str(root / "etc"), "--state-dir", str(root / "state")]
+    return serving(TARGET_DIR / "debug", flags, root, root / "master.pub")
 
 
 @pytest.fixture(scope="module")
@@ -52,15 +61,18 @@ def prometheus(
     prometheus_folder: Path, tmp_path_factory: pytest.TempPathFactory
 ) -> Iterator[Prometheus]:
     folder = tmp_path_factory.mktemp("prometheus")
-    with saltgate(TARGET_DIR / "debug", folder / "state", {"auto_accept": True}) as daemon:
-        target = {"targets": [f"{LOOPBACK}:{daemon.metrics_port}"]}
+    with (
+        saltgate(TARGET_DIR / "debug", folder / "state", {"auto_accept": True}) as daemon,
+        in_front(folder / "front") as front,
+    ):
+        target = {"targets": [f"{LOOPBACK}:{each.metrics_port}" for each in (daemon, front)]}
         settings = {
             "global": {"scrape_interval": "500ms"},
             "rule_files": [str(RULES)],
             "scrape_configs": [{"job_name": "saltgate", "static_configs": [target]}],
         }
         (folder / "prometheus.yml").write_text(json.dumps(settings))
-        server = Prometheus(free_port(), daemon)
+        server = Prometheus(free_port(), [daemon, front])
         command = [
             prometheus_folder / "prometheus",
             f"--config.file={folder / 'prometheus.yml'}",
@@ -69,6 +81,7 @@ def prometheus(
         ]
         with running(command, folder / "prometheus.log", server.is_ready):
             # Rates and quantiles need a scrape on each side of a sign-in.
+            wait_until("two scrapes", lambda: len(server.values("rate(up[1m])")) == 2)
             server.wait_for_sign_ins(0)
             request = sign_in_request("web1", daemon.master_pub.read_text())
             run_bounded(ask(daemon.port, "zeromq", request))
@@ -97,12 +110,12 @@ def test_the_dashboard_offers_the_daemon_as_a_choice(prometheus: Prometheus) -> 
     (variable,) = (each for each in DASHBOARD["templating"]["list"] if each["type"] == "query")
     ((selector, label),) = re.findall(r"^label_values\((.+), (\w+)\)$", variable["query"])
     choices = prometheus.api(f"label/{label}/values", **{"match[]": selector})
-    assert choices == [f"{LOOPBACK}:{prometheus.daemon.metrics_port}"]
+    assert set(choices) == {f"{LOOPBACK}:{each.metrics_port}" for each in prometheus.daemons}
 
 
 def test_every_metric_and_label_value_is_documented(prometheus: Prometheus) -> None:
     documented = set(re.findall(r"`(\w+)`", (REPOSITORY / "docs/monitoring.md").read_text()))
-    served = "\n".join(prometheus.daemon.metrics())
+    served = "\n".join(line for each in prometheus.daemons for line in each.metrics())
     names = re.findall(r"^(\w+?)(?:_bucket|_sum|_count)?\b", served, re.MULTILINE)
     assert "process_open_fds" in names
     assert {*names, *re.findall(r'="([a-z_]+)"', served)} - documented == set()

@@ -1,5 +1,7 @@
 //! What tells an operator whether it is safe to go on.
 
+use std::os::unix::net::UnixListener;
+
 use serde_json::{Value, json};
 
 use super::doctor::{assert_finds, findings};
@@ -8,7 +10,7 @@ use crate::front::mock::{Load, Rig, Site};
 use crate::front::modes::master_says;
 use crate::history::{diagnoses, ids, json_of, why};
 use crate::support::enrolment::{offer, token};
-use crate::support::operator::{key, state_with};
+use crate::support::operator::{key, pem, state_with};
 use crate::support::{Daemon, Key, Minion, Reply, State, Wire, wait_until};
 
 fn status(state: &State) -> Value {
@@ -113,6 +115,24 @@ fn why_names_a_master_that_is_down_and_explains_requests() {
     let state = &rig.site.state;
     wait_until("the diagnosis", || diagnoses(&why(state, "web1"))[0] == "master_silent");
     run("why", state, &[&"web1"]).says("the master was down");
+}
+
+#[test]
+fn status_shows_the_events_that_a_stalled_bus_has_not_taken() {
+    let site = Site::new(Wire::ZeroMq, json!({}));
+    let bus = UnixListener::bind(site.path("sock/master_event_pull.ipc")).unwrap();
+    // Long ids fill the socket sooner.
+    let id = "w".repeat(250);
+    site.state.write(format!("pki/minions_rejected/{id}"), pem(0));
+    let rig = site.run("");
+    let (state, request) = (&rig.site.state, Minion::new(&id).request().bytes());
+    let mut client = rig.connect();
+    wait_until("a backlog", || {
+        (0..50).for_each(|_| drop(client.exchange(&request)));
+        status(state)["master"]["event_backlog"].as_i64() > Some(10)
+    });
+    drop(bus);
+    wait_until("its end", || run("status", state, &[]).out.contains("Events      0 waiting"));
 }
 
 crate::support::also_on_postgres![

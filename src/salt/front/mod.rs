@@ -156,6 +156,11 @@ impl Front {
         })
     }
 
+    /// How many events wait for the master's bus.
+    pub fn event_backlog(&self) -> i64 {
+        self.shared.metrics.bus_backlog.get()
+    }
+
     /// Whether the master's engine is running.
     pub fn is_live(&self) -> bool {
         self.era().is_live()
