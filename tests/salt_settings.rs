@@ -87,6 +87,7 @@ fn an_included_file_that_is_no_yaml_map_is_skipped_and_named() {
     }
     // Salt might take it, and then the keys would be somewhere else.
     assert!(with("\"pki_dir\" : /x\nx: [").unwrap_err().contains("ETC/more/a"));
+    assert!(with("autoreject_file: /x\nx: [").unwrap_err().contains("ETC/more/a"));
 }
 
 #[test]

@@ -83,7 +83,8 @@ fn with_such_an_autoreject_line_only_the_master_accepts_by_rule() {
 #[test]
 fn a_deliberate_refusal_is_never_left_to_the_master() {
     // The id, saltgate's settings, and what happens once it runs.
-    let cases: [(&str, &str, fn(&Site)); 7] = [
+    type Case = (&'static str, &'static str, fn(&Site));
+    let cases: [Case; 7] = [
         ("DB1", "", |site| std::fs::remove_file(site.path("autoreject_file")).unwrap()),
         ("DB1", "", |site| site.state.chmod("autoreject_file", 0o666)),
         ("DB1", "max_accepted_keys = 9", |_| {}),

@@ -27,9 +27,11 @@ const KNOWN: &str = "append_domain auth_events auth_events_autosign_grains auth_
     encryption_algorithm key_type signing_algorithm symmetric_algorithm \
     worker_pools worker_pools_enabled worker_threads";
 
-/// Those that say where the master and its keys are. A mistake about one is not to be risked.
-const LOCATING: &str = "cachedir cluster_id include interface keys.cache_driver pki_dir \
-    publish_port ret_port root_dir sock_dir ssl transport transport_opts";
+/// Those that say where the master, its keys and its rules are, or that switch the rules off.
+/// A mistake about one is not to be risked.
+const LOCATING: &str = "autoreject_file autosign_file autosign_grains_dir cachedir cluster_id \
+    include interface keys.cache_driver open_mode pki_dir publish_port ret_port root_dir sock_dir \
+    ssl transport transport_opts";
 
 fn is_known(name: &str) -> bool {
     static NAMES: LazyLock<HashSet<&str>> = LazyLock::new(|| KNOWN.split(' ').collect());
