@@ -180,6 +180,14 @@ groups:
           summary: "{{ $value }} requests on {{ $labels.instance }} wait for the master"
           description: The master is too slow for its minions. Look for a slow pillar, or raise worker_threads.
 
+      - alert: SaltgateLeaseLost
+        expr: saltgate_lease_lost{job="saltgate"} > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The redirect on {{ $labels.instance }} sends no minion to saltgate"
+          description: Minions go to the master, or its port is held closed. Run saltgate doctor there.
+
       - alert: SaltgateEventBacklog
         expr: saltgate_bus_backlog{job="saltgate"} > 1000
         for: 10m

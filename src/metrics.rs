@@ -264,6 +264,7 @@ pub struct FrontMetrics {
     pub disagreements: Counter,
     pub dropped_bus_events: Counter,
     pub bus_backlog: Gauge,
+    pub lease_lost: Gauge,
 }
 
 impl FrontMetrics {
@@ -292,6 +293,7 @@ impl FrontMetrics {
                 "shadow_disagreements",
                 "Answers of the master's that differed",
             ),
+            lease_lost: plain(r, "lease_lost", "1 while the redirect has lost its lease"),
             bus_backlog: plain(r, "bus_backlog", "Events that wait for the master's bus"),
             dropped_bus_events: plain(
                 r,

@@ -3,6 +3,8 @@
 use std::net::{IpAddr, TcpStream};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -11,12 +13,15 @@ use crate::admin::status::{Master, Probe};
 use crate::fault::{Cause, Fault};
 use crate::gate::{Forecast, Gate, Journal};
 use crate::id::MinionId;
+use crate::redirect::{Lease, LeaseState};
 use crate::relay::Relay;
 use crate::salt::front::{Front, Shadow};
 use crate::store::StoreError;
 
 /// How often the metrics are brought up to date.
 const INTERVAL: Duration = Duration::from_secs(5);
+/// The lease is looked at once in so many intervals, since that reads the master's settings.
+const LEASE_ROUNDS: u32 = 6;
 const DIAL_DEADLINE: Duration = Duration::from_secs(1);
 /// A master that has requests and answers none for this long has hung.
 const SILENCE: Duration = Duration::from_secs(30);
@@ -34,6 +39,7 @@ pub(super) struct Health {
     salt_config: Option<PathBuf>,
     /// How many replies the master had given, when it last gave one or had nothing to do.
     progress: Mutex<(u64, Instant)>,
+    has_had_lease: AtomicBool,
 }
 
 impl Health {
@@ -50,18 +56,22 @@ impl Health {
             relay,
             salt_config,
             progress: (0, Instant::now()).into(),
+            has_had_lease: false.into(),
         })
     }
 
     /// Keeps the metrics true. A gate of saltgate's own shows its faults by itself.
     pub(super) async fn follow(self: Arc<Self>) {
-        loop {
+        for round in (0..LEASE_ROUNDS).cycle() {
             let this = Arc::clone(&self);
             let show = move || {
                 let metrics = &this.journal.metrics;
                 if let Decider::Front(front) = &this.decider {
                     metrics.show_faults(&Cause::OF_GATE, &front.faults());
                     front.show_left_to_master();
+                    if round == 0 {
+                        this.lease();
+                    }
                 }
                 metrics
                     .show_faults(&Cause::OF_RELAY, &this.relay_faults(this.is_unreachable(false)));
@@ -69,6 +79,23 @@ impl Health {
             let _ = tokio::task::spawn_blocking(show).await;
             tokio::time::sleep(INTERVAL).await;
         }
+    }
+
+    /// The redirect's lease, which it shows in the metrics too.
+    fn lease(&self) -> Option<Lease> {
+        let Decider::Front(front) = &self.decider else { return None };
+        let lease = self.salt_config.as_deref().and_then(super::listen::lease);
+        // Minions may reach saltgate some other way, so a redirect that never ran is no loss.
+        let is_lost = |lease: Lease| {
+            let has_run = self.has_had_lease.fetch_or(lease.state != LeaseState::Stopped, Relaxed);
+            match lease.state {
+                LeaseState::Active => false,
+                LeaseState::Lapsed => true,
+                LeaseState::Stopped => has_run || lease.locks_minions_out(),
+            }
+        };
+        front.metrics().lease_lost.set(lease.is_some_and(is_lost).into());
+        lease
     }
 
     /// The relay dials only when it has a request. A master may log each bare connection, so this
@@ -122,7 +149,7 @@ impl Probe for Health {
             requests: relay.requests(),
             passing,
             left,
-            lease: self.salt_config.as_deref().and_then(super::listen::lease),
+            lease: self.lease(),
             event_backlog: match &self.decider {
                 Decider::Gate(_) => None,
                 Decider::Front(front) => Some(front.event_backlog()),

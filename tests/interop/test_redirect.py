@@ -240,13 +240,15 @@ def test_a_lapse_holds_the_port_closed_while_the_master_would_go_round_a_rule(si
 
 def test_a_closed_port_outlasts_the_redirect_until_it_is_opened_on_purpose(site):
     host = Guarded(site)
-    gate = host.start("serve", until="listening")
+    gate = host.start("serve", "--metrics-listen", "127.0.0.1:9506", until="listening")
     # Without the files, only the daemon can have said that the port must close.
     redirect = site.redirect("0.0.0.0:4507", SUBNETS[:1], until="lapse_closes_port=true")
     redirect.process.terminate()
     assert redirect.process.wait(PATIENCE) == 0
     assert (host.reached(), reached(site.outside, OUTSIDE[0])) == ({"nobody"}, {"master"})
     assert "`saltgate redirect` is not running" in host.run("status").stdout
+    scrape = "import urllib.request as u; print(u.urlopen('http://127.0.0.1:9506/metrics').read())"
+    assert "saltgate_lease_lost 1" in site.server.run(sys.executable, "-c", scrape).stdout
     assert "so the port is held closed" in host.run("doctor").stdout
     gate.stop()
     site.redirect("0.0.0.0:4507", SUBNETS[:1], until="held closed").stop()

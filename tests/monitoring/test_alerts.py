@@ -52,6 +52,7 @@ FAULTS, LOST = "saltgate_rsa_faults_total", "saltgate_database_lost"
 FULL_DISK = 'saltgate_fault{cause="disk"}'
 RELOADS = 'saltgate_reloads_total{{result="{}"}}'.format
 ANSWER_MODE, ANSWERING = 'saltgate_mode{mode="answer"}', "saltgate_answering"
+LEASE = "saltgate_lease_lost"
 LEFT = 'saltgate_left_to_master{cause="rule_file"}'
 DROPPED = 'saltgate_relay_dropped_total{{cause="{}"}}'.format
 HELD, BACKLOG = "saltgate_relay_requests", "saltgate_bus_backlog"
@@ -124,6 +125,7 @@ CASES = {
         quiet=[{DROPPED("duplicate"): "0+60x30"}, {DROPPED("unanswered"): "0x9 40x21"}],
     ),
     "SaltgateRelayHolds": Case(20, [{HELD: "500x20"}], [{HELD: "5x5 20000x4 5x11"}]),
+    "SaltgateLeaseLost": Case(10, fires=[{LEASE: "0x5 1x5"}], quiet=[{LEASE: "0x4 1 0x5"}]),
     "SaltgateEventBacklog": Case(20, [{BACKLOG: "5000x20"}], [{BACKLOG: "0x5 20000x2 0x13"}]),
     "SaltgateEventsLost": Case(30, [{LOST_EVENTS: "0+5x30"}], [{LOST_EVENTS: "0x9 40x21"}]),
 }

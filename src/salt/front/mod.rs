@@ -161,6 +161,11 @@ impl Front {
         self.shared.metrics.bus_backlog.get()
     }
 
+    /// The metrics of this mode.
+    pub fn metrics(&self) -> &FrontMetrics {
+        &self.shared.metrics
+    }
+
     /// Whether the master's engine is running.
     pub fn is_live(&self) -> bool {
         self.era().is_live()
