@@ -105,7 +105,10 @@ impl TokenFolder {
             return Ok(Some(ticket.spent(is_own)));
         }
         let [by_key, by_text] = ticket.marks.map(|mark| self.disk().revoked_at(mark));
-        let is_revoked = by_key?.max(by_text?) >= Some(terms.made_at());
+        // A kill between a line and its accept looks like a removal in the log. That minion holds
+        // a use that is not spent, and must be able to finish.
+        let is_unfinished = self.has(ticket.name(), &ticket.digest)?;
+        let is_revoked = by_key?.max(by_text?.filter(|_| !is_unfinished)) >= Some(terms.made_at());
         Ok(is_revoked.then_some(Unfit::Revoked(ticket.name())))
     }
 

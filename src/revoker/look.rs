@@ -302,7 +302,7 @@ impl Looker {
             (is_gone && self.effects.has_session(id)).then_some(UNKNOWN)
         };
         out.departures.extend(last.or_else(passed_by).map(|last| (id.clone(), last, None)));
-        out.arrivals.extend(key);
+        out.arrivals.extend(key.filter(|_| key != last));
     }
 
     /// Logs the end of each key that let a minion in, and came and went between two looks.
