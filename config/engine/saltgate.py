@@ -8,6 +8,7 @@ After the byte `r`, the master also acts at once on a request for a rotation, if
 """
 
 import contextlib
+import fnmatch
 import json
 import logging
 import multiprocessing
@@ -77,10 +78,30 @@ SHOWN = (
 SHOWN_AS_SET_OR_NOT = ("auth_events_autosign_grains", "key_pass", "signing_key_pass")
 
 
+def auth_reactor(opts: Mapping[str, Any]) -> "str | bool":
+    """The file that lists the reactor's tags, or else whether it may hear of sign-ins."""
+    listed = opts.get("reactor")
+    if not listed:
+        # Its tags then come from `salt-run reactor.add`, so any of them may match.
+        engines = opts.get("engines") or []
+        for engine in engines if isinstance(engines, list) else [engines]:
+            for name, options in engine.items() if isinstance(engine, dict) else [(engine, None)]:
+                module = options.get("engine_module", name) if isinstance(options, dict) else name
+                if module == "reactor":
+                    return True
+        return False
+    if isinstance(listed, str):
+        return str(Path(listed).absolute())
+    entries = listed if isinstance(listed, list) else [listed]
+    tags = (tag for entry in entries if isinstance(entry, dict) for tag in entry)
+    return any(fnmatch.fnmatch("salt/auth", str(tag)) for tag in tags)
+
+
 def hello(opts: Mapping[str, Any]) -> bytes:
     """The first line. It holds no secret."""
     settings = {name: opts[name] for name in SHOWN if name in opts}
     settings.update({name: bool(opts.get(name)) for name in SHOWN_AS_SET_OR_NOT})
+    settings["reactor"] = auth_reactor(opts)
     tls = opts.get("ssl")
     if tls is not None:
         settings["ssl"] = {name: tls.get(name) for name in ("certfile", "keyfile", "ca_certs")}

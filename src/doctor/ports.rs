@@ -122,17 +122,18 @@ fn redirected(
     } else {
         notes.warn(format_args!("{what}, so all minions go to the master; saltgate {on}"), remedy);
     }
-    let why = conflict.map(|conflict| conflict.to_string()).or_else(|| {
+    let why = conflict.map(|it| (it.to_string(), it.remedy())).or_else(|| {
         let unnamed = "saltgate could stop a key that the master would accept by itself";
-        lease.lapse_closes_port.then(|| unnamed.into())
+        let remedy = "move the master's own accepts, and those of its reactor, into saltgate";
+        lease.lapse_closes_port.then(|| (unnamed.into(), remedy))
     });
-    if let Some(why) = why {
+    if let Some((why, remedy)) = why {
         let is_now = lease.lapse_closes_port
             || config.mode == Mode::Answer && lease.state == LeaseState::Stopped;
         let when = if is_now { "" } else { "once saltgate answers sign-ins, " };
         notes.warn(
             format_args!("{when}a lapsed lease holds port {port} closed, because {why}"),
-            Conflict::REMEDY,
+            remedy,
         );
     }
 }

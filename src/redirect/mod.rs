@@ -20,6 +20,7 @@ pub use plan::Plan;
 use renewer::Renewer;
 
 use crate::firewall::{Changes, block_on, nft};
+use crate::subnet::Subnet;
 
 const RENEWAL: Duration = Duration::from_secs(1);
 /// The least time between two rounds, however often the firewall changes.
@@ -40,30 +41,43 @@ pub enum Terms {
 
 /// Installs the table and renews its leases until `stop`. `ready` is called once it is installed.
 ///
-/// A daemon that answers says what a lapse does. Until one has, and when they change, `terms` do.
+/// A daemon that answers says what a lapse does. Until one has, and once it is silent after they
+/// have changed, the `files` do. They may also change the plan.
 pub async fn hold(
     plan: Plan,
-    mut terms: Option<watch::Receiver<Terms>>,
+    mut files: Option<watch::Receiver<(Terms, Plan)>>,
     ready: impl FnOnce(),
     stop: impl Future<Output = ()>,
 ) -> anyhow::Result<()> {
     let _claim = lease::claim(plan.port)?;
-    let closes = match &mut terms {
-        Some(terms) => *terms.borrow_and_update() == Terms::Close,
+    let mut known = files.as_ref().map(|files| files.borrow().0);
+    let closes = match known {
+        Some(terms) => terms == Terms::Close,
         None => lease::table_closes(plan.port).await?,
     };
+    let mut planned = plan.clone();
     let mut renewer = Renewer::install(plan, closes).await?;
     let shown = lease::show(renewer.lease());
     ready();
     let (mut stop, changes) = (pin!(stop), Changes::subscribe().ok());
     loop {
-        let news = terms.as_mut().filter(|terms| terms.has_changed().unwrap_or(false));
-        let news = news.map(|terms| *terms.borrow_and_update());
-        if news == Some(Terms::Over) {
-            tracing::info!("the master has left the port, or salt-setup was undone");
-            return renewer.remove().await;
+        if let Some(files) = &mut files {
+            // The table stays, so a closed port stays closed until the next start.
+            files.has_changed().context("cannot follow the settings; start the redirect again")?;
+            let (terms, plan) = files.borrow_and_update().clone();
+            if terms == Terms::Over {
+                tracing::info!("the master has left the port, or salt-setup was undone");
+                return renewer.remove().await;
+            }
+            if known.replace(terms) != Some(terms) {
+                renewer.news = Some(terms == Terms::Close);
+            }
+            if plan != planned {
+                planned = plan.clone();
+                renewer.change_to(plan).await?;
+            }
         }
-        renewer.round(news.map(|terms| terms == Terms::Close)).await;
+        renewer.round().await;
         shown.send_replace(renewer.lease());
         // Only between rounds, so that no script is still running when the table is removed.
         tokio::select! {
@@ -79,6 +93,13 @@ async fn rest(changes: Option<&Changes>) {
     let Some(changes) = changes else { return sleep(RENEWAL).await };
     _ = timeout(ECHO, changes.next()).await;
     tokio::join!(sleep(PAUSE), async { _ = timeout(RENEWAL, changes.next()).await });
+}
+
+/// Closes `port` to `subnets` for good, for when no redirect can be planned. It blocks.
+pub fn close(port: u16, subnets: &[Subnet]) -> anyhow::Result<()> {
+    let _claim = lease::claim(port)?;
+    let script = Plan::closing(port, subnets)?.install(true);
+    block_on(async { nft::run(&script).await.context("cannot close the port") })
 }
 
 /// Opens `port` if a stopped redirect holds it closed, for when it needs none any more. It blocks.

@@ -21,6 +21,7 @@ const CHAINS: [(&str, &str, &str, i32); 3] = [
 ];
 
 /// A redirect of one port.
+#[derive(Clone, PartialEq, Eq)]
 pub struct Plan {
     /// The master's request port.
     pub port: u16,
@@ -33,6 +34,7 @@ pub struct Plan {
 }
 
 /// The sources of one address family, and where they are sent.
+#[derive(Clone, PartialEq, Eq)]
 pub struct Route {
     subnets: Vec<Subnet>,
     /// Where saltgate is probed. Loopback stands for the address of the incoming interface.
@@ -62,6 +64,12 @@ impl Plan {
             routes.push(Route { subnets, to: (host, to.port()).into() });
         }
         Ok(Self { port, routes, masters_address: None, shows_masters_port: true })
+    }
+
+    /// For a table that only closes `port`. It never gets a lease, so it sends nobody anywhere.
+    pub(super) fn closing(port: u16, subnets: &[Subnet]) -> anyhow::Result<Self> {
+        let unused = (Ipv6Addr::UNSPECIFIED, port.checked_add(1).unwrap_or(1)).into();
+        Ok(Self { shows_masters_port: false, ..Self::new(port, unused, subnets)? })
     }
 
     /// The table's family and name.

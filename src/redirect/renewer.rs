@@ -1,6 +1,7 @@
 //! One round of the redirect: ask saltgate, tell the kernel, and move minions' connections.
 
 use std::io::ErrorKind;
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
@@ -20,6 +21,8 @@ pub(super) struct Renewer {
     plan: Plan,
     /// Whether the master's port is closed to the subnets, so that a lapse lets nobody reach it.
     closes: bool,
+    /// What the settings files have come to say of that, until it has been applied.
+    pub(super) news: Option<bool>,
     /// For each route.
     tracks: Vec<Track>,
     has_failed_to_move: bool,
@@ -47,7 +50,13 @@ impl Renewer {
         }
         tracing::info!(table = plan.table(), lease_seconds = LEASE_SECONDS, "installed");
         let tracks = vec![Track::default(); plan.routes.len()];
-        Ok(Self { plan, closes, tracks, has_failed_to_move: false })
+        Ok(Self { plan, closes, news: None, tracks, has_failed_to_move: false })
+    }
+
+    /// Puts the table of another plan in place of this one's, in one step.
+    pub(super) async fn change_to(&mut self, plan: Plan) -> anyhow::Result<()> {
+        *self = Self { news: self.news, ..Self::install(plan, self.closes).await? };
+        Ok(())
     }
 
     pub(super) fn closes(&self) -> bool {
@@ -60,16 +69,21 @@ impl Renewer {
         Lease { port: self.plan.port, state, lapse_closes_port: self.closes }
     }
 
-    /// `closes` is what the settings files say, if that has changed. A daemon's word outranks it.
-    pub(super) async fn round(&mut self, mut closes: Option<bool>) {
-        for index in 0..self.tracks.len() {
+    /// The `news` wait for a round in which no daemon answers, since a daemon's word outranks them.
+    pub(super) async fn round(&mut self) {
+        let asked = Vec::from_iter(self.plan.routes.iter().map(|it| tokio::spawn(ask(it.to))));
+        let mut answers = Vec::new();
+        for answer in asked {
+            answers.push(answer.await.unwrap_or_else(|error| Err(error.into())));
+        }
+        let said = answers.iter().flatten().map(|it| it.lapse_closes_port).max();
+        self.closes = said.or(self.news).unwrap_or(self.closes);
+        // A daemon that is only slow may come back with its old settings.
+        if said == self.news || answers.iter().all(|it| it.as_ref().is_err_and(is_refusal)) {
+            self.news = None;
+        }
+        for (index, answer) in answers.into_iter().enumerate() {
             let (route, track) = (&self.plan.routes[index], &mut self.tracks[index]);
-            let answer = ask(route).await;
-            match &answer {
-                Ok(answer) => (self.closes, closes) = (answer.lapse_closes_port, None),
-                // The files can open the port only if no daemon answers on any route.
-                Err(_) => self.closes |= closes == Some(true),
-            }
             let is_silent = answer.is_err();
             let is_gone = answer.as_ref().is_err_and(is_refusal);
             let mut script = self.plan.rules(self.closes);
@@ -86,7 +100,6 @@ impl Renewer {
             report(&self.plan, route, track, state, self.closes);
             self.move_connections(index, is_silent);
         }
-        self.closes = closes.unwrap_or(self.closes);
     }
 
     /// A minion keeps its connection for good, and only a new one follows the lease.
@@ -118,7 +131,7 @@ impl Renewer {
 
     /// Ends the leases. A closed port stays closed, or every restart would open it.
     pub(super) async fn finish(self) -> anyhow::Result<()> {
-        if !self.closes {
+        if !self.closes && self.news != Some(true) {
             return self.remove().await;
         }
         let ends = self.plan.routes.iter().map(|route| self.plan.end(route));
@@ -139,11 +152,11 @@ impl Renewer {
     }
 }
 
-async fn ask(route: &Route) -> anyhow::Result<Answer> {
-    let answer = timeout(PROBE_DEADLINE, probe::ask(route.to)).await;
+async fn ask(to: SocketAddr) -> anyhow::Result<Answer> {
+    let answer = timeout(PROBE_DEADLINE, probe::ask(to)).await;
     let answer = answer.context("saltgate does not answer")?.context("cannot probe saltgate")?;
     ensure!(
-        answer.reach == Reach::Everywhere || !route.to.ip().is_loopback(),
+        answer.reach == Reach::Everywhere || !to.ip().is_loopback(),
         "saltgate listens on loopback, where no minion can be sent"
     );
     Ok(answer)

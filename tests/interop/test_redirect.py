@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -260,13 +261,89 @@ def test_a_closed_port_outlasts_the_redirect_until_it_is_opened_on_purpose(site)
         assert (host.reached(), site.tables()) == ({"master"}, [])
 
 
+def let_the_files_be_read() -> None:
+    """For a change that must have no effect yet, so that there is nothing to wait for."""
+    time.sleep(2.5)
+
+
 @pytest.mark.slow
-def test_the_redirect_ends_when_the_masters_port_is_moved(site):
+def test_the_redirect_ends_only_once_the_master_has_left_the_port(site):
     host = Guarded(site)
     redirect = host.start("redirect", until="held closed")
     host.run("salt-setup", "--master-port", 4516, "-y")
+    let_the_files_be_read()
+    assert host.reached() == {"nobody"}
+    host.master.stop()
     assert redirect.process.wait(PATIENCE) == 0
     assert "table inet saltgate_4506" not in site.tables()
+    # As at boot, when saltgate's socket has the port and the master has yet to start.
+    site.stand_in(site.server)
+    assert "Nothing to redirect" in host.run("redirect").stdout
+
+
+def test_a_reactor_that_hears_of_sign_ins_counts_as_an_accept(site):
+    host = Guarded(site)
+    for name, tag in [("auth", "salt/auth"), ("job", "salt/job/*")]:
+        (site.folder / name).write_text(f"---\r\n# Ours\r\n- '{tag}':\r\n  - /a.sls\r\n")
+    for reactor, engines, closes in [
+        ([{"salt/job/*": ["/a.sls"]}, {"salt/a*": ["/a.sls"]}], [], True),
+        ([{"salt/job/*": ["/a.sls"]}], [{"reactor": {}}], False),
+        ([], [{"reactor": {}}], True),
+        ([], [], False),
+        (site.folder / "auth", [], True),
+        (site.folder / "job", [], False),
+        (site.folder / "missing", [], True),
+    ]:
+        edit_settings(host.etc / "master", auto_accept=False, reactor=reactor, engines=engines)
+        # salt-setup's drop-in repeats the list of engines.
+        advice = host.run("salt-setup", "-y").stdout
+        said = host.run("redirect", "--dry-run").stdout
+        assert ("reject with" in said, "add table" in said) == (closes, True), (reactor, advice)
+    assert "out of the tags of the master's reactor" in host.run("doctor").stdout
+
+
+def test_the_redirect_follows_the_addresses_of_the_master_and_of_saltgate(site):
+    host = Guarded(site)
+    edit_settings(host.etc / "master", interface=OUTSIDE[0])
+    redirect = host.start("redirect", until="held closed")
+    edit_settings(host.etc / "master", interface=INSIDE[0])
+    host.config.write_text("listen = ['0.0.0.0:4600']\n" + host.config.read_text())
+    redirect.wait_for_log("127.0.0.1:4600")
+    assert host.reached() == {"nobody"}
+    host.start("serve", until="listening")
+    host.wait_for("saltgate")
+
+
+@pytest.mark.parametrize("fault", [{"transport": "none"}, {"interface": OUTSIDE[1]}])
+def test_a_redirect_that_cannot_start_closes_the_port_only_for_a_conflict(site, fault):
+    host = Guarded(site)
+    edit_settings(host.etc / "master", **fault)
+    rule, listen = host.config.read_text(), f"listen = ['{INSIDE[0]}:4507']\n"
+    host.config.write_text(listen)
+    assert (host.run("redirect").returncode, site.tables()) == (1, [])
+    host.config.write_text(listen + rule)
+    assert (host.run("redirect", "--dry-run").returncode, site.tables()) == (1, [])
+    assert "is held closed" in host.run("redirect").stderr
+    assert reached(site.inside, *INSIDE) == {"nobody"}
+    host.run("redirect", "--remove")
+    assert host.reached() == {"master"}
+
+
+@pytest.mark.parametrize(
+    "whom", ["nobody", pytest.param("master", marks=pytest.mark.slow)], ids=["rule", "pass"]
+)
+def test_a_change_made_while_saltgate_answers_counts_once_it_stops(site, whom):
+    host = Guarded(site)
+    rule = host.config.read_text()
+    before, after = ("", rule) if whom == "nobody" else (rule, "mode = 'pass'\n" + rule)
+    host.config.write_text(before)
+    gate = host.start("serve", until="listening")
+    redirect = host.start("redirect", until="redirecting")
+    host.config.write_text(after)
+    let_the_files_be_read()
+    gate.stop()
+    redirect.wait_for_log("no lease")
+    assert host.reached() == {whom}
 
 
 def test_the_mode_of_the_running_daemon_outranks_its_file(site):

@@ -156,3 +156,17 @@ def test_salt_setup_only_adds_to_what_salt_reads(release, tmp_path):
         assert [engine for engine in engines if engine != ours] == theirs, name
         added = [str(folders[name] / "saltgate/engines")]
         assert after["engines_dirs"] == items(before[name]["engines_dirs"]) + added, name
+
+
+@each_release("3008.7")
+def test_the_engine_tells_whether_a_reactor_may_hear_of_sign_ins(release, tmp_path):
+    told = {
+        "reactor: [{'salt/a*': [/a.sls]}]": True,
+        "reactor: [{'salt/job/*': [/a.sls]}]\nengines: [{reactor: {}}]": False,
+        "reactor: /srv/reactors.yml": "/srv/reactors.yml",
+        "engines: [{reactor: {}}]": True,
+        "engines: [other]": False,
+    }
+    folders = write_cases(tmp_path, {text: {"master": text} for text in told})
+    answers = ask_salt(release, folders)
+    assert {text: it["settings"]["reactor"] for text, it in answers.items()} == told

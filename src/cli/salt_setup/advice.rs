@@ -171,7 +171,7 @@ impl<'a> Advice<'a> {
                     "\nIf saltgate dies while it answers sign-ins, the lapsed lease holds port \
                      {public} closed, and no\njob returns until saltgate is back. That is because \
                      {conflict}.\nTo let minions fall back to the master, {}.",
-                    Conflict::REMEDY
+                    conflict.remedy()
                 ),
             };
         };

@@ -5,6 +5,7 @@ mod differences;
 mod obstacles;
 pub(super) mod paths;
 mod pools;
+mod reactor;
 mod read;
 mod running;
 pub(super) mod sources;
@@ -16,6 +17,7 @@ mod yaml;
 use std::path::PathBuf;
 
 pub use crypto::CryptoSettings;
+pub use reactor::AuthReactor;
 pub use transports::OtherTransport;
 
 use crate::autosign::AutosignSettings;
@@ -53,6 +55,7 @@ pub struct MasterSettings {
     pub crypto: CryptoSettings,
     pub open_mode: bool,
     pub autosign: AutosignSettings,
+    pub auth_reactor: AuthReactor,
     pub publish_session: u32,
     pub rotate_aes_key: bool,
     pub auth_events: bool,

@@ -29,6 +29,15 @@ impl MasterSettings {
         Ok(Self::with_sources(etc, None)?.0)
     }
 
+    /// What can be made out of files that `load` refuses. Good only for the port and the accepts.
+    pub(in crate::salt) fn guess(etc: &Path) -> anyhow::Result<(Self, Sources)> {
+        let mut sources = Sources::guess(etc, None)?;
+        for name in ["interface", "publish_port", "ssl", "transport", "transport_opts", "user"] {
+            sources.forget(name);
+        }
+        Ok((Self::from_sources(&sources)?, sources))
+    }
+
     pub(in crate::salt) fn from_sources(sources: &Sources) -> anyhow::Result<Self> {
         let mut read = Reader::new(sources);
         let plain_key_files = read.unsupported();
@@ -57,6 +66,7 @@ impl MasterSettings {
             crypto: super::CryptoSettings::read(sources),
             open_mode: read.is_true("open_mode"),
             autosign: read.autosign(&root_dir)?,
+            auth_reactor: super::AuthReactor::read(sources),
             publish_session: read.integer("publish_session", 1..=u32::MAX.into()).unwrap_or(86_400),
             rotate_aes_key: read.flag("rotate_aes_key", true),
             auth_events: read.flag("auth_events", true),

@@ -23,7 +23,7 @@ const KNOWN: &str = "append_domain auth_events auth_events_autosign_grains auth_
     ipc_mode key_pass keys.cache_driver master_pubkey_signature master_sign_key_name \
     master_sign_pubkey master_use_pubkey_signature max_minions minimum_auth_version open_mode \
     peer permissive_pki_access pki_dir preserve_minion_cache publish_port publish_session \
-    ret_port root_dir rotate_aes_key signing_key_pass sock_dir ssl transport transport_opts user \
+    reactor ret_port root_dir rotate_aes_key signing_key_pass sock_dir ssl transport transport_opts user \
     encryption_algorithm key_type signing_algorithm symmetric_algorithm \
     worker_pools worker_pools_enabled worker_threads";
 

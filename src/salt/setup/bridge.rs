@@ -91,6 +91,11 @@ pub fn running_port(master: &MasterSettings) -> Option<u16> {
     engine.hello.settings.get("ret_port")?.as_u64()?.try_into().ok()
 }
 
+/// Whether the master's event bus is open, as it is while the master runs.
+pub fn has_bus(master: &MasterSettings) -> bool {
+    net::UnixStream::connect(master.sock_dir.join(bus::SOCKET)).is_ok()
+}
+
 fn sign(port: u16) -> std::io::Result<net::SocketAddr> {
     net::SocketAddr::from_abstract_name(format!("saltgate-bridge-{port}"))
 }

@@ -5,11 +5,12 @@ use std::fmt;
 use crate::gate::Rules;
 use crate::policy::ordered::OrderedRule;
 use crate::salt::Engine;
-use crate::salt::settings::MasterSettings;
+use crate::salt::settings::{AuthReactor, MasterSettings};
 
 /// The master's settings that make it accept a new key by itself.
 const ACCEPTS: [&str; 4] = ["open_mode", "auto_accept", "autosign_file", "autosign_grains_dir"];
 const STUBS: &str = "minions_autosign";
+const REACTOR: &str = "reactor on salt/auth";
 
 /// Something of saltgate's own that could stop a key which the master would accept by itself.
 pub struct Conflict {
@@ -18,9 +19,17 @@ pub struct Conflict {
 }
 
 impl Conflict {
-    pub const REMEDY: &str = "move those accepts into saltgate: take them out of the master's \
-        settings and restart it, and give saltgate `auto_accept = true`, a [[rule]] with \
-        `action = \"accept\"`, or join tokens";
+    /// What to change, so that minions can fall back to the master.
+    pub fn remedy(&self) -> &'static str {
+        if self.accept == REACTOR {
+            return "take `salt/auth` out of the tags of the master's reactor (or an unused \
+                reactor out of its `engines`) and restart it; if that reactor accepts keys, give \
+                saltgate a hook, a [[rule]] with `action = \"accept\"`, or join tokens instead";
+        }
+        "move those accepts into saltgate: take them out of the master's settings and restart it, \
+        and give saltgate `auto_accept = true`, a [[rule]] with `action = \"accept\"`, or join \
+        tokens"
+    }
 
     /// `own` are saltgate's rules. A running master's `engine` outranks its files.
     pub fn find(own: &Rules, master: &MasterSettings, engine: Option<&Engine>) -> Option<Self> {
@@ -42,7 +51,11 @@ impl Conflict {
         };
         let has_stubs = || master.pki_dir.join(STUBS).read_dir().is_ok_and(|it| it.count() > 0);
         let accept = ACCEPTS.into_iter().zip(written).find(is_set).map(|(name, _)| name);
-        Some(Self { stop, accept: accept.or_else(|| has_stubs().then_some(STUBS))? })
+        let accept = accept.or_else(|| has_stubs().then_some(STUBS));
+        // The master fires `pend` for a key that saltgate holds, and the usual reactor accepts it.
+        let reported = engine.and_then(|it| it.hello.settings.get("reactor"));
+        let reactor = reported.map_or_else(|| master.auth_reactor.clone(), AuthReactor::reported);
+        Some(Self { stop, accept: accept.or_else(|| reactor.is_set().then_some(REACTOR))? })
     }
 }
 

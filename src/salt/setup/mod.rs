@@ -18,7 +18,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 pub use boot_unit::BootUnit;
-pub use bridge::{Bridge, running_port};
+pub use bridge::{Bridge, has_bus, running_port};
 use change::Change;
 pub use clients::Clients;
 pub use closer::Closer;

@@ -41,6 +41,14 @@ impl Ports {
         Ok(Self { own, moved_to, has_own_firewall: moved_to.is_some() && firewalled == moved_to })
     }
 
+    /// What can be made out of files that `read` refuses, unless the master's port is moved.
+    pub fn guess(etc: &Path) -> Option<Self> {
+        let (own, sources) = MasterSettings::guess(etc).ok()?;
+        let set = sources.get("ret_port");
+        let is_moved = set.is_some_and(|set| matches!(is_our_drop_in(&set.file), Ok(Some(true))));
+        (!is_moved).then_some(Self { own, moved_to: None, has_own_firewall: false })
+    }
+
     /// The port that the master itself listens on.
     pub fn masters(&self) -> u16 {
         self.moved_to.unwrap_or(self.own.ret_port)
