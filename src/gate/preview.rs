@@ -11,7 +11,7 @@ use super::screening::{Advice, Standing};
 use super::verdict::{Applicant, Next, Verdict};
 use super::{Forecast, Journal, Policy, Rules};
 use crate::admission::Class;
-use crate::crypto::{Pem, is_other_key};
+use crate::crypto::{MAX_KEY_FILE_BYTES, Pem, PublicKey, is_other_key};
 use crate::fault::{Cause, Fault};
 use crate::id::{IdError, MinionId};
 use crate::outcome::Outcome;
@@ -92,6 +92,11 @@ impl Preview {
         // The master would store the whole text, and might read another block than we do.
         if Pem::has_several(request.public_key) && !self.is_stored(&id, request.public_key) {
             return Some((Outcome::Refused, "pub holds more than one PEM block".into()));
+        }
+        if let Some(folder) = self.overlooked_link(&id, key.as_ref(), request.public_key) {
+            let reason =
+                format!("not passed to the master: it might overlook the link in {folder}");
+            return Some((Outcome::Retry, reason));
         }
         let same = found.filter(|found| match &key {
             Some(key) => matches!(&found.key, Some(Ok(stored)) if stored == key),
@@ -188,6 +193,23 @@ impl Preview {
     fn has_other_key(&self, request: &SignIn<'_>) -> bool {
         self.policy.rules.algorithms.as_ref().is_some_and(|it| it.take_other_keys())
             && is_other_key(request.public_key)
+    }
+
+    /// The folder in which a link bars this key. Salt takes a broken link for no key, and from 3008
+    /// on any link, so it might accept the key as new. Without the engine its release is unknown.
+    fn overlooked_link(&self, id: &MinionId, key: Option<&PublicKey>, text: &[u8]) -> Option<&str> {
+        let disk = self.keys.as_ref().filter(|_| !self.policy.rules.open_mode)?.store().disk();
+        let is_offered = |stored: Vec<u8>| match key {
+            Some(key) => PublicKey::from_pem(&stored).as_ref() == Ok(key),
+            None => stored.trim_ascii() == text.trim_ascii(),
+        };
+        let bars = |&folder: &Folder| {
+            let path = disk.layout().shard(id).file(folder, id);
+            disk.is_no_plain_file(&path)
+                && (folder == Folder::Rejected
+                    || !disk.read_behind_link(&path, MAX_KEY_FILE_BYTES).is_some_and(is_offered))
+        };
+        [Folder::Rejected, Folder::Accepted].into_iter().find(bars).map(Folder::salt_name)
     }
 
     fn is_stored(&self, id: &MinionId, text: &[u8]) -> bool {

@@ -205,6 +205,19 @@ impl Disk {
         Ok(found)
     }
 
+    /// Whether something other than a plain file is at `path`, such as a link.
+    pub fn is_no_plain_file(&self, path: &str) -> bool {
+        self.facts_with(path, AtFlags::SYMLINK_NOFOLLOW)
+            .is_ok_and(|own| !FileType::from_raw_mode(own.st_mode).is_file())
+    }
+
+    /// The file behind a link, also one that is not followed, with the rights of the folder's owner.
+    pub fn read_behind_link(&self, path: &str, limit: usize) -> Option<Vec<u8>> {
+        let read =
+            || self.look_at(path, |at, path| files::read_at(at, path, OFlags::empty(), limit));
+        self.as_owner(read).ok().map(|file| file.bytes)
+    }
+
     /// Opens `path` in one way or another. If it is a link that is followed, does so again.
     fn through_link<T>(&self, path: &str, open: impl Fn(OFlags) -> io::Result<T>) -> io::Result<T> {
         open(OFlags::NOFOLLOW).or_else(|error| {

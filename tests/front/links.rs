@@ -24,8 +24,8 @@ fn with_checkout() -> (Site, TempDir) {
     (site, checkout)
 }
 
-fn link_key(site: &Site, id: &str) {
-    site.state.write(format!("repo/{id}"), pem(0));
+fn link_key(site: &Site, id: &str, key: usize) {
+    site.state.write(format!("repo/{id}"), pem(key));
     symlink(format!("../../repo/{id}"), site.path(&format!("pki/minions/{id}"))).unwrap();
 }
 
@@ -44,9 +44,11 @@ fn a_linked_folder_serves_sign_ins_and_takes_key_changes() {
     let (site, checkout) = with_checkout();
     let rig = watched(site);
     assert!(Minion::new("web1").sign_in(rig.address()).is_accepted());
-    assert_eq!(Minion::new("db1").sign_in(rig.address()), Reply::Pending);
+    // With web1's key, db1 coming and web1 going could look like a move, which revokes nothing.
+    let db1 = Minion::with_key("db1", Key::nth(2));
+    assert_eq!(db1.sign_in(rig.address()), Reply::Pending);
     rig.site.key("-ya db1").ok();
-    assert!(Minion::new("db1").sign_in(rig.address()).is_accepted());
+    assert!(db1.sign_in(rig.address()).is_accepted());
     assert_eq!(rig.site.key("-l acc").out, "Accepted Keys:\ndb1\nweb1\n");
     assert!(!rig.site.path("pki/minions_pre/db1").exists());
     run("status", &rig.site.state, &[]).ok();
@@ -84,7 +86,7 @@ fn backup_restore_and_fsck_follow_links() {
 #[test]
 fn the_file_behind_a_link_counts_and_is_watched() {
     let rig = watched(Site::new(Wire::ZeroMq, json!({})));
-    ["db1", "db2", "db3"].iter().for_each(|id| link_key(&rig.site, id));
+    [("db1", 0), ("db2", 2), ("db3", 2)].iter().for_each(|&(id, key)| link_key(&rig.site, id, key));
     assert!(Minion::new("db1").sign_in(rig.address()).is_accepted());
     wait_until("its audit line", || run("audit", &rig.site.state, &[]).out.contains("db3"));
     rig.site.state.write("repo/db1", pem(1));
@@ -98,19 +100,39 @@ fn the_file_behind_a_link_counts_and_is_watched() {
 }
 
 #[test]
-fn a_link_that_saltgate_cannot_follow_is_left_to_the_master() {
-    for (release, target) in [("3007.17", "nowhere"), ("3008.7", "web1")] {
-        let site = Site::new(Wire::ZeroMq, json!({}));
-        symlink(target, site.path("pki/minions/db1")).unwrap();
-        site.state.write("pki/minions/damaged", &pem(0)[..100]);
-        let engine = site.engine(release);
-        let rig = site.run_with(Some(engine), "");
-        rig.assert_relayed(&Minion::new("db1").request().bytes());
-        assert!(Minion::new("web1").sign_in(rig.address()).is_accepted());
-        run("status", &rig.site.state, &[]).ok().says("some sign-ins").says("minions/db1");
-        assert_eq!(rig.metric("left_to_master{cause=key_folder}"), 1.0);
-        // The master would deny it, and the minion would exit.
-        assert_eq!(Minion::new("damaged").sign_in(rig.address()), Reply::Pending);
+fn a_link_to_the_offered_key_is_left_to_salt_3008() {
+    let site = Site::new(Wire::ZeroMq, json!({}));
+    link_key(&site, "db1", 0);
+    site.state.write("pki/minions/damaged", &pem(0)[..100]);
+    let engine = site.engine("3008.7");
+    let rig = site.run_with(Some(engine), "");
+    rig.assert_relayed(&Minion::new("db1").request().bytes());
+    assert!(Minion::new("web1").sign_in(rig.address()).is_accepted());
+    run("status", &rig.site.state, &[]).ok().says("some sign-ins").says("minions/db1");
+    assert_eq!(rig.metric("left_to_master{cause=key_folder}"), 1.0);
+    // The master would deny it, and the minion would exit.
+    assert_eq!(Minion::new("damaged").sign_in(rig.address()), Reply::Pending);
+}
+
+#[test]
+fn a_key_that_a_link_bars_never_reaches_a_master_that_might_overlook_the_link() {
+    for release in [Some("3007.17"), Some("3008.7"), None] {
+        let site = Site::new(Wire::ZeroMq, json!({"auto_accept": true}));
+        link_key(&site, "taken", 1);
+        fs::create_dir_all(site.path("pki/minions_rejected")).unwrap();
+        for (target, link) in [
+            ("nowhere", "minions/broken"),
+            ("nowhere", "minions_rejected/bad1"),
+            ("../minions/web1", "minions_rejected/bad2"),
+        ] {
+            symlink(target, site.path(&format!("pki/{link}"))).unwrap();
+        }
+        let engine = release.map(|release| site.engine(release));
+        let rig = site.run_with(engine, "");
+        for id in ["taken", "broken", "bad1", "bad2"] {
+            assert!(!Minion::new(id).sign_in(rig.address()).is_accepted(), "{release:?} {id}");
+        }
+        rig.assert_master_got_nothing();
     }
 }
 
@@ -128,7 +150,7 @@ fn salt_3008_decides_on_a_folder_outside_its_pki_dir() {
 fn root_follows_a_link_only_as_far_as_the_folders_owner_could() {
     assert!(rustix::process::geteuid().is_root(), "run this test as root");
     let site = Site::new(Wire::ZeroMq, json!({}));
-    link_key(&site, "db1");
+    link_key(&site, "db1", 0);
     give_away_if_root(&site.path(""));
     lchown(site.state.config_file(), Some(0), Some(0)).unwrap();
     let body = pem(0).lines().nth(1).unwrap();
