@@ -4,6 +4,7 @@ pub mod mock;
 
 mod admission;
 mod bus;
+mod config_dir;
 mod enrolment;
 mod fallback;
 mod leaving;

@@ -26,7 +26,7 @@ use crate::text::Escaped;
 pub(in crate::cli) struct Arguments {
     #[command(flatten)]
     location: Location,
-    /// The same as --salt-config
+    /// The same as --salt-config [default: $SALT_CONFIG_DIR, without --state-dir and --store]
     #[arg(short, long, value_name = "ETC", conflicts_with = "salt_config")]
     config_dir: Option<PathBuf>,
     /// Do not ask before a change
@@ -239,7 +239,12 @@ impl Arguments {
     }
 
     pub(super) fn location(&self) -> Location {
-        let salt_config = self.config_dir.clone().or(self.location.salt_config.clone());
+        let Location { salt_config, state_dir, store, .. } = &self.location;
+        // As for salt-key. Otherwise a script would change the keys of another master.
+        let inherited = std::env::var_os("SALT_CONFIG_DIR")
+            .filter(|etc| !etc.is_empty() && state_dir.is_none() && store.is_none());
+        let salt_config =
+            self.config_dir.clone().or(salt_config.clone()).or(inherited.map(PathBuf::from));
         Location { salt_config, ..self.location.clone() }
     }
 
