@@ -1,6 +1,8 @@
 //! Room for the requests that connections are reading. One that finds none waits, and its
 //! socket is not read meanwhile.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 /// What each connection may hold for free: enough for a sign-in with the largest keys, so
@@ -8,12 +10,31 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 pub const FREE_BYTES: usize = 4096;
 /// The start of each message has a pool of its own, so that large ones do not hold up the rest.
 const START_BYTES: usize = 256 * 1024;
+/// A share from this size on is large.
+const LARGE_BYTES: usize = 1 << 20;
 
 struct Pool {
     bytes: Semaphore,
     /// Lets one connection at a time go past the limit. Otherwise unfinished messages could fill
     /// the pool, and then none could finish.
     overdraft: Semaphore,
+    waiters: AtomicUsize,
+}
+
+/// Counts a waiter until it is dropped.
+struct Waiter<'a>(&'a AtomicUsize);
+
+impl<'a> Waiter<'a> {
+    fn of(pool: &'a Pool) -> Self {
+        pool.waiters.fetch_add(1, Ordering::Relaxed);
+        Self(&pool.waiters)
+    }
+}
+
+impl Drop for Waiter<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::Relaxed);
+    }
 }
 
 /// The room of all connections together.
@@ -32,7 +53,16 @@ impl ReadRoom {
     /// Room for `bytes`, and for one message more.
     pub fn new(bytes: usize) -> Self {
         let half = (bytes / 2).min(Semaphore::MAX_PERMITS);
-        Self([(); 2].map(|()| Pool { bytes: Semaphore::new(half), overdraft: Semaphore::new(1) }))
+        Self([(); 2].map(|()| Pool {
+            bytes: Semaphore::new(half),
+            overdraft: Semaphore::new(1),
+            waiters: 0.into(),
+        }))
+    }
+
+    /// Whether any connection waits for room.
+    pub fn is_wanted(&self) -> bool {
+        self.0.iter().any(|pool| pool.waiters.load(Ordering::Relaxed) > 0)
     }
 
     /// A claim to nothing, to begin with.
@@ -58,12 +88,18 @@ impl Claim<'_> {
             if share.covers(part) {
                 continue;
             }
+            let _waiter = Waiter::of(share.pool);
             tokio::select! {
                 biased;
                 Ok(permit) = share.pool.bytes.acquire_many(share.lack(part)) => share.add(permit),
                 permit = share.pool.overdraft.acquire() => share.overdraft = permit.ok(),
             }
         }
+    }
+
+    /// Whether it has so much that others may be waiting for just this connection.
+    pub fn is_large(&self) -> bool {
+        self.0.iter().any(|share| share.bytes >= LARGE_BYTES || share.overdraft.is_some())
     }
 
     /// Gives back what is not needed for so many bytes.

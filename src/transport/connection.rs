@@ -33,6 +33,8 @@ pub(super) enum End {
     Dismissed,
     #[error("it took too long to open, to send a message or to take a reply")]
     Slow,
+    #[error("it sent a large message at under 1 MiB/s while others waited for room")]
+    InTheWay,
     #[error(transparent)]
     Malformed(#[from] Malformed),
     #[error("its message is too large; limits.message_bytes allows {0} bytes")]
@@ -80,7 +82,7 @@ pub(super) async fn serve(stream: TcpStream, mut address: IpAddr, seat: Seat, po
         End::Left => return,
         End::Dismissed if seat.is_draining() => return,
         End::Dismissed => &metrics.closed_idle,
-        End::Slow => &metrics.closed_slow,
+        End::Slow | End::InTheWay => &metrics.closed_slow,
         End::Malformed(_) | End::TooLarge(_) => &metrics.closed_malformed,
         End::OverBudget => &metrics.closed_over_budget,
         End::Tls(_) => &metrics.closed_tls,

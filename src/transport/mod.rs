@@ -1,6 +1,7 @@
 //! The request port: one listener for every transport, with and without TLS.
 
 mod connection;
+mod headway;
 mod listener;
 pub mod probe;
 mod request_loop;

@@ -9,6 +9,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use super::Port;
 use super::connection::{End, READ_BYTES, Served, read_more};
+use super::headway::{Headway, LOOK};
 use super::under_way::{Finished, Kind, UnderWay};
 use crate::admission::{Charge, Claim, FREE_BYTES, Rate, Seat, source};
 use crate::gate::{Peer, Received};
@@ -22,6 +23,10 @@ const JUNK_RATE: u32 = 2000;
 
 /// So much of a long message, in or out, earns it the allowed time anew.
 const PROGRESS_BYTES: usize = 64 * 1024;
+
+/// A connection waits for room for so many times the allowed time. It is not read meanwhile, so
+/// nothing else would end it after a hang-up.
+const STALLS_FOR_ROOM: u32 = 12;
 
 pub(super) struct RequestLoop<'a, S> {
     stream: S,
@@ -73,6 +78,7 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
 
     async fn serve(&mut self, opening_deadline: Instant) -> Served {
         let (mut deadline, mut progress) = (Some(opening_deadline), 0);
+        let (mut headway, mut room_deadline) = (Headway::new(), None);
         loop {
             let completed = self.digest().await;
             self.flush().await?;
@@ -81,6 +87,14 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
             // A message's time runs from its first byte, and trickling does not restart it.
             let unfinished = self.unfinished();
             self.seat.note_read(completed, unfinished > 0);
+            // The peer's time does not run while it is kept waiting, by saltgate or the master.
+            let is_in_the_way =
+                deadline.is_some() && self.claim.is_large() && self.port.read_room.is_wanted();
+            if completed {
+                headway = Headway::new();
+            } else if headway.lag(unfinished, is_in_the_way) > self.port.limits.stall {
+                return Err(End::InTheWay);
+            }
             let progressed =
                 std::mem::replace(&mut progress, unfinished / PROGRESS_BYTES) < progress;
             deadline = match deadline.filter(|_| !completed && !progressed) {
@@ -102,23 +116,28 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
                 && overflow.is_none()
                 && !self.claim.try_grow_to(held)
             {
-                // The peer's time does not run while it is kept waiting.
                 deadline = None;
+                let longest = self.port.limits.stall * STALLS_FOR_ROOM;
+                room_deadline.get_or_insert_with(|| Instant::now() + longest);
                 tokio::select! {
                     biased;
                     // Boxed, so that other connections do not pay for its size.
                     () = Box::pin(self.claim.grow_to(held)) => {}
                     finished = self.under_way.next() => self.finish(finished).await?,
+                    () = expired(room_deadline) => return Err(End::OverBudget),
                 }
                 continue;
             }
+            room_deadline = None;
             deadline = deadline.filter(|_| overflow.is_none());
+            let look = deadline.filter(|_| self.claim.is_large()).map(|_| Instant::now() + LOOK);
+            let wake = look.map_or(deadline, |look| deadline.min(Some(look)));
             tokio::select! {
                 // Reading comes first, so that no work starts for a minion that has left.
                 biased;
                 read = read_more(&mut self.stream, &mut self.input, most), if most > 0 => read?,
                 finished = self.under_way.next() => self.finish(finished).await?,
-                () = expired(deadline) => return Err(End::Slow),
+                () = expired(wake) => if wake == deadline { return Err(End::Slow) },
             }
         }
     }

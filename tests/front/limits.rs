@@ -1,9 +1,12 @@
 //! The relay's memory is bounded in bytes.
 
-use std::io::Read;
+use std::io::{Read, Write};
+use std::time::Duration;
 
-use super::mock::{Load, Rig};
-use crate::support::{Client, Wire};
+use serde_json::json;
+
+use super::mock::{Load, Rig, Site};
+use crate::support::{Client, Minion, Wire};
 
 const FULL: &str = "relay_dropped_total{cause=queue_full}";
 
@@ -156,4 +159,56 @@ fn an_envelope_of_millions_of_values_is_refused_from_its_header() {
     request[0] += 1;
     request.extend([&b"\xa1x\xdd\0\x10\0\0"[..], &vec![0xc0; 1 << 20]].concat());
     rig.assert_refused(&request);
+}
+
+#[test]
+fn a_slow_sender_loses_its_room_to_a_return_that_waits() {
+    let limits = "[limits]\nstall_seconds = 2\nmessage_bytes = 32000000\nbuffered_bytes = 32000000";
+    let rig = Rig::new(Wire::Tcp, limits);
+    // The start of a message of 30 MiB.
+    let mut slow = rig.send(b"\x81\xa1x\xc6\x01\xe0\0\0");
+    slow.stream().write_all(&vec![0; 24 << 20]).unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(move || {
+            let mut drip = |_| {
+                std::thread::sleep(Duration::from_millis(250));
+                slow.stream().write_all(&vec![0; 64 << 10]).is_err()
+            };
+            assert!((0..80).any(&mut drip));
+        });
+        rig.assert_relayed(&padded(Load::job_return("1"), "return", 1_000_000));
+    });
+    rig.daemon.logged(&["closed a connection", "while others waited for room"]);
+}
+
+#[test]
+#[ignore = "slow"]
+fn a_connection_does_not_wait_for_room_without_end() {
+    let limits = "[limits]\nstall_seconds = 1\nmessage_bytes = 1000000\nbuffered_bytes = 1000000";
+    let mut rig = Rig::new(Wire::Tcp, &format!("{limits}\n[relay]\nqueued_bytes = 1048576"));
+    rig.site.master.stop();
+    let request = |jid: u32| padded(Load::job_return(&jid.to_string()), "return", 100_000);
+    let _clients = Vec::from_iter((0..16).map(|jid| rig.send(&request(jid))));
+    rig.daemon.logged(&["closed a connection", "fill limits.buffered_bytes"]);
+}
+
+#[test]
+#[ignore = "slow"]
+fn a_burst_of_24_returns_of_50_mb_arrives_with_the_default_limits() {
+    burst(Wire::ZeroMq, "[relay]\nwindow = 1", 24, 50_000_000, 25);
+}
+
+#[test]
+fn large_sign_ins_that_wait_for_the_master_share_one_budget() {
+    const SHED: &str = "shed_total{cause=queue_full}";
+    let mut rig = Site::new(Wire::Tcp, json!({})).run_with(None, "");
+    rig.site.master.stop();
+    let small = Minion::new("web1").request().bytes();
+    let large = Minion::new("web1").request().set("x", vec![0_u8; 60_000]).bytes();
+    let fitting = (64 << 20) / (3 * (large.len() - 4096));
+    let _large = Vec::from_iter((0..fitting + 5).map(|_| rig.send(&large)));
+    rig.await_metric(SHED, 5);
+    let _small = rig.send(&small);
+    rig.await_metric("sign_in_requests_total", (fitting + 6).try_into().unwrap());
+    assert_eq!(rig.metric(SHED), 5.0);
 }

@@ -14,8 +14,6 @@ use crate::wire::request::{Request, SignIn};
 /// A cause that only sign-ins meet is shown for this long. An accepted minion signs in seldom, so
 /// that is longer than an alert waits.
 const LATELY: Duration = Duration::from_secs(3600);
-/// A minion's sign-in has about 1 KiB. One this large is not kept for the master while it waits.
-const MAX_KEPT_BYTES: usize = 64 << 10;
 
 /// For each cause, the latest sign-in that was left to the master.
 #[derive(Default)]
@@ -68,7 +66,9 @@ impl Front {
         entry: Entry<'a>,
     ) -> Received<'a> {
         let address = entry.peer.address;
-        let body: Arc<[u8]> = if body.len() <= MAX_KEPT_BYTES { body } else { &[] }.into();
+        // Without room for its bytes, the gate still answers it, but cannot leave it to the master.
+        let charge = self.keep(body, 1);
+        let body: Arc<[u8]> = if charge.is_some() { body } else { &[] }.into();
         let referee: Referee = {
             let (era, body) = (Arc::clone(&era), Arc::clone(&body));
             Box::new(move |left| {
@@ -92,6 +92,7 @@ impl Front {
                 Err(entry) => entry,
             };
             let passed = self.pass(&era, &sign_in(&body)?, &body, entry);
+            drop((body, charge));
             match passed {
                 Received::Reply(reply) => Some(reply),
                 Received::SignIn(answering) => answering.await,

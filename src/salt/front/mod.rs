@@ -22,7 +22,7 @@ pub use shadow::Shadow;
 use super::local_client;
 use super::settings::MasterSettings;
 use super::setup::Conflict;
-use crate::admission::Rate;
+use crate::admission::{ByteBudget, Rate};
 use crate::fault::{Cause, Fault};
 use crate::gate::{
     Entry, Forecast, GateSettings, Journal, Peer, Received, Rules, Service, unwritable,
@@ -98,6 +98,8 @@ pub struct Front {
     /// The pace of sign-ins that are passed on.
     pace: RwLock<Arc<Rate>>,
     tally: Mutex<shadow::Tally>,
+    /// What waiting sign-ins keep for the master.
+    kept: ByteBudget,
 }
 
 impl Front {
@@ -132,6 +134,7 @@ impl Front {
             past: Mutex::default(),
             keeper: Mutex::new(Keeper::new(own)),
             pace,
+            kept: ByteBudget::new(passing::KEPT_BYTES),
             tally,
         })
     }

@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::era::Era;
 use super::{Front, Mode};
-use crate::admission::source;
+use crate::admission::{Charge, FREE_BYTES, source};
 use crate::enrolment::TOKEN_GRAIN;
 use crate::events::Event;
 use crate::gate::{Answering, Entry, Peer, Received, Service};
@@ -22,6 +22,10 @@ use crate::wire::request::{Request, SignIn};
 /// A sign-in that waits is looked at anew after this long, since rules and keys change. A minion
 /// with Salt's default `auth_timeout` has sent another by then.
 const ROUND: Duration = Duration::from_millis(5500);
+/// What all waiting sign-ins may keep beyond [`FREE_BYTES`] each. A minion's has about 1 KiB.
+pub(super) const KEPT_BYTES: usize = 64 << 20;
+/// Of a sign-in that is passed on: as it came, in its parcel, and in a trial's sample.
+const COPIES: usize = 3;
 
 /// A sign-in that may go to the master.
 struct Cleared {
@@ -32,6 +36,12 @@ struct Cleared {
 }
 
 impl Front {
+    /// Room for so many copies of a sign-in while it waits, if there is any.
+    pub(super) fn keep(&self, body: &[u8], copies: usize) -> Option<Charge<'_>> {
+        let mut charge = self.kept.charge();
+        charge.hold(FREE_BYTES + copies * body.len().saturating_sub(FREE_BYTES)).then_some(charge)
+    }
+
     pub(super) fn pass<'a>(
         &'a self,
         era: &Arc<Era>,
@@ -41,10 +51,14 @@ impl Front {
     ) -> Received<'a> {
         let peer = entry.peer;
         entry.describe(request, MinionId::offered(request.id).ok().as_ref());
+        let Some(charge) = self.keep(body, COPIES) else {
+            entry.close(Outcome::Shed(ShedCause::QueueFull), None);
+            return Received::SignIn(Box::pin(async { None }));
+        };
         match self.clear(era, request, body, peer) {
             Ok(cleared) => {
                 let deadline = entry.arrived + era.rules.sign_in_wait;
-                let (era, body) = (Arc::downgrade(era), body.to_vec());
+                let (era, body) = (Arc::downgrade(era), (body.to_vec(), charge));
                 Received::SignIn(Box::pin(self.wait(era, cleared, body, entry, deadline)))
             }
             Err(objection) => Received::Reply(refuse(entry, objection)),
@@ -82,7 +96,7 @@ impl Front {
         &self,
         era: Weak<Era>,
         mut cleared: Cleared,
-        body: Vec<u8>,
+        (body, charge): (Vec<u8>, Charge<'_>),
         entry: Entry<'_>,
         deadline: Instant,
     ) -> Option<Vec<u8>> {
@@ -114,7 +128,7 @@ impl Front {
             }
             let Some(era) = era.upgrade().filter(|era| Arc::ptr_eq(era, &self.era())) else {
                 // saltgate may be the one to answer now, so it starts over like a resend.
-                drop(entry);
+                drop((entry, charge));
                 return timeout_at(deadline, self.start_over(body, peer)).await.ok()?;
             };
             let Ok(Request::SignIn(request)) = Request::parse(&body) else { return None };
