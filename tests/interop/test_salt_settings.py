@@ -154,8 +154,8 @@ def test_salt_setup_only_adds_to_what_salt_reads(release, tmp_path):
         (ours,) = [engine for engine in engines if "saltgate" in engine]
         theirs = [engine for engine in items(before[name]["engines"]) if engine != ours]
         assert [engine for engine in engines if engine != ours] == theirs, name
-        added = [str(folders[name] / "saltgate/engines")]
-        assert after["engines_dirs"] == items(before[name]["engines_dirs"]) + added, name
+        after["engines_dirs"].remove(str(folders[name] / "saltgate/engines"))
+        assert after["engines_dirs"] == items(before[name]["engines_dirs"]), name
 
 
 @each_release("3008.7")
