@@ -98,7 +98,9 @@ impl Role {
             Self::Front { front, .. } => Decider::Front(Arc::clone(front)),
         };
         let health = Health::new(decider, self.journal(), self.relay().cloned(), etc);
-        tasks.spawn(Arc::clone(&health).follow());
+        if self.relay().is_some() {
+            tasks.spawn(Arc::clone(&health).follow());
+        }
         health
     }
 
