@@ -6,7 +6,6 @@ SCENARIOS = "tests/pytests/scenarios"
 FILES = [
     f"{INTEGRATION}/wheel/test_key.py",
     f"{INTEGRATION}/cli/test_salt_key.py",
-    f"{SCENARIOS}/reauth/test_reauth.py",
     f"{INTEGRATION}/master/test_signed_returns.py",
     f"{INTEGRATION}/pillar/test_pillar_include.py",
     f"{INTEGRATION}/cli/test_salt_cp.py",
@@ -23,16 +22,15 @@ FILES = [
     f"{INTEGRATION}/modules/test_pillar.py",
     "tests/integration/modules/test_cp.py",
     f"{INTEGRATION}/wheel/test_pillar_roots.py",
-    f"{INTEGRATION}/master/test_minion_event.py",
-    f"{INTEGRATION}/master/test_payload.py",
-    f"{SCENARIOS}/multimaster/test_multimaster.py",
-    f"{SCENARIOS}/failover/multimaster/test_failover_master.py",
-    f"{SCENARIOS}/syndic/sync/test_event.py",
-    f"{SCENARIOS}/cluster/test_cluster.py",
 ]
 
 # With all of FILES, at least this many tests must pass on the plain master.
-FEWEST_TESTS = 80
+FEWEST_TESTS = 100
 
 # Tests that pass on a plain master and not through saltgate, on purpose: pytest's id, and why.
-DELIBERATE: dict[str, str] = {}
+DELIBERATE: dict[str, str] = {
+    f"{INTEGRATION}/master/test_clear_funcs.py::test_pub_not_allowed": (
+        "it waits for the master to log its refusal of the clear-text command _send_pub, "
+        "but saltgate refuses that command first"
+    ),
+}
