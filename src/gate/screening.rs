@@ -135,7 +135,7 @@ impl<'a> Screening<'a> {
         let is_screened = standing == Standing::Undecided
             && (!self.policy.rules.ordered.is_empty() || self.policy.host_rule.is_some());
         let mut advice = match ticket.is_some() || is_screened {
-            true => self.screen(ticket).await,
+            true => Box::pin(self.screen(ticket)).await,
             false => Advice::default(),
         };
         if standing != Standing::Undecided && advice.stops() {
@@ -206,11 +206,11 @@ impl<'a> Screening<'a> {
             return Ok(None);
         };
         let counts = &self.gate.metrics().enrolment;
-        let mut checked = self.gate.tokens.check(claim, displaces).await?;
+        let mut checked = Box::pin(self.gate.tokens.check(claim, displaces)).await?;
         // A key file may have been removed by hand a moment ago. Junk tokens cause no such wait.
         if checked.is_ok() && self.gate.store().database().is_none() {
             self.gate.journal.revoker.caught_up().await?;
-            checked = self.gate.tokens.check(claim, displaces).await?;
+            checked = Box::pin(self.gate.tokens.check(claim, displaces)).await?;
         }
         let checked = checked.inspect_err(|&unfit| {
             self.unfit = Some(unfit);

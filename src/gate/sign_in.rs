@@ -134,9 +134,11 @@ impl Gate {
         }
         let judged_by = if policy.host_rule.is_some() { soon } else { deadline };
         let verdict = match applicant {
-            Ok(applicant) => timeout_at(judged_by, self.judge(applicant, entry.peer, &policy))
-                .await
-                .unwrap_or(Err(ShedCause::Expired.into()))?,
+            Ok(applicant) => {
+                // Boxed, so that its memory is free while the reply waits for an RSA thread.
+                let judging = Box::pin(self.judge(applicant, entry.peer, &policy));
+                timeout_at(judged_by, judging).await.unwrap_or(Err(ShedCause::Expired.into()))?
+            }
             Err(refusal) => refusal,
         };
         entry.is_held = matches!(verdict, Verdict::Decline { is_held: true, .. });

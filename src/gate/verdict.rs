@@ -163,7 +163,10 @@ impl Gate {
         let known = found.as_ref().is_some_and(|found| found.seen.folder == Folder::Accepted);
         let class = if known { Class::Known } else { Class::Other };
         let vouched = match stub.as_ref().filter(|stub| stub.valid && !known) {
-            Some(stub) if !applicant.grains_admit => !self.outdates(stub, &applicant.key).await?,
+            // Rare steps are boxed, so that other sign-ins do not pay for their size.
+            Some(stub) if !applicant.grains_admit => {
+                !Box::pin(self.outdates(stub, &applicant.key)).await?
+            }
             _ => applicant.grains_admit,
         };
 
@@ -199,7 +202,7 @@ impl Gate {
             let actor = advice.said.map_or_else(usual, |(_, actor)| actor);
             let mut sequel = None;
             if let Some(ticket) = advice.ticket {
-                sequel = self.take_use(ticket, applicant, &actor, &action).await?;
+                sequel = Box::pin(self.take_use(ticket, applicant, &actor, &action)).await?;
                 if sequel.is_none() {
                     found = keys.find_anew(id).await?;
                     continue;
