@@ -312,6 +312,10 @@ impl Relay {
                 }
                 Err(_) if self.schedule.lock().is_awaited(&name) => continue,
                 Err(_) if periods < 2_u32.saturating_pow(tries.into()) && is_stalled() => continue,
+                // A master that is starting opens its port long before its workers answer.
+                Err(elapsed) if self.outage.is_on() => {
+                    self.outage.note(&self.journal, "the master gave no reply", &elapsed)
+                }
                 Err(elapsed) => self.journal.trouble("the master gave no reply", &elapsed),
             }
             break;

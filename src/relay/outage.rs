@@ -25,6 +25,11 @@ impl Outage {
         }
     }
 
+    /// Whether the port has failed since the master's last reply.
+    pub(super) fn is_on(&self) -> bool {
+        self.0.lock().is_some()
+    }
+
     /// The master has replied.
     pub(super) fn end(&self) {
         *self.0.lock() = None;
