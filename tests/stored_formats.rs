@@ -81,6 +81,22 @@ fn a_token_of_format_1_keeps_its_terms_and_its_uses() {
     assert_eq!(["web1", "db1", "web2", "web3"].map(gets_in), [false, false, true, false]);
 }
 
+#[test]
+fn a_revocation_of_format_1_keeps_its_key_from_an_older_token() {
+    let (state, fixture) = (State::in_memory(""), |name| Path::new(STATE_1).with_file_name(name));
+    restore(&fixture("tokens-1/tokens"), &state, Path::new("state/tokens"));
+    restore(&fixture("revoked-1/revoked"), &state, Path::new("state/revoked"));
+    let token = fs::read_to_string(fixture("tokens-1/token.txt")).unwrap();
+    let revoked = Key::from_pem(fs::read_to_string(fixture("state-1/web1.pem")).unwrap());
+    let daemon = Daemon::start(&state);
+    let gets_in = |(id, key)| {
+        let grains = rmpv::Value::Map(vec![("saltgate_token".into(), token.as_str().into())]);
+        let request = Minion::with_key(id, key).request().set("autosign_grains", grains);
+        request.send_to(daemon.address).is_accepted()
+    };
+    assert_eq!([("web2", &revoked), ("web3", Key::nth(0))].map(gets_in), [false, true]);
+}
+
 /// Nodes of different releases must also derive the same keys from it.
 #[cfg(feature = "postgres")]
 #[test]

@@ -87,12 +87,19 @@ fn changes_between_two_runs_are_logged_once_even_after_a_crash() {
 
 #[test]
 fn a_record_of_audited_keys_of_format_1_is_gone_on_from() {
-    let site = Site::new(Wire::ZeroMq, json!({}));
-    let record = include_str!("../fixtures/history-1/audited-keys.json");
-    saltgate::internal::store::Disk::create_state(&site.state.dir(), None).unwrap();
-    let record = record.replace("/etc/salt/pki/master", site.path("pki").to_str().unwrap());
-    site.state.write("state/audited-keys.json", record);
-    await_lines(&site.run(""), "operators", &["key gone accepted> outside"]);
+    for (record, knows_the_folder_is_new) in [
+        (include_str!("../fixtures/history-1/audited-keys.json"), false),
+        (include_str!("../fixtures/history-1/audited-keys-with-births.json"), true),
+    ] {
+        let site = Site::new(Wire::ZeroMq, json!({}));
+        saltgate::internal::store::Disk::create_state(&site.state.dir(), None).unwrap();
+        let record = record.replace("/etc/salt/pki/master", site.path("pki").to_str().unwrap());
+        site.state.write("state/audited-keys.json", record);
+        let rig = site.run("");
+        await_lines(&rig, "operators", &["key gone accepted> outside"]);
+        let line = &audit_lines(&rig.site.state.dir(), "operators")[0];
+        assert_eq!(line["via"].is_string(), knows_the_folder_is_new, "{line}");
+    }
 }
 
 #[test]
