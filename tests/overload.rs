@@ -91,6 +91,28 @@ fn a_minion_that_waits_longer_than_salts_default_is_answered() {
 }
 
 #[test]
+fn a_minion_that_still_waits_is_answered_after_a_full_queue_without_resending() {
+    let (state, stall) = (State::new("rsa_threads = 1\n[limits]\nqueue = 2"), Arc::default());
+    let server = stalling_server(&state, &stall);
+    let stalled = stall.write().unwrap();
+    let _first = occupy(&server);
+    let request = Minion::new("web1").request();
+    let send = |wire| {
+        let mut client = Client::connect(server.address, wire);
+        client.send(&request.bytes()).unwrap();
+        client
+    };
+    let _queued = [Wire::Tcp; 2].map(send);
+    wait_until("a full queue", || server.server.gate().unwrap().queue_depth() == 2);
+    let mut patient = [Wire::ZeroMq, Wire::Tcp].map(send);
+    wait_until("the shedding", || server.counted(Outcome::Shed(ShedCause::QueueFull)) >= 2);
+    drop(stalled);
+    for client in &mut patient {
+        assert!(request.read(&client.receive().unwrap()).is_accepted());
+    }
+}
+
+#[test]
 fn strangers_cannot_fill_the_queue_for_accepted_minions() {
     let (state, stall) = (State::new("rsa_threads = 1\n[limits]\nqueue = 2"), Arc::default());
     let server = stalling_server(&state, &stall);

@@ -2,6 +2,7 @@
 
 use std::net::TcpListener;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::RwLock;
 
@@ -77,6 +78,10 @@ where
 
     fn queue_depth(&self) -> usize {
         self.gate.core().queue_depth()
+    }
+
+    fn sign_in_wait(&self) -> Duration {
+        self.gate.core().sign_in_wait()
     }
 
     fn keys(&self) -> Option<Arc<KeyCache>> {

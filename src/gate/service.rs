@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
 use super::{Gate, Journal};
 use crate::admission::Connections;
@@ -63,6 +64,8 @@ pub trait Service: Send + Sync {
     fn journal(&self) -> &Journal;
     /// How many sign-ins wait for an RSA thread.
     fn queue_depth(&self) -> usize;
+    /// How long a sign-in may wait for its reply.
+    fn sign_in_wait(&self) -> Duration;
     /// The minion keys, if they can be read.
     fn keys(&self) -> Option<Arc<KeyCache>>;
     /// Why no minion can be served, if that is so.
@@ -104,6 +107,10 @@ impl Service for Gate {
 
     fn queue_depth(&self) -> usize {
         self.queue_depth()
+    }
+
+    fn sign_in_wait(&self) -> Duration {
+        self.policy().rules.sign_in_wait
     }
 
     fn keys(&self) -> Option<Arc<KeyCache>> {

@@ -4,6 +4,7 @@ mod connection;
 mod headway;
 mod listener;
 pub mod probe;
+mod repeat;
 mod request_loop;
 mod tls;
 mod under_way;

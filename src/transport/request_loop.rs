@@ -10,6 +10,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 use super::Port;
 use super::connection::{End, READ_BYTES, Served, read_more};
 use super::headway::{Headway, LOOK};
+use super::repeat::Repeat;
 use super::under_way::{Finished, Kind, UnderWay};
 use crate::admission::{Charge, Claim, FREE_BYTES, Rate, Seat, source};
 use crate::gate::{Peer, Received};
@@ -36,6 +37,7 @@ pub(super) struct RequestLoop<'a, S> {
     under_way: UnderWay<'a>,
     /// A request that came while the one before it is an overflow.
     parked: Option<Box<Message>>,
+    repeat: Option<Box<Repeat>>,
     peer: Peer,
     /// The terms of TLS that the peer met.
     terms: Option<u64>,
@@ -61,6 +63,7 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
             output: Vec::new(),
             under_way: UnderWay::new(peer.transport),
             parked: None,
+            repeat: None,
             peer,
             terms,
             seat,
@@ -131,7 +134,8 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
             room_deadline = None;
             deadline = deadline.filter(|_| overflow.is_none());
             let look = deadline.filter(|_| self.claim.is_large()).map(|_| Instant::now() + LOOK);
-            let wake = look.map_or(deadline, |look| deadline.min(Some(look)));
+            let repeat = self.repeat.as_ref().and_then(|it| it.due()).filter(|_| unfinished == 0);
+            let wake = [deadline, look, repeat].into_iter().flatten().min();
             tokio::select! {
                 // Reading comes first, so that no work starts for a minion that has left.
                 biased;
@@ -154,7 +158,13 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
         self.account()?;
         if let Some(message) = self.parked.take_if(|_| self.under_way.overflow().is_none()) {
             completed = true;
-            self.dispatch(*message).await?;
+            self.dispatch(*message, Instant::now()).await?;
+        }
+        let is_quiet = self.unfinished() == 0 && self.under_way.overflow().is_none();
+        let is_due = |repeat: &mut Box<Repeat>| repeat.due().is_some_and(|at| at <= Instant::now());
+        if let Some(repeat) = self.repeat.take_if(is_due).filter(|_| is_quiet) {
+            let (message, first_arrived) = repeat.into_message();
+            self.dispatch(message, first_arrived).await?;
         }
         while used < self.input.len() && self.parked.is_none() {
             let step = match self.framing.step(&self.input[used..], &mut self.output) {
@@ -171,7 +181,7 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
                     (used, completed) = (used + size, true);
                     if self.under_way.overflow().is_some() {
                         self.parked = Some(message.into());
-                    } else if self.dispatch(message).await? {
+                    } else if self.dispatch(message, Instant::now()).await? {
                         self.pace_junk().await?;
                     }
                 }
@@ -186,11 +196,15 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
     }
 
     /// Hands a request over, and says whether it was refused out of hand.
-    async fn dispatch(&mut self, Message { route, body }: Message) -> Result<bool, End> {
+    async fn dispatch(&mut self, message: Message, first_arrived: Instant) -> Result<bool, End> {
         let terms = self.port.tls.read().as_ref().and_then(|tls| tls.terms);
         if terms.is_some() && terms != self.terms {
             return Err(End::Tls(std::io::Error::other("its settings have changed")));
         }
+        // Only on TCP can a reply to a sign-in follow a later request.
+        let earlier = self.repeat.take().filter(|_| self.peer.transport == Transport::Tcp);
+        let repeat = Repeat::of(&message, first_arrived);
+        let Message { route, body } = message;
         let bytes = body.len();
         let mut received = self.port.service.take(body, self.peer);
         // Here, so that its bytes stay charged, and its sender is paced if it turns out to be junk.
@@ -198,6 +212,7 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
             self.seat.set_idle(false);
             received = deciding.await;
         }
+        self.repeat = if matches!(received, Received::SignIn(_)) { repeat } else { earlier };
         match received {
             Received::SignIn(answering) => self.under_way.add(answering, route, Kind::SignIn),
             Received::Relayed(answering) => self.under_way.add(answering, route, Kind::Relayed),
@@ -227,6 +242,11 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
         let is_untagged = self.peer.transport != Transport::Tcp;
         if matches!(kind, Kind::Overflow { .. }) && is_untagged && self.unfinished() > 0 {
             return Ok(());
+        }
+        if kind == Kind::SignIn {
+            let is_silent = reply.is_none() && self.peer.transport != Transport::WebSocket;
+            let repeat = self.repeat.take().filter(|_| is_silent);
+            self.repeat = repeat.and_then(|it| it.unanswered(self.port.service.sign_in_wait()));
         }
         // A piece of a file is sent from where it lies.
         let mut long_body = Vec::new();

@@ -6,6 +6,7 @@ mod triage;
 
 use std::net::{SocketAddr, ToSocketAddrs, UdpSocket};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 
@@ -99,6 +100,10 @@ impl Service for Forwarder {
 
     fn queue_depth(&self) -> usize {
         self.gate.queue_depth()
+    }
+
+    fn sign_in_wait(&self) -> Duration {
+        self.gate.sign_in_wait()
     }
 
     fn keys(&self) -> Option<Arc<KeyCache>> {

@@ -12,6 +12,7 @@ mod trial;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
 
@@ -312,6 +313,10 @@ impl Service for Front {
 
     fn queue_depth(&self) -> usize {
         self.era().gate.as_ref().map_or(0, |gate| gate.queue_depth())
+    }
+
+    fn sign_in_wait(&self) -> Duration {
+        self.era().rules.sign_in_wait
     }
 
     fn keys(&self) -> Option<Arc<KeyCache>> {
