@@ -6,10 +6,11 @@ mod support;
 use std::time::{Instant, UNIX_EPOCH};
 
 use anyhow::{Context, Result, bail};
-use saltgate::internal::crypto::{Hash, KeyString, PrivateKey, PublicKey};
-use saltgate::internal::wire::pack::{Dialect, Packer};
-use saltgate::internal::wire::sealed::{TOKEN_TEXT, map};
 use saltgate::{Gate, Peer, Received, Transport};
+use saltgate_proto::crypto::{Hash, KeyString, PrivateKey, PublicKey};
+use saltgate_proto::wire::pack::{Dialect, Packer};
+use saltgate_proto::wire::sealed::{TOKEN_TEXT, map};
+
 use support::{median, new_key, row};
 
 const MINIONS: usize = 100;

@@ -4,7 +4,8 @@ mod support;
 
 use std::hint::black_box;
 
-use saltgate::internal::crypto::{Backend, Hash, Letter, PrivateKey};
+use saltgate_proto::crypto::{Backend, Hash, Letter, PrivateKey};
+
 use support::{in_turns, microseconds};
 
 /// It fills every back end's vectors.

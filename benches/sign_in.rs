@@ -6,18 +6,25 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use prometheus_client::registry::Registry;
-use saltgate::internal::crypto::{Backend, PrivateKey};
-use saltgate::internal::wire::framing::Transport;
-use saltgate::internal::{Config, Gate, Hooks, Metrics, Outcome, Peer, Received};
-use support::{in_turns, new_key, row};
+use saltgate::internal::Config;
+use saltgate_core::answering::Received;
+use saltgate_core::node::Node;
+use saltgate_core::sign_in::Hooks;
+use saltgate_core::telemetry::metrics::Metrics;
+use saltgate_proto::crypto::{Backend, PrivateKey};
+use saltgate_proto::outcome::Outcome;
+use saltgate_proto::wire::Peer;
+use saltgate_proto::wire::framing::Transport;
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
 use tokio::task::JoinSet;
 
+use support::{in_turns, new_key, row};
+
 const CROWD: usize = 256;
 
 struct Rig {
-    gate: Arc<Gate>,
+    node: Node,
     requests: Vec<Arc<Vec<u8>>>,
     runtime: Runtime,
     _folder: TempDir,
@@ -30,20 +37,20 @@ impl Rig {
         let config =
             Config { state_dir, auto_accept: true, rsa_backend, rsa_threads, ..Config::default() };
         let metrics = Arc::new(Metrics::register(&mut Registry::default()));
-        let gate = Gate::start(&config.gate(), config.rules(), metrics, Hooks::default())?;
+        let gate = config.start_gate(None, metrics, Hooks::default())?;
         let master = gate.master().key.public();
         let request =
             |n| support::request(&format!("web{n}"), minion.public(), master).map(Arc::new);
         let requests = (0..CROWD).map(request).collect::<Result<_>>()?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build()?;
-        let rig = Self { gate: Arc::new(gate), requests, runtime, _folder: folder };
+        let rig = Self { node: Node::alone(gate), requests, runtime, _folder: folder };
         rig.sign_in(CROWD);
         Ok(rig)
     }
 
     fn sign_in(&self, count: usize) {
         let requests = self.requests[..count].iter().cloned();
-        let sign_ins = requests.map(|request| sign_in(Arc::clone(&self.gate), request));
+        let sign_ins = requests.map(|request| sign_in(self.node.clone(), request));
         self.runtime.block_on(async { sign_ins.collect::<JoinSet<_>>().join_all().await });
     }
 }
@@ -57,7 +64,7 @@ fn main() -> Result<()> {
     ];
     let alone = in_turns(500, [&rigs[0], &rigs[1]].map(|rig| move || rig.sign_in(1)));
     let crowd = in_turns(9, rigs.each_ref().map(|rig| move || rig.sign_in(CROWD)));
-    for metrics in rigs.iter().map(|rig| rig.gate.metrics()) {
+    for metrics in rigs.iter().map(|rig| &rig.node.journal().metrics) {
         ensure!(
             metrics.counted(Outcome::Accepted) == metrics.requests.get(),
             "some were not accepted"
@@ -74,9 +81,9 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-async fn sign_in(gate: Arc<Gate>, request: Arc<Vec<u8>>) -> Option<Vec<u8>> {
+async fn sign_in(node: Node, request: Arc<Vec<u8>>) -> Option<Vec<u8>> {
     let peer = Peer { address: [127, 0, 0, 1].into(), transport: Transport::ZeroMq };
-    match gate.receive(&request, peer) {
+    match node.take(request.to_vec(), peer) {
         Received::SignIn(answering) => answering.await,
         _ => None,
     }

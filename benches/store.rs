@@ -8,11 +8,14 @@ use anyhow::{Result, ensure};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
-use saltgate::internal::MinionId;
-use saltgate::internal::policy::KeyState;
-use saltgate::internal::store::{Action, Change, Disk, KeyCache, Store};
-use support::{median, microseconds, new_key, row};
+use saltgate_core::file_store::FileCache;
+use saltgate_core::state::Disk;
+use saltgate_core::store::{Action, Change, NodeStore, Store};
+use saltgate_proto::id::MinionId;
+use saltgate_proto::policy::KeyState;
 use tempfile::TempDir;
+
+use support::{median, microseconds, new_key, row};
 
 const LOOKUPS: usize = 1000;
 const ROUNDS: usize = 31;
@@ -40,11 +43,11 @@ impl Fleet {
     }
 
     fn open(&self) -> Result<Store> {
-        Ok(Store::new(Disk::create_state(self.folder.path(), None)?))
+        Ok(Store::in_files(Disk::create_state(self.folder.path(), None)?))
     }
 
-    fn cache(&self) -> Result<KeyCache> {
-        Ok(KeyCache::new(self.open()?, 200_000, Default::default(), Default::default()))
+    fn cache(&self) -> Result<FileCache> {
+        Ok(FileCache::new(self.open()?, 200_000, Default::default(), Default::default()))
     }
 
     /// The cost of looking up distinct random ids with an empty LRU. The page cache is warm.

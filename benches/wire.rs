@@ -4,11 +4,12 @@ mod support;
 
 use std::hint::black_box;
 
-use saltgate::internal::crypto::PublicKey;
-use saltgate::internal::wire::framing::Transport;
-use saltgate::internal::wire::pack::Dialect;
-use saltgate::internal::wire::reply::{Acceptance, signed};
-use saltgate::internal::wire::request::Request;
+use saltgate_proto::crypto::PublicKey;
+use saltgate_proto::wire::framing::Transport;
+use saltgate_proto::wire::pack::Dialect;
+use saltgate_proto::wire::reply::{Acceptance, signed};
+use saltgate_proto::wire::request::Request;
+
 use support::{microseconds, new_key, row};
 
 fn main() -> anyhow::Result<()> {

@@ -39,7 +39,7 @@ def haproxy(nodes: Sequence[Daemon], stem: Path) -> Iterator[Server]:
         with socket.socket() as probe:
             return probe.connect_ex((LOOPBACK, port)) == 0
 
-    folder = Path(output_of([REPOSITORY / "tests/install-package", "haproxy"]).strip())
+    folder = Path(output_of([REPOSITORY / "tests/bin/install-package", "haproxy"]).strip())
     command = [folder / "haproxy", "-db", "-f", stem.with_suffix(".cfg")]
     with running(command, stem.with_suffix(".log"), is_listening) as pid:
         yield Server(pid, port, nodes[0].master_pub)

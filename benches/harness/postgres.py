@@ -1,4 +1,4 @@
-"""A throw-away PostgreSQL, run by tests/postgres.py."""
+"""A throw-away PostgreSQL, run by tests/bin/postgres.py."""
 
 import contextlib
 import itertools
@@ -65,7 +65,7 @@ class Database:
 
 @contextlib.contextmanager
 def postgres(*flags: str) -> Iterator[Postgres]:
-    command = [sys.executable, str(REPOSITORY / "tests/postgres.py"), *flags]
+    command = [sys.executable, str(REPOSITORY / "tests/bin/postgres.py"), *flags]
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as script:
         yield Postgres(script)

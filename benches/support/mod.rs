@@ -6,8 +6,8 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use saltgate::internal::crypto::{Backend, Hash, PrivateKey, PublicKey};
-use saltgate::internal::wire::pack::{Dialect, Packer};
+use saltgate_proto::crypto::{Backend, Hash, PrivateKey, PublicKey};
+use saltgate_proto::wire::pack::{Dialect, Packer};
 
 const ROUNDS: usize = 9;
 const ROUND: Duration = Duration::from_millis(100);

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use rand::{Rng, RngExt};
-use saltgate::internal::wire::framing::Transport;
+use saltgate_proto::wire::framing::Transport;
 
 /// Salt's `auth_timeout`.
 pub const REPLY_TIMEOUT: Duration = Duration::from_secs(5);

@@ -2,8 +2,8 @@
 
 use std::fmt::Display;
 
-use saltgate::internal::Escaped;
-use saltgate::internal::wire::Malformed;
+use saltgate_proto::text::Escaped;
+use saltgate_proto::wire::Malformed;
 
 /// The most of a server's text that is shown.
 const MAX_DETAIL_BYTES: usize = 200;

@@ -15,8 +15,8 @@ use rand::RngExt;
 use rsa::pkcs1::RsaPrivateKeyRef;
 use rsa::pkcs1::der::Encode;
 use rsa::pkcs1::der::asn1::UintRef;
-use saltgate::internal::crypto::backend::is_probable_prime;
-use saltgate::internal::crypto::{Backend, PrivateKey, PublicKey};
+use saltgate_proto::crypto::backend::is_probable_prime;
+use saltgate_proto::crypto::{Backend, PrivateKey, PublicKey};
 
 use crate::machine;
 use crate::seed::{Purpose, Seed};
@@ -142,7 +142,7 @@ pub mod tests {
     use std::collections::HashSet;
     use std::sync::{Arc, LazyLock};
 
-    use saltgate::internal::crypto::Hash;
+    use saltgate_proto::crypto::Hash;
 
     use super::*;
 

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use clap::{Parser, ValueEnum, value_parser};
-use saltgate::internal::crypto::Hash;
-use saltgate::internal::wire::framing::Transport;
+use saltgate_proto::crypto::Hash;
+use saltgate_proto::wire::framing::Transport;
 
 use crate::backoff::Retry;
 use crate::client::tls::TlsFiles;

@@ -9,7 +9,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Error, Result, anyhow};
 use rustix::process::{Pid, Signal, getppid, set_parent_process_death_signal};
-use saltgate::internal::Escaped;
+use saltgate_proto::text::Escaped;
 use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, ChildStderr, Command};

@@ -3,10 +3,11 @@
 use std::fmt;
 use std::net::IpAddr;
 
+use saltgate_core::sign_in::{Offer, TextGrains};
+use saltgate_proto::crypto::Fingerprint;
+use saltgate_proto::policy::Rule;
+
 use super::MinionId;
-use crate::crypto::Fingerprint;
-use crate::gate::{Offer, TextGrains};
-use crate::policy::Rule;
 
 /// A minion whose key is not accepted yet. All but its address is only what it claims: a sign-in
 /// does not prove that the sender holds the private key.

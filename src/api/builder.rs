@@ -6,14 +6,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use prometheus_client::registry::Registry;
+use saltgate_core::sign_in::HostRule;
+use saltgate_core::tls::Tls;
 
 use super::gate::{Plan, blocking};
 use super::metrics::HostMetrics;
 use super::{Admission, Applicant, Error, Gate};
-use crate::config::Config;
-use crate::database::StoreUrl;
-use crate::gate::{Hooks, HostRule};
-use crate::transport::Tls;
+use crate::config::{Config, StoreUrl};
 
 const DEFAULT_REQUEST_AGE: Duration = Duration::from_secs(300);
 const SHARED_REQUEST_AGE: Duration = Duration::from_secs(3600);
@@ -47,23 +46,6 @@ impl Gate {
             admission: None,
             metrics: None,
         }
-    }
-
-    /// The daemon's gate. The daemon has checked its settings, and has its own registry and TLS.
-    #[cfg(feature = "server")]
-    pub(crate) fn for_daemon(
-        config: &Config,
-        metrics: Arc<crate::metrics::Metrics>,
-        hooks: Hooks,
-    ) -> anyhow::Result<Self> {
-        Self::start(Plan {
-            config: config.clone(),
-            tls: None,
-            max_request_age: DEFAULT_REQUEST_AGE,
-            admission: None,
-            metrics: HostMetrics::unlisted(metrics),
-            hooks,
-        })
     }
 }
 
@@ -184,7 +166,6 @@ impl Builder {
             metrics: self
                 .metrics
                 .unwrap_or_else(|| HostMetrics::register(&mut Registry::default())),
-            hooks: Hooks::default(),
         })
     }
 }

@@ -4,11 +4,10 @@ use std::fmt;
 use std::net::IpAddr;
 
 use prometheus_client::metrics::counter::Counter;
+use saltgate_core::telemetry::events::{self, Subscription};
 
 use super::{Gate, KeyState, MinionId, Outcome};
 use crate::Refusal;
-use crate::events::{self, Subscription};
-use crate::gate::Service;
 
 /// Something that happened. Each kind may gain fields, so end its pattern with `..`.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -6,16 +6,18 @@ use std::time::Duration;
 
 use anyhow::Context;
 use parking_lot::Mutex;
+use saltgate_core::audit::Actor;
+use saltgate_core::net::Port;
+use saltgate_core::node::{Node, Timekeeper};
+use saltgate_core::requests::Opener;
+use saltgate_core::sign_in::{Gate as Core, Hooks, HostRule};
+use saltgate_core::tls::Tls;
+use saltgate_proto::crypto::Fingerprint;
 use tokio::sync::{Semaphore, watch};
 
 use super::Error;
 use super::metrics::HostMetrics;
-use super::timekeeper::Timekeeper;
-use crate::audit::Actor;
 use crate::config::Config;
-use crate::crypto::Fingerprint;
-use crate::gate::{Gate as Core, Hooks, HostRule, Opener};
-use crate::transport::{Port, Tls};
 
 /// All of a Salt master's authentication: who gets in, who sent a request, and what only the
 /// right minions can read.
@@ -32,6 +34,7 @@ pub struct Gate(pub(super) Arc<Shared>);
 /// The fields are dropped in this order, which stops each thread before what it uses.
 pub(super) struct Shared {
     _timekeeper: Timekeeper,
+    pub(super) node: Node,
     pub(super) core: Arc<Core>,
     pub(super) opener: Arc<Opener>,
     pub(super) config: Config,
@@ -52,7 +55,6 @@ pub(super) struct Plan {
     pub(super) max_request_age: Duration,
     pub(super) admission: Option<HostRule>,
     pub(super) metrics: HostMetrics,
-    pub(super) hooks: Hooks,
 }
 
 impl Gate {
@@ -80,23 +82,22 @@ impl Gate {
     }
 
     pub(super) fn start(plan: Plan) -> anyhow::Result<Self> {
-        let Plan { config, tls, max_request_age, admission, metrics, hooks } = plan;
-        let settings = config.gate();
-        let core = Core::start(&settings, config.rules(), Arc::clone(&metrics.common), hooks)?;
-        let core = Arc::new(core.with_host_rule(admission));
-        core.offer_policy();
-        core.log_disagreement();
-        let opener = Arc::new(Opener::new(&core, max_request_age));
-        let timekeeper = Timekeeper::start(Arc::clone(&core), Arc::clone(&opener));
+        let Plan { config, tls, max_request_age, admission, metrics } = plan;
+        let core = config.start_gate(admission, Arc::clone(&metrics.common), Hooks::default())?;
+        let rsa_threads = config.gate().rsa_threads;
+        let opener = Opener::new(Arc::clone(&core), max_request_age, metrics.requests.clone());
+        let opener = Arc::new(opener);
+        let timekeeper = Timekeeper::start(core.clone(), Some(Arc::clone(&opener)));
         let shared = Arc::new(Shared {
             _timekeeper: timekeeper.context("cannot start the thread that rotates keys")?,
+            node: Node::alone(core.clone()),
             core,
             opener,
             config,
             tls,
             metrics,
             ports: Mutex::default(),
-            pillar_turns: Semaphore::new(settings.rsa_threads).into(),
+            pillar_turns: Semaphore::new(rsa_threads).into(),
             serial: Arc::default(),
             alive: watch::Sender::new(()),
         });
@@ -105,7 +106,7 @@ impl Gate {
     }
 
     /// The part that signs minions in.
-    pub(crate) fn core(&self) -> &Arc<Core> {
+    pub(super) fn core(&self) -> &Arc<Core> {
         &self.0.core
     }
 

@@ -17,7 +17,7 @@ use super::Error;
 /// # Ok::<(), saltgate::Error>(())
 /// ```
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct MinionId(pub(super) crate::id::MinionId);
+pub struct MinionId(pub(super) saltgate_proto::id::MinionId);
 
 impl MinionId {
     /// The id as the minion spells it.
@@ -30,7 +30,7 @@ impl FromStr for MinionId {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        crate::id::MinionId::stored(text.as_bytes()).map(Self).map_err(Error::invalid)
+        saltgate_proto::id::MinionId::stored(text.as_bytes()).map(Self).map_err(Error::invalid)
     }
 }
 

@@ -1,11 +1,13 @@
 //! Listing and changing minion keys.
 
+use saltgate_core::audit::Actor;
+use saltgate_core::sign_in::KeyFault;
+use saltgate_core::state::Folder;
+use saltgate_core::store::Verb;
+use saltgate_proto::crypto::{Fingerprint, Pem};
+use saltgate_proto::text;
+
 use super::{Error, ErrorKind, Gate, MinionId};
-use crate::audit::Actor;
-use crate::crypto::{Fingerprint, Pem};
-use crate::gate::KeyFault;
-use crate::store::{Folder, Verb};
-use crate::text;
 
 /// Where a key stands. An id has at most one key that is not denied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -2,20 +2,12 @@
 
 use std::net::TcpListener;
 use std::sync::Arc;
-use std::time::Duration;
 
 use parking_lot::RwLock;
+use saltgate_core::net::{self, Port, PortLimits};
+use saltgate_core::node::{Destination, Handler, Node};
 
-use super::{Error, Gate, Received, Reply, Request};
-use crate::gate::{self, Journal, Peer, Service};
-use crate::store::KeyCache;
-use crate::transport::{self, Port, PortLimits};
-
-/// A gate, and the host's handler for what it opens.
-struct Hosted<H> {
-    gate: Gate,
-    handler: H,
-}
+use super::{Error, Gate, Reply, Request};
 
 impl Gate {
     /// Serves minions on `listener` as the daemon does, with its transports and limits, and gives
@@ -33,62 +25,24 @@ impl Gate {
     {
         let unusable = |error| Error::invalid(format!("cannot use the listener: {error}"));
         let address = listener.local_addr().map_err(unusable)?;
-        let listener = transport::adopt(listener).map_err(unusable)?;
+        let listener = net::adopt(listener).map_err(unusable)?;
         let (config, tls) = (&self.0.config, RwLock::new(self.0.tls.clone()));
         let limits = PortLimits { silence_is_idle: true, waits_for_room: true, ..config.port() };
-        let service = Arc::new(Hosted { gate: self.clone(), handler });
-        let port = Port::new(service, limits, tls.into(), &[address]);
+        let gate = self.clone();
+        let handler: Handler = Arc::new(move |opened, peer| {
+            let reply = handler(Request::new(gate.clone(), opened, peer.address));
+            Box::pin(async { reply.await.map(Reply::into_bytes) })
+        });
+        let destination = Destination::Handler(Arc::clone(&self.0.opener), handler);
+        let port =
+            Port::new(Node { destination, ..self.0.node.clone() }, limits, tls.into(), &[address]);
         port.set_balancers(&config.proxy_protocol_from);
         {
             let mut ports = self.0.ports.lock();
             ports.retain(|port| port.strong_count() > 0);
             ports.push(Arc::downgrade(&port));
         }
-        transport::serve_until_dropped(listener, port).await;
+        net::serve_until_dropped(listener, port).await;
         Ok(())
-    }
-}
-
-impl<H, R> Service for Hosted<H>
-where
-    H: Fn(Request) -> R + Send + Sync,
-    R: Future<Output = Option<Reply>> + Send + 'static,
-{
-    fn take(&self, body: Vec<u8>, peer: Peer) -> gate::Received<'_> {
-        if let Some(sign_in) = self.gate.core().sign_in(&body, peer, None) {
-            return sign_in;
-        }
-        gate::Received::of(async move {
-            match self.gate.open(&body, peer).await {
-                Received::Request(request) => {
-                    let reply = (self.handler)(request);
-                    gate::Received::Relayed(Box::pin(async { reply.await.map(Reply::into_bytes) }))
-                }
-                Received::Answered(answer) => match answer.into_reply() {
-                    Some(reply) => gate::Received::Reply(reply),
-                    None => gate::Received::Relayed(Box::pin(async { None })),
-                },
-            }
-        })
-    }
-
-    fn journal(&self) -> &Journal {
-        self.gate.core().journal()
-    }
-
-    fn queue_depth(&self) -> usize {
-        self.gate.core().queue_depth()
-    }
-
-    fn sign_in_wait(&self) -> Duration {
-        self.gate.core().sign_in_wait()
-    }
-
-    fn keys(&self) -> Option<Arc<KeyCache>> {
-        self.gate.core().keys()
-    }
-
-    fn obstacle(&self) -> Option<&'static str> {
-        self.gate.core().obstacle()
     }
 }

@@ -7,11 +7,11 @@ use parking_lot::Mutex;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::DescriptorEncoder;
 use prometheus_client::registry::Registry;
+use saltgate_core::state::Folder;
+use saltgate_core::store::Census;
+use saltgate_core::telemetry::metrics::{Metrics, RequestMetrics};
 
 use super::gate::Shared;
-use crate::gate::Service;
-use crate::metrics::{Metrics, RequestMetrics};
-use crate::store::{Census, Folder};
 
 pub(super) struct HostMetrics {
     pub(super) common: Arc<Metrics>,
@@ -28,18 +28,11 @@ struct Gauges {
 impl HostMetrics {
     pub(super) fn register(registry: &mut Registry) -> Self {
         let common = Arc::new(Metrics::register(registry));
-        let metrics =
-            Self { requests: RequestMetrics::register(registry), ..Self::unlisted(common) };
-        registry.register_collector(Box::new(Arc::clone(&metrics.gauges)));
-        metrics
-    }
-
-    /// Adds to `common` what no registry shows.
-    pub(super) fn unlisted(common: Arc<Metrics>) -> Self {
-        let gauges =
-            Gauges { gate: OnceLock::new(), censuses: Folder::ALL.map(Census::new).into() };
-        let requests = RequestMetrics::register(&mut Registry::default());
-        Self { common, requests, gauges: gauges.into() }
+        let requests = RequestMetrics::register(registry);
+        let censuses = Folder::ALL.map(Census::new).into();
+        let gauges = Arc::new(Gauges { gate: OnceLock::new(), censuses });
+        registry.register_collector(Box::new(Arc::clone(&gauges)));
+        Self { common, requests, gauges }
     }
 
     pub(super) fn follow(&self, gate: &Arc<Shared>) {
@@ -52,8 +45,7 @@ impl Collector for Gauges {
         if let Some(gate) = self.gate.get().and_then(Weak::upgrade) {
             let ports: Vec<_> = gate.ports.lock().iter().filter_map(Weak::upgrade).collect();
             let connections = ports.iter().map(|port| port.connections());
-            let service: &dyn Service = &*gate.core;
-            service.set_gauges(connections, &mut self.censuses.lock());
+            gate.node.set_gauges(connections, &mut self.censuses.lock());
         }
         Ok(())
     }

@@ -13,7 +13,6 @@ mod metrics;
 mod publish;
 mod receive;
 mod request;
-mod timekeeper;
 
 pub use admission::{Admission, Applicant};
 pub use builder::Builder;

@@ -3,10 +3,12 @@
 use std::fmt;
 use std::sync::Arc;
 
+use saltgate_proto::seal;
+use saltgate_proto::wire::pack::{Dialect, Packer};
+use saltgate_proto::wire::sealed;
+
 use super::{Error, Gate, MinionId, Transport};
-use crate::wire::pack::{Dialect, Packer};
-use crate::wire::sealed;
-use crate::{Refusal, dispatch};
+use crate::Refusal;
 
 /// A job, encrypted for the whole fleet and signed.
 #[derive(Clone)]
@@ -49,7 +51,7 @@ impl Gate {
         })?;
         self.blocking(move |core| {
             let key = core.key_for_publication().map_err(Error::unavailable)?;
-            let payload = dispatch::publication(&core.master().key, &key.secret, &job);
+            let payload = seal::publication(&core.master().key, &key.secret, &job);
             *last += 1;
             Ok(Publication { serial: *last, payload: payload.map_err(Error::unavailable)?.into() })
         })

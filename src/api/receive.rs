@@ -3,15 +3,15 @@
 use std::fmt;
 use std::net::IpAddr;
 
+use saltgate_core::answering;
+use saltgate_core::requests::Unopened;
+use saltgate_core::telemetry::Witness;
+use saltgate_proto::outcome;
+use saltgate_proto::wire::reply::BAD_LOAD;
+use saltgate_proto::wire::{self, framing};
+
 use super::{Gate, MinionId, Request};
 use crate::Refusal;
-use crate::gate::{self, Service, Unsealed, Witness};
-use crate::outcome;
-use crate::wire::framing;
-use crate::wire::reply::BAD_LOAD;
-
-/// `{"cmd": "ping"}`, as Salt echoes it.
-const PONG: &[u8] = b"\x81\xa3cmd\xa4ping";
 
 /// One of Salt's transports. They differ in how a reply carries binary data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -27,7 +27,7 @@ pub enum Transport {
 
 /// Where a request came from.
 #[derive(Clone, Copy, Debug)]
-pub struct Peer(gate::Peer);
+pub struct Peer(wire::Peer);
 
 /// What the gate made of a request. There will never be a third case, so a host need not guess
 /// what to send for one.
@@ -104,9 +104,9 @@ impl Gate {
     /// ```
     pub async fn receive(&self, request: &[u8], peer: Peer) -> Received {
         let witness = Witness::default();
-        let reply = match self.core().sign_in(request, peer.0, Some(witness.clone())) {
-            Some(gate::Received::Reply(reply)) => Some(reply),
-            Some(gate::Received::SignIn(answering)) => answering.await,
+        let reply = match self.0.node.sign_in(request, peer.0, Some(witness.clone())) {
+            Some(answering::Received::Reply(reply)) => Some(reply),
+            Some(answering::Received::SignIn(answering)) => answering.await,
             _ => return self.open(request, peer.0).await,
         };
         let (outcome, id) = witness.get().cloned().unwrap_or((outcome::Outcome::Failed, None));
@@ -117,27 +117,18 @@ impl Gate {
     }
 
     /// Takes a request that is no sign-in.
-    pub(super) async fn open(&self, request: &[u8], peer: gate::Peer) -> Received {
-        let (core, metrics) = (self.core(), &self.0.metrics.requests);
-        core.metrics().other_requests.inc();
-        let (outcome, reply) =
-            match self.0.opener.open(core, request, peer.transport.dialect()).await {
-                Ok(Unsealed::Request(opened)) => {
-                    metrics.opened.inc();
-                    return Received::Request(Request::new(self.clone(), opened, peer.address));
-                }
-                Ok(Unsealed::Ping) => (Outcome::Ping, Some(PONG)),
-                Err(refusal) => {
-                    metrics.count(refusal);
-                    core.journal().refused(refusal, peer.address);
-                    // `bad load` makes the minion sign in again, which cannot mend the store.
-                    (
-                        Outcome::Unopened(refusal),
-                        (refusal != Refusal::Unavailable).then_some(BAD_LOAD),
-                    )
-                }
-            };
-        Received::Answered(Answer { outcome, id: None, reply: reply.map(Vec::from) })
+    async fn open(&self, request: &[u8], peer: wire::Peer) -> Received {
+        let unopened = match self.0.opener.open(request, peer).await {
+            Ok(opened) => {
+                return Received::Request(Request::new(self.clone(), opened, peer.address));
+            }
+            Err(unopened) => unopened,
+        };
+        let outcome = match unopened {
+            Unopened::Ping => Outcome::Ping,
+            Unopened::Refused(refusal) => Outcome::Unopened(refusal),
+        };
+        Received::Answered(Answer { outcome, id: None, reply: unopened.reply() })
     }
 }
 
@@ -149,7 +140,7 @@ impl Peer {
             Transport::Tcp => framing::Transport::Tcp,
             Transport::WebSocket => framing::Transport::WebSocket,
         };
-        Self(gate::Peer { address: address.to_canonical(), transport })
+        Self(wire::Peer { address: address.to_canonical(), transport })
     }
 }
 

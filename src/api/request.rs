@@ -4,11 +4,12 @@ use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use saltgate_core::requests::Opened;
+use saltgate_core::secrets::random_key;
+use saltgate_proto::wire::sealed;
+use saltgate_proto::wire::value::Value;
+
 use super::{Error, ErrorKind, Gate, MinionId};
-use crate::gate::Opened;
-use crate::secrets::random_key;
-use crate::wire::sealed;
-use crate::wire::value::Value;
 
 /// A request that came from the minion it names, lately, and for the first time.
 ///

@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use anyhow::Context;
 use clap::Args;
+use saltgate_core::audit::Line;
+use saltgate_core::os::clock;
+use saltgate_core::store::Selection;
+use saltgate_proto::text::Escaped;
 use serde_json::Value;
 
 use super::Location;
-use crate::audit::Line;
-use crate::sightings;
-use crate::store::Selection;
-use crate::text::Escaped;
 
 #[derive(Args)]
 pub(super) struct Arguments {
@@ -32,8 +32,7 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let is_in_front = deployment.config.salt_config.is_some();
     let store = if is_in_front { deployment.open_state()? } else { deployment.open_keys()? };
     let audit = store.audit().context("the state folder has no audit log")?;
-    let since =
-        arguments.since.map_or(0, |time| sightings::now().saturating_sub(sightings::micros(time)));
+    let since = arguments.since.map_or(0, |time| clock::now().saturating_sub(clock::micros(time)));
     let ids = arguments.glob.as_deref().map(Selection::patterns);
     let wanted = |line: &Line| {
         ids.as_ref().is_none_or(|ids| line.key().is_some_and(|key| ids.matches(&key.id)))

@@ -6,8 +6,8 @@ use clap::Args;
 
 use super::export::counts;
 use super::{Location, note, print_json, say};
-use crate::backup::{self, Site};
-use crate::config::Deployment;
+use crate::deployment::Deployment;
+use crate::ops::backup::{self, Site};
 
 #[derive(Args)]
 pub(super) struct Arguments {
@@ -27,7 +27,7 @@ pub(super) struct Arguments {
 
 pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let deployment = arguments.location.resolve()?;
-    deployment.open_keys()?.ensure_database_in_use()?;
+    deployment.open_keys()?.ensure_in_use()?;
     let (given, set) = (&arguments.recipient, &deployment.config.backup_recipients);
     let recipients = if given.is_empty() { set } else { given };
     let taken = with_site(&deployment, |site| backup::take(site, &arguments.file, recipients))?;
@@ -55,12 +55,13 @@ pub(super) fn with_site<T>(
     work: impl FnOnce(&Site<'_>) -> anyhow::Result<T>,
 ) -> anyhow::Result<T> {
     let (state_dir, master_key) = (&deployment.state_dir(), &deployment.config.master_key());
-    let database = deployment.config.database();
+    let location = deployment.config.key_location();
     work(&Site {
         state_dir,
         master: deployment.master()?,
         salt_config: deployment.config.salt_config.as_deref(),
-        database: database.as_ref(),
+        location: &*location,
+        has_database: deployment.config.store.is_some(),
         master_key,
         rotates: deployment.config.rotate_aes_key,
     })

@@ -13,9 +13,9 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::logging::Logging;
 use super::say;
 use crate::config::{Log, LogFormat};
-use crate::firewall::block_on;
-use crate::salt::setup::{Closer, Ports};
-use crate::server::notify;
+use crate::daemon::notify;
+use crate::host::firewall::block_on;
+use crate::setup::{Closer, Ports};
 
 #[derive(Args)]
 pub(super) struct Arguments {

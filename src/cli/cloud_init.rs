@@ -1,14 +1,14 @@
 //! User data that has cloud-init set a minion up with a join token.
 
 use anyhow::Context;
+use saltgate_core::os::files;
+use saltgate_core::secrets::master_files::{MASTER, MAX_FILE_BYTES};
+use saltgate_core::tokens::TOKEN_GRAIN;
+use saltgate_proto::crypto::Fingerprint;
+use saltgate_proto::id::MinionId;
+use saltgate_proto::wire::framing::Transport;
 
-use crate::config::Deployment;
-use crate::crypto::Fingerprint;
-use crate::enrolment::TOKEN_GRAIN;
-use crate::files;
-use crate::id::MinionId;
-use crate::secrets::master_files::{MASTER, MAX_FILE_BYTES};
-use crate::wire::framing::Transport;
+use crate::deployment::Deployment;
 
 /// All that a minion needs besides its token.
 pub(super) struct MinionConfig(Vec<(&'static str, String)>);

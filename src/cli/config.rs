@@ -5,11 +5,12 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use clap::Subcommand;
+use saltgate_core::autosign::Autosign;
+use saltgate_core::secrets::master_files::{MASTER, SIGNING};
+use saltgate_core::tls::Tls;
 
-use crate::autosign::Autosign;
-use crate::config::{Config, DEFAULT_FILE, Deployment};
-use crate::secrets::master_files::{MASTER, SIGNING};
-use crate::transport::Tls;
+use crate::config::{Config, DEFAULT_FILE};
+use crate::deployment::Deployment;
 
 /// The commented example, which lists every setting with its default.
 const EXAMPLE: &str = include_str!("../../config/saltgate.toml");
@@ -50,7 +51,7 @@ fn check_named_files(deployment: &Deployment) -> anyhow::Result<()> {
         Some(master) => (master.autosign.clone(), &master.pki_dir),
         None => (config.rules().autosign, &state_dir),
     };
-    Autosign::new(&rules, crate::files::owner_of(keys), &state_dir).check()?;
+    Autosign::new(&rules, saltgate_core::os::files::owner_of(keys), &state_dir).check()?;
     config.tls.as_ref().map(Tls::load).transpose()?;
     MASTER.passphrase(config.key_pass_file.as_deref())?;
     SIGNING.passphrase(config.signing_key_pass_file.as_deref()).map(drop)

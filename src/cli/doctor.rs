@@ -4,7 +4,7 @@ use anyhow::ensure;
 
 use super::{Common, print_json, say};
 use crate::config::Config;
-use crate::doctor::{self, Finding, Level};
+use crate::ops::doctor::{self, Finding, Level};
 
 pub(super) fn run(arguments: &Common) -> anyhow::Result<()> {
     let location = &arguments.location;

@@ -3,11 +3,11 @@
 use std::io::{self, BufRead, Write};
 
 use anyhow::{Context, bail};
+use saltgate_core::state::Disk;
 
 use super::Location;
 use super::status::not_served;
-use crate::admin::control;
-use crate::store::Disk;
+use crate::daemon::admin::control;
 
 pub(super) fn run(location: &Location) -> anyhow::Result<()> {
     let state_dir = location.resolve()?.state_dir();

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use clap::Args;
+use saltgate_core::secrets::master_files::{SIGNATURE_FILE, SIGNING};
+use saltgate_core::state::Folder;
 
 use super::{Location, note, print_json, say};
 use crate::history::note_shared_master_key;
-use crate::salt;
-use crate::secrets::master_files::{SIGNATURE_FILE, SIGNING};
-use crate::store::Folder;
+use crate::ops::export::export;
 
 #[derive(Args)]
 pub(super) struct Arguments {
@@ -26,7 +26,7 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let deployment = arguments.location.resolve()?;
     let config = &deployment.config;
     let store = deployment.open_keys()?;
-    let exported = salt::export(&store, &config.master_key(), &arguments.pki_dir)?;
+    let exported = export(&store, &config.master_key(), &arguments.pki_dir)?;
     // Keys must be able to leave a disk that takes no more writes.
     if config.salt_config.is_none()
         && let Err(error) = note_shared_master_key(&store)

@@ -1,11 +1,13 @@
 //! The keys and the history that a command works on.
 
+use saltgate_core::audit::Audit;
+use saltgate_core::state::Disk;
+use saltgate_core::store::Store;
+use saltgate_stock_master::KeyAdmin;
+
 use super::{Location, note};
-use crate::admin::control;
-use crate::audit::Audit;
+use crate::daemon::admin::control;
 use crate::history::History;
-use crate::salt::KeyAdmin;
-use crate::store::{Disk, Store};
 
 /// The minion keys, saltgate's own or a stock master's, and the record that goes with them.
 pub(super) struct Fleet {

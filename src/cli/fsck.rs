@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 
 use anyhow::ensure;
 use clap::Args;
+use saltgate_postgres::InDatabase;
+use saltgate_proto::text::Escaped;
 
 use super::{Location, say};
-use crate::fsck::{self, Finding, Verdict};
-use crate::text::Escaped;
+use crate::ops::fsck::{self, Finding, Verdict};
 
 #[derive(Args)]
 pub(super) struct Arguments {

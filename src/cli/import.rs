@@ -4,12 +4,12 @@ use std::path::PathBuf;
 
 use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
+use saltgate_core::secrets::master_files::{PUB_SIG_NOTICE, SIGNATURE_FILE, SIGNING};
+use saltgate_core::state::Folder;
+use saltgate_proto::id::MinionId;
 
 use super::{Location, note, say};
-use crate::id::MinionId;
-use crate::salt::{self, Observer, Summary};
-use crate::secrets::master_files::{PUB_SIG_NOTICE, SIGNATURE_FILE, SIGNING};
-use crate::store::Folder;
+use crate::ops::import::{Observer, Summary, import};
 
 /// How many of the ids that differ are named.
 const EXAMPLES: usize = 10;
@@ -40,9 +40,8 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let config = deployment.config;
     let style = ProgressStyle::with_template("importing {wide_bar} {pos}/{len} ids, {eta} left")?;
     let bar = ProgressBar::no_length().with_style(style);
-    let (state_dir, database) = (config.state_dir(), config.database());
-    let summary =
-        salt::import(&arguments.pki_dir, &state_dir, database.as_ref(), &config.master_key(), &bar);
+    let (state_dir, location) = (config.state_dir(), config.key_location());
+    let summary = import(&arguments.pki_dir, &state_dir, &*location, &config.master_key(), &bar);
     bar.finish_and_clear();
     report(&summary?);
     Ok(())

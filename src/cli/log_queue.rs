@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::admin::LOG_LINES_DROPPED;
+use crate::daemon::admin::LOG_LINES_DROPPED;
 
 /// The most bytes that wait.
 const MAX_BYTES: usize = 1 << 20;

@@ -6,19 +6,20 @@ use std::time::Duration;
 
 use clap::builder::PossibleValuesParser;
 use clap::{Args, ValueEnum};
+use saltgate_core::os::clock;
+use saltgate_core::state::{Folder, StoreError};
+use saltgate_core::store::{Selection, Store};
+use saltgate_proto::crypto::Fingerprint;
+use saltgate_proto::id::MinionId;
+use saltgate_proto::outcome::Outcome;
+use saltgate_proto::subnet::Subnet;
+use saltgate_proto::text::Escaped;
 use serde::Serialize;
 
 use super::Location;
 use super::fleet::Fleet;
 use super::print::{cell, print_json, print_table, timestamp};
-use crate::crypto::Fingerprint;
 use crate::history::{History, KeyFile, Standing};
-use crate::id::MinionId;
-use crate::outcome::Outcome;
-use crate::sightings;
-use crate::store::{Folder, Selection, Store, StoreError};
-use crate::subnet::Subnet;
-use crate::text::Escaped;
 
 #[derive(Args)]
 pub(super) struct Arguments {
@@ -186,9 +187,9 @@ fn standings(keys: &[(MinionId, KeyFile)], history: &History) -> anyhow::Result<
 impl Filters {
     fn admit(&self, key: &KeyFile, known: &Standing) -> bool {
         let seen_within = |time| {
-            known.last_seen.is_some_and(|last| {
-                sightings::now().saturating_sub(last) <= sightings::micros(time)
-            })
+            known
+                .last_seen
+                .is_some_and(|last| clock::now().saturating_sub(last) <= clock::micros(time))
         };
         self.with_finger.is_none_or(|wanted| key.fingerprint == Some(wanted))
             && self.address.is_none_or(|subnet| known.address.is_some_and(|at| subnet.contains(at)))

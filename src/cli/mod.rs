@@ -24,7 +24,6 @@ mod restore;
 mod salt_setup;
 mod serve;
 mod status;
-#[cfg(feature = "postgres")]
 mod store;
 mod token;
 mod top;
@@ -37,13 +36,15 @@ use std::process::ExitCode;
 use std::sync::LazyLock;
 
 use clap::{Args, Parser, Subcommand};
+use saltgate_postgres::StoreUrl;
+use saltgate_proto::crypto::Backend;
+use saltgate_proto::text::shell_word;
 
-use crate::config::{Config, Deployment};
-use crate::crypto::Backend;
-use crate::database::StoreUrl;
-use crate::text::shell_word;
 pub use manuals::write_manuals_if_asked;
 use print::print_json;
+
+use crate::config::Config;
+use crate::deployment::Deployment;
 
 static LONG_VERSION: LazyLock<String> = LazyLock::new(|| {
     format!("{}\nRSA back end: {}", env!("CARGO_PKG_VERSION"), Backend::Auto.resolved().name())
@@ -85,7 +86,6 @@ enum Command {
     /// Check a backup, and mend the state from it
     Restore(restore::Arguments),
     /// Move the state into a database that several nodes share, or back out
-    #[cfg(feature = "postgres")]
     #[command(subcommand)]
     Store(store::Command),
     /// Check this host's limits, files, keys, engine and ports, and name remedies
@@ -179,7 +179,7 @@ pub fn main() -> ExitCode {
         return status;
     }
     // For every command, since each may have a passphrase in its environment.
-    if let Err(error) = crate::core_dumps::forbid() {
+    if let Err(error) = saltgate_core::os::core_dumps::forbid() {
         note(format_args!("saltgate: cannot turn core dumps off: {error}"));
     }
     let result = match Cli::parse().command {
@@ -195,7 +195,6 @@ pub fn main() -> ExitCode {
         Command::Export(arguments) => export::run(&arguments),
         Command::Backup(arguments) => backup::run(&arguments),
         Command::Restore(arguments) => restore::run(&arguments),
-        #[cfg(feature = "postgres")]
         Command::Store(command) => store::run(&command),
         Command::Doctor(arguments) => doctor::run(&arguments),
         Command::Fsck(arguments) => fsck::run(&arguments),

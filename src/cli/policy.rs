@@ -5,15 +5,15 @@ use std::net::IpAddr;
 
 use anyhow::ensure;
 use clap::Subcommand;
+use saltgate_core::sign_in::Forecast;
+use saltgate_core::state::{Disk, FORMAT_FILE, Layout};
+use saltgate_proto::id::MinionId;
+use saltgate_stock_master::front::Mode;
 use serde_json::json;
 
 use super::{Common, Location, note, print_json};
-use crate::admin::control;
-use crate::config::Deployment;
-use crate::gate::Forecast;
-use crate::id::MinionId;
-use crate::salt::front::Mode;
-use crate::store::{Disk, FORMAT_FILE, Layout};
+use crate::daemon::admin::control;
+use crate::deployment::Deployment;
 
 #[derive(Subcommand)]
 pub(super) enum Command {

@@ -3,14 +3,13 @@
 use std::io::{self, BufWriter, Write};
 use std::time::Duration;
 
+use saltgate_core::os::clock::{self, Time};
+use saltgate_proto::text::inert_json;
 use serde::Serialize;
-
-use crate::sightings::{self, Time};
-use crate::text::inert_json;
 
 /// RFC 3339, in UTC and whole seconds.
 pub(super) fn timestamp(time: Time) -> String {
-    humantime::format_rfc3339_seconds(sightings::system_time(time)).to_string()
+    humantime::format_rfc3339_seconds(clock::system_time(time)).to_string()
 }
 
 /// A length of time in its largest whole unit, such as `3 days`.
@@ -23,7 +22,7 @@ pub(super) fn roughly(length: Duration) -> String {
 }
 
 pub(super) fn ago(time: Time) -> String {
-    let micros = u64::try_from(sightings::now().saturating_sub(time)).unwrap_or_default();
+    let micros = u64::try_from(clock::now().saturating_sub(time)).unwrap_or_default();
     roughly(Duration::from_micros(micros)) + " ago"
 }
 

@@ -7,6 +7,14 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use clap::Args;
+use saltgate_core::audit::Actor;
+use saltgate_core::os::clock::Time;
+use saltgate_core::state::Folder;
+use saltgate_core::store::{Plan, Selection, Verb};
+use saltgate_proto::crypto::Fingerprint;
+use saltgate_proto::id::MinionId;
+use saltgate_proto::outcome::Outcome;
+use saltgate_proto::text::shell_word;
 use serde::Serialize;
 use serde_json::json;
 
@@ -15,14 +23,7 @@ use super::key::{ask, carry_out};
 use super::minions::key_files;
 use super::print::{cell, print_json, print_table, roughly, timestamp};
 use super::{Location, say};
-use crate::audit::Actor;
-use crate::crypto::Fingerprint;
 use crate::history::{Evidence, KeyFile, sign_of_other_masters};
-use crate::id::MinionId;
-use crate::outcome::Outcome;
-use crate::sightings::Time;
-use crate::store::{Folder, Plan, Selection, Verb};
-use crate::text::shell_word;
 
 #[derive(Args)]
 pub(super) struct Arguments {

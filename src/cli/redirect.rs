@@ -6,22 +6,21 @@ use std::time::Duration;
 
 use anyhow::Context;
 use clap::Args;
+use saltgate_proto::subnet::Subnet;
+use saltgate_stock_master::front::Mode;
+use saltgate_stock_master::settings::paths::is_set_up;
+use saltgate_stock_master::{Conflict, Engine};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
 use super::logging::Logging;
 use super::say;
 use crate::config::{Config, Log, LogFormat};
-use crate::firewall::block_on;
+use crate::daemon::{front_addresses, notify};
+use crate::host::firewall::block_on;
+use crate::host::sockets::PortUse;
 use crate::redirect::{self, Plan, Terms};
-use crate::salt::Engine;
-use crate::salt::front::Mode;
-use crate::salt::setup::{
-    Conflict, Ports, USUAL_PORT, has_bus, is_loopback, is_set_up, running_port,
-};
-use crate::server::{front_addresses, notify};
-use crate::sockets::PortUse;
-use crate::subnet::Subnet;
+use crate::setup::{Ports, USUAL_PORT, has_bus, is_loopback, running_port};
 
 /// How often the settings files are read again.
 const ROUND: Duration = Duration::from_secs(1);

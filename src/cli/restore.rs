@@ -5,15 +5,15 @@ use std::path::{Path, PathBuf};
 
 use anyhow::ensure;
 use clap::Args;
+use saltgate_core::store::Selection;
+use saltgate_proto::crypto::Fingerprint;
+use saltgate_proto::text::{Escaped, shell_word};
 
 use super::backup::with_site;
 use super::export::counts;
 use super::salt_setup::confirmed;
 use super::{Location, note, print_json, say};
-use crate::backup::{KeptOut, Kinship, Request, Restore, Review, Why};
-use crate::crypto::Fingerprint;
-use crate::store::Selection;
-use crate::text::{Escaped, shell_word};
+use crate::ops::backup::{KeptOut, Kinship, Request, Restore, Review, Why};
 
 /// How many ids of each list are named.
 const EXAMPLES: usize = 10;

@@ -5,16 +5,17 @@ use std::net::TcpListener;
 use anyhow::Context;
 use clap::Args;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use saltgate_core::sign_in::{Gate, Hooks};
+use saltgate_proto::crypto::Pem;
+use saltgate_stock_master::front::Mode;
+use saltgate_stock_master::user::become_master_user;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::logging::Logging;
 use super::{Location, close_port};
-use crate::config::{Config, Deployment, LogFormat, LogLevel, UpstreamTransport};
-use crate::crypto::Pem;
-use crate::gate::{Gate, Hooks};
-use crate::salt::front::Mode;
-use crate::salt::user::become_master_user;
-use crate::server::{Server, inherited_listeners, notify};
+use crate::config::{Config, LogFormat, LogLevel, UpstreamTransport};
+use crate::daemon::{Server, inherited_listeners, notify};
+use crate::deployment::Deployment;
 
 /// What `systemctl status` shows.
 const SERVING: &str = "Serving";

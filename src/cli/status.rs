@@ -7,16 +7,16 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
+use saltgate_core::state::{Disk, Folder, Layout};
+use saltgate_core::telemetry::activity::{Latency, RECENT_SECONDS, Source};
+use saltgate_proto::text::Escaped;
+use saltgate_stock_master::front::Shadow;
 
 use super::print::roughly;
 use super::{Common, print_json};
-use crate::activity::{Latency, RECENT_SECONDS, Source};
-use crate::admin::control::ask_status;
-use crate::admin::status::{Master, Pending, Status};
+use crate::daemon::admin::control::ask_status;
+use crate::daemon::admin::status::{Master, Pending, Status};
 use crate::history::LockedOut;
-use crate::salt::front::Shadow;
-use crate::store::{Disk, Folder, Layout};
-use crate::text::Escaped;
 
 /// How many sources and pending keys the text names.
 const NAMED: usize = 5;

@@ -5,7 +5,7 @@ use clap::Subcommand;
 
 use super::export::counts;
 use super::{Common, print_json, say};
-use crate::moving;
+use crate::ops::moving;
 
 #[derive(Subcommand)]
 pub(super) enum Command {

@@ -1,22 +1,21 @@
 //! `saltgate token`.
 
 use std::io::{self, Write};
-use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, ensure};
 use clap::{Args, Subcommand};
+use saltgate_core::audit::Actor;
+use saltgate_core::store::Store;
+use saltgate_core::tokens::{Listed, MAX_USES, Terms, TokenHash, TokenName, Tokens, millis};
+use saltgate_proto::id::MinionId;
+use saltgate_proto::subnet::Subnet;
+use saltgate_proto::text::Escaped;
 use serde_json::{Value, json};
 
 use super::cloud_init::MinionConfig;
 use super::print::print_json;
 use super::{Common, note};
-use crate::audit::{Actor, Audit};
-use crate::config::Deployment;
-use crate::enrolment::{Listed, MAX_USES, Terms, TokenHash, TokenName, Tokens, millis};
-use crate::id::MinionId;
-use crate::subnet::Subnet;
-use crate::text::Escaped;
 
 const COMMAND: &str = "saltgate token";
 const LONGEST_TTL: Duration = Duration::from_secs(366 * 86_400);
@@ -81,14 +80,14 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     }
 }
 
-fn open(deployment: &Deployment) -> anyhow::Result<Arc<Audit>> {
-    deployment.open_state()?.audit().cloned().context("the state folder has no audit log")
+fn tokens_of(state: &Store) -> anyhow::Result<Tokens> {
+    state.tokens().context("the state folder has no place for tokens")
 }
 
 fn create(wanted: &Create) -> anyhow::Result<()> {
     ensure!(wanted.replace.is_none() || wanted.uses == 1, "a token replaces once; drop --uses");
     let deployment = wanted.common.location.resolve()?;
-    let tokens = Tokens::new(open(&deployment)?);
+    let tokens = tokens_of(&deployment.open_state()?)?;
     let minion = || MinionConfig::new(&deployment, wanted.master.clone(), wanted.replace.clone());
     let minion = wanted.cloud_init.then(minion).transpose()?;
     let now = SystemTime::now();
@@ -115,7 +114,7 @@ fn create(wanted: &Create) -> anyhow::Result<()> {
 
 fn list(common: &Common) -> anyhow::Result<()> {
     let (mut sound, mut damaged) = (Vec::new(), 0);
-    for Listed { name, facts } in Tokens::new(open(&common.location.resolve()?)?).list()? {
+    for Listed { name, facts } in tokens_of(&common.location.resolve()?.open_state()?)?.list()? {
         match facts {
             Ok((terms, used)) => sound.push((name, terms, used)),
             Err(error) => {
@@ -153,9 +152,9 @@ fn revoke(token: &str, common: &Common) -> anyhow::Result<()> {
     // What was typed may be a secret, so only a name is ever repeated.
     let token = token.as_bytes();
     let name = TokenName::parse(token).unwrap_or_else(|| TokenHash::of(token).name());
-    let audit = open(&common.location.resolve()?)?;
-    let existed = Tokens::new(Arc::clone(&audit)).revoke(name, &Actor::this_user(COMMAND))?;
-    if let Some(error) = audit.take_unrecorded() {
+    let state = common.location.resolve()?.open_state()?;
+    let existed = tokens_of(&state)?.revoke(name, &Actor::this_user(COMMAND))?;
+    if let Some(error) = state.audit().and_then(|audit| audit.take_unrecorded()) {
         note(format_args!("The token is revoked, but {error}"));
     }
     ensure!(existed, "there is no such token; `saltgate token list` gives the names");

@@ -1,34 +1,35 @@
 //! saltgate's TOML file, and the settings that it gives each part.
 
-#[cfg(feature = "server")]
-mod deployment;
 mod host;
 mod parse;
+#[cfg(feature = "server")]
+pub mod recipients;
 mod settings;
+mod store;
 mod trust;
 mod validate;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
+use saltgate_core::os::files;
+use saltgate_core::tls::TlsSettings;
+use saltgate_proto::crypto::Backend;
+use saltgate_proto::policy::ordered::OrderedRule;
+use saltgate_proto::subnet::Subnet;
+use saltgate_proto::text;
+use saltgate_proto::wire::request::NEWEST_VERSION;
 use serde::Deserialize;
 
 #[cfg(feature = "server")]
-pub use deployment::Deployment;
+use saltgate_stock_master::front::Mode;
+#[cfg(feature = "server")]
 pub use settings::RESERVED_DESCRIPTORS;
+pub use store::StoreUrl;
 #[cfg(feature = "server")]
 pub use trust::Untrusted;
 
-use crate::crypto::Backend;
-use crate::database::StoreUrl;
-use crate::enrolment::HookSettings;
-use crate::policy::ordered::OrderedRule;
-#[cfg(feature = "server")]
-use crate::salt::front::Mode;
-use crate::subnet::Subnet;
-use crate::transport::TlsSettings;
-use crate::wire::request::NEWEST_VERSION;
-use crate::{files, text};
+use crate::hook::HookSettings;
 
 /// The file that is read, if it exists, when none is named.
 pub const DEFAULT_FILE: &str = "/etc/saltgate/saltgate.toml";
@@ -37,7 +38,6 @@ const MAX_FILE_BYTES: usize = 1 << 20;
 /// Every setting. `config/saltgate.toml` describes each.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-#[allow(missing_docs, reason = "the example file describes them")]
 pub struct Config {
     pub state_dir: Option<PathBuf>,
     pub store: Option<StoreUrl>,
@@ -96,7 +96,6 @@ pub struct Config {
 /// The `[limits]` table.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-#[allow(missing_docs, reason = "the example file describes them")]
 pub struct Limits {
     pub connections: usize,
     pub queue: usize,
@@ -113,7 +112,6 @@ pub struct Limits {
 /// The `[relay]` table.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-#[allow(missing_docs, reason = "the example file describes them")]
 pub struct RelayTable {
     pub window: usize,
     pub queued_bytes: usize,
@@ -131,7 +129,6 @@ impl Default for RelayTable {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[cfg_attr(feature = "server", derive(clap::ValueEnum))]
 #[serde(rename_all = "lowercase")]
-#[allow(missing_docs, reason = "the names say it")]
 pub enum UpstreamTransport {
     #[default]
     Zeromq,
@@ -153,7 +150,6 @@ pub struct Log {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[cfg_attr(feature = "server", derive(clap::ValueEnum))]
 #[serde(rename_all = "lowercase")]
-#[allow(missing_docs, reason = "the names say it")]
 pub enum LogLevel {
     Error,
     #[serde(alias = "warning")]
@@ -168,7 +164,6 @@ pub enum LogLevel {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[cfg_attr(feature = "server", derive(clap::ValueEnum))]
 #[serde(rename_all = "lowercase")]
-#[allow(missing_docs, reason = "the names say it")]
 pub enum LogFormat {
     #[default]
     Text,

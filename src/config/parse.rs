@@ -1,10 +1,10 @@
 //! Turns the file's text into a `Config`, or into a line number and a remedy.
 
+use saltgate_proto::text::Escaped;
 use serde::{Deserialize, Deserializer};
 use toml::de::DeTable;
 
 use super::Config;
-use crate::text::Escaped;
 
 /// More than the file has boolean settings.
 const MAX_RESPELLINGS: usize = 32;

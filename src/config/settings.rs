@@ -6,24 +6,24 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use rustix::process::{Resource, getrlimit};
+use saltgate_core::autosign::AutosignSettings;
+use saltgate_core::limits::QueueLimits;
+use saltgate_core::net::PortLimits;
+use saltgate_core::secrets::RotationSettings;
+use saltgate_core::secrets::master_files::MasterKeySettings;
+use saltgate_core::sign_in::{GateSettings, Rules};
+use saltgate_core::store::Caps;
+use saltgate_proto::policy::NewKeyRule;
+use saltgate_proto::wire::framing::Transport;
+
+#[cfg(feature = "server")]
+use saltgate_core::node::UpstreamSettings;
+#[cfg(feature = "server")]
+use saltgate_core::relay::RelayLimits;
+#[cfg(feature = "server")]
+use saltgate_stock_master::front::FrontSettings;
 
 use super::{Config, UpstreamTransport};
-use crate::admission::QueueLimits;
-use crate::autosign::AutosignSettings;
-use crate::database::DatabaseSettings;
-use crate::gate::{GateSettings, Rules};
-use crate::policy::NewKeyRule;
-#[cfg(feature = "server")]
-use crate::relay::RelayLimits;
-#[cfg(feature = "server")]
-use crate::salt::front::FrontSettings;
-use crate::secrets::RotationSettings;
-use crate::secrets::master_files::MasterKeySettings;
-use crate::store::Caps;
-use crate::transport::PortLimits;
-#[cfg(feature = "server")]
-use crate::upstream::UpstreamSettings;
-use crate::wire::framing::Transport;
 
 const SYSTEM_STATE_DIR: &str = "/var/lib/saltgate";
 /// Descriptors kept from minions, for key files, listeners and operators' connections.
@@ -39,15 +39,6 @@ impl Config {
             let is_system = system.exists() || rustix::process::geteuid().is_root();
             let home = std::env::home_dir().filter(|_| !is_system);
             home.map_or(system, |home| home.join(".local/state/saltgate"))
-        })
-    }
-
-    /// The database that holds the state, unless files do.
-    pub fn database(&self) -> Option<DatabaseSettings> {
-        self.store.clone().map(|url| DatabaseSettings {
-            url,
-            password_file: self.store_password_file.clone(),
-            ca_file: self.store_ca_file.clone(),
         })
     }
 
@@ -74,7 +65,6 @@ impl Config {
         let for_strangers = (self.port().connections * 3).div_ceil(4);
         GateSettings {
             state_dir: self.state_dir(),
-            database: self.database(),
             master_key: self.master_key(),
             rsa_threads: nonzero(self.rsa_threads).unwrap_or_else(cores),
             queue: QueueLimits {
@@ -102,7 +92,10 @@ impl Config {
                 is_stock_masters: false,
             },
             ordered: self.rule.clone(),
-            hook: self.hook.clone(),
+            #[cfg(feature = "server")]
+            hook: self.hook.as_ref().map(|hook| hook.policy_hook()),
+            #[cfg(not(feature = "server"))]
+            hook: None,
             new_keys: NewKeyRule {
                 bits: self.min_key_bits..=self.max_key_bits,
                 any_exponent: self.any_key_exponent,

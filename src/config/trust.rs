@@ -3,11 +3,11 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use saltgate_core::os::files::{self, Contents};
+use saltgate_proto::text::{Escaped, shell_word};
 use uzers::os::unix::GroupExt;
 
 use super::Config;
-use crate::files::{self, Contents};
-use crate::text::{Escaped, shell_word};
 
 /// A settings file that a stranger can change.
 #[derive(Debug, thiserror::Error)]

@@ -1,10 +1,11 @@
 //! What the types alone cannot check.
 
+use saltgate_core::tls::ClientCertificates;
+use saltgate_proto::crypto::{PRIVATE_KEY_BITS, PUBLIC_KEY_BITS};
+use saltgate_proto::policy::ordered::MAX_ORDERED_RULES;
+use saltgate_proto::wire::request::{MAX_SIGN_IN_BYTES, NEWEST_VERSION};
+
 use super::Config;
-use crate::crypto::{PRIVATE_KEY_BITS, PUBLIC_KEY_BITS};
-use crate::policy::ordered::MAX_ORDERED_RULES;
-use crate::transport::ClientCertificates;
-use crate::wire::request::{MAX_SIGN_IN_BYTES, NEWEST_VERSION};
 
 const MAX_THREADS: usize = 1024;
 const MAX_COUNT: usize = 10_000_000;
@@ -80,8 +81,8 @@ impl Config {
     /// Checks the hook's settings, and the files that they name.
     #[cfg(feature = "server")]
     pub fn check_hook(&self) -> anyhow::Result<()> {
-        let state_owner = crate::files::owner_of(&self.state_dir());
-        let check = |hook| crate::enrolment::Hook::new(hook, state_owner);
+        let state_owner = saltgate_core::os::files::owner_of(&self.state_dir());
+        let check = |hook| crate::hook::Hook::new(hook, state_owner);
         self.hook.as_ref().map(check).transpose().map(drop)
     }
 
@@ -144,8 +145,8 @@ impl Config {
             #[cfg(feature = "server")]
             (
                 "backup_recipients",
-                crate::backup::are_recipients(&self.backup_recipients),
-                crate::backup::RECIPIENTS_REMEDY,
+                super::recipients::are_recipients(&self.backup_recipients),
+                super::recipients::RECIPIENTS_REMEDY,
             ),
             ("rsa_threads", self.rsa_threads <= MAX_THREADS, THREADS),
             ("io_threads", self.io_threads <= MAX_THREADS, THREADS),

@@ -8,8 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, OpenFlags};
-
-use crate::store::Disk;
+use saltgate_core::state::Disk;
 
 /// The history's folder, in the state folder.
 pub const HISTORY: &str = "history";

@@ -2,10 +2,12 @@
 
 use std::net::IpAddr;
 
+use saltgate_core::os::clock::Time;
+use saltgate_core::state::Folder;
+use saltgate_core::telemetry::sightings::{MASTER_SILENT, REQUEST};
+use saltgate_proto::outcome::Outcome;
+
 use super::{Attempt, KeyFile};
-use crate::outcome::Outcome;
-use crate::sightings::{MASTER_SILENT, REQUEST, Time};
-use crate::store::Folder;
 
 /// A failure at another address is old news if the minion got in this much later.
 const SUPERSEDED_AFTER: Time = 3600 * 1_000_000;

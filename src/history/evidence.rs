@@ -5,15 +5,16 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use saltgate_core::os::clock::{self, Time};
+use saltgate_core::os::files;
+use saltgate_core::secrets::master_files::{SIGNATURE_FILE, SIGNING};
+use saltgate_core::state::{IMPORTED, StoreError};
+use saltgate_core::store::Store;
+use saltgate_proto::id::MinionId;
+use saltgate_proto::text::{self, Escaped};
 use serde::{Deserialize, Serialize};
 
 use super::{History, Watch};
-use crate::files;
-use crate::id::MinionId;
-use crate::secrets::master_files::{SIGNATURE_FILE, SIGNING};
-use crate::sightings::{self, Time};
-use crate::store::{IMPORTED, Store, StoreError};
-use crate::text::{self, Escaped};
 
 const FORMAT: &str = "saltgate sightings 1";
 const MAX_BYTES: usize = 512 << 20;
@@ -38,7 +39,7 @@ impl Evidence {
     /// What `history` holds now.
     pub fn of(history: &History) -> anyhow::Result<Self> {
         // Read first: a later watch would cover sign-ins that were not read.
-        let (written, watch) = (sightings::now(), history.watch()?);
+        let (written, watch) = (clock::now(), history.watch()?);
         let (source, last_seen) = (source(history, &watch), history.last_sightings()?);
         Ok(Self {
             format: FORMAT.into(),
@@ -89,7 +90,7 @@ impl Evidence {
                  other master"
             );
             ensure!(
-                Duration::from_micros(sightings::now().abs_diff(other.written)) <= MAX_AGE,
+                Duration::from_micros(clock::now().abs_diff(other.written)) <= MAX_AGE,
                 "the export from {host} is over an hour old, or the clocks differ; make a new one"
             );
             sources.push(other.source.clone());

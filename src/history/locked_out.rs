@@ -2,13 +2,14 @@
 
 use std::net::IpAddr;
 
+use saltgate_core::state::Folder;
+use saltgate_core::store::Store;
+use saltgate_proto::id::MinionId;
+use saltgate_proto::outcome::Outcome;
 use serde::{Deserialize, Serialize};
 
 use super::standing::LOCKING_OUT;
 use super::{History, KeyFile};
-use crate::id::MinionId;
-use crate::outcome::Outcome;
-use crate::store::{Folder, Store};
 
 const NAMED: usize = 20;
 

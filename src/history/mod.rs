@@ -6,7 +6,6 @@ mod database;
 mod diagnosis;
 mod evidence;
 mod locked_out;
-#[cfg(feature = "postgres")]
 mod postgres;
 mod reader;
 mod recorder;
@@ -19,7 +18,6 @@ pub use database::{DATABASE, HISTORY, check_copy, copy_to};
 pub use diagnosis::{Diagnosis, diagnose};
 pub use evidence::{Evidence, note_shared_master_key, sign_of_other_masters};
 pub use locked_out::LockedOut;
-#[cfg(feature = "postgres")]
 pub use postgres::{copy_in, copy_out};
 pub use reader::{Attempt, History};
 pub use recorder::Recorder;

@@ -7,18 +7,18 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use rusqlite::{Connection, Row};
+use saltgate_core::audit::Audit;
+use saltgate_core::os::clock::Time;
+use saltgate_core::state::Disk;
+use saltgate_core::telemetry::sightings::is_admitted;
+use saltgate_postgres::{Database, InDatabase};
+use saltgate_proto::crypto::Fingerprint;
+use saltgate_proto::id::MinionId;
+use saltgate_proto::outcome::Outcome;
 
 use super::database;
-#[cfg(feature = "postgres")]
 use super::postgres::reader as shared;
 use super::watch::Watch;
-use crate::audit::Audit;
-use crate::crypto::Fingerprint;
-use crate::database::Database;
-use crate::id::MinionId;
-use crate::outcome::Outcome;
-use crate::sightings::{Time, is_admitted};
-use crate::store::Disk;
 
 /// For more ids than this, one pass over the file is quicker than a search for each.
 const MOST_SEARCHES: usize = 1000;
@@ -27,7 +27,6 @@ pub(super) const COLUMNS: &str =
 
 /// An id's requests from one address, with one key and one outcome.
 #[derive(Clone, Debug)]
-#[allow(missing_docs, reason = "as in `Sighting` and `Tally`")]
 pub struct Attempt {
     pub address: IpAddr,
     pub outcome: String,
@@ -93,7 +92,6 @@ impl History {
 
     /// Waits until it holds every sign-in so far. `flush` has this host's daemon write its own.
     pub fn catch_up(audit: &Audit, flush: fn(&Disk) -> anyhow::Result<()>) -> anyhow::Result<()> {
-        #[cfg(feature = "postgres")]
         if let Some(database) = audit.database() {
             // That only shortens the wait. The database tells whether it worked.
             return shared::wait_for_nodes(database, || drop(flush(audit.disk())))
@@ -133,7 +131,6 @@ impl History {
         ids: &[&MinionId],
         mut visit: impl FnMut(&[Attempt]),
     ) -> anyhow::Result<()> {
-        #[cfg(feature = "postgres")]
         if let Some(database) = &self.shared {
             return shared::each_of(database, ids, visit);
         }
@@ -188,7 +185,6 @@ impl History {
         let query =
             format!("SELECT DISTINCT id FROM sightings WHERE outcome IN ({names}) ORDER BY id");
         let mut found = Vec::new();
-        #[cfg(feature = "postgres")]
         if let Some(database) = &self.shared {
             for row in database.run(async |client| Ok(client.query_typed(&query, &[]).await?))? {
                 found.extend(MinionId::stored(row.try_get::<_, &str>(0)?.as_bytes()));
@@ -203,7 +199,6 @@ impl History {
 
     /// The latest attempt of every id.
     pub(super) fn last_sightings(&self) -> anyhow::Result<BTreeMap<String, Time>> {
-        #[cfg(feature = "postgres")]
         if let Some(database) = &self.shared {
             return shared::last_sightings(database);
         }
@@ -222,7 +217,6 @@ impl History {
 
     /// Up to `reach` ids on either side of `id`, in their order.
     pub fn neighbours(&self, id: &str, reach: u32) -> anyhow::Result<Vec<MinionId>> {
-        #[cfg(feature = "postgres")]
         if let Some(database) = &self.shared {
             return shared::neighbours(database, id, reach);
         }
@@ -239,7 +233,6 @@ impl History {
 
     /// When saltgate has been watching.
     pub fn watch(&self) -> anyhow::Result<Watch> {
-        #[cfg(feature = "postgres")]
         if let Some(database) = &self.shared {
             return Ok(database.run(async |client| shared::watch(client).await)?);
         }

@@ -7,13 +7,15 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use rusqlite::ErrorCode;
+use saltgate_core::os::clock::{self, Time};
+use saltgate_core::telemetry::Journal;
+use saltgate_core::telemetry::sightings::{Batch, Sightings};
+use saltgate_postgres::InDatabase;
 use tokio::sync::watch;
 
 use super::bounds::MOST_ROWS;
 use super::database::DATABASE;
 use super::writer::Writer;
-use crate::gate::Journal;
-use crate::sightings::{self, Batch, Sightings, Time};
 
 /// The time between batches, and so the most that a killed daemon forgets.
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -33,10 +35,8 @@ pub struct Recorder {
 struct Scribe {
     journal: Arc<Journal>,
     writer: Option<Writer>,
-    #[cfg(feature = "postgres")]
     shared: Option<super::postgres::Writer>,
     /// Set at the stop.
-    #[cfg_attr(not(feature = "postgres"), allow(dead_code))]
     deadline: watch::Receiver<Option<Instant>>,
 }
 
@@ -47,7 +47,6 @@ impl Recorder {
         let deadline = watch::Sender::new(None);
         let mut scribe = Scribe {
             writer: None,
-            #[cfg(feature = "postgres")]
             shared: journal.audit.database().map(super::postgres::Writer::new),
             deadline: deadline.subscribe(),
             journal,
@@ -92,7 +91,7 @@ impl Scribe {
     }
 
     fn record(&mut self, batch: &Batch) -> Result<(), String> {
-        let written = catch_unwind(AssertUnwindSafe(|| self.write(batch, sightings::now())));
+        let written = catch_unwind(AssertUnwindSafe(|| self.write(batch, clock::now())));
         let written = written.unwrap_or_else(|_| Err(anyhow::anyhow!("the writer panicked")));
         let lost = &self.journal.metrics.history_dropped;
         lost.inc_by(batch.dropped);
@@ -105,10 +104,9 @@ impl Scribe {
     }
 
     fn write(&mut self, batch: &Batch, now: Time) -> anyhow::Result<()> {
-        #[cfg(feature = "postgres")]
         if let Some(writer) = &mut self.shared {
             let instant = batch.taken.unwrap_or_else(Instant::now);
-            let time = now - sightings::micros(instant.elapsed());
+            let time = now - clock::micros(instant.elapsed());
             let give_up = async {
                 let deadline =
                     self.deadline.wait_for(Option::is_some).await.ok().and_then(|it| *it);

@@ -2,9 +2,12 @@
 
 use std::collections::BTreeSet;
 
+use saltgate_core::state::Folder;
+use saltgate_core::store::Store;
+use saltgate_postgres::InDatabase;
+use saltgate_proto::id::MinionId;
+
 use super::History;
-use crate::id::MinionId;
-use crate::store::{Folder, Store};
 
 const MOST_SUGGESTED: usize = 5;
 /// So many names of the store are read. In a larger one, only guesses are looked up.
@@ -48,7 +51,6 @@ fn host(id: &str) -> &str {
 
 /// The first ids of the store, and the guesses that are accepted.
 fn stored_ids(store: &Store, guesses: &[MinionId]) -> anyhow::Result<Vec<MinionId>> {
-    #[cfg(feature = "postgres")]
     if let Some(database) = store.database() {
         return super::postgres::reader::stored_ids(database, MOST_LISTED, guesses);
     }

@@ -2,12 +2,14 @@
 
 use std::net::IpAddr;
 
+use saltgate_core::os::clock::Time;
+use saltgate_core::state::{Folder, StoreError};
+use saltgate_core::store::Store;
+use saltgate_proto::crypto::Fingerprint;
+use saltgate_proto::id::MinionId;
+use saltgate_proto::outcome::Outcome;
+
 use super::Attempt;
-use crate::crypto::Fingerprint;
-use crate::id::MinionId;
-use crate::outcome::Outcome;
-use crate::sightings::Time;
-use crate::store::{Folder, Store, StoreError};
 
 const MINUTE: Time = 60_000_000;
 /// Minions sign in daily by default, so one that is silent for longer has gone.
@@ -32,7 +34,6 @@ pub struct KeyFile {
 
 /// What is known of a key's holder. Others who claim its id are left out.
 #[derive(Clone, Debug, Default)]
-#[allow(missing_docs, reason = "the names say it")]
 pub struct Standing {
     pub first_seen: Option<Time>,
     pub last_seen: Option<Time>,

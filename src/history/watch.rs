@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::sightings::{self, Time};
+use saltgate_core::os::clock::{self, Time};
 
 /// If the wall clock strays this far from the steady one, it was set, or the machine slept.
 const CLOCK_SLACK: Duration = Duration::from_secs(2);
@@ -31,7 +31,7 @@ impl Watch {
 
     /// When watching began.
     pub fn start(&self) -> Option<Time> {
-        self.0.first().map(|&(start, _)| start.min(sightings::now()))
+        self.0.first().map(|&(start, _)| start.min(clock::now()))
     }
 }
 
@@ -50,7 +50,7 @@ impl Moment {
     /// Whether the writer ran from this moment to `next`, and nobody set the clock.
     pub(super) fn leads_to(self, next: Self, longest_silence: Duration) -> bool {
         let passed = next.instant.duration_since(self.instant);
-        let strayed = (next.time - self.time).abs_diff(sightings::micros(passed));
+        let strayed = (next.time - self.time).abs_diff(clock::micros(passed));
         passed < longest_silence && Duration::from_micros(strayed) < CLOCK_SLACK
     }
 }

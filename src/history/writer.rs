@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use rusqlite::{Connection, OptionalExtension, params};
+use saltgate_core::os::clock::Time;
+use saltgate_core::state::Disk;
+use saltgate_core::telemetry::sightings::{Batch, Sighting, Tally, is_admitted};
 
 use super::bounds::{MOST_WATCHES, ROWS_PER_ID, after_eviction};
 use super::database::{self, DATABASE};
 use super::watch::Moment;
-use crate::sightings::{Batch, Sighting, Tally, Time, is_admitted};
-use crate::store::Disk;
 
 /// A reader that never finishes keeps SQLite from reusing its log.
 const MAX_LOG_BYTES: i64 = 256 << 20;
@@ -166,7 +167,7 @@ impl Writer {
 mod tests {
     use super::*;
     use crate::history::History;
-    use crate::id::MinionId;
+    use saltgate_proto::id::MinionId;
 
     const SECOND: Time = 1_000_000;
 

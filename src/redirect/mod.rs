@@ -12,6 +12,7 @@ use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::Context;
+use saltgate_proto::subnet::Subnet;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
@@ -19,8 +20,7 @@ pub use lease::{Lease, LeaseState, is_left_closed, is_running};
 pub use plan::Plan;
 use renewer::Renewer;
 
-use crate::firewall::{Changes, block_on, nft};
-use crate::subnet::Subnet;
+use crate::host::firewall::{Changes, block_on, nft};
 
 const RENEWAL: Duration = Duration::from_secs(1);
 /// The least time between two rounds, however often the firewall changes.

@@ -5,8 +5,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use anyhow::{bail, ensure};
-
-use crate::subnet::Subnet;
+use saltgate_proto::subnet::Subnet;
 
 /// Without a renewal, the kernel ends the redirect after this long.
 pub const LEASE_SECONDS: u32 = 5;

@@ -5,13 +5,13 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
+use saltgate_core::net::probe::{self, Answer, Reach};
 use tokio::time::timeout;
 
 use super::connections::{self, Connection};
 use super::plan::{self, LEASE_SECONDS, Plan, Route};
 use super::{Lease, LeaseState};
-use crate::firewall::nft;
-use crate::transport::probe::{self, Answer, Reach};
+use crate::host::firewall::nft;
 
 /// Short enough that one family's silence cannot cost the other its lease.
 const PROBE_DEADLINE: Duration = Duration::from_secs(2);

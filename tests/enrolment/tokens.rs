@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rmpv::Value;
-use saltgate::internal::Hooks;
-use saltgate::internal::store::Step;
+use saltgate_core::sign_in::Hooks;
+use saltgate_core::state::Step;
 
 use crate::support::enrolment::{audit, command, offer, send_from, token, tokens};
 use crate::support::operator::{fingerprint, key, pem, snapshot, state_with};

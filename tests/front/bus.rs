@@ -155,7 +155,7 @@ fn a_held_key_fires_no_pend_event() {
     crate::support::enrolment::install_hook(&site.state);
     let listener = listen(&site);
     let rig = site.run("[[rule]]\naction = 'hold'\nid = 'db*'\n[hook]\nprogram = 'hook'");
-    let mut events = crate::events::Subscriber::start(&rig.site.state);
+    let mut events = crate::daemon::events::Subscriber::start(&rig.site.state);
     let cases =
         [("db1", "hold"), ("db1", "hold"), ("hold1", "hold"), ("fail1", "hold"), ("new", "pend")];
     for (id, act) in cases {

@@ -1,6 +1,9 @@
 //! `saltgate serve --salt-config`, before a mock master that shares no framing code with it.
 
 pub mod mock;
+pub mod redirect;
+pub mod salt_settings;
+pub mod salt_setup;
 
 mod admission;
 mod bus;

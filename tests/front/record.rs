@@ -92,7 +92,7 @@ fn a_record_of_audited_keys_of_format_1_is_gone_on_from() {
         (include_str!("../fixtures/history-1/audited-keys-with-births.json"), true),
     ] {
         let site = Site::new(Wire::ZeroMq, json!({}));
-        saltgate::internal::store::Disk::create_state(&site.state.dir(), None).unwrap();
+        saltgate_core::state::Disk::create_state(&site.state.dir(), None).unwrap();
         let record = record.replace("/etc/salt/pki/master", site.path("pki").to_str().unwrap());
         site.state.write("state/audited-keys.json", record);
         let rig = site.run("");

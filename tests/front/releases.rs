@@ -5,7 +5,7 @@ use std::fs;
 use base64::Engine as _;
 use base64::prelude::BASE64_STANDARD;
 use rmpv::Value;
-use saltgate::internal::crypto::{Backend, Hash, KeyString, PrivateKey};
+use saltgate_proto::crypto::{Backend, Hash, KeyString, PrivateKey};
 use serde_json::{Value as Json, json};
 
 use super::mock::{Engine, Load, Rig, SESSION, Site};

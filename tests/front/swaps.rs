@@ -7,7 +7,7 @@ use std::process::Command;
 use serde_json::json;
 
 use super::mock::{Rig, Site};
-use crate::events::Subscriber;
+use crate::daemon::events::Subscriber;
 use crate::history::key_lines;
 use crate::support::{Daemon, Minion, Reply, Wire, wait_until};
 

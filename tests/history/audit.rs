@@ -7,9 +7,12 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rustix::io::Errno;
-use saltgate::internal::audit::{Actor, Audit, By, Deed, GENERATIONS, MAX_FILE_BYTES};
-use saltgate::internal::store::{Disk, Folder, Plan, Selection, Step, Store, Verb, Watcher};
-use saltgate::internal::{Hooks, MinionId, Outcome};
+use saltgate_core::audit::{Actor, Audit, By, Deed, GENERATIONS, MAX_FILE_BYTES};
+use saltgate_core::sign_in::Hooks;
+use saltgate_core::state::{Disk, Folder, Step, Watcher};
+use saltgate_core::store::{Plan, Selection, Store, Verb};
+use saltgate_proto::id::MinionId;
+use saltgate_proto::outcome::Outcome;
 use serde_json::json;
 
 use super::{HOSTILE, audit_lines, key_lines, sign_in_from};
@@ -109,7 +112,7 @@ fn a_log_that_cannot_be_written_stops_an_accept_but_no_revocation() {
 
     let state = state_with(&[("pending", "a", 0)]);
     let unsyncable = failing(|step| matches!(step, Step::SyncAppended(_)));
-    let store = Store::new(Disk::create_state(&state.dir(), Some(unsyncable)).unwrap());
+    let store = Store::in_files(Disk::create_state(&state.dir(), Some(unsyncable)).unwrap());
     let plan = Plan::new(&store, Verb::Reject, &Selection::literal("a"), &[Folder::Pending]);
     plan.unwrap().carry_out(&store, |_, result| result.unwrap());
     assert!(store.audit().unwrap().take_unrecorded().is_some());

@@ -4,7 +4,7 @@ use std::fs;
 
 use rustix::fs::{CWD, FileType, Mode};
 use saltgate::internal::history::{check_copy, copy_to};
-use saltgate::internal::store::Disk;
+use saltgate_core::state::Disk;
 
 use super::{database, diagnoses, ids, json_of, run, why};
 use crate::support::operator::{assert_owned_by, give_away_if_root, state_with};

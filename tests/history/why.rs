@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Command;
 
 use rustix::process::Signal;
-use saltgate::internal::{Outcome, ShedCause};
+use saltgate_proto::outcome::{Outcome, ShedCause};
 use serde_json::{Value, json};
 
 use super::{HOSTILE, assert_inert, diagnoses, json_of, run, sign_in_from, why};
@@ -36,7 +36,7 @@ fn a_pending_minion_is_shown_with_its_address_and_the_command_lets_it_in() {
         assert!(sign_in_from(2, &Minion::new(id), daemon.address).is_accepted());
         assert_eq!(diagnoses(&why(&state, id)), ["signed_in"]);
     }
-    let listed = saltgate::internal::Escaped(HOSTILE.as_bytes()).to_string();
+    let listed = saltgate_proto::text::Escaped(HOSTILE.as_bytes()).to_string();
     assert_eq!(why(&state, &listed)["id"], HOSTILE);
     run("why", &state, &["../master.pem"]).fails_with("holds a slash");
 }
@@ -129,10 +129,10 @@ fn a_minion_that_was_shed_under_load() {
     let state = state_with(&[("accepted", "web2", 0)]);
     state.configure("rsa_threads = 1\n[limits]\nqueue = 1");
     let stall = std::sync::Arc::default();
-    let server: Embedded = crate::overload::stalling_server(&state, &stall);
+    let server: Embedded = crate::sign_in::overload::stalling_server(&state, &stall);
     let _stalled = stall.write().unwrap();
     let (_first, mut second) =
-        (crate::overload::occupy(&server), Client::connect(server.address, Wire::Tcp));
+        (crate::sign_in::overload::occupy(&server), Client::connect(server.address, Wire::Tcp));
     second.send(&Minion::new("web1").request().bytes()).unwrap();
     wait_until("a full queue", || server.server.gate().unwrap().queue_depth() == 1);
     Minion::new("web2").request().send_on(&mut Client::connect(server.address, Wire::WebSocket));

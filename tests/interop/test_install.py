@@ -41,13 +41,18 @@ def test_install_from_packaged_crates(cargo, tmp_path):
         run("tar", "-xf", crate, "-C", tmp_path)
     (saltgate,) = tmp_path.glob("saltgate-[0-9]*")
     (loadgen,) = tmp_path.glob("*loadgen-[0-9]*")
-    (lanes,) = tmp_path.glob("saltgate-lanes-[0-9]*")
+    crates = {
+        folder.name.rpartition("-")[0]: folder
+        for folder in tmp_path.glob("saltgate-[a-z]*")
+        if folder != loadgen
+    }
 
     def patch(name, folder):
         return "--config", f"patch.crates-io.{name}.path={json.dumps(str(folder))}"
 
     root = tmp_path / "root"
-    install = ("install", "--root", root, *patch("saltgate-lanes", lanes))
+    patches = [word for name, folder in crates.items() for word in patch(name, folder)]
+    install = ("install", "--root", root, *patches)
     cargo(*install, "--path", saltgate, cwd=tmp_path)
     cargo(*install, "--path", loadgen, *patch("saltgate", saltgate), cwd=tmp_path)
     assert_signs_a_fleet_in(root)

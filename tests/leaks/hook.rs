@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use saltgate::internal::Hooks;
+use saltgate_core::sign_in::Hooks;
 
 use crate::support::enrolment::{hook_processes, http_hook, install_hook};
 use crate::support::{Client, Embedded, Minion, State, Wire, wait_until};

@@ -3,8 +3,10 @@
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 
-use saltgate::internal::wire::framing::Transport;
-use saltgate::internal::{Hooks, Peer, Received};
+use saltgate_core::answering::Received;
+use saltgate_core::sign_in::Hooks;
+use saltgate_proto::wire::Peer;
+use saltgate_proto::wire::framing::Transport;
 
 use crate::links::Link;
 use crate::support::{Embedded, Minion, Monitor, PATIENCE, SelfSigned, State, wait_until};
@@ -54,10 +56,7 @@ fn cause_events(server: &Embedded, count: usize) {
     let request = Minion::new(&"\0".repeat(255)).request().bytes();
     let peer = Peer { address: server.address.ip(), transport: Transport::Tcp };
     for _ in 0..count {
-        assert!(matches!(
-            server.server.gate().unwrap().receive(&request, peer),
-            Received::Reply(_)
-        ));
+        assert!(matches!(server.server.node().take(request.clone(), peer), Received::Reply(_)));
     }
 }
 

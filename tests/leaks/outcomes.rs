@@ -3,8 +3,9 @@
 use std::io;
 use std::sync::Arc;
 
-use saltgate::internal::store::Step;
-use saltgate::internal::{Hooks, Outcome, ShedCause};
+use saltgate_core::sign_in::Hooks;
+use saltgate_core::state::Step;
+use saltgate_proto::outcome::{Outcome, ShedCause};
 
 use crate::links::{AnyClient, Link, send_half};
 use crate::support::{

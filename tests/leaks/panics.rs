@@ -4,8 +4,10 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use saltgate::internal::store::Step;
-use saltgate::internal::{Hooks, MinionId, Outcome};
+use saltgate_core::sign_in::Hooks;
+use saltgate_core::state::Step;
+use saltgate_proto::id::MinionId;
+use saltgate_proto::outcome::Outcome;
 
 use crate::support::{Client, Embedded, Key, Minion, Reply, State, Wire, wait_until};
 use crate::usage::Baseline;

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::time::{Duration, Instant};
 
 use peak_alloc::PeakAlloc;
-use saltgate::internal::Hooks;
+use saltgate_core::sign_in::Hooks;
 use tokio::runtime::Runtime;
 
 use crate::support::{Embedded, PATIENCE, State};

@@ -1,8 +1,8 @@
 //! Publications, greetings and rotation.
 
 use rmpv::Value;
-use saltgate::internal::store::Disk;
 use saltgate::{ErrorKind, Event, Refusal, Transport};
+use saltgate_core::state::Disk;
 
 use super::rig::{Host, Session, decrypt, id, map, unpack};
 use crate::front::mock::encrypt;

@@ -80,8 +80,8 @@ fn the_listing_of_the_public_interface_is_true() {
     let files = fs::read_dir(path("src/api")).unwrap().map(|file| file.unwrap().file_name());
     let mut names: Vec<_> = files.map(|name| format!("src/api/{}", name.display())).collect();
     names.sort();
-    for name in names.iter().map(String::as_str).chain(["src/refusal.rs"]) {
-        let declared = declarations(&read(name));
+    for name in names.iter().map(String::as_str).chain(["crates/proto/src/refusal.rs"]) {
+        let declared = declarations(&read(name).replace("#[doc(hidden)]\n    pub ", ""));
         if !declared.is_empty() && !name.ends_with("mod.rs") {
             listing += &format!("\n{declared}");
         }

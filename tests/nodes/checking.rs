@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::history::{desk, set_clock};
 use crate::history::{HOSTILE, assert_inert, ids, json_of, run, sign_in_from, why};
-use crate::operating::doctor::{assert_finds, findings};
+use crate::ops::doctor::{assert_finds, findings};
 use crate::support::enrolment::token;
 use crate::support::operator::{fingerprint, key, pem};
 use crate::support::{Database, Key, Minion, Node, Postgres, Reply, State, wait_until};

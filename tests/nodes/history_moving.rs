@@ -3,7 +3,8 @@
 use rusqlite::types::Value;
 use saltgate::internal::Config;
 use saltgate::internal::history::{check_copy, copy_in, copy_out};
-use saltgate::internal::store::Disk;
+use saltgate_core::state::Disk;
+use saltgate_postgres::InDatabase;
 
 use crate::history::database as file_of;
 use crate::support::operator::state_with;
@@ -34,7 +35,7 @@ fn every_row_and_watch_survives_both_ways_and_replaces_what_was_there() {
 
     let node = State::node(&database.url(), "");
     let settings = Config::load(Some(&node.config_file())).unwrap().database();
-    let store = saltgate::internal::store::Store::open(&node.dir(), settings.as_ref()).unwrap();
+    let store = saltgate_core::sign_in::KeyLocation::open(&settings.unwrap(), &node.dir()).unwrap();
     let [source, target] = [&from, &to].map(|state| Disk::open_state(&state.dir()).unwrap());
     let moved = store.database().unwrap().run_slow(async |client| {
         let transaction = client.transaction().await?;

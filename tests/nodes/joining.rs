@@ -2,9 +2,9 @@
 
 use std::fs;
 
-use saltgate::internal::database::{Database as Open, DatabaseSettings};
+use saltgate_postgres::{Database as Open, DatabaseSettings};
 
-use crate::import::{import, salt_master};
+use crate::ops::import::{import, salt_master};
 use crate::support::operator::{Ran, key, pem};
 use crate::support::{Daemon, Database, Key, Minion, Node, State, saltgate};
 

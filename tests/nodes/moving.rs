@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
-use saltgate::internal::store::Placeholder;
+use saltgate_core::state::Placeholder;
 
 use crate::support::enrolment::{command, offer, token};
 use crate::support::operator::{
@@ -252,7 +252,7 @@ fn a_backup_of_a_serving_node_restores_into_files_and_into_no_other_database() {
     drop(daemon);
 
     let log = state.write("audit.jsonl", command(&state, "audit --json").ok().out);
-    let signer = crate::operating::backup::signer(&state);
+    let signer = crate::ops::backup::signer(&state);
     let restore = |state: &State| {
         let mut restore = saltgate("restore", state);
         Ran::of(restore.arg(&file).args(["-y", "--signed-by", &signer, "--audit-log"]).arg(&log))

@@ -7,7 +7,7 @@ use rsa::pkcs8::der::asn1::{AnyRef, BitStringRef};
 use rsa::pkcs8::der::{Decode, Encode, Tag};
 use rsa::pkcs8::{EncodePublicKey, SubjectPublicKeyInfoRef};
 use rsa::{BoxedUint, Oaep, Pkcs1v15Sign};
-use saltgate::internal::crypto::{Backend, Hash, PrivateKey};
+use saltgate_proto::crypto::{Backend, Hash, PrivateKey};
 use sha1::Sha1;
 use sha2::{Digest, Sha224, Sha256, Sha384, Sha512};
 

@@ -3,7 +3,7 @@
 use rand::RngExt;
 use rand::rngs::StdRng;
 use rmpv::Value;
-use saltgate::internal::wire::TOO_LARGE;
+use saltgate_proto::wire::TOO_LARGE;
 
 use super::checks::framing::{LIMIT, check, check_replies};
 use super::checks::request::{Reading, second_opinion};

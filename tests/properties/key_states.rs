@@ -6,11 +6,15 @@ use std::net::Ipv4Addr;
 
 use rand::RngExt;
 use rand::rngs::StdRng;
-use saltgate::internal::audit::Actor;
-use saltgate::internal::policy::KeyState::{self, Accepted, Pending, Rejected};
-use saltgate::internal::store::{Action, Change, ChangeError, Folder, Seen};
-use saltgate::internal::wire::framing::Transport;
-use saltgate::internal::{Hooks, MinionId, Peer, Received};
+use saltgate_core::answering::Received;
+use saltgate_core::audit::Actor;
+use saltgate_core::sign_in::Hooks;
+use saltgate_core::state::Folder;
+use saltgate_core::store::{Action, Change, ChangeError, Seen};
+use saltgate_proto::id::MinionId;
+use saltgate_proto::policy::KeyState::{self, Accepted, Pending, Rejected};
+use saltgate_proto::wire::Peer;
+use saltgate_proto::wire::framing::Transport;
 
 use super::generate::{for_seeds, pick};
 use crate::support::{Embedded, Grant, Key, Minion, Reply, State, wait_for};
@@ -102,7 +106,7 @@ impl History {
         // A sign-in that a loaded machine made late is sent again, as a minion would.
         let reply = wait_for("a reply", || {
             self.daemon.runtime.block_on(async {
-                match self.daemon.server.gate().unwrap().receive(&request.bytes(), peer) {
+                match self.daemon.server.node().take(request.bytes(), peer) {
                     Received::SignIn(answering) => answering.await,
                     _ => panic!("not taken for a sign-in"),
                 }
@@ -143,8 +147,8 @@ impl History {
             ((None, _), _) => (Action::Create(state, text), Some((state, key))),
         };
         let revokes = held.is_some_and(|(state, _)| state == Accepted);
-        let _rotation = (revokes && store.database().is_none())
-            .then(|| store.disk().request_rotation().unwrap());
+        let _rotation =
+            (revokes && !store.is_shared()).then(|| store.disk().request_rotation().unwrap());
         let result = store.apply(&[Change { id, action }]).remove(0);
         self.state.settle();
         if outdated.is_some() {
@@ -153,7 +157,7 @@ impl History {
         result.unwrap();
         if revokes {
             self.burnt.append(&mut self.handed_out);
-            let key = held.filter(|_| store.database().is_some()).map(|(_, key)| key);
+            let key = held.filter(|_| store.is_shared()).map(|(_, key)| key);
             self.model.outdated.extend(key.into_iter().flat_map(|key| IDS.map(|id| (id, key))));
         }
         self.model.keys.remove(name);

@@ -1,6 +1,6 @@
 //! PSS against signatures from OpenSSL, and in batches on every back end.
 
-use saltgate::internal::crypto::{Backend, Hash, PrivateKey, PublicKey, Signing};
+use saltgate_proto::crypto::{Backend, Hash, PrivateKey, PublicKey, Signing};
 
 use crate::support::Key;
 

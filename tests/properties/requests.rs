@@ -3,9 +3,9 @@
 use rand::RngExt;
 use rand::rngs::StdRng;
 use rmpv::Value;
-use saltgate::internal::wire::other::Other;
-use saltgate::internal::wire::request::{MAX_NONCE_BYTES, MAX_SIGN_IN_BYTES};
-use saltgate::internal::wire::value::MAX_MAP_ENTRIES;
+use saltgate_proto::wire::other::Other;
+use saltgate_proto::wire::request::{MAX_NONCE_BYTES, MAX_SIGN_IN_BYTES};
+use saltgate_proto::wire::value::MAX_MAP_ENTRIES;
 
 use super::checks::decision::FrozenGate;
 use super::checks::{framing, msgpack, request};

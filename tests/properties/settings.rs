@@ -1,8 +1,8 @@
 //! What operators write: globs, rule files and the settings file.
 
 use rand::RngExt;
-use saltgate::internal::policy::lines::MAX_LINE_BYTES;
-use saltgate::internal::policy::patterns::Patterns;
+use saltgate_proto::policy::lines::MAX_LINE_BYTES;
+use saltgate_proto::policy::patterns::Patterns;
 
 use super::checks::{config, rules};
 use super::generate::{assert_mixed, damaged, for_seeds, pick, text};

@@ -5,7 +5,7 @@ use rand::seq::IndexedRandom;
 use rand::{Rng, RngExt, SeedableRng};
 use rsa::BoxedUint;
 use rsa::hazmat::rsa_decrypt_and_check;
-use saltgate::internal::crypto::{Backend, PrivateKey, PublicKey, RsaError};
+use saltgate_proto::crypto::{Backend, PrivateKey, PublicKey, RsaError};
 use zeroize::Zeroizing;
 
 use crate::keys::{Filling, Key, kernels, vector_backends};

@@ -6,9 +6,9 @@ use rsa::BoxedUint;
 use rsa::pkcs1::der::Decode;
 use rsa::pkcs1::{EncodeRsaPrivateKey, RsaPrivateKeyRef};
 use rsa::traits::{PrivateKeyParts, PublicKeyParts};
-use saltgate::internal::crypto::backend::is_probable_prime;
-use saltgate::internal::crypto::{Backend, PrivateKey};
 use saltgate_lanes::{Kernel, PrivateParts};
+use saltgate_proto::crypto::backend::is_probable_prime;
+use saltgate_proto::crypto::{Backend, PrivateKey};
 
 /// The vector back ends that can run here. The last runs anywhere.
 pub fn vector_backends() -> impl Iterator<Item = Backend> {

@@ -9,7 +9,7 @@ use rand::rngs::StdRng;
 use rand::{Rng, RngExt, SeedableRng};
 use rsa::BoxedUint;
 use rsa::traits::PrivateKeyParts;
-use saltgate::internal::crypto::{Hash, oaep};
+use saltgate_proto::crypto::{Hash, oaep};
 
 use crate::keys::{Filling, Key, kernels};
 

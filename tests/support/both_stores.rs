@@ -13,7 +13,6 @@ thread_local! {
 /// Runs these tests of the enclosing module again. Each [`State`] then has a database of its own.
 macro_rules! also_on_postgres {
     ($($test:ident),* $(,)?) => {
-        #[cfg(feature = "postgres")]
         mod on_postgres {
             $(#[test]
             fn $test() {
@@ -32,7 +31,7 @@ pub fn on_postgres(test: fn()) {
 
 /// A database with the schema in it, if this test is to have one.
 pub(super) fn database_for_this_test() -> Option<Database> {
-    use saltgate::internal::database::{Database as Open, DatabaseSettings};
+    use saltgate_postgres::{Database as Open, DatabaseSettings};
     IS_ON_POSTGRES.get().then(Database::fresh).inspect(|database| {
         let url = database.url().try_into().unwrap();
         Open::open(&DatabaseSettings { url, password_file: None, ca_file: None }).unwrap();

@@ -2,7 +2,10 @@
 
 use std::net::SocketAddr;
 
-use saltgate::internal::{Config, Hooks, Metrics, Outcome, Server};
+use saltgate::internal::{Config, Server};
+use saltgate_core::sign_in::Hooks;
+use saltgate_core::telemetry::metrics::Metrics;
+use saltgate_proto::outcome::Outcome;
 use tokio::runtime::Runtime;
 
 use super::State;

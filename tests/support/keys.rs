@@ -18,7 +18,7 @@ pub struct Key {
 impl Key {
     /// A new pair.
     pub fn generate(bits: usize) -> Self {
-        let pem = saltgate::internal::crypto::PrivateKey::generate_pem(bits, None).unwrap();
+        let pem = saltgate_proto::crypto::PrivateKey::generate_pem(bits, None).unwrap();
         Self::from_pem(String::from_utf8(pem.to_vec()).unwrap())
     }
 

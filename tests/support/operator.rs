@@ -93,7 +93,7 @@ pub fn fingerprint(pem: &str) -> String {
 pub fn state_with(keys: &[(&str, &str, usize)]) -> State {
     let state = State::new("");
     state.write("state/master.pub", &Key::master().public_pem);
-    saltgate::internal::store::Disk::create_state(&state.dir(), None).unwrap();
+    saltgate_core::state::Disk::create_state(&state.dir(), None).unwrap();
     for &(folder, id, index) in keys {
         state.put_key(folder, id, pem(index));
     }

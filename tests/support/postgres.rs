@@ -1,4 +1,4 @@
-//! A real PostgreSQL, run by `tests/postgres.py`, and databases in it.
+//! A real PostgreSQL, run by `tests/bin/postgres.py`, and databases in it.
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::SocketAddr;
@@ -32,9 +32,10 @@ struct Facts {
 impl Postgres {
     /// A server for one test alone. The flags are the script's, such as `--set=NAME=VALUE`.
     pub fn private(flags: &[&str]) -> Self {
-        let mut script = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/postgres.py"));
+        let mut script =
+            Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/bin/postgres.py"));
         script.args(flags).stdin(Stdio::piped()).stdout(Stdio::piped());
-        let mut script = script.spawn().expect("tests/postgres.py needs python3");
+        let mut script = script.spawn().expect("tests/bin/postgres.py needs python3");
         let facts = serde_json::from_str(&answer(&mut script)).unwrap();
         Self(Arc::new(Running { script: Mutex::new(script), facts }))
     }
@@ -108,7 +109,7 @@ impl Postgres {
 fn answer(script: &mut Child) -> String {
     let mut line = String::new();
     BufReader::new(script.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
-    assert!(!line.is_empty(), "no PostgreSQL: run tests/install-package postgresql");
+    assert!(!line.is_empty(), "no PostgreSQL: run tests/bin/install-package postgresql");
     line
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::{Mutex, MutexGuard};
-use saltgate::internal::Hooks;
+use saltgate_core::sign_in::Hooks;
 
 use super::wait_until;
 

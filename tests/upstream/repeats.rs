@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use saltgate::internal::Hooks;
-use saltgate::internal::store::{Step, Watcher};
+use saltgate_core::sign_in::Hooks;
+use saltgate_core::state::{Step, Watcher};
 use serde_json::json;
 
 use super::rig::Control;

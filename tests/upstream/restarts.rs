@@ -1,7 +1,7 @@
 //! Job returns across a restart, which changes every session key.
 
 use rmpv::Value;
-use saltgate::internal::crypto::KeyString;
+use saltgate_proto::crypto::KeyString;
 use serde_json::json;
 
 use super::rig::Rig;
@@ -103,7 +103,6 @@ fn a_return_whose_key_cannot_be_read_at_a_start_waits_for_the_next() {
     assert_delivered_after_a_start(rig);
 }
 
-#[cfg(feature = "postgres")]
 #[test]
 fn a_node_that_stops_without_its_database_loses_no_return() {
     crate::support::on_postgres(|| {

@@ -10,8 +10,8 @@ use std::io;
 use std::pin::Pin;
 use std::task::{Context, Waker};
 
-use saltgate::internal::wire::Malformed;
-use saltgate::internal::wire::framing::Transport;
+use saltgate_proto::wire::Malformed;
+use saltgate_proto::wire::framing::Transport;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use crate::failure::{Failure, Kind};

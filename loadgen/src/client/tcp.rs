@@ -1,9 +1,9 @@
 //! Salt's TCP transport: `{head, body}` maps, matched up by the `mid` in the head.
 
-use saltgate::internal::wire::Malformed;
-use saltgate::internal::wire::pack::{Dialect, Packer};
-use saltgate::internal::wire::scan::Scanner;
-use saltgate::internal::wire::value::Value;
+use saltgate_proto::wire::Malformed;
+use saltgate_proto::wire::pack::{Dialect, Packer};
+use saltgate_proto::wire::scan::Scanner;
+use saltgate_proto::wire::value::Value;
 
 use super::{Codec, Step};
 

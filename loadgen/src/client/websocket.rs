@@ -2,7 +2,7 @@
 
 use std::io::Cursor;
 
-use saltgate::internal::wire::{Malformed, TOO_LARGE};
+use saltgate_proto::wire::{Malformed, TOO_LARGE};
 use tungstenite::handshake::client::generate_key;
 use tungstenite::handshake::derive_accept_key;
 use tungstenite::protocol::frame::FrameHeader;

@@ -1,7 +1,7 @@
 //! ZMTP 3, as a REQ socket speaks it.
 
-use saltgate::internal::wire::Malformed;
-use saltgate::internal::wire::framing::zmtp::{COMMAND, Frame, GREETING, MORE};
+use saltgate_proto::wire::Malformed;
+use saltgate_proto::wire::framing::zmtp::{COMMAND, Frame, GREETING, MORE};
 
 use super::{Codec, Step};
 

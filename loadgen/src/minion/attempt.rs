@@ -5,11 +5,11 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use saltgate::internal::crypto::{
+use saltgate_proto::crypto::{
     Backend, Hash, KeyString, MAX_KEY_FILE_BYTES, PublicKey, ReadyKey, pub_key_text,
 };
-use saltgate::internal::wire::pack::{Dialect, Packer};
-use saltgate::internal::wire::request::NEWEST_VERSION;
+use saltgate_proto::wire::pack::{Dialect, Packer};
+use saltgate_proto::wire::request::NEWEST_VERSION;
 
 /// A minion's `minion_master.pub`.
 pub struct MasterPub {

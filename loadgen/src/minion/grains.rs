@@ -1,7 +1,7 @@
 //! The grains of a made-up Debian virtual machine. A master parses them, hands them to every
 //! template and caches them, so their bulk is part of what a pillar costs.
 
-use saltgate::internal::wire::pack::{Dialect, Packer};
+use saltgate_proto::wire::pack::{Dialect, Packer};
 use serde_json::{Value, json};
 
 const CPU_FLAGS: &str = "fpu vme de pse tsc msr pae mce cx8 apic sep mtrr pge mca cmov pat pse36 \

@@ -1,6 +1,6 @@
 //! A minion's line to the server: when it connects, resends and hangs up.
 
-use saltgate::internal::wire::framing::Transport;
+use saltgate_proto::wire::framing::Transport;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, sleep_until, timeout_at};
 

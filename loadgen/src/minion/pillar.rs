@@ -3,11 +3,11 @@
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
-use saltgate::internal::crypto::{Hash, KeyString, PrivateKey};
-use saltgate::internal::wire::Malformed;
-use saltgate::internal::wire::pack::{Dialect, Packer};
-use saltgate::internal::wire::request::NEWEST_VERSION;
-use saltgate::internal::wire::value::{Map, Value};
+use saltgate_proto::crypto::{Hash, KeyString, PrivateKey};
+use saltgate_proto::wire::Malformed;
+use saltgate_proto::wire::pack::{Dialect, Packer};
+use saltgate_proto::wire::request::NEWEST_VERSION;
+use saltgate_proto::wire::value::{Map, Value};
 
 use super::attempt::MasterPub;
 use super::grains;

@@ -1,8 +1,8 @@
 //! Judges a reply in two steps: what can be seen at a glance, then what takes RSA.
 
-use saltgate::internal::crypto::{KeyString, PrivateKey, pub_key_text};
-use saltgate::internal::wire::Malformed;
-use saltgate::internal::wire::value::{Map, Value};
+use saltgate_proto::crypto::{KeyString, PrivateKey, pub_key_text};
+use saltgate_proto::wire::Malformed;
+use saltgate_proto::wire::value::{Map, Value};
 
 use super::attempt::{Attempt, MasterPub};
 use crate::failure::{Failure, Kind};

@@ -8,17 +8,18 @@ use anyhow::Context;
 use clap::builder::BoolishValueParser;
 use clap::error::ErrorKind;
 use clap::{ArgAction, Args, ValueEnum};
+use saltgate_core::audit::Origins;
+use saltgate_core::state::Folder;
+use saltgate_core::store::{Selection, Store, Verb};
+use saltgate_proto::crypto::Hash;
+use saltgate_proto::subnet::Subnet;
+use saltgate_proto::text::Escaped;
 
 use super::finger::{AnyFingerprint, HashType};
 use super::output;
 use super::salt_flags::SaltFlags;
-use crate::audit::Origins;
 use crate::cli::{Location, note};
-use crate::config::Deployment;
-use crate::crypto::Hash;
-use crate::store::{Folder, Selection, Store, Verb};
-use crate::subnet::Subnet;
-use crate::text::Escaped;
+use crate::deployment::Deployment;
 
 // As salt-key does, it takes the start of a long flag, and the last of a repeated one.
 #[derive(Args)]

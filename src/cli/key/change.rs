@@ -4,19 +4,20 @@ use std::collections::BTreeSet;
 use std::io::{self, BufRead, Read, Write};
 
 use anyhow::{Context, anyhow, bail, ensure};
+use saltgate_core::audit::Actor;
+use saltgate_core::state::Folder;
+use saltgate_core::store::{Change, Plan, Refusal, Selection, Store, Verb};
+use saltgate_proto::id::MinionId;
+use saltgate_proto::text::Escaped;
+use saltgate_stock_master::KeyAdmin;
 
 use super::Arguments;
 use super::finger::HashType;
 use super::output::{Group, Output};
-use crate::audit::Actor;
 use crate::cli::fleet::Fleet;
 use crate::cli::print::{ago, cell};
 use crate::cli::{note, say};
 use crate::history::KeyFile;
-use crate::id::MinionId;
-use crate::salt::KeyAdmin;
-use crate::store::{Change, Folder, Plan, Refusal, Selection, Store, Verb};
-use crate::text::Escaped;
 
 /// An answer is a word. This keeps an endless input from filling memory.
 const MAX_ANSWER_BYTES: u64 = 1024;
@@ -28,7 +29,7 @@ pub(super) fn run(
     pattern: Option<&str>,
     hash_type: HashType,
 ) -> anyhow::Result<()> {
-    fleet.store.ensure_database_in_use()?;
+    fleet.store.ensure_in_use()?;
     let output = arguments.output.open()?;
     fleet
         .master

@@ -4,13 +4,14 @@ use std::collections::HashSet;
 
 use anyhow::{anyhow, ensure};
 use clap::ValueEnum;
+use saltgate_core::state::Folder;
+use saltgate_core::store::{Selection, Store};
+use saltgate_proto::crypto::{Fingerprint, Pem};
+use saltgate_proto::text::{self, Escaped};
 use sha2::Digest;
 use zeroize::Zeroizing;
 
-use crate::config::Deployment;
-use crate::crypto::{Fingerprint, Pem};
-use crate::store::{Folder, Selection, Store};
-use crate::text::{self, Escaped};
+use crate::deployment::Deployment;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub(super) enum HashType {

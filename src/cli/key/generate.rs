@@ -6,18 +6,18 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use saltgate_core::os::files;
+use saltgate_core::secrets::master_files::{self, MASTER, MAX_FILE_BYTES, SIGNATURE_FILE, SIGNING};
+use saltgate_core::state::Disk;
+use saltgate_proto::crypto::{
+    Backend, Fingerprint, Hash, PRIVATE_KEY_BITS, PrivateKey, PubSig, PublicKey, pub_key_text,
+};
+use saltgate_proto::id::MinionId;
 use zeroize::Zeroizing;
 
 use super::arguments::Generation;
 use crate::cli::say;
 use crate::config::Config;
-use crate::crypto::{
-    Backend, Fingerprint, Hash, PRIVATE_KEY_BITS, PrivateKey, PubSig, PublicKey, pub_key_text,
-};
-use crate::files;
-use crate::id::MinionId;
-use crate::secrets::master_files::{self, MASTER, MAX_FILE_BYTES, SIGNATURE_FILE, SIGNING};
-use crate::store::Disk;
 
 pub(super) fn key_pair(name: &str, options: &Generation) -> anyhow::Result<()> {
     let name = MinionId::stored(name.as_bytes())

@@ -3,9 +3,9 @@
 use anyhow::bail;
 use clap::Args;
 use clap::error::ErrorKind;
+use saltgate_proto::text::Escaped;
 
-use crate::config::Deployment;
-use crate::text::Escaped;
+use crate::deployment::Deployment;
 
 const LOG_LEVELS: [&str; 11] = [
     "all", "garbage", "trace", "debug", "profile", "info", "warn", "warning", "error", "critical",

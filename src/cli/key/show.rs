@@ -1,16 +1,17 @@
 //! The actions that only look: list, print and finger.
 
 use anyhow::ensure;
+use saltgate_core::secrets::master_files::{self, MASTER, SIGNING};
+use saltgate_core::state::Folder;
+use saltgate_core::store::Store;
+use saltgate_proto::id::MinionId;
+use saltgate_proto::text;
 use zeroize::Zeroizing;
 
 use super::Arguments;
 use super::finger::HashType;
 use super::output::{Group, Rows};
 use crate::cli::note;
-use crate::id::MinionId;
-use crate::secrets::master_files::{self, MASTER, SIGNING};
-use crate::store::{Folder, Store};
-use crate::text;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Detail {

@@ -4,12 +4,14 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::path::Path;
 
+use saltgate_proto::text::{Escaped, shell_word};
+use saltgate_stock_master::Conflict;
+use saltgate_stock_master::front::Mode;
+
 use super::Arguments;
 use crate::config::{Config, DEFAULT_FILE};
-use crate::salt::front::Mode;
-use crate::salt::setup::{BootUnit, Closer, Conflict, Installation, Ports, is_loopback};
-use crate::server::front_addresses;
-use crate::text::{Escaped, shell_word};
+use crate::daemon::front_addresses;
+use crate::setup::{BootUnit, Closer, Installation, Ports, is_loopback};
 
 const RESTART_MASTER: &str = "systemctl restart salt-master";
 

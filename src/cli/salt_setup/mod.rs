@@ -8,14 +8,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::ensure;
 use clap::Args;
+use saltgate_stock_master::settings::MasterSettings;
 
 use advice::Advice;
 use port_change::PortChange;
 
 use super::{note, say};
 use crate::config::Config;
-use crate::salt::settings::MasterSettings;
-use crate::salt::setup::{Firewall, Installation, Plan};
+use crate::setup::{Firewall, Installation, Plan};
 
 const MAX_ANSWER_BYTES: u64 = 1024;
 

@@ -9,10 +9,10 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, ensure};
 
 use crate::cli::say;
-use crate::firewall::block_on;
+use crate::host::firewall::block_on;
+use crate::host::sockets::PortUse;
 use crate::redirect;
-use crate::salt::setup::{Bridge, Clients, Ports, USUAL_PORT, is_loopback};
-use crate::sockets::PortUse;
+use crate::setup::{Bridge, Clients, Ports, USUAL_PORT, is_loopback};
 
 /// The line by which a bridge says that it listens.
 const LISTENING: &str = "listening";

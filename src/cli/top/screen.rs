@@ -8,12 +8,12 @@ use ratatui::layout::Layout;
 use ratatui::style::Stylize;
 use ratatui::text::Line;
 use ratatui::widgets::{Block, Paragraph, Row, Sparkline, Table, Widget, Wrap};
+use saltgate_core::state::Folder;
+use saltgate_proto::text::Escaped;
 
-use crate::admin::status::Status;
 use crate::cli::print::roughly;
 use crate::cli::status::{source_name, summary};
-use crate::store::Folder;
-use crate::text::Escaped;
+use crate::daemon::admin::status::Status;
 
 pub(super) fn draw(frame: &mut Frame<'_>, status: Result<&Status, &anyhow::Error>) {
     let outline = Block::new().title_bottom(Line::from("q quits").right_aligned().dim());

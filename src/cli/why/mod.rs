@@ -5,17 +5,19 @@ mod wording;
 use std::io::{self, Write};
 
 use clap::Args;
+use saltgate_core::state::Folder;
+use saltgate_core::store::{Selection, Store};
+use saltgate_core::telemetry::sightings::REQUEST;
+use saltgate_proto::id::MinionId;
+use saltgate_proto::text::Escaped;
 use serde_json::{Value, json};
+
+use wording::Case;
 
 use super::Location;
 use super::fleet::Fleet;
 use super::print::{cell, print_json, print_table, timestamp};
 use crate::history::{Attempt, KeyFile, diagnose, similar_ids};
-use crate::id::MinionId;
-use crate::sightings::REQUEST;
-use crate::store::{Folder, Selection, Store};
-use crate::text::Escaped;
-use wording::Case;
 
 #[derive(Args)]
 pub(super) struct Arguments {
@@ -42,7 +44,7 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
         key: key.as_ref(),
         flags: arguments.location.flags(),
         has_master: fleet.master.is_some(),
-        has_nodes: store.database().is_some(),
+        has_nodes: store.is_shared(),
         watching_since: history.watch()?.start(),
         similar: &similar,
     };

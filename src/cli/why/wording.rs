@@ -1,14 +1,14 @@
 //! Each diagnosis in plain words, with the commands that mend it.
 
+use saltgate_core::os::clock::Time;
+use saltgate_proto::id::MinionId;
+use saltgate_proto::outcome::ShedCause;
+use saltgate_proto::text::Escaped;
 use serde::Serialize;
 
 use crate::cli::print::{ago, cell, timestamp};
 use crate::cli::shell_word;
 use crate::history::{Attempt, Diagnosis, KeyFile};
-use crate::id::MinionId;
-use crate::outcome::ShedCause;
-use crate::sightings::Time;
-use crate::text::Escaped;
 
 const RESTART: &str = "systemctl restart salt-minion";
 const MINION_PKI: &str = "/etc/salt/pki/minion";
@@ -191,7 +191,7 @@ impl Case<'_> {
             ],
             Diagnosis::TooOld(_) => vec![(
                 "Upgrade Salt on the minion, or lower minimum_auth_version. To list all such minions",
-                saltgate(&format!("minions --protocol-below {}", crate::wire::request::NEWEST_VERSION)),
+                saltgate(&format!("minions --protocol-below {}", saltgate_proto::wire::request::NEWEST_VERSION)),
             )],
             Diagnosis::Shed(_) if self.has_nodes => vec![(
                 "If it goes on, add a node, or raise rsa_threads or [limits]. To watch the load, on each node",

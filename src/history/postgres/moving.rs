@@ -3,13 +3,13 @@
 use anyhow::Context;
 use deadpool_postgres::Transaction;
 use rusqlite::params;
+use saltgate_core::state::Disk;
+use saltgate_core::telemetry::sightings::is_admitted;
 
 use super::reader;
 use super::rows::{self, Addition};
 use crate::history::reader::COLUMNS;
 use crate::history::{Attempt, DATABASE, History, database};
-use crate::sightings::is_admitted;
-use crate::store::Disk;
 
 const ROWS_AT_ONCE: u16 = 5000;
 

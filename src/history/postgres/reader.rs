@@ -5,16 +5,16 @@ use std::time::{Duration, Instant};
 
 use anyhow::bail;
 use deadpool_postgres::GenericClient;
+use saltgate_core::os::clock::Time;
+use saltgate_postgres::Database;
+use saltgate_proto::id::MinionId;
+use saltgate_proto::text::Escaped;
 use tokio_postgres::types::{ToSql, Type};
 
 use super::{NOW, rows};
-use crate::database::Database;
 use crate::history::Attempt;
 use crate::history::reader::COLUMNS;
 use crate::history::watch::Watch;
-use crate::id::MinionId;
-use crate::sightings::Time;
-use crate::text::Escaped;
 
 const IDS_PER_QUERY: usize = 2000;
 /// How long a node may take to write its batch, and a new one to write its first.

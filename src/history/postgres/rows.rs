@@ -3,11 +3,12 @@
 use std::net::IpAddr;
 
 use deadpool_postgres::Transaction;
+use saltgate_core::os::clock::Time;
+use saltgate_core::telemetry::sightings::is_admitted;
+use saltgate_proto::crypto::Fingerprint;
 use tokio_postgres::Row;
 
-use crate::crypto::Fingerprint;
 use crate::history::Attempt;
-use crate::sightings::{Time, is_admitted};
 
 /// Nodes write in any order, so the details that stay are those of the later sighting.
 const MERGE: &str = "WITH merged AS (

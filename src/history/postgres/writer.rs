@@ -7,14 +7,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use deadpool_postgres::{Client, Transaction};
+use saltgate_core::os::clock::{self, Time};
+use saltgate_core::state::StoreError;
+use saltgate_core::telemetry::sightings::Batch;
+use saltgate_postgres::{Database, PATIENCE};
 
 use super::NOW;
 use super::rows::{self, Addition};
-use crate::database::{Database, PATIENCE};
 use crate::history::bounds::{MOST_ROWS, MOST_WATCHES, ROWS_PER_ID, after_eviction};
 use crate::history::watch::Moment;
-use crate::sightings::{self, Batch, Time};
-use crate::store::StoreError;
 
 /// Longer than a batch can take to fill and write, unless the node is frozen.
 const LONGEST_SILENCE: Duration = Duration::from_secs(10);
@@ -107,11 +108,11 @@ impl Writer {
         let asked = Instant::now();
         let now: Time = client.query_one(&clock, &[]).await?.try_get(0)?;
         // The batch was taken between these. An offset that still fits stays, so times keep their order.
-        let earliest = now - sightings::micros(taken.instant.elapsed());
-        let latest = now - sightings::micros(asked.duration_since(taken.instant));
+        let earliest = now - clock::micros(taken.instant.elapsed());
+        let latest = now - clock::micros(asked.duration_since(taken.instant));
         self.offset = (taken.time + self.offset).clamp(earliest, latest) - taken.time;
         // If this node's clock was set meanwhile, a sighting must still not look old.
-        let oldest = taken.time - sightings::micros(LONGEST_SILENCE);
+        let oldest = taken.time - clock::micros(LONGEST_SILENCE);
         let rows = additions(batch, |time| time.clamp(oldest, taken.time) + self.offset);
 
         let transaction = client.transaction().await?;
@@ -191,7 +192,7 @@ async fn evict(transaction: &Transaction<'_>, admitted: bool) -> anyhow::Result<
 
 /// After the clock is set back, no time may count twice.
 fn new_watch() -> String {
-    let delay = sightings::micros(LAST_GASP);
+    let delay = clock::micros(LAST_GASP);
     format!(
         "DELETE FROM watches WHERE until <= start OR start >= {NOW}
             OR start <= (SELECT start FROM watches ORDER BY start DESC LIMIT 1 OFFSET {MOST_WATCHES} - 1);

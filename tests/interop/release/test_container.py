@@ -16,7 +16,7 @@ PACKAGING = REPOSITORY / "packaging"
 
 
 def tool(name):
-    return run(REPOSITORY / "tests/install-tool", name).stdout.strip()
+    return run(REPOSITORY / "tests/bin/install-tool", name).stdout.strip()
 
 
 def test_the_containerfile_passes_its_linter():

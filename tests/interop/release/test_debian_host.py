@@ -160,7 +160,7 @@ def test_the_watchdog_replaces_a_frozen_daemon_and_the_socket_holds_its_minions(
 @pytest.fixture
 def database(host):
     """A PostgreSQL on the host's loopback, with the facts of it and a way to command it."""
-    script = (sys.executable, REPOSITORY / "tests/postgres.py")
+    script = (sys.executable, REPOSITORY / "tests/bin/postgres.py")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     server = subprocess.Popen(["nsenter", f"--target={host.init}", "--net", *script], **pipes)
 

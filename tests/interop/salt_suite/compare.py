@@ -108,7 +108,7 @@ def main() -> int:
     if not binary.is_file():
         sys.exit(f"{binary} is missing: run cargo build, or name its folder with --binaries")
     home = Path(printed_by(HERE / "install")).resolve()
-    ip_folder = printed_by(PROJECT / "tests/install-package", "iproute2")
+    ip_folder = printed_by(PROJECT / "tests/bin/install-package", "iproute2")
 
     lock = os.open(home, os.O_RDONLY)
     try:

@@ -9,11 +9,18 @@ use std::os::unix::fs::PermissionsExt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
-use saltgate::internal::crypto::PublicKey;
-use saltgate::internal::policy::KeyState::{Accepted, Pending, Rejected};
-use saltgate::internal::store::{Action, Change, Step};
-use saltgate::internal::wire::framing::Transport;
-use saltgate::internal::{Config, Gate, Hooks, Metrics, MinionId, Peer, Received};
+use saltgate::internal::Config;
+use saltgate_core::answering::Received;
+use saltgate_core::node::Node;
+use saltgate_core::sign_in::Hooks;
+use saltgate_core::state::Step;
+use saltgate_core::store::{Action, Change};
+use saltgate_core::telemetry::metrics::Metrics;
+use saltgate_proto::crypto::PublicKey;
+use saltgate_proto::id::MinionId;
+use saltgate_proto::policy::KeyState::{Accepted, Pending, Rejected};
+use saltgate_proto::wire::Peer;
+use saltgate_proto::wire::framing::Transport;
 use sha2::{Digest, Sha256};
 
 use super::request::{Reading, second_opinion};
@@ -42,7 +49,7 @@ struct Observer {
 /// `web1` is accepted, `web2` and `new2` pending and `web3` rejected, all with one key. Ids that
 /// start with `new` are autosigned, as is the grain `role: db`; those ending in `x` are rejected.
 pub struct FrozenGate {
-    gate: Gate,
+    node: Node,
     key: PublicKey,
     observer: Arc<Observer>,
     runtime: tokio::runtime::Runtime,
@@ -69,7 +76,7 @@ impl FrozenGate {
         config.limits.new_keys_per_second = 0;
         let observer = Arc::<Observer>::default();
         let metrics = Arc::new(Metrics::register(&mut Default::default()));
-        let gate = Gate::start(&config.gate(), config.rules(), metrics, observer.hooks()).unwrap();
+        let gate = config.start_gate(None, metrics, observer.hooks()).unwrap();
 
         let envelope = &super::framing::check(CAPTURED).messages[0].body;
         let Some(Reading::SignIn(fields)) = second_opinion(envelope) else { unreachable!() };
@@ -82,7 +89,7 @@ impl FrozenGate {
         observer.frozen.store(true, Ordering::SeqCst);
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
         let key = PublicKey::from_pem(&fields.public_key).unwrap();
-        Self { gate, key, observer, runtime, _folder: folder }
+        Self { node: Node::alone(gate), key, observer, runtime, _folder: folder }
     }
 
     /// The gate accepts and writes what the rules call for, and nothing else.
@@ -97,7 +104,7 @@ impl FrozenGate {
     fn observe(&self, envelope: &[u8]) -> Option<Intent> {
         let peer = Peer { address: Ipv4Addr::LOCALHOST.into(), transport: Transport::ZeroMq };
         let decided = self.runtime.block_on(async {
-            if let Received::SignIn(answering) = self.gate.receive(envelope, peer) {
+            if let Received::SignIn(answering) = self.node.take(envelope.into(), peer) {
                 answering.await;
                 return self.observer.decided.swap(false, Ordering::SeqCst);
             }

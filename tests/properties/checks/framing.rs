@@ -1,7 +1,7 @@
 //! The three framings, however their input is cut up.
 
-use saltgate::internal::wire::Malformed;
-use saltgate::internal::wire::framing::{Framing, Message, Step, Transport};
+use saltgate_proto::wire::Malformed;
+use saltgate_proto::wire::framing::{Framing, Message, Step, Transport};
 
 /// Small, so that short inputs reach it. A real sign-in still fits.
 pub const LIMIT: usize = 2000;

@@ -6,7 +6,7 @@ use rsa::pkcs1::EncodeRsaPublicKey;
 use rsa::pkcs8::der::Encode;
 use rsa::pkcs8::{DecodePublicKey, EncodePublicKey, SubjectPublicKeyInfoRef};
 use rsa::traits::PublicKeyParts;
-use saltgate::internal::crypto::{PUBLIC_KEY_BITS, Pem, PublicKey, pub_key_text};
+use saltgate_proto::crypto::{PUBLIC_KEY_BITS, Pem, PublicKey, pub_key_text};
 
 /// Any bytes as the content of a key file.
 pub fn armoured(der: &[u8]) -> String {

@@ -1,6 +1,6 @@
 //! A stock master's settings file. tests/interop compares the reader with Salt's own.
 
-use saltgate::internal::salt::MasterSettings;
+use saltgate_stock_master::settings::MasterSettings;
 
 /// A file means the same with CRLF and with a comment on top, and opens no door that it does not
 /// name. Says whether it can be used.

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use rmpv::Value as Theirs;
-use saltgate::internal::wire::scan::Scanner;
-use saltgate::internal::wire::value::{MAX_MAP_ENTRIES, Value};
+use saltgate_proto::wire::scan::Scanner;
+use saltgate_proto::wire::value::{MAX_MAP_ENTRIES, Value};
 
 /// msgpack reserves this marker. We refuse it; rmpv reads it as nil.
 const RESERVED: u8 = 0xc1;

@@ -1,6 +1,6 @@
 //! The constant-time OAEP decoder against the plain reading of RFC 8017.
 
-use saltgate::internal::crypto::{Hash, oaep};
+use saltgate_proto::crypto::{Hash, oaep};
 use sha2::Digest;
 
 /// `plain` is a block before masking, and gets the right label hash if its last seed byte is

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use saltgate::internal::wire::proxy::Header;
+use saltgate_proto::wire::proxy::Header;
 
 /// A header is the same with any bytes after it, unfinished without its last ones, and names the
 /// address that stands in the source's place. Says whether there is one.

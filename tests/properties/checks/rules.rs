@@ -1,9 +1,9 @@
 //! Globs and rule files against naive matchers.
 
-use saltgate::internal::policy::glob::Glob;
-use saltgate::internal::policy::grains::GrainValues;
-use saltgate::internal::policy::patterns::Patterns;
-use saltgate::internal::wire::value::Value;
+use saltgate_proto::policy::glob::Glob;
+use saltgate_proto::policy::grains::GrainValues;
+use saltgate_proto::policy::patterns::Patterns;
+use saltgate_proto::wire::value::Value;
 
 /// The glob agrees with a matcher that tries every way. Says whether it matches.
 pub fn check_glob(pattern: &str, name: &str) -> bool {

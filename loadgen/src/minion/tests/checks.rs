@@ -1,9 +1,9 @@
 //! Which bad replies are caught, at a glance and in full.
 
-use saltgate::internal::crypto::Hash;
-use saltgate::internal::wire::pack::{Dialect, Packer};
-use saltgate::internal::wire::reply::Ret;
-use saltgate::internal::wire::request::SignIn;
+use saltgate_proto::crypto::Hash;
+use saltgate_proto::wire::pack::{Dialect, Packer};
+use saltgate_proto::wire::reply::Ret;
+use saltgate_proto::wire::request::SignIn;
 
 use super::master::{Act, Flaw, acceptance, sign_in, signed};
 use super::{ONE_MINION, cached_master, play};

@@ -5,11 +5,11 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use saltgate::internal::crypto::{Backend, Hash, KeyString, PrivateKey, PublicKey};
-use saltgate::internal::wire::framing::{Step, Transport};
-use saltgate::internal::wire::pack::{Dialect, Packer};
-use saltgate::internal::wire::reply::{self, Ret};
-use saltgate::internal::wire::request::{Request, SignIn};
+use saltgate_proto::crypto::{Backend, Hash, KeyString, PrivateKey, PublicKey};
+use saltgate_proto::wire::framing::{Step, Transport};
+use saltgate_proto::wire::pack::{Dialect, Packer};
+use saltgate_proto::wire::reply::{self, Ret};
+use saltgate_proto::wire::request::{Request, SignIn};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::time::{Instant, sleep};
 

@@ -8,13 +8,13 @@ mod timing;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use self::master::{Act, MASTER, Master, Seen};
 use parking_lot::Mutex;
-use saltgate::internal::crypto::Hash;
-use saltgate::internal::wire::framing::Transport;
+use saltgate_proto::crypto::Hash;
+use saltgate_proto::wire::framing::Transport;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
-use self::master::{Act, MASTER, Master, Seen};
 use super::attempt::MasterPub;
 use crate::backoff::Retry;
 use crate::fleet::tests::FLEET;

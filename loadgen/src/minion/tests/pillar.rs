@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use saltgate::internal::crypto::{Backend, Hash, KeyString};
-use saltgate::internal::wire::pack::{Dialect, Packer};
-use saltgate::internal::wire::value::Value;
+use saltgate_proto::crypto::{Backend, Hash, KeyString};
+use saltgate_proto::wire::pack::{Dialect, Packer};
+use saltgate_proto::wire::value::Value;
 
 use super::master::{Act, Flaw, MASTER, Seen};
 use super::{ONE_MINION, cached_master, run_pass};

@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use saltgate::internal::wire::framing::Transport;
-use saltgate::internal::wire::reply::Ret;
+use saltgate_proto::wire::framing::Transport;
+use saltgate_proto::wire::reply::Ret;
 
 use super::master::{Act, Flaw, Seen};
 use super::{ONE_MINION, play};

@@ -10,13 +10,12 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use clap::{Args, ValueEnum};
+use saltgate_core::state::Folder;
+use saltgate_proto::id::MinionId;
+use saltgate_proto::text::inert_json;
 use serde::Serialize;
 use serde_json::ser::PrettyFormatter;
 use serde_json::{Serializer, Value};
-
-use crate::id::MinionId;
-use crate::store::Folder;
-use crate::text::inert_json;
 
 #[derive(Args)]
 #[command(next_help_heading = "Output")]

@@ -1,8 +1,9 @@
 //! The outputters that are meant for people, and for `grep`.
 
+use saltgate_core::state::Folder;
+use saltgate_proto::text::Escaped;
+
 use super::{Data, Group, Rows, python};
-use crate::store::Folder;
-use crate::text::Escaped;
 
 const RED: u8 = 31;
 const GREEN: u8 = 32;

@@ -1,0 +1,40 @@
+//! What becomes of a request that a connection has handed over.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker};
+
+/// A request under way. It gives the reply, or `None` if it was shed. Dropping it cancels it.
+pub type Answering<'a> = Pin<Box<dyn Future<Output = Option<Vec<u8>>> + Send + 'a>>;
+
+/// What was made of a request.
+pub enum Received<'a> {
+    /// The reply needed no work.
+    Reply(Vec<u8>),
+    /// It is a sign-in, whose reply takes time.
+    SignIn(Answering<'a>),
+    /// It is on its way to a master.
+    Relayed(Answering<'a>),
+    /// It is on its way to a master, but the queue has no room for it. So it counts against its
+    /// connection, which takes no other request until this one has ended.
+    Overflow {
+        /// Gives the reply.
+        answering: Answering<'a>,
+        /// Whether it stays in the queue when its minion hangs up, as a job return does.
+        outlives_minion: bool,
+    },
+    /// What it is, only the database can tell. The connection takes nothing else meanwhile.
+    Undecided(Pin<Box<dyn Future<Output = Received<'a>> + Send + 'a>>),
+    /// It is not a sign-in, and gets no reply.
+    Other,
+}
+
+impl<'a> Received<'a> {
+    /// What `taking` makes of a request: at once, unless it has to wait for the database.
+    pub fn of(taking: impl Future<Output = Self> + Send + 'a) -> Self {
+        let mut taking = Box::pin(taking);
+        match taking.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(taken) => taken,
+            Poll::Pending => Self::Undecided(taking),
+        }
+    }
+}

@@ -1,0 +1,257 @@
+//! The files that accept or reject a minion without an operator.
+
+mod foreign;
+mod grains_dir;
+mod leftovers;
+mod record;
+mod rule_file;
+mod watcher;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use saltgate_proto::id::MinionId;
+use saltgate_proto::policy::Rule;
+use saltgate_proto::policy::patterns::Patterns;
+use saltgate_proto::wire::value::Map;
+
+use grains_dir::GrainsDir;
+use leftovers::is_leftover;
+pub use record::RULE_FILES;
+use record::Record;
+use rule_file::{Effort, RuleFile, Trust};
+use watcher::Watcher;
+
+use crate::state::{AUTOSIGN_STUBS, Disk, Folder, StoreError};
+use crate::store::Change;
+
+/// A SHA-256 of the rules in a file or a folder.
+pub type RulesDigest = [u8; 32];
+
+/// Salt's settings for automatic decisions.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct AutosignSettings {
+    /// Accept every new key.
+    pub auto_accept: bool,
+    /// Patterns of ids to accept.
+    pub autosign_file: Option<PathBuf>,
+    /// Patterns of ids to reject.
+    pub autoreject_file: Option<PathBuf>,
+    /// Grain values to accept.
+    pub grains_dir: Option<PathBuf>,
+    /// How long a file in `minions_autosign` is good for.
+    pub stub_lifetime: Option<Duration>,
+    /// Believe rule files that their group can write.
+    pub group_writable: bool,
+    /// The files are a stock master's, which can apply the rules that saltgate cannot.
+    pub is_stock_masters: bool,
+}
+
+/// The rules, kept in step with their files.
+pub struct Autosign {
+    auto_accept: bool,
+    files: Arc<Files>,
+    stub_lifetime: Option<Duration>,
+    /// How much a question may do about a file that has changed.
+    effort: Effort,
+    _watcher: Option<Watcher>,
+}
+
+struct Files {
+    accept: Option<RuleFile<Patterns>>,
+    reject: Option<RuleFile<Patterns>>,
+    grains: Option<GrainsDir>,
+    record: Arc<Record>,
+}
+
+/// A file in `minions_autosign`, which admits its id once.
+pub struct Stub {
+    path: String,
+    /// Whether it is young enough to count.
+    pub valid: bool,
+    /// In microseconds since 1970.
+    pub made: i64,
+}
+
+impl Files {
+    /// Reads whatever has changed, and keeps the record true. It blocks.
+    fn catch_up(&self) {
+        self.reject.iter().for_each(|file| drop(file.read(Effort::Full)));
+        self.record.save();
+        self.accept.iter().for_each(|file| drop(file.read(Effort::Full)));
+        self.grains.iter().for_each(GrainsDir::catch_up);
+    }
+}
+
+impl Autosign {
+    /// For a command: each question reads what it needs, and nothing is written.
+    ///
+    /// Files of the user `key_owner` are believed, besides root's and ours.
+    pub fn new(settings: &AutosignSettings, key_owner: u32, state_dir: &Path) -> Self {
+        let strict = Trust { group_writable: settings.group_writable, owner: Some(key_owner) };
+        // Salt does not ask who owns a file, and tools such as Foreman write theirs as another user.
+        let trust = Trust { owner: strict.owner.filter(|_| !settings.is_stock_masters), ..strict };
+        let parse =
+            if settings.is_stock_masters { Patterns::parse_masters } else { Patterns::parse };
+        let record = Arc::new(Record::read(state_dir));
+        let patterns = |path| RuleFile::new(path, trust, parse);
+        let recorded = |path| RuleFile::new(path, strict, parse).recorded_in(Arc::clone(&record));
+        let files = Files {
+            accept: settings.autosign_file.clone().map(patterns),
+            reject: settings.autoreject_file.clone().map(recorded),
+            grains: settings.grains_dir.clone().map(|path| GrainsDir::new(path, trust)),
+            record,
+        };
+        Self {
+            auto_accept: settings.auto_accept,
+            files: files.into(),
+            stub_lifetime: settings.stub_lifetime,
+            effort: Effort::Full,
+            _watcher: None,
+        }
+    }
+
+    /// For a gate: reads the files now, which blocks, and from then on follows them on a thread.
+    pub fn watch(settings: &AutosignSettings, key_owner: u32, state_dir: &Path) -> Self {
+        let this = Self::new(settings, key_owner, state_dir);
+        let files = Arc::clone(&this.files);
+        if files.reject.is_none() {
+            files.record.forget();
+        }
+        if files.accept.is_none() && files.reject.is_none() && files.grains.is_none() {
+            return this;
+        }
+        files.catch_up();
+        let watcher = Watcher::start(move || files.catch_up()).inspect_err(|error| {
+            tracing::error!(%error, "no thread follows the rule files; reload after each edit");
+        });
+        Self { effort: Effort::Slight, _watcher: watcher.ok(), ..this }
+    }
+
+    /// Names the first rule file that cannot be used.
+    pub fn check(&self) -> anyhow::Result<()> {
+        self.faults().into_iter().next().map_or(Ok(()), |fault| Err(anyhow::Error::msg(fault)))
+    }
+
+    /// Why rule files cannot be used now, each with its remedy. Being compiled is no fault.
+    pub fn faults(&self) -> Vec<String> {
+        let Files { accept, reject, grains, .. } = &*self.files;
+        let files = accept.iter().chain(reject).filter_map(|file| file.read(self.effort).fault());
+        let of_grains = grains.iter().flat_map(|grains| grains.faults(self.effort));
+        files.chain(of_grains).chain(self.unsafe_foreign_lines()).collect()
+    }
+
+    /// Each setting that names rules, with their digest unless they cannot be used just now.
+    ///
+    /// It costs a `stat` for each file. A file that may be missing, and is, counts as empty.
+    pub fn digests(&self) -> Vec<(&'static str, Option<RulesDigest>)> {
+        let of_file = |file: &RuleFile<Patterns>| file.read(self.effort).digest();
+        let all = [
+            ("autosign_file", self.files.accept.as_ref().map(of_file)),
+            ("autoreject_file", self.files.reject.as_ref().map(of_file)),
+            ("autosign_grains_dir", self.files.grains.as_ref().map(|it| it.digest(self.effort))),
+        ];
+        all.into_iter().filter_map(|(setting, digest)| Some((setting, digest?))).collect()
+    }
+
+    /// Whether the autoreject file gives a sure answer for `id`.
+    pub fn can_screen(&self, id: &MinionId) -> bool {
+        self.rejects(id).is_some()
+    }
+
+    /// Whether a stock master, which reads the same files more widely, might accept a minion that
+    /// these rules do not. `disk` is its key folder.
+    pub fn master_is_wider(
+        &self,
+        disk: Option<&Disk>,
+        id: &MinionId,
+        offered: Option<&Map<'_>>,
+    ) -> bool {
+        let has_skipped_stub = |disk: &Disk| {
+            is_leftover(id.as_str()) && !matches!(disk.stat(&Stub::path(id)), Ok(None))
+        };
+        let grains = self.files.grains.as_ref().zip(offered);
+        let is_in_doubt = self.matches(&self.files.accept, id) != Some(false)
+            || self.loose_accept_line().is_some()
+            || disk.is_some_and(has_skipped_stub)
+            || grains.is_some_and(|(dir, offered)| dir.salt_might_admit(offered, self.effort));
+        let is_vouched_for = || {
+            let stub = disk.and_then(|disk| self.stub(disk, id).ok()?);
+            stub.is_some_and(|stub| stub.valid) || offered.is_some_and(|it| self.grains_admit(it))
+        };
+        is_in_doubt && self.rejects(id) != Some(true) && !self.admits(id, is_vouched_for())
+    }
+
+    /// Whether one of the offered grains admits the minion.
+    pub fn grains_admit(&self, offered: &Map<'_>) -> bool {
+        self.files.grains.as_ref().is_some_and(|grains| grains.admits(offered, self.effort))
+    }
+
+    /// The id's stub, if it has one.
+    pub fn stub(&self, disk: &Disk, id: &MinionId) -> Result<Option<Stub>, StoreError> {
+        let path = Stub::path(id);
+        Ok(disk.stat_file(&path)?.filter(|_| !is_leftover(id.as_str())).map(|file| {
+            let (age, made) = (file.age(), file.modified / 1000);
+            Stub { path, made, valid: self.stub_lifetime.is_none_or(|lifetime| age <= lifetime) }
+        }))
+    }
+
+    /// What the rules say of `id`. It is `vouched` for if a stub or a grain admits it.
+    pub fn rule(&self, id: &MinionId, vouched: bool) -> Rule {
+        match self.rejects(id) {
+            Some(true) => Rule::Reject,
+            // Without a sure answer on whom to keep out, nobody is let in.
+            None => Rule::Hold,
+            _ if self.admits(id, vouched) => Rule::Accept,
+            _ => Rule::Hold,
+        }
+    }
+
+    fn admits(&self, id: &MinionId, vouched: bool) -> bool {
+        let admits = |file: &RuleFile<Patterns>| {
+            file.read(self.effort).rules().is_some_and(|rules| rules.admits(id.as_str()))
+        };
+        self.auto_accept || vouched || self.files.accept.iter().any(admits)
+    }
+
+    /// Whether the autoreject file names `id`, if that is sure.
+    fn rejects(&self, id: &MinionId) -> Option<bool> {
+        let Some(file) = &self.files.reject else { return Some(false) };
+        let reading = file.read(self.effort);
+        let rules = reading.rules()?;
+        rules.matches(id.as_str()).filter(|&matches| matches || rules.foreign_line.is_none())
+    }
+
+    /// Whether a line matches as Salt reads it, if that is sure.
+    fn matches(&self, file: &Option<RuleFile<Patterns>>, id: &MinionId) -> Option<bool> {
+        let Some(file) = file else { return Some(false) };
+        file.read(self.effort).rules()?.matches(id.as_str())
+    }
+}
+
+impl Stub {
+    fn path(id: &MinionId) -> String {
+        [AUTOSIGN_STUBS, id.as_str()].join("/")
+    }
+
+    /// Spends the stub of an id that `change` has accepted. Its sign-in may not live to do that.
+    pub fn spend_after(change: &Change, disk: &Disk) -> Result<(), StoreError> {
+        let path = Self::path(&change.id);
+        if change.action.target() != Some(Folder::Accepted) || disk.stat_file(&path)?.is_none() {
+            return Ok(());
+        }
+        Self { path, valid: true, made: 0 }.spend(disk)
+    }
+
+    /// Removes the file, so that it cannot admit the id again after a later deletion.
+    pub fn spend(self, disk: &Disk) -> Result<(), StoreError> {
+        match disk.remove(&self.path) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
+            result => result,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,98 @@
+//! Job returns across a restart.
+//!
+//! With files, session keys end with their run, so nobody could open a return that was kept as it
+//! came. It is kept under a key that follows from the master key, and handed on under the next
+//! run's key. A node without its database keeps it as it came, since its keys outlast the run.
+
+use std::sync::Arc;
+
+use hkdf::Hkdf;
+use saltgate_proto::crypto::KeyString;
+use saltgate_proto::id::MinionId;
+use saltgate_proto::refusal::Refusal;
+use saltgate_proto::wire::other::Other;
+use saltgate_proto::wire::pack::{Dialect, Packer};
+use saltgate_proto::wire::value::Value;
+use sha2::Sha256;
+use zeroize::Zeroizing;
+
+use crate::relay::{Relay, Resumed, Sorted};
+use crate::secrets::SecretError;
+use crate::sign_in::Gate;
+use crate::state::{Disk, UPSTREAM_SPOOL};
+
+/// Part of the file's format. X9.31 otherwise signs only hex digests, so nobody can ask for this.
+const KEY_LABEL: &[u8] = b"saltgate upstream spool 1";
+
+/// Opens the spool, and queues the returns that an earlier run kept, if their minions' keys
+/// still stand. Those whose keys cannot be read stay for the next start.
+pub(super) fn resume(gate: &Arc<Gate>, relay: &Relay, state: &Disk) -> anyhow::Result<()> {
+    let (spool_key, mut unchecked, mut lost) = (spool_key(gate)?, 0, 0);
+    let (sealer, sealing_key) = (Arc::clone(gate), spool_key.clone());
+    let seal = move |body: &Arc<Vec<u8>>| match keys_of(&sealer, body) {
+        Ok(keys) => resealed(body, &keys, &sealing_key).map(Arc::new),
+        Err(_) => Some(Arc::clone(body)),
+    };
+    relay.open_spool(state, UPSTREAM_SPOOL, Box::new(seal), |kept| {
+        reopen(gate, kept, &spool_key).unwrap_or_else(|refusal| {
+            let is_unchecked = matches!(refusal, Refusal::Unavailable);
+            *(if is_unchecked { &mut unchecked } else { &mut lost }) += 1;
+            if is_unchecked { Resumed::Left } else { Resumed::Dropped }
+        })
+    })?;
+    if lost > 0 {
+        tracing::warn!(
+            count = lost,
+            "job returns are dropped: the keys that they came under are gone"
+        );
+    }
+    if unchecked > 0 {
+        tracing::warn!(
+            count = unchecked,
+            "job returns wait for the next start: their keys cannot be read"
+        );
+    }
+    Ok(())
+}
+
+fn reopen(gate: &Gate, kept: &[u8], spool_key: &KeyString) -> Result<Resumed, Refusal> {
+    let mut keys = keys_of(gate, kept).map_err(|_| Refusal::Unavailable)?;
+    let current = keys.first().cloned().ok_or(Refusal::NotAccepted)?;
+    keys.push(spool_key.clone());
+    let body = resealed(kept, &keys, &current).ok_or(Refusal::WrongKey)?;
+    let sorted = gate.store().wait_for(Sorted::of(gate, &body))?;
+    Ok(Resumed::Queued(Some(sorted), body))
+}
+
+fn spool_key(gate: &Gate) -> anyhow::Result<KeyString> {
+    let secret = Zeroizing::new(gate.master().key.sign_x931(KEY_LABEL)?);
+    let mut bytes = Zeroizing::new([0; KeyString::RANDOM_BYTES]);
+    Hkdf::<Sha256>::new(None, &secret).expand(KEY_LABEL, bytes.as_mut())?;
+    Ok(KeyString::new(&bytes))
+}
+
+/// The keys that the sender of an envelope may have used in this run, the current one first.
+fn keys_of(gate: &Gate, body: &[u8]) -> Result<Vec<KeyString>, SecretError> {
+    let Ok(Other::UnderSessionKey(id, _)) = Other::parse(body) else {
+        return Ok(vec![gate.current_publish_key()?.secret.clone()]);
+    };
+    let Ok(id) = MinionId::offered(id) else { return Ok(Vec::new()) };
+    let Some(credentials) = gate.credentials(&id)? else { return Ok(Vec::new()) };
+    Ok(vec![credentials.session, gate.previous_session_key(&id, &credentials.key)?])
+}
+
+/// The envelope, with its load moved from one of the keys `from` to the key `to`.
+fn resealed(body: &[u8], from: &[KeyString], to: &KeyString) -> Option<Vec<u8>> {
+    let envelope = Value::parse(body).ok()?.map().ok()??;
+    let sealed = envelope.bytes("load")?;
+    let sealed = to.seal(&from.iter().find_map(|key| key.open(sealed))?)?;
+    let mut packer = Packer::new(Dialect::Typed);
+    packer.map(envelope.entries().count());
+    for (name, value) in envelope.entries() {
+        match name {
+            b"load" => packer.text(name).binary(&sealed),
+            _ => packer.text(name).raw(value.raw()),
+        };
+    }
+    Some(packer.finish())
+}

@@ -1,0 +1,186 @@
+//! A node: who holds the keys and secrets, and where requests other than sign-ins go.
+//!
+//! The daemon in each of its modes and the library are shells on this one type.
+
+mod kept_returns;
+mod own_keys;
+mod timekeeper;
+mod upstream;
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use saltgate_proto::fault::Fault;
+use saltgate_proto::id::MinionId;
+use saltgate_proto::outcome::Outcome;
+use saltgate_proto::wire::Peer;
+use saltgate_proto::wire::reply::BAD_LOAD;
+use saltgate_proto::wire::request::{Request, SignIn};
+
+pub use timekeeper::Timekeeper;
+pub use upstream::UpstreamSettings;
+
+use crate::answering::{Answering, Received};
+use crate::limits::Connections;
+use crate::relay::{Relay, Sorted};
+use crate::requests::{Keyring, Opened, Opener};
+use crate::sign_in::Forecast;
+use crate::state::{Disk, StoreError};
+use crate::store::{Census, NodeStore};
+use crate::telemetry::{Entry, Journal, Witness};
+
+/// A store and its source of secrets: saltgate's own, or those of a master that it follows.
+pub trait KeyHolder: Send + Sync {
+    /// Where all that happens is written down.
+    fn journal(&self) -> &Arc<Journal>;
+
+    /// Takes the sign-in that `body` holds. Its `entry` must end with one outcome.
+    fn sign_in<'a>(&'a self, request: &SignIn<'_>, body: &[u8], entry: Entry<'a>) -> Received<'a>;
+
+    /// The keys that other requests are checked with, as they are now.
+    fn keyring(self: Arc<Self>) -> Arc<dyn Keyring>;
+
+    /// What to relay in place of a refused request, if a tool on the master's own host sent it.
+    fn local_command(&self, _body: &[u8], _peer: Peer) -> Option<Vec<u8>> {
+        None
+    }
+
+    /// Opens the spool in `state`, and queues the returns that an earlier run took in.
+    fn resume_returns(self: Arc<Self>, relay: &Relay, state: &Disk) -> anyhow::Result<()>;
+
+    /// The minion keys, if they can be read.
+    fn keys(&self) -> Option<Arc<dyn NodeStore>>;
+
+    /// How many sign-ins wait for an RSA thread.
+    fn queue_depth(&self) -> usize;
+
+    /// How long a sign-in may wait for its reply.
+    fn sign_in_wait(&self) -> Duration;
+
+    /// Why no minion can be served, if that is so.
+    fn obstacle(&self) -> Option<&'static str>;
+
+    /// What keeps minions from signing in or enrolling, apart from the relay. It blocks.
+    fn faults(&self) -> Vec<Fault>;
+
+    /// What would become of a minion with no token and no grains. It blocks.
+    fn forecast(&self, id: &MinionId, address: IpAddr) -> Result<Forecast, StoreError>;
+
+    /// Whether the master would accept keys that this node stops, if minions reached it.
+    fn lapse_closes_port(&self) -> bool {
+        false
+    }
+
+    /// Does what falls due between requests. It blocks. A [`Timekeeper`] calls it.
+    fn tick(&self);
+
+    /// Does what the next run would not know to do. It blocks.
+    fn stop(&self) {}
+}
+
+/// Answers an opened request.
+pub type Handler = Arc<dyn Fn(Box<Opened>, Peer) -> Answering<'static> + Send + Sync>;
+
+/// Where requests other than sign-ins go.
+#[derive(Clone)]
+pub enum Destination {
+    /// Nowhere: they get no reply.
+    None,
+    /// To the program that embeds the node.
+    Handler(Arc<Opener>, Handler),
+    /// To a master in another process.
+    Relay(Arc<Relay>),
+}
+
+/// What stands behind a request port. A clone is a handle on the same one.
+#[derive(Clone)]
+pub struct Node {
+    pub holder: Arc<dyn KeyHolder>,
+    pub destination: Destination,
+}
+
+impl Node {
+    /// A node that only signs minions in.
+    pub fn alone(holder: Arc<dyn KeyHolder>) -> Self {
+        Self { holder, destination: Destination::None }
+    }
+
+    /// Takes one envelope. Each sign-in gets exactly one outcome, even if it is dropped unpolled.
+    pub fn take(&self, body: Vec<u8>, peer: Peer) -> Received<'_> {
+        if let Some(sign_in) = self.sign_in(&body, peer, None) {
+            return sign_in;
+        }
+        match &self.destination {
+            Destination::None => {
+                self.journal().other_request(peer);
+                Received::Other
+            }
+            Destination::Handler(opener, handler) => Received::of(async move {
+                match opener.open(&body, peer).await.map_err(|unopened| unopened.reply()) {
+                    Ok(opened) => Received::Relayed(handler(opened, peer)),
+                    Err(Some(reply)) => Received::Reply(reply),
+                    Err(None) => Received::Relayed(Box::pin(async { None })),
+                }
+            }),
+            Destination::Relay(relay) => Received::of(async move {
+                let sorted = Sorted::of(&*Arc::clone(&self.holder).keyring(), &body).await;
+                match sorted.is_err().then(|| self.holder.local_command(&body, peer)).flatten() {
+                    Some(command) => relay.forward(Ok(Sorted::unproven(None)), command, peer),
+                    None => relay.forward(sorted, body, peer),
+                }
+            }),
+        }
+    }
+
+    /// The same, but a request that is no sign-in gives `None` and leaves no trace.
+    pub fn sign_in(
+        &self,
+        body: &[u8],
+        peer: Peer,
+        witness: Option<Witness>,
+    ) -> Option<Received<'_>> {
+        let request = match Request::parse(body) {
+            Ok(Request::SignIn(request)) => Ok(request),
+            Ok(Request::Other) => return None,
+            Err(fault) => Err(fault),
+        };
+        let mut entry = Entry::open(self.journal(), peer);
+        entry.witness = witness;
+        Some(match request {
+            Ok(request) => self.holder.sign_in(&request, body, entry),
+            Err(fault) => {
+                entry.close(Outcome::Malformed, Some(&fault));
+                Received::Reply(BAD_LOAD.into())
+            }
+        })
+    }
+
+    /// Where all that happens is written down.
+    pub fn journal(&self) -> &Arc<Journal> {
+        self.holder.journal()
+    }
+
+    /// The queue in front of the master, if there is one.
+    pub fn relay(&self) -> Option<&Arc<Relay>> {
+        if let Destination::Relay(relay) = &self.destination { Some(relay) } else { None }
+    }
+
+    /// Sets the gauges that nothing keeps up between scrapes. `censuses` follow `Folder::ALL`.
+    pub fn set_gauges<'a>(
+        &self,
+        ports: impl Iterator<Item = &'a Connections> + Clone,
+        censuses: &mut [Census; 4],
+    ) {
+        let (metrics, keys) = (&self.journal().metrics, self.holder.keys());
+        let number = |count: usize| i64::try_from(count).unwrap_or(i64::MAX);
+        metrics.queue_depth.set(number(self.holder.queue_depth()));
+        metrics.connections.set(number(ports.clone().map(Connections::open).sum()));
+        metrics.max_connections.set(number(ports.map(Connections::capacity).sum()));
+        for (census, gauge) in censuses.iter_mut().zip(&metrics.keys) {
+            // After an error the last count stands, and sign-ins report the fault.
+            let count = keys.as_ref().and_then(|keys| keys.count(census));
+            count.map(|count| gauge.set(number(count)));
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! The thread that does what falls due between requests.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::mpsc::{RecvTimeoutError, SyncSender, sync_channel};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use saltgate_proto::fault::Cause;
+
+use super::KeyHolder;
+use crate::requests::Opener;
+
+/// How often a rotation is looked for.
+const TICK: Duration = Duration::from_millis(250);
+const TICKS_PER_CHECK: u64 = 20;
+const TICKS_PER_SWEEP: u64 = 40;
+
+/// Dropping it stops the thread, and waits for it.
+pub struct Timekeeper(Option<(SyncSender<()>, JoinHandle<()>)>);
+
+impl Timekeeper {
+    /// Calls `holder`'s tick a few times a second, and keeps its faults in the metrics.
+    pub fn start(holder: Arc<dyn KeyHolder>, opener: Option<Arc<Opener>>) -> std::io::Result<Self> {
+        let (stop, stopped) = sync_channel(0);
+        let thread = std::thread::Builder::new().name("timekeeper".into()).spawn(move || {
+            let metrics = &holder.journal().metrics;
+            for tick in 1.. {
+                let work = || {
+                    holder.tick();
+                    if tick % TICKS_PER_CHECK == 1 {
+                        metrics.show_faults(&Cause::OF_GATE, &holder.faults());
+                    }
+                };
+                if catch_unwind(AssertUnwindSafe(work)).is_err() {
+                    metrics.listener_restarts.inc();
+                }
+                opener.iter().filter(|_| tick % TICKS_PER_SWEEP == 0).for_each(|it| it.sweep());
+                if stopped.recv_timeout(TICK) != Err(RecvTimeoutError::Timeout) {
+                    return;
+                }
+            }
+        })?;
+        Ok(Self(Some((stop, thread))))
+    }
+}
+
+impl Drop for Timekeeper {
+    fn drop(&mut self) {
+        if let Some((stop, thread)) = self.0.take() {
+            drop(stop);
+            let _ = thread.join();
+        }
+    }
+}

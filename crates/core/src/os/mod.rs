@@ -1,0 +1,5 @@
+//! What the operating system provides.
+
+pub mod clock;
+pub mod core_dumps;
+pub mod files;

@@ -1,0 +1,64 @@
+//! From a sorted request to its place in the queue, or to its refusal.
+
+use std::hash::{BuildHasher, Hash};
+use std::time::Duration;
+
+use saltgate_proto::outcome::Outcome;
+use saltgate_proto::wire::Peer;
+use saltgate_proto::wire::framing::Transport;
+use saltgate_proto::wire::reply::BAD_LOAD;
+use tokio::time::Instant;
+
+use super::{Class, Parcel, Relay, Sorted};
+use crate::answering::Received;
+use crate::limits::source;
+use saltgate_proto::refusal::Refusal;
+
+/// How long a minion waits for a reply. On TCP it then resends with no sign that it gave up.
+const MINION_PATIENCE: Duration = Duration::from_secs(60);
+
+impl Relay {
+    /// Takes a minion's request that is not a sign-in.
+    pub fn forward(
+        &self,
+        sorted: Result<Sorted, Refusal>,
+        body: Vec<u8>,
+        peer: Peer,
+    ) -> Received<'_> {
+        self.journal.metrics.other_requests.inc();
+        let Sorted { class, minion, content } = match sorted {
+            Ok(sorted) => sorted,
+            // The master counts on these checks, and `bad load` would cost the minion a sign-in.
+            Err(Refusal::Unavailable) => return Received::Relayed(Box::pin(async { None })),
+            Err(reason) => {
+                self.metrics.refused.inc();
+                let news = self.journal.is_news((reason, peer.address), Outcome::Refused);
+                if let Some(repeats) = news {
+                    tracing::info!(address = %peer.address, reason = reason.to_string(), repeats, "a request is not relayed");
+                }
+                return Received::Reply(BAD_LOAD.into());
+            }
+        };
+        // Anyone can claim an id, so only a proven one has turns of its own.
+        let proven = minion.as_ref().filter(|_| class != Class::Unproven);
+        proven.inspect(|id| self.journal.relayed(id, peer));
+        let sender = self.sender(proven.ok_or(source(peer.address)));
+        let receipt = self.submit(Parcel { class, sender, minion, content, body });
+        let is_overflow = receipt.as_ref().is_some_and(|receipt| receipt.is_overflow);
+        let outlives_minion = class == Class::Return;
+        // The connection answers for such a return's bytes until the master has it.
+        let gives_up = peer.transport == Transport::Tcp && !(is_overflow && outlives_minion);
+        let deadline = gives_up.then(|| Instant::now() + MINION_PATIENCE);
+        let answering = Box::pin(async move { receipt?.reply(deadline).await });
+        if !is_overflow {
+            return Received::Relayed(answering);
+        }
+        self.journal.trouble("minions are slowed down", &"relay.queued_bytes is reached");
+        Received::Overflow { answering, outlives_minion }
+    }
+
+    /// The name under which a sender takes its turns.
+    pub fn sender(&self, sender: impl Hash) -> u64 {
+        self.hasher.hash_one(sender)
+    }
+}

@@ -1,0 +1,156 @@
+//! Opens requests for a program that answers them itself. Each is opened once, and only while fresh.
+
+use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
+
+use saltgate_proto::crypto::{Hash, KeyString, PublicKey, Signing};
+use saltgate_proto::id::MinionId;
+use saltgate_proto::refusal::Refusal;
+use saltgate_proto::seal::ReplyTerms;
+use saltgate_proto::wire::reply::BAD_LOAD;
+use saltgate_proto::wire::{Peer, sealed};
+use sha2::{Digest, Sha256};
+
+use super::authenticate::Session;
+use super::senders::Senders;
+use super::{Checked, Demands, Proven, authenticate};
+use crate::sign_in::Gate;
+use crate::store::SharedReplays;
+use crate::telemetry::metrics::RequestMetrics;
+
+/// The command whose reply is encrypted to the minion's own key.
+const PILLAR: &str = "_pillar";
+const PONG: &[u8] = b"\x81\xa3cmd\xa4ping";
+
+/// A request whose sender is proven.
+pub struct Opened {
+    pub id: MinionId,
+    pub command: String,
+    pub load: Vec<u8>,
+    pub key: PublicKey,
+    pub session: KeyString,
+    pub terms: ReplyTerms,
+}
+
+impl Opened {
+    pub fn wants_pillar(&self) -> bool {
+        self.command == PILLAR
+    }
+}
+
+/// A request that the program does not get.
+#[derive(Clone, Copy)]
+pub enum Unopened {
+    Ping,
+    Refused(Refusal),
+}
+
+impl Unopened {
+    /// What its sender is told.
+    pub fn reply(self) -> Option<Vec<u8>> {
+        match self {
+            Self::Ping => Some(PONG.into()),
+            // `bad load` makes the minion sign in again, which cannot mend the store.
+            Self::Refused(Refusal::Unavailable) => None,
+            Self::Refused(_) => Some(BAD_LOAD.into()),
+        }
+    }
+}
+
+/// Opens the requests to one gate.
+pub struct Opener {
+    gate: Arc<Gate>,
+    senders: Senders,
+    anywhere: Option<Box<dyn SharedReplays>>,
+    metrics: RequestMetrics,
+}
+
+impl Opener {
+    /// For requests whose time is within `max_age` of this host's.
+    pub fn new(gate: Arc<Gate>, max_age: Duration, metrics: RequestMetrics) -> Self {
+        let max_age = seconds(max_age);
+        let anywhere = gate.keys().shared_replays(max_age);
+        Self { gate, senders: Senders::new(max_age), anywhere, metrics }
+    }
+
+    /// Checks an envelope that is no sign-in, and records what became of it.
+    pub async fn open(&self, envelope: &[u8], peer: Peer) -> Result<Box<Opened>, Unopened> {
+        self.gate.metrics().other_requests.inc();
+        let opened = self.check(envelope, peer).await.map_err(|refusal| {
+            self.metrics.count(refusal);
+            self.gate.journal().refused(refusal, peer.address);
+            Unopened::Refused(refusal)
+        })?;
+        opened.inspect(|_| _ = self.metrics.opened.inc()).ok_or(Unopened::Ping)
+    }
+
+    /// Forgets requests that are too old to be replayed.
+    pub fn sweep(&self) {
+        self.senders.sweep(now());
+    }
+
+    /// `None` for a ping.
+    async fn check(&self, envelope: &[u8], peer: Peer) -> Result<Option<Box<Opened>>, Refusal> {
+        let demands = Demands { session_key_only: true, verified: Some(&self.senders) };
+        let admit = |proven: Proven<'_>| self.admit(proven, envelope, peer);
+        let (opened, mark) = match authenticate(&*self.gate, envelope, demands, admit).await? {
+            Checked::Ping => return Ok(None),
+            Checked::Proven(admitted) => admitted?,
+            Checked::Unproven(_) => return Err(Refusal::WrongKey),
+        };
+        if let Some(anywhere) = &self.anywhere {
+            let is_first = anywhere.is_first(&opened.id, mark).await;
+            if !is_first.map_err(|error| self.gate.unavailable(error))? {
+                return Err(Refusal::Replayed);
+            }
+            // That may have taken seconds.
+            if self.gate.key_of_sender(&opened.id).await? != opened.key {
+                return Err(Refusal::NotAccepted);
+            }
+        }
+        Ok(Some(opened))
+    }
+
+    /// Remembers a request once all else has passed. Gives it with a hash that names it.
+    fn admit(
+        &self,
+        Proven { id, load, session }: Proven<'_>,
+        envelope: &[u8],
+        peer: Peer,
+    ) -> Result<(Box<Opened>, [u8; 32]), Refusal> {
+        let (Some(id), Some(Session { minion_key: Some(key), key: session, proof, ciphertext })) =
+            (id, session)
+        else {
+            return Err(Refusal::OldProtocol);
+        };
+        let (encryption, signing) = algorithms(envelope).ok_or(Refusal::Malformed)?;
+        let command = load.bytes("cmd").and_then(|command| str::from_utf8(command).ok());
+        let stamp = load.get("ts").and_then(|stamp| i64::try_from(stamp.integer()?).ok());
+        let (Some(command), Some(stamp), Some(nonce)) = (command, stamp, sealed::nonce(&load))
+        else {
+            return Err(Refusal::Malformed);
+        };
+        // After `bad load`, a minion encrypts its pillar request anew but keeps the nonce.
+        let tag = ciphertext.last_chunk::<32>().filter(|_| command == PILLAR);
+        self.senders.admit(&id, proof, (nonce, tag), stamp, now())?;
+        let mark = Sha256::new().chain_update(session.expose()).chain_update(nonce);
+        let mark = mark.chain_update(tag.unwrap_or(&[0; 32])).finalize().into();
+        let terms = ReplyTerms { nonce, encryption, signing, dialect: peer.transport.dialect() };
+        let (command, load) = (command.into(), sealed::without_proofs(&load));
+        Ok((Opened { id, command, load, key, session, terms }.into(), mark))
+    }
+}
+
+fn algorithms(envelope: &[u8]) -> Option<(Hash, Signing)> {
+    let envelope = sealed::map(envelope)?;
+    let encryption = Hash::named(envelope.bytes("enc_algo"), Hash::encryption_name);
+    encryption.zip(Signing::named(envelope.bytes("sig_algo")))
+}
+
+fn now() -> i64 {
+    seconds(UNIX_EPOCH.elapsed().unwrap_or_default())
+}
+
+fn seconds(time: Duration) -> i64 {
+    time.as_secs().try_into().unwrap_or(i64::MAX)
+}

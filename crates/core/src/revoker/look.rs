@@ -1,0 +1,465 @@
+//! One look at the key folders, and all that follows from it.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use saltgate_proto::crypto::{Fingerprint, KeyMark, PublicKey, other_key_mark};
+use saltgate_proto::id::MinionId;
+
+use super::audited::{Audited, Files};
+use super::holders::{Holders, UNKNOWN};
+use super::inbox::{Inbox, Mail};
+use super::losses::{Going, Remade};
+use super::watch::{Heard, KeyWatch};
+use super::{Effects, Pace};
+use crate::audit::{Actor, Audit, By, Deed, FILE_IS_DAMAGED, FOLDER_IS_GONE, KeyDeed, Line, Pen};
+use crate::os::clock::{self, Time};
+use crate::state::{Disk, Folder, Layout, StoreError};
+use crate::store::Store;
+use crate::tokens::Tokens;
+
+/// So many ids are compared under one hold of the lock that sign-ins need too.
+const GROUP: usize = 256;
+/// A folder that is swapped for a copy has no name for a moment.
+const SWAP: Duration = Duration::from_secs(2);
+/// How long the first look may hold up a stop.
+const STOP_PATIENCE: Duration = Duration::from_secs(2);
+const DECIDED: [Folder; 2] = [Folder::Accepted, Folder::Rejected];
+
+pub(super) struct Looker {
+    keys: Arc<Store>,
+    state: Disk,
+    audit: Arc<Audit>,
+    effects: Box<dyn Effects>,
+    folders: &'static [Folder],
+    watch: KeyWatch,
+    audited: Audited,
+    holders: Holders,
+    /// Ids whose files could not be read, or whose lines are not written yet.
+    again: BTreeSet<MinionId>,
+    going: Going,
+    /// The revoked keys that are not on record yet, each with its time.
+    unrecorded: HashMap<KeyMark, Time>,
+    /// When the folder of all keys was last there.
+    last_there: Instant,
+    is_first: bool,
+    /// For the holders and for the audited keys: when each is written, and whether it has changed.
+    records: [(Pace, bool); 2],
+    tidying: Pace,
+}
+
+/// What one look has found so far.
+#[derive(Default)]
+struct Findings {
+    /// Each id that lost a key, with the key itself if a sign-in had read it.
+    departures: Vec<(MinionId, KeyMark, Option<PublicKey>)>,
+    /// The keys that came to an id.
+    arrivals: HashSet<KeyMark>,
+    fault: Option<StoreError>,
+}
+
+impl Looker {
+    pub(super) fn new(
+        keys: Disk,
+        state: Disk,
+        audit: Arc<Audit>,
+        inbox: Arc<Inbox>,
+        effects: Box<dyn Effects>,
+    ) -> Self {
+        // Strangers fill the other two, and only a stock master writes there besides saltgate.
+        let (folders, holders_interval): (&[_], _) = match keys.layout() {
+            Layout::Hashed => (&[Folder::Accepted, Folder::Rejected], 60),
+            Layout::Flat => (&Folder::ALL, 5),
+        };
+        Self {
+            watch: KeyWatch::new(&keys, folders),
+            audited: Audited::load(Arc::clone(&audit), inbox, &state, keys.path().into(), folders),
+            holders: Holders::load(&state),
+            keys: Store::in_files(keys).into(),
+            state,
+            audit,
+            effects,
+            folders,
+            again: BTreeSet::new(),
+            going: Going::default(),
+            unrecorded: HashMap::new(),
+            last_there: Instant::now(),
+            is_first: true,
+            // After a crash, the log brings the second one up to date.
+            records: [holders_interval, 300].map(|seconds| (Pace::seconds(seconds), true)),
+            tidying: Pace::seconds(60),
+        }
+    }
+
+    pub(super) fn has_baseline(&self) -> bool {
+        self.audited.has_baseline
+    }
+
+    pub(super) fn look(&mut self, Mail { served, waiting, stop }: Mail, inbox: &Inbox) {
+        if !matches!(self.keys.disk().stat("."), Ok(None)) {
+            self.last_there = Instant::now();
+        } else if self.last_there.elapsed() < SWAP && !stop {
+            return served.iter().for_each(|(id, key)| inbox.served(id, key));
+        }
+        let mut heard = self.watch.look(self.keys.disk(), self.effects.request_file());
+        let mut findings = Findings::default();
+        if self.is_first {
+            findings.note(self.learn_from_log());
+        }
+        self.widen(&mut heard, served, &mut findings);
+        let (touched, began) = (Vec::from_iter(std::mem::take(&mut heard.touched)), Instant::now());
+        if !touched.is_empty() {
+            let gives_up = |is_first| {
+                is_first && began.elapsed() > STOP_PATIENCE && (stop || inbox.is_stopping())
+            };
+            if !self.compare(&touched, &heard, &mut findings, stop, gives_up) {
+                self.again.extend(touched);
+                return;
+            }
+            self.records.iter_mut().for_each(|(_, has_changed)| *has_changed = true);
+        }
+        self.audited.has_baseline = true;
+        if self.is_first {
+            heard.stopped_changing =
+                self.last_change(&Vec::from_iter(self.audited.changed_outside.iter().cloned()));
+        }
+        self.act(&mut findings, &heard);
+
+        let blind = heard.faults.iter().find(|(folder, _)| *folder == Folder::Accepted);
+        let recorded = self.record_revoked().and(blind.map_or(Ok(()), |(_, it)| Err(it.clone())));
+        waiting.into_iter().for_each(|answer| _ = answer.send(recorded.clone()));
+        let fault = recorded.err().or(findings.fault).or(heard.faults.pop().map(|(_, it)| it));
+        if let Some(error) = fault {
+            self.effects.trouble("cannot keep track of the key folders", &error.into());
+        }
+        match self.effects.rotate(self.holders.owed, stop) {
+            Ok(true) if self.holders.owed.is_some() => {
+                self.holders.settle();
+                self.records[0].1 = true;
+            }
+            Ok(_) => {}
+            Err(error) => self.effects.trouble("cannot rotate after keys are removed", &error),
+        }
+        if let Err(error) = self.save(stop) {
+            self.effects.trouble("cannot keep the list of keys for the next start", &error);
+        }
+    }
+
+    /// Adds the ids that need a look although no event names them.
+    fn widen(&mut self, heard: &mut Heard, served: Vec<(MinionId, PublicKey)>, out: &mut Findings) {
+        heard.touched.append(&mut self.again);
+        if !heard.lost.is_empty() {
+            let layout = self.keys.disk().layout();
+            let known = self.audited.ids().chain(self.holders.accepted.keys());
+            let is_lost = |id: &&MinionId| self.is_first || heard.lost.contains(&layout.shard(id));
+            heard.touched.extend(known.filter(is_lost).cloned());
+        }
+        for (id, key) in served {
+            let mark = key.mark();
+            if self.holders.accepted.get(&id) != Some(&mark) {
+                heard.touched.insert(id.clone());
+                // It is taken off this list again if the id turns out to have that key.
+                out.departures.push((id, mark, Some(key)));
+            }
+        }
+        if self.tidying.is_due() {
+            let began = Instant::now();
+            out.note(self.tidy(&mut heard.touched));
+            self.tidying.done(began);
+        }
+    }
+
+    /// Finds a key whose removal inotify has missed, and drops what is no longer needed.
+    fn tidy(&mut self, touched: &mut BTreeSet<MinionId>) -> Result<(), StoreError> {
+        if self.is_first {
+            return Ok(());
+        }
+        self.audited.forget_old_revocations();
+        let mut names = 0;
+        for shard in self.keys.disk().layout().shards() {
+            self.keys.disk().list_keys(&shard.folder(Folder::Accepted), |name| {
+                let id = MinionId::offered(name);
+                names += usize::from(id.is_ok_and(|id| self.holders.accepted.contains_key(&id)));
+            })?;
+        }
+        if names < self.holders.accepted.len() {
+            let there = self.keys.list(Folder::Accepted)?;
+            touched.extend(self.holders.accepted.keys().filter(|id| !there.contains(id)).cloned());
+        }
+        let oldest_token = Tokens::in_folder(Arc::clone(&self.audit)).oldest()?;
+        self.state.sweep_revoked(oldest_token)
+    }
+
+    /// Reads the ids' files, and logs what saltgate did not do. Says whether it got to the end.
+    fn compare(
+        &mut self,
+        touched: &[MinionId],
+        heard: &Heard,
+        out: &mut Findings,
+        is_last: bool,
+        gives_up: impl Fn(bool) -> bool,
+    ) -> bool {
+        let (audit, keys) = (Arc::clone(&self.audit), Arc::clone(&self.keys));
+        let (mut pen, mut suspects, mut missing) = (audit.pen(), Vec::new(), Vec::new());
+        let mut births = std::mem::take(&mut self.audited.births);
+        let had = |id: &MinionId, folder| self.audited.expected(id)[folder as usize].is_some();
+        let remade = Remade::find(keys.disk(), self.folders, touched, &mut births, had);
+        self.audited.births = births;
+        let damage = |deed: &KeyDeed| damage(&keys, &remade, deed);
+        out.note(self.audited.catch_up(&mut pen, &damage));
+        for group in touched.chunks(GROUP) {
+            if gives_up(self.is_first) {
+                return false;
+            }
+            for id in group {
+                let Some((files, key)) = self.read(id, out) else { continue };
+                if !self.audited.has_baseline {
+                    self.audited.expect(id, files);
+                }
+                missing.extend(self.is_missing(id, files).then_some(id));
+                match files == self.audited.expected(id) {
+                    true => self.hold(id, key, heard, out),
+                    false => suspects.push((self.keys.disk().layout().shard(id), id)),
+                }
+            }
+        }
+        let lines_wait = self.going.goes_on(&missing) && !self.is_first && !is_last;
+        suspects.sort();
+        for group in suspects.chunk_by(|a, b| a.0 == b.0).flat_map(|shard| shard.chunks(GROUP)) {
+            // saltgate logs and makes each change under this lock, so none is half-way now. A lock
+            // that cannot be had must not hold up a rotation.
+            let lock = self.keys.disk().lock_if_there(group[0].0);
+            out.note(self.audited.catch_up(&mut pen, &damage));
+            for &(_, id) in group {
+                let Some((files, key)) = self.read(id, out) else { continue };
+                let is_lost = |folder: Folder| {
+                    self.audited.expected(id)[folder as usize].is_some()
+                        && remade.is_lost(keys.disk(), id, folder)
+                };
+                if lines_wait && self.is_missing(id, files) && !DECIDED.into_iter().any(is_lost) {
+                    self.audited.changed_outside.insert(id.clone());
+                    self.again.insert(id.clone());
+                } else if !out.note(self.audited.account_for(&mut pen, id, files, &damage)) {
+                    self.again.insert(id.clone());
+                }
+                self.hold(id, key, heard, out);
+            }
+            drop(lock);
+            // Long enough for a writer that waits for the lock to take it.
+            std::thread::sleep(Duration::from_millis(if group.len() == GROUP { 2 } else { 0 }));
+        }
+        let accepted = &self.holders.accepted;
+        out.departures.retain(|(id, mark, _)| accepted.get(id) != Some(mark));
+        out.departures.retain(|(id, _, served)| served.is_none() || !self.again.contains(id));
+        let logged = self.log_passers_by(&mut pen, &out.departures);
+        out.note(logged.and(pen.sync()));
+        true
+    }
+
+    /// Whether the id was accepted or rejected, and has no file at all now.
+    fn is_missing(&self, id: &MinionId, files: Files) -> bool {
+        let had = |folder| self.audited.expected(id)[folder as usize].is_some();
+        files == Files::default() && DECIDED.into_iter().any(had)
+    }
+
+    /// The id's files, and the key that they let in.
+    fn read(&mut self, id: &MinionId, out: &mut Findings) -> Option<(Files, Option<KeyMark>)> {
+        let (mut files, mut key) = (Files::default(), None);
+        for &folder in self.folders {
+            files[folder as usize] = match self.keys.read(folder, id) {
+                Ok(None) => None,
+                Ok(Some((_, text))) => {
+                    if folder == Folder::Accepted {
+                        key = PublicKey::from_pem(&text)
+                            .map_or_else(|_| other_key_mark(&text), |key| Some(key.mark()));
+                    }
+                    Some(Fingerprint::of_file(&text))
+                }
+                Err(error) if error.is_odd_file() => Some(None),
+                // A revocation must not wait for a file that has no say in it.
+                Err(error) if folder != Folder::Accepted => {
+                    out.fault = Some(error);
+                    self.audited.expected(id)[folder as usize]
+                }
+                Err(error) => {
+                    out.fault = Some(error);
+                    self.again.insert(id.clone());
+                    return None;
+                }
+            };
+        }
+        // A rejection outranks an accepted file.
+        Some((files, key.filter(|_| files[Folder::Rejected as usize].is_none())))
+    }
+
+    fn hold(&mut self, id: &MinionId, key: Option<KeyMark>, heard: &Heard, out: &mut Findings) {
+        let last = match key {
+            Some(key) => self.holders.accepted.insert(id.clone(), key),
+            None => self.holders.accepted.remove(id),
+        };
+        // A key may come and go between two looks. Only a minion has a session.
+        let passed_by = || {
+            let is_gone = key.is_none() && heard.accepted.contains_key(id);
+            (is_gone && self.effects.has_session(id)).then_some(UNKNOWN)
+        };
+        out.departures.extend(last.or_else(passed_by).map(|last| (id.clone(), last, None)));
+        out.arrivals.extend(key.filter(|_| key != last));
+    }
+
+    /// Logs the end of each key that let a minion in, and came and went between two looks.
+    fn log_passers_by(
+        &mut self,
+        pen: &mut Pen<'_>,
+        departures: &[(MinionId, KeyMark, Option<PublicKey>)],
+    ) -> Result<(), StoreError> {
+        for (id, key) in departures.iter().filter_map(|(id, _, key)| Some((id, key.as_ref()?))) {
+            if !self.audited.revoked_by_us.contains_key(id)
+                && self.audited.changed_outside.insert(id.clone())
+            {
+                let fingerprint =
+                    key.to_pem().ok().and_then(|it| Fingerprint::of_file(it.as_bytes()));
+                let (id, from) = (id.clone(), Some(Folder::Accepted));
+                let deed = KeyDeed { id, from, to: None, fingerprint, replaced: None };
+                pen.write(&Actor::new(By::Outside), Deed::Key(deed))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Tells of each revocation, and notes what it calls for.
+    fn act(&mut self, Findings { departures, arrivals, .. }: &mut Findings, heard: &Heard) {
+        let changed_outside = std::mem::take(&mut self.audited.changed_outside);
+        let (mut told, mut exposed) = (HashSet::new(), HashSet::new());
+        for (id, mark, _) in departures.iter() {
+            let ours = self.audited.revoked_by_us.get(id).filter(|_| !changed_outside.contains(id));
+            let ours = ours.copied();
+            if *mark != UNKNOWN && told.insert(id) {
+                self.effects.revoked(id, ours.is_none());
+            }
+            // The master's rotation has settled all that came before it.
+            exposed.extend((heard.accepted.get(id) != Some(&true)).then_some(*mark));
+            self.unrecorded.insert(*mark, ours.unwrap_or_else(|| self.removed_at(id, heard)));
+        }
+        // Its mark is unknown if it came and went while no revoker ran.
+        for (id, key) in std::mem::take(&mut self.audited.revoked_outside) {
+            self.unrecorded.insert(key.mark(), self.removed_at(&id, heard));
+        }
+        if heard.rotated {
+            self.holders.settle();
+        }
+        self.holders.update(exposed, arrivals);
+        if std::mem::take(&mut self.is_first) {
+            let time = heard.stopped_changing.unwrap_or_else(clock::now);
+            self.holders.gone().for_each(|mark| _ = self.unrecorded.entry(mark).or_insert(time));
+        }
+        self.unrecorded.remove(&UNKNOWN);
+    }
+
+    /// The latest moment at which the id can have lost its key. A token that was made a moment
+    /// later, and before this look, must admit it.
+    fn removed_at(&self, id: &MinionId, heard: &Heard) -> Time {
+        let (disk, shard) = (self.keys.disk(), self.keys.disk().layout().shard(id));
+        // The times in a folder that was swapped in are those of its copying.
+        if self.is_first || heard.lost.contains(&shard) {
+            return heard.stopped_changing.unwrap_or_else(clock::now);
+        }
+        // The times of the file behind a link do not show when it took another's place.
+        if disk.is_followed_link(&shard.file(Folder::Accepted, id)) {
+            return clock::now();
+        }
+        let changed = |path: &str| disk.stat(path).ok().flatten().map(|it| it.changed);
+        let files = [Folder::Accepted, Folder::Rejected].map(|it| changed(&shard.file(it, id)));
+        let folder = changed(&shard.folder(Folder::Accepted));
+        let latest = folder.and_then(|_| files.into_iter().chain([folder]).max()?);
+        latest.map_or_else(clock::now, |nanoseconds| nanoseconds / 1000)
+    }
+
+    /// When a key can last have been removed while no revoker ran: the latest change to a key
+    /// file, to a folder on the way to one, or to a link that leads there.
+    fn last_change(&self, ids: &[MinionId]) -> Option<Time> {
+        let (disk, layout) = (self.keys.disk(), self.keys.disk().layout());
+        let folders =
+            layout.shards().into_iter().flat_map(|it| [it.path(), it.folder(Folder::Accepted)]);
+        let files = ids.iter().flat_map(|id| {
+            [Folder::Accepted, Folder::Rejected].map(|folder| layout.shard(id).file(folder, id))
+        });
+        let paths = Vec::from_iter(folders.chain([layout.root().into()]).chain(files));
+        if paths.iter().any(|path| disk.is_followed_link(path)) {
+            return None;
+        }
+        let link = rustix::fs::lstat(disk.path()).ok().filter(|_| layout == Layout::Flat);
+        let times = paths
+            .iter()
+            .filter_map(|path| disk.stat(path).ok()?)
+            .chain(link.as_ref().map(Into::into));
+        times.map(|it| it.changed / 1000).max()
+    }
+
+    /// Takes from the audit log the revocations that no running revoker has seen.
+    fn learn_from_log(&mut self) -> Result<(), StoreError> {
+        let Some(since) = Tokens::in_folder(Arc::clone(&self.audit)).oldest()? else {
+            return Ok(());
+        };
+        let is_revocation =
+            |line: &Line| matches!(&line.deed, Deed::Key(it) if it.revoked().is_some());
+        for line in self.audit.read(since, is_revocation)? {
+            let Some(key) = line.key().and_then(KeyDeed::revoked).map(Fingerprint::mark) else {
+                continue;
+            };
+            // Such a line is written later than its change, whose time may be on record.
+            if line.actor.by != By::Outside || self.state.revoked_at(key)?.is_none() {
+                self.unrecorded.insert(key, line.micros());
+            }
+        }
+        Ok(())
+    }
+
+    fn record_revoked(&mut self) -> Result<(), StoreError> {
+        if !self.unrecorded.is_empty() {
+            let keys = self.unrecorded.iter().map(|(&mark, &time)| (mark, time));
+            self.state.note_revoked(keys)?;
+            self.unrecorded = HashMap::new();
+        }
+        Ok(())
+    }
+
+    fn save(&mut self, at_once: bool) -> anyhow::Result<()> {
+        for (which, (pace, has_changed)) in self.records.iter_mut().enumerate() {
+            // A key that is not on record yet must count as gone at the next start too.
+            if *has_changed && (at_once || pace.is_due()) && self.unrecorded.is_empty() {
+                let began = Instant::now();
+                let saved = match which {
+                    0 => self.holders.save(&self.state).map_err(Into::into),
+                    _ => self.audited.save(&self.state),
+                };
+                pace.done(began);
+                *has_changed = saved.is_err();
+                saved?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// What caused a change from outside, if it is damage.
+fn damage(keys: &Store, remade: &Remade, deed: &KeyDeed) -> Option<&'static str> {
+    let from = deed.from?;
+    let is_no_key = || {
+        let file = keys.read(from, &deed.id).ok().flatten();
+        // A file that has changed again since is not the one that the line is about.
+        let file = file.filter(|(_, text)| Fingerprint::of_file(text) == deed.fingerprint);
+        file.is_some_and(|(_, text)| PublicKey::from_pem(&text).is_err())
+    };
+    match deed.to {
+        None => remade.is_lost(keys.disk(), &deed.id, from).then_some(FOLDER_IS_GONE),
+        Some(to) => (to == from && is_no_key()).then_some(FILE_IS_DAMAGED),
+    }
+}
+
+impl Findings {
+    /// Says whether all went well.
+    fn note(&mut self, result: Result<(), StoreError>) -> bool {
+        result.map_err(|error| self.fault = Some(error)).is_ok()
+    }
+}

@@ -1,0 +1,159 @@
+//! The fleet-wide key and its rotation. With files it lives in memory, so each start makes a new one.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use saltgate_proto::crypto::{PrivateKey, PublishKey};
+
+use super::{SecretError, random_key};
+
+/// When the publish key changes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RotationSettings {
+    /// The longest that one key is used.
+    pub lifetime: Duration,
+    /// Whether deleting or rejecting a key calls for a rotation.
+    pub after_revocation: bool,
+    /// Revocations this soon after such a rotation share the next one.
+    pub merge_window: Duration,
+}
+
+impl RotationSettings {
+    /// Why a key is to be replaced that is `age` old, and that a revoked minion may know if `owed`.
+    pub fn due(
+        self,
+        age: Duration,
+        made_for: Option<RotationCause>,
+        owed: bool,
+    ) -> Option<RotationCause> {
+        let merging = made_for == Some(RotationCause::Revocation) && age < self.merge_window;
+        if owed && self.after_revocation && !merging {
+            return Some(RotationCause::Revocation);
+        }
+        (age >= self.lifetime).then_some(RotationCause::Timer)
+    }
+
+    /// The same, but no rotation is put off to be merged.
+    pub fn at_once(self) -> Self {
+        Self { merge_window: Duration::ZERO, ..self }
+    }
+}
+
+/// Why the publish key changed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RotationCause {
+    /// It had served its time.
+    Timer,
+    /// A minion that may know it was revoked.
+    Revocation,
+    /// The stock master that holds it changed it.
+    Master,
+    /// The program that publishes jobs asked for it.
+    Request,
+}
+
+impl RotationCause {
+    /// The name used in logs and events.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Timer => "timer",
+            Self::Revocation => "revocation",
+            Self::Master => "master",
+            Self::Request => "request",
+        }
+    }
+}
+
+/// The current publish key, and what is known of the next rotation.
+#[derive(Debug)]
+pub struct PublishKeys {
+    current: Arc<PublishKey>,
+    made_at: Instant,
+    made_for: Option<RotationCause>,
+    owed: bool,
+    demanded: bool,
+}
+
+impl PublishKeys {
+    /// Makes a first key.
+    pub fn new(master: &PrivateKey, now: Instant) -> Result<Self, SecretError> {
+        let current = Arc::new(PublishKey::sign(random_key()?, master)?);
+        Ok(Self { current, made_at: now, made_for: None, owed: false, demanded: false })
+    }
+
+    /// The key to hand out.
+    pub fn current(&self) -> Arc<PublishKey> {
+        Arc::clone(&self.current)
+    }
+
+    /// Notes that a minion which may know the key has been revoked.
+    pub fn note_revocation(&mut self) {
+        self.owed = true;
+    }
+
+    /// Makes a rotation due, whatever the settings.
+    pub fn note_demand(&mut self) {
+        self.demanded = true;
+    }
+
+    /// Replaces the key if that is due, and says why. After an error it is still due.
+    pub fn rotate_if_due(
+        &mut self,
+        master: &PrivateKey,
+        settings: RotationSettings,
+        now: Instant,
+    ) -> Result<Option<RotationCause>, SecretError> {
+        let age = now.saturating_duration_since(self.made_at);
+        self.owed &= settings.after_revocation;
+        let demanded = self.demanded.then_some(RotationCause::Request);
+        let made_for = demanded.or(settings.due(age, self.made_for, self.owed));
+        if made_for.is_some() {
+            *self = Self { made_for, ..Self::new(master, now)? };
+        }
+        Ok(made_for)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::RotationCause::*;
+    use super::*;
+    use saltgate_proto::crypto::Backend;
+
+    #[test]
+    fn the_first_revocation_rotates_at_once_and_the_next_ones_share_a_rotation() {
+        let pem = PrivateKey::generate_pem(2048, None).unwrap();
+        let master = PrivateKey::from_pem(&pem, None, Backend::default()).unwrap();
+        let settings = RotationSettings {
+            lifetime: Duration::from_secs(1000),
+            after_revocation: true,
+            merge_window: Duration::from_secs(300),
+        };
+        let start = Instant::now();
+        let mut keys = PublishKeys::new(&master, start).unwrap();
+        // The second, whether a key is revoked then, and the rotation that follows.
+        let story = [
+            (0, false, None),
+            (1, true, Some(Revocation)),
+            (61, true, None),
+            (121, true, None),
+            (300, false, None),
+            (301, false, Some(Revocation)),
+            (1300, false, None),
+            (1301, false, Some(Timer)),
+            (1302, true, Some(Revocation)),
+        ];
+        for (second, revoked, expected) in story {
+            let before = keys.current();
+            if revoked {
+                keys.note_revocation();
+            }
+            let now = start + Duration::from_secs(second);
+            assert_eq!(keys.rotate_if_due(&master, settings, now).unwrap(), expected, "{second}");
+            assert_eq!(
+                keys.current().secret.expose() != before.secret.expose(),
+                expected.is_some()
+            );
+        }
+    }
+}

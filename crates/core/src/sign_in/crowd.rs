@@ -1,0 +1,132 @@
+//! Makes room at `max_pending_keys`, at the cost of the source that floods and of no other.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::Mutex;
+use prometheus_client::metrics::counter::Counter;
+use saltgate_proto::id::MinionId;
+
+use crate::audit::{Actor, By, Origins};
+use crate::limits::source;
+use crate::state::{Folder, StoreError};
+use crate::store::{Action, Census, Change, NodeStore, Store};
+
+/// A source floods once it has more than this part of the cap.
+const SHARE: usize = 10;
+/// This part of the cap is freed at once, so that a flood pays for few syncs and listings.
+const BATCH: usize = 100;
+
+pub(super) struct Crowd {
+    store: Store,
+    pushed_out: Counter,
+    censuses: Mutex<[Census; 4]>,
+    sources: Mutex<Sources>,
+    /// Sign-ins wait here, and not on a thread each.
+    turn: Arc<tokio::sync::Mutex<()>>,
+    /// How often room has been made.
+    rounds: AtomicU64,
+}
+
+#[derive(Default)]
+struct Sources {
+    origins: Origins,
+    /// The floods that have filled the cap, and how many of its own keys each has pushed out since.
+    turnover: HashMap<IpAddr, usize>,
+}
+
+/// The pending ids of each source that floods, oldest first.
+type Floods = HashMap<IpAddr, Vec<MinionId>>;
+
+impl Crowd {
+    pub(super) fn new(store: Store, pushed_out: Counter) -> Arc<Self> {
+        let (sources, turn, rounds) = Default::default();
+        let censuses = Folder::ALL.map(Census::new).into();
+        Arc::new(Self { store, pushed_out, censuses, sources, turn, rounds })
+    }
+
+    /// How many keys a folder has, or none if that is unknown. It blocks.
+    pub(super) fn count(&self, keys: &dyn NodeStore, folder: Folder) -> usize {
+        keys.count(&mut self.censuses.lock()[folder as usize]).unwrap_or(0)
+    }
+
+    /// Whether there are keys to push out. It blocks.
+    pub(super) fn has_flood(&self, cap: usize) -> bool {
+        self.floods(&mut self.sources.lock(), cap).is_ok_and(|floods| !floods.is_empty())
+    }
+
+    /// Makes room for a key from `address`, and says whether that is worth another try.
+    pub(super) async fn room_for(self: &Arc<Self>, address: IpAddr, cap: usize) -> bool {
+        let round = self.rounds.load(Ordering::Acquire);
+        let (turn, this) = (Arc::clone(&self.turn).lock_owned().await, Arc::clone(self));
+        let rounds = self.rounds.load(Ordering::Acquire);
+        // The lowest bit says whether the last round found a flood.
+        if rounds != round {
+            return rounds % 2 == 1;
+        }
+        let work = tokio::task::spawn_blocking(move || {
+            let (_turn, made) = (turn, this.push_out(address, cap).unwrap_or(false));
+            this.rounds.store((round / 2 + 1) * 2 + u64::from(made), Ordering::Release);
+            made
+        });
+        work.await.unwrap_or(false)
+    }
+
+    /// Deletes the oldest pending keys of one flood, and says whether there was any. It blocks.
+    pub(super) fn push_out(&self, address: IpAddr, cap: usize) -> Result<bool, StoreError> {
+        let (sources, own) = (&mut *self.sources.lock(), source(address));
+        let floods = self.floods(sources, cap)?;
+        let Some((from, ids)) = sources.who_pays(&floods, own) else { return Ok(false) };
+        let oldest = &ids[..(cap / BATCH).clamp(1, ids.len() - share(cap))];
+        let mut changes = Vec::new();
+        self.store.each(oldest, |store, id| {
+            // Or denied records would pile up without end.
+            if let Some(pending) = store.seen(Folder::Pending, id)? {
+                let files = [pending].into_iter().chain(store.seen(Folder::Denied, id)?);
+                changes
+                    .extend(files.map(|it| Change { id: id.clone(), action: Action::Delete(it) }));
+            }
+            Ok::<_, StoreError>(())
+        })?;
+        let actor = Actor::sign_in(By::Minion, address).named("max_pending_keys");
+        let made = self.store.apply_by(&changes, |_| &actor).iter().any(Result::is_ok);
+        self.pushed_out.inc_by(if made { oldest.len() as u64 } else { 0 });
+        if from == own {
+            *sources.turnover.entry(own).or_default() += oldest.len();
+        }
+        Ok(made)
+    }
+
+    fn floods(&self, sources: &mut Sources, cap: usize) -> Result<Floods, StoreError> {
+        let Some(audit) = self.store.audit() else { return Ok(Floods::new()) };
+        let mut keys = sources.origins.of(audit, &self.store.list(Folder::Pending)?)?;
+        keys.sort_by_key(|(_, time, _)| *time);
+        let (mut floods, latest) = (Floods::new(), keys.last().map(|(from, ..)| source(*from)));
+        keys.into_iter().for_each(|(from, _, id)| floods.entry(source(from)).or_default().push(id));
+        floods.retain(|_, ids| ids.len() > share(cap));
+        sources.turnover.retain(|source, _| floods.contains_key(source));
+        if sources.turnover.is_empty() {
+            sources.turnover.extend(latest.filter(|it| floods.contains_key(it)).map(|it| (it, 0)));
+        }
+        Ok(floods)
+    }
+}
+
+impl Sources {
+    /// Many honest minions may share an address, and look like a flood. So a flood that wants more
+    /// room pays itself, unless another has filled the cap and has offered more keys than it has.
+    fn who_pays<'a>(&self, floods: &'a Floods, own: IpAddr) -> Option<(IpAddr, &'a [MinionId])> {
+        let rank = |(from, ids): &(&IpAddr, &Vec<_>)| {
+            let (turnover, is_own) = (self.turnover.get(from), **from == own);
+            (is_own || turnover.is_some(), ids.len() + turnover.unwrap_or(&0), is_own)
+        };
+        floods.iter().max_by_key(rank).map(|(from, ids)| (*from, ids.as_slice()))
+    }
+}
+
+/// How many pending keys of one source are never pushed out.
+fn share(cap: usize) -> usize {
+    (cap / SHARE).max(2)
+}

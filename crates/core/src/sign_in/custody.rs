@@ -1,0 +1,104 @@
+//! What a master that is built on a gate asks of it: secrets, rotations and changes to keys.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use saltgate_proto::crypto::{KeyString, PublicKey, PublishKey};
+use saltgate_proto::id::MinionId;
+
+use super::Gate;
+use crate::audit::Actor;
+use crate::secrets::SecretError;
+use crate::state::Folder;
+use crate::store::{Change, ChangeError, Plan, StoredKey};
+
+/// What an accepted minion has.
+#[derive(Debug)]
+pub struct Credentials {
+    /// Its accepted key.
+    pub key: PublicKey,
+    /// The session key that a sign-in would give it now.
+    pub session: KeyString,
+}
+
+impl Gate {
+    /// The key of `id`, if that is accepted at this moment.
+    pub async fn accepted_key(&self, id: &MinionId) -> Result<Option<PublicKey>, SecretError> {
+        if_accepted(self.replier.keys.find(id).await?)
+    }
+
+    /// The credentials of `id`, if its key is accepted at this moment. It may block.
+    pub fn credentials(&self, id: &MinionId) -> Result<Option<Credentials>, SecretError> {
+        let key = if_accepted(self.replier.keys.lookup(id)?)?;
+        key.map(|key| self.credentials_for(id, key)).transpose()
+    }
+
+    pub(crate) fn credentials_for(
+        &self,
+        id: &MinionId,
+        key: PublicKey,
+    ) -> Result<Credentials, SecretError> {
+        let lifetime = self.policy().rules.rotation.lifetime;
+        let session = self.replier.secrets.session_key(id, &key, lifetime)?;
+        Ok(Credentials { key, session })
+    }
+
+    /// The session key that `id` had one period ago. A request that waited may be under it.
+    pub fn previous_session_key(
+        &self,
+        id: &MinionId,
+        key: &PublicKey,
+    ) -> Result<KeyString, SecretError> {
+        let sessions = self.replier.secrets.own_sessions().ok_or_else(SecretError::not_ours)?;
+        Ok(sessions.previous(id, key, self.policy().rules.rotation.lifetime))
+    }
+
+    /// The publish key that a sign-in would get now. A rotation may be waiting to be merged.
+    pub fn current_publish_key(&self) -> Result<Arc<PublishKey>, SecretError> {
+        let rotation = self.policy().rules.rotation;
+        self.replier.secrets.publish_key(&self.master().key, rotation, Instant::now())
+    }
+
+    /// The same, without blocking on a database.
+    pub(crate) async fn settled_publish_key(&self) -> Result<Arc<PublishKey>, SecretError> {
+        let (asked, rotation) = (Instant::now(), self.policy().rules.rotation);
+        self.replier.keys.settled().await?;
+        self.replier.secrets.publish_key(&self.master().key, rotation, asked)
+    }
+
+    /// The key to encrypt a job with: any rotation that is owed is made first.
+    pub fn key_for_publication(&self) -> Result<Arc<PublishKey>, SecretError> {
+        self.replier.secrets.unexposed_key(&self.master().key, self.policy().rules.rotation)
+    }
+
+    /// Replaces the publish key at once, and gives the new one.
+    pub fn rotate(&self) -> Result<Arc<PublishKey>, SecretError> {
+        self.rotate_for(Actor::this_user("library"))
+    }
+
+    /// The same, in the name of `actor`.
+    pub fn rotate_for(&self, actor: Actor) -> Result<Arc<PublishKey>, SecretError> {
+        self.replier.secrets.rotate(&self.master().key, self.policy().rules.rotation, actor)
+    }
+
+    /// Makes an operator's changes, with their events and the rotation that they call for.
+    /// It blocks until they are on disk.
+    pub fn carry_out(&self, plan: &Plan, mut report: impl FnMut(&Change, Result<(), ChangeError>)) {
+        plan.carry_out(self.store(), |change, result| {
+            if change.revoked(&result) {
+                self.replier.secrets.note_revocation();
+                self.journal.revoked_here(&*self.replier.keys, &change.id);
+            }
+            if result.is_ok() {
+                self.journal.key_changed(change);
+            }
+            report(change, result);
+        });
+        self.replier.keys.catch_up();
+    }
+}
+
+fn if_accepted(found: Option<Arc<StoredKey>>) -> Result<Option<PublicKey>, SecretError> {
+    let accepted = found.filter(|found| found.seen.folder == Folder::Accepted);
+    Ok(accepted.and_then(|found| found.key.clone()).transpose()?)
+}

@@ -1,0 +1,85 @@
+//! What goes with the acceptance of a key on a join token or a stub.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use saltgate_proto::crypto::PublicKey;
+
+use super::verdict::Applicant;
+use super::{Gate, News};
+use crate::audit::Actor;
+use crate::autosign::Stub;
+use crate::state::{Folder, StoreError};
+use crate::store::{Action, Change, ChangeError, Sequel};
+use crate::telemetry::Journal;
+use crate::tokens::{Taken, Ticket};
+
+impl Gate {
+    /// Takes a use of the token for `action`, and gives what must follow it. `None` if the token
+    /// has gone to someone else.
+    pub(super) async fn take_use(
+        &self,
+        ticket: Ticket,
+        applicant: &Applicant,
+        actor: &Actor,
+        action: &Action,
+    ) -> Result<Option<Sequel>, StoreError> {
+        let replaces = ticket.is_for_replacing || matches!(action, Action::Replace(..));
+        let replacement = replaces.then(|| self.after_replacing(applicant, actor));
+        let binding = match self.tokens.0.take(ticket, actor.clone()).await? {
+            Taken::Bound(binding) => Some(binding),
+            Taken::WithKey => None,
+            Taken::Lost => return Ok(None),
+        };
+        // In front of a master the revoker asks for the rotation, and in a database the change.
+        let is_own = self.replier.secrets.own_sessions().is_some();
+        let rotates = action.revokes() && binding.is_some() && is_own;
+        let rotation = rotates.then(|| self.store().disk().request_rotation()).transpose()?;
+        let journal = Arc::clone(&self.journal);
+        Ok(Some(Box::new(move || {
+            drop(rotation);
+            journal.metrics.enrolment.admitted.inc();
+            report(&journal, binding.map_or(Ok(()), |binding| binding.spend()));
+            replacement.into_iter().for_each(|sequel| sequel());
+        })))
+    }
+
+    /// What `saltgate key` does too when it accepts a key in place of another. The new host has
+    /// often been denied first, and its key must not stay listed as both.
+    fn after_replacing(&self, applicant: &Applicant, actor: &Actor) -> Sequel {
+        let (id, key, text) = (applicant.id.clone(), applicant.key.clone(), applicant.text.clone());
+        let (store, journal) = (self.store().clone(), Arc::clone(&self.journal));
+        let (announce, actor) = (self.announce.clone(), actor.clone());
+        Box::new(move || {
+            if let Some(copy) = store.copy_in(Folder::Denied, &id, &key) {
+                let change = Change { id: id.clone(), action: Action::Delete(copy) };
+                // After a conflict the denied key is a newer one, which is worth keeping.
+                if let [Err(ChangeError::Store(error))] = &store.apply_by(&[change], |_| &actor)[..]
+                {
+                    journal.trouble("cannot remove the denied copy of an accepted key", error);
+                }
+            }
+            announce.inspect(|announce| announce(&id, &text, News::Replacement));
+        })
+    }
+
+    /// Whether the key was revoked after the stub was made. A node's stub is not spent when its
+    /// minion gets in on another node, and must not let that minion back in later.
+    pub(super) async fn outdates(&self, stub: &Stub, key: &PublicKey) -> Result<bool, StoreError> {
+        // A file's time lags the clock by up to 10 ms.
+        Ok(self.replier.keys.revoked_anywhere(key.mark()).await? > Some(stub.made + 10_000))
+    }
+
+    /// Finishes what a crash may have cut short. A fault here must not lock a known minion out.
+    pub(super) async fn catch_up_on_token(&self, accepted: &Applicant, address: IpAddr) {
+        if let Some(claim) = accepted.claim(address) {
+            report(&self.journal, self.tokens.0.catch_up(claim).await);
+        }
+    }
+}
+
+fn report(journal: &Journal, spent: Result<(), StoreError>) {
+    if let Err(error) = spent {
+        journal.trouble("cannot mark a join token's use as spent", &error);
+    }
+}

@@ -1,0 +1,88 @@
+//! A program's change to one id's keys, for the library and the control socket alike.
+
+use saltgate_proto::crypto::{Fingerprint, PublicKey};
+use saltgate_proto::id::MinionId;
+
+use super::Gate;
+use crate::audit::Actor;
+use crate::state::{Folder, StoreError};
+use crate::store::{ChangeError, Plan, Refusal, Selection, Verb};
+
+/// Why a key was not changed.
+#[derive(Debug, thiserror::Error)]
+pub enum KeyFault {
+    #[error("{0}")]
+    Invalid(String),
+    #[error("{0} has no such key")]
+    NotFound(MinionId),
+    #[error("another key of {0} is in the way")]
+    Conflict(MinionId),
+    #[error(transparent)]
+    Store(#[from] StoreError),
+}
+
+impl Gate {
+    /// Changes the id's keys in `folders`, or only those with `fingerprint`. A key that is already
+    /// as `verb` would leave it is no error. It blocks.
+    pub fn change_key(
+        &self,
+        actor: Actor,
+        verb: Verb,
+        id: &MinionId,
+        fingerprint: Option<Fingerprint>,
+        folders: &[Folder],
+    ) -> Result<(), KeyFault> {
+        let selection = Selection::literal(id.as_str()).with_fingerprint(fingerprint);
+        // A change shows before it is synced and its rotation is owed. A caller that gave up and
+        // asks again must not be told in between that there is nothing left to do.
+        self.changing.with(id, |_| self.change_in_turn(actor, verb, id, &selection, folders))
+    }
+
+    fn change_in_turn(
+        &self,
+        actor: Actor,
+        verb: Verb,
+        id: &MinionId,
+        selection: &Selection,
+        folders: &[Folder],
+    ) -> Result<(), KeyFault> {
+        let goal = match verb {
+            Verb::Accept => Some(Folder::Accepted),
+            Verb::Reject => Some(Folder::Rejected),
+            Verb::Delete => None,
+        };
+        let there = goal.map(|goal| selection.ids(self.store(), goal)).transpose()?;
+        if there.is_some_and(|ids| !ids.is_empty()) {
+            return Ok(());
+        }
+        let plan = Plan::new(self.store(), verb, selection, folders)?;
+        match plan.refused.first() {
+            Some((_, Refusal::Invalid(cause))) => Err(invalid(cause)),
+            Some(_) => Err(KeyFault::Conflict(id.clone())),
+            None if plan.listed.is_empty() => Err(KeyFault::NotFound(id.clone())),
+            None => self.carry_out_whole(id, &plan.by(actor)),
+        }
+    }
+
+    /// Accepts a key for an id that has none, if a new minion could offer both. It blocks.
+    pub fn add_key(&self, actor: Actor, id: &MinionId, pem: &str) -> Result<(), KeyFault> {
+        MinionId::offered(id.as_str().as_bytes()).map_err(invalid)?;
+        let key = PublicKey::from_pem(pem.as_bytes()).map_err(invalid)?;
+        self.rules().new_keys.check(&key).map_err(invalid)?;
+        let plan = Plan::add(id, key.to_pem().map_err(invalid)?.into()).by(actor);
+        self.changing.with(id, |_| self.carry_out_whole(id, &plan))
+    }
+
+    fn carry_out_whole(&self, id: &MinionId, plan: &Plan) -> Result<(), KeyFault> {
+        let mut outcome = Ok(());
+        self.carry_out(plan, |_, result| outcome = outcome.clone().and(result));
+        outcome.map_err(|error| match error {
+            ChangeError::Conflict => KeyFault::Conflict(id.clone()),
+            ChangeError::Store(error) => error.into(),
+        })
+    }
+}
+
+fn invalid(cause: impl ToString) -> KeyFault {
+    KeyFault::Invalid(cause.to_string())
+}

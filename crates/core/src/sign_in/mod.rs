@@ -1,0 +1,281 @@
+//! One sign-in from start to finish, and what a master asks about keys between sign-ins.
+
+mod crowd;
+mod custody;
+mod faults;
+mod fleet_policy;
+mod forecast;
+mod host_rule;
+mod joining;
+mod key_changes;
+mod leaving;
+mod preview;
+mod replier;
+mod screening;
+mod settings;
+mod start;
+mod steps;
+mod verdict;
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use arc_swap::ArcSwap;
+use saltgate_proto::crypto::MasterKey;
+use saltgate_proto::id::MinionId;
+use saltgate_proto::outcome::Outcome;
+
+use crowd::Crowd;
+pub use custody::Credentials;
+use faults::Lately;
+pub use faults::unwritable;
+pub use forecast::Forecast;
+pub use host_rule::{HostRule, Offer, PolicyHook, TextGrains};
+pub use key_changes::KeyFault;
+pub use leaving::Referee;
+pub use preview::Preview;
+use replier::{Jobs, Replier, Task};
+pub use settings::{GateSettings, Hooks, Rules, WorkHook};
+pub use start::{KeyLocation, StateFolder};
+
+use crate::autosign::{Autosign, Stub};
+use crate::limits::pool::Pool;
+use crate::limits::{FixedTable, Rate, WorkQueue};
+use crate::revoker::Revoker;
+use crate::secrets::SecretSource;
+use crate::store::{Committer, NodeStore, Store};
+use crate::telemetry::Journal;
+use crate::telemetry::metrics::Metrics;
+use crate::tokens::Tokens;
+
+/// Slots in the table of minions whose token did not decrypt.
+const THROTTLE_SLOTS: usize = 16_384;
+/// How many ids a program can be changing the keys of at once.
+const CHANGE_SLOTS: usize = 256;
+/// How many seconds' worth of new keys may come at once.
+const NEW_KEY_BURST_SECONDS: u32 = 20;
+
+/// Hears news of an id and a key text.
+pub type Announce = Arc<dyn Fn(&MinionId, &[u8], News) + Send + Sync>;
+
+/// What a stock master's reactors may want to hear of.
+pub enum News {
+    /// A sign-in with a usable key was answered. A held key must wait for a person.
+    SignIn { outcome: Outcome, is_held: bool },
+    /// A join token has put this key in place of another.
+    Replacement,
+}
+
+/// What a gate works on. Alone these are its own; before a stock master they are the master's.
+pub struct Parts {
+    /// The minion keys.
+    pub keys: Arc<dyn NodeStore>,
+    /// The key that signs replies.
+    pub master: MasterKey,
+    /// The keys to hand out.
+    pub secrets: Arc<dyn SecretSource>,
+    /// Who else is told of sign-ins.
+    pub announce: Option<Announce>,
+    /// What watches the key files, if that should end with the gate.
+    pub revoker: Option<Revoker>,
+}
+
+/// The rules in force, and the state that goes with them.
+struct Policy {
+    rules: Rules,
+    autosign: Autosign,
+    new_keys: Rate,
+    host_rule: Option<HostRule>,
+}
+
+/// Decides who gets in, and hands out keys.
+pub struct Gate {
+    policy: ArcSwap<Policy>,
+    state_dir: PathBuf,
+    replier: Arc<Replier>,
+    queue: Arc<WorkQueue<Box<Task>>>,
+    journal: Arc<Journal>,
+    throttled: FixedTable<Arc<Rate>>,
+    /// An id's slot is held while a program changes its keys.
+    changing: FixedTable<()>,
+    announce: Option<Announce>,
+    tokens: Tokens,
+    crowd: Arc<Crowd>,
+    reads: Lately,
+    writes: Lately,
+    hook_calls: Lately,
+    committer: Committer,
+    _pool: Pool,
+    /// There if the keys are in its own files.
+    _revoker: Option<Revoker>,
+    /// Last, so that the folder stays ours until the threads have stopped.
+    _claim: Option<Claim>,
+}
+
+/// The lock on the state folder.
+struct Claim(File);
+
+impl Drop for Claim {
+    /// Closing is not enough while a child that is being started holds a copy of the descriptor.
+    fn drop(&mut self) {
+        let _ = self.0.unlock();
+    }
+}
+
+impl Gate {
+    /// Starts the threads on parts that are open already.
+    pub fn assemble(
+        parts: Parts,
+        settings: &GateSettings,
+        rules: Rules,
+        journal: Arc<Journal>,
+        hook: Option<WorkHook>,
+    ) -> anyhow::Result<Self> {
+        let Parts { keys, master, secrets, announce, revoker } = parts;
+        let tokens = keys.store().tokens().context("there is no place for join tokens")?;
+        let policy = Policy::new(rules, keys.store().disk().owner(), &settings.state_dir);
+        let replier = Arc::new(Replier {
+            master,
+            secrets,
+            keys: Arc::clone(&keys),
+            journal: Arc::clone(&journal),
+            hook,
+        });
+        replier.master.key.self_test();
+        replier.report_backend();
+        let queue = Arc::new(WorkQueue::new(settings.queue));
+        queue.set_pace(policy.rules.sign_ins_per_second);
+        let (changes, panics) = (Arc::clone(&journal), Arc::clone(&journal));
+        let crowd = Crowd::new(keys.store().clone(), journal.metrics.pushed_out.clone());
+        let committer = Committer::start(
+            Arc::clone(&keys),
+            settings.queue.known,
+            move |change| {
+                if change.action.revokes() {
+                    changes.revoked_here(&*keys, &change.id);
+                }
+                changes.key_changed(change);
+                if let Err(error) = Stub::spend_after(change, keys.store().disk()) {
+                    changes.trouble("cannot remove a used file in minions_autosign", &error);
+                }
+            },
+            move || _ = panics.metrics.key_writer_restarts.inc(),
+        );
+        let jobs = Jobs { queue: Arc::clone(&queue), replier: Arc::clone(&replier) };
+        Ok(Self {
+            policy: ArcSwap::from_pointee(policy),
+            state_dir: settings.state_dir.clone(),
+            replier,
+            queue,
+            tokens,
+            journal,
+            throttled: FixedTable::new(THROTTLE_SLOTS),
+            changing: FixedTable::new(CHANGE_SLOTS),
+            announce,
+            crowd,
+            reads: Lately::default(),
+            writes: Lately::default(),
+            hook_calls: Lately::default(),
+            committer: committer.context("cannot start the key writer")?,
+            _pool: Pool::start(settings.rsa_threads, jobs)
+                .context("cannot start the RSA threads")?,
+            _revoker: revoker,
+            _claim: None,
+        })
+    }
+
+    /// Puts new rules in force. Sign-ins under way keep the old ones.
+    pub fn set_rules(&self, rules: Rules) {
+        self.queue.set_pace(rules.sign_ins_per_second);
+        let old = self.policy();
+        let hosts_own = old.host_rule.clone().filter(|_| old.rules.hook.is_none());
+        self.policy.store(self.renewed(rules, hosts_own));
+        self.log_disagreement();
+    }
+
+    fn renewed(&self, rules: Rules, host_rule: Option<HostRule>) -> Arc<Policy> {
+        let policy = Policy::new(rules, self.store().disk().owner(), &self.state_dir);
+        Arc::new(Policy { host_rule: host_rule.or(policy.host_rule), ..policy })
+    }
+
+    /// Rotates the publish key if that is due. Call it a few times a second.
+    pub fn tick(&self) {
+        self.offer_policy();
+        self.replier.secrets.keep_up(&self.master().key, self.policy().rules.rotation);
+    }
+
+    /// The key store.
+    pub fn store(&self) -> &Store {
+        self.replier.keys.store()
+    }
+
+    /// The master's key.
+    pub fn master(&self) -> &MasterKey {
+        &self.replier.master
+    }
+
+    /// The rules in force.
+    pub fn rules(&self) -> Rules {
+        self.policy().rules.clone()
+    }
+
+    /// The keys, as sign-ins read them.
+    pub fn keys(&self) -> &Arc<dyn NodeStore> {
+        &self.replier.keys
+    }
+
+    /// Where all that happens is written down.
+    pub fn journal(&self) -> &Arc<Journal> {
+        &self.journal
+    }
+
+    /// The oldest protocol version that may be used.
+    pub fn minimum_version(&self) -> u8 {
+        self.policy().rules.minimum_version
+    }
+
+    /// How long a sign-in may wait for its reply.
+    pub fn sign_in_wait(&self) -> Duration {
+        self.policy().rules.sign_in_wait
+    }
+
+    /// The counters.
+    pub fn metrics(&self) -> &Metrics {
+        &self.journal.metrics
+    }
+
+    /// How many sign-ins wait for an RSA thread.
+    pub fn queue_depth(&self) -> usize {
+        self.queue.depth()
+    }
+
+    fn policy(&self) -> Arc<Policy> {
+        self.policy.load_full()
+    }
+}
+
+impl Policy {
+    fn new(rules: Rules, state_owner: u32, state_dir: &Path) -> Self {
+        let autosign = Autosign::watch(&rules.autosign, state_owner, state_dir);
+        Self::with(rules, autosign, state_owner)
+    }
+
+    /// It writes nothing, and starts no thread.
+    fn for_command(rules: Rules, state_owner: u32, state_dir: &Path) -> Self {
+        let autosign = Autosign::new(&rules.autosign, state_owner, state_dir);
+        Self::with(rules, autosign, state_owner)
+    }
+
+    fn with(rules: Rules, autosign: Autosign, state_owner: u32) -> Self {
+        let per_second = rules.new_keys_per_second;
+        Self {
+            autosign,
+            new_keys: Rate::new(per_second, per_second.saturating_mul(NEW_KEY_BURST_SECONDS)),
+            host_rule: rules.hook.as_ref().map(|hook| (hook.start)(state_owner)),
+            rules,
+        }
+    }
+}

@@ -1,0 +1,274 @@
+//! What a gate would do with a sign-in that a stock master is going to answer. Nothing is changed.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::Mutex;
+use saltgate_proto::crypto::{MAX_KEY_FILE_BYTES, Pem, PublicKey, is_other_key};
+use saltgate_proto::fault::{Cause, Fault};
+use saltgate_proto::id::{IdError, MinionId};
+use saltgate_proto::outcome::Outcome;
+use saltgate_proto::policy::Rule;
+use saltgate_proto::policy::ordered::Ruling;
+use saltgate_proto::wire::request::SignIn;
+
+use super::crowd::Crowd;
+use super::screening::{Advice, Standing};
+use super::verdict::{Applicant, Next, Verdict};
+use super::{Forecast, Policy, Rules};
+use crate::limits::Class;
+use crate::state::{Folder, StoreError};
+use crate::store::NodeStore;
+use crate::telemetry::Journal;
+
+/// A gate's rules and keys, without its secrets or threads.
+pub struct Preview {
+    keys: Option<Arc<dyn NodeStore>>,
+    policy: Policy,
+    /// The master is in open mode, and the rules are not.
+    overrules_open_mode: bool,
+    crowd: Option<Arc<Crowd>>,
+    /// For the pending keys, and then the rejected ones.
+    crowded: [AtomicBool; 2],
+    /// Where the latest key came from that there was no room for.
+    wants_room: Mutex<Option<IpAddr>>,
+}
+
+impl Preview {
+    /// `keys` is `None` where the master keeps them in a form that saltgate cannot read.
+    pub fn new(
+        keys: Option<Arc<dyn NodeStore>>,
+        rules: Rules,
+        master_is_open: bool,
+        journal: &Journal,
+    ) -> Self {
+        let owner = keys.as_ref().map_or(0, |keys| keys.store().disk().owner());
+        let pushed_out = journal.metrics.pushed_out.clone();
+        let crowd = keys.as_ref().map(|keys| Crowd::new(keys.store().clone(), pushed_out));
+        let overrules_open_mode = master_is_open && !rules.open_mode;
+        let policy = Policy::new(rules, owner, journal.audit.disk().path());
+        let (crowded, wants_room) = Default::default();
+        Self { keys, policy, overrules_open_mode, crowd, crowded, wants_room }
+    }
+
+    /// The outcome that a gate would give, short of its caps, rates, tokens and hook. There is
+    /// none if the gate would leave the sign-in to the master.
+    pub fn foresee(&self, request: &SignIn<'_>, address: IpAddr) -> Option<Outcome> {
+        let keys = self.keys.as_ref()?;
+        if request.version < self.policy.rules.minimum_version {
+            return Some(Outcome::TooOld);
+        }
+        let id = MinionId::offered(request.id);
+        if matches!(id, Err(IdError::Nul | IdError::NotText)) || self.has_other_algorithms(request)
+        {
+            return Some(Outcome::Malformed);
+        }
+        Some(match self.applicant(request) {
+            Ok(applicant) => match self.first_step(&applicant, address, &**keys) {
+                Err(error) if error.is_of_layout() => return None,
+                step => step.unwrap_or(Some(Outcome::Retry))?,
+            },
+            Err(_) if self.has_other_key(request) => return None,
+            Err(_) => Outcome::Refused,
+        })
+    }
+
+    /// Why a rule that is saltgate's own, and that the master would not apply, stops this sign-in.
+    pub fn objection(&self, request: &SignIn<'_>, address: IpAddr) -> Option<(Outcome, String)> {
+        // An unknown name can stop one of the master's workers for good.
+        let unchecked = self.policy.rules.algorithms.as_ref().filter(|it| !it.are_checked);
+        if let Some((_, reason)) = unchecked.and_then(|it| it.refusal(request)) {
+            return Some((Outcome::Malformed, reason));
+        }
+        let (id, key, text, token) = match (self.applicant(request), MinionId::offered(request.id))
+        {
+            (Ok(Applicant { id, key, text, token, .. }), _) => (id, Some(key), text, token),
+            (_, Ok(id)) if self.has_other_key(request) => {
+                (id, None, request.public_key.into(), None)
+            }
+            (Err(reason), _) => return Some((Outcome::Refused, reason)),
+        };
+        let found = self.keys.as_ref().and_then(|keys| keys.lookup(&id).ok().flatten());
+        let is_new = found.is_none();
+        // The master would store the whole text, and might read another block than we do.
+        if Pem::has_several(request.public_key) && !self.is_stored(&id, request.public_key) {
+            return Some((Outcome::Refused, "pub holds more than one PEM block".into()));
+        }
+        if let Some(folder) = self.overlooked_link(&id, key.as_ref(), request.public_key) {
+            let reason =
+                format!("not passed to the master: it might overlook the link in {folder}");
+            return Some((Outcome::Retry, reason));
+        }
+        let same = found.filter(|found| match &key {
+            Some(key) => matches!(&found.key, Some(Ok(stored)) if stored == key),
+            None => self.is_stored(&id, request.public_key),
+        });
+        let (rules, folder) = (&self.policy.rules, same.map(|found| found.seen.folder));
+        if let (None, Some(Err(fault))) = (folder, key.map(|key| rules.new_keys.check(&key))) {
+            return Some((Outcome::Refused, fault.to_string()));
+        }
+        let ruling = || Ruling::first(&rules.ordered, &id, address).map(|ruling| ruling.action);
+        // An open master stores whatever is offered, and might read another key in the rest of it.
+        let is_key_alone = || {
+            let offered = request.public_key.trim_ascii().iter().filter(|&&byte| byte != b'\r');
+            offered.eq(text.trim_ascii())
+        };
+        let master_is_wider = || {
+            let disk = self.keys.as_ref().map(|keys| keys.store().disk());
+            self.policy.autosign.master_is_wider(disk, &id, request.grains.as_ref())
+        };
+        let held = match folder {
+            Some(Folder::Accepted) if !self.overrules_open_mode || is_key_alone() => return None,
+            _ if self.overrules_open_mode => "the master's open_mode would accept any key",
+            _ if matches!(ruling(), Some(Rule::Reject | Rule::Hold)) => {
+                "a rule rejects or holds it"
+            }
+            _ if rules.hook.is_some() => "the master would not ask the policy hook",
+            None if !is_new && token.is_some() => "the master would deny it despite its join token",
+            _ if rules.caps.accepted.is_some() => "the master would not keep to max_accepted_keys",
+            _ if !self.policy.autosign.master_can_screen(&id) => {
+                "the autoreject file cannot be used"
+            }
+            _ if master_is_wider() => "the master reads the autosign files more widely",
+            _ if is_new && self.lacks_room(request, address) => "max_pending_keys is reached",
+            _ => return None,
+        };
+        Some((Outcome::Retry, format!("not passed to the master: {held}")))
+    }
+
+    /// Counts the keys that `max_pending_keys` caps, for [`Preview::objection`], and makes room
+    /// among them if a flood has taken it. It blocks.
+    pub fn count_waiting(&self) {
+        let Some((keys, crowd)) = self.keys.as_ref().zip(self.crowd.as_ref()) else { return };
+        let (cap, address) = (self.policy.rules.caps.waiting, self.wants_room.lock().take());
+        if let Some(address) = address.filter(|_| crowd.count(&**keys, Folder::Pending) >= cap) {
+            // After an error there is still no room, which is a fault of its own.
+            let _ = crowd.push_out(address, cap);
+        }
+        for (folder, crowded) in [Folder::Pending, Folder::Rejected].into_iter().zip(&self.crowded)
+        {
+            crowded.store(crowd.count(&**keys, folder) >= cap, Ordering::Relaxed);
+        }
+    }
+
+    /// What keeps new minions out while the master stands in for a gate. It blocks.
+    pub fn faults(&self) -> Vec<Fault> {
+        let files = self.keys.as_ref().zip(self.crowd.as_ref());
+        let mut faults =
+            files.map(|(keys, crowd)| self.policy.faults(&**keys, crowd)).unwrap_or_default();
+        if self.keeps_new_keys_back() {
+            faults.push(Cause::Hook.because(
+                "no new minion gets in, since the master answers sign-ins and would not apply \
+                 saltgate's hook, rules or max_accepted_keys",
+            ));
+        }
+        faults
+    }
+
+    /// The lines of rule files that only the master can apply.
+    pub fn foreign_lines(&self) -> Vec<String> {
+        self.policy.autosign.foreign_lines()
+    }
+
+    /// Whether the last count found no room for another key.
+    pub fn is_crowded(&self) -> bool {
+        self.crowded.iter().any(|crowded| crowded.load(Ordering::Relaxed))
+    }
+
+    /// Whether [`Preview::objection`] has one against each key that is not accepted.
+    pub fn keeps_new_keys_back(&self) -> bool {
+        let rules = &self.policy.rules;
+        rules.hook.is_some() || rules.caps.accepted.is_some() || self.overrules_open_mode
+    }
+
+    /// As [`Gate::forecast`](super::Gate::forecast).
+    pub fn forecast(&self, id: &MinionId, address: IpAddr) -> Result<Forecast, StoreError> {
+        self.policy.forecast(self.keys.as_ref().map(|keys| keys.store()), None, id, address)
+    }
+
+    fn has_other_algorithms(&self, request: &SignIn<'_>) -> bool {
+        self.policy.rules.algorithms.as_ref().is_some_and(|it| it.refusal(request).is_some())
+    }
+
+    /// A key that is not RSA, for a master that takes those. It can only be compared as text.
+    fn has_other_key(&self, request: &SignIn<'_>) -> bool {
+        self.policy.rules.algorithms.as_ref().is_some_and(|it| it.take_other_keys())
+            && is_other_key(request.public_key)
+    }
+
+    /// The folder in which a link bars this key. Salt takes a broken link for no key, and from 3008
+    /// on any link, so it might accept the key as new. Without the engine its release is unknown.
+    fn overlooked_link(&self, id: &MinionId, key: Option<&PublicKey>, text: &[u8]) -> Option<&str> {
+        let disk = self.keys.as_ref().filter(|_| !self.policy.rules.open_mode)?.store().disk();
+        let is_offered = |stored: Vec<u8>| match key {
+            Some(key) => PublicKey::from_pem(&stored).as_ref() == Ok(key),
+            None => stored.trim_ascii() == text.trim_ascii(),
+        };
+        let bars = |&folder: &Folder| {
+            let path = disk.layout().shard(id).file(folder, id);
+            disk.is_no_plain_file(&path)
+                && (folder == Folder::Rejected
+                    || !disk.read_behind_link(&path, MAX_KEY_FILE_BYTES).is_some_and(is_offered))
+        };
+        [Folder::Rejected, Folder::Accepted].into_iter().find(bars).map(Folder::salt_name)
+    }
+
+    fn is_stored(&self, id: &MinionId, text: &[u8]) -> bool {
+        let file =
+            self.keys.as_ref().and_then(|keys| keys.store().read(Folder::Accepted, id).ok()?);
+        file.is_some_and(|(_, stored)| stored.trim_ascii() == text.trim_ascii())
+    }
+
+    fn lacks_room(&self, request: &SignIn<'_>, address: IpAddr) -> bool {
+        match self.crowded.each_ref().map(|crowded| crowded.load(Ordering::Relaxed)) {
+            [false, false] => false,
+            [pending, rejected] => match self.foresee(request, address) {
+                // With no outcome foreseen, the master may well make it pending.
+                Some(Outcome::Pending) | None if pending => {
+                    *self.wants_room.lock() = Some(address);
+                    true
+                }
+                Some(Outcome::Rejected) | None => rejected,
+                _ => false,
+            },
+        }
+    }
+
+    fn applicant(&self, request: &SignIn<'_>) -> Result<Applicant, String> {
+        let id = MinionId::offered(request.id).map_err(|fault| fault.to_string())?;
+        Applicant::new(id, request, &self.policy).map_err(|fault| fault.to_string())
+    }
+
+    fn first_step(
+        &self,
+        applicant: &Applicant,
+        address: IpAddr,
+        keys: &dyn NodeStore,
+    ) -> Result<Option<Outcome>, StoreError> {
+        let stub = self.policy.autosign.stub(keys.store().disk(), &applicant.id)?;
+        let vouched = applicant.grains_admit || stub.is_some_and(|stub| stub.valid);
+        let found = keys.lookup(&applicant.id)?;
+        let ruled = (Standing::of(applicant, found.as_ref(), &self.policy) == Standing::Undecided)
+            .then(|| Advice::of_rules(&applicant.id, address, &self.policy));
+        let is_undecided = ruled.is_some();
+        let advice = &mut Advice { vouched, ..ruled.unwrap_or_default() };
+        let odd_grain = applicant.odd_grain.as_deref();
+        if is_undecided && self.policy.doubt(&applicant.id, address, advice, odd_grain).is_some() {
+            return Ok(None);
+        }
+        Ok(Some(
+            match applicant.next(keys, found.as_ref(), advice, Class::Other, &self.policy)? {
+                Next::Done(Verdict::Accept { .. }) => Outcome::Accepted,
+                Next::Done(Verdict::Decline { outcome, .. }) => outcome,
+                Next::Change(action) => match action.target() {
+                    // A change with no target only tidies up for a key that is accepted.
+                    Some(Folder::Accepted) | None => Outcome::Accepted,
+                    Some(Folder::Pending) => Outcome::Pending,
+                    Some(Folder::Rejected) => Outcome::Rejected,
+                    Some(Folder::Denied) => Outcome::Denied,
+                },
+            },
+        ))
+    }
+}

@@ -1,0 +1,76 @@
+//! What a gate is told.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use saltgate_proto::id::MinionId;
+use saltgate_proto::policy::NewKeyRule;
+use saltgate_proto::policy::ordered::OrderedRule;
+
+use super::PolicyHook;
+use crate::autosign::AutosignSettings;
+use crate::limits::QueueLimits;
+use crate::secrets::RotationSettings;
+use crate::secrets::master_files::MasterKeySettings;
+use crate::state::Watcher;
+use crate::store::Caps;
+
+/// Settings that hold for a gate's whole life.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct GateSettings {
+    /// The state folder.
+    pub state_dir: PathBuf,
+    /// How the master's keys are made and opened.
+    pub master_key: MasterKeySettings,
+    /// How many threads do RSA.
+    pub rsa_threads: usize,
+    /// How many sign-ins may wait.
+    pub queue: QueueLimits,
+    /// How many keys the LRU holds.
+    pub cached_keys: u64,
+}
+
+/// Settings that can change while a gate runs.
+#[derive(Clone)]
+pub struct Rules {
+    /// The oldest protocol version that may sign in.
+    pub minimum_version: u8,
+    /// Those of a stock master. Without one, a minion may name any that saltgate has.
+    pub algorithms: Option<saltgate_proto::handshake::Algorithms>,
+    /// Accept any key for any id.
+    pub open_mode: bool,
+    /// Who is accepted or rejected without an operator.
+    pub autosign: AutosignSettings,
+    /// The `[[rule]]` tables.
+    pub ordered: Vec<OrderedRule>,
+    /// Whom to ask about new keys.
+    pub hook: Option<PolicyHook>,
+    /// What a new key must be like.
+    pub new_keys: NewKeyRule,
+    /// How many keys sign-ins may store.
+    pub caps: Caps,
+    /// The port that accepted minions are sent to for jobs.
+    pub publish_port: u16,
+    /// When the publish key and the session keys change.
+    pub rotation: RotationSettings,
+    /// How long a sign-in may wait for its turn, if its minion stays.
+    pub sign_in_wait: std::time::Duration,
+    /// The most replies built in a second; 0 is no limit.
+    pub sign_ins_per_second: u32,
+    /// The most changes to the store in a second, after a burst; 0 is no limit.
+    pub new_keys_per_second: u32,
+}
+
+/// Runs on an RSA thread before it builds a reply for an id.
+pub type WorkHook = Arc<dyn Fn(Option<&MinionId>) + Send + Sync>;
+
+/// Where tests inject faults and delays.
+#[derive(Clone, Default)]
+pub struct Hooks {
+    /// Sees each step on the disk.
+    pub disk: Option<Watcher>,
+    /// Sees each job.
+    pub work: Option<WorkHook>,
+    /// Spoils a result of the start-up test of vector RSA.
+    pub rsa_fault: bool,
+}

@@ -1,0 +1,92 @@
+//! Opening a gate whose keys and secrets are saltgate's own.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::{Claim, Gate, GateSettings, Hooks, HostRule, Parts, Rules};
+use crate::audit::{Actor, Audit, By};
+use crate::revoker::Revoker;
+use crate::secrets::{OwnSecrets, master_files};
+use crate::state::{Disk, Layout};
+use crate::store::Store;
+use crate::telemetry::Journal;
+use crate::telemetry::metrics::Metrics;
+
+/// Where saltgate's own keys are. That also decides where its secrets come from.
+pub trait KeyLocation {
+    /// The keys that go with an open state folder. It is an error if the folder names another place.
+    fn store_of(&self, disk: Arc<Disk>) -> anyhow::Result<Store>;
+
+    /// The keys for a command.
+    fn open(&self, state_dir: &Path) -> anyhow::Result<Store> {
+        self.store_of(Disk::open_state(state_dir)?.into())
+    }
+
+    /// What a node on `store` needs. The master key is made if there is none.
+    fn parts(
+        &self,
+        store: Store,
+        settings: &GateSettings,
+        journal: &Arc<Journal>,
+    ) -> anyhow::Result<Parts>;
+}
+
+/// The keys are files in the state folder, and the secrets end with the process.
+pub struct StateFolder;
+
+impl KeyLocation for StateFolder {
+    fn store_of(&self, disk: Arc<Disk>) -> anyhow::Result<Store> {
+        disk.ensure_not_joined().map(|()| Store::in_files(disk))
+    }
+
+    fn parts(
+        &self,
+        store: Store,
+        settings: &GateSettings,
+        journal: &Arc<Journal>,
+    ) -> anyhow::Result<Parts> {
+        // The key that is about to be made honours any request that is waiting.
+        store.disk().take_rotation_request()?;
+        let master = master_files::load(store.disk(), &settings.master_key)?;
+        journal.audit_rotation("start", &Actor::new(By::Saltgate));
+        let keys = journal.file_cache(store, settings.cached_keys);
+        let secrets = OwnSecrets::new(&master.key, Arc::clone(&keys), Arc::clone(journal))?;
+        let (audit, inbox) = (Arc::clone(&journal.audit), Arc::clone(&journal.revoker));
+        let secrets = Arc::new(secrets);
+        let revoker =
+            Revoker::start(&settings.state_dir, Layout::Hashed, audit, inbox, secrets.clone())?;
+        Ok(Parts { keys, master, secrets, announce: None, revoker: Some(revoker) })
+    }
+}
+
+impl Gate {
+    /// Opens the state and starts the threads. A `host_rule` has a say in which keys are accepted.
+    pub fn start(
+        location: &dyn KeyLocation,
+        settings: &GateSettings,
+        (rules, host_rule): (Rules, Option<HostRule>),
+        metrics: Arc<Metrics>,
+        hooks: Hooks,
+    ) -> anyhow::Result<Arc<Self>> {
+        let disk = Disk::create_state(&settings.state_dir, hooks.disk)?;
+        disk.ensure_no_master()?;
+        let disk = Arc::new(disk.following_its_name()?);
+        let claim = Claim(disk.claim()?);
+        disk.sweep_staging()?;
+        let store = location.store_of(Arc::clone(&disk))?;
+        let audit = store.audit().map_or_else(|| Audit::new(disk), Arc::clone);
+        let journal = Arc::new(Journal::new(metrics, audit));
+        let parts = location.parts(store, settings, &journal)?;
+        if hooks.rsa_fault {
+            parts.master.key.inject_fault();
+        }
+        let gate = Self::assemble(parts, settings, rules.clone(), journal, hooks.work)?;
+        let gate = Self { _claim: Some(claim), ..gate };
+        if host_rule.is_some() {
+            gate.policy.store(gate.renewed(rules, host_rule));
+        }
+        gate.offer_policy();
+        gate.log_disagreement();
+        Ok(gate.into())
+    }
+}

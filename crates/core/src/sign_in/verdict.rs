@@ -1,0 +1,323 @@
+//! Decides a sign-in against the store, and makes the change that the decision calls for.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use saltgate_proto::crypto::{KeyError, Pem, PublicKey};
+use saltgate_proto::id::MinionId;
+use saltgate_proto::outcome::{Outcome, ShedCause};
+use saltgate_proto::policy::{Decision, KeyState, Stored, decide};
+use saltgate_proto::text;
+use saltgate_proto::wire::Peer;
+use saltgate_proto::wire::reply::Ret;
+use saltgate_proto::wire::request::SignIn;
+
+use super::host_rule::{Offer, TextGrains, text_grains};
+use super::leaving::{Referee, Unanswered};
+use super::screening::{Advice, Screening, Standing};
+use super::{Gate, Policy};
+use crate::audit::{Actor, By};
+use crate::limits::Class;
+use crate::state::{Folder, Layout, StoreError};
+use crate::store::{Action, Change, ChangeError, CommitError, NodeStore, Seen, Store, StoredKey};
+use crate::tokens::{Claim, TOKEN_GRAIN, TokenHash, TokenName};
+
+/// Each round makes one change or loses one race, and a sign-in needs two at most if left alone.
+const ROUNDS: usize = 6;
+
+/// A minion with a usable id and key.
+pub(super) struct Applicant {
+    pub id: MinionId,
+    pub key: PublicKey,
+    /// The PEM block alone: no other text from a minion reaches the disk.
+    pub text: Vec<u8>,
+    pub grains_admit: bool,
+    pub token: Option<TokenHash>,
+    /// Kept only for a host's rule.
+    grains: TextGrains,
+    /// A grain whose value only Python can compare.
+    pub odd_grain: Option<String>,
+    /// There in front of a stock master.
+    pub referee: Option<Referee>,
+}
+
+/// What the reply will say.
+pub(super) enum Verdict {
+    /// The key is accepted in the file `seen`, which is safely on disk.
+    Accept { id: MinionId, key: PublicKey, seen: Seen, class: Class },
+    Decline {
+        ret: Ret,
+        outcome: Outcome,
+        reason: Option<String>,
+        /// The key is pending, and must wait for a person.
+        is_held: bool,
+    },
+}
+
+/// What a decision calls for next.
+pub(super) enum Next {
+    Done(Verdict),
+    Change(Action),
+}
+
+impl Applicant {
+    pub(super) fn new(
+        id: MinionId,
+        request: &SignIn<'_>,
+        policy: &Policy,
+    ) -> Result<Self, KeyError> {
+        let key = PublicKey::from_pem(request.public_key)?;
+        let offered = text::decode(request.public_key);
+        let mut text = Pem::find(&offered).ok_or(KeyError::NotPem)?.text();
+        text.extend(offered.ends_with('\n').then_some('\n'));
+        let grains_admit = request.grains.as_ref().is_some_and(|g| policy.autosign.grains_admit(g));
+        let grains = request.grains.as_ref().filter(|_| policy.host_rule.is_some());
+        let grains = grains.map(text_grains).unwrap_or_default();
+        let token = request.grains.as_ref().and_then(|grains| grains.bytes(TOKEN_GRAIN));
+        Ok(Self {
+            id,
+            key,
+            text: text.into(),
+            grains_admit,
+            token: token.map(TokenHash::of),
+            grains,
+            odd_grain: request.grains.as_ref().and_then(|it| policy.autosign.odd_grain(it)),
+            referee: None,
+        })
+    }
+
+    pub(super) fn claim(&self, address: IpAddr) -> Option<Claim<'_>> {
+        Some(Claim { token: self.token?, id: &self.id, key: &self.key, text: &self.text, address })
+    }
+
+    pub(super) fn offer(&self, address: IpAddr, token: Option<TokenName>) -> Offer {
+        let (id, text, grains) = (self.id.clone(), self.text.clone(), self.grains.clone());
+        Offer { id, text, address, grains, token }
+    }
+}
+
+impl Verdict {
+    pub(super) fn refused(reason: impl ToString) -> Self {
+        Self::plain(Ret::Refuse, Outcome::Refused).remarking(Some(reason.to_string()))
+    }
+
+    /// A refusal would make the minion exit, so a fault of ours is answered like a pending key.
+    pub(super) fn retry(reason: impl ToString) -> Self {
+        Self::plain(Ret::Wait, Outcome::Retry).remarking(Some(reason.to_string()))
+    }
+
+    fn plain(ret: Ret, outcome: Outcome) -> Self {
+        Self::Decline { ret, outcome, reason: None, is_held: false }
+    }
+
+    fn remarking(mut self, remark: Option<String>) -> Self {
+        if let (Self::Decline { reason, .. }, Some(remark)) = (&mut self, remark) {
+            *reason = Some(reason.take().map(|reason| reason + "; ").unwrap_or_default() + &remark);
+        }
+        self
+    }
+
+    /// Whether the id's own key is settled, so that nothing is left for a stub to do.
+    fn is_final(&self) -> bool {
+        matches!(self, Self::Accept { .. } | Self::Decline { outcome: Outcome::Rejected, .. })
+    }
+
+    pub(super) fn class(&self) -> Class {
+        match self {
+            Self::Accept { class, .. } => *class,
+            Self::Decline { .. } => Class::Other,
+        }
+    }
+}
+
+impl Gate {
+    /// A store error never means "new minion": it ends in a retry.
+    pub(super) async fn judge(
+        &self,
+        applicant: Applicant,
+        peer: Peer,
+        policy: &Policy,
+    ) -> Result<Verdict, Unanswered> {
+        let settled = self.settle(&applicant, peer, policy).await;
+        match &settled {
+            Ok(_) => self.reads.succeeded(Some(&applicant.id)),
+            // An obstacle is a fault for just as long as it lasts.
+            Err(_) if self.replier.keys.obstacle().is_some() => {}
+            Err(error) if self.is_left_for_store(&applicant, policy, error) => {
+                return Err(Unanswered::LeftToMaster);
+            }
+            Err(error) => self.reads.failed(&applicant.id, error),
+        }
+        settled.unwrap_or_else(|error| Ok(Verdict::retry(error)))
+    }
+
+    async fn settle(
+        &self,
+        applicant: &Applicant,
+        peer: Peer,
+        policy: &Policy,
+    ) -> Result<Result<Verdict, Unanswered>, StoreError> {
+        let (id, keys, disk) = (&applicant.id, &self.replier.keys, self.store().disk());
+        let stub = policy.autosign.stub(disk, id)?;
+        let mut found = keys.find(id).await?;
+        let known = found.as_ref().is_some_and(|found| found.seen.folder == Folder::Accepted);
+        let class = if known { Class::Known } else { Class::Other };
+        let vouched = match stub.as_ref().filter(|stub| stub.valid && !known) {
+            Some(stub) if !applicant.grains_admit => !self.outdates(stub, &applicant.key).await?,
+            _ => applicant.grains_admit,
+        };
+
+        let mut screening = Screening::new(self, policy, applicant, peer.address);
+        for _ in 0..ROUNDS {
+            let mut advice = Advice { vouched, ..screening.advise(found.as_ref()).await? };
+            let standing = Standing::of(applicant, found.as_ref(), policy);
+            // The master would believe a stub that is older than the key's revocation.
+            if (stub.is_none() || vouched)
+                && applicant.is_left_for_rules(standing, &advice, peer.address, policy)
+            {
+                let is_too_fast = found.is_none() && policy.new_keys.take().is_err();
+                let shed = is_too_fast.then_some(Unanswered::Shed(ShedCause::RateLimited));
+                return Ok(Err(shed.unwrap_or(Unanswered::LeftToMaster)));
+            }
+            let action =
+                match applicant.next(&**keys, found.as_ref(), &mut advice, class, policy)? {
+                    Next::Change(action) => action,
+                    Next::Done(verdict) => {
+                        if let Some(stub) = stub.filter(|stub| !stub.valid || verdict.is_final()) {
+                            stub.spend(disk)?;
+                        }
+                        if matches!(verdict, Verdict::Accept { .. }) {
+                            self.catch_up_on_token(applicant, peer.address).await;
+                        }
+                        return Ok(Ok(verdict.remarking(advice.remark)));
+                    }
+                };
+            if !matches!(action, Action::Confirm(_)) && policy.new_keys.take().is_err() {
+                return Ok(Err(ShedCause::RateLimited.into()));
+            }
+            let denying = matches!(action, Action::Deny(_));
+            let usual = || Actor::sign_in(decider(&action, policy), peer.address);
+            let actor = advice.said.map_or_else(usual, |(_, actor)| actor);
+            let mut sequel = None;
+            if let Some(ticket) = advice.ticket {
+                // Rare steps are boxed, so that other sign-ins do not pay for their size.
+                sequel = Box::pin(self.take_use(ticket, applicant, &actor, &action)).await?;
+                if sequel.is_none() {
+                    found = keys.find_anew(id).await?;
+                    continue;
+                }
+            }
+            let change = Change { id: id.clone(), action };
+            let committed = self.committer.commit(change, actor, policy.rules.caps, sequel).await;
+            match &committed {
+                Ok(_) => self.writes.succeeded(None),
+                Err(CommitError::Change(ChangeError::Store(error)))
+                    if !denying && self.is_left_for_store(applicant, policy, error) =>
+                {
+                    return Ok(Err(Unanswered::LeftToMaster));
+                }
+                Err(CommitError::Change(ChangeError::Store(it))) => self.writes.failed(id, it),
+                Err(_) => {}
+            }
+            found = match committed {
+                // The record is a courtesy: the refusal stands without it.
+                _ if denying => return Ok(Ok(denial().remarking(advice.remark))),
+                Ok(Some(found)) => Some(found),
+                Ok(None) | Err(CommitError::Change(ChangeError::Conflict)) => {
+                    keys.find_anew(id).await?
+                }
+                Err(CommitError::Busy) => return Ok(Err(ShedCause::QueueFull.into())),
+                Err(CommitError::Full) => return Ok(Ok(Verdict::plain(Ret::Full, Outcome::Full))),
+                Err(CommitError::Crowded(Folder::Pending))
+                    if self.crowd.room_for(peer.address, policy.rules.caps.waiting).await =>
+                {
+                    keys.find_anew(id).await?
+                }
+                Err(error) => return Ok(Ok(Verdict::retry(error))),
+            };
+        }
+        Ok(Ok(Verdict::retry("the key keeps changing")))
+    }
+}
+
+impl Applicant {
+    /// The next step, given what is stored. It changes nothing.
+    pub(super) fn next(
+        &self,
+        keys: &dyn NodeStore,
+        found: Option<&Arc<StoredKey>>,
+        advice: &mut Advice,
+        class: Class,
+        policy: &Policy,
+    ) -> Result<Next, StoreError> {
+        let Applicant { id, key, text, .. } = self;
+        let stored_key = found.and_then(|found| found.key.clone()).transpose()?;
+        let state = found.and_then(|found| found.seen.folder.state());
+        let stored =
+            state.map(|state| Stored { state, same_key: stored_key.as_ref() == Some(key) });
+        if let Some(verdict) = advice.verdict.take() {
+            advice.remark = None;
+            return Ok(Next::Done(verdict));
+        }
+        // A token is given a ticket only for a key that it may displace.
+        let displaces = (policy.rules.open_mode && !advice.is_barred) || advice.ticket.is_some();
+        let decision = decide(stored, displaces, || advice.rule(id, policy));
+        if matches!(decision, Decision::Create(_) | Decision::Replace | Decision::Deny)
+            && let Err(fault) = policy.rules.new_keys.check(key)
+        {
+            return Ok(Next::Done(Verdict::refused(fault)));
+        }
+        Ok(match (decision, found) {
+            (Decision::Create(state), _) => Next::Change(Action::Create(state, text.clone())),
+            (_, None) => Next::Done(Verdict::retry("the key is gone")),
+            (Decision::Keep(KeyState::Accepted), Some(found)) => {
+                let seen = found.seen;
+                if !keys.is_durable(id, found) {
+                    return Ok(Next::Change(Action::Confirm(seen)));
+                }
+                if let Some(leftover) = self.leftover(keys.store()) {
+                    return Ok(Next::Change(Action::Delete(leftover)));
+                }
+                Next::Done(Verdict::Accept { id: id.clone(), key: key.clone(), seen, class })
+            }
+            (Decision::Keep(KeyState::Pending), _) => {
+                let is_held = advice.stops() || !policy.autosign.can_screen(id);
+                let (ret, outcome) = (Ret::Wait, Outcome::Pending);
+                Next::Done(Verdict::Decline { ret, outcome, reason: None, is_held })
+            }
+            (Decision::Keep(KeyState::Rejected), _) => {
+                Next::Done(Verdict::plain(Ret::Refuse, Outcome::Rejected))
+            }
+            (Decision::Move(state), Some(found)) => Next::Change(Action::Move(found.seen, state)),
+            (Decision::Replace, Some(found)) => {
+                Next::Change(Action::Replace(found.seen, KeyState::Accepted, text.clone()))
+            }
+            // So that a minion in a loop writes nothing.
+            (Decision::Deny, Some(found)) if keys.has_denied(id, found, key) => {
+                Next::Done(denial())
+            }
+            (Decision::Deny, _) => Next::Change(Action::Deny(text.clone())),
+        })
+    }
+
+    /// A pending copy of an accepted key. Salt 3008 accepts in three unlocked steps, a sign-in
+    /// between them leaves one, and 3008 then serves the minion nothing.
+    fn leftover(&self, store: &Store) -> Option<Seen> {
+        let is_salts = store.disk().layout() == Layout::Flat;
+        is_salts.then(|| store.copy_in(Folder::Pending, &self.id, &self.key))?
+    }
+}
+
+/// What the audit log gives as the cause of a sign-in's change.
+fn decider(action: &Action, policy: &Policy) -> By {
+    match action.target() {
+        Some(Folder::Accepted) if policy.rules.open_mode => By::OpenMode,
+        Some(Folder::Accepted | Folder::Rejected) => By::Autosign,
+        _ => By::Minion,
+    }
+}
+
+fn denial() -> Verdict {
+    Verdict::plain(Ret::Refuse, Outcome::Denied)
+        .remarking(Some("the id belongs to another key".into()))
+}

@@ -1,0 +1,243 @@
+//! The state folder as a whole: its format mark, its locks and its single files.
+
+use std::fs::{DirBuilder, File, TryLockError};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, bail, ensure};
+use saltgate_proto::text;
+
+use super::Shard;
+use super::disk::{Disk, StoreError, Watcher};
+use super::home::MASTER_RECORD;
+use super::layout::{Folder, KEYS, Layout};
+use crate::os::files::Identity;
+
+/// Where files are written before they get their real name.
+pub const STAGING: &str = "staging";
+/// The same, in a stock master's folders. In a key folder, Salt would take each for a minion.
+const SHARED_STAGING: &str = ".saltgate-staging";
+/// The folder of the audit log.
+pub const AUDIT: &str = "audit";
+/// The folder of all join tokens.
+pub const TOKENS: &str = "tokens";
+/// Where an empty file named like an id admits that id once.
+pub const AUTOSIGN_STUBS: &str = "minions_autosign";
+/// There while an import is half done. It holds the public half of the master key to come.
+pub const UNFINISHED_IMPORT: &str = "unfinished-import";
+/// There while a restore is half done. It holds the files that are on their way in and out.
+pub const UNFINISHED_RESTORE: &str = "unfinished-restore";
+/// Where each restore or move keeps what it replaced.
+pub const REPLACED: &str = "replaced";
+/// The record of what imports have brought in.
+pub const IMPORTED: &str = "imported";
+/// The keys that were accepted when saltgate last looked.
+pub const KEY_RECORD: &str = "accepted.keys";
+/// Job returns that wait for the next run.
+pub const SPOOL: &str = "returns.spool";
+/// The same, for an upstream.
+pub const UPSTREAM_SPOOL: &str = "upstream.spool";
+/// A node's copy of the database's revocations: the older file, and the newer.
+pub const SEEN_REVOCATIONS: [&str; 2] = ["revocations.1.jsonl", "revocations.jsonl"];
+/// Names the layout of the state folder.
+pub const FORMAT_FILE: &str = "format";
+const FORMAT: &str = "saltgate state 1";
+/// A file that is not empty while a rotation is owed.
+pub const ROTATE: &str = "rotate";
+/// Locks are held for microseconds, so only a stopped process makes anyone wait this long.
+const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+/// A staged file this old belongs to no running command.
+const STALE_NANOSECONDS: i64 = 600 * 1_000_000_000;
+
+impl Disk {
+    /// Opens a state folder, and makes it first if it is missing.
+    pub fn create_state(path: &Path, watcher: Option<Watcher>) -> anyhow::Result<Self> {
+        let open = || {
+            DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+            let disk = Self::open(path, Layout::Hashed, watcher)?;
+            ensure!(
+                disk.stat(UNFINISHED_RESTORE)?.is_none(),
+                "a restore into it is unfinished; run `saltgate restore` again"
+            );
+            if !disk.has_format()? {
+                disk.lay_out()?;
+            }
+            ensure!(
+                disk.stat(KEYS)?.is_some(),
+                "its {KEYS} folder is gone; restore it from a backup"
+            );
+            disk.make_folder(STAGING)?;
+            Ok(disk)
+        };
+        open().with_context(|| format!("cannot use the state folder {}", path.display()))
+    }
+
+    /// Opens a state folder that exists or is empty, so that a mistyped path is an error.
+    pub fn open_state(path: &Path) -> anyhow::Result<Self> {
+        let context =
+            || format!("cannot use the state folder {} (see --state-dir)", path.display());
+        let is_empty = path.read_dir().with_context(context)?.next().is_none();
+        let has = |name: &&str| path.join(name).exists();
+        if !is_empty && ![KEYS, FORMAT_FILE, MASTER_RECORD, UNFINISHED_RESTORE].iter().any(has) {
+            bail!("{}: `saltgate serve` or `saltgate import` has not set it up", context());
+        }
+        Self::create_state(path, None)
+    }
+
+    /// Opens a folder of a stock master's. Nothing is written to it yet.
+    pub fn open_shared(path: &Path) -> anyhow::Result<Self> {
+        Self::open_as_it_is(path, Layout::Flat)
+    }
+
+    /// Opens a folder whatever it holds, and writes nothing.
+    pub fn open_as_it_is(path: &Path, layout: Layout) -> anyhow::Result<Self> {
+        Self::open(path, layout, None).with_context(|| format!("cannot use {}", path.display()))
+    }
+
+    fn has_format(&self) -> anyhow::Result<bool> {
+        let Some(file) = self.read(FORMAT_FILE, 1024)? else {
+            return Ok(false);
+        };
+        let found = text::decode(&file.bytes);
+        let found = found.trim();
+        ensure!(found == FORMAT, "its format is {found:?}, not {FORMAT:?}; use a newer saltgate");
+        Ok(true)
+    }
+
+    fn lay_out(&self) -> anyhow::Result<()> {
+        if self.stat(Folder::Accepted.salt_name())?.is_some() {
+            bail!("it is a Salt master's key folder; copy it to a new one with `saltgate import`");
+        }
+        for folder in [KEYS, STAGING, AUTOSIGN_STUBS] {
+            self.make_folder(folder)?;
+        }
+        // Made now, so that a full disk cannot stand in the way of a revocation later.
+        self.open_marker(ROTATE)?;
+        self.sync(".")?;
+        // The folder's own name must survive too, and its parent may be closed to us.
+        self.sync("..").or_else(|_| self.sync_all())?;
+        // Last, because no later start repeats the steps above once the mark is there.
+        Ok(self.replace_file(FORMAT_FILE, format!("{FORMAT}\n").as_bytes())?)
+    }
+
+    /// Claims the folder for one daemon, for as long as the result is kept.
+    pub fn claim(&self) -> anyhow::Result<File> {
+        let folder = self.open_folder(".")?;
+        match folder.try_lock() {
+            Err(TryLockError::WouldBlock) => bail!(
+                "another saltgate is already serving the state folder {}; stop it, or use another \
+                 --state-dir",
+                self.path().display()
+            ),
+            result => result.context("cannot lock the state folder")?,
+        }
+        Ok(folder)
+    }
+
+    /// Takes a lock on `file`, which is open at `path`, waiting a bounded time.
+    pub fn lock(
+        &self,
+        file: File,
+        path: &str,
+        attempt: fn(&File) -> Result<(), TryLockError>,
+    ) -> Result<File, StoreError> {
+        let start = Instant::now();
+        loop {
+            match attempt(&file) {
+                Ok(()) => return Ok(file),
+                Err(TryLockError::WouldBlock) if start.elapsed() < LOCK_PATIENCE => {
+                    std::thread::sleep(Duration::from_millis(1));
+                }
+                Err(cause) => return Err(self.error(path, cause)),
+            }
+        }
+    }
+
+    /// Keeps other writers out of a shard, for as long as the result is kept.
+    pub fn lock_shard(&self, shard: Shard) -> Result<File, StoreError> {
+        let path = shard.path();
+        self.make_folder(&path)?;
+        self.lock(self.open_folder(&path)?, &path, File::try_lock)
+    }
+
+    /// The same, but it makes no folder, and gives up in silence.
+    pub fn lock_if_there(&self, shard: Shard) -> Option<File> {
+        let path = shard.path();
+        self.lock(self.open_folder(&path).ok()?, &path, File::try_lock).ok()
+    }
+
+    /// A name in the staging folder that nothing else has.
+    pub fn staging_name(&self) -> String {
+        format!("{}/{:032x}", self.staging(), rand::random::<u128>())
+    }
+
+    /// A name for a new folder in [`REPLACED`].
+    pub fn name_for_now() -> String {
+        humantime::format_rfc3339_micros(SystemTime::now()).to_string().replace([':', '-'], "")
+    }
+
+    /// Whether a path has the form of those names.
+    pub fn is_staging_name(path: &str) -> bool {
+        let name = path.strip_prefix(STAGING).and_then(|rest| rest.strip_prefix('/'));
+        name.is_some_and(|name| hex::decode_to_slice(name, &mut [0; 16]).is_ok())
+    }
+
+    fn staging(&self) -> &'static str {
+        if self.layout() == Layout::Hashed { STAGING } else { SHARED_STAGING }
+    }
+
+    /// Makes the staging folder, unless it is there.
+    pub fn make_staging(&self) -> Result<(), StoreError> {
+        self.make_folder(self.staging())
+    }
+
+    /// Makes the staging folder, or removes what killed processes left in it.
+    pub fn sweep_staging(&self) -> Result<(), StoreError> {
+        let mut paths = Vec::new();
+        self.make_staging()?;
+        self.list(self.staging(), |name| {
+            paths.push(format!("{}/{}", self.staging(), String::from_utf8_lossy(name)))
+        })?;
+        for path in paths {
+            if self.is_stale(&path)? {
+                self.remove_tree(&path)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether a staged file or folder belongs to no running command.
+    pub fn is_stale(&self, path: &str) -> Result<bool, StoreError> {
+        // A restore locks its folder before it puts anything there.
+        let mut is_filled = false;
+        if self.list(path, |_| is_filled = true).is_ok() && is_filled {
+            return Ok(self.open_folder(path).is_ok_and(|folder| folder.try_lock().is_ok()));
+        }
+        Ok(self.stat(path)?.is_some_and(|file| Identity::now() - file.changed > STALE_NANOSECONDS))
+    }
+
+    /// Writes a file durably and whole. It is an error if the name is taken.
+    pub fn add_file(&self, name: &str, bytes: &[u8]) -> Result<(), StoreError> {
+        self.place(name, bytes, Self::rename)
+    }
+
+    /// Writes a file durably and whole, over any older one.
+    pub fn replace_file(&self, name: &str, bytes: &[u8]) -> Result<(), StoreError> {
+        self.place(name, bytes, Self::rename_over)
+    }
+
+    fn place(
+        &self,
+        name: &str,
+        bytes: &[u8],
+        rename: fn(&Self, &str, &str) -> Result<(), StoreError>,
+    ) -> Result<(), StoreError> {
+        let staged = self.staging_name();
+        self.create(&staged, bytes)
+            .and_then(|()| self.sync(&staged))
+            .and_then(|()| rename(self, &staged, name))
+            .inspect_err(|_| drop(self.remove(&staged)))?;
+        self.sync(name.rsplit_once('/').map_or(".", |(folder, _)| folder))
+    }
+}

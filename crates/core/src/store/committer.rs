@@ -1,0 +1,165 @@
+//! The thread that makes the changes which sign-ins ask for, in groups and within the caps.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use tokio::sync::{mpsc, oneshot};
+
+use super::{Action, Change, ChangeError, NodeStore, StoredKey};
+use crate::audit::Actor;
+use crate::os::files::Identity;
+use crate::state::{Folder, StoreError};
+
+/// The most changes that share a sync. More would only make the first of them wait.
+const GROUP: usize = 512;
+
+/// How many keys sign-ins may bring the store to. Operators are not held to these.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Caps {
+    /// Accepted keys.
+    pub accepted: Option<usize>,
+    /// Pending keys, and separately rejected ones.
+    pub waiting: usize,
+}
+
+impl Caps {
+    /// Whether a change may be made. `has_room` says whether a folder is below a cap.
+    pub fn admit(
+        self,
+        action: &Action,
+        mut has_room: impl FnMut(Folder, usize) -> Result<bool, StoreError>,
+    ) -> Result<(), CommitError> {
+        let Some(target) = action.grows() else {
+            return Ok(());
+        };
+        if let Some(cap) = self.accepted
+            && target != Folder::Rejected
+            && !has_room(Folder::Accepted, cap)?
+        {
+            return Err(CommitError::Full);
+        }
+        if target != Folder::Accepted && !has_room(target, self.waiting)? {
+            return Err(CommitError::Crowded(target));
+        }
+        Ok(())
+    }
+}
+
+impl Action {
+    /// There is one denied record for each id at most, so those need no cap of their own.
+    pub(crate) fn grows(&self) -> Option<Folder> {
+        let stays = |target| self.source().is_some_and(|old| old.folder == target);
+        self.target().filter(|&target| target != Folder::Denied && !stays(target))
+    }
+}
+
+/// Why a sign-in's change was not made.
+#[derive(Debug, thiserror::Error)]
+pub enum CommitError {
+    /// Too many changes are waiting.
+    #[error("the queue of key changes is full")]
+    Busy,
+    /// The cap on accepted keys is reached.
+    #[error("max_accepted_keys is reached")]
+    Full,
+    /// The cap on pending or rejected keys is reached.
+    #[error("there are too many {} keys; delete some, or raise max_pending_keys", .0.name())]
+    Crowded(Folder),
+    /// The store refused or failed.
+    #[error(transparent)]
+    Change(#[from] ChangeError),
+    /// The thread panicked on this group.
+    #[error("the key writer failed")]
+    Lost,
+}
+
+impl From<StoreError> for CommitError {
+    fn from(error: StoreError) -> Self {
+        Self::Change(error.into())
+    }
+}
+
+/// The id's state after a change, if that is at hand. Otherwise it has to be looked up anew.
+type Committed = Result<Option<Arc<StoredKey>>, CommitError>;
+
+/// Runs once a change is on disk, even if its minion has left. Otherwise it is dropped.
+pub type Sequel = Box<dyn FnOnce() + Send>;
+
+struct Request {
+    change: Change,
+    actor: Actor,
+    caps: Caps,
+    sequel: Option<Sequel>,
+    reply: oneshot::Sender<Committed>,
+}
+
+/// A handle on the thread. Dropping it finishes the group in hand and stops the thread.
+pub struct Committer {
+    requests: Option<mpsc::Sender<Request>>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Committer {
+    /// Starts the thread. `on_change` hears of each change, even if its minion has left.
+    pub fn start(
+        keys: Arc<dyn NodeStore>,
+        capacity: usize,
+        on_change: impl Fn(&Change) + Send + 'static,
+        on_panic: impl Fn() + Send + 'static,
+    ) -> std::io::Result<Self> {
+        let (requests, mut inbox) = mpsc::channel::<Request>(capacity);
+        let thread = std::thread::Builder::new().name("key-writer".into()).spawn(move || {
+            let mut group = Vec::new();
+            while inbox.blocking_recv_many(&mut group, GROUP) > 0 {
+                let group = std::mem::take(&mut group);
+                let work = || commit(&*keys, group, &on_change);
+                if catch_unwind(AssertUnwindSafe(work)).is_err() {
+                    on_panic();
+                }
+            }
+        })?;
+        Ok(Self { requests: Some(requests), thread: Some(thread) })
+    }
+
+    /// Makes one change durably. If the future is dropped before its turn, nothing is written.
+    pub async fn commit(
+        &self,
+        change: Change,
+        actor: Actor,
+        caps: Caps,
+        sequel: Option<Sequel>,
+    ) -> Committed {
+        let (reply, result) = oneshot::channel();
+        let requests = self.requests.as_ref().ok_or(CommitError::Lost)?;
+        requests
+            .try_send(Request { change, actor, caps, sequel, reply })
+            .map_err(|_| CommitError::Busy)?;
+        result.await.map_err(|_| CommitError::Lost)?
+    }
+}
+
+impl Drop for Committer {
+    fn drop(&mut self) {
+        self.requests = None;
+        self.thread.take().map(JoinHandle::join);
+    }
+}
+
+fn commit(keys: &dyn NodeStore, group: Vec<Request>, on_change: &impl Fn(&Change)) {
+    let (changes, terms, replies): (Vec<_>, Vec<_>, Vec<_>) = (group.into_iter())
+        .filter(|request| !request.reply.is_closed())
+        .map(|it| (it.change, (it.actor, it.caps), (it.sequel, it.reply)))
+        .collect();
+    let started = Identity::now();
+    let results = keys.commit(&changes, &terms);
+    for ((change, result), (sequel, reply)) in changes.iter().zip(results).zip(replies) {
+        let committed = result.and_then(|left| {
+            sequel.into_iter().for_each(|sequel| sequel());
+            on_change(change);
+            let entry = left.map(|left| keys.after_commit(&change.id, left, started));
+            Ok(entry.transpose()?.flatten())
+        });
+        let _ = reply.send(committed);
+    }
+}

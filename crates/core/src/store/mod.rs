@@ -1,0 +1,237 @@
+//! Minion keys and the records that go with them, wherever they are kept.
+//!
+//! Readers take no lock. Writers compare and set, so any number of processes can share one store.
+
+mod change;
+mod committer;
+mod key_count;
+mod node_store;
+mod plan;
+mod selection;
+mod survey;
+
+use std::any::Any;
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use saltgate_proto::crypto::{Fingerprint, PublicKey};
+use saltgate_proto::id::MinionId;
+
+pub use change::{Action, Change, ChangeError};
+pub use committer::{Caps, CommitError, Committer, Sequel};
+pub use key_count::Census;
+pub use node_store::{KeyLru, NodeStore, SharedReplays, StoredKey, key_lru};
+pub use plan::{Plan, Refusal, Verb};
+pub use selection::Selection;
+pub use survey::{KeyText, Surveyed, Visit};
+
+use crate::audit::{Actor, Audit};
+use crate::os::files::Identity;
+use crate::state::{Disk, Folder, StoreError};
+use crate::tokens::Tokens;
+
+/// If damage leaves an id in two states, the first of these counts.
+pub(crate) const PRECEDENCE: [Folder; 3] = [Folder::Rejected, Folder::Accepted, Folder::Pending];
+/// How many ids' keys are read ahead at once.
+const READ_AHEAD: usize = 2048;
+
+/// One version of one key file. A change names it, and fails if the file has changed since.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Seen {
+    /// Where the file is.
+    pub folder: Folder,
+    /// Which version it is.
+    pub identity: Identity,
+}
+
+/// What became of a change: the key that it left, if any.
+pub type Applied<E = ChangeError> = Result<Option<Seen>, E>;
+
+/// One way to keep keys. [`Store`] describes each method. They all block.
+pub trait Backend: Any + Send + Sync {
+    fn current(&self, id: &MinionId) -> Result<Option<Seen>, StoreError>;
+    fn seen(&self, folder: Folder, id: &MinionId) -> Result<Option<Seen>, StoreError>;
+    fn read(&self, folder: Folder, id: &MinionId) -> Result<Option<(Seen, Vec<u8>)>, StoreError>;
+    fn list(&self, folder: Folder) -> Result<BTreeSet<MinionId>, StoreError>;
+    fn count(&self, census: &mut Census) -> Result<usize, StoreError>;
+    fn survey(&self, visit: &mut Visit<'_>) -> anyhow::Result<()>;
+    /// `store` has the audit log, and says whether a revocation calls for a rotation.
+    fn apply<'a>(
+        &self,
+        store: &Store,
+        changes: &[Change],
+        actor: &dyn Fn(usize) -> &'a Actor,
+    ) -> Vec<Applied>;
+    fn tokens(&self, audit: Arc<Audit>) -> Tokens;
+    fn document(&self, name: &str, limit: usize) -> Result<Option<Vec<u8>>, StoreError>;
+    fn set_document(&self, name: &str, content: &[u8]) -> Result<(), StoreError>;
+
+    fn ensure_in_use(&self) -> anyhow::Result<()> {
+        Ok(())
+    }
+
+    /// The same keys with those of `ids` in memory, if that is quicker than a read for each.
+    fn read_ahead(&self, _ids: &[MinionId]) -> Result<Option<Arc<dyn Backend>>, StoreError> {
+        Ok(None)
+    }
+
+    /// What drives its connections, if several nodes share it over a network.
+    fn runtime(&self) -> Option<&tokio::runtime::Handle> {
+        None
+    }
+}
+
+/// Minion keys. A clone is a handle on the same ones.
+#[derive(Clone)]
+pub struct Store {
+    backend: Arc<dyn Backend>,
+    disk: Arc<Disk>,
+    audit: Option<Arc<Audit>>,
+    /// Whether a revocation is written together with a call for a rotation.
+    pub rotates: bool,
+    /// Whether the daemon is in this process, and so needs no file to hear of revocations.
+    pub(crate) is_daemons: bool,
+}
+
+impl Store {
+    /// The keys in `backend`, for the node or the command whose folder is `disk`.
+    pub fn new(backend: impl Backend, disk: Arc<Disk>, audit: Option<Arc<Audit>>) -> Self {
+        Self { backend: Arc::new(backend), disk, audit, rotates: true, is_daemons: false }
+    }
+
+    /// The same keys, whose revocation calls for a rotation only if `rotates`.
+    pub fn rotating(self, rotates: bool) -> Self {
+        Self { rotates, ..self }
+    }
+
+    /// The same keys, for the process that holds the publish key.
+    pub fn of_daemon(self) -> Self {
+        Self { is_daemons: true, ..self }
+    }
+
+    /// Where the keys are kept.
+    pub fn backend(&self) -> &dyn Backend {
+        &*self.backend
+    }
+
+    /// Whether several nodes share the keys. They are not in files then.
+    pub fn is_shared(&self) -> bool {
+        self.backend.runtime().is_some()
+    }
+
+    /// Runs a future that waits for nothing but this store. It blocks.
+    pub fn wait_for<T>(&self, lookup: impl Future<Output = T>) -> T {
+        let _timers = self.backend.runtime().map(tokio::runtime::Handle::enter);
+        pollster::block_on(tokio::task::unconstrained(lookup))
+    }
+
+    /// The same keys, with their changes going to `audit`.
+    pub fn with_audit(self, audit: Arc<Audit>) -> Self {
+        Self { audit: Some(audit), ..self }
+    }
+
+    /// Where changes are recorded. A stock master's folder has no log of its own.
+    pub fn audit(&self) -> Option<&Arc<Audit>> {
+        self.audit.as_ref()
+    }
+
+    /// The state folder.
+    pub fn disk(&self) -> &Disk {
+        &self.disk
+    }
+
+    /// The same, to keep.
+    pub fn shared_disk(&self) -> Arc<Disk> {
+        Arc::clone(&self.disk)
+    }
+
+    /// The join tokens, which are where the audit log is.
+    pub fn tokens(&self) -> Option<Tokens> {
+        self.audit.clone().map(|audit| self.backend.tokens(audit))
+    }
+
+    /// The key that gives an id its state. No file is opened.
+    pub fn current(&self, id: &MinionId) -> Result<Option<Seen>, StoreError> {
+        self.backend.current(id)
+    }
+
+    /// An id's key in one folder. No file is opened, and a folder of that name is none.
+    pub fn seen(&self, folder: Folder, id: &MinionId) -> Result<Option<Seen>, StoreError> {
+        self.backend.seen(folder, id)
+    }
+
+    /// The content of an id's file in one folder, whether or not it is a key.
+    pub fn read(
+        &self,
+        folder: Folder,
+        id: &MinionId,
+    ) -> Result<Option<(Seen, Vec<u8>)>, StoreError> {
+        self.backend.read(folder, id)
+    }
+
+    /// The fingerprint of an id's file in one folder, if that can be read and is a key.
+    pub fn fingerprint(&self, folder: Folder, id: &MinionId) -> Option<Fingerprint> {
+        Fingerprint::of_file(&self.read(folder, id).ok()??.1)
+    }
+
+    /// An id's file in one folder, if that can be read and holds `key`.
+    pub fn copy_in(&self, folder: Folder, id: &MinionId, key: &PublicKey) -> Option<Seen> {
+        let (seen, text) = self.read(folder, id).ok()??;
+        (PublicKey::from_pem(&text).as_ref() == Ok(key)).then_some(seen)
+    }
+
+    /// The ids in one folder. Only names are read; one that no lookup would find is left out.
+    pub fn list(&self, folder: Folder) -> Result<BTreeSet<MinionId>, StoreError> {
+        self.backend.list(folder)
+    }
+
+    /// Visits each id once, in a state that it had meanwhile. None that stays is missed.
+    pub fn survey(&self, visit: &mut Visit<'_>) -> anyhow::Result<()> {
+        self.backend.survey(visit)
+    }
+
+    /// Calls `visit` with each id, and a store in which reading that id's keys costs no query.
+    pub fn each<E: From<StoreError>>(
+        &self,
+        ids: &[MinionId],
+        mut visit: impl FnMut(&Self, &MinionId) -> Result<(), E>,
+    ) -> Result<(), E> {
+        ids.chunks(READ_AHEAD).try_for_each(|group| {
+            let ahead = self.backend.read_ahead(group)?;
+            let ahead = ahead.map(|backend| Self { backend, ..self.clone() });
+            group.iter().try_for_each(|id| visit(ahead.as_ref().unwrap_or(self), id))
+        })
+    }
+
+    /// [`Store::apply_by`], in the name of whoever runs this process.
+    pub fn apply(&self, changes: &[Change]) -> Vec<Applied> {
+        let user = Actor::this_user("library");
+        self.apply_by(changes, |_| &user)
+    }
+
+    /// Makes changes in order, each in the name of the actor for its place. Each that succeeds is
+    /// durable, with its line of the audit log.
+    pub fn apply_by<'a>(
+        &self,
+        changes: &[Change],
+        actor: impl Fn(usize) -> &'a Actor,
+    ) -> Vec<Applied> {
+        self.backend.apply(self, changes, &actor)
+    }
+
+    /// A record that goes with the keys: a file of the state folder, or a row that all nodes see.
+    pub fn document(&self, name: &str, limit: usize) -> Result<Option<Vec<u8>>, StoreError> {
+        self.backend.document(name, limit)
+    }
+
+    /// Writes one durably and whole.
+    pub fn set_document(&self, name: &str, content: &[u8]) -> Result<(), StoreError> {
+        self.backend.set_document(name, content)
+    }
+
+    /// Fails for a shared store that no node has joined, and that has no key. A revocation or a
+    /// backup there would seem to succeed.
+    pub fn ensure_in_use(&self) -> anyhow::Result<()> {
+        self.backend.ensure_in_use()
+    }
+}

@@ -1,0 +1,123 @@
+//! A store as a running node uses it: parsed keys come from an LRU. Absence is never cached.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use moka::policy::EvictionPolicy;
+use saltgate_proto::crypto::{KeyMark, PublicKey};
+use saltgate_proto::id::MinionId;
+
+use super::{Applied, Caps, Census, Change, CommitError, Seen, Store};
+use crate::audit::Actor;
+use crate::os::clock::Time;
+use crate::state::{Lookup, StoreError};
+
+/// An id's current key, parsed.
+#[derive(Debug)]
+pub struct StoredKey {
+    /// The version that was read.
+    pub seen: Seen,
+    /// The key, or what is wrong with it. A rejected key is not read.
+    pub key: Option<Result<PublicKey, StoreError>>,
+    /// Whether it is known to survive a power cut.
+    pub durable: AtomicBool,
+    /// The key on the id's denied record, in a store that reads both at once.
+    pub denied: Option<Box<PublicKey>>,
+}
+
+/// The keys that were used last.
+pub type KeyLru = moka::sync::Cache<MinionId, Arc<StoredKey>>;
+
+/// Room for so many keys.
+pub fn key_lru(capacity: u64) -> KeyLru {
+    // The default policy may turn a new entry away, which would make warm sign-ins cold.
+    KeyLru::builder().max_capacity(capacity).eviction_policy(EvictionPolicy::lru()).build()
+}
+
+/// What sign-ins and requests ask of a store. Those that give a [`Lookup`] never block on a network.
+pub trait NodeStore: Send + Sync {
+    /// The store behind the cache.
+    fn store(&self) -> &Store;
+
+    /// The id's state and key.
+    fn find<'a>(&'a self, id: &'a MinionId) -> Lookup<'a, Option<Arc<StoredKey>>>;
+
+    /// The same after a change or a lost race, of which the cache may not have heard yet.
+    fn find_anew<'a>(&'a self, id: &'a MinionId) -> Lookup<'a, Option<Arc<StoredKey>>> {
+        self.find(id)
+    }
+
+    /// As [`NodeStore::find`], for a thread that may block.
+    fn lookup(&self, id: &MinionId) -> Result<Option<Arc<StoredKey>>, StoreError> {
+        self.store().wait_for(self.find(id))
+    }
+
+    /// Whether `seen` still gives the id its state. It may block.
+    fn still_stands(&self, id: &MinionId, seen: Seen) -> Result<bool, StoreError>;
+
+    /// Whether `key` is on the denied record of the id whose state is `found`.
+    fn has_denied(&self, id: &MinionId, found: &StoredKey, key: &PublicKey) -> bool;
+
+    /// Whether an accepted key is known to survive a power cut.
+    fn is_durable(&self, _id: &MinionId, _found: &StoredKey) -> bool {
+        true
+    }
+
+    /// How many keys a folder has, if that is known. It makes no query.
+    fn count(&self, census: &mut Census) -> Option<usize>;
+
+    /// Why no key can be looked up, if that is so.
+    fn obstacle(&self) -> Option<&'static str>;
+
+    /// As [`Store::apply_by`], but each change must keep within its caps. It blocks.
+    fn commit(&self, changes: &[Change], terms: &[(Actor, Caps)]) -> Vec<Applied<CommitError>>;
+
+    /// The id's state after a commit that began at `started` and left `left`, if that is at hand.
+    fn after_commit(
+        &self,
+        _id: &MinionId,
+        _left: Seen,
+        _started: i64,
+    ) -> Result<Option<Arc<StoredKey>>, StoreError> {
+        Ok(None)
+    }
+
+    // The rest concerns only a store that several nodes share.
+
+    /// Puts this process's own changes in force. It blocks. If the store does not answer, the cache
+    /// is not trusted any more by the time that this returns.
+    fn catch_up(&self) {}
+
+    /// Waits until the secrets that go with the keys can be had at once.
+    fn settled(&self) -> Lookup<'_, ()> {
+        Box::pin(async { Ok(()) })
+    }
+
+    /// When any node last revoked the key.
+    fn revoked_anywhere(&self, _key: KeyMark) -> Lookup<'_, Option<Time>> {
+        Box::pin(async { Ok(None) })
+    }
+
+    /// The nodes' admission policy as it was last read. The inner `None` is for no policy yet.
+    fn fleet_policy(&self) -> Option<Option<String>> {
+        None
+    }
+
+    /// Records it. Only an `operator` replaces one. It blocks.
+    fn set_fleet_policy(&self, _policy: &str, _operator: Option<&Actor>) -> anyhow::Result<()> {
+        anyhow::bail!(
+            "only nodes that share a database have a policy on record; here the settings decide"
+        )
+    }
+
+    /// The requests that any node has opened, of those whose time is within `max_age` seconds.
+    fn shared_replays(&self, _max_age: i64) -> Option<Box<dyn SharedReplays>> {
+        None
+    }
+}
+
+/// All nodes have the same session keys, so one node's memory would not stop a replay.
+pub trait SharedReplays: Send + Sync {
+    /// Whether no node has been asked about this request before. `mark` is a hash that names it.
+    fn is_first<'a>(&'a self, id: &'a MinionId, mark: [u8; 32]) -> Lookup<'a, bool>;
+}

@@ -1,0 +1,151 @@
+//! Making, listing, revoking and checking join tokens, wherever they are kept.
+
+mod folder;
+pub mod record;
+mod token;
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use saltgate_proto::crypto::KeyMark;
+use saltgate_proto::id::MinionId;
+use zeroize::Zeroizing;
+
+pub use folder::{Binding, RECORD as TOKEN_RECORD, TokenFolder, Use};
+use record::Record;
+pub use token::{
+    Claim, MAX_USES, TOKEN_GRAIN, Terms, TokenHash, TokenName, Unfit, digest, marks, millis,
+};
+
+use crate::audit::{Actor, Audit, Deed};
+use crate::os::clock::Time;
+use crate::state::{Lookup, StoreError};
+
+/// Where tokens are kept. Each change comes with its line for the audit log.
+pub trait TokenStore: Send + Sync {
+    /// Stores a new token durably. Tokens that expired long ago are removed.
+    fn add(&self, name: TokenName, record: &Record, by: &Actor, line: Deed) -> anyhow::Result<()>;
+
+    /// Every token, in the order of their names.
+    fn list(&self) -> Result<Vec<Listed>, StoreError>;
+
+    /// Removes a token durably, and says whether there was one.
+    fn revoke(&self, name: TokenName, by: &Actor, line: Deed) -> Result<bool, StoreError>;
+
+    /// What is stored under the ticket's name, and what speaks against it for this minion.
+    fn look_up<'a>(&'a self, ticket: &'a Ticket) -> Lookup<'a, (Option<Record>, Option<Unfit>)>;
+
+    /// Takes a use for a key that is about to be accepted.
+    fn take(&self, ticket: Ticket, by: Actor) -> Lookup<'_, Taken>;
+
+    /// Spends the use of a minion whose key is accepted, if a crash has left that undone.
+    fn catch_up<'a>(&'a self, _: Claim<'a>) -> Lookup<'a, ()> {
+        Box::pin(async { Ok(()) })
+    }
+}
+
+/// Every token.
+pub struct Tokens(pub Box<dyn TokenStore>);
+
+/// A token as an operator sees it.
+pub struct Listed {
+    pub name: TokenName,
+    /// Its terms and how many uses are taken, unless it is damaged.
+    pub facts: Result<(Terms, u32), StoreError>,
+}
+
+/// A token that would admit a minion, if no other takes its last use first.
+pub struct Ticket {
+    pub token: TokenHash,
+    pub id: MinionId,
+    pub digest: String,
+    pub marks: [KeyMark; 2],
+    /// Whether the token was made with `--replace`.
+    pub is_for_replacing: bool,
+}
+
+/// What an attempt to take a use has come to.
+pub enum Taken {
+    /// The use is on disk, and is to be spent once the key is accepted.
+    Bound(Binding),
+    /// The transaction that accepts the key takes and spends the use, or is a conflict.
+    WithKey,
+    /// The ticket has lost its worth meanwhile.
+    Lost,
+}
+
+impl Tokens {
+    /// The tokens in the state folder of `audit`. Nothing is written until one is made.
+    pub fn in_folder(audit: Arc<Audit>) -> Self {
+        Self(Box::new(TokenFolder::new(audit)))
+    }
+
+    /// Makes a token durably, and gives its text. Tokens that expired long ago are removed.
+    pub fn create(
+        &self,
+        terms: &Terms,
+        by: &Actor,
+    ) -> anyhow::Result<(TokenName, Zeroizing<String>)> {
+        let (text, hash) = TokenHash::generate()?;
+        let (name, record) = (hash.name(), Record::new(hash, terms.clone()));
+        let line = deed("create", name, serde_json::to_string(terms).ok());
+        self.0.add(name, &record, by, line)?;
+        Ok((name, text))
+    }
+
+    /// Every token, in the order of their names.
+    pub fn list(&self) -> Result<Vec<Listed>, StoreError> {
+        self.0.list()
+    }
+
+    /// When the oldest token that has not expired was made. A damaged one may be of any age.
+    pub fn oldest(&self) -> Result<Option<Time>, StoreError> {
+        let made = |listed: Listed| match listed.facts {
+            Ok((terms, _)) => (!terms.has_expired(SystemTime::now())).then(|| terms.made_at()),
+            Err(_) => Some(0),
+        };
+        Ok(self.list()?.into_iter().filter_map(made).min())
+    }
+
+    /// Removes a token durably, and says whether there was one.
+    pub fn revoke(&self, name: TokenName, by: &Actor) -> Result<bool, StoreError> {
+        self.0.revoke(name, by, deed("revoke", name, None))
+    }
+
+    /// Whether a token admits a minion. It changes nothing, and a wrong one costs one lookup.
+    pub async fn check(
+        &self,
+        claim: Claim<'_>,
+        displaces: bool,
+    ) -> Result<Result<Ticket, Unfit>, StoreError> {
+        let Claim { token, id, key, text, .. } = claim;
+        let ticket = Ticket {
+            token,
+            id: id.clone(),
+            digest: claim.digest(),
+            marks: marks(key, text),
+            is_for_replacing: false,
+        };
+        let (record, unfit) = self.0.look_up(&ticket).await?;
+        Ok(Record::live_terms(record, claim.token).and_then(|terms| {
+            terms.cover(claim, displaces)?;
+            unfit.map_or(Ok(Ticket { is_for_replacing: terms.replace.is_some(), ..ticket }), Err)
+        }))
+    }
+}
+
+impl Ticket {
+    pub fn name(&self) -> TokenName {
+        self.token.name()
+    }
+
+    /// Why no use is left for it: its own is gone, or all are.
+    pub fn spent(&self, is_own_use: bool) -> Unfit {
+        if is_own_use { Unfit::UsedBefore(self.name()) } else { Unfit::Spent(self.name()) }
+    }
+}
+
+/// The audit line for something that is done to a token.
+pub fn deed(action: &str, name: TokenName, detail: Option<String>) -> Deed {
+    Deed::Token { action: action.into(), token: name.to_string(), detail }
+}

@@ -1,0 +1,155 @@
+//! The log in a database, which all nodes write.
+
+mod copy;
+
+use std::sync::Arc;
+
+use deadpool_postgres::Transaction;
+use saltgate_core::audit::{
+    Actor, Audit, AuditLog, Deed, GENERATIONS, Line, MAX_FILE_BYTES, Reader, Stream, timestamp,
+};
+use saltgate_core::os::clock::{self, Time};
+use saltgate_core::state::StoreError;
+
+pub use copy::{copy_in, copy_out};
+
+use crate::connection::Database;
+
+/// How many lines are in memory at once when a whole stream is read.
+const PAGE: i32 = 10_000;
+/// How far another node's clock may be behind, in microseconds.
+const CLOCK_SLACK: Time = 60_000_000;
+pub(super) const GENERATION: i64 = MAX_FILE_BYTES.cast_signed();
+
+/// Lines on their way into the table, by column.
+#[derive(Default)]
+pub(super) struct Rows {
+    streams: Vec<&'static str>,
+    times: Vec<String>,
+    texts: Vec<String>,
+}
+
+/// The log in a database.
+pub(crate) struct AuditTable(pub Arc<Database>);
+
+impl AuditLog for AuditTable {
+    fn append(&self, line: &Line) -> Result<(), StoreError> {
+        self.0.run(async |client| {
+            let transaction = client.transaction().await?;
+            append(&transaction, vec![line.clone()]).await?;
+            Ok(transaction.commit().await?)
+        })
+    }
+
+    fn read(
+        &self,
+        place: &mut Reader,
+        wanted: &dyn Fn(&Line) -> bool,
+    ) -> Result<Vec<Line>, StoreError> {
+        let (since, began, mut lines) = (timestamp(place.since), clock::now(), Vec::new());
+        self.0.run_slow(async |client| {
+            let transaction = client.transaction().await?;
+            for stream in Stream::ALL {
+                each_text(&transaction, stream, &since, |_, text| {
+                    lines.extend(serde_json::from_str(text).ok().filter(wanted));
+                    Ok(())
+                })
+                .await?;
+            }
+            Ok(transaction.commit().await?)
+        })?;
+        lines.sort_by(|one, other| one.time.cmp(&other.time));
+        *place = Reader::since(began - CLOCK_SLACK);
+        Ok(lines)
+    }
+}
+
+/// Writing to the log as a part of another change.
+pub trait WriteIn {
+    /// Writes lines that stand or fall with `transaction`. Take every other lock before this.
+    fn write_in<'a>(
+        &self,
+        transaction: &Transaction<'_>,
+        lines: impl IntoIterator<Item = (&'a Actor, Deed)>,
+    ) -> impl Future<Output = anyhow::Result<()>>;
+}
+
+impl WriteIn for Audit {
+    async fn write_in<'a>(
+        &self,
+        transaction: &Transaction<'_>,
+        lines: impl IntoIterator<Item = (&'a Actor, Deed)>,
+    ) -> anyhow::Result<()> {
+        let lines = lines.into_iter().filter_map(|(actor, deed)| self.line(actor, deed)).collect();
+        append(transaction, lines).await
+    }
+}
+
+impl Rows {
+    pub(super) fn push(&mut self, stream: Stream, time: String, text: String) {
+        self.streams.push(stream.name());
+        self.times.push(time);
+        self.texts.push(text);
+    }
+
+    /// Gives each stream that grew, with its lengths before and after.
+    pub(super) async fn insert(
+        self,
+        transaction: &Transaction<'_>,
+    ) -> anyhow::Result<Vec<(String, i64, i64)>> {
+        let insert = "WITH new AS (
+                SELECT *, sum(size) OVER (PARTITION BY stream ORDER BY number) - size AS start
+                FROM unnest($1::text[], $2::text[], $3::text[])
+                    WITH ORDINALITY AS given (stream, time, line, number),
+                    LATERAL (SELECT octet_length(line) + 1 AS size) AS sized
+            ), grown AS (
+                UPDATE audit_streams SET length = length + added
+                FROM (SELECT stream AS name, sum(size) AS added FROM new GROUP BY stream) AS sums
+                WHERE stream = name RETURNING stream, length - added AS before, length
+            ), inserted AS (
+                INSERT INTO audit
+                SELECT stream, before + start, time, line FROM new JOIN grown USING (stream)
+            )
+            SELECT stream, before, length FROM grown";
+        let insert = transaction.prepare_cached(insert).await?;
+        let grown = transaction.query(&insert, &[&self.streams, &self.times, &self.texts]).await?;
+        grown.iter().map(|row| Ok((row.try_get(0)?, row.try_get(1)?, row.try_get(2)?))).collect()
+    }
+}
+
+/// As with files, the oldest generation of a stream goes when a new one starts.
+async fn append(transaction: &Transaction<'_>, lines: Vec<Line>) -> anyhow::Result<()> {
+    if lines.is_empty() {
+        return Ok(());
+    }
+    let mut rows = Rows::default();
+    for line in lines {
+        rows.push(line.stream(), line.time.clone(), line.text()?);
+    }
+    for (stream, before, after) in rows.insert(transaction).await? {
+        let kept_from = (after / GENERATION + 1 - i64::from(GENERATIONS)) * GENERATION;
+        if kept_from > 0 && before / GENERATION < after / GENERATION {
+            let trim = "DELETE FROM audit WHERE stream = $1 AND place < $2";
+            transaction.execute(trim, &[&stream, &kept_from]).await?;
+        }
+    }
+    Ok(())
+}
+
+/// Visits a stream's lines as they were written, with their places, oldest first.
+pub(super) async fn each_text(
+    transaction: &Transaction<'_>,
+    stream: Stream,
+    since: &str,
+    mut visit: impl FnMut(i64, &str) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
+    let query = "SELECT place, line FROM audit WHERE stream = $1 AND time >= $2 ORDER BY place";
+    let portal = transaction.bind(query, &[&stream.name(), &since]).await?;
+    loop {
+        let page = transaction.query_portal(&portal, PAGE).await?;
+        if page.is_empty() {
+            return Ok(());
+        }
+        page.iter().try_for_each(|row| visit(row.try_get(0)?, row.try_get(1)?))?;
+    }
+}

@@ -1,0 +1,363 @@
+//! Keeps one node's cache of keys in step with the database.
+//!
+//! One task does all that touches the cache. Each round it reads what has changed, drops those
+//! ids, fetches the keys that sign-ins wait for, and only then shows the fleet's row. So whoever
+//! has seen a publish key finds no key in the cache that was revoked before that one was made.
+
+use std::convert::Infallible;
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{anyhow, ensure};
+use parking_lot::RwLock;
+use saltgate_core::state::{Folder, StoreError};
+use saltgate_core::store::{KeyLru, StoredKey};
+use saltgate_core::telemetry::Journal;
+use saltgate_proto::crypto::PublicKey;
+use saltgate_proto::id::MinionId;
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use super::seen::SeenRevocations;
+use crate::connection::{Database, Listener};
+use crate::tables::fleet::{self, Fleet};
+use crate::tables::revocations::Revocation;
+use crate::tables::rows::{Held, OF_IDS};
+
+/// How long after a round began its findings are used. Notices only make that shorter.
+pub const TRUST: Duration = Duration::from_secs(1);
+const BETWEEN_ROUNDS: Duration = Duration::from_millis(250);
+/// A round that takes longer has lost its connection. A minion waits five seconds.
+const ROUND_PATIENCE: Duration = Duration::from_secs(2);
+/// The most keys that one round fetches.
+const GROUP: usize = 1024;
+/// How long a disk that failed is left alone.
+const DISK_REST: Duration = Duration::from_secs(5);
+
+type Found = Option<Arc<StoredKey>>;
+
+/// Answered by a round that begins after it was asked.
+struct Question {
+    id: Option<MinionId>,
+    answer: oneshot::Sender<(Arc<Fleet>, Found)>,
+}
+
+/// By both clocks, since the steady one stands still while the machine sleeps.
+#[derive(Clone, Copy)]
+struct Moment(Instant, SystemTime);
+
+impl Moment {
+    fn is_within(self, age: Duration) -> bool {
+        self.0.elapsed() < age && self.1.elapsed().is_ok_and(|elapsed| elapsed < age)
+    }
+}
+
+#[derive(Default)]
+struct Standing {
+    /// The last round's findings, and when it began.
+    latest: Option<(Arc<Fleet>, Moment)>,
+    /// What has gone wrong since.
+    fault: Option<StoreError>,
+}
+
+/// A handle on the task. Dropping it stops the task.
+pub struct Follower {
+    database: Arc<Database>,
+    standing: Arc<RwLock<Standing>>,
+    questions: mpsc::Sender<Question>,
+    _task: JoinSet<()>,
+}
+
+struct Task {
+    database: Arc<Database>,
+    pin: String,
+    entries: KeyLru,
+    journal: Arc<Journal>,
+    standing: Arc<RwLock<Standing>>,
+    inbox: mpsc::Receiver<Question>,
+    /// Kept across a new connection.
+    in_hand: Vec<Question>,
+    seen: SeenRevocations,
+    /// Adds rows to that copy, so that a slow disk holds up no round.
+    copying: JoinSet<anyhow::Result<SeenRevocations>>,
+    next_copy: Instant,
+}
+
+impl Follower {
+    /// Starts to fill and empty `entries`, for a node whose master key has `pin`.
+    pub(crate) fn start(
+        database: Arc<Database>,
+        pin: String,
+        entries: KeyLru,
+        journal: Arc<Journal>,
+    ) -> anyhow::Result<Self> {
+        let (standing, (questions, inbox)) = (Arc::default(), mpsc::channel(GROUP));
+        let task = Task {
+            database: Arc::clone(&database),
+            pin,
+            entries,
+            standing: Arc::clone(&standing),
+            inbox,
+            in_hand: Vec::new(),
+            seen: SeenRevocations::open(Arc::clone(&journal.audit), Arc::clone(&database))?,
+            journal,
+            copying: JoinSet::new(),
+            next_copy: Instant::now(),
+        };
+        let mut tasks = JoinSet::new();
+        tasks.spawn_on(task.run(), database.runtime());
+        Ok(Self { database, standing, questions, _task: tasks })
+    }
+
+    /// The fleet's row, if it and the cache are recent enough to act on.
+    pub fn trusted(&self) -> Option<Arc<Fleet>> {
+        self.younger_than(TRUST)
+    }
+
+    /// The row as it was last read, however long ago.
+    pub fn latest(&self) -> Option<Arc<Fleet>> {
+        self.standing.read().latest.as_ref().map(|(fleet, _)| Arc::clone(fleet))
+    }
+
+    /// Whether the row has been recent enough at any time since `then`.
+    pub fn was_trusted_since(&self, then: Instant) -> bool {
+        self.younger_than(TRUST + then.elapsed()).is_some()
+    }
+
+    /// Whether sign-ins are told to retry. While a round is merely slow, they wait for it.
+    pub fn is_lost(&self) -> bool {
+        self.fault().is_some() || self.younger_than(TRUST + ROUND_PATIENCE).is_none()
+    }
+
+    /// Waits until all that was committed before this call is in force here.
+    pub fn catch_up(&self) -> Result<Arc<Fleet>, StoreError> {
+        Ok(self.database.block_on(self.ask(None))?.0)
+    }
+
+    /// The same without blocking, and with the key that `id` then has.
+    pub async fn ask(&self, id: Option<&MinionId>) -> Result<(Arc<Fleet>, Found), StoreError> {
+        if let Some(fault) = self.fault() {
+            return Err(fault);
+        }
+        let (answer, answered) = oneshot::channel();
+        let asking = async {
+            self.questions.send(Question { id: id.cloned(), answer }).await.ok()?;
+            answered.await.ok()
+        };
+        let answer = timeout(ROUND_PATIENCE, asking).await.ok().flatten();
+        answer.ok_or_else(|| self.fault().unwrap_or_else(|| self.database.error(silence())))
+    }
+
+    /// A connection that is made again within the time of trust costs no minion its sign-in.
+    fn fault(&self) -> Option<StoreError> {
+        let fault = self.standing.read().fault.clone();
+        fault.filter(|_| self.trusted().is_none())
+    }
+
+    fn younger_than(&self, age: Duration) -> Option<Arc<Fleet>> {
+        let standing = self.standing.read();
+        let (fleet, began) = standing.latest.as_ref()?;
+        began.is_within(age).then(|| Arc::clone(fleet))
+    }
+}
+
+impl Task {
+    async fn run(mut self) {
+        loop {
+            let Err(cause) = self.follow().await;
+            let error = self.database.error(cause);
+            let had_failed = self.standing.write().fault.replace(error.clone()).is_some();
+            self.journal.metrics.database_lost.set(1);
+            self.journal.trouble("the database is lost; minions are told to retry", &error);
+            if had_failed {
+                sleep(BETWEEN_ROUNDS).await;
+            }
+        }
+    }
+
+    async fn follow(&mut self) -> anyhow::Result<Infallible> {
+        let listener = self.database.listen().await?;
+        let Listener { client, bell, .. } = &listener;
+        let news = format!(
+            "SELECT {}, ids, revoked,
+                (SELECT uid FROM revocations WHERE number = $2) AS seen_uid,
+                (SELECT min(number) FROM revocations) AS oldest_revocation,
+                (SELECT max(number) FROM revocations) AS latest_revocation
+            FROM fleet, (
+                SELECT array_agg(id) AS ids, array_agg(revoked) AS revoked
+                FROM (SELECT * FROM changes WHERE number > $1 ORDER BY number) AS new
+            ) AS news",
+            fleet::COLUMNS
+        );
+        let prepare =
+            async { anyhow::Ok((client.prepare(&news).await?, client.prepare(OF_IDS).await?)) };
+        let (news, keys) = timeout(ROUND_PATIENCE, prepare).await.map_err(|_| silence())??;
+        // What is on its way to the disk may be what the database has lost.
+        while let Some(copied) = self.copying.join_next().await {
+            self.seen = copied?.unwrap_or_else(|_| self.seen.clone());
+        }
+        let (mut is_new_connection, mut has_put_back) = (true, false);
+        loop {
+            let known = self.standing.read().latest.as_ref().map(|(fleet, _)| fleet.last_change);
+            self.in_hand.retain(|question| !question.answer.is_closed());
+            let wanted = self.in_hand.iter().filter_map(|question| question.id.as_ref());
+            let wanted = Vec::from_iter(wanted.map(MinionId::as_str));
+            if let Some(copied) = self.copying.try_join_next() {
+                self.seen = copied?.unwrap_or_else(|error| {
+                    let what = "cannot keep this node's copy of the revocations";
+                    self.journal.trouble(what, &format_args!("{error:#}"));
+                    self.next_copy = Instant::now() + DISK_REST;
+                    self.seen.clone()
+                });
+            }
+            let seen = self.seen.latest.as_ref().map_or(0, |(number, _)| *number);
+            let began = Moment(Instant::now(), SystemTime::now());
+            // In this order, so that no key is older than the changes that it is held against.
+            let round = async {
+                let news = client.query_one(&news, &[&known, &seen]).await?;
+                let rows = match wanted.is_empty() {
+                    true => Vec::new(),
+                    false => client.query(&keys, &[&wanted]).await?,
+                };
+                anyhow::Ok((news, rows))
+            };
+            let (news, rows) = timeout(ROUND_PATIENCE, round).await.map_err(|_| silence())??;
+            let fleet = self.drop_changed(&news, known.filter(|_| !is_new_connection))?;
+            // Accepted keys may be gone then, although none was revoked.
+            let has_lost_changes = known > Some(fleet.last_change) && !has_put_back;
+            if has_lost_changes || self.has_gone_back(&news)? {
+                self.put_back(has_lost_changes).await?;
+                has_put_back = true;
+                is_new_connection = true;
+                continue;
+            }
+            if news.try_get::<_, Option<i64>>("latest_revocation")? > Some(seen) {
+                timeout(ROUND_PATIENCE, self.copy_after(seen, client))
+                    .await
+                    .map_err(|_| silence())??;
+            }
+            self.conclude(fleet.into(), &rows, began)?;
+            (is_new_connection, has_put_back) = (false, false);
+            if !self.in_hand.is_empty() {
+                continue;
+            }
+            tokio::select! {
+                biased;
+                _ = self.inbox.recv_many(&mut self.in_hand, GROUP) => {}
+                () = bell.notified() => {}
+                () = sleep(BETWEEN_ROUNDS) => {}
+            }
+        }
+    }
+
+    /// Whether the database lacks the latest revocation that this node has seen.
+    fn has_gone_back(&self, news: &tokio_postgres::Row) -> anyhow::Result<bool> {
+        let Some((number, uid)) = &self.seen.latest else { return Ok(false) };
+        let is_dropped = news.try_get::<_, Option<i64>>("oldest_revocation")? > Some(*number);
+        Ok(!is_dropped && news.try_get::<_, Option<&str>>("seen_uid")? != Some(uid))
+    }
+
+    /// No round ends meanwhile, so nothing in that database is trusted.
+    async fn put_back(&mut self, rotate: bool) -> anyhow::Result<()> {
+        while self.copying.join_next().await.is_some() {}
+        let mut seen = self.seen.clone();
+        let work = move || seen.put_back(rotate).map(|count| (count, seen));
+        let count;
+        (count, self.seen) = tokio::task::spawn_blocking(work).await??;
+        if count > 0 {
+            tracing::warn!(count, "the database went back in time; revocations were applied again");
+        }
+        Ok(())
+    }
+
+    async fn copy_after(
+        &mut self,
+        seen: i64,
+        client: &tokio_postgres::Client,
+    ) -> anyhow::Result<()> {
+        if !self.copying.is_empty() || Instant::now() < self.next_copy {
+            return Ok(());
+        }
+        let query = "SELECT * FROM revocations WHERE number > $1 ORDER BY number LIMIT 10000";
+        let (rows, mut copy) = (client.query(query, &[&seen]).await?, self.seen.clone());
+        self.copying.spawn_blocking(move || {
+            copy.add(&rows.iter().map(Revocation::read).collect::<Result<Vec<_>, _>>()?)?;
+            Ok(copy)
+        });
+        Ok(())
+    }
+
+    /// Unless every change since `known` is at hand, all is dropped. A new connection may have
+    /// reached a database that was restored, and then no number means what it did.
+    fn drop_changed(
+        &self,
+        news: &tokio_postgres::Row,
+        known: Option<i64>,
+    ) -> anyhow::Result<Fleet> {
+        let fleet = Fleet::read(news)?;
+        ensure!(
+            fleet.identity == self.database.identity() && fleet.master.as_ref() == Some(&self.pin),
+            fleet::REPLACED
+        );
+        let ids: Vec<&str> = news.try_get::<_, Option<_>>("ids")?.unwrap_or_default();
+        let revoked: Vec<bool> = news.try_get::<_, Option<_>>("revoked")?.unwrap_or_default();
+        if known.map(|known| fleet.last_change - known) != Some(ids.len().try_into()?) {
+            self.entries.invalidate_all();
+        }
+        for (id, revoked) in ids.into_iter().zip(revoked) {
+            let Ok(id) = MinionId::stored(id.as_bytes()) else { continue };
+            self.entries.invalidate(&id);
+            if revoked {
+                self.journal.revoked(&id);
+            }
+        }
+        Ok(fleet)
+    }
+
+    fn conclude(
+        &mut self,
+        fleet: Arc<Fleet>,
+        rows: &[tokio_postgres::Row],
+        began: Moment,
+    ) -> anyhow::Result<()> {
+        let mut found = std::collections::HashMap::new();
+        for (id, Held { own, denied }) in Held::gather(rows)? {
+            let Some(own) = own else { continue };
+            let unusable = |cause| {
+                let cause = io::Error::new(io::ErrorKind::InvalidData, cause);
+                StoreError::at(
+                    format!("the {} key of {}", own.seen.folder.name(), id.as_str()),
+                    cause,
+                )
+            };
+            let is_read = own.seen.folder != Folder::Rejected;
+            let entry = Arc::new(StoredKey {
+                seen: own.seen,
+                key: is_read.then(|| PublicKey::from_pem(&own.text).map_err(unusable)),
+                durable: true.into(),
+                denied: denied.and_then(|row| PublicKey::from_pem(&row.text).ok()).map(Box::new),
+            });
+            self.entries.insert(id.clone(), Arc::clone(&entry));
+            found.insert(id, entry);
+        }
+        let standing = Standing { latest: Some((Arc::clone(&fleet), began)), fault: None };
+        if std::mem::replace(&mut *self.standing.write(), standing).fault.is_some() {
+            self.journal.metrics.database_lost.set(0);
+            tracing::info!("the database is back");
+        }
+        // An answer that took too long is no answer. The next round asks again.
+        if !began.is_within(TRUST) {
+            return Ok(());
+        }
+        for Question { id, answer } in self.in_hand.drain(..) {
+            let _ = answer.send((Arc::clone(&fleet), id.and_then(|id| found.get(&id).cloned())));
+        }
+        Ok(())
+    }
+}
+
+fn silence() -> anyhow::Error {
+    anyhow!("the database does not answer")
+}

@@ -1,0 +1,135 @@
+//! Minion keys in the database.
+
+mod documents;
+mod follower;
+mod joining;
+mod node_store;
+mod seen;
+mod write;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use anyhow::ensure;
+use saltgate_core::audit::{Actor, Audit};
+use saltgate_core::state::{Disk, Folder, StoreError};
+use saltgate_core::store::{Applied, Backend, Census, Change, KeyText, Seen, Store, Visit};
+use saltgate_core::tokens::Tokens;
+use saltgate_proto::id::MinionId;
+
+pub use follower::{Follower, TRUST};
+pub use joining::UNFINISHED_MOVE_IN;
+pub(crate) use node_store::FollowedKeys;
+
+use crate::audit::AuditTable;
+use crate::connection::Database;
+use crate::tables::fleet::Fleet;
+use crate::tables::rows::{Ahead, Held, each_row};
+use crate::tokens::TokenTable;
+
+/// The table of keys.
+pub(crate) struct KeyTable {
+    pub database: Arc<Database>,
+    ahead: Ahead,
+}
+
+impl KeyTable {
+    /// The keys in `database`, for the node or the command whose state folder is `disk`.
+    pub(crate) fn store(database: Arc<Database>, disk: Arc<Disk>) -> Store {
+        let audit = Audit::with(Arc::clone(&disk), AuditTable(Arc::clone(&database)));
+        Store::new(Self { database, ahead: Ahead::new() }, disk, Some(audit))
+    }
+
+    /// An id's rows: those that were read ahead, or else those of this moment.
+    fn held(&self, id: &MinionId) -> Result<Held, StoreError> {
+        if let Some(held) = self.ahead.get(id) {
+            return Ok(held.clone());
+        }
+        let found = self.database.run(async |client| Held::fetch(client, &[id.as_str()]).await);
+        Ok(found?.remove(id).unwrap_or_default())
+    }
+
+    fn fleet(&self) -> Result<Fleet, StoreError> {
+        self.database.run(async |client| Fleet::fetch(client, "").await)
+    }
+}
+
+impl Backend for KeyTable {
+    fn current(&self, id: &MinionId) -> Result<Option<Seen>, StoreError> {
+        Ok(self.held(id)?.own.map(|row| row.seen))
+    }
+
+    fn seen(&self, folder: Folder, id: &MinionId) -> Result<Option<Seen>, StoreError> {
+        Ok(self.held(id)?.take(folder).map(|row| row.seen))
+    }
+
+    fn read(&self, folder: Folder, id: &MinionId) -> Result<Option<(Seen, Vec<u8>)>, StoreError> {
+        Ok(self.held(id)?.take(folder).map(|row| (row.seen, row.text)))
+    }
+
+    fn list(&self, folder: Folder) -> Result<BTreeSet<MinionId>, StoreError> {
+        self.database.run_slow(async |client| {
+            let query = "SELECT coalesce(array_agg(id), '{}') FROM keys WHERE state = $1";
+            let row = client.query_one(query, &[&folder.name()]).await?;
+            let ids = row.try_get::<_, Vec<&str>>(0)?.into_iter();
+            Ok(ids.filter_map(|id| MinionId::offered(id.as_bytes()).ok()).collect())
+        })
+    }
+
+    fn count(&self, census: &mut Census) -> Result<usize, StoreError> {
+        Ok(self.fleet()?.counts[census.folder() as usize])
+    }
+
+    fn survey(&self, visit: &mut Visit<'_>) -> anyhow::Result<()> {
+        Ok(self.database.run_slow(async |client| {
+            each_row(&client.transaction().await?, |id, row| {
+                let folder = row.seen.folder;
+                let place = || format!("the {} key of {id}", folder.name());
+                KeyText::of(row.text).pass_on(folder, &id, place, visit)
+            })
+            .await
+        })?)
+    }
+
+    fn apply<'a>(
+        &self,
+        store: &Store,
+        changes: &[Change],
+        actor: &dyn Fn(usize) -> &'a Actor,
+    ) -> Vec<Applied> {
+        write::apply(store, &self.database, changes, actor, |_, _| Ok(()))
+    }
+
+    fn tokens(&self, audit: Arc<Audit>) -> Tokens {
+        Tokens(Box::new(TokenTable::new(Arc::clone(&self.database), audit)))
+    }
+
+    fn document(&self, name: &str, _: usize) -> Result<Option<Vec<u8>>, StoreError> {
+        self.database.document(name)
+    }
+
+    fn set_document(&self, name: &str, content: &[u8]) -> Result<(), StoreError> {
+        self.database.set_document(name, Some(content))
+    }
+
+    fn ensure_in_use(&self) -> anyhow::Result<()> {
+        let fleet = self.fleet()?;
+        ensure!(
+            fleet.seeds.is_some() || fleet.counts != [0; 4],
+            "{} has no keys, and no node has joined it; check the database's name",
+            self.database.url()
+        );
+        Ok(())
+    }
+
+    fn read_ahead(&self, ids: &[MinionId]) -> Result<Option<Arc<dyn Backend>>, StoreError> {
+        let names = Vec::from_iter(ids.iter().map(MinionId::as_str));
+        let mut ahead = self.database.run(async |client| Held::fetch(client, &names).await)?;
+        ids.iter().for_each(|id| _ = ahead.entry(id.clone()).or_default());
+        Ok(Some(Arc::new(Self { database: Arc::clone(&self.database), ahead })))
+    }
+
+    fn runtime(&self) -> Option<&tokio::runtime::Handle> {
+        Some(self.database.runtime())
+    }
+}

@@ -1,0 +1,121 @@
+//! The keys in the database, as a running node uses them. A follower drops from the cache what changes.
+
+use std::sync::Arc;
+
+use saltgate_core::audit::Actor;
+use saltgate_core::os::clock::Time;
+use saltgate_core::state::{Lookup, StoreError};
+use saltgate_core::store::{
+    Applied, Caps, Census, Change, CommitError, KeyLru, NodeStore, Seen, SharedReplays, Store,
+    StoredKey, key_lru,
+};
+use saltgate_core::telemetry::Journal;
+use saltgate_proto::crypto::{KeyMark, PublicKey};
+use saltgate_proto::id::MinionId;
+
+use super::{Follower, write};
+use crate::connection::Database;
+use crate::replays::OpenedAnywhere;
+use crate::tables::{fleet, revocations};
+
+pub(crate) struct FollowedKeys {
+    store: Store,
+    database: Arc<Database>,
+    entries: KeyLru,
+    pub follower: Arc<Follower>,
+    journal: Arc<Journal>,
+}
+
+impl FollowedKeys {
+    /// Starts to follow `database`, as the node that holds `master`. It keeps `capacity` keys.
+    pub(crate) fn start(
+        store: Store,
+        database: Arc<Database>,
+        master: &PublicKey,
+        capacity: u64,
+        journal: Arc<Journal>,
+    ) -> anyhow::Result<Self> {
+        let (pin, entries) = (fleet::master_pin(master), key_lru(capacity));
+        let follower = Follower::start(database.clone(), pin, entries.clone(), journal.clone())?;
+        Ok(Self { store, database, entries, follower: follower.into(), journal })
+    }
+
+    /// A key that can be used without asking.
+    fn trusted(&self, id: &MinionId) -> Option<Arc<StoredKey>> {
+        self.follower.trusted().and_then(|_| self.entries.get(id))
+    }
+}
+
+impl NodeStore for FollowedKeys {
+    fn store(&self) -> &Store {
+        &self.store
+    }
+
+    fn find<'a>(&'a self, id: &'a MinionId) -> Lookup<'a, Option<Arc<StoredKey>>> {
+        let Some(entry) = self.trusted(id) else { return self.find_anew(id) };
+        self.journal.metrics.cache_hits.inc();
+        Box::pin(async { Ok(Some(entry)) })
+    }
+
+    fn find_anew<'a>(&'a self, id: &'a MinionId) -> Lookup<'a, Option<Arc<StoredKey>>> {
+        Box::pin(async {
+            let (_, found) = self.follower.ask(Some(id)).await?;
+            Ok(found.inspect(|_| _ = self.journal.metrics.cache_misses.inc()))
+        })
+    }
+
+    fn still_stands(&self, id: &MinionId, seen: Seen) -> Result<bool, StoreError> {
+        let found = self.trusted(id).map_or_else(|| self.lookup(id), |entry| Ok(Some(entry)))?;
+        Ok(found.is_some_and(|found| found.seen == seen))
+    }
+
+    fn has_denied(&self, _: &MinionId, found: &StoredKey, key: &PublicKey) -> bool {
+        found.denied.as_deref() == Some(key)
+    }
+
+    fn count(&self, census: &mut Census) -> Option<usize> {
+        self.follower.latest().map(|fleet| fleet.counts[census.folder() as usize])
+    }
+
+    fn obstacle(&self) -> Option<&'static str> {
+        self.follower.is_lost().then_some("the database cannot be reached")
+    }
+
+    /// Other nodes add keys too, so the caps are held under the database's lock.
+    fn commit(&self, changes: &[Change], terms: &[(Actor, Caps)]) -> Vec<Applied<CommitError>> {
+        let actor = |place: usize| &terms[place].0;
+        write::apply(&self.store, &self.database, changes, actor, |place, counts| {
+            let has_room = |folder, cap| Ok(counts[folder as usize] < cap);
+            terms[place].1.admit(&changes[place].action, has_room)
+        })
+    }
+
+    fn catch_up(&self) {
+        let _ = self.follower.catch_up();
+    }
+
+    fn settled(&self) -> Lookup<'_, ()> {
+        Box::pin(async {
+            if self.follower.trusted().is_none() {
+                self.follower.ask(None).await?;
+            }
+            Ok(())
+        })
+    }
+
+    fn revoked_anywhere(&self, key: KeyMark) -> Lookup<'_, Option<Time>> {
+        Box::pin(revocations::revoked_at(&self.database, key))
+    }
+
+    fn fleet_policy(&self) -> Option<Option<String>> {
+        Some(self.follower.latest().and_then(|fleet| fleet.policy.clone()))
+    }
+
+    fn set_fleet_policy(&self, policy: &str, operator: Option<&Actor>) -> anyhow::Result<()> {
+        Ok(fleet::set_policy(&self.database, &self.journal.audit, policy, operator)?)
+    }
+
+    fn shared_replays(&self, max_age: i64) -> Option<Box<dyn SharedReplays>> {
+        Some(Box::new(OpenedAnywhere::new(Arc::clone(&self.database), max_age)))
+    }
+}

@@ -1,0 +1,187 @@
+//! A group of changes in one transaction, with its audit lines and the rotation that it calls for.
+
+use std::collections::BTreeMap;
+
+use anyhow::Context;
+use deadpool_postgres::Transaction;
+use saltgate_core::audit::{Actor, Audit, By, Deed, KeyDeed};
+use saltgate_core::state::Folder;
+use saltgate_core::store::{Action, Change, ChangeError, Seen, Store};
+
+use crate::audit::WriteIn;
+use crate::connection::Database;
+use crate::tables::fleet::{Fleet, REPLACED};
+use crate::tables::revocations::{self, Revocation};
+use crate::tables::rows::{Ahead, COLUMNS, Held, Row};
+use crate::tokens::spend_in;
+
+/// A change that nothing is in the way of.
+struct Step<'a> {
+    place: usize,
+    change: &'a Change,
+    actor: &'a Actor,
+    /// The row that it takes away.
+    old: Option<Row>,
+}
+
+/// As [`Store::apply_by`]. `admit` sees the counts that all nodes and the changes so far have made.
+pub(crate) fn apply<'a, E: From<ChangeError>>(
+    store: &Store,
+    database: &Database,
+    changes: &[Change],
+    actor: impl Fn(usize) -> &'a Actor,
+    admit: impl Fn(usize, &[usize; 4]) -> Result<(), E>,
+) -> Vec<Result<Option<Seen>, E>> {
+    if changes.is_empty() {
+        return Vec::new();
+    }
+    let results = database.run(async |client| {
+        let transaction = client.transaction().await?;
+        let audit = store.audit().context("there is no audit log")?;
+        let Fleet { identity, mut counts, .. } =
+            revocations::take_turn(&transaction, audit).await?;
+        anyhow::ensure!(identity == database.identity(), REPLACED);
+        let ids = Vec::from_iter(changes.iter().map(|change| change.id.as_str()));
+        let mut held = Held::fetch(&transaction, &ids).await?;
+
+        let (mut results, mut steps) = (Vec::new(), Vec::new());
+        for (place, change) in changes.iter().enumerate() {
+            let admit = |counts: &_| admit(place, counts);
+            results.push(rehearse(change, &mut held, &mut counts, admit).map(|old| {
+                if let Action::Confirm(seen) = change.action {
+                    return Some(seen);
+                }
+                steps.push(Step { place, change, actor: actor(place), old });
+                None
+            }));
+        }
+        let lost = spend_tokens(&transaction, audit, &mut steps).await?;
+        for (place, result) in results.iter_mut().enumerate().filter(|_| !lost.is_empty()) {
+            // A refusal may rest on a count that held the lost ones, so it is decided again too.
+            if result.is_err() || lost.contains(&place) {
+                *result = Err(ChangeError::Conflict.into());
+            }
+        }
+
+        let left = write(&transaction, &steps).await?;
+        for Step { place, change, .. } in &steps {
+            let row = change.action.target().and_then(|to| left.get(&change.id)?.clone().take(to));
+            results[*place] = Ok(row.map(|row| row.seen));
+        }
+        let rotate =
+            store.rotates && steps.iter().any(|step| step.change.owes_rotation(step.actor));
+        if rotate || steps.iter().any(|step| step.change.action.revokes()) {
+            revocations::forget_removed(&transaction, rotate).await?;
+        }
+        let revoked = Vec::from_iter(steps.iter().filter_map(Step::revocation));
+        revocations::add(&transaction, &revoked).await?;
+        audit.write_in(&transaction, steps.iter().map(|step| (step.actor, step.deed()))).await?;
+        transaction.commit().await?;
+        Ok(results)
+    });
+    results.unwrap_or_else(|error| {
+        changes.iter().map(|_| Err(ChangeError::Store(error.clone()).into())).collect()
+    })
+}
+
+/// Makes a change in memory, and gives the row that it takes away.
+fn rehearse<E: From<ChangeError>>(
+    Change { id, action }: &Change,
+    held: &mut Ahead,
+    counts: &mut [usize; 4],
+    admit: impl Fn(&[usize; 4]) -> Result<(), E>,
+) -> Result<Option<Row>, E> {
+    let about_denied = matches!(action, Action::Deny(_))
+        || matches!(action, Action::Delete(seen) if seen.folder == Folder::Denied);
+    let held = held.entry(id.clone()).or_default();
+    let place = if about_denied { &mut held.denied } else { &mut held.own };
+    if !matches!(action, Action::Deny(_)) && place.as_ref().map(|row| row.seen) != action.source() {
+        return Err(ChangeError::Conflict.into());
+    }
+    admit(counts)?;
+    if matches!(action, Action::Confirm(_)) {
+        return Ok(None);
+    }
+    let old = std::mem::replace(place, action.target().map(Row::unwritten));
+    if let Some(old) = &old {
+        let count = &mut counts[old.seen.folder as usize];
+        *count = count.saturating_sub(1);
+    }
+    action.target().into_iter().for_each(|folder| counts[folder as usize] += 1);
+    Ok(old)
+}
+
+/// Takes out the steps whose join token has no use left for them, and gives their places.
+async fn spend_tokens(
+    transaction: &Transaction<'_>,
+    audit: &Audit,
+    steps: &mut Vec<Step<'_>>,
+) -> anyhow::Result<Vec<usize>> {
+    let accepting =
+        steps.iter().filter(|step| step.change.action.target() == Some(Folder::Accepted));
+    let (places, accepted): (Vec<_>, Vec<_>) = accepting
+        .map(|step| (step.place, (&step.change.id, step.text().unwrap_or_default(), step.actor)))
+        .unzip();
+    let allowed = spend_in(transaction, audit, &accepted).await?;
+    let lost = places.into_iter().zip(allowed).filter(|(_, allowed)| !allowed);
+    let lost = Vec::from_iter(lost.map(|(place, _)| place));
+    steps.retain(|step| !lost.contains(&step.place));
+    Ok(lost)
+}
+
+/// Gives the rows that it leaves.
+async fn write(transaction: &Transaction<'_>, steps: &[Step<'_>]) -> anyhow::Result<Ahead> {
+    let (mut gone, mut new) = ((Vec::new(), Vec::new()), BTreeMap::new());
+    for step @ Step { change: Change { id, action }, old, .. } in steps {
+        gone.extend(old.as_ref().map(|old| (id.as_str(), old.seen.folder.name())));
+        let moved = old.as_ref().filter(|_| action.text().is_none());
+        // Of two denied records for one id, the later stands.
+        new.extend(
+            action
+                .target()
+                .zip(step.text())
+                .map(|(to, text)| ((id.as_str(), to.name()), (text, moved.map(|old| old.written)))),
+        );
+    }
+    if !gone.0.is_empty() {
+        let delete = "DELETE FROM keys WHERE id = ANY($1)
+            AND (id, state) IN (SELECT * FROM unnest($1::text[], $2::text[]))";
+        transaction
+            .execute(&transaction.prepare_cached(delete).await?, &[&gone.0, &gone.1])
+            .await?;
+    }
+    if new.is_empty() {
+        return Ok(Ahead::new());
+    }
+    let ((ids, states), (texts, times)): ((Vec<_>, Vec<_>), (Vec<_>, Vec<_>)) =
+        new.into_iter().unzip();
+    let insert = format!(
+        "INSERT INTO keys (id, state, pem, written) SELECT id, state, pem, coalesce(written, now())
+        FROM unnest($1::text[], $2::text[], $3::bytea[], $4::timestamptz[]) new (id, state, pem, written)
+        RETURNING {COLUMNS}"
+    );
+    let insert = transaction.prepare_cached(&insert).await?;
+    Held::gather(&transaction.query(&insert, &[&ids, &states, &texts, &times]).await?)
+}
+
+impl Step<'_> {
+    /// The key that it stores or moves.
+    fn text(&self) -> Option<&[u8]> {
+        self.change.action.text().or(self.old.as_ref().map(|old| old.text.as_slice()))
+    }
+
+    /// What must outlast a restore. A rule would reject its ids again, and open mode keeps none out.
+    fn revocation(&self) -> Option<Revocation> {
+        let Change { id, action } = self.change;
+        let accepted =
+            self.old.as_ref().filter(|_| action.revokes()).map(|old| old.text.as_slice());
+        let rejects = action.target() == Some(Folder::Rejected) && self.actor.by == By::User;
+        (self.actor.by != By::OpenMode && (accepted.is_some() || rejects))
+            .then(|| Revocation::of_key(id, accepted, self.text().filter(|_| rejects)))
+    }
+
+    fn deed(&self) -> Deed {
+        let old = self.old.as_ref().filter(|_| self.change.action.source().is_some());
+        Deed::Key(KeyDeed::of(self.change, old.map(|old| old.text.as_slice())))
+    }
+}

@@ -1,0 +1,141 @@
+//! The join tokens in a database.
+
+mod copy;
+mod lookup;
+mod spend;
+
+use std::sync::{Arc, OnceLock};
+use std::time::SystemTime;
+
+use anyhow::Context;
+use deadpool_postgres::Transaction;
+use saltgate_core::audit::{Actor, Audit, Deed};
+use saltgate_core::state::{Lookup, StoreError};
+use saltgate_core::tokens::record::{KEPT_AFTER_EXPIRY, MAX_TOKENS, Record, ensure_room};
+use saltgate_core::tokens::{Listed, Taken, Ticket, TokenName, TokenStore, Unfit, millis};
+use tokio_postgres::types::ToSql;
+
+pub use copy::{copy_in, copy_out};
+use lookup::Lookups;
+pub use spend::spend_in;
+
+use crate::audit::WriteIn;
+use crate::connection::Database;
+use crate::tables::revocations::{self, Revocation, Revoked};
+
+pub(crate) struct TokenTable {
+    database: Arc<Database>,
+    audit: Arc<Audit>,
+    lookups: OnceLock<Lookups>,
+}
+
+impl TokenTable {
+    pub(crate) fn new(database: Arc<Database>, audit: Arc<Audit>) -> Self {
+        Self { database, audit, lookups: OnceLock::new() }
+    }
+
+    fn parse(&self, name: TokenName, record: &[u8]) -> Result<Record, StoreError> {
+        let record = Record::parse(record).with_context(|| format!("join token {name}"));
+        record.map_err(|cause| self.database.error(cause))
+    }
+}
+
+impl TokenStore for TokenTable {
+    fn add(&self, name: TokenName, record: &Record, by: &Actor, line: Deed) -> anyhow::Result<()> {
+        record.bytes()?;
+        Ok(self.database.run(async |client| {
+            let transaction = client.transaction().await?;
+            take_turn(&transaction).await?;
+            let now = SystemTime::now();
+            let mut remaining = sweep(&transaction, now - KEPT_AFTER_EXPIRY).await?;
+            if remaining >= MAX_TOKENS {
+                remaining = sweep(&transaction, now).await?;
+            }
+            ensure_room(remaining)?;
+            insert(&transaction, name, record, None).await?;
+            self.audit.write_in(&transaction, [(by, line)]).await?;
+            Ok(transaction.commit().await?)
+        })?)
+    }
+
+    fn list(&self) -> Result<Vec<Listed>, StoreError> {
+        self.database.run_slow(async |client| {
+            let mut listed = Vec::new();
+            for row in client.query("SELECT name, record, used FROM tokens ORDER BY 1", &[]).await?
+            {
+                let name = parse_name(row.try_get(0)?)?;
+                let used = row.try_get::<_, i64>(2)?.try_into()?;
+                let record = self.parse(name, row.try_get(1)?);
+                listed.push(Listed { name, facts: record.map(|record| (record.terms, used)) });
+            }
+            Ok(listed)
+        })
+    }
+
+    fn revoke(&self, name: TokenName, by: &Actor, line: Deed) -> Result<bool, StoreError> {
+        self.database.run(async |client| {
+            let transaction = client.transaction().await?;
+            take_turn(&transaction).await?;
+            let delete = "DELETE FROM tokens WHERE name = $1";
+            let existed = transaction.execute(delete, &[&name.to_string()]).await? > 0;
+            let revoked =
+                existed.then(|| Revocation::new(Revoked::Token { name: name.to_string() }));
+            revocations::add(&transaction, revoked.as_slice()).await?;
+            self.audit.write_in(&transaction, existed.then_some((by, line))).await?;
+            transaction.commit().await?;
+            Ok(existed)
+        })
+    }
+
+    fn look_up<'a>(&'a self, ticket: &'a Ticket) -> Lookup<'a, (Option<Record>, Option<Unfit>)> {
+        Box::pin(async {
+            let lookups = self.lookups.get_or_init(|| Lookups::start(Arc::clone(&self.database)));
+            let found = lookups
+                .ask(&self.database, (ticket.name(), ticket.digest.clone(), ticket.marks))
+                .await?;
+            let Some(found) = found else { return Ok((None, None)) };
+            let record = self.parse(ticket.name(), &found.record)?;
+            let spent =
+                found.is_spent(&record.terms, 0).then(|| ticket.spent(found.own_use.is_some()));
+            Ok((Some(record), spent.or(found.is_revoked.then_some(Unfit::Revoked(ticket.name())))))
+        })
+    }
+
+    fn take(&self, _: Ticket, _: Actor) -> Lookup<'_, Taken> {
+        Box::pin(async { Ok(Taken::WithKey) })
+    }
+}
+
+/// The lock of all who change keys. A token that is revoked admits nobody afterwards.
+async fn take_turn(transaction: &Transaction<'_>) -> anyhow::Result<()> {
+    Ok(transaction.batch_execute("SELECT FROM fleet FOR UPDATE").await?)
+}
+
+/// A token that is moved in has been `used`. A new one is dated by the database's clock.
+async fn insert(
+    transaction: &Transaction<'_>,
+    name: TokenName,
+    record: &Record,
+    used: Option<i64>,
+) -> anyhow::Result<()> {
+    let insert =
+        "INSERT INTO tokens VALUES ($1, $2, $3, $4, coalesce($5, micros(clock_timestamp())))";
+    let insert = transaction.prepare_cached(insert).await?;
+    let expires = i64::try_from(record.terms.expires).unwrap_or(i64::MAX);
+    let (made, used) = (used.map(|_| record.terms.made_at()), used.unwrap_or(0));
+    let values: [&(dyn ToSql + Sync); _] =
+        [&name.to_string(), &record.bytes()?, &expires, &used, &made];
+    Ok(transaction.execute(&insert, &values).await.map(drop)?)
+}
+
+/// Removes what had expired by `horizon`, and says how many tokens remain.
+async fn sweep(transaction: &Transaction<'_>, horizon: SystemTime) -> anyhow::Result<usize> {
+    let sweep = "WITH swept AS (DELETE FROM tokens WHERE expires <= $1)
+        SELECT count(*) FROM tokens WHERE expires > $1";
+    let remaining = transaction.query_one(sweep, &[&i64::try_from(millis(horizon))?]).await?;
+    Ok(remaining.try_get::<_, i64>(0)?.try_into()?)
+}
+
+fn parse_name(name: &str) -> anyhow::Result<TokenName> {
+    TokenName::parse(name.as_bytes()).context("a join token's name is damaged")
+}

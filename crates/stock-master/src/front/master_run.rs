@@ -1,0 +1,224 @@
+//! All that holds for one run of the master under one set of saltgate's settings.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail, ensure};
+use saltgate_core::secrets::RotationSettings;
+use saltgate_core::sign_in::{Announce, Gate, News, Parts, Preview, Rules};
+use saltgate_core::state::Disk;
+use saltgate_core::store::{Caps, NodeStore, Store, Verb};
+use saltgate_proto::crypto::Backend;
+
+use super::leaving::Lately;
+use super::secrets::MasterSecrets;
+use super::{FrontSettings, Mode, Shared};
+use crate::bus::{BusEvent, BusSocket};
+use crate::bus_queue::BusQueue;
+use crate::engine::Engine;
+use crate::session_holders::SessionHolders;
+use crate::sessions::SessionFiles;
+use crate::settings::MasterSettings;
+use crate::{Terms, identity, key_folder};
+
+pub(super) struct Era {
+    pub began: Instant,
+    pub mode: Mode,
+    pub backend: Backend,
+    pub settings: MasterSettings,
+    pub terms: Terms,
+    /// saltgate's own.
+    pub rules: Rules,
+    pub engine: Option<Arc<Engine>>,
+    /// The master's keys and sessions, if they are plain files that can be opened.
+    pub files: Option<(Arc<dyn NodeStore>, Arc<SessionFiles>)>,
+    pub preview: Preview,
+    /// There while saltgate answers sign-ins.
+    pub gate: Option<Arc<Gate>>,
+    /// Why it cannot answer them, whatever the mode.
+    pub obstacle: Option<String>,
+    /// Why the gate has left single sign-ins to the master.
+    pub lately: Lately,
+}
+
+impl Era {
+    pub(super) fn new(
+        shared: &Shared,
+        own: &FrontSettings,
+        settings: MasterSettings,
+        engine: Result<Arc<Engine>, String>,
+    ) -> Self {
+        let terms = Terms::of(&settings, engine.as_ref().ok().map(|engine| &engine.hello));
+        let rules = terms.applied_to(settings.rules(&own.rules));
+        let is_3008 = engine.as_ref().is_ok_and(|engine| engine.hello.is_3008());
+        let files = open_files(shared, own, &settings, is_3008);
+        let keys = files.as_ref().ok().map(|(keys, _)| Arc::clone(keys));
+        let mut era = Self {
+            began: Instant::now(),
+            mode: own.mode,
+            backend: own.gate.master_key.backend,
+            engine: engine.as_ref().ok().cloned(),
+            preview: Preview::new(keys, rules.clone(), settings.open_mode, &shared.journal),
+            files: files.as_ref().ok().cloned(),
+            settings,
+            terms,
+            rules: own.rules.clone(),
+            gate: None,
+            obstacle: None,
+            lately: Lately::default(),
+        };
+        let gate = era.check(engine).and_then(|engine| {
+            let files = files?;
+            let answers = own.mode == Mode::Answer;
+            answers.then(|| era.start_gate(shared, own, rules, engine, files)).transpose()
+        });
+        match gate {
+            Ok(gate) => era.gate = gate.map(Arc::new),
+            Err(error) => era.obstacle = Some(format!("{error:#}")),
+        }
+        era.count_if_passing();
+        era
+    }
+
+    /// The master keeps to no cap on waiting keys, so they are counted while it stands in.
+    pub(super) fn count_if_passing(&self) {
+        let passes_some = || {
+            self.preview.is_crowded()
+                || !self.preview.foreign_lines().is_empty()
+                || !self.lately.causes().is_empty()
+        };
+        if self.mode == Mode::Answer && (self.gate.is_none() || passes_some()) {
+            self.preview.count_waiting();
+        }
+    }
+
+    /// Logs each of the master's files that cannot be read, unless that is `known`.
+    pub(super) fn log_unread(&self, known: &[String]) {
+        for reason in self.settings.unread.iter().filter(|it| !known.contains(it)) {
+            tracing::warn!(reason, "a settings file of the master's cannot be read");
+        }
+    }
+
+    /// The gate, for as long as the master that it was set up for is running.
+    pub(super) fn live_gate(&self) -> Option<&Arc<Gate>> {
+        self.gate.as_ref().filter(|_| self.is_live())
+    }
+
+    pub(super) fn is_live(&self) -> bool {
+        self.engine.as_ref().is_some_and(|engine| engine.is_live())
+    }
+
+    fn check(&self, engine: Result<Arc<Engine>, String>) -> anyhow::Result<Arc<Engine>> {
+        ensure!(self.settings.obstacles.is_empty(), "{}", self.settings.obstacles.join("; "));
+        let engine = engine.map_err(anyhow::Error::msg)?;
+        self.terms.obstacle.as_ref().map_or(Ok(()), |obstacle| bail!("{obstacle}"))?;
+        let differences = self.settings.differences(&engine.hello.settings);
+        if !differences.is_empty() {
+            bail!(
+                "the master is running with other settings than its files hold, so restart it: {}",
+                differences.join("; ")
+            );
+        }
+        Ok(engine)
+    }
+
+    fn start_gate(
+        &self,
+        shared: &Shared,
+        own: &FrontSettings,
+        rules: Rules,
+        engine: Arc<Engine>,
+        (keys, sessions): (Arc<dyn NodeStore>, Arc<SessionFiles>),
+    ) -> anyhow::Result<Gate> {
+        let master = identity::load(&self.settings, &engine.hello, own.gate.master_key.backend);
+        let master = master.context("cannot use the master's key")?;
+        keys.store().disk().sweep_staging()?;
+        sessions.prepare()?;
+        engine.publish_key(Instant::now()).context("no publish key from the engine")?;
+        shared.trial.allows(&engine.hello, &master)?;
+        let announce = Some(self.announce(shared, engine.hello.is_3008())?);
+        let (relay, journal) = (Arc::clone(&shared.relay), Arc::clone(&shared.journal));
+        let holders = SessionHolders::for_release(&engine.hello.salt, &sessions, &keys, &journal);
+        let secrets = Arc::new(MasterSecrets {
+            engine,
+            keys: Arc::clone(&keys),
+            sessions,
+            holders,
+            relay,
+            journal,
+            signed: None.into(),
+        });
+        let parts = Parts { keys, master, secrets, announce, revoker: None };
+        Gate::assemble(parts, &own.gate, rules, Arc::clone(&shared.journal), None)
+    }
+
+    fn announce(&self, shared: &Shared, is_3008: bool) -> std::io::Result<Announce> {
+        let socket = BusSocket::new(&self.settings.sock_dir)
+            .for_release(self.engine.as_ref().and_then(|engine| engine.hello.release()));
+        let bus = BusQueue::start(
+            socket,
+            shared.metrics.dropped_bus_events.clone(),
+            shared.metrics.bus_backlog.clone(),
+        )?;
+        let auth_events = self.settings.auth_events;
+        Ok(Arc::new(move |id, key, news| {
+            let event = match news {
+                News::SignIn { .. } if !auth_events => None,
+                News::SignIn { outcome, is_held } => {
+                    BusEvent::sign_in(id, key, outcome, is_held, is_3008)
+                }
+                News::Replacement => {
+                    Some(BusEvent::key_change(id, Verb::Accept, Some(key), is_3008))
+                }
+            };
+            event.into_iter().for_each(|event| bus.send(event));
+        }))
+    }
+}
+
+fn open_files(
+    shared: &Shared,
+    own: &FrontSettings,
+    settings: &MasterSettings,
+    is_3008: bool,
+) -> anyhow::Result<(Arc<dyn NodeStore>, Arc<SessionFiles>)> {
+    ensure!(settings.plain_key_files, "the master's keys are not plain files");
+    let mut disk = Disk::open_shared(&settings.pki_dir)?.following_its_name()?;
+    if is_3008 {
+        key_folder::ensure_3008_takes_links(&settings.pki_dir)?;
+        disk = disk.without_linked_files();
+    }
+    let store = Store::in_files(disk);
+    let keys = shared.journal.file_cache(store, own.gate.cached_keys);
+    Ok((keys, SessionFiles::open(&settings.cachedir)?.into()))
+}
+
+impl MasterSettings {
+    /// What the master applies when it answers sign-ins itself.
+    pub fn own_rules(&self, saltgates: &Rules) -> Rules {
+        Rules {
+            open_mode: self.open_mode,
+            autosign: self.autosign.clone(),
+            ordered: Vec::new(),
+            hook: None,
+            caps: Caps { accepted: None, waiting: usize::MAX },
+            ..saltgates.clone()
+        }
+    }
+
+    /// The master's settings, under the limits and rules that only saltgate has.
+    pub fn rules(&self, own: &Rules) -> Rules {
+        let mut autosign = self.autosign.clone();
+        autosign.auto_accept |= own.autosign.auto_accept;
+        let lifetime = Duration::from_secs(self.publish_session.into());
+        Rules {
+            minimum_version: self.minimum_auth_version,
+            // It would let in whomever the rules and the hook are there to keep out.
+            open_mode: self.open_mode && own.ordered.is_empty() && own.hook.is_none(),
+            autosign,
+            publish_port: self.publish_port,
+            rotation: RotationSettings { lifetime, ..own.rotation },
+            ..own.clone()
+        }
+    }
+}

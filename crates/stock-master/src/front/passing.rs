@@ -1,0 +1,212 @@
+//! Sign-ins that the master answers: paced, kept while their minions wait, and in shadow mode compared.
+
+use std::net::IpAddr;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use saltgate_core::answering::{Answering, Received};
+use saltgate_core::limits::{Charge, FREE_BYTES, source};
+use saltgate_core::node::KeyHolder;
+use saltgate_core::relay::{Class, Parcel};
+use saltgate_core::telemetry::Entry;
+use saltgate_core::telemetry::events::Event;
+use saltgate_core::tokens::TOKEN_GRAIN;
+use saltgate_proto::id::MinionId;
+use saltgate_proto::outcome::{Outcome, ShedCause};
+use saltgate_proto::text::Escaped;
+use saltgate_proto::wire::Peer;
+use saltgate_proto::wire::reply::{BAD_LOAD, Gist};
+use saltgate_proto::wire::request::{Request, SignIn};
+use tokio::time::{Instant, sleep_until, timeout_at};
+
+use super::master_run::Era;
+use super::{Front, Mode};
+
+/// A sign-in that waits is looked at anew after this long, since rules and keys change. A minion
+/// with Salt's default `auth_timeout` has sent another by then.
+const ROUND: Duration = Duration::from_millis(5500);
+/// What all waiting sign-ins may keep beyond [`FREE_BYTES`] each. A minion's has about 1 KiB.
+pub(super) const KEPT_BYTES: usize = 64 << 20;
+/// Of a sign-in that is passed on: as it came, in its parcel, and in a trial's sample.
+const COPIES: usize = 3;
+
+/// A sign-in that may go to the master.
+struct Cleared {
+    parcel: Parcel,
+    sample: Option<super::trial::Sample>,
+    /// In shadow mode, what saltgate would have answered.
+    foreseen: Option<Outcome>,
+}
+
+impl Front {
+    /// Room for so many copies of a sign-in while it waits, if there is any.
+    pub(super) fn keep(&self, body: &[u8], copies: usize) -> Option<Charge<'_>> {
+        let mut charge = self.kept.charge();
+        charge.hold(FREE_BYTES + copies * body.len().saturating_sub(FREE_BYTES)).then_some(charge)
+    }
+
+    pub(super) fn pass<'a>(
+        &'a self,
+        era: &Arc<Era>,
+        request: &SignIn<'_>,
+        body: &[u8],
+        mut entry: Entry<'a>,
+    ) -> Received<'a> {
+        let peer = entry.peer;
+        entry.describe(request, MinionId::offered(request.id).ok().as_ref());
+        let Some(charge) = self.keep(body, COPIES) else {
+            entry.close(Outcome::Shed(ShedCause::QueueFull), None);
+            return Received::SignIn(Box::pin(async { None }));
+        };
+        match self.clear(era, request, body, peer) {
+            Ok(cleared) => {
+                let deadline = entry.arrived + era.rules.sign_in_wait;
+                let (era, body) = (Arc::downgrade(era), (body.to_vec(), charge));
+                Received::SignIn(Box::pin(self.wait(era, cleared, body, entry, deadline)))
+            }
+            Err(objection) => Received::Reply(refuse(entry, objection)),
+        }
+    }
+
+    /// Applies saltgate's own rules.
+    fn clear(
+        &self,
+        era: &Era,
+        request: &SignIn<'_>,
+        body: &[u8],
+        peer: Peer,
+    ) -> Result<Cleared, (Outcome, String)> {
+        let minion = MinionId::offered(request.id).ok();
+        if let Some(objection) = (era.mode == Mode::Answer)
+            .then(|| era.preview.objection(request, peer.address))
+            .flatten()
+        {
+            return Err(objection);
+        }
+        let foreseen = (era.mode == Mode::Shadow)
+            .then(|| era.preview.foresee(request, peer.address))
+            .flatten();
+        minion.iter().for_each(|id| self.shared.journal.revoker.passed(id, peer.address));
+        let sender = self.shared.relay.sender(source(peer.address));
+        let body = without_token(request, body);
+        let sample = self.shared.trial.sample(era, request, &body, peer.address);
+        let parcel = Parcel { class: Class::SignIn, sender, minion, content: None, body };
+        Ok(Cleared { parcel, foreseen, sample })
+    }
+
+    /// Offers a sign-in to the master, round after round.
+    async fn wait(
+        &self,
+        era: Weak<Era>,
+        mut cleared: Cleared,
+        (body, charge): (Vec<u8>, Charge<'_>),
+        entry: Entry<'_>,
+        deadline: Instant,
+    ) -> Option<Vec<u8>> {
+        let peer = entry.peer;
+        loop {
+            let round_end = deadline.min(Instant::now() + ROUND);
+            let cause = match self.ask_master(cleared.parcel, &entry, round_end).await {
+                Ok(Some(reply)) => {
+                    if let Some(outcome) = cleared.foreseen {
+                        let id = entry.claimed_id().unwrap_or_default();
+                        self.compare(outcome, Gist::of(&reply), id, peer.address);
+                    }
+                    if let Some(sample) = &cleared.sample {
+                        self.shared.trial.compare(&self.era(), sample, &reply);
+                    }
+                    entry.close_passed(Gist::of(&reply));
+                    return Some(reply);
+                }
+                Ok(None) => ShedCause::Expired,
+                Err(cause) => cause,
+            };
+            if cause == ShedCause::RateLimited {
+                sleep_until(round_end).await;
+            }
+            // Before the round's end, the master lost it or the relay turned it away.
+            if !(round_end..deadline).contains(&Instant::now()) {
+                entry.close(Outcome::Shed(cause), None);
+                return None;
+            }
+            let Some(era) = era.upgrade().filter(|era| Arc::ptr_eq(era, &self.era())) else {
+                // saltgate may be the one to answer now, so it starts over like a resend.
+                drop((entry, charge));
+                return timeout_at(deadline, self.start_over(body, peer)).await.ok()?;
+            };
+            let Ok(Request::SignIn(request)) = Request::parse(&body) else { return None };
+            cleared = match self.clear(&era, &request, &body, peer) {
+                Ok(cleared) => cleared,
+                Err(objection) => return Some(refuse(entry, objection)),
+            };
+        }
+    }
+
+    fn start_over(&self, body: Vec<u8>, peer: Peer) -> Answering<'_> {
+        let Ok(Request::SignIn(request)) = Request::parse(&body) else {
+            return Box::pin(async { None });
+        };
+        match self.sign_in(&request, &body, Entry::open(&self.shared.journal, peer)) {
+            Received::SignIn(answering) => answering,
+            Received::Reply(reply) => Box::pin(async { Some(reply) }),
+            _ => Box::pin(async { None }),
+        }
+    }
+
+    async fn ask_master(
+        &self,
+        parcel: Parcel,
+        entry: &Entry<'_>,
+        deadline: Instant,
+    ) -> Result<Option<Vec<u8>>, ShedCause> {
+        let pace = self.pace.load_full();
+        if !pace.turn_before(deadline).await {
+            return Err(ShedCause::RateLimited);
+        }
+        entry.waits_for_master();
+        let receipt = self.shared.relay.submit(parcel).ok_or(ShedCause::QueueFull)?;
+        Ok(receipt.reply(Some(deadline)).await)
+    }
+
+    fn compare(&self, ours: Outcome, masters: Gist, id: &[u8], address: IpAddr) {
+        let expected = match ours {
+            Outcome::Accepted => Gist::Accepted,
+            Outcome::Pending | Outcome::Retry => Gist::Pending,
+            Outcome::Rejected | Outcome::Denied | Outcome::Refused => Gist::Refused,
+            _ => Gist::Complaint,
+        };
+        self.count_comparison(id, ours, masters, expected == masters);
+        if expected == masters {
+            return;
+        }
+        let (journal, saltgate, master) = (&self.shared.journal, ours.name(), masters.name());
+        self.shared.metrics.disagreements.inc();
+        journal.events.publish(|| Event::Disagreement {
+            id: String::from_utf8_lossy(id).into(),
+            address,
+            saltgate,
+            master,
+        });
+        if let Some(repeats) = journal.is_news((id, saltgate, master), Outcome::Passed) {
+            let id = Escaped(id).to_string();
+            tracing::warn!(id, %address, saltgate, master, repeats, "the master disagrees");
+        }
+    }
+}
+
+/// The master's key may be out of reach, and this is the one reply that needs none.
+fn refuse(entry: Entry<'_>, (outcome, reason): (Outcome, String)) -> Vec<u8> {
+    entry.close(outcome, Some(&reason));
+    BAD_LOAD.into()
+}
+
+/// The master may log a sign-in's grains, or put them on its bus. No other byte changes.
+fn without_token(request: &SignIn<'_>, body: &[u8]) -> Vec<u8> {
+    let mut blanked = body.to_vec();
+    if let Some(token) = request.grains.as_ref().and_then(|grains| grains.bytes(TOKEN_GRAIN)) {
+        // The request borrows from `body`.
+        let start = token.as_ptr().addr().wrapping_sub(body.as_ptr().addr());
+        blanked.iter_mut().skip(start).take(token.len()).for_each(|byte| *byte = b'*');
+    }
+    blanked
+}

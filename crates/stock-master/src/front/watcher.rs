@@ -1,0 +1,298 @@
+//! Follows the master through its restarts, off the threads that serve minions.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, ToSocketAddrs};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use parking_lot::Mutex;
+use saltgate_core::audit::{Actor, By};
+use saltgate_core::relay::{RESTART_TIME, Target};
+use saltgate_core::revoker::Revoker;
+use saltgate_core::secrets::RotationCause;
+use saltgate_core::state::{Folder, Layout};
+use saltgate_core::tls::{ClientCertificates, Tls};
+use sha2::{Digest, Sha256};
+
+use super::master_run::Era;
+use super::{FrontSettings, Mode, Shared};
+use crate::engine::Engine;
+use crate::rotation::{MasterEffects, RotationTerms};
+use crate::session_memory::SessionMemory;
+use crate::settings::MasterSettings;
+
+/// How often to try again while the master runs and something else is in the way.
+const RETRY: Duration = Duration::from_secs(10);
+const PROBE_DEADLINE: Duration = Duration::from_secs(1);
+const RESTARTING: &str = "the engine does not answer, so the master has stopped or is restarting";
+
+/// What only the keeping thread, or a reload, touches.
+pub(super) struct Keeper {
+    own: FrontSettings,
+    revoker: Option<Revoker>,
+    terms: Arc<Mutex<RotationTerms>>,
+    /// A digest of the publish key that the engine last gave.
+    publish_key: Option<[u8; 32]>,
+    /// Whether the last attempt to take on the master's address and certificates failed.
+    astray: bool,
+    /// When the engine went away, for as long as that may be an ordinary restart.
+    away_since: Option<Instant>,
+    /// For this run of the master.
+    sessions: Option<Arc<SessionMemory>>,
+}
+
+/// How minions reach saltgate, and how saltgate reaches the master.
+pub(super) fn endpoints(
+    own: &FrontSettings,
+    master: &MasterSettings,
+    engine: Option<&Engine>,
+) -> anyhow::Result<(Option<Tls>, Target)> {
+    let address = address(master)?;
+    ensure!(
+        !Target::loops_back(address, &own.addresses),
+        "the master's request port is {}, where saltgate listens; move it with `saltgate salt-setup`",
+        address.port()
+    );
+    let connector = master.tls.as_ref().map(|tls| {
+        let (certfile, keyfile) =
+            own.relay_identity.clone().unwrap_or((tls.certfile.clone(), tls.keyfile.clone()));
+        // A certificate vouches for every minion, so it is shown only while saltgate asks of
+        // them what the running master would.
+        let differs = |engine: &Engine| {
+            master.differences(&engine.hello.settings).iter().any(|name| name == "ssl")
+        };
+        let vouches =
+            tls.client_certificates == ClientCertificates::Required && !engine.is_some_and(differs);
+        saltgate_core::tls::client::connector(
+            &tls.certfile,
+            vouches.then_some((&certfile, &keyfile)),
+        )
+    });
+    let tls = master.tls.as_ref().map(Tls::load).transpose().context("the master's ssl setting")?;
+    Ok((tls, Target { address, transport: master.transport, tls: connector.transpose()? }))
+}
+
+fn address(master: &MasterSettings) -> anyhow::Result<SocketAddr> {
+    let context = || format!("the master's interface {:?} is not an address", master.interface);
+    let host = master.interface.trim_matches(['[', ']']);
+    let mut address = (host, master.ret_port)
+        .to_socket_addrs()
+        .with_context(context)?
+        .min_by_key(SocketAddr::is_ipv6)
+        .with_context(context)?;
+    match address.ip() {
+        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => address.set_ip(Ipv4Addr::LOCALHOST.into()),
+        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => address.set_ip(Ipv6Addr::LOCALHOST.into()),
+        _ => {}
+    }
+    Ok(address)
+}
+
+pub(super) fn connect(settings: &MasterSettings) -> Result<Arc<Engine>, String> {
+    Engine::connect(&settings.sock_dir).map(Arc::new).map_err(|error| {
+        format!(
+            "the engine does not answer ({error}); start the master, after `saltgate salt-setup`"
+        )
+    })
+}
+
+/// Says what saltgate does with sign-ins in this era, and why.
+pub(super) fn announce(shared: &Shared, era: &Era, last: Option<&Era>) {
+    era.settings.log_other_transports();
+    shared.metrics.answering.set(era.gate.is_some().into());
+    let salt = era.engine.as_ref().map(|engine| engine.hello.salt.as_str());
+    let is_back = era.engine.is_some() && last.is_some_and(|last| !last.is_live());
+    let back = if is_back { "the master is back; " } else { "" };
+    match (&era.obstacle, era.mode) {
+        (Some(reason), _) if reason == RESTARTING => {
+            tracing::info!(reason, "passing sign-ins to the master")
+        }
+        (Some(reason), _) => {
+            tracing::warn!(mode = era.mode.name(), reason, "{back}passing sign-ins to the master")
+        }
+        (None, Mode::Answer) => tracing::info!(salt, "{back}answering sign-ins for the master"),
+        (None, mode) => {
+            tracing::info!(mode = mode.name(), salt, "{back}passing sign-ins to the master")
+        }
+    }
+}
+
+impl Keeper {
+    pub(super) fn new(own: FrontSettings) -> Self {
+        Self {
+            own,
+            revoker: None,
+            terms: Arc::default(),
+            publish_key: None,
+            astray: false,
+            away_since: None,
+            sessions: None,
+        }
+    }
+
+    /// Does whatever is due, and gives the next era if this one is over.
+    pub(super) fn tick(&mut self, shared: &Shared, era: &Era) -> Option<Era> {
+        if let Some(engine) = &era.engine {
+            // This finds an engine that has hung, and keeps the key for older minions' requests.
+            if let Some(Ok(key)) =
+                era.terms.gives_publish_key.then(|| engine.publish_key(Instant::now()))
+            {
+                let digest = Sha256::digest(key.expose()).into();
+                if self.publish_key.replace(digest).is_some_and(|last| last != digest) {
+                    shared
+                        .journal
+                        .audit_rotation(RotationCause::Master.name(), &Actor::new(By::Outside));
+                }
+            }
+        }
+        era.count_if_passing();
+        self.watch_keys(shared, era);
+        self.remember_sessions(shared, era);
+        let is_due = shared.trial.has_just_ended() || era.began.elapsed() >= RETRY;
+        if era.is_live() && (era.obstacle.is_none() || !is_due) {
+            return None;
+        }
+        let (settings, mut engine) = self.find_master(shared, &era.settings);
+        let is_overdue = self.away_since.take_if(|since| since.elapsed() > RESTART_TIME).is_some();
+        match &mut engine {
+            Ok(_) => self.away_since = None,
+            Err(reason) if era.engine.is_some() || self.away_since.is_some() => {
+                self.away_since.get_or_insert_with(Instant::now);
+                *reason = RESTARTING.into();
+            }
+            Err(_) => {}
+        }
+        let still_away = engine.is_err() && era.engine.is_none() && settings == era.settings;
+        let files_appeared =
+            era.files.is_none() && settings.plain_key_files && era.began.elapsed() >= RETRY;
+        if still_away && !files_appeared && !self.astray && !is_overdue {
+            return None;
+        }
+        Some(self.begin(shared, era, settings, engine))
+    }
+
+    /// Takes new settings of saltgate's own, and reads the master's certificates again.
+    pub(super) fn reload(
+        &mut self,
+        shared: &Shared,
+        era: &Era,
+        own: FrontSettings,
+    ) -> anyhow::Result<Era> {
+        endpoints(&own, &era.settings, era.engine.as_deref())?;
+        self.own = own;
+        shared.trial.forget_failure();
+        let (settings, engine) = self.find_master(shared, &era.settings);
+        Ok(self.begin(shared, era, settings, engine))
+    }
+
+    fn begin(
+        &mut self,
+        shared: &Shared,
+        last: &Era,
+        mut settings: MasterSettings,
+        mut engine: Result<Arc<Engine>, String>,
+    ) -> Era {
+        let endpoints = endpoints(&self.own, &settings, engine.as_deref().ok());
+        self.astray = endpoints.is_err();
+        match endpoints {
+            Ok((tls, target)) => {
+                *shared.tls.write() = tls;
+                shared.relay.set_target(target);
+            }
+            Err(error) => {
+                // The port keeps its old terms, which may let in more than the master's new ones.
+                if settings.tls != last.settings.tls {
+                    shared.relay.withdraw_tls();
+                }
+                (settings, engine) = (last.settings.clone(), Err(format!("{error:#}")));
+            }
+        }
+        if (&settings.pki_dir, &settings.cachedir)
+            != (&last.settings.pki_dir, &last.settings.cachedir)
+        {
+            self.revoker = None;
+        }
+        self.sessions.take_if(|_| !last.is_live());
+        let era = Era::new(shared, &self.own, settings, engine);
+        self.remember_sessions(shared, &era);
+        era
+    }
+
+    /// Keeps the session keys in mind while saltgate answers for workers that do the same.
+    fn remember_sessions(&mut self, shared: &Shared, era: &Era) {
+        let release = era.engine.as_ref().and_then(|engine| engine.hello.release());
+        let is_needed = era.gate.is_some() && release.is_some_and(|it| !it.notices_session_files());
+        let Some((_, sessions)) = era.files.as_ref().filter(|_| is_needed) else { return };
+        let lifetime = Duration::from_secs(era.settings.publish_session.into());
+        let memory = self.sessions.get_or_insert_with(|| SessionMemory::new(lifetime).into());
+        if let Err(error) = sessions.remember_in(memory) {
+            shared.journal.trouble("cannot list the master's session files", &error);
+        }
+    }
+
+    /// The settings that the running master has. Its files may have been edited since it started.
+    fn find_master(
+        &self,
+        shared: &Shared,
+        known: &MasterSettings,
+    ) -> (MasterSettings, Result<Arc<Engine>, String>) {
+        let written = MasterSettings::load(&self.own.etc).inspect_err(|error| {
+            shared.journal.trouble("cannot read the master's settings", &format_args!("{error:#}"));
+        });
+        let Some(written) = written.ok().filter(|written| written != known) else {
+            return (known.clone(), connect(known));
+        };
+        let engine = connect(&written).or_else(|_| connect(known));
+        let unchanged = match &engine {
+            Ok(engine) => {
+                let fits = |settings: &MasterSettings| {
+                    settings.differences(&engine.hello.settings).is_empty()
+                };
+                !fits(&written) && fits(known)
+            }
+            Err(_) => {
+                let listens = |old| TcpStream::connect_timeout(&old, PROBE_DEADLINE).is_ok();
+                written.ret_port != known.ret_port && address(known).is_ok_and(listens)
+            }
+        };
+        (if unchanged { known.clone() } else { written }, engine)
+    }
+
+    /// Starts the revoker once there are key files, and tells it what the master wants.
+    pub(super) fn watch_keys(&mut self, shared: &Shared, era: &Era) {
+        let (settings, mut terms) = (&era.settings, self.terms.lock());
+        let heard = era.engine.as_ref().map(|engine| engine.hello.id.clone());
+        *terms = RotationTerms {
+            is_wanted: era.mode == Mode::Answer && settings.rotate_aes_key,
+            master_id: heard.or(terms.master_id.take()).or(settings.id.clone()),
+            engine: era.engine.clone(),
+            merge_window: self.own.rules.rotation.merge_window,
+        };
+        drop(terms);
+        if !settings.plain_key_files {
+            self.revoker = None;
+        }
+        // The master makes this folder when it first starts.
+        let has_run =
+            || era.is_live() || settings.pki_dir.join(Folder::Accepted.salt_name()).exists();
+        if self.revoker.is_some() || era.files.is_none() || !has_run() {
+            return;
+        }
+        let journal = &shared.journal;
+        let effects = MasterEffects::new(&settings.cachedir, self.terms.clone(), journal.clone());
+        let (audit, inbox) = (Arc::clone(&journal.audit), Arc::clone(&journal.revoker));
+        match Revoker::start(&settings.pki_dir, Layout::Flat, audit, inbox, effects) {
+            Ok(revoker) => self.revoker = Some(revoker),
+            Err(error) => {
+                journal.trouble("cannot watch the master's keys", &format_args!("{error:#}"))
+            }
+        }
+    }
+
+    /// Asks for any rotation that is owed, and writes down what the next run needs.
+    pub(super) fn stop(&mut self, shared: &Shared, era: &Era) {
+        // A daemon can be stopped before its first tick.
+        self.watch_keys(shared, era);
+        self.revoker = None;
+    }
+}

@@ -1,0 +1,99 @@
+//! What a key folder holds besides minion keys, whether it is saltgate's or a stock master's.
+
+use std::path::Path;
+use std::time::SystemTime;
+
+use anyhow::ensure;
+use saltgate_core::os::files;
+use saltgate_core::secrets::master_files::{
+    self, MASTER, MAX_FILE_BYTES, MasterKeySettings, SIGNING,
+};
+use saltgate_core::secrets::saved::{Bytes, SavedPair};
+use saltgate_core::state::{AUTOSIGN_STUBS, Disk, Folder, Layout, UNFINISHED_IMPORT};
+use saltgate_proto::crypto::Fingerprint;
+use saltgate_proto::id::MinionId;
+
+use crate::settings::MasterSettings;
+
+/// A stock master's key folder, if its files are the whole truth.
+pub fn plain_pki_dir(master: &MasterSettings) -> anyhow::Result<&Path> {
+    ensure!(
+        master.plain_key_files,
+        "this master does not keep its keys as plain files; use salt-key"
+    );
+    Ok(&master.pki_dir)
+}
+
+/// Fails if a key folder is a link that leaves `pki_dir`. Salt 3008 reads no key through it.
+pub(super) fn ensure_3008_takes_links(pki_dir: &Path) -> anyhow::Result<()> {
+    let real = pki_dir.canonicalize()?;
+    for folder in Folder::ALL.map(|folder| pki_dir.join(folder.salt_name())) {
+        ensure!(
+            folder.canonicalize().ok().is_none_or(|target| target.starts_with(&real)),
+            "{} is a link to outside pki_dir, which Salt 3008 does not follow",
+            folder.display()
+        );
+    }
+    Ok(())
+}
+
+/// Checks the master's key pairs, and gives what minions have as `master_finger`.
+pub fn master_finger(
+    disk: &Disk,
+    settings: &MasterKeySettings,
+) -> anyhow::Result<Option<Fingerprint>> {
+    let folder = disk.path();
+    ensure!(
+        disk.stat(UNFINISHED_IMPORT)?.is_none(),
+        "an import into {} is unfinished; run `saltgate import` again",
+        folder.display()
+    );
+    SavedPair::in_folder(SIGNING, folder, settings)?;
+    let Some(pair) = SavedPair::in_folder(MASTER, folder, settings)? else { return Ok(None) };
+    ensure!(pair.private.is_some(), "{} is missing", folder.join(MASTER.private).display());
+    Ok(Fingerprint::of_file(&pair.public))
+}
+
+/// The names of the master's own files. Salt's depend on its release and its settings.
+pub fn master_file_names(disk: &Disk) -> anyhow::Result<Vec<String>> {
+    let is_wanted = |name: &str| match disk.layout() {
+        Layout::Hashed => master_files::FILES.contains(&name),
+        Layout::Flat => {
+            MinionId::offered(name.as_bytes()).is_ok() && !disk.path().join(name).is_dir()
+        }
+    };
+    let mut names = Vec::new();
+    disk.list(".", |name| {
+        names.extend(str::from_utf8(name).ok().filter(|name| is_wanted(name)).map(String::from));
+    })?;
+    names.sort();
+    Ok(names)
+}
+
+/// Those files, byte for byte, since minions compare the public key as text.
+pub fn master_files(disk: &Disk) -> anyhow::Result<Vec<(String, Bytes)>> {
+    let read = |name: String| {
+        let file = match disk.read(&name, MAX_FILE_BYTES) {
+            Ok(Some(file)) => file,
+            // A link is followed as the owner, so that root fetches nobody's secrets for them.
+            _ => disk
+                .as_owner(|| files::read(&disk.short_path(&name), MAX_FILE_BYTES))
+                .map_err(|cause| disk.error(&name, cause))?,
+        };
+        Ok((name, file.bytes.into()))
+    };
+    master_file_names(disk)?.into_iter().map(read).collect()
+}
+
+/// The path of each autosign stub, and the time that it ages from.
+pub fn stubs(disk: &Disk) -> anyhow::Result<Vec<(String, SystemTime)>> {
+    let (mut ids, mut stubs) = (Vec::new(), Vec::new());
+    disk.list(AUTOSIGN_STUBS, |name| ids.extend(MinionId::stored(name)))?;
+    for path in ids.iter().map(|id| [AUTOSIGN_STUBS, id.as_str()].join("/")) {
+        let stub = files::optional(disk.short_path(&path).symlink_metadata())?;
+        if let Some(stub) = stub.filter(|stub| stub.is_file()) {
+            stubs.push((path, stub.modified()?));
+        }
+    }
+    Ok(stubs)
+}

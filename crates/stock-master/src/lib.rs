@@ -1,0 +1,27 @@
+//! All that knows a stock Salt master: its settings, its engine, its event bus, its session files,
+//! and how a node stands in front of it. It has no stable interface of its own: use the crate
+//! `saltgate`.
+
+pub mod bus;
+mod bus_backlog;
+mod bus_queue;
+mod engine;
+pub mod front;
+mod identity;
+mod key_admin;
+pub mod key_folder;
+mod lapse;
+mod local_client;
+mod release;
+mod rotation;
+mod session_holders;
+mod session_memory;
+mod sessions;
+pub mod settings;
+mod terms;
+pub mod user;
+
+pub use engine::Engine;
+pub use key_admin::KeyAdmin;
+pub use lapse::Conflict;
+pub use terms::Terms;

@@ -1,0 +1,104 @@
+//! Which key each of a stock master's session files was handed to.
+//!
+//! The session files do not say, and an id's next holder must not get its last holder's key. So a
+//! folder beside them has a file for each id, written when its holder changes. It is a line that
+//! names the format, and the SHA-256 of the key's exponent, in four bytes, and modulus.
+
+use std::sync::Arc;
+
+use saltgate_core::limits::FixedTable;
+use saltgate_core::secrets::SecretError;
+use saltgate_core::state::{Folder, StoreError};
+use saltgate_core::store::NodeStore;
+use saltgate_core::telemetry::Journal;
+use saltgate_proto::crypto::{KeyString, PublicKey};
+use saltgate_proto::id::MinionId;
+use sha2::{Digest, Sha256};
+
+use crate::release::Release;
+use crate::sessions::SessionFiles;
+
+const FOLDER: &str = ".saltgate-session-holders";
+const FORMAT: &str = "saltgate session holder 1";
+const REMEMBERED: usize = 65_536;
+
+type Holder = [u8; 32];
+
+/// The record, for a master whose workers notice a new session file.
+pub struct SessionHolders {
+    sessions: Arc<SessionFiles>,
+    keys: Arc<dyn NodeStore>,
+    journal: Arc<Journal>,
+    /// Saves reading the record. An id's slot is also its lock.
+    known: FixedTable<Holder>,
+}
+
+impl SessionHolders {
+    /// `None` for a release of Salt whose workers would keep the old key, and refuse the new one.
+    pub fn for_release(
+        release: &str,
+        sessions: &Arc<SessionFiles>,
+        keys: &Arc<dyn NodeStore>,
+        journal: &Arc<Journal>,
+    ) -> Option<Self> {
+        Release::parse(release).is_some_and(Release::notices_session_files).then(|| Self {
+            sessions: Arc::clone(sessions),
+            keys: Arc::clone(keys),
+            journal: Arc::clone(journal),
+            known: FixedTable::new(REMEMBERED),
+        })
+    }
+
+    /// Gives what `current` reads, after renewing the session if another key may have had it.
+    pub fn hand_to(
+        &self,
+        id: &MinionId,
+        key: &PublicKey,
+        current: impl FnOnce() -> Result<KeyString, SecretError>,
+    ) -> Result<KeyString, SecretError> {
+        let digest = Sha256::new().chain_update(key.exponent().to_be_bytes());
+        let holder: Holder = digest.chain_update(key.modulus()).finalize().into();
+        // Under the lock, so that a sign-in of the last holder cannot read the next one's key.
+        self.known.with(id, |known| {
+            if known.take() != Some(holder) {
+                self.change_holder(id, &holder)?;
+            }
+            *known = Some(holder);
+            current()
+        })
+    }
+
+    fn change_holder(&self, id: &MinionId, holder: &Holder) -> Result<(), SecretError> {
+        let (disk, path) = (self.sessions.disk(), [FOLDER, id.as_str()].join("/"));
+        let record = format!("{FORMAT}\n{}\n", hex::encode(holder));
+        let found = disk.read(&path, 1024);
+        let may_be_anothers = match &found {
+            Ok(Some(file)) if file.bytes == record.as_bytes() => return Ok(()),
+            Ok(None) => self.is_older_than_key(id)?,
+            Ok(Some(_)) | Err(_) => true,
+        };
+        if may_be_anothers && self.sessions.renew(id)? {
+            tracing::info!(id = id.to_string(), "session key renewed: another key may have had it");
+        }
+        // Needs no sync: a record that is torn or lost costs a renewal at most.
+        let write = || {
+            match found {
+                Ok(None) => disk.make_folder(FOLDER)?,
+                _ => disk.remove(&path)?,
+            }
+            disk.create(&path, record.as_bytes())
+        };
+        if let Err(error) = write() {
+            self.journal.trouble("cannot note who holds a session key", &error);
+        }
+        Ok(())
+    }
+
+    /// With no record, the master handed the session out. It may have gone to another key only if
+    /// the key file has changed since.
+    fn is_older_than_key(&self, id: &MinionId) -> Result<bool, StoreError> {
+        let Some(session) = self.sessions.identity(id)? else { return Ok(false) };
+        let key = self.keys.store().seen(Folder::Accepted, id)?;
+        Ok(key.is_none_or(|key| key.identity.changed > session.changed))
+    }
+}

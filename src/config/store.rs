@@ -1,0 +1,56 @@
+//! The setting `store`: where saltgate's own keys are.
+
+use std::sync::Arc;
+
+use saltgate_core::sign_in::{Gate, Hooks, HostRule, KeyLocation, StateFolder};
+use saltgate_core::telemetry::metrics::Metrics;
+#[cfg(feature = "postgres")]
+pub use saltgate_postgres::{DatabaseSettings, StoreUrl};
+
+use super::Config;
+
+impl Config {
+    /// Starts a gate with keys of its own. A `host_rule` has a say in which are accepted.
+    pub fn start_gate(
+        &self,
+        host_rule: Option<HostRule>,
+        metrics: Arc<Metrics>,
+        hooks: Hooks,
+    ) -> anyhow::Result<Arc<Gate>> {
+        Gate::start(&*self.key_location(), &self.gate(), (self.rules(), host_rule), metrics, hooks)
+    }
+
+    /// The database, or else the state folder.
+    pub fn key_location(&self) -> Box<dyn KeyLocation> {
+        #[cfg(feature = "postgres")]
+        if let Some(database) = self.database() {
+            return Box::new(database);
+        }
+        Box::new(StateFolder)
+    }
+
+    /// The database that holds the state, unless files do.
+    #[cfg(feature = "postgres")]
+    pub fn database(&self) -> Option<DatabaseSettings> {
+        self.store.clone().map(|url| DatabaseSettings {
+            url,
+            password_file: self.store_password_file.clone(),
+            ca_file: self.store_ca_file.clone(),
+        })
+    }
+}
+
+/// This build has no driver, so no text is a usable URL.
+#[cfg(not(feature = "postgres"))]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Deserialize)]
+#[serde(try_from = "String")]
+pub enum StoreUrl {}
+
+#[cfg(not(feature = "postgres"))]
+impl TryFrom<String> for StoreUrl {
+    type Error = &'static str;
+
+    fn try_from(_: String) -> Result<Self, Self::Error> {
+        Err("store: this saltgate was built without the feature `postgres`")
+    }
+}

@@ -1,0 +1,89 @@
+//! The commands' end of the control socket.
+
+use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
+use std::net::IpAddr;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use saltgate_core::sign_in::Forecast;
+use saltgate_core::state::Disk;
+use saltgate_proto::id::MinionId;
+use saltgate_proto::text::Escaped;
+use serde_json::{Value, json};
+
+use super::protocol::VERSION;
+use super::{DEADLINE, SOCKET};
+use crate::daemon::admin::status::Status;
+
+const MAX_REPLY_BYTES: u64 = 1 << 20;
+const WRITE_PATIENCE: Duration = Duration::from_secs(10);
+
+/// The status of the daemon that serves the state folder, or `None` if none does.
+pub fn ask_status(state: &Disk) -> anyhow::Result<Option<Status>> {
+    let status = ask(state, json!({ "command": "status" }), Some(DEADLINE))
+        .and_then(|reply| Ok(reply.map(|(line, _)| serde_json::from_str(&line)).transpose()?));
+    status.with_context(|| format!("the daemon of {} gave no status", state.path().display()))
+}
+
+/// What the daemon would do with a minion, or `None` if no daemon serves the state folder.
+pub fn test_policy(
+    state: &Disk,
+    id: &MinionId,
+    address: IpAddr,
+) -> anyhow::Result<Option<Forecast>> {
+    let request = json!({ "command": "test_policy", "id": id, "address": address });
+    let reply = ask(state, request, Some(DEADLINE)).context("the daemon gave no answer")?;
+    Ok(reply.map(|(line, _)| serde_json::from_str(&line)).transpose()?)
+}
+
+/// Has the daemon make its admission policy the fleet's, and says whether there is a daemon.
+pub fn adopt_policy(state: &Disk) -> anyhow::Result<bool> {
+    Ok(ask(state, json!({ "command": "adopt_policy" }), Some(WRITE_PATIENCE))?.is_some())
+}
+
+/// Waits for the daemon of a state folder to write its history. A stopped one has done so.
+pub fn flush_history(state: &Disk) -> anyhow::Result<()> {
+    ask(state, json!({ "command": "flush_history" }), Some(WRITE_PATIENCE)).map(drop)
+}
+
+/// The daemon's events as lines, from `subscribed` on, or `None` if no daemon serves the folder.
+pub fn subscribe(state: &Disk) -> anyhow::Result<Option<impl BufRead + use<>>> {
+    let reply = ask(state, json!({ "command": "events" }), None)
+        .context("the daemon took no subscriber")?;
+    Ok(reply.map(|(first, rest)| io::Cursor::new(first).chain(rest)))
+}
+
+/// Gives the reply's first line, unless that is an error, and the connection after it.
+fn ask(
+    state: &Disk,
+    mut request: Value,
+    patience: Option<Duration>,
+) -> anyhow::Result<Option<(String, BufReader<UnixStream>)>> {
+    let is_absent = |kind| matches!(kind, ErrorKind::NotFound | ErrorKind::ConnectionRefused);
+    let mut socket = match UnixStream::connect(state.short_path(SOCKET)) {
+        Err(error) if is_absent(error.kind()) => return Ok(None),
+        socket => socket?,
+    };
+    socket.set_read_timeout(patience)?;
+    request["version"] = VERSION.into();
+    // If the daemon has closed already, the missing reply says so. A broken pipe that reached
+    // `main` would pass for a reader of the output that has left, and so for a success.
+    let _ = socket.write_all(format!("{request}\n").as_bytes());
+    let (mut rest, mut line) = (BufReader::new(socket), String::new());
+    match (rest.by_ref().take(MAX_REPLY_BYTES).read_line(&mut line), patience) {
+        (Ok(1..), _) => {}
+        (Err(error), Some(patience)) if error.kind() == ErrorKind::WouldBlock => {
+            bail!("no reply in {patience:?}")
+        }
+        (Err(error), _) if error.kind() != ErrorKind::ConnectionReset => return Err(error.into()),
+        _ => bail!("it closed the connection"),
+    }
+    let reply: Value = serde_json::from_str(&line)?;
+    if let Some(problem) = reply["error"].as_str() {
+        let is_unknown = matches!(reply["code"].as_str(), None | Some("bad_request"));
+        let remedy = if is_unknown { "; if it is an older release, restart it" } else { "" };
+        bail!("{}{remedy}", Escaped(problem.as_bytes()));
+    }
+    Ok(Some((line, rest)))
+}

@@ -1,0 +1,167 @@
+//! The control socket: JSON lines in, JSON lines out. Only the state folder's owner and root can
+//! connect. `docs/control.md` is its contract.
+
+mod client;
+mod commands;
+mod keys;
+mod protocol;
+mod stream;
+
+use std::fs::Permissions;
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use saltgate_core::node::Node;
+use saltgate_core::os::files;
+use saltgate_core::sign_in::Gate;
+use saltgate_core::state::Disk;
+use serde_json::Value;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
+
+pub use client::{adopt_policy, ask_status, flush_history, subscribe, test_policy};
+use protocol::{Code, Command, Failure, Request, Trial, done};
+
+use super::status::Reporter;
+
+/// The socket's name in the state folder.
+pub const SOCKET: &str = "control.sock";
+const MAX_CLIENTS: usize = 64;
+/// Fewer than the clients, so that subscribers cannot shut a master out.
+const MAX_SUBSCRIBERS: usize = 32;
+/// Room for the longest key text, with its line ends escaped.
+const MAX_REQUEST_BYTES: u64 = 32 * 1024;
+/// The time allowed for the first request, for the rest of a later one, and to take a reply.
+const DEADLINE: Duration = Duration::from_secs(5);
+
+/// Listens in the state folder. The caller has claimed it, so a socket there is a dead one.
+pub fn bind(disk: &Disk) -> io::Result<UnixListener> {
+    let path = disk.short_path(SOCKET);
+    disk.as_owner(|| {
+        files::optional(std::fs::remove_file(&path))?;
+        let listener = UnixListener::bind(&path)?;
+        std::fs::set_permissions(&path, Permissions::from_mode(0o600))?;
+        Ok(listener)
+    })
+}
+
+/// What all clients share.
+pub struct Control {
+    node: Node,
+    /// Absent before a stock master, whose keys and secrets are its own.
+    gate: Option<Arc<Gate>>,
+    reporter: Arc<Reporter>,
+    owner: u32,
+    subscribers: Semaphore,
+}
+
+impl Control {
+    /// Serves the events of `service`, and the keys of `gate`, to `owner`.
+    pub fn new(
+        node: Node,
+        gate: Option<Arc<Gate>>,
+        reporter: Arc<Reporter>,
+        owner: u32,
+    ) -> Arc<Self> {
+        Arc::new(Self { node, gate, reporter, owner, subscribers: Semaphore::new(MAX_SUBSCRIBERS) })
+    }
+
+    /// Answers clients until this future is dropped.
+    pub async fn serve(self: Arc<Self>, listener: Arc<UnixListener>) {
+        let serve = |(stream, _)| {
+            let control = Arc::clone(&self);
+            // A client that leaves is no news.
+            async move { drop(control.connection(stream).await) }
+        };
+        super::serve_bounded(MAX_CLIENTS, || listener.accept(), serve).await;
+    }
+
+    async fn connection(&self, stream: UnixStream) -> io::Result<()> {
+        // The socket's mode is set only after it is bound, so the mode alone would leave a gap.
+        let trusted = [0, self.owner, rustix::process::geteuid().as_raw()];
+        let uid = stream.peer_cred()?.uid();
+        if !trusted.contains(&uid) {
+            return Ok(());
+        }
+        let mut stream = BufReader::new(stream);
+        let last = loop {
+            let Some(request) = timeout(DEADLINE, read_request(&mut stream)).await?? else {
+                return Ok(());
+            };
+            let reply = match request {
+                Ok(Request::Command(command)) => self.run(command, uid).await,
+                Ok(Request::FlushHistory) => self.flush_history().await,
+                Ok(Request::TestPolicy(trial)) => self.test_policy(trial).await,
+                Ok(Request::Status) => self.status().await,
+                Ok(Request::Events { only }) => match self.subscribers.try_acquire() {
+                    Ok(_seat) => {
+                        let journal = self.node.journal();
+                        return stream::events(stream.into_inner(), journal, only).await;
+                    }
+                    Err(_) => break Code::Busy.because("it takes no further subscriber"),
+                },
+                Err(failure) => break failure,
+            };
+            send(&mut stream, &reply.unwrap_or_else(Value::from)).await?;
+            // A master keeps its connections, however long it has nothing to ask.
+            stream.fill_buf().await?;
+        };
+        send(&mut stream, &last.into()).await
+    }
+
+    async fn run(&self, command: Command, uid: u32) -> Result<Value, Failure> {
+        let gate = self.gate.clone().ok_or_else(|| {
+            Code::Unsupported.because(
+                "a stock master holds its own keys, so only status and events are served here; \
+                 use salt-key or `saltgate key`",
+            )
+        })?;
+        off_thread(move || commands::run(&gate, command, uid)).await?
+    }
+
+    async fn flush_history(&self) -> Result<Value, Failure> {
+        let off = || Code::Unsupported.because("it runs with history = false");
+        let written = self.node.journal().sightings.get().ok_or_else(off)?.barrier().await;
+        written.map(|()| done()).map_err(|error| Code::Failed.because(error))
+    }
+
+    async fn test_policy(&self, Trial { id, address }: Trial) -> Result<Value, Failure> {
+        let holder = Arc::clone(&self.node.holder);
+        Ok(serde_json::json!(off_thread(move || holder.forecast(&id.0, address)).await??))
+    }
+
+    async fn status(&self) -> Result<Value, Failure> {
+        let reporter = Arc::clone(&self.reporter);
+        off_thread(move || serde_json::json!(reporter.status())).await
+    }
+}
+
+/// Syncs, scans and RSA stay off the threads that serve minions.
+async fn off_thread<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, Failure> {
+    let ran = tokio::task::spawn_blocking(work).await;
+    ran.map_err(|_| Code::Failed.because("the command panicked"))
+}
+
+/// The next request, or `None` if the client has said all.
+async fn read_request(
+    stream: &mut BufReader<UnixStream>,
+) -> io::Result<Option<Result<Request, Failure>>> {
+    let mut line = Vec::new();
+    let mut bounded = stream.take(MAX_REQUEST_BYTES);
+    bounded.read_until(b'\n', &mut line).await?;
+    if bounded.limit() == 0 && !line.ends_with(b"\n") {
+        let problem = format_args!("a request is one line of at most {MAX_REQUEST_BYTES} bytes");
+        return Ok(Some(Err(Code::BadRequest.because(problem))));
+    }
+    Ok((!line.is_empty()).then(|| Request::parse(&line)))
+}
+
+async fn send(stream: &mut BufReader<UnixStream>, reply: &Value) -> io::Result<()> {
+    timeout(DEADLINE, stream.write_all(&protocol::line(reply)?)).await?
+}

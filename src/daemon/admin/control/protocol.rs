@@ -1,0 +1,195 @@
+//! What a line on the control socket says.
+
+use std::fmt::Display;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use saltgate_core::secrets::SecretError;
+use saltgate_core::state::StoreError;
+use saltgate_proto::crypto::{Fingerprint, Signing};
+use saltgate_proto::id::MinionId;
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::{Map, Value, json};
+
+/// The version of the protocol.
+pub(super) const VERSION: u32 = 1;
+
+/// What a client asks for.
+pub(super) enum Request {
+    /// The stream of events, perhaps of some kinds only.
+    Events { only: Option<Vec<EventKind>> },
+    /// A reply once the history holds every sign-in so far.
+    FlushHistory,
+    /// How the daemon is.
+    Status,
+    /// What would become of a minion.
+    TestPolicy(Trial),
+    /// Something about keys or secrets.
+    Command(Command),
+}
+
+/// An unknown field is an error: a misspelled `fingerprint` must not accept whatever key is there.
+#[derive(Deserialize)]
+#[serde(tag = "command", rename_all = "snake_case", deny_unknown_fields)]
+pub(super) enum Command {
+    PublishKey {},
+    Rotate {},
+    AdoptPolicy {},
+    SessionKey { id: Id },
+    CheckToken { id: Id, token: Base64 },
+    Sign { algorithm: SignatureHash, digest: Base64 },
+    List {},
+    Show { id: Id },
+    Accept(Choice),
+    Reject(Choice),
+    Delete(Choice),
+    Add { id: Id, public_key: String },
+}
+
+/// A minion that might sign in.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Trial {
+    pub id: Id,
+    pub address: std::net::IpAddr,
+}
+
+/// An id's keys, or only those with one fingerprint.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Choice {
+    pub id: Id,
+    #[serde(default, deserialize_with = "fingerprint")]
+    pub fingerprint: Option<Fingerprint>,
+}
+
+/// The events that a subscriber can ask for.
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum EventKind {
+    SignIn,
+    Disagreement,
+    Key,
+    Revocation,
+    Rotation,
+    Reload,
+}
+
+pub(super) struct Id(pub MinionId);
+pub(super) struct Base64(pub Vec<u8>);
+pub(super) struct SignatureHash(pub Signing);
+
+impl Request {
+    pub(super) fn parse(line: &[u8]) -> Result<Self, Failure> {
+        let bad = |error| Code::BadRequest.because(error);
+        let mut fields: Map<String, Value> = serde_json::from_slice(line).map_err(bad)?;
+        if fields.remove("version") != Some(VERSION.into()) {
+            return Err(Code::Version.because(format_args!("this daemon speaks version {VERSION}")));
+        }
+        // This command has always let unknown fields pass.
+        if fields.get("command").is_some_and(|command| command == "events") {
+            let only = serde_json::from_value(fields.remove("only").unwrap_or_default());
+            return Ok(Self::Events { only: only.map_err(bad)? });
+        }
+        if fields.len() == 1 && fields.get("command").is_some_and(|name| name == "flush_history") {
+            return Ok(Self::FlushHistory);
+        }
+        if fields.len() == 1 && fields.get("command").is_some_and(|command| command == "status") {
+            return Ok(Self::Status);
+        }
+        if fields.get("command").is_some_and(|command| command == "test_policy") {
+            fields.remove("command");
+            return serde_json::from_value(fields.into()).map(Self::TestPolicy).map_err(bad);
+        }
+        serde_json::from_value(fields.into()).map(Self::Command).map_err(bad)
+    }
+}
+
+fn parsed<'de, D: Deserializer<'de>, T, E: Display>(
+    input: D,
+    parse: impl FnOnce(&str) -> Result<T, E>,
+) -> Result<T, D::Error> {
+    parse(&String::deserialize(input)?).map_err(D::Error::custom)
+}
+
+/// A null is an error too: it is what a client sends that failed to find the fingerprint.
+fn fingerprint<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Fingerprint>, D::Error> {
+    parsed(input, str::parse).map(Some)
+}
+
+impl<'de> Deserialize<'de> for Id {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        parsed(input, |text| MinionId::stored(text.as_bytes()).map(Self))
+    }
+}
+
+impl<'de> Deserialize<'de> for Base64 {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        let problem = "binary data is written in standard base64, with padding";
+        parsed(input, |text| BASE64_STANDARD.decode(text).map(Self).or(Err(problem)))
+    }
+}
+
+impl<'de> Deserialize<'de> for SignatureHash {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        parsed(input, |text| {
+            let scheme = Signing::named(Some(text.as_bytes()));
+            scheme.map(Self).ok_or(
+                "the algorithm is one of Salt's for RSA, such as PKCS1v15-SHA224 or PSS-SHA256",
+            )
+        })
+    }
+}
+
+/// The kind of an error, for programs.
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Code {
+    BadRequest,
+    Version,
+    Busy,
+    Unsupported,
+    NotAccepted,
+    NotFound,
+    Invalid,
+    Conflict,
+    Failed,
+}
+
+/// Why a request was not met.
+pub(super) struct Failure(Code, String);
+
+impl Code {
+    pub(super) fn because(self, reason: impl Display) -> Failure {
+        Failure(self, reason.to_string())
+    }
+}
+
+impl From<StoreError> for Failure {
+    fn from(error: StoreError) -> Self {
+        Code::Failed.because(error)
+    }
+}
+
+impl From<SecretError> for Failure {
+    fn from(error: SecretError) -> Self {
+        Code::Failed.because(error)
+    }
+}
+
+impl From<Failure> for Value {
+    fn from(Failure(code, error): Failure) -> Self {
+        json!({ "error": error, "code": code })
+    }
+}
+
+/// The reply of a command that has nothing to tell.
+pub(super) fn done() -> Value {
+    json!({ "ok": true })
+}
+
+/// One line of output, in printable ASCII.
+pub(super) fn line(content: &impl Serialize) -> serde_json::Result<Vec<u8>> {
+    Ok((saltgate_proto::text::inert_json(&serde_json::to_string(content)?) + "\n").into())
+}

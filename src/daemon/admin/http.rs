@@ -1,0 +1,97 @@
+//! `/metrics`, `/healthz` and `/readyz`.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
+
+use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+use prometheus_client::registry::Registry;
+use saltgate_core::net::Port;
+use saltgate_core::node::Node;
+use saltgate_core::state::Folder;
+use saltgate_core::store::Census;
+use tokio::net::{TcpListener, TcpStream};
+
+use super::process::Process;
+
+const MAX_CLIENTS: usize = 16;
+const MAX_REQUEST_BYTES: usize = 16 * 1024;
+/// The time allowed for a connection, which carries one request.
+const DEADLINE: Duration = Duration::from_secs(5);
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+/// What the routes report on.
+pub struct Monitor {
+    registry: Registry,
+    node: Node,
+    port: Arc<Port>,
+    censuses: Mutex<[Census; 4]>,
+}
+
+impl Monitor {
+    /// Reports `registry`, which holds the gate's metrics, and those of the process.
+    pub fn new(mut registry: Registry, node: Node, port: Arc<Port>) -> Arc<Self> {
+        let started = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
+        registry.register_collector(Box::new(Process { started }));
+        Arc::new(Self { registry, node, port, censuses: Mutex::new(Folder::ALL.map(Census::new)) })
+    }
+
+    /// Answers requests until this future is dropped.
+    pub async fn serve(self: Arc<Self>, listener: Arc<TcpListener>) {
+        let serve = |(stream, _)| Arc::clone(&self).connection(stream);
+        super::serve_bounded(MAX_CLIENTS, || listener.accept(), serve).await;
+    }
+
+    async fn connection(self: Arc<Self>, stream: TcpStream) {
+        let service = service_fn(|request| {
+            let response = self.respond(request.method(), request.uri().path());
+            std::future::ready(Ok::<_, Infallible>(response))
+        });
+        let mut server = http1::Builder::new();
+        server.keep_alive(false).half_close(true).max_buf_size(MAX_REQUEST_BYTES);
+        let _ =
+            tokio::time::timeout(DEADLINE, server.serve_connection(TokioIo::new(stream), service))
+                .await;
+    }
+
+    fn respond(&self, method: &Method, path: &str) -> Response<String> {
+        const PLAIN: &str = "text/plain; charset=utf-8";
+        let plain = |status, body: &str| (status, PLAIN, format!("{body}\n"));
+        let (status, kind, body) = match path {
+            _ if ![Method::GET, Method::HEAD].contains(method) => {
+                plain(StatusCode::METHOD_NOT_ALLOWED, "use GET")
+            }
+            "/metrics" => (StatusCode::OK, OPEN_METRICS, self.metrics()),
+            "/healthz" => plain(StatusCode::OK, "ok"),
+            "/readyz" => match self.obstacle() {
+                None => plain(StatusCode::OK, "ready"),
+                Some(obstacle) => plain(StatusCode::SERVICE_UNAVAILABLE, obstacle),
+            },
+            _ => plain(StatusCode::NOT_FOUND, "try /metrics, /healthz or /readyz"),
+        };
+        let mut response = Response::new(body);
+        *response.status_mut() = status;
+        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
+        response
+    }
+
+    fn obstacle(&self) -> Option<&'static str> {
+        if self.port.connections().is_draining() {
+            return Some("stopping");
+        }
+        self.node.holder.obstacle()
+    }
+
+    fn metrics(&self) -> String {
+        self.node.set_gauges([self.port.connections()].into_iter(), &mut self.censuses.lock());
+        let mut text = String::new();
+        // Writing to a string cannot fail.
+        let _ = prometheus_client::encoding::text::encode(&mut text, &self.registry);
+        text
+    }
+}

@@ -1,0 +1,111 @@
+//! Makes the daemon's node from the settings, and gives it new ones.
+
+use std::fs::File;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use anyhow::{bail, ensure};
+use prometheus_client::registry::Registry;
+use saltgate_core::audit::Audit;
+use saltgate_core::autosign::Autosign;
+use saltgate_core::node::{Destination, Node};
+use saltgate_core::sign_in::{Gate, Hooks};
+use saltgate_core::state::Disk;
+use saltgate_core::telemetry::Journal;
+use saltgate_core::telemetry::metrics::{FrontMetrics, Metrics, RelayMetrics};
+use saltgate_core::tls::{SharedTls, Tls};
+use saltgate_stock_master::front::Front;
+
+use crate::config::Config;
+use crate::host::sockets::PortUse;
+
+/// A node, and what its key holder can do besides.
+#[derive(Clone)]
+pub struct Assembly {
+    pub node: Node,
+    keys: Keys,
+}
+
+#[derive(Clone)]
+enum Keys {
+    Own(Arc<Gate>),
+    StockMasters { front: Arc<Front>, _claim: Arc<File> },
+}
+
+impl Assembly {
+    /// For a daemon that listens on `addresses`. The master need not be running.
+    pub(super) fn start(
+        config: &Config,
+        addresses: &[SocketAddr],
+        tls: &SharedTls,
+        registry: &mut Registry,
+        hooks: Hooks,
+    ) -> anyhow::Result<Self> {
+        config.check_hook()?;
+        let metrics = Arc::new(Metrics::register(registry));
+        if let Some(settings) = config.front(addresses) {
+            let disk = Disk::create_state(&config.state_dir(), None)?;
+            disk.ensure_not_joined()?;
+            let (_claim, disk) = (disk.claim()?.into(), disk.following_its_name()?);
+            let journal = Journal::new(metrics, Audit::new(disk)).into();
+            let metrics = FrontMetrics::register(registry);
+            let front = Arc::new(Front::start(settings, journal, metrics, Arc::clone(tls))?);
+            let destination = Destination::Relay(Arc::clone(front.relay()));
+            let node = Node { holder: front.clone(), destination };
+            return Ok(Self { node, keys: Keys::StockMasters { front, _claim } });
+        }
+        *tls.write() = config.tls.as_ref().map(Tls::load).transpose()?;
+        let upstream = config.upstream();
+        let target = upstream.as_ref().map(|it| it.target(addresses)).transpose()?;
+        let gate = config.start_gate(None, metrics, hooks)?;
+        let destination = upstream.zip(target).map_or(Destination::None, |(upstream, target)| {
+            let metrics = RelayMetrics::register(registry);
+            Destination::Relay(upstream.relay(target, metrics, gate.journal().clone()).into())
+        });
+        Ok(Self { node: Node { holder: gate.clone(), destination }, keys: Keys::Own(gate) })
+    }
+
+    /// The gate, if its keys are saltgate's own.
+    pub fn gate(&self) -> Option<&Arc<Gate>> {
+        if let Keys::Own(gate) = &self.keys { Some(gate) } else { None }
+    }
+
+    /// What follows the stock master, if there is one.
+    pub fn front(&self) -> Option<&Front> {
+        if let Keys::StockMasters { front, .. } = &self.keys { Some(front) } else { None }
+    }
+
+    /// Puts new settings in force, or after an error none.
+    pub(super) fn reload(
+        &self,
+        config: &Config,
+        addresses: &[SocketAddr],
+        tls: &SharedTls,
+    ) -> anyhow::Result<()> {
+        config.check_hook()?;
+        let gate = match (&self.keys, config.front(addresses)) {
+            (Keys::Own(gate), None) => gate,
+            (Keys::StockMasters { front, .. }, Some(settings)) => return front.reload(settings),
+            _ => bail!("setting or removing salt_config takes a restart"),
+        };
+        let target = config.upstream().map(|it| it.target(addresses)).transpose()?;
+        let relay = self.node.relay();
+        ensure!(
+            target.is_some() == relay.is_some(),
+            "setting or removing upstream takes a restart"
+        );
+        let (rules, loaded) = (config.rules(), config.tls.as_ref().map(Tls::load).transpose()?);
+        let disk = gate.store().disk();
+        Autosign::new(&rules.autosign, disk.owner(), disk.path()).check()?;
+        gate.set_rules(rules);
+        *tls.write() = loaded;
+        relay.zip(target).into_iter().for_each(|(relay, target)| relay.set_target(target));
+        Ok(())
+    }
+}
+
+/// How many other hosts are connected to a stock master's own port, and one of them.
+pub(super) fn strangers(port: u16) -> Option<(usize, IpAddr)> {
+    // A second listener is saltgate, at another address. Its minions would be counted too.
+    PortUse::of(port).ok().filter(|usage| usage.listeners.len() == 1)?.strangers
+}

@@ -1,0 +1,5 @@
+//! What the command reads and changes on this host, outside saltgate's own state.
+
+pub mod draft;
+pub mod firewall;
+pub mod sockets;

@@ -1,0 +1,151 @@
+//! All that a restore would do, worked out from the unpacked backup and the state as it is.
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use saltgate_core::audit::{AUDITED_KEYS, Audit};
+use saltgate_core::state::{AUDIT, Disk, Folder};
+use saltgate_core::store::Store;
+use saltgate_core::tokens::Tokens;
+use saltgate_stock_master::key_folder::master_file_names;
+
+use super::keys::{KeyPlan, Kinship, Merge, SavedKeys};
+use super::later::Later;
+use super::log::{Log, SavedLog};
+use super::master::{MasterFiles, MasterPlan};
+use super::older::Age;
+use super::records::{Records, revocation_marks};
+use super::swap::Step;
+use super::tokens::{Since, TokenPlan};
+use super::{Request, Site};
+
+/// A backup, unpacked and checked.
+pub(super) struct Saved {
+    pub state: Arc<Disk>,
+    /// The folder whose keys count: the state folder, or a stock master's key folder.
+    pub key_folder: Store,
+    pub keys: SavedKeys,
+    pub log: SavedLog,
+    /// The state folder that it is restored into has signed it.
+    pub is_own: bool,
+}
+
+/// What a backup is restored into.
+pub(super) struct Target {
+    pub state: Arc<Disk>,
+    pub keys: Store,
+    /// Where the audit log and the tokens are.
+    pub audit: Arc<Audit>,
+    pub tokens: Tokens,
+}
+
+pub(super) struct Plan {
+    pub kinship: Kinship,
+    pub later: Later,
+    /// Why `later` may lack something.
+    pub gap: Option<String>,
+    /// Whether there was any state before.
+    pub has_state: bool,
+    pub keys: KeyPlan,
+    pub master: MasterPlan,
+    pub tokens: TokenPlan,
+    pub doubtful_stubs: usize,
+    /// The audit log is made anew from the backup's and `later`.
+    pub rebuilds_log: bool,
+    pub state_steps: Vec<Step>,
+    /// For the folder whose keys count.
+    pub key_steps: Vec<Step>,
+}
+
+impl Plan {
+    /// `given` is the operator's copy of the audit log. Nothing is changed.
+    pub(super) fn new(
+        site: &Site<'_>,
+        request: &Request,
+        saved: &Saved,
+        given: &Log,
+        target: &Target,
+    ) -> anyhow::Result<Self> {
+        let (store, in_files) = (&target.keys, !target.keys.is_shared());
+        let mut own = match in_files {
+            true => Log::of_folder(&target.state)?,
+            false => Log { lines: target.audit.read(0, |_| true)?, flaw: None },
+        };
+        let (current, settings) = (store.disk(), site.master_key);
+        let master = MasterFiles { current, saved: saved.key_folder.disk(), settings };
+        let descends = !in_files || saved.is_own || own.lines.iter().any(|it| saved.log.has(it));
+        let is_told = given.flaw.is_none() && saved.log.is_continued_by(given);
+        let has_any = |folder| !store.list(folder).is_ok_and(|ids| ids.is_empty());
+        let has_decisions = [Folder::Accepted, Folder::Rejected].into_iter().any(has_any);
+        let has_master = !master_file_names(current)?.is_empty();
+        let has_state = has_master || has_decisions || !own.lines.is_empty();
+        let kinship = match (master.known_key(), master.saved_key()) {
+            _ if descends => Kinship::Same,
+            (Some(one), Some(other)) if one != other && !saved.keys.share_one_with(store) => {
+                Kinship::Other
+            }
+            _ if !has_decisions && (!has_master || is_told) => Kinship::New,
+            _ => Kinship::Same,
+        };
+        if kinship == Kinship::Other {
+            own = Log::default();
+        }
+
+        let has_own_log = descends && own.flaw.is_none() && saved.log.is_continued_by(&own);
+        let gap = (!is_told && !has_own_log).then(|| match (&given.flaw, given.lines.is_empty()) {
+            (Some(flaw), _) => flaw.clone(),
+            (None, false) => "the audit log that you gave does not reach back to the backup".into(),
+            (None, true) => "no audit log here reaches back to the backup".into(),
+        });
+        let later = Later::new(&saved.log, &own, given);
+        let bring_back = &request.bring_back;
+        let keys =
+            Merge { store, kinship, saved: &saved.keys, later: &later, bring_back }.plan()?;
+        if kinship == Kinship::Same {
+            Age { saved, target, own: &own, later: &later, keys: &keys }.ensure_not_older()?;
+        }
+        let master = master.plan(kinship == Kinship::Other || request.brings_back_master_key)?;
+        let (marks, has_all_marks) = revocation_marks(&later, &saved.key_folder)?;
+        let since = Since { kinship, later: &later, is_complete: gap.is_none() && has_all_marks };
+        let tokens = since.tokens(target, &saved.state)?;
+
+        let (mut state_steps, mut key_steps) = (Vec::new(), master.steps.clone());
+        let (mut doubtful_stubs, mut rebuilds_log) = (0, false);
+        if in_files {
+            let stubs;
+            (stubs, doubtful_stubs) = since.stubs(store, saved.key_folder.disk())?;
+            key_steps.extend(keys.steps(current).into_iter().chain(stubs));
+
+            let is_unrelated = !descends && (!saved.log.is_empty() || own.lines.is_empty());
+            let starts_over = kinship != Kinship::Same || is_unrelated;
+            let records = Records { current: &target.state, saved: &saved.state, starts_over };
+            state_steps.extend(records.steps()?.into_iter().chain(tokens.steps.clone()));
+            if site.master.is_some() {
+                let etc = site.salt_config.context("the master's settings are in no folder")?;
+                state_steps.extend(records.steps_in_front(etc)?);
+            }
+            state_steps.extend(marks);
+            rebuilds_log = !has_own_log || later.has_news;
+            if rebuilds_log {
+                state_steps.push(Step::SetAside(AUDIT.into()));
+                state_steps.extend(saved.state.stat(AUDIT)?.map(|_| Step::Bring(AUDIT.into())));
+            }
+            if kinship == Kinship::Other {
+                state_steps.push(Step::SetAside(AUDITED_KEYS.into()));
+            }
+        }
+        Ok(Self {
+            kinship,
+            later,
+            gap,
+            has_state,
+            keys,
+            master,
+            tokens,
+            doubtful_stubs,
+            rebuilds_log,
+            state_steps,
+            key_steps,
+        })
+    }
+}

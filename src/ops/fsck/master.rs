@@ -1,0 +1,67 @@
+//! The check of the master's own files. Nothing here is ever moved or written.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use saltgate_core::secrets::master_files::{
+    self, FILES, KeyPair, MASTER, MasterKeySettings, NOT_PRIVATE, SIGNATURE_FILE, SIGNING,
+};
+use saltgate_core::secrets::saved::{self, SavedPair};
+use saltgate_core::state::{JOINED, UNFINISHED_IMPORT};
+use zeroize::Zeroizing;
+
+use super::{Check, Verdict};
+
+const RESTORE: &str = "restore it from a backup; minions would not accept a new key";
+
+impl Check<'_> {
+    /// Gives the master key, if it is sound.
+    pub(super) fn master_files(&mut self, settings: &MasterKeySettings) -> Option<SavedPair> {
+        FILES.into_iter().for_each(|name| self.master_file_owner(name));
+        let (master, signing) = (self.pair(MASTER, settings), self.pair(SIGNING, settings));
+        let folder = self.store.disk().path();
+        let in_use = self.report.keys > 0 || master.is_some() || folder.join(JOINED).exists();
+        let has = |name| folder.join(name).symlink_metadata().is_ok();
+        if in_use && !has(MASTER.private) && !has(UNFINISHED_IMPORT) {
+            self.manual(Path::new(MASTER.private), "missing", RESTORE);
+        }
+        let path = Path::new(SIGNATURE_FILE);
+        match (saved::read(&folder.join(path)), &master) {
+            (Err(error), _) => self.unreadable(path, &error),
+            (Ok(Some(signature)), Some(master)) => {
+                if let Err((what, remedy)) = master.check_signature(&signature, signing.as_ref()) {
+                    self.manual(path, what, remedy);
+                }
+            }
+            _ => {}
+        }
+        master
+    }
+
+    fn pair(&mut self, names: KeyPair, settings: &MasterKeySettings) -> Option<SavedPair> {
+        let (disk, path) = (self.store.disk(), Path::new(names.private));
+        if let Ok(Some(mut file)) = master_files::read(disk, names.private) {
+            let _wiped = Zeroizing::new(std::mem::take(&mut file.bytes));
+            if let Err(error) = file.check_trust(NOT_PRIVATE, disk.owner()) {
+                self.manual(path, "not private, so the daemon will not start", error.to_string());
+            }
+        }
+        let pair = SavedPair::in_folder(names, disk.path(), settings);
+        let pair =
+            pair.inspect_err(|error| self.manual(path, format!("{error:#}"), RESTORE)).ok()??;
+        if pair.locked {
+            let what = format!("not checked; give its passphrase {}", names.passphrase_sources());
+            self.add(path, what, Verdict::Harmless);
+        }
+        Some(pair)
+    }
+
+    /// Root may own these and let the daemon's group read them.
+    fn master_file_owner(&mut self, name: &str) {
+        if let Ok(file) = self.store.disk().path().join(name).metadata()
+            && !(file.uid() == 0 && file.mode() & 0o044 != 0)
+        {
+            self.owner(Path::new(name), &file);
+        }
+    }
+}

@@ -1,0 +1,8 @@
+//! What an operator does to a whole installation.
+
+pub mod backup;
+pub mod doctor;
+pub mod export;
+pub mod fsck;
+pub mod import;
+pub mod moving;

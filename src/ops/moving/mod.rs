@@ -1,0 +1,47 @@
+//! Moving a state folder's keys, tokens, audit log and history into a database, and back out.
+//!
+//! The folder bears the database's mark for as long as either move is under way, and is served
+//! neither way while it holds keys besides. So whatever cuts a move short, it is run again.
+
+mod aside;
+mod inward;
+mod keys;
+mod outward;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use anyhow::Context;
+use saltgate_core::secrets::master_files::{MASTER, MasterKeySettings};
+use saltgate_core::secrets::saved::SavedPair;
+use saltgate_core::state::Disk;
+use saltgate_proto::crypto::PublicKey;
+use saltgate_stock_master::key_folder;
+use serde::Serialize;
+
+pub use inward::move_in;
+pub use outward::{copy_out, move_out};
+
+/// While this empty file and the mark are both there, the folder's key files are half a copy.
+const UNFINISHED_MOVE_OUT: &str = "unfinished-move-out";
+
+/// What a move has done.
+#[derive(Default, Serialize)]
+pub struct Moved {
+    /// By state, reserved ids among them. Empty if an earlier run copied everything.
+    pub keys: BTreeMap<&'static str, usize>,
+    pub tokens: usize,
+    /// Where the folder's own files are now, if it had any.
+    pub kept_at: Option<PathBuf>,
+}
+
+fn master_key(state: &Disk, settings: &MasterKeySettings) -> anyhow::Result<PublicKey> {
+    key_folder::master_finger(state, settings)?;
+    let pair = SavedPair::in_folder(MASTER, state.path(), settings)?;
+    pair.map(|pair| pair.key).with_context(|| {
+        format!(
+            "{} holds no master key; copy master.pem and master.pub there",
+            state.path().display()
+        )
+    })
+}

@@ -1,0 +1,116 @@
+//! Keeps `salt` commands working between a change of the master's port and its restart.
+//!
+//! They read the new port at once. A bridge listens there for this host alone, and passes
+//! everything on to the old port. It ends with that master, so the next one finds the port free.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{self, UnixDatagram};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use saltgate_stock_master::settings::MasterSettings;
+use saltgate_stock_master::{Engine, bus};
+use tokio::io::{AsyncReadExt, copy_bidirectional};
+use tokio::net::{TcpListener, TcpStream, UnixStream};
+use tokio::sync::Semaphore;
+use tokio::time::sleep;
+
+use super::Ports;
+use crate::host::sockets::PortUse;
+
+const MAX_CONNECTIONS: usize = 256;
+/// How often the master's files are read, to see whether the port has changed again.
+const ROUND: Duration = Duration::from_millis(500);
+const PAUSE_AFTER_FAULT: Duration = Duration::from_millis(100);
+
+pub struct Bridge {
+    /// Where `salt` commands go now.
+    pub from: SocketAddr,
+    /// Where the running master still is.
+    pub to: SocketAddr,
+    /// Its event bus, which closes when it ends.
+    master: net::UnixStream,
+}
+
+impl Bridge {
+    /// `None` unless the master in `etc` is running on another port than its files name.
+    pub fn needed(etc: &Path) -> anyhow::Result<Option<Self>> {
+        let ports = Ports::read(etc)?;
+        let Ok(master) = net::UnixStream::connect(ports.own.sock_dir.join(bus::SOCKET)) else {
+            return Ok(None);
+        };
+        // A master without the engine has started without the drop-in.
+        let running = running_port(&ports.own).unwrap_or(ports.own.ret_port);
+        if running == ports.masters() || PortUse::of(running)?.listeners.is_empty() {
+            return Ok(None);
+        }
+        let host = match ports.default_listen()?.ip() {
+            IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
+            IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
+            host => host,
+        };
+        Ok(Some(Self { from: (host, ports.masters()).into(), to: (host, running).into(), master }))
+    }
+
+    /// Whether a bridge is what listens on `port`.
+    pub fn is_on(port: u16) -> bool {
+        sign(port).and_then(|name| UnixDatagram::unbound()?.connect_addr(&name)).is_ok()
+    }
+
+    /// Serves until the master ends, or its files name another port. It is `ready` once it listens.
+    pub async fn serve(self, etc: &Path, ready: impl FnOnce()) -> anyhow::Result<()> {
+        let Self { from, to, master } = self;
+        let listener = TcpListener::bind(from).await;
+        let listener = listener.with_context(|| format!("cannot listen on {from}"))?;
+        let _sign = UnixDatagram::bind_addr(&sign(from.port())?)?;
+        master.set_nonblocking(true)?;
+        let mut master = UnixStream::from_std(master)?;
+        ready();
+        let moved_again = async {
+            while !MasterSettings::load(etc).is_ok_and(|now| now.ret_port != from.port())
+                && etc.exists()
+            {
+                sleep(ROUND).await;
+            }
+        };
+        tokio::select! {
+            _ = master.read_u8() => {}
+            () = moved_again => {}
+            () = pass_on(&listener, to) => {}
+        }
+        Ok(())
+    }
+}
+
+/// The request port of the running master, if its engine answers.
+pub fn running_port(master: &MasterSettings) -> Option<u16> {
+    let engine = Engine::connect(&master.sock_dir).ok()?;
+    engine.hello.settings.get("ret_port")?.as_u64()?.try_into().ok()
+}
+
+/// Whether the master's event bus is open, as it is while the master runs.
+pub fn has_bus(master: &MasterSettings) -> bool {
+    net::UnixStream::connect(master.sock_dir.join(bus::SOCKET)).is_ok()
+}
+
+fn sign(port: u16) -> std::io::Result<net::SocketAddr> {
+    net::SocketAddr::from_abstract_name(format!("saltgate-bridge-{port}"))
+}
+
+async fn pass_on(listener: &TcpListener, to: SocketAddr) {
+    let seats = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    while let Ok(seat) = Arc::clone(&seats).acquire_owned().await {
+        match listener.accept().await {
+            // A program on this host has the very address that it dials.
+            Ok((mut client, peer)) if peer.ip() == to.ip() => drop(tokio::spawn(async move {
+                let _seat = seat;
+                copy_bidirectional(&mut client, &mut TcpStream::connect(to).await?).await
+            })),
+            Ok(_) => {}
+            Err(_) => sleep(PAUSE_AFTER_FAULT).await,
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! Changes to the store that meet a failing disk, each other, or a minion that has left.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::task::{Context, Waker};
+
+use saltgate_core::answering::Received;
+use saltgate_core::sign_in::Hooks;
+use saltgate_core::state::{Disk, Folder, Step};
+use saltgate_core::store::{Action, Change, Store};
+use saltgate_proto::id::MinionId;
+use saltgate_proto::policy::KeyState::{self, Accepted, Rejected};
+use saltgate_proto::wire::Peer;
+use saltgate_proto::wire::framing::Transport;
+
+use crate::support::{Embedded, Minion, State, wait_until};
+
+type Answering<'a> = std::pin::Pin<Box<dyn Future<Output = Option<Vec<u8>>> + Send + 'a>>;
+
+/// Replaces the key `old` with `new` on a disk whose steps fail where `faults` has a bit set.
+/// Gives whether that was reported as done, and each file that is left with its content.
+fn replace_with_faults(
+    from: KeyState,
+    to: KeyState,
+    faults: u32,
+) -> (bool, Vec<(Folder, Vec<u8>)>) {
+    let (state, id) = (State::empty(), MinionId::offered(b"web1").unwrap());
+    state.put_key(Folder::from(from).name(), "web1", "old");
+    let sound = Store::in_files(Disk::create_state(&state.dir(), None).unwrap());
+    let steps = AtomicUsize::new(0);
+    let watcher = move |_: Step<'_>| {
+        let fails = faults >> steps.fetch_add(1, SeqCst).min(31) & 1 == 1;
+        if fails { Err(io::Error::other("injected fault")) } else { Ok(()) }
+    };
+    let failing =
+        Store::in_files(Disk::create_state(&state.dir(), Some(Arc::new(watcher))).unwrap());
+    let action = Action::Replace(sound.current(&id).unwrap().unwrap(), to, "new".into());
+    let done = failing.apply(&[Change { id: id.clone(), action }])[0].is_ok();
+    let read = |folder| Some((folder, sound.read(folder, &id).unwrap()?.1));
+    (done, Folder::ALL.into_iter().filter_map(read).collect())
+}
+
+#[test]
+fn a_second_fault_while_a_replacement_is_taken_back_frees_no_id_and_accepts_no_wrong_key() {
+    for (from, to) in [(Rejected, Accepted), (Accepted, Rejected), (Accepted, Accepted)] {
+        let (old, new) = ((from.into(), b"old".to_vec()), (to.into(), b"new".to_vec()));
+        for (first, gap) in (2..14).flat_map(|first| (0..3).map(move |gap| (first, gap))) {
+            let (done, files) = replace_with_faults(from, to, 1 << first | 1 << (first + gap));
+            let case = format!("{from:?} to {to:?}, faults at {first} and {gap} later: {files:?}");
+            let [file] = &files[..] else { panic!("{case}") };
+            assert!(file.0 != Folder::Accepted || [&old, &new].contains(&file), "{case}");
+            assert!(if done { *file == new } else { gap > 0 || *file == old }, "{case}");
+        }
+    }
+}
+
+/// A daemon whose key writer can be stopped in the middle of a group of changes.
+struct Stoppable {
+    daemon: Embedded,
+    stop: Arc<AtomicBool>,
+    stopped: Arc<AtomicBool>,
+}
+
+impl Stoppable {
+    fn start(state: &State) -> Self {
+        let [stop, stopped] = [(); 2].map(|()| Arc::new(AtomicBool::new(false)));
+        let flags = (Arc::clone(&stop), Arc::clone(&stopped));
+        let watcher = move |step: Step<'_>| {
+            if matches!(step, Step::Create(..)) && flags.0.load(SeqCst) {
+                flags.1.store(true, SeqCst);
+                wait_until("the test to let the key writer go", || !flags.0.load(SeqCst));
+            }
+            Ok(())
+        };
+        let hooks = Hooks { disk: Some(Arc::new(watcher)), ..Hooks::default() };
+        Self { daemon: Embedded::start(state, hooks), stop, stopped }
+    }
+
+    /// Takes a sign-in as far as the key writer's queue.
+    fn begin(&self, id: &str) -> Answering<'_> {
+        let _runtime = self.daemon.runtime.enter();
+        let peer = Peer { address: self.daemon.address.ip(), transport: Transport::ZeroMq };
+        let request = Minion::new(id).request().bytes();
+        let Received::SignIn(mut answering) = self.daemon.server.node().take(request.clone(), peer)
+        else {
+            panic!("not taken for a sign-in")
+        };
+        assert!(answering.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
+        answering
+    }
+
+    /// Stops the key writer on the key of `id`.
+    fn stop_at(&self, id: &str) -> Answering<'_> {
+        self.stop.store(true, SeqCst);
+        let answering = self.begin(id);
+        wait_until("the key writer to stop", || self.stopped.load(SeqCst));
+        answering
+    }
+
+    fn resume(&self) {
+        self.stop.store(false, SeqCst);
+    }
+}
+
+#[test]
+fn sign_ins_that_share_a_sync_do_not_pass_the_cap_on_pending_keys() {
+    let state = State::new("max_pending_keys = 2");
+    let gate = Stoppable::start(&state);
+    let first = gate.stop_at("a");
+    let group = ["b", "c", "d", "e", "f"].map(|id| gate.begin(id));
+    gate.resume();
+    for answering in [first].into_iter().chain(group) {
+        gate.daemon.runtime.block_on(answering);
+    }
+    drop(gate);
+    assert_eq!(state.keys(), ["pending/a", "pending/b"]);
+}
+
+#[test]
+fn a_stub_is_spent_even_if_its_minion_hangs_up_while_the_key_is_written() {
+    let state = State::new("");
+    let gate = Stoppable::start(&state);
+    let stub = state.write("state/minions_autosign/web1", "");
+    drop(gate.stop_at("web1"));
+    gate.resume();
+    // The writer takes changes in order, so it is done with the first once it has made this one.
+    Minion::new("web2").sign_in(gate.daemon.address);
+    assert_eq!(state.keys(), ["accepted/web1", "pending/web2"]);
+    assert!(!stub.exists(), "it would admit any key once web1 is deleted");
+}

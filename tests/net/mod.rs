@@ -1,0 +1,6 @@
+//! The request port.
+
+pub mod activation;
+pub mod bad_input;
+pub mod proxy_protocol;
+pub mod tls;

@@ -1,0 +1,5 @@
+//! The project's own layout and pages.
+
+pub mod layers;
+pub mod manual;
+pub mod threat_model;
