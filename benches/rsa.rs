@@ -4,7 +4,7 @@ mod support;
 
 use std::hint::black_box;
 
-use saltgate_proto::crypto::{Backend, Hash, Letter, PrivateKey};
+use saltgate_proto::crypto::{Backend, Hash, Plaintext, PrivateKey};
 
 use support::{in_turns, microseconds};
 
@@ -51,8 +51,8 @@ fn sign(key: &PrivateKey) {
 }
 
 fn encrypt(key: &PrivateKey) {
-    let letter = |()| Letter { to: key.public(), hash: Hash::Sha1, messages: vec![&[1; 76]; 3] };
-    black_box(Letter::encrypt_all(&[(); BATCH].map(letter), key.backend(), &mut rand::rng()));
+    let letter = |()| Plaintext { to: key.public(), hash: Hash::Sha1, messages: vec![&[1; 76]; 3] };
+    black_box(Plaintext::encrypt_all(&[(); BATCH].map(letter), key.backend(), &mut rand::rng()));
 }
 
 /// The schoolbook products of the two exponentiations alone, at two vector multiplications a cycle.

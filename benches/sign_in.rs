@@ -9,7 +9,7 @@ use prometheus_client::registry::Registry;
 use saltgate::internal::Config;
 use saltgate_core::answering::Received;
 use saltgate_core::node::Node;
-use saltgate_core::sign_in::Hooks;
+use saltgate_core::sign_in::TestHooks;
 use saltgate_core::telemetry::metrics::Metrics;
 use saltgate_proto::crypto::{Backend, PrivateKey};
 use saltgate_proto::outcome::Outcome;
@@ -37,7 +37,7 @@ impl Rig {
         let config =
             Config { state_dir, auto_accept: true, rsa_backend, rsa_threads, ..Config::default() };
         let metrics = Arc::new(Metrics::register(&mut Registry::default()));
-        let gate = config.start_gate(None, metrics, Hooks::default())?;
+        let gate = config.start_auth(None, metrics, TestHooks::default())?;
         let master = gate.master().key.public();
         let request =
             |n| support::request(&format!("web{n}"), minion.public(), master).map(Arc::new);
@@ -64,7 +64,7 @@ fn main() -> Result<()> {
     ];
     let alone = in_turns(500, [&rigs[0], &rigs[1]].map(|rig| move || rig.sign_in(1)));
     let crowd = in_turns(9, rigs.each_ref().map(|rig| move || rig.sign_in(CROWD)));
-    for metrics in rigs.iter().map(|rig| &rig.node.journal().metrics) {
+    for metrics in rigs.iter().map(|rig| &rig.node.telemetry().metrics) {
         ensure!(
             metrics.counted(Outcome::Accepted) == metrics.requests.get(),
             "some were not accepted"

@@ -9,7 +9,7 @@ use saltgate_core::state::{
     Disk, Folder, KEY_RECORD, Layout, MASTER_RECORD, UNFINISHED_IMPORT, UNFINISHED_RESTORE,
     recorded_master,
 };
-use saltgate_core::store::{Census, Store};
+use saltgate_core::store::{KeyCount, Store};
 use saltgate_stock_master::key_folder::plain_pki_dir;
 use saltgate_stock_master::settings::{MasterSettings, paths};
 
@@ -107,7 +107,7 @@ impl Deployment {
         let folder = Store::in_files(Disk::open_as_it_is(&path, Layout::Hashed)?);
         folder.disk().ensure_not_joined()?;
         let has = |name| !matches!(folder.disk().stat(name), Ok(None));
-        let has_keys = |state| !matches!(Census::new(state).count(&folder), Ok(0));
+        let has_keys = |state| !matches!(KeyCount::new(state).count(&folder), Ok(0));
         if [MASTER.private, UNFINISHED_IMPORT, UNFINISHED_RESTORE].into_iter().any(has)
             || Folder::ALL.into_iter().any(has_keys)
         {

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use saltgate_core::sign_in::{Offer, TextGrains};
 use saltgate_proto::crypto::Fingerprint;
-use saltgate_proto::policy::Rule;
+use saltgate_proto::policy::RuleAction;
 
 use super::MinionId;
 
@@ -75,11 +75,11 @@ impl fmt::Debug for Applicant {
 }
 
 impl Admission {
-    pub(super) fn rule(self) -> Option<Rule> {
+    pub(super) fn rule(self) -> Option<RuleAction> {
         match self {
-            Self::Accept => Some(Rule::Accept),
-            Self::Hold => Some(Rule::Hold),
-            Self::Reject => Some(Rule::Reject),
+            Self::Accept => Some(RuleAction::Accept),
+            Self::Hold => Some(RuleAction::Hold),
+            Self::Reject => Some(RuleAction::Reject),
             Self::Abstain => None,
         }
     }

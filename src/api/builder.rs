@@ -9,7 +9,7 @@ use prometheus_client::registry::Registry;
 use saltgate_core::sign_in::HostRule;
 use saltgate_core::tls::Tls;
 
-use super::gate::{Plan, blocking};
+use super::gate::{StartSettings, blocking};
 use super::metrics::HostMetrics;
 use super::{Admission, Applicant, Error, Gate};
 use crate::config::{Config, StoreUrl};
@@ -133,7 +133,7 @@ impl Builder {
         blocking(move || Gate::start(self.plan()?).map_err(Error::unavailable)).await
     }
 
-    fn plan(self) -> Result<Plan, Error> {
+    fn plan(self) -> Result<StartSettings, Error> {
         let mut config = Config::for_host(&self.settings).map_err(Error::invalid)?;
         config.state_dir = Some(self.state_dir);
         let store = self.store.map(StoreUrl::try_from).transpose().map_err(Error::invalid)?;
@@ -158,7 +158,7 @@ impl Builder {
         if let Some((_, fault)) = faults.into_iter().find(|(applies, _)| *applies) {
             return Err(Error::invalid(fault));
         }
-        Ok(Plan {
+        Ok(StartSettings {
             tls: config.tls.as_ref().map(Tls::load).transpose().map_err(Error::invalid)?,
             config,
             max_request_age: self.max_request_age,

@@ -79,9 +79,9 @@ impl Gate {
     /// # Ok(()) }
     /// ```
     pub fn events(&self) -> Events {
-        let journal = self.core().journal();
-        let dropped = journal.metrics.dropped_events.clone();
-        Events { subscription: journal.events.subscribe(), dropped }
+        let telemetry = self.auth().telemetry();
+        let dropped = telemetry.metrics.dropped_events.clone();
+        Events { subscription: telemetry.events.subscribe(), dropped }
     }
 }
 

@@ -10,7 +10,7 @@ use saltgate_core::audit::Actor;
 use saltgate_core::net::Port;
 use saltgate_core::node::{Node, Timekeeper};
 use saltgate_core::requests::Opener;
-use saltgate_core::sign_in::{Gate as Core, Hooks, HostRule};
+use saltgate_core::sign_in::{Auth, HostRule, TestHooks};
 use saltgate_core::tls::Tls;
 use saltgate_proto::crypto::Fingerprint;
 use tokio::sync::{Semaphore, watch};
@@ -35,7 +35,7 @@ pub struct Gate(pub(super) Arc<Shared>);
 pub(super) struct Shared {
     _timekeeper: Timekeeper,
     pub(super) node: Node,
-    pub(super) core: Arc<Core>,
+    pub(super) auth: Arc<Auth>,
     pub(super) opener: Arc<Opener>,
     pub(super) config: Config,
     pub(super) tls: Option<Tls>,
@@ -49,7 +49,7 @@ pub(super) struct Shared {
 }
 
 /// All that a gate starts from.
-pub(super) struct Plan {
+pub(super) struct StartSettings {
     pub(super) config: Config,
     pub(super) tls: Option<Tls>,
     pub(super) max_request_age: Duration,
@@ -60,7 +60,7 @@ pub(super) struct Plan {
 impl Gate {
     /// What minions should have as `master_finger`, so that they trust no other master.
     pub fn master_fingerprint(&self) -> String {
-        let fingerprint = Fingerprint::of_file(self.core().master().pub_key.as_bytes());
+        let fingerprint = Fingerprint::of_file(self.auth().master().pub_key.as_bytes());
         fingerprint.map(|fingerprint| fingerprint.to_string()).unwrap_or_default()
     }
 
@@ -70,7 +70,7 @@ impl Gate {
     /// leaves each new key pending. Without a database this is an error.
     pub async fn adopt_policy(&self) -> Result<(), Error> {
         let actor = Actor::this_user("library");
-        self.blocking(move |core| core.adopt_policy(&actor).map_err(Error::unavailable)).await
+        self.blocking(move |auth| auth.adopt_policy(&actor).map_err(Error::unavailable)).await
     }
 
     /// Drops this clone without blocking, and waits until the gate has stopped and its state
@@ -81,17 +81,18 @@ impl Gate {
         let _ = alive.changed().await;
     }
 
-    pub(super) fn start(plan: Plan) -> anyhow::Result<Self> {
-        let Plan { config, tls, max_request_age, admission, metrics } = plan;
-        let core = config.start_gate(admission, Arc::clone(&metrics.common), Hooks::default())?;
-        let rsa_threads = config.gate().rsa_threads;
-        let opener = Opener::new(Arc::clone(&core), max_request_age, metrics.requests.clone());
+    pub(super) fn start(plan: StartSettings) -> anyhow::Result<Self> {
+        let StartSettings { config, tls, max_request_age, admission, metrics } = plan;
+        let auth =
+            config.start_auth(admission, Arc::clone(&metrics.common), TestHooks::default())?;
+        let rsa_threads = config.auth().rsa_threads;
+        let opener = Opener::new(Arc::clone(&auth), max_request_age, metrics.requests.clone());
         let opener = Arc::new(opener);
-        let timekeeper = Timekeeper::start(core.clone(), Some(Arc::clone(&opener)));
+        let timekeeper = Timekeeper::start(auth.clone(), Some(Arc::clone(&opener)));
         let shared = Arc::new(Shared {
             _timekeeper: timekeeper.context("cannot start the thread that rotates keys")?,
-            node: Node::alone(core.clone()),
-            core,
+            node: Node::alone(auth.clone()),
+            auth,
             opener,
             config,
             tls,
@@ -106,17 +107,17 @@ impl Gate {
     }
 
     /// The part that signs minions in.
-    pub(super) fn core(&self) -> &Arc<Core> {
-        &self.0.core
+    pub(super) fn auth(&self) -> &Arc<Auth> {
+        &self.0.auth
     }
 
     /// Runs `work` where it may block. Once begun, it ends whatever becomes of this future.
     pub(super) async fn blocking<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Core) -> Result<T, Error> + Send + 'static,
+        work: impl FnOnce(&Auth) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
         let gate = self.clone();
-        blocking(move || work(gate.core())).await
+        blocking(move || work(gate.auth())).await
     }
 }
 
@@ -128,7 +129,7 @@ pub(super) async fn blocking<T: Send + 'static>(
 
 impl fmt::Debug for Gate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let state_dir = self.core().store().disk().path();
+        let state_dir = self.auth().store().disk().path();
         f.debug_struct("Gate").field("state_dir", &state_dir).finish_non_exhaustive()
     }
 }

@@ -36,15 +36,15 @@ impl Gate {
     /// The ids that have a key in `state`, in order.
     pub async fn list_keys(&self, state: KeyState) -> Result<Vec<MinionId>, Error> {
         let ids = self
-            .blocking(move |core| core.store().list(state.folder()).map_err(Error::unavailable));
+            .blocking(move |auth| auth.store().list(state.folder()).map_err(Error::unavailable));
         Ok(ids.await?.into_iter().map(MinionId).collect())
     }
 
     /// The key that `id` has in `state`, if it has one.
     pub async fn key(&self, id: &MinionId, state: KeyState) -> Result<Option<Key>, Error> {
         let id = id.clone();
-        self.blocking(move |core| {
-            let file = core.store().read(state.folder(), &id.0).map_err(Error::unavailable)?;
+        self.blocking(move |auth| {
+            let file = auth.store().read(state.folder(), &id.0).map_err(Error::unavailable)?;
             file.map(|(_, text)| Key::read(id, state, &text)).transpose()
         })
         .await
@@ -79,7 +79,7 @@ impl Gate {
     /// Accepts a public key for an id that has none, before its minion first signs in.
     pub async fn add_key(&self, id: &MinionId, pem: &str) -> Result<(), Error> {
         let (id, pem) = (id.0.clone(), pem.to_owned());
-        self.blocking(move |core| core.add_key(host(), &id, &pem).map_err(explain)).await
+        self.blocking(move |auth| auth.add_key(host(), &id, &pem).map_err(explain)).await
     }
 
     /// Rejects the id's accepted or pending key. No key gets in under that id until it is deleted.
@@ -100,8 +100,8 @@ impl Gate {
         folders: Vec<Folder>,
     ) -> Result<(), Error> {
         let id = id.0.clone();
-        self.blocking(move |core| {
-            core.change_key(host(), verb, &id, fingerprint, &folders).map_err(explain)
+        self.blocking(move |auth| {
+            auth.change_key(host(), verb, &id, fingerprint, &folders).map_err(explain)
         })
         .await
     }

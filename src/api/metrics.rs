@@ -8,7 +8,7 @@ use prometheus_client::collector::Collector;
 use prometheus_client::encoding::DescriptorEncoder;
 use prometheus_client::registry::Registry;
 use saltgate_core::state::Folder;
-use saltgate_core::store::Census;
+use saltgate_core::store::KeyCount;
 use saltgate_core::telemetry::metrics::{Metrics, RequestMetrics};
 
 use super::gate::Shared;
@@ -22,15 +22,15 @@ pub(super) struct HostMetrics {
 /// Writes nothing itself. A registry asks it before its sub-registries, which hold the gauges.
 struct Gauges {
     gate: OnceLock<Weak<Shared>>,
-    censuses: Mutex<[Census; 4]>,
+    key_counts: Mutex<[KeyCount; 4]>,
 }
 
 impl HostMetrics {
     pub(super) fn register(registry: &mut Registry) -> Self {
         let common = Arc::new(Metrics::register(registry));
         let requests = RequestMetrics::register(registry);
-        let censuses = Folder::ALL.map(Census::new).into();
-        let gauges = Arc::new(Gauges { gate: OnceLock::new(), censuses });
+        let key_counts = Folder::ALL.map(KeyCount::new).into();
+        let gauges = Arc::new(Gauges { gate: OnceLock::new(), key_counts });
         registry.register_collector(Box::new(Arc::clone(&gauges)));
         Self { common, requests, gauges }
     }
@@ -45,7 +45,7 @@ impl Collector for Gauges {
         if let Some(gate) = self.gate.get().and_then(Weak::upgrade) {
             let ports: Vec<_> = gate.ports.lock().iter().filter_map(Weak::upgrade).collect();
             let connections = ports.iter().map(|port| port.connections());
-            gate.node.set_gauges(connections, &mut self.censuses.lock());
+            gate.node.set_gauges(connections, &mut self.key_counts.lock());
         }
         Ok(())
     }

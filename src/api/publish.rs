@@ -49,9 +49,9 @@ impl Gate {
         let job = sealed::numbered(job, *last + 1).ok_or_else(|| {
             Error::invalid("a job must be one msgpack map of up to 256 fields, without `serial`")
         })?;
-        self.blocking(move |core| {
-            let key = core.key_for_publication().map_err(Error::unavailable)?;
-            let payload = seal::publication(&core.master().key, &key.secret, &job);
+        self.blocking(move |auth| {
+            let key = auth.key_for_publication().map_err(Error::unavailable)?;
+            let payload = seal::publication(&auth.master().key, &key.secret, &job);
             *last += 1;
             Ok(Publication { serial: *last, payload: payload.map_err(Error::unavailable)?.into() })
         })
@@ -65,14 +65,14 @@ impl Gate {
     /// rotation, and another accepted minion for as long as that key stands. Use the id to route
     /// jobs, not to keep secrets, and drop the subscriber at its [revocation](crate::Event).
     pub async fn check_greeting(&self, frame: &[u8]) -> Result<MinionId, Refusal> {
-        self.core().greeted_by(frame).await.map(MinionId)
+        self.auth().greeted_by(frame).await.map(MinionId)
     }
 
     /// Replaces the publish key now. The gate also does so by itself, daily and after revocations.
     ///
     /// Minions find out at the next publication, and then all sign in again.
     pub async fn rotate(&self) -> Result<(), Error> {
-        self.blocking(|core| core.rotate().map(drop).map_err(Error::unavailable)).await
+        self.blocking(|auth| auth.rotate().map(drop).map_err(Error::unavailable)).await
     }
 }
 

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use saltgate_core::answering;
 use saltgate_core::requests::Unopened;
-use saltgate_core::telemetry::Witness;
+use saltgate_core::telemetry::OutcomeSlot;
 use saltgate_proto::outcome;
 use saltgate_proto::wire::reply::BAD_LOAD;
 use saltgate_proto::wire::{self, framing};
@@ -103,13 +103,13 @@ impl Gate {
     /// # Ok(()) }
     /// ```
     pub async fn receive(&self, request: &[u8], peer: Peer) -> Received {
-        let witness = Witness::default();
-        let reply = match self.0.node.sign_in(request, peer.0, Some(witness.clone())) {
+        let outcome_slot = OutcomeSlot::default();
+        let reply = match self.0.node.sign_in(request, peer.0, Some(outcome_slot.clone())) {
             Some(answering::Received::Reply(reply)) => Some(reply),
             Some(answering::Received::SignIn(answering)) => answering.await,
             _ => return self.open(request, peer.0).await,
         };
-        let (outcome, id) = witness.get().cloned().unwrap_or((outcome::Outcome::Failed, None));
+        let (outcome, id) = outcome_slot.get().cloned().unwrap_or((outcome::Outcome::Failed, None));
         // Silence keeps a minion's attempt alive, but on WebSocket it would wait for ever.
         let waits = peer.0.transport == framing::Transport::WebSocket;
         let reply = reply.or_else(|| waits.then(|| BAD_LOAD.into()));

@@ -67,9 +67,9 @@ impl Request {
         }
         let turn = Arc::clone(&gate.0.pillar_turns).acquire_owned().await;
         let pillar = answer.to_vec();
-        let sealing = gate.blocking(move |core| {
+        let sealing = gate.blocking(move |auth| {
             let (_turn, once) = (turn, random_key().map_err(Error::unavailable)?);
-            Ok((opened.terms.pillar(&core.master().key, &opened.key, &once, &pillar), opened))
+            Ok((opened.terms.pillar(&auth.master().key, &opened.key, &once, &pillar), opened))
         });
         let (reply, opened) = sealing.await?;
         still_accepted(&gate, &opened).await?;
@@ -82,7 +82,7 @@ impl Request {
 }
 
 async fn still_accepted(gate: &Gate, opened: &Opened) -> Result<(), Error> {
-    match gate.core().accepted_key(&opened.id).await.map_err(Error::unavailable)? {
+    match gate.auth().accepted_key(&opened.id).await.map_err(Error::unavailable)? {
         Some(key) if key == opened.key => Ok(()),
         _ => Err(Error::new(ErrorKind::NotFound, format!("the key of {} is revoked", opened.id))),
     }

@@ -19,7 +19,7 @@ use serde::Serialize;
 use super::Location;
 use super::fleet::Fleet;
 use super::print::{cell, print_json, print_table, timestamp};
-use crate::history::{History, KeyFile, Standing};
+use crate::history::{History, KeyFile, StoredKeys};
 
 #[derive(Args)]
 pub(super) struct Arguments {
@@ -176,7 +176,7 @@ pub(super) fn key_files(
 }
 
 /// One for each of `keys`, which are in order of id as the history is.
-fn standings(keys: &[(MinionId, KeyFile)], history: &History) -> anyhow::Result<Vec<Standing>> {
+fn standings(keys: &[(MinionId, KeyFile)], history: &History) -> anyhow::Result<Vec<StoredKeys>> {
     let mut standings = Vec::with_capacity(keys.len());
     history.each_of(&Vec::from_iter(keys.iter().map(|(id, _)| id)), |attempts| {
         standings.push(keys[standings.len()].1.standing(attempts));
@@ -185,7 +185,7 @@ fn standings(keys: &[(MinionId, KeyFile)], history: &History) -> anyhow::Result<
 }
 
 impl Filters {
-    fn admit(&self, key: &KeyFile, known: &Standing) -> bool {
+    fn admit(&self, key: &KeyFile, known: &StoredKeys) -> bool {
         let seen_within = |time| {
             known
                 .last_seen

@@ -10,7 +10,7 @@ use clap::Args;
 use saltgate_core::audit::Actor;
 use saltgate_core::os::clock::Time;
 use saltgate_core::state::Folder;
-use saltgate_core::store::{Plan, Selection, Verb};
+use saltgate_core::store::{OperatorPlan, Selection, Verb};
 use saltgate_proto::crypto::Fingerprint;
 use saltgate_proto::id::MinionId;
 use saltgate_proto::outcome::Outcome;
@@ -177,11 +177,11 @@ fn plan(
     arguments: &Arguments,
     others: &[Evidence],
     mut agreed: BTreeSet<MinionId>,
-) -> anyhow::Result<Plan> {
+) -> anyhow::Result<OperatorPlan> {
     loop {
         let (selection, folders) =
             (Selection::of(agreed.clone()), [Folder::Accepted, Folder::Denied]);
-        let plan = Plan::new(&fleet.store, Verb::Delete, &selection, &folders)?;
+        let plan = OperatorPlan::new(&fleet.store, Verb::Delete, &selection, &folders)?;
         let unseen = survey(fleet, arguments, others)?.ids();
         if agreed.is_subset(&unseen) {
             return Ok(plan);

@@ -19,7 +19,7 @@ use crate::config::{Config, Log, LogFormat};
 use crate::daemon::{front_addresses, notify};
 use crate::host::firewall::block_on;
 use crate::host::sockets::PortUse;
-use crate::redirect::{self, Plan, Terms};
+use crate::redirect::{self, RedirectPlan, Terms};
 use crate::setup::{Ports, USUAL_PORT, has_bus, is_loopback, running_port};
 
 /// How often the settings files are read again.
@@ -93,7 +93,7 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
         }
         None => {
             let to = arguments.to.context("--to is missing")?;
-            Plan::new(port, to, &arguments.subnet).map(|plan| (plan, None))
+            RedirectPlan::new(port, to, &arguments.subnet).map(|plan| (plan, None))
         }
     };
     let (plan, ends) = planned.map_err(|error| give_up(arguments, port, terms, error))?;
@@ -218,13 +218,13 @@ impl Files {
         Ok(Ends { masters: old.map_or(masters, |old| in_use(old.masters, masters)), to })
     }
 
-    fn plan(&self, Ends { masters, to }: Ends) -> anyhow::Result<Plan> {
+    fn plan(&self, Ends { masters, to }: Ends) -> anyhow::Result<RedirectPlan> {
         let everyone = match masters.ip() {
             IpAddr::V4(_) => &["0.0.0.0/0"][..],
             IpAddr::V6(address) if address.is_unspecified() => &["0.0.0.0/0", "::/0"],
             IpAddr::V6(_) => &["::/0"],
         };
-        let mut plan = Plan::new(self.port, to, &subnets(&self.subnets, everyone))?;
+        let mut plan = RedirectPlan::new(self.port, to, &subnets(&self.subnets, everyone))?;
         plan.masters_address = Some(masters.ip()).filter(|address| !address.is_unspecified());
         Ok(plan)
     }
@@ -234,9 +234,9 @@ impl Files {
     fn follow(
         self,
         mut terms: Terms,
-        plan: Plan,
+        plan: RedirectPlan,
         mut ends: Ends,
-    ) -> std::io::Result<watch::Receiver<(Terms, Plan)>> {
+    ) -> std::io::Result<watch::Receiver<(Terms, RedirectPlan)>> {
         let (sender, receiver) = watch::channel((terms, plan));
         std::thread::Builder::new().name("settings".into()).spawn(move || {
             let mut reported = None;
@@ -262,7 +262,7 @@ impl Files {
     }
 }
 
-fn describe(plan: &Plan, closes: bool) {
+fn describe(plan: &RedirectPlan, closes: bool) {
     say(format_args!("# At the start\n{}", plan.install(closes)));
     for route in &plan.routes {
         say(format_args!("# Each second, while saltgate answers at {}", route.to));

@@ -13,7 +13,7 @@ use super::backup::with_site;
 use super::export::counts;
 use super::salt_setup::confirmed;
 use super::{Location, note, print_json, say};
-use crate::ops::backup::{KeptOut, Kinship, Request, Restore, Review, Why};
+use crate::ops::backup::{FleetMatch, KeptOut, Request, Restore, Review, Why};
 
 /// How many ids of each list are named.
 const EXAMPLES: usize = 10;
@@ -155,14 +155,14 @@ impl Arguments {
     }
 
     fn show_master(&self, review: &Review) {
-        if review.store == Kinship::Other {
+        if review.store == FleetMatch::Other {
             say("This folder holds another store than the backup's, which the backup replaces.");
         }
         if review.changes_master_key {
             say("The master key changes. Minions that know the current one will refuse this one.");
         }
         let shown = |files: &[String]| Escaped(files.join(", ").as_bytes()).to_string();
-        if review.store == Kinship::Same && !review.master_files.is_empty() {
+        if review.store == FleetMatch::Same && !review.master_files.is_empty() {
             say(format_args!(
                 "The master's files that come back: {}.",
                 shown(&review.master_files)

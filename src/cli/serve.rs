@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use anyhow::Context;
 use clap::Args;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use saltgate_core::sign_in::{Gate, Hooks};
+use saltgate_core::sign_in::{Auth, TestHooks};
 use saltgate_proto::crypto::Pem;
 use saltgate_stock_master::front::Mode;
 use saltgate_stock_master::user::become_master_user;
@@ -106,7 +106,7 @@ async fn serve(
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut hang_up = signal(SignalKind::hangup())?;
-    let server = Server::start_on(inherited, config.clone(), Hooks::default())?;
+    let server = Server::start_on(inherited, config.clone(), TestHooks::default())?;
     announce(&server, &config);
     notify::ready(SERVING);
     notify::feed_watchdog().context("cannot start the watchdog's thread")?;
@@ -141,7 +141,7 @@ fn reload(server: &Server, arguments: &Arguments, logging: &Logging) {
 }
 
 fn announce(server: &Server, config: &Config) {
-    let master = server.gate().map(Gate::master);
+    let master = server.auth().map(Auth::master);
     tracing::info!(
         version = env!("CARGO_PKG_VERSION"),
         state_dir = %config.state_dir().display(),

@@ -7,7 +7,7 @@ use anyhow::{Context, ensure};
 use clap::{Args, Subcommand};
 use saltgate_core::audit::Actor;
 use saltgate_core::store::Store;
-use saltgate_core::tokens::{Listed, MAX_USES, Terms, TokenHash, TokenName, Tokens, millis};
+use saltgate_core::tokens::{ListedToken, MAX_USES, Terms, TokenHash, TokenName, Tokens, millis};
 use saltgate_proto::id::MinionId;
 use saltgate_proto::subnet::Subnet;
 use saltgate_proto::text::Escaped;
@@ -114,7 +114,9 @@ fn create(wanted: &Create) -> anyhow::Result<()> {
 
 fn list(common: &Common) -> anyhow::Result<()> {
     let (mut sound, mut damaged) = (Vec::new(), 0);
-    for Listed { name, facts } in tokens_of(&common.location.resolve()?.open_state()?)?.list()? {
+    for ListedToken { name, facts } in
+        tokens_of(&common.location.resolve()?.open_state()?)?.list()?
+    {
         match facts {
             Ok((terms, used)) => sound.push((name, terms, used)),
             Err(error) => {

@@ -11,7 +11,7 @@ use saltgate_core::limits::QueueLimits;
 use saltgate_core::net::PortLimits;
 use saltgate_core::secrets::RotationSettings;
 use saltgate_core::secrets::master_files::MasterKeySettings;
-use saltgate_core::sign_in::{GateSettings, Rules};
+use saltgate_core::sign_in::{AuthSettings, Rules};
 use saltgate_core::store::Caps;
 use saltgate_proto::policy::NewKeyRule;
 use saltgate_proto::wire::framing::Transport;
@@ -60,10 +60,10 @@ impl Config {
     }
 
     /// What the gate keeps for life.
-    pub fn gate(&self) -> GateSettings {
+    pub fn auth(&self) -> AuthSettings {
         // A waiting connection cannot be closed to make room, so strangers may not have them all.
         let for_strangers = (self.port().connections * 3).div_ceil(4);
-        GateSettings {
+        AuthSettings {
             state_dir: self.state_dir(),
             master_key: self.master_key(),
             rsa_threads: nonzero(self.rsa_threads).unwrap_or_else(cores),
@@ -123,7 +123,7 @@ impl Config {
         Some(FrontSettings {
             etc: self.salt_config.clone()?,
             mode: self.mode,
-            gate: self.gate(),
+            auth: self.auth(),
             rules: self.rules(),
             relay: self.relay_limits(),
             relay_identity: relay.certfile.clone().zip(relay.keyfile.clone()),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use saltgate_core::sign_in::{Gate, Hooks, HostRule, KeyLocation, StateFolder};
+use saltgate_core::sign_in::{Auth, HostRule, KeyLocation, StateFolder, TestHooks};
 use saltgate_core::telemetry::metrics::Metrics;
 #[cfg(feature = "postgres")]
 pub use saltgate_postgres::{DatabaseSettings, StoreUrl};
@@ -11,13 +11,13 @@ use super::Config;
 
 impl Config {
     /// Starts a gate with keys of its own. A `host_rule` has a say in which are accepted.
-    pub fn start_gate(
+    pub fn start_auth(
         &self,
         host_rule: Option<HostRule>,
         metrics: Arc<Metrics>,
-        hooks: Hooks,
-    ) -> anyhow::Result<Arc<Gate>> {
-        Gate::start(&*self.key_location(), &self.gate(), (self.rules(), host_rule), metrics, hooks)
+        hooks: TestHooks,
+    ) -> anyhow::Result<Arc<Auth>> {
+        Auth::start(&*self.key_location(), &self.auth(), (self.rules(), host_rule), metrics, hooks)
     }
 
     /// The database, or else the state folder.

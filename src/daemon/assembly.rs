@@ -9,9 +9,9 @@ use prometheus_client::registry::Registry;
 use saltgate_core::audit::Audit;
 use saltgate_core::autosign::Autosign;
 use saltgate_core::node::{Destination, Node};
-use saltgate_core::sign_in::{Gate, Hooks};
+use saltgate_core::sign_in::{Auth, TestHooks};
 use saltgate_core::state::Disk;
-use saltgate_core::telemetry::Journal;
+use saltgate_core::telemetry::Telemetry;
 use saltgate_core::telemetry::metrics::{FrontMetrics, Metrics, RelayMetrics};
 use saltgate_core::tls::{SharedTls, Tls};
 use saltgate_stock_master::front::Front;
@@ -28,7 +28,7 @@ pub struct Assembly {
 
 #[derive(Clone)]
 enum Keys {
-    Own(Arc<Gate>),
+    Own(Arc<Auth>),
     StockMasters { front: Arc<Front>, _claim: Arc<File> },
 }
 
@@ -39,7 +39,7 @@ impl Assembly {
         addresses: &[SocketAddr],
         tls: &SharedTls,
         registry: &mut Registry,
-        hooks: Hooks,
+        hooks: TestHooks,
     ) -> anyhow::Result<Self> {
         config.check_hook()?;
         let metrics = Arc::new(Metrics::register(registry));
@@ -47,9 +47,9 @@ impl Assembly {
             let disk = Disk::create_state(&config.state_dir(), None)?;
             disk.ensure_not_joined()?;
             let (_claim, disk) = (disk.claim()?.into(), disk.following_its_name()?);
-            let journal = Journal::new(metrics, Audit::new(disk)).into();
+            let telemetry = Telemetry::new(metrics, Audit::new(disk)).into();
             let metrics = FrontMetrics::register(registry);
-            let front = Arc::new(Front::start(settings, journal, metrics, Arc::clone(tls))?);
+            let front = Arc::new(Front::start(settings, telemetry, metrics, Arc::clone(tls))?);
             let destination = Destination::Relay(Arc::clone(front.relay()));
             let node = Node { holder: front.clone(), destination };
             return Ok(Self { node, keys: Keys::StockMasters { front, _claim } });
@@ -57,17 +57,17 @@ impl Assembly {
         *tls.write() = config.tls.as_ref().map(Tls::load).transpose()?;
         let upstream = config.upstream();
         let target = upstream.as_ref().map(|it| it.target(addresses)).transpose()?;
-        let gate = config.start_gate(None, metrics, hooks)?;
+        let auth = config.start_auth(None, metrics, hooks)?;
         let destination = upstream.zip(target).map_or(Destination::None, |(upstream, target)| {
             let metrics = RelayMetrics::register(registry);
-            Destination::Relay(upstream.relay(target, metrics, gate.journal().clone()).into())
+            Destination::Relay(upstream.relay(target, metrics, auth.telemetry().clone()).into())
         });
-        Ok(Self { node: Node { holder: gate.clone(), destination }, keys: Keys::Own(gate) })
+        Ok(Self { node: Node { holder: auth.clone(), destination }, keys: Keys::Own(auth) })
     }
 
     /// The gate, if its keys are saltgate's own.
-    pub fn gate(&self) -> Option<&Arc<Gate>> {
-        if let Keys::Own(gate) = &self.keys { Some(gate) } else { None }
+    pub fn auth(&self) -> Option<&Arc<Auth>> {
+        if let Keys::Own(auth) = &self.keys { Some(auth) } else { None }
     }
 
     /// What follows the stock master, if there is one.
@@ -83,8 +83,8 @@ impl Assembly {
         tls: &SharedTls,
     ) -> anyhow::Result<()> {
         config.check_hook()?;
-        let gate = match (&self.keys, config.front(addresses)) {
-            (Keys::Own(gate), None) => gate,
+        let auth = match (&self.keys, config.front(addresses)) {
+            (Keys::Own(auth), None) => auth,
             (Keys::StockMasters { front, .. }, Some(settings)) => return front.reload(settings),
             _ => bail!("setting or removing salt_config takes a restart"),
         };
@@ -95,9 +95,9 @@ impl Assembly {
             "setting or removing upstream takes a restart"
         );
         let (rules, loaded) = (config.rules(), config.tls.as_ref().map(Tls::load).transpose()?);
-        let disk = gate.store().disk();
+        let disk = auth.store().disk();
         Autosign::new(&rules.autosign, disk.owner(), disk.path()).check()?;
-        gate.set_rules(rules);
+        auth.set_rules(rules);
         *tls.write() = loaded;
         relay.zip(target).into_iter().for_each(|(relay, target)| relay.set_target(target));
         Ok(())

@@ -47,7 +47,7 @@ impl Health {
         for round in (0..LEASE_ROUNDS).cycle() {
             let this = Arc::clone(&self);
             let show = move || {
-                let metrics = &this.assembly.node.journal().metrics;
+                let metrics = &this.assembly.node.telemetry().metrics;
                 if let Some(front) = this.assembly.front() {
                     front.show_left_to_master();
                     if round == 0 {

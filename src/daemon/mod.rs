@@ -20,7 +20,7 @@ use prometheus_client::registry::Registry;
 use saltgate_core::net::{self, Port};
 use saltgate_core::node::{Node, Timekeeper};
 use saltgate_core::relay::Relay;
-use saltgate_core::sign_in::{Gate, Hooks};
+use saltgate_core::sign_in::{Auth, TestHooks};
 use saltgate_core::state::Disk;
 use saltgate_core::telemetry::events::Event;
 use saltgate_core::tls::SharedTls;
@@ -66,7 +66,7 @@ pub struct Server {
 
 impl Server {
     /// Opens the state, binds every socket, and serves on the current runtime.
-    pub fn start(config: Config, hooks: Hooks) -> anyhow::Result<Self> {
+    pub fn start(config: Config, hooks: TestHooks) -> anyhow::Result<Self> {
         Self::start_on(Vec::new(), config, hooks)
     }
 
@@ -74,7 +74,7 @@ impl Server {
     pub fn start_on(
         inherited: Vec<std::net::TcpListener>,
         config: Config,
-        hooks: Hooks,
+        hooks: TestHooks,
     ) -> anyhow::Result<Self> {
         let (mut registry, tls) = (Registry::default(), SharedTls::default());
         let listen = Listen::new(&config, &inherited)?;
@@ -89,7 +89,7 @@ impl Server {
         )?;
         let (node, state) = (&assembly.node, Disk::open_state(&config.state_dir())?);
         config.salt_config.iter().try_for_each(|etc| state.record_master(etc))?;
-        let restarts = &node.journal().metrics.listener_restarts;
+        let restarts = &node.telemetry().metrics.listener_restarts;
         let request_listeners = if inherited.is_empty() {
             bind_request_port(wanted)?
         } else {
@@ -101,7 +101,7 @@ impl Server {
         let port = Port::new(node.clone(), config.port(), Arc::clone(&tls), &addresses);
         port.set_balancers(&config.proxy_protocol_from);
 
-        let history = config.history.then(|| Recorder::start(Arc::clone(node.journal())));
+        let history = config.history.then(|| Recorder::start(Arc::clone(node.telemetry())));
         let history = history.transpose().context("cannot start the history writer")?;
         let mut background = JoinSet::new();
         let socket = control::bind(&state).context("cannot make the control socket")?;
@@ -110,7 +110,7 @@ impl Server {
             background.spawn(Arc::clone(&health).follow());
         }
         let reporter = Reporter::new(node.clone(), Arc::clone(&port), addresses.clone(), health);
-        let control = Control::new(node.clone(), assembly.gate().cloned(), reporter, state.owner());
+        let control = Control::new(node.clone(), assembly.auth().cloned(), reporter, state.owner());
         let parts = (control, Arc::new(socket));
         background.spawn(supervise(restarts.clone(), parts, |(control, s)| control.serve(s)));
         let mut metrics_address = None;
@@ -166,8 +166,8 @@ impl Server {
     }
 
     /// The gate of a daemon that stands alone.
-    pub fn gate(&self) -> Option<&Gate> {
-        self.assembly.gate().map(Arc::as_ref)
+    pub fn auth(&self) -> Option<&Auth> {
+        self.assembly.auth().map(Arc::as_ref)
     }
 
     /// What stands behind the request port.
@@ -183,10 +183,10 @@ impl Server {
     /// Puts new rules and certificates in force: all of them, or after any error none.
     pub fn reload(&self, config: anyhow::Result<Config>) -> anyhow::Result<Config> {
         let result = config.and_then(|config| self.apply(&config).map(|()| config));
-        let journal = self.node().journal();
-        let metrics = &journal.metrics;
+        let telemetry = self.node().telemetry();
+        let metrics = &telemetry.metrics;
         if result.is_ok() { &metrics.reloads_applied } else { &metrics.reloads_refused }.inc();
-        journal.events.publish(|| Event::Reload { applied: result.is_ok() });
+        telemetry.events.publish(|| Event::Reload { applied: result.is_ok() });
         result
     }
 
@@ -195,7 +195,7 @@ impl Server {
         self.port.set_balancers(&config.proxy_protocol_from);
         let fixed = |c: &Config| {
             (
-                (c.gate(), c.database()),
+                (c.auth(), c.database()),
                 c.port(),
                 c.listen.clone(),
                 c.metrics_listen.clone(),

@@ -22,5 +22,5 @@ pub use postgres::{copy_in, copy_out};
 pub use reader::{Attempt, History};
 pub use recorder::Recorder;
 pub use similar::similar_ids;
-pub use standing::{KeyFile, Standing};
+pub use standing::{KeyFile, StoredKeys};
 pub use watch::Watch;

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use rusqlite::ErrorCode;
 use saltgate_core::os::clock::{self, Time};
-use saltgate_core::telemetry::Journal;
+use saltgate_core::telemetry::Telemetry;
 use saltgate_core::telemetry::sightings::{Batch, Sightings};
 use saltgate_postgres::InDatabase;
 use tokio::sync::watch;
@@ -32,8 +32,8 @@ pub struct Recorder {
     deadline: watch::Sender<Option<Instant>>,
 }
 
-struct Scribe {
-    journal: Arc<Journal>,
+struct WriterThread {
+    telemetry: Arc<Telemetry>,
     writer: Option<Writer>,
     shared: Option<super::postgres::Writer>,
     /// Set at the stop.
@@ -42,14 +42,14 @@ struct Scribe {
 
 impl Recorder {
     /// Starts recording the sign-ins of `journal`, beside its audit log.
-    pub fn start(journal: Arc<Journal>) -> std::io::Result<Self> {
-        let queue = Arc::clone(journal.sightings.get_or_init(Arc::default));
+    pub fn start(telemetry: Arc<Telemetry>) -> std::io::Result<Self> {
+        let queue = Arc::clone(telemetry.sightings.get_or_init(Arc::default));
         let deadline = watch::Sender::new(None);
-        let mut scribe = Scribe {
+        let mut scribe = WriterThread {
             writer: None,
-            shared: journal.audit.database().map(super::postgres::Writer::new),
+            shared: telemetry.audit.database().map(super::postgres::Writer::new),
             deadline: deadline.subscribe(),
-            journal,
+            telemetry,
         };
         // The watch begins before the first sign-in. A failure is logged, and tried again.
         let _ = scribe.record(&Batch::default());
@@ -68,7 +68,7 @@ impl Drop for Recorder {
     }
 }
 
-impl Scribe {
+impl WriterThread {
     fn run(mut self, queue: &Sightings) {
         let mut written_at = Instant::now();
         loop {
@@ -77,7 +77,7 @@ impl Scribe {
             if is_idle
                 && !batch.has_gap()
                 && written_at.elapsed() < HEARTBEAT
-                && self.journal.audit.database().is_none()
+                && self.telemetry.audit.database().is_none()
             {
                 continue;
             }
@@ -93,12 +93,12 @@ impl Scribe {
     fn record(&mut self, batch: &Batch) -> Result<(), String> {
         let written = catch_unwind(AssertUnwindSafe(|| self.write(batch, clock::now())));
         let written = written.unwrap_or_else(|_| Err(anyhow::anyhow!("the writer panicked")));
-        let lost = &self.journal.metrics.history_dropped;
+        let lost = &self.telemetry.metrics.history_dropped;
         lost.inc_by(batch.dropped);
         written.map_err(|error| {
             lost.inc_by(batch.sightings.values().map(|tally| u64::from(tally.count)).sum());
             let error = format!("{error:#}");
-            self.journal.trouble("cannot write the history; sign-ins go on", &error);
+            self.telemetry.trouble("cannot write the history; sign-ins go on", &error);
             error
         })
     }
@@ -125,7 +125,7 @@ impl Scribe {
 
     /// After an error the connection is closed, which rolls back, and ends the watch.
     fn write_file(&mut self, batch: &Batch, now: Time) -> anyhow::Result<()> {
-        let state = self.journal.audit.disk();
+        let state = self.telemetry.audit.disk();
         let mut writer = match self.writer.take().filter(|writer| !writer.is_orphaned(state)) {
             Some(writer) => writer,
             None => Writer::open(state, MOST_ROWS)?,
@@ -138,7 +138,7 @@ impl Scribe {
     fn set_aside(&self, error: &anyhow::Error) -> anyhow::Result<()> {
         let kept_at = format!("{DATABASE}.damaged");
         tracing::error!(%error, kept_at, "the history is damaged, and starts afresh");
-        let state = self.journal.audit.disk();
+        let state = self.telemetry.audit.disk();
         state.rename_over(DATABASE, &kept_at)?;
         for side_file in ["wal", "shm"] {
             // They are usually gone, and SQLite disregards those of another database.

@@ -34,7 +34,7 @@ pub struct KeyFile {
 
 /// What is known of a key's holder. Others who claim its id are left out.
 #[derive(Clone, Debug, Default)]
-pub struct Standing {
+pub struct StoredKeys {
     pub first_seen: Option<Time>,
     pub last_seen: Option<Time>,
     pub address: Option<IpAddr>,
@@ -82,10 +82,10 @@ impl KeyFile {
     }
 
     /// What an id's attempts, the latest first, say of this key's holder.
-    pub fn standing(&self, attempts: &[Attempt]) -> Standing {
+    pub fn standing(&self, attempts: &[Attempt]) -> StoredKeys {
         let own = || attempts.iter().filter(|attempt| self.made(attempt));
         let latest = own().next();
-        Standing {
+        StoredKeys {
             first_seen: own().map(|attempt| attempt.first).min(),
             last_seen: latest.map(|attempt| attempt.last),
             address: latest.map(|attempt| attempt.address),

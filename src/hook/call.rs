@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail, ensure};
 use saltgate_core::sign_in::{HostRule, Offer, PolicyHook};
 use saltgate_proto::crypto::Fingerprint;
-use saltgate_proto::policy::Rule;
+use saltgate_proto::policy::RuleAction;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
@@ -89,7 +89,7 @@ impl Hook {
     }
 
     /// What the hook says, or `None` if it abstains.
-    pub async fn ask(&self, question: &Question<'_>) -> anyhow::Result<Option<Rule>> {
+    pub async fn ask(&self, question: &Question<'_>) -> anyhow::Result<Option<RuleAction>> {
         let busy = || anyhow!("too many calls are under way");
         let place = self.waiting.try_acquire().map_err(|_| busy())?;
         let turn = timeout(LONGEST_WAIT, Arc::clone(&self.running).acquire_owned()).await;
@@ -119,14 +119,14 @@ pub(crate) async fn within<T>(
 }
 
 /// The answer is not quoted, since it may repeat a grain.
-fn read_answer(output: &[u8]) -> anyhow::Result<Option<Rule>> {
+fn read_answer(output: &[u8]) -> anyhow::Result<Option<RuleAction>> {
     // serde would take a list for a struct too.
     let is_object = output.trim_ascii_start().starts_with(b"{");
     let answer = serde_json::from_slice::<Answer>(output).ok().filter(|_| is_object);
     Ok(match answer.as_ref().map(|answer| &*answer.action) {
-        Some("accept") => Some(Rule::Accept),
-        Some("reject") => Some(Rule::Reject),
-        Some("hold") => Some(Rule::Hold),
+        Some("accept") => Some(RuleAction::Accept),
+        Some("reject") => Some(RuleAction::Reject),
+        Some("hold") => Some(RuleAction::Hold),
         Some("abstain") => None,
         _ => {
             bail!("its answer is not a JSON object whose action is accept, reject, hold or abstain")
@@ -154,7 +154,7 @@ impl HookSettings {
     }
 }
 
-async fn ask(hook: Arc<Result<Hook, String>>, offer: Offer) -> Result<Option<Rule>, String> {
+async fn ask(hook: Arc<Result<Hook, String>>, offer: Offer) -> Result<Option<RuleAction>, String> {
     let Offer { id, text, address, grains, token } = offer;
     let question = Question {
         id: id.as_str(),

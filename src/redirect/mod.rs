@@ -17,7 +17,7 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 pub use lease::{Lease, LeaseState, is_left_closed, is_running};
-pub use plan::Plan;
+pub use plan::RedirectPlan;
 use renewer::Renewer;
 
 use crate::host::firewall::{Changes, block_on, nft};
@@ -44,8 +44,8 @@ pub enum Terms {
 /// A daemon that answers says what a lapse does. Until one has, and once it is silent after they
 /// have changed, the `files` do. They may also change the plan.
 pub async fn hold(
-    plan: Plan,
-    mut files: Option<watch::Receiver<(Terms, Plan)>>,
+    plan: RedirectPlan,
+    mut files: Option<watch::Receiver<(Terms, RedirectPlan)>>,
     ready: impl FnOnce(),
     stop: impl Future<Output = ()>,
 ) -> anyhow::Result<()> {
@@ -98,7 +98,7 @@ async fn rest(changes: Option<&Changes>) {
 /// Closes `port` to `subnets` for good, for when no redirect can be planned. It blocks.
 pub fn close(port: u16, subnets: &[Subnet]) -> anyhow::Result<()> {
     let _claim = lease::claim(port)?;
-    let script = Plan::closing(port, subnets)?.install(true);
+    let script = RedirectPlan::closing(port, subnets)?.install(true);
     block_on(async { nft::run(&script).await.context("cannot close the port") })
 }
 

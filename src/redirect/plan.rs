@@ -21,7 +21,7 @@ const CHAINS: [(&str, &str, &str, i32); 3] = [
 
 /// A redirect of one port.
 #[derive(Clone, PartialEq, Eq)]
-pub struct Plan {
+pub struct RedirectPlan {
     /// The master's request port.
     pub port: u16,
     /// One for each address family that has a subnet.
@@ -40,7 +40,7 @@ pub struct Route {
     pub to: SocketAddr,
 }
 
-impl Plan {
+impl RedirectPlan {
     /// Sends connections from `subnets` to `port` on to saltgate at `to`.
     pub fn new(port: u16, to: SocketAddr, subnets: &[Subnet]) -> anyhow::Result<Self> {
         ensure!(to.port() != 0, "--to needs the port that saltgate listens on");

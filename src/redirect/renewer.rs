@@ -9,7 +9,7 @@ use saltgate_core::net::probe::{self, Answer, Reach};
 use tokio::time::timeout;
 
 use super::connections::{self, Connection};
-use super::plan::{self, LEASE_SECONDS, Plan, Route};
+use super::plan::{self, LEASE_SECONDS, RedirectPlan, Route};
 use super::{Lease, LeaseState};
 use crate::host::firewall::nft;
 
@@ -18,7 +18,7 @@ const PROBE_DEADLINE: Duration = Duration::from_secs(2);
 const LEASE: Duration = Duration::from_secs(LEASE_SECONDS as u64);
 
 pub(super) struct Renewer {
-    plan: Plan,
+    plan: RedirectPlan,
     /// Whether the master's port is closed to the subnets, so that a lapse lets nobody reach it.
     closes: bool,
     /// What the settings files have come to say of that, until it has been applied.
@@ -41,7 +41,7 @@ impl Track {
 }
 
 impl Renewer {
-    pub(super) async fn install(mut plan: Plan, closes: bool) -> anyhow::Result<Self> {
+    pub(super) async fn install(mut plan: RedirectPlan, closes: bool) -> anyhow::Result<Self> {
         if nft::run(&plan.install(closes)).await.is_err() {
             // Some kernels let no container change a packet.
             plan.shows_masters_port = false;
@@ -54,7 +54,7 @@ impl Renewer {
     }
 
     /// Puts the table of another plan in place of this one's, in one step.
-    pub(super) async fn change_to(&mut self, plan: Plan) -> anyhow::Result<()> {
+    pub(super) async fn change_to(&mut self, plan: RedirectPlan) -> anyhow::Result<()> {
         *self = Self { news: self.news, ..Self::install(plan, self.closes).await? };
         Ok(())
     }
@@ -169,7 +169,7 @@ fn is_refusal(error: &anyhow::Error) -> bool {
         .is_some_and(|it| it.kind() == ErrorKind::ConnectionRefused)
 }
 
-async fn apply(plan: &Plan, closes: bool, script: &str) -> anyhow::Result<()> {
+async fn apply(plan: &RedirectPlan, closes: bool, script: &str) -> anyhow::Result<()> {
     if nft::run(script).await.is_err() {
         // Reloading a firewall often flushes every table.
         nft::run(&(plan.install(closes) + script)).await?;
@@ -178,7 +178,13 @@ async fn apply(plan: &Plan, closes: bool, script: &str) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn report(plan: &Plan, route: &Route, track: &mut Track, state: Result<(), String>, closes: bool) {
+fn report(
+    plan: &RedirectPlan,
+    route: &Route,
+    track: &mut Track,
+    state: Result<(), String>,
+    closes: bool,
+) {
     let now = (state, closes);
     match &now {
         _ if track.reported.as_ref() == Some(&now) => {}

@@ -16,8 +16,8 @@ use super::drop_in::{self, DropIn};
 use super::ports::USUAL_PORT;
 use super::record::{RECORD_VERSION, Record};
 use super::{
-    Bridge, ENGINE_FILE, ENGINE_FOLDER, PORT_NOTE_FILE, Plan, Ports, STATE_FOLDER, is_loopback,
-    is_our_drop_in, our_drop_ins, read, running_port, sweep,
+    Bridge, ENGINE_FILE, ENGINE_FOLDER, PORT_NOTE_FILE, Ports, STATE_FOLDER, SetupPlan,
+    is_loopback, is_our_drop_in, our_drop_ins, read, running_port, sweep,
 };
 use crate::host::sockets::PortUse;
 
@@ -45,7 +45,7 @@ pub enum Firewall {
     Own,
 }
 
-impl Plan {
+impl SetupPlan {
     /// Installs the engine, and moves the request port to `port`. Without one, it stays put.
     /// So does the choice of `firewall`, while the port does.
     /// The state folder, which is the usual one unless `state_dir` is given, records the master.

@@ -44,7 +44,7 @@ const ENGINE_FILE: &str = "saltgate/engines/saltgate.py";
 const PORT_NOTE_FILE: &str = "saltgate/master-has-4506";
 
 /// Changes that have been worked out and not yet made. It displays one a line.
-pub struct Plan {
+pub struct SetupPlan {
     etc: PathBuf,
     changes: Vec<Change>,
     /// What must be in effect afterwards.
@@ -60,8 +60,8 @@ pub struct Applied<'a> {
     pub firewall_fault: Option<anyhow::Error>,
 }
 
-impl Plan {
-    /// Takes back what `Plan::install` did, even if the master's settings are broken.
+impl SetupPlan {
+    /// Takes back what `SetupPlan::install` did, even if the master's settings are broken.
     pub fn undo(etc: &Path, state_dir: Option<&Path>) -> anyhow::Result<Self> {
         let etc = paths::absolute(etc)?;
         etc.read_dir().with_context(|| format!("cannot read {}", etc.display()))?;
@@ -137,7 +137,7 @@ impl Plan {
     }
 }
 
-impl fmt::Display for Plan {
+impl fmt::Display for SetupPlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut shown = BTreeSet::new();
         for change in &self.changes {

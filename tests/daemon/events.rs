@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use rustix::process::Signal;
 use saltgate::internal::{Config, Server};
-use saltgate_core::sign_in::Hooks;
+use saltgate_core::sign_in::TestHooks;
 use saltgate_core::state::Disk;
 use saltgate_proto::wire::Peer;
 use saltgate_proto::wire::framing::Transport;
@@ -162,7 +162,7 @@ fn the_stream_starts_exactly_at_the_subscribed_line() {
 fn a_subscriber_that_stops_reading_holds_nobody_up_and_is_told_what_it_missed() {
     const EVENTS: u64 = 1500;
     let state = State::new("auto_accept = true");
-    let server = Embedded::start(&state, Hooks::default());
+    let server = Embedded::start(&state, TestHooks::default());
     let (mut stalled, mut attentive) = (Subscriber::start(&state), Subscriber::start(&state));
     let mut client = Client::connect(server.address, Wire::ZeroMq);
     for number in 0..EVENTS {
@@ -181,7 +181,7 @@ fn a_subscriber_that_stops_reading_holds_nobody_up_and_is_told_what_it_missed() 
 fn events_lost_while_the_server_is_too_busy_to_forward_them_are_counted_too() {
     const EVENTS: u64 = 5000;
     let state = State::new("");
-    let server = Embedded::start(&state, Hooks::default());
+    let server = Embedded::start(&state, TestHooks::default());
     let mut subscriber = Subscriber::start(&state);
     let (turnstile, request) = (Arc::<Turnstile>::default(), tokenless("").request());
     let io_thread = Arc::clone(&turnstile);
@@ -256,7 +256,7 @@ fn the_state_path_may_be_longer_than_a_socket_address() {
     let config = Embedded::config(&state).unwrap();
     let config = Config { state_dir: Some(long.clone()), ..config };
     let runtime = tokio::runtime::Runtime::new().unwrap();
-    let start = async { Server::start(config, Hooks::default()).unwrap() };
+    let start = async { Server::start(config, TestHooks::default()).unwrap() };
     let server = runtime.block_on(start);
 
     let mut command = Command::new(env!("CARGO_BIN_EXE_saltgate"));

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::sync::Arc;
 
-use saltgate_core::sign_in::Hooks;
+use saltgate_core::sign_in::TestHooks;
 use saltgate_proto::id::MinionId;
 use saltgate_proto::outcome::{Outcome, ShedCause};
 
@@ -141,7 +141,7 @@ fn the_outcomes_add_up_to_the_requests() {
         in_worker.pass();
         assert!(id.is_none_or(|id| id.as_str() != "doomed"), "injected fault");
     });
-    let server = Embedded::start(&state, Hooks { work: Some(work), ..Hooks::default() });
+    let server = Embedded::start(&state, TestHooks { work: Some(work), ..TestHooks::default() });
     let series_at_start = server.monitor().scrape().into_keys();
 
     let mut bystander = Client::connect(server.address, Wire::Tcp);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rmpv::Value;
-use saltgate_core::sign_in::Hooks;
+use saltgate_core::sign_in::TestHooks;
 use saltgate_core::state::Step;
 
 use crate::support::enrolment::{audit, command, offer, send_from, token, tokens};
@@ -162,8 +162,10 @@ fn a_wrong_token_costs_one_lookup_and_a_known_minions_costs_no_read() {
         seen.lock().push(format!("{step:?}"));
         Ok(())
     };
-    let server =
-        Embedded::start(&state, Hooks { disk: Some(Arc::new(watcher)), ..Hooks::default() });
+    let server = Embedded::start(
+        &state,
+        TestHooks { disk: Some(Arc::new(watcher)), ..TestHooks::default() },
+    );
     let steps_of = |id, token: &str| {
         offer(id, 0, token).send_to(server.address);
         steps.lock().clear();

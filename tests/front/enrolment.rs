@@ -119,12 +119,12 @@ fn a_pub_of_two_blocks_is_passed_only_if_the_master_has_accepted_that_very_text(
 #[test]
 fn an_instant_refusal_is_one_that_the_port_throttles() {
     use saltgate_core::answering::Received;
-    use saltgate_core::sign_in::Hooks;
+    use saltgate_core::sign_in::TestHooks;
     use saltgate_proto::wire::Peer;
     use saltgate_proto::wire::framing::Transport;
     let site = Site::new(Wire::ZeroMq, json!({}));
     let _engine = site.engine("3007.17");
-    let front = crate::support::Embedded::start(&site.state, Hooks::default());
+    let front = crate::support::Embedded::start(&site.state, TestHooks::default());
     let (service, peer) = (
         front.server.node().clone(),
         Peer { address: [127, 0, 0, 1].into(), transport: Transport::ZeroMq },

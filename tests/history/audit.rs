@@ -7,10 +7,10 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rustix::io::Errno;
-use saltgate_core::audit::{Actor, Audit, By, Deed, GENERATIONS, MAX_FILE_BYTES};
-use saltgate_core::sign_in::Hooks;
-use saltgate_core::state::{Disk, Folder, Step, Watcher};
-use saltgate_core::store::{Plan, Selection, Store, Verb};
+use saltgate_core::audit::{Actor, Audit, AuditEvent, By, GENERATIONS, MAX_FILE_BYTES};
+use saltgate_core::sign_in::TestHooks;
+use saltgate_core::state::{Disk, DiskHook, Folder, Step};
+use saltgate_core::store::{OperatorPlan, Selection, Store, Verb};
 use saltgate_proto::id::MinionId;
 use saltgate_proto::outcome::Outcome;
 use serde_json::json;
@@ -21,7 +21,7 @@ use crate::support::operator::{
 };
 use crate::support::{Daemon, Embedded, Key, Minion, Reply, State, saltgate, wait_until};
 
-fn failing(at: fn(Step<'_>) -> bool) -> Watcher {
+fn failing(at: fn(Step<'_>) -> bool) -> DiskHook {
     Arc::new(move |step| if at(step) { Err(Errno::NOSPC.into()) } else { Ok(()) })
 }
 
@@ -77,7 +77,11 @@ fn the_line_is_written_before_the_change_and_synced_before_the_reply() {
     let work = move |_: Option<&MinionId>| at_work.lock().push("reply");
     let server = Embedded::start(
         &state,
-        Hooks { disk: Some(Arc::new(watcher)), work: Some(Arc::new(work)), ..Hooks::default() },
+        TestHooks {
+            disk: Some(Arc::new(watcher)),
+            work: Some(Arc::new(work)),
+            ..TestHooks::default()
+        },
     );
     assert!(Minion::new("web1").sign_in(server.address).is_accepted());
     assert_eq!(*steps.lock(), ["line", "change", "sync", "reply"]);
@@ -87,14 +91,15 @@ fn the_line_is_written_before_the_change_and_synced_before_the_reply() {
 #[test]
 fn no_key_is_accepted_without_its_line_and_a_failed_change_is_corrected() {
     let undone = ["key web1 >accepted autosign", "key_undone web1 >accepted autosign"];
-    let faults: [(Watcher, &[&str]); 3] = [
+    let faults: [(DiskHook, &[&str]); 3] = [
         (failing(|step| matches!(step, Step::Append(_))), &[]),
         (failing(|step| matches!(step, Step::SyncAppended(_))), &undone),
         (failing(|step| matches!(step, Step::Rename(_, to) if to.ends_with("web1"))), &undone),
     ];
     for (watcher, lines) in faults {
         let state = State::new("auto_accept = true");
-        let server = Embedded::start(&state, Hooks { disk: Some(watcher), ..Hooks::default() });
+        let server =
+            Embedded::start(&state, TestHooks { disk: Some(watcher), ..TestHooks::default() });
         assert_eq!(Minion::new("web1").sign_in(server.address), Reply::Pending);
         assert_eq!((server.counted(Outcome::Retry), state.keys().len()), (1, 0));
         assert_eq!(key_lines(&state, "admissions"), lines);
@@ -113,7 +118,8 @@ fn a_log_that_cannot_be_written_stops_an_accept_but_no_revocation() {
     let state = state_with(&[("pending", "a", 0)]);
     let unsyncable = failing(|step| matches!(step, Step::SyncAppended(_)));
     let store = Store::in_files(Disk::create_state(&state.dir(), Some(unsyncable)).unwrap());
-    let plan = Plan::new(&store, Verb::Reject, &Selection::literal("a"), &[Folder::Pending]);
+    let plan =
+        OperatorPlan::new(&store, Verb::Reject, &Selection::literal("a"), &[Folder::Pending]);
     plan.unwrap().carry_out(&store, |_, result| result.unwrap());
     assert!(store.audit().unwrap().take_unrecorded().is_some());
 }
@@ -152,9 +158,9 @@ fn files_rotate_within_a_bound_and_strangers_push_out_only_their_own_lines() {
 fn a_torn_line_does_not_spoil_the_next() {
     let state = state_with(&[]);
     let path = state.write("state/audit/operators.jsonl", r#"{"format":1,"ti"#);
-    let deed = Deed::Token { action: "create".into(), token: "abc".into(), detail: None };
+    let event = AuditEvent::Token { action: "create".into(), token: "abc".into(), detail: None };
     Audit::new(Disk::open_state(&state.dir()).unwrap())
-        .record(&Actor::new(By::User), deed)
+        .record(&Actor::new(By::User), event)
         .unwrap();
     let text = fs::read_to_string(path).unwrap();
     let last: serde_json::Value = serde_json::from_str(text.lines().nth(1).unwrap()).unwrap();

@@ -134,7 +134,7 @@ fn a_minion_that_was_shed_under_load() {
     let (_first, mut second) =
         (crate::sign_in::overload::occupy(&server), Client::connect(server.address, Wire::Tcp));
     second.send(&Minion::new("web1").request().bytes()).unwrap();
-    wait_until("a full queue", || server.server.gate().unwrap().queue_depth() == 1);
+    wait_until("a full queue", || server.server.auth().unwrap().queue_depth() == 1);
     Minion::new("web2").request().send_on(&mut Client::connect(server.address, Wire::WebSocket));
     assert_eq!(server.counted(Outcome::Shed(ShedCause::QueueFull)), 1);
     assert_eq!(diagnoses(&why(&state, "web2")), ["shed"]);

@@ -5,7 +5,7 @@ use std::process::Child;
 use std::sync::Arc;
 
 use saltgate_core::state::{Disk, Folder, Step};
-use saltgate_core::store::{Plan, Selection, Store, Verb};
+use saltgate_core::store::{OperatorPlan, Selection, Store, Verb};
 
 use crate::support::operator::{
     Ran, assert_owned_by, fingerprint, give_away_if_root, key, pem, state_with, until_prompt,
@@ -176,7 +176,8 @@ fn revocations_need_no_room_on_the_disk() {
     };
     let store = Store::in_files(Disk::create_state(&state.dir(), Some(Arc::new(full))).unwrap());
     for (verb, id) in [(Verb::Reject, "a"), (Verb::Delete, "b")] {
-        let plan = Plan::new(&store, verb, &Selection::literal(id), &[Folder::Accepted]).unwrap();
+        let plan =
+            OperatorPlan::new(&store, verb, &Selection::literal(id), &[Folder::Accepted]).unwrap();
         plan.carry_out(&store, |_, result| result.unwrap());
     }
     assert_eq!(state.keys(), ["rejected/a"]);

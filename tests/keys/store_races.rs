@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::task::{Context, Waker};
 
 use saltgate_core::answering::Received;
-use saltgate_core::sign_in::Hooks;
+use saltgate_core::sign_in::TestHooks;
 use saltgate_core::state::{Disk, Folder, Step};
 use saltgate_core::store::{Action, Change, Store};
 use saltgate_proto::id::MinionId;
@@ -74,7 +74,7 @@ impl Stoppable {
             }
             Ok(())
         };
-        let hooks = Hooks { disk: Some(Arc::new(watcher)), ..Hooks::default() };
+        let hooks = TestHooks { disk: Some(Arc::new(watcher)), ..TestHooks::default() };
         Self { daemon: Embedded::start(state, hooks), stop, stopped }
     }
 

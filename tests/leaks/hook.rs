@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use saltgate_core::sign_in::Hooks;
+use saltgate_core::sign_in::TestHooks;
 
 use crate::support::enrolment::{hook_processes, http_hook, install_hook};
 use crate::support::{Client, Embedded, Minion, State, Wire, wait_until};
@@ -36,7 +36,7 @@ fn assert_no_leak(server: &Embedded, calls: u64) {
 pub fn program(calls: u64) {
     let state = State::in_memory(&format!("[hook]\nprogram = 'hook'\n{LIMITS}"));
     install_hook(&state);
-    assert_no_leak(&Embedded::start(&state, Hooks::default()), calls);
+    assert_no_leak(&Embedded::start(&state, TestHooks::default()), calls);
     assert!(hook_processes(&state).0 > 0);
     wait_until("the hook's processes to end", || hook_processes(&state).1 == 0);
     let no_child = rustix::process::wait(rustix::process::WaitOptions::NOHANG);
@@ -48,5 +48,5 @@ pub fn program(calls: u64) {
 pub fn service(calls: u64) {
     let service = http_hook(2 * usize::try_from(calls).unwrap(), None, |_, _| {});
     let state = State::in_memory(&format!("[hook]\nurl = 'http://{service}'\n{LIMITS}"));
-    assert_no_leak(&Embedded::start(&state, Hooks::default()), calls);
+    assert_no_leak(&Embedded::start(&state, TestHooks::default()), calls);
 }

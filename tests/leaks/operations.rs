@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 
 use saltgate_core::answering::Received;
-use saltgate_core::sign_in::Hooks;
+use saltgate_core::sign_in::TestHooks;
 use saltgate_proto::wire::Peer;
 use saltgate_proto::wire::framing::Transport;
 
@@ -22,7 +22,7 @@ pub fn reloads() {
     let state = State::in_memory(&settings(1));
     state.write("autosign.conf", "web*\n");
     let certificate = SelfSigned::install(&state);
-    let server = Embedded::start(&state, Hooks::default());
+    let server = Embedded::start(&state, TestHooks::default());
     let mut clients = Link::ALL.map(|link| link.open(server.address, &certificate).unwrap());
     let mut round = |port: u64| {
         SelfSigned::install(&state);
@@ -62,7 +62,7 @@ fn cause_events(server: &Embedded, count: usize) {
 
 pub fn scrapes_and_subscribers_that_come_and_go() {
     let state = State::in_memory(Monitor::SETTING);
-    let server = Embedded::start(&state, Hooks::default());
+    let server = Embedded::start(&state, TestHooks::default());
     let round = || {
         let _subscriber = subscribe(&state);
         cause_events(&server, 3);
@@ -76,7 +76,7 @@ pub fn scrapes_and_subscribers_that_come_and_go() {
 
 pub fn a_subscriber_that_never_reads() {
     let state = State::in_memory("");
-    let server = Embedded::start(&state, Hooks::default());
+    let server = Embedded::start(&state, TestHooks::default());
     let alone = Baseline::take(&server).warm_up(|| cause_events(&server, 1));
     let subscriber = subscribe(&state);
     let subscribed = Baseline::take(&server);
@@ -89,7 +89,7 @@ pub fn a_subscriber_that_never_reads() {
 
 pub fn events_with_no_subscriber() {
     let state = State::in_memory("");
-    let server = Embedded::start(&state, Hooks::default());
+    let server = Embedded::start(&state, TestHooks::default());
     let baseline = Baseline::take(&server).warm_up(|| drop(subscribe(&state)));
     cause_events(&server, 10_000);
     assert!(baseline.heap_growth() <= HEAP_SLACK, "{} bytes", baseline.heap_growth());

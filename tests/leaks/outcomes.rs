@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use saltgate_core::sign_in::Hooks;
+use saltgate_core::sign_in::TestHooks;
 use saltgate_core::state::Step;
 use saltgate_proto::outcome::{Outcome, ShedCause};
 
@@ -23,7 +23,7 @@ struct Rig {
 }
 
 impl Rig {
-    fn new(settings: &str, hooks: Hooks) -> Self {
+    fn new(settings: &str, hooks: TestHooks) -> Self {
         let state =
             State::in_memory(&format!("rsa_threads = 1\n{settings}\n{}", SelfSigned::TABLE));
         let certificate = SelfSigned::install(&state);
@@ -78,28 +78,33 @@ fn request(id: &str) -> Vec<u8> {
 
 pub fn accepted(rounds: u64) {
     let with_token = Minion::new("known").request().bytes();
-    Rig::new("", Hooks::default()).repeat_exchange(rounds, &with_token, Outcome::Accepted, || {});
+    Rig::new("", TestHooks::default()).repeat_exchange(
+        rounds,
+        &with_token,
+        Outcome::Accepted,
+        || {},
+    );
 }
 
 pub fn accepted_at_first_contact(rounds: u64) {
-    let rig = Rig::new("auto_accept = true", Hooks::default());
+    let rig = Rig::new("auto_accept = true", TestHooks::default());
     let forget = || std::fs::remove_file(rig.state.key_path("accepted", "new")).unwrap();
     rig.repeat_exchange(rounds, &request("new"), Outcome::Accepted, forget);
 }
 
 pub fn pending(rounds: u64) {
-    let rig = Rig::new("", Hooks::default());
+    let rig = Rig::new("", TestHooks::default());
     rig.repeat_exchange(rounds, &request("new"), Outcome::Pending, || {});
 }
 
 pub fn denied(rounds: u64) {
     let impostor = Minion::with_key("known", Key::nth(1)).request().bytes();
-    Rig::new("", Hooks::default()).repeat_exchange(rounds, &impostor, Outcome::Denied, || {});
+    Rig::new("", TestHooks::default()).repeat_exchange(rounds, &impostor, Outcome::Denied, || {});
 }
 
 pub fn malformed(rounds: u64) {
     let keyless = Minion::new("known").request().without("pub").bytes();
-    Rig::new("", Hooks::default()).repeat_exchange(rounds, &keyless, Outcome::Malformed, || {});
+    Rig::new("", TestHooks::default()).repeat_exchange(rounds, &keyless, Outcome::Malformed, || {});
 }
 
 pub fn store_error(rounds: u64) {
@@ -108,13 +113,14 @@ pub fn store_error(rounds: u64) {
         Step::Sync(path) if path.ends_with("/accepted") => Err(rustix::io::Errno::IO.into()),
         _ => Ok(()),
     });
-    let rig = Rig::new("auto_accept = true", Hooks { disk: Some(disk), ..Hooks::default() });
+    let rig =
+        Rig::new("auto_accept = true", TestHooks { disk: Some(disk), ..TestHooks::default() });
     rig.repeat_exchange(rounds, &request("new"), Outcome::Retry, || {});
     assert_eq!(rig.state.dir().join("staging").read_dir().unwrap().count(), 0);
 }
 
 pub fn timed_out_sending(rounds: u64) {
-    let rig = Rig::new("[limits]\nstall_seconds = 1", Hooks::default());
+    let rig = Rig::new("[limits]\nstall_seconds = 1", TestHooks::default());
     let batch = |size| {
         // On a busy machine the opening itself may time out, which counts the same.
         let mut clients = Vec::new();
@@ -140,12 +146,12 @@ pub fn timed_out_in_the_queue(rounds: u64) {
             }
             wait_until("all to expire", || expired() == before + clients.len() as u64);
         });
-        assert_eq!(rig.server.server.gate().unwrap().queue_depth(), 0);
+        assert_eq!(rig.server.server.auth().unwrap().queue_depth(), 0);
     });
 }
 
 pub fn hung_up_sending(rounds: u64) {
-    let rig = Rig::new("", Hooks::default());
+    let rig = Rig::new("", TestHooks::default());
     let (open, seen) = (|| rig.server.server.port().connections().open(), std::cell::Cell::new(0));
     let batch = |size| {
         let mut clients = Vec::new();
@@ -171,7 +177,7 @@ pub fn hung_up_in_the_queue(rounds: u64) {
     Rig::with_stuck_worker("", |rig| {
         let abandoned = || rig.server.counted(Outcome::Shed(ShedCause::Abandoned));
         let request = request("known");
-        let queued = || rig.server.server.gate().unwrap().queue_depth();
+        let queued = || rig.server.server.auth().unwrap().queue_depth();
         rig.repeat(rounds, abandoned, |size| {
             for _ in 0..size / 5 {
                 let mut clients: Vec<_> = rig.clients(5).map(Result::unwrap).collect();

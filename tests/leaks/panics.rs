@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use saltgate_core::sign_in::Hooks;
+use saltgate_core::sign_in::TestHooks;
 use saltgate_core::state::Step;
 use saltgate_proto::id::MinionId;
 use saltgate_proto::outcome::Outcome;
@@ -20,7 +20,7 @@ fn inject_panic() -> ! {
 }
 
 /// Runs `doom` again and again, while another minion keeps signing in on one connection.
-fn survive(hooks: Hooks, outcome: Outcome, counted: fn(&Embedded) -> u64, doom: fn(&Embedded)) {
+fn survive(hooks: TestHooks, outcome: Outcome, counted: fn(&Embedded) -> u64, doom: fn(&Embedded)) {
     let state = State::in_memory("rsa_threads = 1\nauto_accept = true");
     state.put_key("accepted", "doomed", &Key::nth(0).public_pem);
     let server = Embedded::start(&state, hooks);
@@ -49,7 +49,7 @@ pub fn in_rsa_threads() {
             inject_panic();
         }
     });
-    let hooks = Hooks { work: Some(work), ..Hooks::default() };
+    let hooks = TestHooks { work: Some(work), ..TestHooks::default() };
     let counted = |server: &Embedded| server.metrics().rsa_restarts.get();
     survive(hooks, Outcome::Failed, counted, |server| {
         let mut client = Client::connect(server.address, Wire::WebSocket);
@@ -64,11 +64,11 @@ pub fn in_the_key_writer() {
         Step::Rename(_, to) if to.ends_with("/unwritable") => inject_panic(),
         _ => Ok(()),
     });
-    let hooks = Hooks { disk: Some(disk), ..Hooks::default() };
+    let hooks = TestHooks { disk: Some(disk), ..TestHooks::default() };
     let counted = |server: &Embedded| server.metrics().key_writer_restarts.get();
     survive(hooks, Outcome::Retry, counted, |server| {
         assert_eq!(Minion::new("unwritable").sign_in(server.address), Reply::Pending);
-        let staging = server.server.gate().unwrap().store().disk().path().join("staging");
+        let staging = server.server.auth().unwrap().store().disk().path().join("staging");
         assert_eq!(staging.read_dir().unwrap().count(), 0, "a staged key was left behind");
     });
 }
@@ -79,7 +79,7 @@ pub fn in_connection_tasks() {
         Step::Read(path) if path.ends_with("/doomed") => inject_panic(),
         _ => Ok(()),
     });
-    let hooks = Hooks { disk: Some(disk), ..Hooks::default() };
+    let hooks = TestHooks { disk: Some(disk), ..TestHooks::default() };
     let counted = |server: &Embedded| server.metrics().connection_panics.get();
     survive(hooks, Outcome::Failed, counted, |server| {
         let mut client = Client::connect(server.address, Wire::ZeroMq);

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::time::{Duration, Instant};
 
 use peak_alloc::PeakAlloc;
-use saltgate_core::sign_in::Hooks;
+use saltgate_core::sign_in::TestHooks;
 use tokio::runtime::Runtime;
 
 use crate::support::{Embedded, PATIENCE, State};
@@ -98,7 +98,7 @@ impl<'a> Baseline<'a> {
 
 pub fn each_kind_of_deliberate_leak_is_caught() {
     let state = State::in_memory("");
-    let server = Embedded::start(&state, Hooks::default());
+    let server = Embedded::start(&state, TestHooks::default());
     let baseline = Baseline::take(&server);
     let caught = |kind: &str, release: Box<dyn FnOnce()>| {
         assert!(baseline.leak(HEAP_SLACK, Duration::from_millis(50)).is_some(), "{kind}");

@@ -8,9 +8,9 @@ use rand::RngExt;
 use rand::rngs::StdRng;
 use saltgate_core::answering::Received;
 use saltgate_core::audit::Actor;
-use saltgate_core::sign_in::Hooks;
+use saltgate_core::sign_in::TestHooks;
 use saltgate_core::state::Folder;
-use saltgate_core::store::{Action, Change, ChangeError, Seen};
+use saltgate_core::store::{Action, Change, ChangeError, KeyVersion};
 use saltgate_proto::id::MinionId;
 use saltgate_proto::policy::KeyState::{self, Accepted, Pending, Rejected};
 use saltgate_proto::wire::Peer;
@@ -85,7 +85,7 @@ struct History {
     state: State,
     model: Model,
     /// What an operator saw of an id some time ago.
-    sightings: BTreeMap<Id, (Option<Seen>, Option<Held>)>,
+    sightings: BTreeMap<Id, (Option<KeyVersion>, Option<Held>)>,
     sessions: BTreeMap<Vec<u8>, (Id, usize)>,
     /// Publish keys that were handed out, and those of them that a revoked minion may know.
     handed_out: BTreeSet<Vec<u8>>,
@@ -95,7 +95,7 @@ struct History {
 impl History {
     fn start() -> Self {
         let state = State::new("rsa_threads = 1\nrotation_merge_seconds = 0");
-        let (daemon, model) = (Embedded::start(&state, Hooks::default()), Model::default());
+        let (daemon, model) = (Embedded::start(&state, TestHooks::default()), Model::default());
         let (sightings, sessions, handed_out, burnt) = Default::default();
         Self { daemon, state, model, sightings, sessions, handed_out, burnt }
     }
@@ -132,7 +132,7 @@ impl History {
     /// A change that rests on an old look at the store must fail if the key has changed since.
     fn operate(&mut self, rng: &mut StdRng, name: Id, key: usize) {
         let (store, id) =
-            (self.daemon.server.gate().unwrap().store(), MinionId::offered(name.as_bytes()));
+            (self.daemon.server.auth().unwrap().store(), MinionId::offered(name.as_bytes()));
         let (id, held) = (id.unwrap(), self.model.keys.get(name).copied());
         let now = (store.current(&id).unwrap(), held);
         let outdated = self.sightings.insert(name, now).filter(|old| old.1 != held && rng.random());
@@ -172,12 +172,12 @@ impl History {
         config.max_accepted_keys = model.max_accepted;
         config.autosign_file = Some(self.state.path("autosign"));
         config.autoreject_file = Some(self.state.path("autoreject"));
-        self.daemon.server.gate().unwrap().set_rules(config.rules());
+        self.daemon.server.auth().unwrap().set_rules(config.rules());
         self.adopt_policy();
     }
 
     fn adopt_policy(&self) {
-        let (gate, user) = (self.daemon.server.gate().unwrap(), Actor::this_user("test"));
+        let (gate, user) = (self.daemon.server.auth().unwrap(), Actor::this_user("test"));
         assert_eq!(gate.adopt_policy(&user).is_ok(), self.state.database().is_some());
     }
 

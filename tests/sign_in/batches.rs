@@ -4,7 +4,7 @@ use std::process::Command;
 use std::sync::Arc;
 
 use saltgate::internal::Config;
-use saltgate_core::sign_in::Hooks;
+use saltgate_core::sign_in::TestHooks;
 use saltgate_core::store::{Action, Change};
 use saltgate_proto::crypto::Backend;
 use saltgate_proto::id::MinionId;
@@ -36,7 +36,7 @@ impl Rig {
                 Some("doomed") => std::panic::resume_unwind(Box::new("injected fault")),
                 _ => held.pass(),
             };
-            let hooks = Hooks { work: Some(Arc::new(work)), ..Hooks::default() };
+            let hooks = TestHooks { work: Some(Arc::new(work)), ..TestHooks::default() };
             let config = Config { rsa_backend, ..Embedded::config(&state).unwrap() };
             test(&Self { server: Embedded::start_with(config, hooks), turnstile, _state: state });
         }
@@ -74,8 +74,8 @@ impl Rig {
         requests.iter().zip(clients).map(read).collect()
     }
 
-    fn gate(&self) -> &saltgate_core::sign_in::Gate {
-        self.server.server.gate().unwrap()
+    fn gate(&self) -> &saltgate_core::sign_in::Auth {
+        self.server.server.auth().unwrap()
     }
 }
 
@@ -169,7 +169,8 @@ fn a_fault_in_the_lanes_sends_nothing_is_counted_and_brings_in_aws_lc() {
 fn a_fault_at_start_up_brings_in_aws_lc_before_any_sign_in() {
     let state = State::new(&format!("auto_accept = true\n{}", Monitor::SETTING));
     let config = Config { rsa_backend: Backend::PlainLanes, ..Embedded::config(&state).unwrap() };
-    let server = Embedded::start_with(config, Hooks { rsa_fault: true, ..Hooks::default() });
+    let server =
+        Embedded::start_with(config, TestHooks { rsa_fault: true, ..TestHooks::default() });
     let samples = server.monitor().scrape();
     assert_eq!(samples["saltgate_rsa_faults_total"], 1.0);
     assert_eq!(samples["saltgate_rsa_backend{backend=aws-lc}"], 1.0);

@@ -4,7 +4,7 @@ use std::fs;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use saltgate_core::sign_in::Hooks;
+use saltgate_core::sign_in::TestHooks;
 use saltgate_core::state::Step;
 use saltgate_proto::outcome::Outcome;
 
@@ -156,7 +156,7 @@ fn a_file_that_is_gone_when_opened_is_absent() {
         _ => Ok(()),
     };
     let server =
-        Embedded::start(&state, Hooks { disk: Some(Arc::new(vanish)), ..Hooks::default() });
+        Embedded::start(&state, TestHooks { disk: Some(Arc::new(vanish)), ..TestHooks::default() });
     assert_eq!(Minion::new("web1").sign_in(server.address), Reply::Pending);
     assert_eq!((state.keys(), server.counted(Outcome::Pending)), (vec!["pending/web1".into()], 1));
 }
@@ -172,7 +172,8 @@ fn a_thousand_sign_ins_read_the_key_file_once() {
         counter.fetch_add(is_key.into(), Ordering::Relaxed);
         Ok(())
     };
-    let server = Embedded::start(&state, Hooks { disk: Some(Arc::new(count)), ..Hooks::default() });
+    let server =
+        Embedded::start(&state, TestHooks { disk: Some(Arc::new(count)), ..TestHooks::default() });
     let request = Minion { version: 0, with_token: false, ..Minion::new("web1") }.request().bytes();
     let mut client = Client::connect(server.address, Wire::ZeroMq);
     (0..1000).for_each(|_| drop(client.exchange(&request)));
@@ -226,7 +227,7 @@ fn of_two_first_contacts_for_one_id_exactly_one_wins() {
 fn a_reimaged_minion_in_a_loop_leaves_one_record_one_log_line_and_a_count() {
     let state = State::new("auto_accept = true");
     state.put_key("accepted", "web1", &Key::nth(0).public_pem);
-    let server = Embedded::start(&state, Hooks::default());
+    let server = Embedded::start(&state, TestHooks::default());
     let request = Minion::with_key("web1", Key::nth(1)).request();
     let written = || fs::metadata(state.key_path("denied", "web1")).unwrap().modified().unwrap();
     let go_round =

@@ -4,7 +4,7 @@ use std::io::Read;
 use std::sync::{Arc, RwLock};
 use std::time::Duration;
 
-use saltgate_core::sign_in::Hooks;
+use saltgate_core::sign_in::TestHooks;
 use saltgate_proto::id::MinionId;
 use saltgate_proto::outcome::{Outcome, ShedCause};
 
@@ -15,7 +15,8 @@ pub fn stalling_server(state: &State, stall: &Arc<RwLock<()>>) -> Embedded {
     state.put_key("accepted", "web1", &Key::nth(0).public_pem);
     let stall = Arc::clone(stall);
     let hook = move |_: Option<&MinionId>| drop(stall.read());
-    let server = Embedded::start(state, Hooks { work: Some(Arc::new(hook)), ..Hooks::default() });
+    let server =
+        Embedded::start(state, TestHooks { work: Some(Arc::new(hook)), ..TestHooks::default() });
     assert!(Minion::new("web1").sign_in(server.address).is_accepted());
     server
 }
@@ -59,7 +60,7 @@ fn what_is_shed_gets_silence_and_on_websocket_bad_load() {
     let request = Minion::new("web1").request();
     let mut clients = Wire::ALL.map(|wire| Client::connect(server.address, wire));
     clients[0].send(&request.bytes()).unwrap();
-    wait_until("a full queue", || server.server.gate().unwrap().queue_depth() == 1);
+    wait_until("a full queue", || server.server.auth().unwrap().queue_depth() == 1);
     clients[1].send(&request.bytes()).unwrap();
     assert_eq!(request.send_on(&mut clients[2]), Reply::bad_load());
     wait_until("the deadline", || server.counted(Outcome::Shed(ShedCause::Expired)) == 1);
@@ -82,7 +83,7 @@ fn a_minion_that_waits_longer_than_salts_default_is_answered() {
     clients.iter_mut().for_each(|client| client.send(&request.bytes()).unwrap());
     let mut leaving = Client::connect(server.address, Wire::ZeroMq);
     leaving.send(&request.bytes()).unwrap();
-    wait_until("the queue", || server.server.gate().unwrap().queue_depth() == 4);
+    wait_until("the queue", || server.server.auth().unwrap().queue_depth() == 4);
     std::thread::sleep(Duration::from_secs(5));
     drop(leaving);
     wait_until("its timeout", || server.counted(Outcome::Shed(ShedCause::Expired)) == 1);
@@ -105,7 +106,7 @@ fn a_minion_that_still_waits_is_answered_after_a_full_queue_without_resending() 
         client
     };
     let _queued = [Wire::Tcp; 2].map(send);
-    wait_until("a full queue", || server.server.gate().unwrap().queue_depth() == 2);
+    wait_until("a full queue", || server.server.auth().unwrap().queue_depth() == 2);
     let mut patient = [Wire::ZeroMq, Wire::Tcp].map(send);
     wait_until("the shedding", || server.counted(Outcome::Shed(ShedCause::QueueFull)) >= 2);
     drop(stalled);
@@ -129,7 +130,7 @@ fn strangers_cannot_fill_the_queue_for_accepted_minions() {
     let (request, mut known) =
         (Minion::new("web1").request(), Client::connect(server.address, Wire::Tcp));
     known.send(&request.bytes()).unwrap();
-    wait_until("its place", || server.server.gate().unwrap().queue_depth() == 3);
+    wait_until("its place", || server.server.auth().unwrap().queue_depth() == 3);
     drop(stalled);
     assert!(request.read(&known.receive().unwrap()).is_accepted());
 }
@@ -137,7 +138,7 @@ fn strangers_cannot_fill_the_queue_for_accepted_minions() {
 #[test]
 fn a_minion_with_an_outdated_master_key_is_slowed_and_its_neighbours_are_not() {
     let state = State::new("auto_accept = true");
-    let server = Embedded::start(&state, Hooks::default());
+    let server = Embedded::start(&state, TestHooks::default());
     let outdated = Minion::new("web1").request().set("token", vec![1_u8; 256]);
     assert!(!outdated.send_to(server.address).grant().token_returned);
     let _flood = [(); 40].map(|()| {
@@ -158,7 +159,7 @@ fn a_minion_with_an_outdated_master_key_is_slowed_and_its_neighbours_are_not() {
 #[test]
 fn new_keys_past_their_rate_are_not_stored() {
     let state = State::new("[limits]\nnew_keys_per_second = 1");
-    let server = Embedded::start(&state, Hooks::default());
+    let server = Embedded::start(&state, TestHooks::default());
     let mut client = Client::connect(server.address, Wire::WebSocket);
     let minion = |n| Minion { with_token: false, ..Minion::new(&format!("m{n}")) };
     let stored = (0..500)
@@ -188,7 +189,7 @@ fn out_of_descriptors_the_longest_idle_make_room() {
 #[test]
 fn at_the_limit_on_connections_every_sign_in_still_succeeds() {
     let state = State::new("auto_accept = true\n[limits]\nconnections = 8\nstall_seconds = 3600");
-    let server = Embedded::start(&state, Hooks::default());
+    let server = Embedded::start(&state, TestHooks::default());
     let mut held: Vec<_> = (0..20).map(|_| Client::socket(server.address).unwrap()).collect();
     assert!(Minion::new("web1").sign_in(server.address).is_accepted());
     assert_eq!(server.metrics().closed_idle.get(), 13);
@@ -201,7 +202,7 @@ fn at_the_limit_on_connections_every_sign_in_still_succeeds() {
 #[ignore = "slow"]
 fn four_hundred_minions_resending_to_a_server_for_twenty_a_second_are_in_within_twelve_rounds() {
     let state = State::new("auto_accept = true\n[limits]\nsign_ins_per_second = 20");
-    let server = Embedded::start(&state, Hooks::default());
+    let server = Embedded::start(&state, TestHooks::default());
     let mut waiting: Vec<_> = (0..400).map(|n| Minion::new(&format!("m{n}")).request()).collect();
     let mut rounds = 0;
     while !waiting.is_empty() {

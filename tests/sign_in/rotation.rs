@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Barrier};
 
-use saltgate_core::sign_in::Hooks;
+use saltgate_core::sign_in::TestHooks;
 use saltgate_core::state::Disk;
 use saltgate_core::store::{Action, Change};
 use saltgate_proto::id::MinionId;
@@ -104,13 +104,14 @@ fn a_minion_revoked_while_it_waits_gets_no_key() {
     let pause = Arc::new(Barrier::new(2));
     let worker = Arc::clone(&pause);
     let hook = move |_: Option<&MinionId>| (0..2).for_each(|_| _ = worker.wait());
-    let server = Embedded::start(&state, Hooks { work: Some(Arc::new(hook)), ..Hooks::default() });
+    let server =
+        Embedded::start(&state, TestHooks { work: Some(Arc::new(hook)), ..TestHooks::default() });
     let (request, mut client) =
         (Minion::new("web1").request(), Client::connect(server.address, Wire::Tcp));
     client.send(&request.bytes()).unwrap();
 
     pause.wait();
-    let (store, id) = (server.server.gate().unwrap().store(), MinionId::stored(b"web1").unwrap());
+    let (store, id) = (server.server.auth().unwrap().store(), MinionId::stored(b"web1").unwrap());
     let action = Action::Delete(store.current(&id).unwrap().unwrap());
     assert!(store.apply(&[Change { id, action }])[0].is_ok());
     state.settle();

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use saltgate::internal::{Config, Server};
-use saltgate_core::sign_in::Hooks;
+use saltgate_core::sign_in::TestHooks;
 use saltgate_core::telemetry::metrics::Metrics;
 use saltgate_proto::outcome::Outcome;
 use tokio::runtime::Runtime;
@@ -17,11 +17,11 @@ pub struct Embedded {
 }
 
 impl Embedded {
-    pub fn start(state: &State, hooks: Hooks) -> Self {
+    pub fn start(state: &State, hooks: TestHooks) -> Self {
         Self::start_with(Self::config(state).unwrap(), hooks)
     }
 
-    pub fn start_with(config: Config, hooks: Hooks) -> Self {
+    pub fn start_with(config: Config, hooks: TestHooks) -> Self {
         let mut builder = tokio::runtime::Builder::new_multi_thread();
         // Idle threads end soon, so that a count of threads settles.
         builder.thread_keep_alive(std::time::Duration::from_millis(200));
@@ -38,7 +38,7 @@ impl Embedded {
     }
 
     pub fn metrics(&self) -> &Metrics {
-        self.server.gate().unwrap().metrics()
+        self.server.auth().unwrap().metrics()
     }
 
     pub fn counted(&self, outcome: Outcome) -> u64 {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::{Mutex, MutexGuard};
-use saltgate_core::sign_in::Hooks;
+use saltgate_core::sign_in::TestHooks;
 
 use super::wait_until;
 
@@ -16,9 +16,9 @@ pub struct Turnstile {
 
 impl Turnstile {
     /// Hooks that send each RSA job through this turnstile.
-    pub fn before_each_job(self: &Arc<Self>) -> Hooks {
+    pub fn before_each_job(self: &Arc<Self>) -> TestHooks {
         let turnstile = Arc::clone(self);
-        Hooks { work: Some(Arc::new(move |_| turnstile.pass())), ..Hooks::default() }
+        TestHooks { work: Some(Arc::new(move |_| turnstile.pass())), ..TestHooks::default() }
     }
 
     pub fn pass(&self) {

@@ -7,17 +7,17 @@ use std::sync::Arc;
 use anyhow::ensure;
 use saltgate_core::audit::Audit;
 use saltgate_core::secrets::master_files::{self, MASTER, MasterKeySettings};
-use saltgate_core::sign_in::{GateSettings, KeyLocation, Parts};
+use saltgate_core::sign_in::{AuthSettings, KeyLocation, Parts};
 use saltgate_core::state::{Disk, FORMAT_FILE, JOINED, Joined};
 use saltgate_core::store::Store;
-use saltgate_core::telemetry::Journal;
+use saltgate_core::telemetry::Telemetry;
 use saltgate_proto::crypto::MasterKey;
 use saltgate_proto::text::Escaped;
 
 use crate::audit::AuditTable;
 use crate::connection::{Database, DatabaseSettings};
 use crate::keys::{FollowedKeys, KeyTable};
-use crate::secrets::SharedSecrets;
+use crate::secrets::DerivedSecrets;
 
 /// For the commands that do more with a database than a store's methods allow.
 pub trait InDatabase {
@@ -64,16 +64,17 @@ impl KeyLocation for DatabaseSettings {
     fn parts(
         &self,
         store: Store,
-        settings: &GateSettings,
-        journal: &Arc<Journal>,
+        settings: &AuthSettings,
+        telemetry: &Arc<Telemetry>,
     ) -> anyhow::Result<Parts> {
         let database = anyhow::Context::context(store.database(), "there is no database")?.clone();
         let master = join(&store, &database, &settings.master_key)?;
         let (public, capacity) = (master.key.public(), settings.cached_keys);
-        let keys = FollowedKeys::start(store, database.clone(), public, capacity, journal.clone())?;
+        let keys =
+            FollowedKeys::start(store, database.clone(), public, capacity, telemetry.clone())?;
         let follower = Arc::clone(&keys.follower);
         let secrets =
-            Arc::new(SharedSecrets::new(&master.key, database, follower, journal.clone())?);
+            Arc::new(DerivedSecrets::new(&master.key, database, follower, telemetry.clone())?);
         Ok(Parts { keys: Arc::new(keys), master, secrets, announce: None, revoker: None })
     }
 }

@@ -5,10 +5,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use saltgate_core::audit::{Actor, By};
-use saltgate_core::secrets::{
-    RotationCause, RotationSettings, SecretError, SecretSource, SessionKeys,
-};
-use saltgate_core::telemetry::Journal;
+use saltgate_core::secrets::{RotationCause, RotationSettings, SecretError, Secrets, SessionKeys};
+use saltgate_core::telemetry::Telemetry;
 use saltgate_proto::crypto::{KeyString, PrivateKey, PublicKey, PublishKey};
 use saltgate_proto::id::MinionId;
 
@@ -17,28 +15,28 @@ use crate::keys::Follower;
 use crate::tables::fleet::{self, Fleet, Seed};
 use crate::tables::revocations;
 
-pub(super) struct SharedSecrets {
+pub(super) struct DerivedSecrets {
     database: Arc<Database>,
     follower: Arc<Follower>,
     sessions: SessionKeys,
     /// The last publish key that was derived, and its seed.
     publish: Mutex<Option<(Seed, Arc<PublishKey>)>>,
-    journal: Arc<Journal>,
+    telemetry: Arc<Telemetry>,
 }
 
-impl SharedSecrets {
+impl DerivedSecrets {
     pub(super) fn new(
         master: &PrivateKey,
         database: Arc<Database>,
         follower: Arc<Follower>,
-        journal: Arc<Journal>,
+        telemetry: Arc<Telemetry>,
     ) -> Result<Self, SecretError> {
         // The first round has a connection to make, and a start is in no hurry.
         let first =
             (0..2).fold(follower.catch_up(), |so_far, _| so_far.or_else(|_| follower.catch_up()));
         let (session_seed, _) = seeds(&*first?)?;
         let sessions = SessionKeys::from_secret(&*master.derive::<32>("session", &session_seed));
-        let secrets = Self { database, follower, sessions, publish: None.into(), journal };
+        let secrets = Self { database, follower, sessions, publish: None.into(), telemetry };
         secrets.latest(master).map(|_| secrets)
     }
 
@@ -54,7 +52,7 @@ impl SharedSecrets {
         let secret = KeyString::new(&master.derive("publish", &seed));
         let key = Arc::new(PublishKey::sign(secret, master)?);
         if publish.replace((seed, Arc::clone(&key))).is_some() {
-            self.journal.rotated(cause_of_last(&fleet).unwrap_or(RotationCause::Request).name());
+            self.telemetry.rotated(cause_of_last(&fleet).unwrap_or(RotationCause::Request).name());
         }
         Ok(key)
     }
@@ -62,8 +60,8 @@ impl SharedSecrets {
     /// Each node sees a rotation fall due, and the first to ask makes it.
     fn rotate_if_due(&self, fleet: &Fleet, rotation: RotationSettings) -> Result<(), SecretError> {
         if fleet.has_removed {
-            revocations::settle_removed(&self.database, &self.journal.audit)
-                .inspect_err(|error| self.journal.trouble("cannot act on deleted keys", error))?;
+            revocations::settle_removed(&self.database, &self.telemetry.audit)
+                .inspect_err(|error| self.telemetry.trouble("cannot act on deleted keys", error))?;
             return self.rotate_if_owed(&*self.follower.catch_up()?, rotation);
         }
         self.rotate_if_owed(fleet, rotation)
@@ -82,13 +80,13 @@ impl SharedSecrets {
         cause: RotationCause,
         actor: &Actor,
     ) -> Result<(), SecretError> {
-        fleet::rotate(&self.database, &self.journal.audit, only, cause.name(), actor)
-            .inspect_err(|error| self.journal.trouble("cannot rotate", error))?;
+        fleet::rotate(&self.database, &self.telemetry.audit, only, cause.name(), actor)
+            .inspect_err(|error| self.telemetry.trouble("cannot rotate", error))?;
         Ok(self.follower.catch_up().map(drop)?)
     }
 }
 
-impl SecretSource for SharedSecrets {
+impl Secrets for DerivedSecrets {
     fn publish_key(
         &self,
         master: &PrivateKey,

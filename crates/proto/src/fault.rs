@@ -34,7 +34,7 @@ pub struct Fault {
 /// The kind of thing that a stock master can use and saltgate cannot. Minions are still served.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Gap {
+pub enum PassCause {
     /// The master's engine does not answer.
     Engine,
     /// The master's settings, its release or its own key.
@@ -47,18 +47,18 @@ pub enum Gap {
 
 /// One reason why sign-ins are left to a stock master now.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Left {
-    pub cause: Gap,
+pub struct PassReason {
+    pub cause: PassCause,
     pub what: String,
 }
 
-impl Gap {
+impl PassCause {
     pub const ALL: [Self; 4] = [Self::Engine, Self::Settings, Self::KeyFolder, Self::RuleFile];
     /// Their names in metrics, in order.
     pub const NAMES: [&str; Self::ALL.len()] = ["engine", "settings", "key_folder", "rule_file"];
 
-    pub fn because(self, what: impl ToString) -> Left {
-        Left { cause: self, what: what.to_string() }
+    pub fn because(self, what: impl ToString) -> PassReason {
+        PassReason { cause: self, what: what.to_string() }
     }
 
     pub fn remedy(self) -> &'static str {
@@ -73,7 +73,7 @@ impl Gap {
 
 impl Cause {
     /// Those that a gate finds by itself.
-    pub const OF_GATE: [Self; 6] =
+    pub const OF_AUTH: [Self; 6] =
         [Self::Store, Self::Disk, Self::Rules, Self::Hook, Self::Policy, Self::Full];
     /// Those that only a relay has.
     pub const OF_RELAY: [Self; 2] = [Self::Master, Self::Spool];

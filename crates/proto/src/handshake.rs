@@ -6,7 +6,9 @@ use std::sync::Arc;
 
 use rand::CryptoRng;
 
-use crate::crypto::{Hash, KeyString, Letter, MasterKey, PublicKey, PublishKey, RsaError, Signing};
+use crate::crypto::{
+    Hash, KeyString, MasterKey, Plaintext, PublicKey, PublishKey, RsaError, Signing,
+};
 use crate::wire::pack::Dialect;
 use crate::wire::reply::{self, Acceptance, Ret};
 use crate::wire::request::SignIn;
@@ -145,9 +147,9 @@ pub fn replies(
             // After a fault there is no letter, and so no reply.
             let token = token.as_ref().map(Result::as_ref).transpose().ok()?;
             messages.extend(token.and_then(Option::as_ref).map(|token| &token[..]));
-            Some(Letter { to: &grant.minion_key, hash: challenge.encryption, messages })
+            Some(Plaintext { to: &grant.minion_key, hash: challenge.encryption, messages })
         },
-        |letters| Letter::encrypt_all(letters, master.key.backend(), rng),
+        |letters| Plaintext::encrypt_all(letters, master.key.backend(), rng),
     );
     let load = |(&(challenge, grant), sealed): (&Order<'_>, Option<Sealed>)| match grant {
         Ok(grant) => challenge.accept(master, grant, sealed.ok_or(RsaError)?),

@@ -13,7 +13,7 @@ use anyhow::Context;
 use parking_lot::Mutex;
 use saltgate_core::revoker::{Effects, Owed};
 use saltgate_core::state::Disk;
-use saltgate_core::telemetry::Journal;
+use saltgate_core::telemetry::Telemetry;
 use saltgate_proto::id::MinionId;
 
 use crate::engine::Engine;
@@ -71,22 +71,26 @@ pub struct MasterEffects {
     request: PathBuf,
     cachedir: PathBuf,
     terms: Arc<Mutex<RotationTerms>>,
-    journal: Arc<Journal>,
+    telemetry: Arc<Telemetry>,
     /// Whether a request is there that the engine has not been told of.
     must_hurry: bool,
     hurried_at: Option<Instant>,
 }
 
 impl MasterEffects {
-    pub fn new(cachedir: &Path, terms: Arc<Mutex<RotationTerms>>, journal: Arc<Journal>) -> Self {
+    pub fn new(
+        cachedir: &Path,
+        terms: Arc<Mutex<RotationTerms>>,
+        telemetry: Arc<Telemetry>,
+    ) -> Self {
         let (request, cachedir) = (cachedir.join(REQUEST), cachedir.into());
-        Self { request, cachedir, terms, journal, must_hurry: false, hurried_at: None }
+        Self { request, cachedir, terms, telemetry, must_hurry: false, hurried_at: None }
     }
 }
 
 impl Effects for MasterEffects {
     fn revoked(&mut self, id: &MinionId, _: bool) {
-        self.journal.revoked(id);
+        self.telemetry.revoked(id);
     }
 
     fn rotate(&mut self, owed: Option<Owed>, is_stopping: bool) -> anyhow::Result<bool> {
@@ -115,7 +119,7 @@ impl Effects for MasterEffects {
     }
 
     fn trouble(&self, what: &'static str, error: &anyhow::Error) {
-        self.journal.trouble(what, &format_args!("{error:#}"));
+        self.telemetry.trouble(what, &format_args!("{error:#}"));
     }
 
     fn request_file(&self) -> Option<&Path> {

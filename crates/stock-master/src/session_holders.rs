@@ -10,7 +10,7 @@ use saltgate_core::limits::FixedTable;
 use saltgate_core::secrets::SecretError;
 use saltgate_core::state::{Folder, StoreError};
 use saltgate_core::store::NodeStore;
-use saltgate_core::telemetry::Journal;
+use saltgate_core::telemetry::Telemetry;
 use saltgate_proto::crypto::{KeyString, PublicKey};
 use saltgate_proto::id::MinionId;
 use sha2::{Digest, Sha256};
@@ -28,7 +28,7 @@ type Holder = [u8; 32];
 pub struct SessionHolders {
     sessions: Arc<SessionFiles>,
     keys: Arc<dyn NodeStore>,
-    journal: Arc<Journal>,
+    telemetry: Arc<Telemetry>,
     /// Saves reading the record. An id's slot is also its lock.
     known: FixedTable<Holder>,
 }
@@ -39,12 +39,12 @@ impl SessionHolders {
         release: &str,
         sessions: &Arc<SessionFiles>,
         keys: &Arc<dyn NodeStore>,
-        journal: &Arc<Journal>,
+        telemetry: &Arc<Telemetry>,
     ) -> Option<Self> {
         Release::parse(release).is_some_and(Release::notices_session_files).then(|| Self {
             sessions: Arc::clone(sessions),
             keys: Arc::clone(keys),
-            journal: Arc::clone(journal),
+            telemetry: Arc::clone(telemetry),
             known: FixedTable::new(REMEMBERED),
         })
     }
@@ -89,7 +89,7 @@ impl SessionHolders {
             disk.create(&path, record.as_bytes())
         };
         if let Err(error) = write() {
-            self.journal.trouble("cannot note who holds a session key", &error);
+            self.telemetry.trouble("cannot note who holds a session key", &error);
         }
         Ok(())
     }

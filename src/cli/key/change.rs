@@ -6,7 +6,7 @@ use std::io::{self, BufRead, Read, Write};
 use anyhow::{Context, anyhow, bail, ensure};
 use saltgate_core::audit::Actor;
 use saltgate_core::state::Folder;
-use saltgate_core::store::{Change, Plan, Refusal, Selection, Store, Verb};
+use saltgate_core::store::{Change, OperatorPlan, Selection, SkipReason, Store, Verb};
 use saltgate_proto::id::MinionId;
 use saltgate_proto::text::Escaped;
 use saltgate_stock_master::KeyAdmin;
@@ -38,7 +38,7 @@ pub(super) fn run(
         .for_each(KeyAdmin::preserve_minions);
     let selection = arguments.selection(pattern, &fleet.store)?;
     let folders = arguments.folders(verb);
-    let plan = Plan::new(&fleet.store, verb, &selection, &folders)?;
+    let plan = OperatorPlan::new(&fleet.store, verb, &selection, &folders)?;
     let ids = BTreeSet::from_iter(plan.listed.values().flatten());
     ensure!(
         verb != Verb::Accept || !selection.is_ambiguous(&ids),
@@ -86,7 +86,7 @@ pub(super) fn run(
 /// Nothing is printed until all that is over, since a reader may stop reading for any time.
 pub(in crate::cli) fn carry_out(
     Fleet { store, master }: &mut Fleet,
-    plan: &Plan,
+    plan: &OperatorPlan,
     verb: Verb,
     may_rotate: bool,
     mut done: impl FnMut(&MinionId),
@@ -129,7 +129,12 @@ fn note_still_accepted(store: &Store, selection: &Selection) -> anyhow::Result<(
     Ok(())
 }
 
-fn show(plan: &Plan, folders: &[Folder], verb: Verb, output: &Output<'_>) -> io::Result<()> {
+fn show(
+    plan: &OperatorPlan,
+    folders: &[Folder],
+    verb: Verb,
+    output: &Output<'_>,
+) -> io::Result<()> {
     writeln!(io::stdout(), "The following keys are going to be {}:", past_tense(verb))?;
     let group = |folder| Some(Group::names(folder, plan.listed.get(&folder)?.iter().cloned()));
     let groups: Vec<_> = folders.iter().copied().filter_map(group).collect();
@@ -139,7 +144,7 @@ fn show(plan: &Plan, folders: &[Folder], verb: Verb, output: &Output<'_>) -> io:
 /// Each key's fingerprint, and who offered it. On standard error, so that the rest is salt-key's.
 ///
 /// If a file is swapped after the plan saw it, the plan fails, whichever version is shown here.
-fn show_origins(fleet: &Fleet, plan: &Plan, hash_type: HashType) -> anyhow::Result<()> {
+fn show_origins(fleet: &Fleet, plan: &OperatorPlan, hash_type: HashType) -> anyhow::Result<()> {
     let history = fleet.history_at_hand();
     for (&folder, ids) in &plan.listed {
         let mut histories = Vec::new();
@@ -197,18 +202,18 @@ fn no_match(verb: Verb, pattern: &str, folders: &[Folder]) -> String {
     format!("The key glob '{}' does not match any {states} keys.", Escaped(pattern.as_bytes()))
 }
 
-fn explain(verb: Verb, id: &MinionId, refusal: &Refusal) {
+fn explain(verb: Verb, id: &MinionId, refusal: &SkipReason) {
     note(match refusal {
-        Refusal::Invalid(cause) => format!("Unable to accept invalid key for {id}.\n  {cause}"),
-        Refusal::Changed => {
+        SkipReason::Invalid(cause) => format!("Unable to accept invalid key for {id}.\n  {cause}"),
+        SkipReason::Changed => {
             format!("Key for minion {id} not {}: it changed meanwhile.", past_tense(verb))
         }
-        Refusal::Outranked(folder) => format!(
+        SkipReason::Outranked(folder) => format!(
             "Key for minion {id} not {}: the id is also {}; run `saltgate fsck`.",
             past_tense(verb),
             folder.name()
         ),
-        Refusal::WouldDisplace(folder) => {
+        SkipReason::WouldDisplace(folder) => {
             let remedy = match (verb, folder) {
                 (Verb::Accept, Folder::Rejected) => "name the id in full, with --include-rejected",
                 (Verb::Accept, _) => "name the id in full",

@@ -15,7 +15,7 @@ use port_change::PortChange;
 
 use super::{note, say};
 use crate::config::Config;
-use crate::setup::{Firewall, Installation, Plan};
+use crate::setup::{Firewall, Installation, SetupPlan};
 
 const MAX_ANSWER_BYTES: u64 = 1024;
 
@@ -79,7 +79,7 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     };
     let state_dir = arguments.state_dir.clone().or(config.state_dir.clone());
     if arguments.undo {
-        let plan = Plan::undo(etc, state_dir.as_deref())?.with_firewall(None)?;
+        let plan = SetupPlan::undo(etc, state_dir.as_deref())?.with_firewall(None)?;
         if plan.is_empty() {
             say(format_args!("Nothing to undo: salt-setup has not changed {}.", etc.display()));
         } else if carry_out(&plan, &PortChange::new(etc, None)?, arguments)? {
@@ -88,7 +88,7 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
         return Ok(());
     }
     let (plan, installation) =
-        Plan::install(etc, arguments.master_port, arguments.firewall, state_dir.as_deref())?;
+        SetupPlan::install(etc, arguments.master_port, arguments.firewall, state_dir.as_deref())?;
     let plan = plan.with_firewall(Some(&installation.ports))?;
     warn(&installation);
     let advice = Advice::new(&installation, &config, arguments)?;
@@ -102,7 +102,11 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
 }
 
 /// Shows the plan, and says whether it was then applied.
-fn carry_out(plan: &Plan, port_change: &PortChange, arguments: &Arguments) -> anyhow::Result<bool> {
+fn carry_out(
+    plan: &SetupPlan,
+    port_change: &PortChange,
+    arguments: &Arguments,
+) -> anyhow::Result<bool> {
     say(format_args!("Changes:\n{plan}{port_change}"));
     if arguments.dry_run {
         say("This is a dry run, so nothing changed.");

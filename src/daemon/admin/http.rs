@@ -14,7 +14,7 @@ use prometheus_client::registry::Registry;
 use saltgate_core::net::Port;
 use saltgate_core::node::Node;
 use saltgate_core::state::Folder;
-use saltgate_core::store::Census;
+use saltgate_core::store::KeyCount;
 use tokio::net::{TcpListener, TcpStream};
 
 use super::process::Process;
@@ -30,7 +30,7 @@ pub struct Monitor {
     registry: Registry,
     node: Node,
     port: Arc<Port>,
-    censuses: Mutex<[Census; 4]>,
+    key_counts: Mutex<[KeyCount; 4]>,
 }
 
 impl Monitor {
@@ -38,7 +38,12 @@ impl Monitor {
     pub fn new(mut registry: Registry, node: Node, port: Arc<Port>) -> Arc<Self> {
         let started = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
         registry.register_collector(Box::new(Process { started }));
-        Arc::new(Self { registry, node, port, censuses: Mutex::new(Folder::ALL.map(Census::new)) })
+        Arc::new(Self {
+            registry,
+            node,
+            port,
+            key_counts: Mutex::new(Folder::ALL.map(KeyCount::new)),
+        })
     }
 
     /// Answers requests until this future is dropped.
@@ -88,7 +93,7 @@ impl Monitor {
     }
 
     fn metrics(&self) -> String {
-        self.node.set_gauges([self.port.connections()].into_iter(), &mut self.censuses.lock());
+        self.node.set_gauges([self.port.connections()].into_iter(), &mut self.key_counts.lock());
         let mut text = String::new();
         // Writing to a string cannot fail.
         let _ = prometheus_client::encoding::text::encode(&mut text, &self.registry);

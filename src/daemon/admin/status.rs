@@ -10,11 +10,11 @@ use rustix::process::{Resource, getrlimit};
 use saltgate_core::net::Port;
 use saltgate_core::node::Node;
 use saltgate_core::state::{Folder, StoreError};
-use saltgate_core::store::{Census, Store};
+use saltgate_core::store::{KeyCount, Store};
 use saltgate_core::telemetry::activity::{Latency, Source};
 use saltgate_postgres::InDatabase;
 use saltgate_proto::crypto::Fingerprint;
-use saltgate_proto::fault::{Fault, Left};
+use saltgate_proto::fault::{Fault, PassReason};
 use saltgate_proto::id::MinionId;
 use saltgate_proto::outcome::Outcome;
 use saltgate_stock_master::front::Shadow;
@@ -77,7 +77,7 @@ pub struct Master {
     pub passing: Option<String>,
     /// Why it gets some or all of them although the mode is `answer`. An older daemon sends none.
     #[serde(default)]
-    pub left: Vec<Left>,
+    pub left: Vec<PassReason>,
     /// The redirect, if the master has kept the port that minions use.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lease: Option<crate::redirect::Lease>,
@@ -107,7 +107,7 @@ pub struct Reporter {
     port: Arc<Port>,
     listen: Vec<SocketAddr>,
     probe: Arc<dyn Probe>,
-    censuses: Mutex<[Census; 4]>,
+    key_counts: Mutex<[KeyCount; 4]>,
     /// What a slow search found, and until when that will do.
     locked_out: Mutex<Option<(LockedOut, Instant)>>,
 }
@@ -119,17 +119,18 @@ impl Reporter {
         listen: Vec<SocketAddr>,
         probe: Arc<dyn Probe>,
     ) -> Arc<Self> {
-        let censuses = Mutex::new(Folder::ALL.map(Census::new));
-        Arc::new(Self { node, port, listen, probe, censuses, locked_out: None.into() })
+        let key_counts = Mutex::new(Folder::ALL.map(KeyCount::new));
+        Arc::new(Self { node, port, listen, probe, key_counts, locked_out: None.into() })
     }
 
     /// It reads the key folders, and so blocks.
     pub fn status(&self) -> Status {
-        let (journal, connections) = (self.node.journal(), self.port.connections());
-        let (reading, keys) = (journal.activity.read(Instant::now()), self.node.holder.keys());
+        let (telemetry, connections) = (self.node.telemetry(), self.port.connections());
+        let (reading, keys) = (telemetry.activity.read(Instant::now()), self.node.holder.keys());
         let (mut sign_ins, mut per_second) = (BTreeMap::new(), BTreeMap::new());
         for outcome in Outcome::ALL {
-            *sign_ins.entry(outcome.name().into()).or_default() += journal.metrics.counted(outcome);
+            *sign_ins.entry(outcome.name().into()).or_default() +=
+                telemetry.metrics.counted(outcome);
             *per_second.entry(outcome.name().into()).or_default() += reading.rate(outcome);
         }
         let store = keys.as_ref().map(|keys| keys.store());
@@ -162,13 +163,13 @@ impl Reporter {
     }
 
     fn locked_out(&self, store: &Store) -> Option<LockedOut> {
-        let journal = self.node.journal();
-        journal.sightings.get()?;
+        let telemetry = self.node.telemetry();
+        telemetry.sightings.get()?;
         let (mut kept, began) = (self.locked_out.lock(), Instant::now());
         if let Some((found, _)) = kept.as_ref().filter(|(_, until)| began < *until) {
             return Some(found.clone());
         }
-        let found = LockedOut::find(store, &History::beside(&journal.audit).ok()?).ok()?;
+        let found = LockedOut::find(store, &History::beside(&telemetry.audit).ok()?).ok()?;
         let took = began.elapsed();
         *kept = (took > SLOW_SEARCH).then(|| (found.clone(), began + took * SEARCH_REST));
         Some(found)
@@ -177,7 +178,7 @@ impl Reporter {
     fn keys(&self, store: &Store) -> (Option<BTreeMap<String, usize>>, Vec<Pending>) {
         if let Some(database) = store.database() {
             let (counts, pending) = super::postgres::keys(database, NAMED).ok().unzip();
-            let activity = &self.node.journal().activity;
+            let activity = &self.node.telemetry().activity;
             let place = |it: Pending| Pending {
                 address: it.address.or_else(|| activity.waiting_at(&it.id)),
                 ..it
@@ -188,8 +189,8 @@ impl Reporter {
     }
 
     fn count(&self, store: &Store) -> Result<BTreeMap<String, usize>, StoreError> {
-        (Folder::ALL.iter().zip(self.censuses.lock().iter_mut()))
-            .map(|(folder, census)| Ok((folder.name().into(), census.count(store)?)))
+        (Folder::ALL.iter().zip(self.key_counts.lock().iter_mut()))
+            .map(|(folder, key_count)| Ok((folder.name().into(), key_count.count(store)?)))
             .collect()
     }
 
@@ -210,7 +211,7 @@ impl Reporter {
         found.sort_by_key(|(file, _)| std::cmp::Reverse(file.modified));
         let describe = |(file, id): (saltgate_core::os::files::Identity, MinionId)| Pending {
             age_seconds: file.age().as_secs(),
-            address: self.node.journal().activity.waiting_at(&id),
+            address: self.node.telemetry().activity.waiting_at(&id),
             fingerprint: store.fingerprint(Folder::Pending, &id),
             id,
         };

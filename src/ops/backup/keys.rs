@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
 use anyhow::{Context, bail};
-use saltgate_core::audit::KeyDeed;
+use saltgate_core::audit::KeyEvent;
 use saltgate_core::state::{Disk, Folder, Placeholder, StoreError};
-use saltgate_core::store::{Action, Change, Seen, Selection, Store, Surveyed};
+use saltgate_core::store::{Action, Change, KeyVersion, Selection, Store, Surveyed};
 use saltgate_postgres::InDatabase;
 use saltgate_proto::crypto::{Fingerprint, PublicKey};
 use saltgate_proto::id::MinionId;
@@ -21,7 +21,7 @@ const STATES: [Folder; 3] = [Folder::Rejected, Folder::Accepted, Folder::Pending
 /// How the store that is restored into is related to the one that was backed up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Kinship {
+pub enum FleetMatch {
     /// It is that store, later. A key that is missing from it was revoked.
     Same,
     /// Nothing was decided in it yet.
@@ -104,7 +104,7 @@ pub(super) struct KeyChange {
     /// The operator asked for it with `--bring-back`.
     pub is_asked: bool,
     /// The id's files, the one that counts first.
-    files: Vec<Seen>,
+    files: Vec<KeyVersion>,
     /// Where the backup has the key.
     source: Option<Folder>,
 }
@@ -123,7 +123,7 @@ pub(super) struct KeyPlan {
 /// All that is known of the keys.
 pub(super) struct Merge<'a> {
     pub store: &'a Store,
-    pub kinship: Kinship,
+    pub kinship: FleetMatch,
     pub saved: &'a SavedKeys,
     pub later: &'a Later,
     pub bring_back: &'a [Selection],
@@ -133,7 +133,7 @@ impl Merge<'_> {
     pub(super) fn plan(&self) -> anyhow::Result<KeyPlan> {
         let mut ids = BTreeSet::from_iter(self.saved.states.keys().cloned());
         ids.extend(self.later.decisions.keys().cloned());
-        if self.kinship == Kinship::Other {
+        if self.kinship == FleetMatch::Other {
             ids.extend(self.store.list(Folder::Accepted)?);
         }
         let mut plan = KeyPlan::default();
@@ -204,7 +204,7 @@ impl Merge<'_> {
             Some((_, key)) if key.is_some() && key == saved_key => Some((Folder::Pending, key)),
             _ => None,
         };
-        let is_ours = self.kinship != Kinship::Other;
+        let is_ours = self.kinship != FleetMatch::Other;
         Ok(match now {
             Some((folder, None))
                 if saved_key.is_some() && expected == Some((folder, saved_key)) =>
@@ -241,7 +241,7 @@ impl Merge<'_> {
         let disk = self.store.disk();
         Ok(match self.store.database() {
             Some(_) => true,
-            None if self.kinship != Kinship::Same => false,
+            None if self.kinship != FleetMatch::Same => false,
             None if self.later.lost_with.get(id) == Some(&folder) => false,
             None => is_folder(disk, &disk.layout().shard(id).folder(folder))?,
         })
@@ -271,7 +271,7 @@ impl Merge<'_> {
         for path in folders {
             // A shard is made with its first key. A store that starts from a backup gets them all, so
             // that a later restore does not take a missing one for damage.
-            let is_needed = self.kinship != Kinship::Same
+            let is_needed = self.kinship != FleetMatch::Same
                 || !path.contains('/')
                 || matches!(disk.stat(&path), Ok(Some(_)));
             if is_needed && !is_folder(disk, &path)? {
@@ -297,7 +297,7 @@ fn why_out(saved: Option<Entry>, after: Option<Entry>, logged: Option<Entry>) ->
 }
 
 /// The id's files, and the state that they give it.
-fn look_up(store: &Store, id: &MinionId) -> anyhow::Result<(Vec<Seen>, Option<Entry>)> {
+fn look_up(store: &Store, id: &MinionId) -> anyhow::Result<(Vec<KeyVersion>, Option<Entry>)> {
     let mut files = Vec::new();
     for folder in STATES {
         match store.seen(folder, id) {
@@ -305,7 +305,7 @@ fn look_up(store: &Store, id: &MinionId) -> anyhow::Result<(Vec<Seen>, Option<En
             seen => files.extend(seen?),
         }
     }
-    let Some(&Seen { folder, .. }) = files.first() else { return Ok((files, None)) };
+    let Some(&KeyVersion { folder, .. }) = files.first() else { return Ok((files, None)) };
     // A file that only another user can read may be a sound key.
     let is_damage =
         |error: &StoreError| !store.is_shared() && error.kind() != io::ErrorKind::PermissionDenied;
@@ -344,11 +344,11 @@ impl KeyPlan {
     /// Whether it does nothing that the operator has not seen in `reviewed`. Minions may have made
     /// their keys pending meanwhile.
     pub(super) fn is_within(&self, reviewed: &Self) -> bool {
-        let gist = |change: &KeyChange| {
+        let reply_kind = |change: &KeyChange| {
             (change.before.filter(|(folder, _)| *folder != Folder::Pending), change.after)
         };
-        let shown = BTreeMap::from_iter(reviewed.changes.iter().map(|it| (&it.id, gist(it))));
-        self.changes.iter().all(|change| shown.get(&change.id) == Some(&gist(change)))
+        let shown = BTreeMap::from_iter(reviewed.changes.iter().map(|it| (&it.id, reply_kind(it))));
+        self.changes.iter().all(|change| shown.get(&change.id) == Some(&reply_kind(change)))
     }
 }
 
@@ -371,9 +371,9 @@ impl KeyChange {
 }
 
 /// The audit line of a change.
-pub(super) fn deed(id: &MinionId, old: Option<Entry>, new: Option<Entry>) -> KeyDeed {
+pub(super) fn event(id: &MinionId, old: Option<Entry>, new: Option<Entry>) -> KeyEvent {
     let [from, to] = [old, new].map(|entry| entry.map(|(folder, _)| folder));
     let fingerprint = new.or(old).and_then(|(_, fingerprint)| fingerprint);
     let replaced = old.and_then(|(_, old)| old).filter(|&old| Some(old) != fingerprint);
-    KeyDeed { id: id.clone(), from, to, fingerprint, replaced }
+    KeyEvent { id: id.clone(), from, to, fingerprint, replaced }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use saltgate_core::audit::{Deed, FILE_IS_DAMAGED, FOLDER_IS_GONE, KeyDeed, Line};
+use saltgate_core::audit::{AuditEvent, FILE_IS_DAMAGED, FOLDER_IS_GONE, KeyEvent, Line};
 use saltgate_core::state::Folder;
 use saltgate_proto::crypto::Fingerprint;
 use saltgate_proto::id::MinionId;
@@ -56,8 +56,8 @@ impl Later {
         lines.sort_by_key(|(line, _)| &line.time);
         let mut later = Self::default();
         for line in &saved.meanwhile {
-            match &line.deed {
-                Deed::Token { action, token, detail } if action == "use" => {
+            match &line.event {
+                AuditEvent::Token { action, token, detail } if action == "use" => {
                     later.uses_meanwhile.push((token.clone(), detail.clone().unwrap_or_default()));
                 }
                 _ => later.follow(line, false),
@@ -82,10 +82,14 @@ impl Later {
     }
 
     fn follow(&mut self, line: &Line, is_news: bool) {
-        let (id, from, to, fingerprint) = match &line.deed {
-            Deed::Key(KeyDeed { id, from, to, fingerprint, .. }) => (id, *from, *to, *fingerprint),
-            Deed::KeyUndone(key) => (&key.id, key.to, key.from, key.replaced.or(key.fingerprint)),
-            Deed::Token { action, token, .. } if action != "create" => {
+        let (id, from, to, fingerprint) = match &line.event {
+            AuditEvent::Key(KeyEvent { id, from, to, fingerprint, .. }) => {
+                (id, *from, *to, *fingerprint)
+            }
+            AuditEvent::KeyUndone(key) => {
+                (&key.id, key.to, key.from, key.replaced.or(key.fingerprint))
+            }
+            AuditEvent::Token { action, token, .. } if action != "create" => {
                 self.changed_tokens.insert(token.clone());
                 return;
             }
@@ -107,7 +111,7 @@ impl Later {
         }
         if (is_decided(from) || is_decided(to)) && !is_damage && !is_restored {
             let mut revoked = self.decisions.remove(id).map(|it| it.revoked).unwrap_or_default();
-            if let (Deed::Key(key), Some(Folder::Accepted)) = (&line.deed, from) {
+            if let (AuditEvent::Key(key), Some(Folder::Accepted)) = (&line.event, from) {
                 let old = key
                     .replaced
                     .or(fingerprint)

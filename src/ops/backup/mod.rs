@@ -23,7 +23,7 @@ use saltgate_core::secrets::master_files::MasterKeySettings;
 use saltgate_core::sign_in::KeyLocation;
 use saltgate_stock_master::settings::MasterSettings;
 
-pub use keys::{KeptOut, Kinship, Why};
+pub use keys::{FleetMatch, KeptOut, Why};
 pub use restore::{Request, Restore};
 pub use review::Review;
 pub use signing::SIGNING_KEY;

@@ -4,9 +4,9 @@
 use std::sync::Arc;
 
 use anyhow::bail;
-use saltgate_core::audit::{Audit, Deed, Line, Stream};
+use saltgate_core::audit::{Audit, AuditEvent, Line, Stream};
 use saltgate_core::state::Folder;
-use saltgate_core::tokens::{Listed, Tokens};
+use saltgate_core::tokens::{ListedToken, Tokens};
 use saltgate_proto::id::MinionId;
 use saltgate_proto::text::Escaped;
 
@@ -62,8 +62,8 @@ impl Age<'_> {
             return Ok(None);
         }
         let saved = Tokens::in_folder(Audit::new(Arc::clone(&self.saved.state))).list()?;
-        let uses = |token: &Listed| token.facts.as_ref().map_or(0, |(_, used)| *used);
-        let is_behind = |own: &Listed| {
+        let uses = |token: &ListedToken| token.facts.as_ref().map_or(0, |(_, used)| *used);
+        let is_behind = |own: &ListedToken| {
             let saved = saved.binary_search_by_key(&own.name, |it| it.name).map(|at| &saved[at]);
             is_live(own)
                 && missed.changed_tokens.contains(&own.name.to_string())
@@ -79,7 +79,8 @@ impl Age<'_> {
         // A log that was lost, or has dropped its oldest lines, says nothing of the time before it.
         let mut starts: [Option<&String>; Stream::ALL.len()] = Default::default();
         for line in &self.own.lines {
-            let time = if let Deed::Restore { taken } = &line.deed { taken } else { &line.time };
+            let time =
+                if let AuditEvent::Restore { taken } = &line.event { taken } else { &line.time };
             let start = &mut starts[line.stream() as usize];
             *start = Some(start.map_or(time, |start| start.min(time)));
         }

@@ -9,7 +9,7 @@ use saltgate_core::store::Store;
 use saltgate_core::tokens::Tokens;
 use saltgate_stock_master::key_folder::master_file_names;
 
-use super::keys::{KeyPlan, Kinship, Merge, SavedKeys};
+use super::keys::{FleetMatch, KeyPlan, Merge, SavedKeys};
 use super::later::Later;
 use super::log::{Log, SavedLog};
 use super::master::{MasterFiles, MasterPlan};
@@ -39,8 +39,8 @@ pub(super) struct Target {
     pub tokens: Tokens,
 }
 
-pub(super) struct Plan {
-    pub kinship: Kinship,
+pub(super) struct RestorePlan {
+    pub kinship: FleetMatch,
     pub later: Later,
     /// Why `later` may lack something.
     pub gap: Option<String>,
@@ -57,7 +57,7 @@ pub(super) struct Plan {
     pub key_steps: Vec<Step>,
 }
 
-impl Plan {
+impl RestorePlan {
     /// `given` is the operator's copy of the audit log. Nothing is changed.
     pub(super) fn new(
         site: &Site<'_>,
@@ -80,14 +80,14 @@ impl Plan {
         let has_master = !master_file_names(current)?.is_empty();
         let has_state = has_master || has_decisions || !own.lines.is_empty();
         let kinship = match (master.known_key(), master.saved_key()) {
-            _ if descends => Kinship::Same,
+            _ if descends => FleetMatch::Same,
             (Some(one), Some(other)) if one != other && !saved.keys.share_one_with(store) => {
-                Kinship::Other
+                FleetMatch::Other
             }
-            _ if !has_decisions && (!has_master || is_told) => Kinship::New,
-            _ => Kinship::Same,
+            _ if !has_decisions && (!has_master || is_told) => FleetMatch::New,
+            _ => FleetMatch::Same,
         };
-        if kinship == Kinship::Other {
+        if kinship == FleetMatch::Other {
             own = Log::default();
         }
 
@@ -101,10 +101,10 @@ impl Plan {
         let bring_back = &request.bring_back;
         let keys =
             Merge { store, kinship, saved: &saved.keys, later: &later, bring_back }.plan()?;
-        if kinship == Kinship::Same {
+        if kinship == FleetMatch::Same {
             Age { saved, target, own: &own, later: &later, keys: &keys }.ensure_not_older()?;
         }
-        let master = master.plan(kinship == Kinship::Other || request.brings_back_master_key)?;
+        let master = master.plan(kinship == FleetMatch::Other || request.brings_back_master_key)?;
         let (marks, has_all_marks) = revocation_marks(&later, &saved.key_folder)?;
         let since = Since { kinship, later: &later, is_complete: gap.is_none() && has_all_marks };
         let tokens = since.tokens(target, &saved.state)?;
@@ -117,7 +117,7 @@ impl Plan {
             key_steps.extend(keys.steps(current).into_iter().chain(stubs));
 
             let is_unrelated = !descends && (!saved.log.is_empty() || own.lines.is_empty());
-            let starts_over = kinship != Kinship::Same || is_unrelated;
+            let starts_over = kinship != FleetMatch::Same || is_unrelated;
             let records = Records { current: &target.state, saved: &saved.state, starts_over };
             state_steps.extend(records.steps()?.into_iter().chain(tokens.steps.clone()));
             if site.master.is_some() {
@@ -130,7 +130,7 @@ impl Plan {
                 state_steps.push(Step::SetAside(AUDIT.into()));
                 state_steps.extend(saved.state.stat(AUDIT)?.map(|_| Step::Bring(AUDIT.into())));
             }
-            if kinship == Kinship::Other {
+            if kinship == FleetMatch::Other {
                 state_steps.push(Step::SetAside(AUDITED_KEYS.into()));
             }
         }

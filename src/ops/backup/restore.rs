@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, bail, ensure};
 use rustix::fs::OFlags;
-use saltgate_core::audit::{Actor, Audit, Deed};
+use saltgate_core::audit::{Actor, Audit, AuditEvent};
 use saltgate_core::state::{AUTOSIGN_STUBS, Disk, FORMAT_FILE, KEYS, UNFINISHED_IMPORT};
 use saltgate_core::store::{ChangeError, Selection, Store};
 use saltgate_postgres::InDatabase;
@@ -18,11 +18,11 @@ use saltgate_stock_master::user::user_ids;
 use saltgate_stock_master::{Engine, key_folder};
 
 use super::archive::{self, Manifest, Member};
-use super::keys::{Kinship, SavedKeys, deed};
+use super::keys::{FleetMatch, SavedKeys, event};
 use super::later::VIA;
 use super::log::{self, Log, SavedLog};
 use super::members::{Part, REVOKED};
-use super::plan::{Plan, Saved, Target};
+use super::plan::{RestorePlan, Saved, Target};
 use super::review::Review;
 use super::signing::{SIGNING_KEY, check_signer};
 use super::swap::{Swap, has_folder, make_parents};
@@ -62,7 +62,7 @@ pub struct Restore<'a> {
     saved: Saved,
     given: Log,
     target: Target,
-    reviewed: Plan,
+    reviewed: RestorePlan,
     /// The state folder's, and then any of a stock master's key folder.
     swaps: Vec<Swap>,
     _claim: Option<File>,
@@ -109,7 +109,7 @@ impl<'a> Restore<'a> {
             let is_own = check_signer(&target.state, manifest.signed_by, request.signed_by)?;
             let saved = check(site, &manifest, &unpacked, is_own)?;
             ensure_same_fleet(site, &saved, &target.keys)?;
-            anyhow::Ok((Plan::new(site, request, &saved, &given, &target)?, manifest, saved))
+            anyhow::Ok((RestorePlan::new(site, request, &saved, &given, &target)?, manifest, saved))
         };
         let (reviewed, manifest, saved) =
             examine().with_context(|| format!("{file} is not restored"))?;
@@ -140,7 +140,7 @@ impl<'a> Restore<'a> {
         // Something may have been revoked while the question was open.
         let (plan, reviewed) = (self.plan()?, &self.reviewed);
         let kept_out =
-            |plan: &Plan| Vec::from_iter(plan.keys.kept_out.iter().map(|it| it.id.clone()));
+            |plan: &RestorePlan| Vec::from_iter(plan.keys.kept_out.iter().map(|it| it.id.clone()));
         ensure!(
             plan.keys.is_within(&reviewed.keys)
                 && (plan.kinship, &plan.master) == (reviewed.kinship, &reviewed.master)
@@ -171,8 +171,8 @@ impl<'a> Restore<'a> {
         Ok(kept)
     }
 
-    fn plan(&self) -> anyhow::Result<Plan> {
-        Plan::new(self.site, self.request, &self.saved, &self.given, &self.target)
+    fn plan(&self) -> anyhow::Result<RestorePlan> {
+        RestorePlan::new(self.site, self.request, &self.saved, &self.given, &self.target)
     }
 
     /// `saltgate key` does not claim the folder.
@@ -195,37 +195,38 @@ impl<'a> Restore<'a> {
     }
 
     /// As everywhere, each line is written before its change.
-    fn record(&self, plan: &Plan, audit: &Audit) -> anyhow::Result<()> {
-        let ([user, asking], mut pen) = ([VIA, VIA_BRING_BACK].map(Actor::this_user), audit.pen());
-        pen.write(&user, Deed::Restore { taken: self.review.manifest.taken.clone() })?;
+    fn record(&self, plan: &RestorePlan, audit: &Audit) -> anyhow::Result<()> {
+        let ([user, asking], mut batch) =
+            ([VIA, VIA_BRING_BACK].map(Actor::this_user), audit.batch());
+        batch.write(&user, AuditEvent::Restore { taken: self.review.manifest.taken.clone() })?;
         for (id, entry) in &plan.keys.lost {
-            pen.write(&user, Deed::Key(deed(id, Some(*entry), None)))?;
+            batch.write(&user, AuditEvent::Key(event(id, Some(*entry), None)))?;
         }
         for change in &plan.keys.changes {
             // In a new folder, the log that comes with the keys tells of the others already.
             let decision = plan.later.decisions.get(&change.id);
             let differs = decision.is_some_and(|it| it.entry != change.after);
             let has_line = differs || change.before.is_some();
-            if change.is_asked || has_line || plan.kinship != Kinship::New {
-                let line = Deed::Key(deed(&change.id, change.before, change.after));
-                pen.write(if change.is_asked { &asking } else { &user }, line)?;
+            if change.is_asked || has_line || plan.kinship != FleetMatch::New {
+                let line = AuditEvent::Key(event(&change.id, change.before, change.after));
+                batch.write(if change.is_asked { &asking } else { &user }, line)?;
             }
         }
         for name in &plan.tokens.doubtful {
             let detail = Some("it may have been used or revoked since the backup".into());
-            pen.write(
+            batch.write(
                 &user,
-                Deed::Token { action: "revoke".into(), token: name.to_string(), detail },
+                AuditEvent::Token { action: "revoke".into(), token: name.to_string(), detail },
             )?;
         }
-        Ok(pen.sync()?)
+        Ok(batch.sync()?)
     }
 
     /// Each change is a compare-and-set, which the store audits and follows with any rotation.
-    fn change_database(&self, mut plan: Plan) -> anyhow::Result<()> {
+    fn change_database(&self, mut plan: RestorePlan) -> anyhow::Result<()> {
         let [user, asking] = [VIA, VIA_BRING_BACK].map(Actor::this_user);
         let taken = self.review.manifest.taken.clone();
-        self.target.audit.record(&user, Deed::Restore { taken })?;
+        self.target.audit.record(&user, AuditEvent::Restore { taken })?;
         for _ in 0..ROUNDS {
             let mut has_conflict = false;
             for group in plan.keys.changes.chunks(GROUP) {

@@ -7,10 +7,10 @@ use saltgate_proto::id::MinionId;
 use serde::Serialize;
 
 use super::archive::Manifest;
-use super::keys::{KeptOut, KeyChange, Kinship};
+use super::keys::{FleetMatch, KeptOut, KeyChange};
 use super::later::Entry;
 use super::log::Log;
-use super::plan::{Plan, Saved};
+use super::plan::{RestorePlan, Saved};
 use super::swap::Step;
 
 /// What a restore would do.
@@ -20,7 +20,7 @@ pub struct Review {
     pub manifest: Manifest,
     /// The backup's, by state, reserved ids among them.
     pub keys: BTreeMap<&'static str, usize>,
-    pub store: Kinship,
+    pub store: FleetMatch,
     /// Whether there is state already.
     pub replaces_state: bool,
     /// Whether minions know another master key now.
@@ -66,13 +66,13 @@ impl Review {
         manifest: Manifest,
         saved: &Saved,
         given: &Log,
-        plan: &Plan,
+        plan: &RestorePlan,
         signs: bool,
     ) -> Self {
         let ids = |wanted: fn(&KeyChange) -> bool| {
             plan.keys.changes.iter().filter(|it| wanted(it)).map(|it| it.id.clone()).collect()
         };
-        let reversals = (plan.kinship != Kinship::New).then(|| Reversals {
+        let reversals = (plan.kinship != FleetMatch::New).then(|| Reversals {
             accepted_again: ids(|it| has_key(it.after, Folder::Accepted)),
             no_longer_accepted: ids(|it| has_key(it.before, Folder::Accepted)),
             no_longer_rejected: ids(|it| {

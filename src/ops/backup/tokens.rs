@@ -7,11 +7,11 @@ use std::time::SystemTime;
 use saltgate_core::audit::Audit;
 use saltgate_core::state::{AUTOSIGN_STUBS, Disk, TOKENS};
 use saltgate_core::store::Store;
-use saltgate_core::tokens::{Listed, TOKEN_RECORD, Terms, TokenName, Tokens};
+use saltgate_core::tokens::{ListedToken, TOKEN_RECORD, Terms, TokenName, Tokens};
 use saltgate_proto::id::MinionId;
 use saltgate_stock_master::key_folder;
 
-use super::keys::Kinship;
+use super::keys::FleetMatch;
 use super::later::Later;
 use super::plan::Target;
 use super::swap::{Step, has_folder};
@@ -31,7 +31,7 @@ pub(super) struct TokenPlan {
 
 /// What is known of the time since the backup.
 pub(super) struct Since<'a> {
-    pub kinship: Kinship,
+    pub kinship: FleetMatch,
     pub later: &'a Later,
     /// Whether `later` is all that has happened.
     pub is_complete: bool,
@@ -41,7 +41,8 @@ impl Since<'_> {
     pub(super) fn tokens(&self, target: &Target, saved: &Arc<Disk>) -> anyhow::Result<TokenPlan> {
         let (disk, mut plan) = (&*target.state, TokenPlan::default());
         let in_files = !target.keys.is_shared();
-        let keeps_own = !in_files || (self.kinship != Kinship::Other && has_folder(disk, TOKENS)?);
+        let keeps_own =
+            !in_files || (self.kinship != FleetMatch::Other && has_folder(disk, TOKENS)?);
         let own = if keeps_own { target.tokens.list()? } else { Vec::new() };
         if !keeps_own {
             // Even if it stays empty, it tells the next restore that tokens are known here.
@@ -58,7 +59,7 @@ impl Since<'_> {
                     }
                 }
                 Ok(_) => {}
-                Err(_) if keeps_own && self.kinship == Kinship::Same => plan.removed += 1,
+                Err(_) if keeps_own && self.kinship == FleetMatch::Same => plan.removed += 1,
                 Err(_) if self.is_safe(saved, &token)? => {
                     plan.live.extend(is_live(&token).then(|| token.name.to_string()));
                     plan.steps.push(Step::Bring(folder));
@@ -70,7 +71,7 @@ impl Since<'_> {
     }
 
     /// Whether the token, as the backup has it, admits nobody whom it would not admit now.
-    fn is_safe(&self, saved: &Disk, token: &Listed) -> anyhow::Result<bool> {
+    fn is_safe(&self, saved: &Disk, token: &ListedToken) -> anyhow::Result<bool> {
         let Ok((terms, used)) = &token.facts else { return Ok(false) };
         let (name, files) = (token.name.to_string(), token_files(saved, token.name)?);
         let spent = Vec::from_iter(files.iter().filter(|(path, _)| path.ends_with(".spent")));
@@ -87,7 +88,7 @@ impl Since<'_> {
     /// The steps for the stubs beside `keys`, and how many stay out for lack of a log.
     pub(super) fn stubs(&self, keys: &Store, saved: &Disk) -> anyhow::Result<(Vec<Step>, usize)> {
         let mut steps = vec![Step::MakeFolder(AUTOSIGN_STUBS.into())];
-        if self.kinship == Kinship::Same && keys.disk().short_path(AUTOSIGN_STUBS).is_dir() {
+        if self.kinship == FleetMatch::Same && keys.disk().short_path(AUTOSIGN_STUBS).is_dir() {
             return Ok((steps, 0));
         }
         let stubs = key_folder::stubs(saved)?;
@@ -104,7 +105,7 @@ impl Since<'_> {
     }
 }
 
-pub(super) fn is_live(token: &Listed) -> bool {
+pub(super) fn is_live(token: &ListedToken) -> bool {
     let has_use =
         |(terms, used): &(Terms, u32)| *used < terms.uses && !terms.has_expired(SystemTime::now());
     token.facts.as_ref().is_ok_and(has_use)

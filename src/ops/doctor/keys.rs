@@ -1,7 +1,7 @@
 //! The health of the keys, wherever they are kept.
 
 use saltgate_core::state::{Disk, Folder};
-use saltgate_core::store::{Census, Store};
+use saltgate_core::store::{KeyCount, Store};
 use saltgate_proto::text::Escaped;
 use saltgate_stock_master::settings::MasterSettings;
 
@@ -35,7 +35,7 @@ pub(super) fn check(
     theirs.iter().for_each(|keys| fsck::add_stock_master(&mut report, keys, &settings));
     tell(notes, report);
     let Some(store) = theirs.as_ref().or(state) else { return Ok(0) };
-    let count = |folder| Census::new(folder).count(store);
+    let count = |folder| KeyCount::new(folder).count(store);
     let (accepted, pending) = (count(Folder::Accepted)?, count(Folder::Pending)?);
     if pending > 0 && pending >= config.max_pending_keys {
         notes.warn(

@@ -7,7 +7,7 @@ use saltgate_stock_master::settings::MasterSettings;
 use saltgate_stock_master::{Engine, Terms};
 
 use super::Notes;
-use crate::setup::Plan;
+use crate::setup::SetupPlan;
 
 pub(super) fn engine(notes: &mut Notes, etc: &Path, state_dir: &Path, settings: &MasterSettings) {
     let set_up = format!(
@@ -63,7 +63,7 @@ pub(super) fn engine(notes: &mut Notes, etc: &Path, state_dir: &Path, settings: 
     for unread in &settings.unread {
         notes.warn(Escaped(unread.as_bytes()), "mend the file, or move it away");
     }
-    match Plan::install(etc, None, None, Some(state_dir)) {
+    match SetupPlan::install(etc, None, None, Some(state_dir)) {
         Ok((plan, _)) if plan.is_empty() => {}
         Ok(_) => notes.warn("its files are missing or out of date", set_up),
         // The check of the ports names this cause, and its remedy.

@@ -15,7 +15,7 @@ use saltgate_core::sign_in::unwritable;
 use saltgate_core::state::{Disk, FORMAT_FILE, Layout, MASTER_RECORD};
 use saltgate_core::store::Store;
 use saltgate_postgres::InDatabase;
-use saltgate_proto::fault::{Cause, Fault, Gap, Left};
+use saltgate_proto::fault::{Cause, Fault, PassCause, PassReason};
 use saltgate_proto::text::Escaped;
 use saltgate_stock_master::settings::MasterSettings;
 use serde::Serialize;
@@ -150,8 +150,9 @@ fn daemon(notes: &mut Notes, state: &Disk) -> anyhow::Result<Option<Status>> {
         }
     }
     // The check of the engine tells of that cause.
-    let left = status.master.iter().flat_map(|it| &it.left).filter(|it| it.cause != Gap::Engine);
-    for Left { cause, what } in left {
+    let left =
+        status.master.iter().flat_map(|it| &it.left).filter(|it| it.cause != PassCause::Engine);
+    for PassReason { cause, what } in left {
         let what = format!("sign-ins are left to the master: {}", Escaped(what.as_bytes()));
         notes.warn(what, cause.remedy());
     }

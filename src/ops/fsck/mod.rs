@@ -14,7 +14,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use saltgate_core::audit::{AUDITED_KEYS, Actor, Deed};
+use saltgate_core::audit::{AUDITED_KEYS, Actor, AuditEvent};
 use saltgate_core::os::files;
 use saltgate_core::secrets::master_files::{self, MASTER, MasterKeySettings};
 use saltgate_core::secrets::saved::SavedPair;
@@ -23,8 +23,8 @@ use saltgate_core::state::{
     MASTER_RECORD, REPLACED, REVOKED, ROTATE, SEEN_REVOCATIONS, SPOOL, STAGING, TOKENS,
     UNFINISHED_IMPORT, UPSTREAM_SPOOL,
 };
-use saltgate_core::store::{Census, Store};
-use saltgate_core::tokens::Listed;
+use saltgate_core::store::{KeyCount, Store};
+use saltgate_core::tokens::ListedToken;
 use saltgate_postgres::InDatabase;
 use saltgate_proto::id::MinionId;
 use saltgate_proto::text::{Escaped, shell_word};
@@ -100,9 +100,9 @@ pub fn check(store: &Store, settings: &MasterKeySettings, repair: bool) -> Repor
     check.report
 }
 
-fn repair_deed(path: &Path, problem: &str, kept_at: &Path) -> Deed {
+fn repair_event(path: &Path, problem: &str, kept_at: &Path) -> AuditEvent {
     let [path, kept_at] = [path, kept_at].map(|path| Escaped::path(path).to_string());
-    Deed::Repair { path, problem: problem.into(), kept_at }
+    AuditEvent::Repair { path, problem: problem.into(), kept_at }
 }
 
 struct Check<'a> {
@@ -148,7 +148,7 @@ impl Check<'_> {
     /// With a database, no lookup reads key files.
     fn hidden_keys(&mut self, path: &Path) -> anyhow::Result<()> {
         let files = Store::in_files(Disk::open_as_it_is(self.store.disk().path(), Layout::Hashed)?);
-        let count = |folder| Census::new(folder).count(&files);
+        let count = |folder| KeyCount::new(folder).count(&files);
         let states = [Folder::Accepted, Folder::Pending, Folder::Rejected];
         if let hidden @ 1.. = states.into_iter().map(count).sum::<Result<usize, _>>()? {
             self.manual(
@@ -162,7 +162,7 @@ impl Check<'_> {
 
     fn tokens(&mut self, path: &Path) -> anyhow::Result<()> {
         let tokens = self.store.tokens().context("it is a master's")?;
-        for Listed { name, facts } in tokens.list()? {
+        for ListedToken { name, facts } in tokens.list()? {
             if let Err(error) = facts {
                 let remedy = format!("`saltgate token revoke {name}`");
                 self.manual(&path.join(name.to_string()), error.to_string(), remedy);
@@ -262,8 +262,8 @@ impl Check<'_> {
     fn record(&self, path: &Path, problem: &str, kept_at: PathBuf) -> anyhow::Result<PathBuf> {
         let shown = Escaped::path(&kept_at);
         let moved = format!("it is now at {shown}, but the audit log does not say so");
-        let deed = repair_deed(path, problem, &kept_at);
-        let recorded = self.store.audit().map(|audit| audit.record(&self.user, deed));
+        let event = repair_event(path, problem, &kept_at);
+        let recorded = self.store.audit().map(|audit| audit.record(&self.user, event));
         recorded.transpose().context(moved).map(|_| kept_at)
     }
 

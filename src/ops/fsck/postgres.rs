@@ -168,8 +168,8 @@ impl Check<'_> {
                 transaction.execute(hold, &[id, state, &Placeholder::Repair.text()]).await?;
             }
             let kept_at = PathBuf::from(format!("saltgate.quarantine/{number}"));
-            let deed = super::repair_deed(path, cause, &kept_at);
-            audit.write_in(&transaction, [(&self.user, deed)]).await?;
+            let event = super::repair_event(path, cause, &kept_at);
+            audit.write_in(&transaction, [(&self.user, event)]).await?;
             transaction.commit().await?;
             Ok(kept_at)
         })?)

@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use rustix::io::Errno;
-use saltgate_core::sign_in::Hooks;
+use saltgate_core::sign_in::TestHooks;
 use saltgate_core::state::{Folder, Shard, Step};
 use saltgate_core::store::{Action, Change, Store};
 use saltgate_proto::id::MinionId;
@@ -90,7 +90,7 @@ fn a_second_request_at_any_step_of_a_change_waits_for_the_sync() {
             }
             watcher(step)
         };
-        let hooks = Hooks { disk: Some(Arc::new(with_rival)), ..disk.hooks() };
+        let hooks = TestHooks { disk: Some(Arc::new(with_rival)), ..disk.hooks() };
         let server = Embedded::start(&state, hooks);
         assert!(minion(known).sign_in(server.address).is_accepted());
         address.set(server.address).unwrap();

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rustix::io::Errno;
-use saltgate_core::sign_in::Hooks;
-use saltgate_core::state::{Disk, Folder, Shard, Step, Watcher};
+use saltgate_core::sign_in::TestHooks;
+use saltgate_core::state::{Disk, DiskHook, Folder, Shard, Step};
 use saltgate_core::store::{Action, Change, Store};
 use saltgate_proto::id::MinionId;
 use saltgate_proto::policy::KeyState::{self, Accepted, Pending, Rejected};
@@ -93,16 +93,16 @@ impl TestDisk {
         Self(Arc::new(Mutex::new(recorder)))
     }
 
-    pub fn watcher(&self) -> Watcher {
+    pub fn watcher(&self) -> DiskHook {
         let disk = self.clone();
         Arc::new(move |step| disk.0.lock().take(step))
     }
 
     /// For a server on this disk. An accept counts as sent as soon as work on it begins.
-    pub fn hooks(&self) -> Hooks {
+    pub fn hooks(&self) -> TestHooks {
         let disk = self.clone();
         let work = move |id: Option<&MinionId>| _ = id.map(|id| disk.0.lock().promise(id));
-        Hooks { disk: Some(self.watcher()), work: Some(Arc::new(work)), ..Hooks::default() }
+        TestHooks { disk: Some(self.watcher()), work: Some(Arc::new(work)), ..TestHooks::default() }
     }
 
     /// The store as another process on this disk sees it.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use rustix::io::Errno;
-use saltgate_core::sign_in::Hooks;
+use saltgate_core::sign_in::TestHooks;
 use saltgate_core::state::{Folder, Step};
 use saltgate_proto::policy::KeyState;
 
@@ -27,7 +27,7 @@ fn after_a_fault_or_a_kill_at_any_step_exactly_one_minion_gets_in_and_only_once(
                 let (state, disk) =
                     Kind { settings: "", before, after: Folder::Accepted }.prepare(&ids(1));
                 let token = token(&state, flags);
-                let mut server = Embedded::start(&state, Hooks { work: None, ..disk.hooks() });
+                let mut server = Embedded::start(&state, TestHooks { work: None, ..disk.hooks() });
                 disk.arm(Some((at, fault)));
                 let first = offer("web0", 0, &*token).send_to(server.address);
                 let steps = disk.arm(None);
@@ -38,7 +38,7 @@ fn after_a_fault_or_a_kill_at_any_step_exactly_one_minion_gets_in_and_only_once(
                 assert_ne!(first, Reply::Refused, "{step}");
                 if matches!(fault, Fault::Lasting(_)) {
                     drop(server);
-                    server = Embedded::start(&state, Hooks::default());
+                    server = Embedded::start(&state, TestHooks::default());
                 }
                 let rival = if flags.is_empty() { ("web1", 0) } else { ("web0", 2) };
                 let gets_in =
@@ -77,7 +77,7 @@ fn a_use_is_on_disk_before_its_key_is_accepted_and_spent_before_the_reply() {
             assert!(!matches!(step, Step::Rename(_, to) if to.contains("/accepted/")) || check(""));
             watcher(step)
         };
-        let server = Embedded::start(&state, Hooks { disk: Some(Arc::new(guard)), ..hooks });
+        let server = Embedded::start(&state, TestHooks { disk: Some(Arc::new(guard)), ..hooks });
         assert!(offer("web0", 0, token).send_to(server.address).is_accepted() && durable(".spent"));
         assert_eq!(stored(&state, &ids(1)[0]), [(Folder::Accepted, 0)]);
         disk.assert_no_hazard(flags);

@@ -16,7 +16,7 @@ pub fn check(bytes: &[u8]) -> Option<Config> {
             return None;
         }
     };
-    let (rules, gate, port) = (config.rules(), config.gate(), config.port());
+    let (rules, gate, port) = (config.rules(), config.auth(), config.port());
     assert!(rules.minimum_version <= 3 && *rules.new_keys.bits.start() >= 1024);
     assert!(gate.rsa_threads > 0 && gate.queue.known > 0 && gate.queue.other > 0);
     assert!(port.connections > 0 && port.message_bytes <= port.buffered_bytes);

@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex};
 use saltgate::internal::Config;
 use saltgate_core::answering::Received;
 use saltgate_core::node::Node;
-use saltgate_core::sign_in::Hooks;
+use saltgate_core::sign_in::TestHooks;
 use saltgate_core::state::Step;
 use saltgate_core::store::{Action, Change};
 use saltgate_core::telemetry::metrics::Metrics;
@@ -76,7 +76,7 @@ impl FrozenGate {
         config.limits.new_keys_per_second = 0;
         let observer = Arc::<Observer>::default();
         let metrics = Arc::new(Metrics::register(&mut Default::default()));
-        let gate = config.start_gate(None, metrics, observer.hooks()).unwrap();
+        let gate = config.start_auth(None, metrics, observer.hooks()).unwrap();
 
         let envelope = &super::framing::check(CAPTURED).messages[0].body;
         let Some(Reading::SignIn(fields)) = second_opinion(envelope) else { unreachable!() };
@@ -150,9 +150,9 @@ impl FrozenGate {
 }
 
 impl Observer {
-    fn hooks(self: &Arc<Self>) -> Hooks {
+    fn hooks(self: &Arc<Self>) -> TestHooks {
         let (on_disk, at_work) = (Arc::clone(self), Arc::clone(self));
-        Hooks {
+        TestHooks {
             disk: Some(Arc::new(move |step| match step {
                 Step::Rename(_, to) if on_disk.frozen.load(Ordering::SeqCst) => {
                     on_disk.intent.lock().unwrap().writes = Some(to.into());
@@ -166,7 +166,7 @@ impl Observer {
                 // Unlike a panic, this prints nothing and does not stop a fuzzer.
                 std::panic::resume_unwind(Box::new(()));
             })),
-            ..Hooks::default()
+            ..TestHooks::default()
         }
     }
 }

@@ -14,11 +14,11 @@ const FORMAT: u32 = 1;
 /// What was changed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
-pub enum Deed {
+pub enum AuditEvent {
     /// A key was stored, moved, replaced or deleted.
-    Key(KeyDeed),
+    Key(KeyEvent),
     /// The line before it about this key was written, and then the change failed.
-    KeyUndone(KeyDeed),
+    KeyUndone(KeyEvent),
     /// A join token was made, used or revoked. `token` is its public name.
     Token { action: String, token: String, detail: Option<String> },
     /// `fsck --repair` moved a file of the state folder to the quarantine.
@@ -33,7 +33,7 @@ pub enum Deed {
 
 /// A change to one id's key.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct KeyDeed {
+pub struct KeyEvent {
     /// Whose key.
     pub id: MinionId,
     /// Where the id's file was, if it had one.
@@ -46,7 +46,7 @@ pub struct KeyDeed {
     pub replaced: Option<Fingerprint>,
 }
 
-impl KeyDeed {
+impl KeyEvent {
     /// The accepted key that it takes away, if it does.
     pub fn revoked(&self) -> Option<Fingerprint> {
         let old = self.replaced.or(self.fingerprint.filter(|_| self.to != self.from));
@@ -63,7 +63,7 @@ pub struct Line {
     pub time: String,
     /// What was changed.
     #[serde(flatten)]
-    pub deed: Deed,
+    pub event: AuditEvent,
     /// By whom.
     #[serde(flatten)]
     pub actor: Actor,
@@ -111,9 +111,9 @@ pub fn timestamp(time: Time) -> String {
 }
 
 impl Line {
-    pub(super) fn now(actor: &Actor, deed: Deed) -> Self {
+    pub(super) fn now(actor: &Actor, event: AuditEvent) -> Self {
         let time = timestamp(clock::now());
-        Self { format: FORMAT, time, deed, actor: actor.clone(), repeats: None }
+        Self { format: FORMAT, time, event, actor: actor.clone(), repeats: None }
     }
 
     /// Its time as a number. One that is damaged counts as now.
@@ -129,8 +129,12 @@ impl Line {
     }
 
     /// The change to a key that it tells of, made or undone.
-    pub fn key(&self) -> Option<&KeyDeed> {
-        if let Deed::Key(key) | Deed::KeyUndone(key) = &self.deed { Some(key) } else { None }
+    pub fn key(&self) -> Option<&KeyEvent> {
+        if let AuditEvent::Key(key) | AuditEvent::KeyUndone(key) = &self.event {
+            Some(key)
+        } else {
+            None
+        }
     }
 
     /// Which files it goes to.

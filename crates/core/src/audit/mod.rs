@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 pub use actor::{Actor, By, FILE_IS_DAMAGED, FOLDER_IS_GONE};
 use file::{Appender, LogFiles};
 pub use file::{GENERATIONS, MAX_FILE_BYTES};
-pub use line::{Deed, KeyDeed, Line, Stream, timestamp};
+pub use line::{AuditEvent, KeyEvent, Line, Stream, timestamp};
 pub use origins::Origins;
 pub use reader::{Reader, read_file};
 
@@ -61,7 +61,7 @@ struct Repeats {
 }
 
 /// Writes to the files the lines of a group of changes, which share a sync.
-pub struct Pen<'a> {
+pub struct AuditBatch<'a> {
     audit: &'a Audit,
     files: Appender<'a>,
 }
@@ -90,8 +90,8 @@ impl Audit {
     }
 
     /// Writes one line, and waits until it is on disk.
-    pub fn record(&self, actor: &Actor, deed: Deed) -> Result<(), StoreError> {
-        self.line(actor, deed).map_or(Ok(()), |line| self.log.append(&line))
+    pub fn record(&self, actor: &Actor, event: AuditEvent) -> Result<(), StoreError> {
+        self.line(actor, event).map_or(Ok(()), |line| self.log.append(&line))
     }
 
     /// The `wanted` lines that were written at `since` or later, in order of time.
@@ -104,8 +104,8 @@ impl Audit {
     }
 
     /// Starts a group of lines in the files. A database takes its groups in a transaction.
-    pub fn pen(&self) -> Pen<'_> {
-        Pen { audit: self, files: Appender::new(&self.disk) }
+    pub fn batch(&self) -> AuditBatch<'_> {
+        AuditBatch { audit: self, files: Appender::new(&self.disk) }
     }
 
     /// Notes that a change stands without its line, as a revocation does on a full disk.
@@ -131,8 +131,8 @@ impl Audit {
     }
 
     /// The line for a deed, unless there have been too many like it.
-    pub fn line(&self, actor: &Actor, deed: Deed) -> Option<Line> {
-        let mut line = Line::now(actor, deed);
+    pub fn line(&self, actor: &Actor, event: AuditEvent) -> Option<Line> {
+        let mut line = Line::now(actor, event);
         if self.admits(&mut line) {
             return Some(line);
         }
@@ -160,10 +160,10 @@ impl Audit {
     }
 }
 
-impl Pen<'_> {
+impl AuditBatch<'_> {
     /// Appends a line, which outlives this process but not yet a power cut.
-    pub fn write(&mut self, actor: &Actor, deed: Deed) -> Result<(), StoreError> {
-        self.audit.line(actor, deed).map_or(Ok(()), |line| self.files.write(&line))
+    pub fn write(&mut self, actor: &Actor, event: AuditEvent) -> Result<(), StoreError> {
+        self.audit.line(actor, event).map_or(Ok(()), |line| self.files.write(&line))
     }
 
     /// Makes the lines so far survive a power cut.

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 
 use saltgate_proto::id::MinionId;
 
-use super::{Audit, Deed, KeyDeed, Line, Reader};
+use super::{Audit, AuditEvent, KeyEvent, Line, Reader};
 use crate::os::clock::{self, Time};
 use crate::state::{Folder, StoreError};
 
@@ -36,7 +36,7 @@ impl Origins {
         let (by_id, now) = (RefCell::new(&mut self.by_id), clock::now());
         // It keeps no line, since a flood leaves very many.
         let note = |line: &Line| {
-            if let Deed::Key(KeyDeed { id, to: Some(Folder::Pending), .. }) = &line.deed
+            if let AuditEvent::Key(KeyEvent { id, to: Some(Folder::Pending), .. }) = &line.event
                 && (pending.contains(id) || line.micros() > now - SLACK)
             {
                 let (origin, mut by_id) = ((line.micros(), line.actor.address), by_id.borrow_mut());

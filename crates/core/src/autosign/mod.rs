@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use saltgate_proto::id::MinionId;
-use saltgate_proto::policy::Rule;
+use saltgate_proto::policy::RuleAction;
 use saltgate_proto::policy::patterns::Patterns;
 use saltgate_proto::wire::value::Map;
 
@@ -198,13 +198,13 @@ impl Autosign {
     }
 
     /// What the rules say of `id`. It is `vouched` for if a stub or a grain admits it.
-    pub fn rule(&self, id: &MinionId, vouched: bool) -> Rule {
+    pub fn rule(&self, id: &MinionId, vouched: bool) -> RuleAction {
         match self.rejects(id) {
-            Some(true) => Rule::Reject,
+            Some(true) => RuleAction::Reject,
             // Without a sure answer on whom to keep out, nobody is let in.
-            None => Rule::Hold,
-            _ if self.admits(id, vouched) => Rule::Accept,
-            _ => Rule::Hold,
+            None => RuleAction::Hold,
+            _ if self.admits(id, vouched) => RuleAction::Accept,
+            _ => RuleAction::Hold,
         }
     }
 

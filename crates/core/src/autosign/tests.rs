@@ -36,7 +36,7 @@ impl Rig {
         std::thread::sleep(Duration::from_millis(20));
     }
 
-    fn rule(&self, id: &str) -> Rule {
+    fn rule(&self, id: &str) -> RuleAction {
         self.0.rule(&MinionId::offered(id.as_bytes()).unwrap(), false)
     }
 
@@ -53,19 +53,19 @@ fn many(prefix: &str) -> String {
 fn a_sign_in_neither_compiles_a_large_file_nor_goes_by_the_old_one() {
     let rig = Rig::new();
     rig.write("sign", "old");
-    assert_eq!(rig.rule("old"), Rule::Accept);
+    assert_eq!(rig.rule("old"), RuleAction::Accept);
     rig.write("sign", &many("web"));
-    assert_eq!([rig.rule("old"), rig.rule("web7-ab")], [Rule::Hold; 2]);
+    assert_eq!([rig.rule("old"), rig.rule("web7-ab")], [RuleAction::Hold; 2]);
     assert_eq!((rig.0.faults(), rig.known_digests()), (vec![], vec![false, true, true]));
     rig.0.files.catch_up();
-    assert_eq!([rig.rule("old"), rig.rule("web7-ab")], [Rule::Hold, Rule::Accept]);
+    assert_eq!([rig.rule("old"), rig.rule("web7-ab")], [RuleAction::Hold, RuleAction::Accept]);
 
     rig.write("reject", &many("db"));
     rig.write("grains/uuid", &many("id"));
-    assert_eq!([rig.rule("db7-ab"), rig.rule("web7-ab")], [Rule::Hold; 2]);
+    assert_eq!([rig.rule("db7-ab"), rig.rule("web7-ab")], [RuleAction::Hold; 2]);
     assert_eq!((rig.0.faults(), rig.known_digests()), (vec![], vec![true, false, false]));
     rig.0.files.catch_up();
-    assert_eq!([rig.rule("db7-ab"), rig.rule("web7-ab")], [Rule::Reject, Rule::Accept]);
+    assert_eq!([rig.rule("db7-ab"), rig.rule("web7-ab")], [RuleAction::Reject, RuleAction::Accept]);
     assert_eq!(rig.known_digests(), [true; 3]);
 }
 
@@ -90,10 +90,10 @@ fn an_autoreject_file_that_is_being_saved_in_place_admits_nobody() {
     let rig = Rig::new();
     rig.write("sign", "*");
     rig.write("reject", "bad");
-    assert_eq!(rig.rule("bad"), Rule::Reject);
+    assert_eq!(rig.rule("bad"), RuleAction::Reject);
     let cut = std::time::Instant::now();
     fs::write(rig.1.path().join("reject"), "").unwrap();
-    while rig.rule("bad") == Rule::Hold {
+    while rig.rule("bad") == RuleAction::Hold {
         assert!(cut.elapsed().as_secs() < 30, "an empty file is never believed");
         std::thread::sleep(Duration::from_millis(20));
     }

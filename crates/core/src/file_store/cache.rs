@@ -13,7 +13,8 @@ use super::tallies::Tallies;
 use crate::audit::Actor;
 use crate::state::{Folder, Layout, Lookup, SHARDS, Shard, StoreError};
 use crate::store::{
-    Applied, Caps, Census, Change, CommitError, KeyLru, NodeStore, Seen, Store, StoredKey, key_lru,
+    Applied, Caps, Change, CommitError, KeyCount, KeyLru, KeyVersion, NodeStore, Store, StoredKey,
+    key_lru,
 };
 
 /// How far a file's time may lag the clock, on the coarsest file systems.
@@ -73,7 +74,7 @@ impl FileCache {
         Err(self.store.disk().error(&path, io::Error::other("the key keeps changing")))
     }
 
-    fn load(&self, id: &MinionId, seen: Seen) -> Result<Option<Arc<StoredKey>>, StoreError> {
+    fn load(&self, id: &MinionId, seen: KeyVersion) -> Result<Option<Arc<StoredKey>>, StoreError> {
         let entry =
             |seen, key| Arc::new(StoredKey { seen, key, durable: false.into(), denied: None });
         if seen.folder == Folder::Rejected {
@@ -101,7 +102,7 @@ impl NodeStore for FileCache {
         Box::pin(async { self.lookup_file(id) })
     }
 
-    fn still_stands(&self, id: &MinionId, seen: Seen) -> Result<bool, StoreError> {
+    fn still_stands(&self, id: &MinionId, seen: KeyVersion) -> Result<bool, StoreError> {
         Ok(self.store.current(id)? == Some(seen))
     }
 
@@ -115,8 +116,8 @@ impl NodeStore for FileCache {
         entry.durable.load(Ordering::Acquire) || entry.seen.identity.changed < synced_before()
     }
 
-    fn count(&self, census: &mut Census) -> Option<usize> {
-        census.count(&self.store).ok()
+    fn count(&self, key_count: &mut KeyCount) -> Option<usize> {
+        key_count.count(&self.store).ok()
     }
 
     fn obstacle(&self) -> Option<&'static str> {
@@ -146,7 +147,7 @@ impl NodeStore for FileCache {
     fn after_commit(
         &self,
         id: &MinionId,
-        synced: Seen,
+        synced: KeyVersion,
         started: i64,
     ) -> Result<Option<Arc<StoredKey>>, StoreError> {
         // A synced folder vouches for the files in it only if their writers synced them first.

@@ -4,13 +4,13 @@ use saltgate_proto::id::MinionId;
 
 use super::FileStore;
 use crate::state::{Folder, Shard, StoreError};
-use crate::store::{Action, Backend, Change, ChangeError, PRECEDENCE, Seen};
+use crate::store::{Action, Backend, Change, ChangeError, KeyVersion, PRECEDENCE};
 
 /// A change that is visible, and not yet synced.
 #[derive(Debug)]
 pub(super) struct Made {
     /// The file that the change left.
-    pub result: Option<Seen>,
+    pub result: Option<KeyVersion>,
     /// The file that it took away, and where that file is now.
     pub displaced: Option<(Folder, String)>,
 }

@@ -20,7 +20,7 @@ pub use cache::FileCache;
 use crate::audit::{Actor, Audit};
 use crate::os::files::Identity;
 use crate::state::{Disk, Folder, Layout, Shard, StoreError};
-use crate::store::{Applied, Backend, Census, Change, PRECEDENCE, Seen, Store, Visit};
+use crate::store::{Applied, Backend, Change, KeyCount, KeyVersion, PRECEDENCE, Store, Visit};
 use crate::tokens::Tokens;
 
 /// A folder that changed this recently could change again without its time moving.
@@ -46,24 +46,28 @@ impl FileStore {
 }
 
 impl Backend for FileStore {
-    fn current(&self, id: &MinionId) -> Result<Option<Seen>, StoreError> {
+    fn current(&self, id: &MinionId) -> Result<Option<KeyVersion>, StoreError> {
         let shard = self.shard(id);
         for folder in PRECEDENCE {
             if let Some(identity) = self.disk.stat(&shard.file(folder, id))? {
-                return Ok(Some(Seen { folder, identity }));
+                return Ok(Some(KeyVersion { folder, identity }));
             }
         }
         Ok(None)
     }
 
-    fn seen(&self, folder: Folder, id: &MinionId) -> Result<Option<Seen>, StoreError> {
+    fn seen(&self, folder: Folder, id: &MinionId) -> Result<Option<KeyVersion>, StoreError> {
         let identity = self.disk.stat_file(&self.shard(id).file(folder, id))?;
-        Ok(identity.map(|identity| Seen { folder, identity }))
+        Ok(identity.map(|identity| KeyVersion { folder, identity }))
     }
 
-    fn read(&self, folder: Folder, id: &MinionId) -> Result<Option<(Seen, Vec<u8>)>, StoreError> {
+    fn read(
+        &self,
+        folder: Folder,
+        id: &MinionId,
+    ) -> Result<Option<(KeyVersion, Vec<u8>)>, StoreError> {
         let file = self.disk.read(&self.shard(id).file(folder, id), MAX_KEY_FILE_BYTES)?;
-        Ok(file.map(|file| (Seen { folder, identity: file.identity }, file.bytes)))
+        Ok(file.map(|file| (KeyVersion { folder, identity: file.identity }, file.bytes)))
     }
 
     fn list(&self, folder: Folder) -> Result<BTreeSet<MinionId>, StoreError> {
@@ -77,10 +81,10 @@ impl Backend for FileStore {
     }
 
     /// Costs one `stat` for each shard, and lists only the folders that have changed.
-    fn count(&self, census: &mut Census) -> Result<usize, StoreError> {
-        let (shards, folder) = (self.disk.layout().shards(), census.folder());
-        census.shards.resize(shards.len(), (None, 0));
-        for (shard, (counted, count)) in shards.into_iter().zip(&mut census.shards) {
+    fn count(&self, key_count: &mut KeyCount) -> Result<usize, StoreError> {
+        let (shards, folder) = (self.disk.layout().shards(), key_count.folder());
+        key_count.shards.resize(shards.len(), (None, 0));
+        for (shard, (counted, count)) in shards.into_iter().zip(&mut key_count.shards) {
             let path = shard.folder(folder);
             let version = self.disk.stat(&path)?;
             if version.is_none() {
@@ -92,7 +96,7 @@ impl Backend for FileStore {
                 (*counted, *count) = (version.filter(|version| version.changed < settled), names);
             }
         }
-        Ok(census.shards.iter().map(|(_, count)| count).sum())
+        Ok(key_count.shards.iter().map(|(_, count)| count).sum())
     }
 
     fn survey(&self, visit: &mut Visit<'_>) -> anyhow::Result<()> {

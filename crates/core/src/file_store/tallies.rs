@@ -3,14 +3,14 @@
 use std::time::{Duration, Instant};
 
 use crate::state::{Folder, StoreError};
-use crate::store::{Action, Caps, Census, Change, ChangeError, CommitError, Store};
+use crate::store::{Action, Caps, Change, ChangeError, CommitError, KeyCount, Store};
 
 /// How long a count of pending or rejected keys may overlook what other processes add.
 const COUNT_LIFETIME: Duration = Duration::from_secs(1);
 
 /// A running count of one folder, so that no sign-in needs a scan.
 struct Tally {
-    census: Census,
+    key_count: KeyCount,
     count: usize,
     counted_at: Option<Instant>,
     counted_in_group: bool,
@@ -28,7 +28,7 @@ impl Tally {
     ) -> Result<bool, StoreError> {
         let stale = self.counted_at.is_none_or(|at| at.elapsed() >= lifetime);
         if !self.counted_in_group && (stale || self.count >= cap) {
-            self.count = self.census.count(store)? + self.promised;
+            self.count = self.key_count.count(store)? + self.promised;
             (self.counted_at, self.counted_in_group) = (Some(Instant::now()), true);
         }
         Ok(self.count < cap)
@@ -40,7 +40,7 @@ pub(super) struct Tallies([Tally; 4]);
 impl Tallies {
     pub(super) fn new() -> Self {
         Self(Folder::ALL.map(|folder| Tally {
-            census: Census::new(folder),
+            key_count: KeyCount::new(folder),
             count: 0,
             counted_at: None,
             counted_in_group: false,

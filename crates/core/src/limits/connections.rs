@@ -41,7 +41,7 @@ pub struct Connections {
 }
 
 /// One connection's right to be open.
-pub struct Seat {
+pub struct ConnectionSlot {
     connections: Arc<Connections>,
     occupant: Arc<Occupant>,
     serial: u64,
@@ -72,7 +72,7 @@ impl Connections {
     }
 
     /// Waits for a seat, and makes room if there is none. A new connection counts as idle.
-    pub async fn seat(self: &Arc<Self>) -> Seat {
+    pub async fn seat(self: &Arc<Self>) -> ConnectionSlot {
         let permit = loop {
             if let Ok(permit) = Arc::clone(&self.seats).try_acquire_owned() {
                 break permit;
@@ -82,7 +82,7 @@ impl Connections {
                 break permit;
             }
         };
-        let seat = Seat {
+        let seat = ConnectionSlot {
             connections: Arc::clone(self),
             occupant: Arc::default(),
             serial: self.serial.fetch_add(1, Ordering::Relaxed),
@@ -136,7 +136,7 @@ impl Connections {
     }
 }
 
-impl Seat {
+impl ConnectionSlot {
     /// A connection is idle while it has no sign-in under way. Only then can it be dismissed.
     pub fn set_idle(&self, idle: bool) {
         let mut since = self.idle_since.lock();
@@ -170,7 +170,7 @@ impl Seat {
     }
 }
 
-impl Drop for Seat {
+impl Drop for ConnectionSlot {
     fn drop(&mut self) {
         self.set_idle(false);
     }
@@ -249,7 +249,7 @@ mod tests {
         sending.note_read(true, true);
         answered.note_read(true, false);
         let began = Instant::now();
-        let stay = async |seat: Seat| {
+        let stay = async |seat: ConnectionSlot| {
             seat.dismissed().await;
             began.elapsed()
         };

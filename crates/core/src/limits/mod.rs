@@ -10,7 +10,7 @@ mod work_queue;
 
 use std::net::{IpAddr, Ipv6Addr};
 
-pub use connections::{ByteBudget, Charge, Connections, Seat};
+pub use connections::{ByteBudget, Charge, ConnectionSlot, Connections};
 pub use fair_queue::{Class, FairQueue, Place};
 pub use rate::Rate;
 pub use read_room::{Claim, FREE_BYTES, ReadRoom};

@@ -18,7 +18,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::request_loop::RequestLoop;
 use super::{Port, probe};
-use crate::limits::{FREE_BYTES, Seat};
+use crate::limits::{ConnectionSlot, FREE_BYTES};
 use crate::tls::Tls;
 
 /// The most bytes taken from a socket at once.
@@ -70,8 +70,13 @@ impl Drop for PanicCounter<'_> {
     }
 }
 
-pub(super) async fn serve(stream: TcpStream, mut address: IpAddr, seat: Seat, port: Arc<Port>) {
-    let metrics = &port.node.journal().metrics;
+pub(super) async fn serve(
+    stream: TcpStream,
+    mut address: IpAddr,
+    seat: ConnectionSlot,
+    port: Arc<Port>,
+) {
+    let metrics = &port.node.telemetry().metrics;
     let _panics = PanicCounter(&metrics.connection_panics);
     let Err(end) = tokio::select! {
         biased;
@@ -98,7 +103,12 @@ pub(super) async fn serve(stream: TcpStream, mut address: IpAddr, seat: Seat, po
 pub(super) type Served = Result<std::convert::Infallible, End>;
 
 /// A load balancer's `address` is replaced by its client's.
-async fn open(mut stream: TcpStream, address: &mut IpAddr, seat: &Seat, port: &Port) -> Served {
+async fn open(
+    mut stream: TcpStream,
+    address: &mut IpAddr,
+    seat: &ConnectionSlot,
+    port: &Port,
+) -> Served {
     let mut deadline = Instant::now() + port.limits.stall;
     let mut input = first_words(&mut stream, port, &mut deadline).await?;
     if let Some(answer) = probe::answer(&input, &stream, port) {
@@ -153,7 +163,7 @@ async fn open_tls(
     first_bytes: Vec<u8>,
     tls: Tls,
     address: IpAddr,
-    seat: &Seat,
+    seat: &ConnectionSlot,
     port: &Port,
     mut deadline: Instant,
 ) -> Served {

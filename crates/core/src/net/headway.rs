@@ -10,13 +10,13 @@ const LEAST_BYTES_PER_SECOND: f64 = (1 << 20) as f64;
 pub(super) const LOOK: Duration = Duration::from_secs(1);
 
 /// How far one message has fallen behind the least rate. Being ahead earns nothing for later.
-pub(super) struct Headway {
+pub(super) struct SendingSpeed {
     bytes: usize,
     at: Instant,
     behind: Duration,
 }
 
-impl Headway {
+impl SendingSpeed {
     pub(super) fn new() -> Self {
         Self { bytes: 0, at: Instant::now(), behind: Duration::ZERO }
     }
@@ -39,7 +39,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn only_a_slow_sender_falls_behind_and_only_while_its_time_counts() {
         for (step, counts, seconds) in [(1 << 20, true, 0), (1 << 19, true, 5), (0, false, 0)] {
-            let (mut headway, start) = (Headway::new(), 500 << 20);
+            let (mut headway, start) = (SendingSpeed::new(), 500 << 20);
             headway.lag(start, true);
             for second in 1..=10 {
                 tokio::time::advance(LOOK).await;

@@ -12,11 +12,11 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use super::Port;
 use super::connection::{End, READ_BYTES, Served, read_more};
-use super::headway::{Headway, LOOK};
+use super::headway::{LOOK, SendingSpeed};
 use super::repeat::Repeat;
 use super::under_way::{Finished, Kind, UnderWay};
 use crate::answering::Received;
-use crate::limits::{Charge, Claim, FREE_BYTES, Rate, Seat, source};
+use crate::limits::{Charge, Claim, ConnectionSlot, FREE_BYTES, Rate, source};
 
 /// Requests a second that one source may have refused out of hand, and its burst. Past that,
 /// only the connections that sent them wait.
@@ -41,7 +41,7 @@ pub(super) struct RequestLoop<'a, S> {
     peer: Peer,
     /// The terms of TLS that the peer met.
     terms: Option<u64>,
-    seat: &'a Seat,
+    seat: &'a ConnectionSlot,
     charge: Charge<'a>,
     claim: Claim<'a>,
     port: &'a Port,
@@ -53,7 +53,7 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
         input: Vec<u8>,
         peer: Peer,
         terms: Option<u64>,
-        seat: &'a Seat,
+        seat: &'a ConnectionSlot,
         port: &'a Port,
     ) -> Self {
         Self {
@@ -81,7 +81,7 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
 
     async fn serve(&mut self, opening_deadline: Instant) -> Served {
         let (mut deadline, mut progress) = (Some(opening_deadline), 0);
-        let (mut headway, mut room_deadline) = (Headway::new(), None);
+        let (mut headway, mut room_deadline) = (SendingSpeed::new(), None);
         loop {
             let completed = self.digest().await;
             self.flush().await?;
@@ -94,7 +94,7 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
             let is_in_the_way =
                 deadline.is_some() && self.claim.is_large() && self.port.read_room.is_wanted();
             if completed {
-                headway = Headway::new();
+                headway = SendingSpeed::new();
             } else if headway.lag(unfinished, is_in_the_way) > self.port.limits.stall {
                 return Err(End::InTheWay);
             }

@@ -16,9 +16,9 @@ use saltgate_proto::wire::value::Value;
 use sha2::Sha256;
 use zeroize::Zeroizing;
 
-use crate::relay::{Relay, Resumed, Sorted};
+use crate::relay::{Classified, Relay, Resumed};
 use crate::secrets::SecretError;
-use crate::sign_in::Gate;
+use crate::sign_in::Auth;
 use crate::state::{Disk, UPSTREAM_SPOOL};
 
 /// Part of the file's format. X9.31 otherwise signs only hex digests, so nobody can ask for this.
@@ -26,15 +26,15 @@ const KEY_LABEL: &[u8] = b"saltgate upstream spool 1";
 
 /// Opens the spool, and queues the returns that an earlier run kept, if their minions' keys
 /// still stand. Those whose keys cannot be read stay for the next start.
-pub(super) fn resume(gate: &Arc<Gate>, relay: &Relay, state: &Disk) -> anyhow::Result<()> {
-    let (spool_key, mut unchecked, mut lost) = (spool_key(gate)?, 0, 0);
-    let (sealer, sealing_key) = (Arc::clone(gate), spool_key.clone());
+pub(super) fn resume(auth: &Arc<Auth>, relay: &Relay, state: &Disk) -> anyhow::Result<()> {
+    let (spool_key, mut unchecked, mut lost) = (spool_key(auth)?, 0, 0);
+    let (sealer, sealing_key) = (Arc::clone(auth), spool_key.clone());
     let seal = move |body: &Arc<Vec<u8>>| match keys_of(&sealer, body) {
         Ok(keys) => resealed(body, &keys, &sealing_key).map(Arc::new),
         Err(_) => Some(Arc::clone(body)),
     };
     relay.open_spool(state, UPSTREAM_SPOOL, Box::new(seal), |kept| {
-        reopen(gate, kept, &spool_key).unwrap_or_else(|refusal| {
+        reopen(auth, kept, &spool_key).unwrap_or_else(|refusal| {
             let is_unchecked = matches!(refusal, Refusal::Unavailable);
             *(if is_unchecked { &mut unchecked } else { &mut lost }) += 1;
             if is_unchecked { Resumed::Left } else { Resumed::Dropped }
@@ -55,30 +55,30 @@ pub(super) fn resume(gate: &Arc<Gate>, relay: &Relay, state: &Disk) -> anyhow::R
     Ok(())
 }
 
-fn reopen(gate: &Gate, kept: &[u8], spool_key: &KeyString) -> Result<Resumed, Refusal> {
-    let mut keys = keys_of(gate, kept).map_err(|_| Refusal::Unavailable)?;
+fn reopen(auth: &Auth, kept: &[u8], spool_key: &KeyString) -> Result<Resumed, Refusal> {
+    let mut keys = keys_of(auth, kept).map_err(|_| Refusal::Unavailable)?;
     let current = keys.first().cloned().ok_or(Refusal::NotAccepted)?;
     keys.push(spool_key.clone());
     let body = resealed(kept, &keys, &current).ok_or(Refusal::WrongKey)?;
-    let sorted = gate.store().wait_for(Sorted::of(gate, &body))?;
-    Ok(Resumed::Queued(Some(sorted), body))
+    let classified = auth.store().wait_for(Classified::of(auth, &body))?;
+    Ok(Resumed::Queued(Some(classified), body))
 }
 
-fn spool_key(gate: &Gate) -> anyhow::Result<KeyString> {
-    let secret = Zeroizing::new(gate.master().key.sign_x931(KEY_LABEL)?);
+fn spool_key(auth: &Auth) -> anyhow::Result<KeyString> {
+    let secret = Zeroizing::new(auth.master().key.sign_x931(KEY_LABEL)?);
     let mut bytes = Zeroizing::new([0; KeyString::RANDOM_BYTES]);
     Hkdf::<Sha256>::new(None, &secret).expand(KEY_LABEL, bytes.as_mut())?;
     Ok(KeyString::new(&bytes))
 }
 
 /// The keys that the sender of an envelope may have used in this run, the current one first.
-fn keys_of(gate: &Gate, body: &[u8]) -> Result<Vec<KeyString>, SecretError> {
+fn keys_of(auth: &Auth, body: &[u8]) -> Result<Vec<KeyString>, SecretError> {
     let Ok(Other::UnderSessionKey(id, _)) = Other::parse(body) else {
-        return Ok(vec![gate.current_publish_key()?.secret.clone()]);
+        return Ok(vec![auth.current_publish_key()?.secret.clone()]);
     };
     let Ok(id) = MinionId::offered(id) else { return Ok(Vec::new()) };
-    let Some(credentials) = gate.credentials(&id)? else { return Ok(Vec::new()) };
-    Ok(vec![credentials.session, gate.previous_session_key(&id, &credentials.key)?])
+    let Some(credentials) = auth.credentials(&id)? else { return Ok(Vec::new()) };
+    Ok(vec![credentials.session, auth.previous_session_key(&id, &credentials.key)?])
 }
 
 /// The envelope, with its load moved from one of the keys `from` to the key `to`.

@@ -23,20 +23,25 @@ pub use upstream::UpstreamSettings;
 
 use crate::answering::{Answering, Received};
 use crate::limits::Connections;
-use crate::relay::{Relay, Sorted};
+use crate::relay::{Classified, Relay};
 use crate::requests::{Keyring, Opened, Opener};
 use crate::sign_in::Forecast;
 use crate::state::{Disk, StoreError};
-use crate::store::{Census, NodeStore};
-use crate::telemetry::{Entry, Journal, Witness};
+use crate::store::{KeyCount, NodeStore};
+use crate::telemetry::{OutcomeSlot, SignInRecord, Telemetry};
 
 /// A store and its source of secrets: saltgate's own, or those of a master that it follows.
 pub trait KeyHolder: Send + Sync {
     /// Where all that happens is written down.
-    fn journal(&self) -> &Arc<Journal>;
+    fn telemetry(&self) -> &Arc<Telemetry>;
 
     /// Takes the sign-in that `body` holds. Its `entry` must end with one outcome.
-    fn sign_in<'a>(&'a self, request: &SignIn<'_>, body: &[u8], entry: Entry<'a>) -> Received<'a>;
+    fn sign_in<'a>(
+        &'a self,
+        request: &SignIn<'_>,
+        body: &[u8],
+        entry: SignInRecord<'a>,
+    ) -> Received<'a>;
 
     /// The keys that other requests are checked with, as they are now.
     fn keyring(self: Arc<Self>) -> Arc<dyn Keyring>;
@@ -113,7 +118,7 @@ impl Node {
         }
         match &self.destination {
             Destination::None => {
-                self.journal().other_request(peer);
+                self.telemetry().other_request(peer);
                 Received::Other
             }
             Destination::Handler(opener, handler) => Received::of(async move {
@@ -124,10 +129,11 @@ impl Node {
                 }
             }),
             Destination::Relay(relay) => Received::of(async move {
-                let sorted = Sorted::of(&*Arc::clone(&self.holder).keyring(), &body).await;
-                match sorted.is_err().then(|| self.holder.local_command(&body, peer)).flatten() {
-                    Some(command) => relay.forward(Ok(Sorted::unproven(None)), command, peer),
-                    None => relay.forward(sorted, body, peer),
+                let classified = Classified::of(&*Arc::clone(&self.holder).keyring(), &body).await;
+                match classified.is_err().then(|| self.holder.local_command(&body, peer)).flatten()
+                {
+                    Some(command) => relay.forward(Ok(Classified::unproven(None)), command, peer),
+                    None => relay.forward(classified, body, peer),
                 }
             }),
         }
@@ -138,15 +144,15 @@ impl Node {
         &self,
         body: &[u8],
         peer: Peer,
-        witness: Option<Witness>,
+        outcome_slot: Option<OutcomeSlot>,
     ) -> Option<Received<'_>> {
         let request = match Request::parse(body) {
             Ok(Request::SignIn(request)) => Ok(request),
             Ok(Request::Other) => return None,
             Err(fault) => Err(fault),
         };
-        let mut entry = Entry::open(self.journal(), peer);
-        entry.witness = witness;
+        let mut entry = SignInRecord::open(self.telemetry(), peer);
+        entry.outcome_slot = outcome_slot;
         Some(match request {
             Ok(request) => self.holder.sign_in(&request, body, entry),
             Err(fault) => {
@@ -157,8 +163,8 @@ impl Node {
     }
 
     /// Where all that happens is written down.
-    pub fn journal(&self) -> &Arc<Journal> {
-        self.holder.journal()
+    pub fn telemetry(&self) -> &Arc<Telemetry> {
+        self.holder.telemetry()
     }
 
     /// The queue in front of the master, if there is one.
@@ -170,16 +176,16 @@ impl Node {
     pub fn set_gauges<'a>(
         &self,
         ports: impl Iterator<Item = &'a Connections> + Clone,
-        censuses: &mut [Census; 4],
+        key_counts: &mut [KeyCount; 4],
     ) {
-        let (metrics, keys) = (&self.journal().metrics, self.holder.keys());
+        let (metrics, keys) = (&self.telemetry().metrics, self.holder.keys());
         let number = |count: usize| i64::try_from(count).unwrap_or(i64::MAX);
         metrics.queue_depth.set(number(self.holder.queue_depth()));
         metrics.connections.set(number(ports.clone().map(Connections::open).sum()));
         metrics.max_connections.set(number(ports.map(Connections::capacity).sum()));
-        for (census, gauge) in censuses.iter_mut().zip(&metrics.keys) {
+        for (key_count, gauge) in key_counts.iter_mut().zip(&metrics.keys) {
             // After an error the last count stands, and sign-ins report the fault.
-            let count = keys.as_ref().and_then(|keys| keys.count(census));
+            let count = keys.as_ref().and_then(|keys| keys.count(key_count));
             count.map(|count| gauge.set(number(count)));
         }
     }

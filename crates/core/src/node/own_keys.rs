@@ -12,17 +12,22 @@ use super::{KeyHolder, kept_returns};
 use crate::answering::Received;
 use crate::relay::Relay;
 use crate::requests::Keyring;
-use crate::sign_in::{Forecast, Gate};
+use crate::sign_in::{Auth, Forecast};
 use crate::state::{Disk, StoreError};
 use crate::store::NodeStore;
-use crate::telemetry::{Entry, Journal};
+use crate::telemetry::{SignInRecord, Telemetry};
 
-impl KeyHolder for Gate {
-    fn journal(&self) -> &Arc<Journal> {
-        self.journal()
+impl KeyHolder for Auth {
+    fn telemetry(&self) -> &Arc<Telemetry> {
+        self.telemetry()
     }
 
-    fn sign_in<'a>(&'a self, request: &SignIn<'_>, _: &[u8], entry: Entry<'a>) -> Received<'a> {
+    fn sign_in<'a>(
+        &'a self,
+        request: &SignIn<'_>,
+        _: &[u8],
+        entry: SignInRecord<'a>,
+    ) -> Received<'a> {
         match self.begin(request, entry) {
             Ok(begun) => Received::SignIn(Box::pin(self.finish(begun))),
             Err(reply) => Received::Reply(reply),

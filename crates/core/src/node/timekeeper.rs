@@ -24,12 +24,12 @@ impl Timekeeper {
     pub fn start(holder: Arc<dyn KeyHolder>, opener: Option<Arc<Opener>>) -> std::io::Result<Self> {
         let (stop, stopped) = sync_channel(0);
         let thread = std::thread::Builder::new().name("timekeeper".into()).spawn(move || {
-            let metrics = &holder.journal().metrics;
+            let metrics = &holder.telemetry().metrics;
             for tick in 1.. {
                 let work = || {
                     holder.tick();
                     if tick % TICKS_PER_CHECK == 1 {
-                        metrics.show_faults(&Cause::OF_GATE, &holder.faults());
+                        metrics.show_faults(&Cause::OF_AUTH, &holder.faults());
                     }
                 };
                 if catch_unwind(AssertUnwindSafe(work)).is_err() {

@@ -7,7 +7,7 @@ use anyhow::{Context, ensure};
 use saltgate_proto::wire::framing::Transport;
 
 use crate::relay::{Relay, RelayLimits, Target};
-use crate::telemetry::Journal;
+use crate::telemetry::Telemetry;
 use crate::telemetry::metrics::RelayMetrics;
 
 /// The window where none is set. This master has no number of workers that could be read.
@@ -44,7 +44,7 @@ impl UpstreamSettings {
     }
 
     /// The queue in front of `target`. The master need not be running.
-    pub fn relay(&self, target: Target, metrics: RelayMetrics, journal: Arc<Journal>) -> Relay {
-        Relay::new(target, self.relay, DEFAULT_WINDOW, metrics, journal)
+    pub fn relay(&self, target: Target, metrics: RelayMetrics, telemetry: Arc<Telemetry>) -> Relay {
+        Relay::new(target, self.relay, DEFAULT_WINDOW, metrics, telemetry)
     }
 }

@@ -9,7 +9,7 @@ use saltgate_proto::wire::framing::Transport;
 use saltgate_proto::wire::reply::BAD_LOAD;
 use tokio::time::Instant;
 
-use super::{Class, Parcel, Relay, Sorted};
+use super::{Class, Classified, QueuedRequest, Relay};
 use crate::answering::Received;
 use crate::limits::source;
 use saltgate_proto::refusal::Refusal;
@@ -21,18 +21,18 @@ impl Relay {
     /// Takes a minion's request that is not a sign-in.
     pub fn forward(
         &self,
-        sorted: Result<Sorted, Refusal>,
+        classified: Result<Classified, Refusal>,
         body: Vec<u8>,
         peer: Peer,
     ) -> Received<'_> {
-        self.journal.metrics.other_requests.inc();
-        let Sorted { class, minion, content } = match sorted {
-            Ok(sorted) => sorted,
+        self.telemetry.metrics.other_requests.inc();
+        let Classified { class, minion, content } = match classified {
+            Ok(classified) => classified,
             // The master counts on these checks, and `bad load` would cost the minion a sign-in.
             Err(Refusal::Unavailable) => return Received::Relayed(Box::pin(async { None })),
             Err(reason) => {
                 self.metrics.refused.inc();
-                let news = self.journal.is_news((reason, peer.address), Outcome::Refused);
+                let news = self.telemetry.is_news((reason, peer.address), Outcome::Refused);
                 if let Some(repeats) = news {
                     tracing::info!(address = %peer.address, reason = reason.to_string(), repeats, "a request is not relayed");
                 }
@@ -41,9 +41,9 @@ impl Relay {
         };
         // Anyone can claim an id, so only a proven one has turns of its own.
         let proven = minion.as_ref().filter(|_| class != Class::Unproven);
-        proven.inspect(|id| self.journal.relayed(id, peer));
+        proven.inspect(|id| self.telemetry.relayed(id, peer));
         let sender = self.sender(proven.ok_or(source(peer.address)));
-        let receipt = self.submit(Parcel { class, sender, minion, content, body });
+        let receipt = self.submit(QueuedRequest { class, sender, minion, content, body });
         let is_overflow = receipt.as_ref().is_some_and(|receipt| receipt.is_overflow);
         let outlives_minion = class == Class::Return;
         // The connection answers for such a return's bytes until the master has it.
@@ -53,7 +53,7 @@ impl Relay {
         if !is_overflow {
             return Received::Relayed(answering);
         }
-        self.journal.trouble("minions are slowed down", &"relay.queued_bytes is reached");
+        self.telemetry.trouble("minions are slowed down", &"relay.queued_bytes is reached");
         Received::Overflow { answering, outlives_minion }
     }
 

@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 
 use super::schedule::name_of;
 use super::spool::{Seal, Spool};
-use super::{Class, Parcel, Relay, Sorted};
+use super::{Class, Classified, QueuedRequest, Relay};
 use crate::state::Disk;
 
 /// A return that is answered within this time never meets the disk. Its minion is still waiting
@@ -24,7 +24,7 @@ const WRITE_DEADLINE: Duration = Duration::from_secs(30);
 
 /// The spool, and how it is doing.
 #[derive(Default)]
-pub(super) struct Keeping {
+pub(super) struct SpoolState {
     spool: Mutex<Option<Spool>>,
     fault: Mutex<Option<String>>,
     /// The backlog may have something for the spool.
@@ -34,7 +34,7 @@ pub(super) struct Keeping {
 /// What becomes of a return that an earlier run kept.
 pub enum Resumed {
     /// This envelope is queued. Sorted, it merges with its minion's resend.
-    Queued(Option<Sorted>, Vec<u8>),
+    Queued(Option<Classified>, Vec<u8>),
     /// It stays on disk for the next start.
     Left,
     /// It is removed.
@@ -56,9 +56,10 @@ impl Relay {
             self.change(|schedule| {
                 schedule.backlog.reserve(serial);
                 match resumed {
-                    Resumed::Queued(sorted, body) => {
-                        let (name, parcel) = (name_of(&body), self.parcel_of_return(sorted, body));
-                        schedule.restore(name, parcel, serial, kept.tries, Instant::now());
+                    Resumed::Queued(classified, body) => {
+                        let (name, request) =
+                            (name_of(&body), self.request_of_return(classified, body));
+                        schedule.restore(name, request, serial, kept.tries, Instant::now());
                     }
                     Resumed::Left => {}
                     Resumed::Dropped => schedule.backlog.remove(serial),
@@ -130,7 +131,7 @@ impl Relay {
         let Some(spool) = spool.as_mut() else { return };
         if spool.apply(changes) > 0 {
             let cause = "the keys that they came under are gone";
-            self.journal.trouble("some job returns are not kept on disk", &cause);
+            self.telemetry.trouble("some job returns are not kept on disk", &cause);
         }
         let flushed = spool.flush(self.spool_fault().is_some());
         self.set_spool_fault(flushed.err().map(|error| error.to_string()));
@@ -140,18 +141,19 @@ impl Relay {
         let before = std::mem::replace(&mut *self.keeping.fault.lock(), fault.clone());
         match (fault, before) {
             (Some(cause), _) => self
-                .journal
+                .telemetry
                 .trouble("cannot keep job returns on disk; they are still relayed", &cause),
             (None, Some(_)) => tracing::info!("job returns can be kept on disk again"),
             (None, None) => {}
         }
     }
 
-    fn parcel_of_return(&self, sorted: Option<Sorted>, body: Vec<u8>) -> Parcel {
-        let sorted = sorted.filter(|sorted| sorted.class == Class::Return);
-        let (minion, content) =
-            sorted.map(|sorted| (sorted.minion, sorted.content)).unwrap_or_default();
-        Parcel { class: Class::Return, sender: self.sender(&minion), minion, content, body }
+    fn request_of_return(&self, classified: Option<Classified>, body: Vec<u8>) -> QueuedRequest {
+        let classified = classified.filter(|classified| classified.class == Class::Return);
+        let (minion, content) = classified
+            .map(|classified| (classified.minion, classified.content))
+            .unwrap_or_default();
+        QueuedRequest { class: Class::Return, sender: self.sender(&minion), minion, content, body }
     }
 }
 

@@ -27,18 +27,18 @@ use tokio::sync::{Notify, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use keeping::Keeping;
 pub use keeping::Resumed;
+use keeping::SpoolState;
 pub use outage::RESTART_TIME;
 use reply::{Reply, ReplyRoom};
-use schedule::{Admitted, Landed, Schedule, Taken, Trip, name_of};
-pub use schedule::{Class, Name, Parcel};
-pub use triage::Sorted;
+use schedule::{Admitted, Schedule, Taken, Trip, TripEnd, name_of};
+pub use schedule::{Class, Name, QueuedRequest};
+pub use triage::Classified;
 pub use upstream::Target;
 use upstream::Upstream;
 use window::Size;
 
-use crate::telemetry::Journal;
+use crate::telemetry::Telemetry;
 use crate::telemetry::metrics::RelayMetrics;
 
 const DIAL_DEADLINE: Duration = Duration::from_secs(10);
@@ -73,11 +73,11 @@ pub struct Relay {
     in_doubt: AtomicBool,
     /// How many replies the master has given.
     answers: AtomicU64,
-    keeping: Keeping,
+    keeping: SpoolState,
     limits: RelayLimits,
     window: Size,
     metrics: RelayMetrics,
-    journal: Arc<Journal>,
+    telemetry: Arc<Telemetry>,
     hasher: RandomState,
 }
 
@@ -97,7 +97,7 @@ impl Relay {
         limits: RelayLimits,
         workers: usize,
         metrics: RelayMetrics,
-        journal: Arc<Journal>,
+        telemetry: Arc<Telemetry>,
     ) -> Self {
         let window = match limits.window {
             0 => Size::Workers(workers.max(1)),
@@ -112,11 +112,11 @@ impl Relay {
             outage: Default::default(),
             in_doubt: AtomicBool::new(false),
             answers: AtomicU64::new(0),
-            keeping: Keeping::default(),
+            keeping: SpoolState::default(),
             limits,
             window,
             metrics,
-            journal,
+            telemetry,
             hasher: RandomState::new(),
         }
     }
@@ -159,11 +159,11 @@ impl Relay {
     }
 
     /// Queues a request, unless it is a large sign-in and its class is full.
-    pub fn submit(&self, parcel: Parcel) -> Option<Receipt<'_>> {
-        let ((waiter, reply), name) = (oneshot::channel(), name_of(&parcel.body));
-        let class = parcel.class;
+    pub fn submit(&self, request: QueuedRequest) -> Option<Receipt<'_>> {
+        let ((waiter, reply), name) = (oneshot::channel(), name_of(&request.body));
+        let class = request.class;
         let (admitted, is_overflow) = self.change(|schedule| {
-            let admitted = schedule.admit(name, parcel, waiter, Instant::now().into_std());
+            let admitted = schedule.admit(name, request, waiter, Instant::now().into_std());
             (admitted, schedule.is_overflow(&name))
         });
         match admitted {
@@ -171,7 +171,7 @@ impl Relay {
             Admitted::Merged => _ = self.metrics.dropped_duplicate.inc(),
             Admitted::Full => {
                 self.metrics.dropped_full.inc();
-                self.journal
+                self.telemetry
                     .trouble("large sign-ins are dropped", &"relay.queued_bytes is reached");
                 return None;
             }
@@ -261,7 +261,7 @@ impl Relay {
         self.unreachable.store(dialled.is_err(), Ordering::Relaxed);
         if let Err(error) = &dialled {
             self.outage.note(
-                &self.journal,
+                &self.telemetry,
                 "cannot reach the master",
                 &format_args!("{address}: {error}"),
             );
@@ -307,15 +307,15 @@ impl Relay {
             match timeout(period, &mut exchange).await {
                 Ok(Ok(reply)) => return Some(reply),
                 Ok(Err(error)) => {
-                    self.outage.note(&self.journal, "the master gave no reply", &error)
+                    self.outage.note(&self.telemetry, "the master gave no reply", &error)
                 }
                 Err(_) if self.schedule.lock().is_awaited(&name) => continue,
                 Err(_) if periods < 2_u32.saturating_pow(tries.into()) && is_stalled() => continue,
                 // A master that is starting opens its port long before its workers answer.
                 Err(elapsed) if self.outage.is_on() => {
-                    self.outage.note(&self.journal, "the master gave no reply", &elapsed)
+                    self.outage.note(&self.telemetry, "the master gave no reply", &elapsed)
                 }
-                Err(elapsed) => self.journal.trouble("the master gave no reply", &elapsed),
+                Err(elapsed) => self.telemetry.trouble("the master gave no reply", &elapsed),
             }
             break;
         }
@@ -350,21 +350,21 @@ impl Drop for Flight<'_> {
         let landed = relay.change(|schedule| {
             let landed = schedule.land(&self.trip, is_answered, now);
             // Under the lock, so that no carrier takes the return again without knowing it.
-            if is_return && !is_answered && !matches!(landed, Landed::Superseded) {
+            if is_return && !is_answered && !matches!(landed, TripEnd::Superseded) {
                 relay.in_doubt.store(true, Ordering::Relaxed);
             }
             landed
         });
         relay.tell_spool(self.trip.class);
         let waiters = match landed {
-            Landed::Ended(waiters) => waiters,
-            Landed::Retried => return relay.work.notify_one(),
-            Landed::Superseded => return,
+            TripEnd::Ended(waiters) => waiters,
+            TripEnd::Retried => return relay.work.notify_one(),
+            TripEnd::Superseded => return,
         };
         let Some(reply) = self.reply.take() else {
             if is_return {
                 let cause = "the master was sent it five times, and gave no reply";
-                relay.journal.trouble("a job return is given up", &cause);
+                relay.telemetry.trouble("a job return is given up", &cause);
             }
             relay.metrics.dropped_unanswered.inc();
             return;
@@ -374,11 +374,11 @@ impl Drop for Flight<'_> {
         relay.in_doubt.store(false, Ordering::Relaxed);
         if is_return && waiters.is_empty() && reply == BAD_LOAD {
             let cause = "its session key has changed, or its minion's key is gone";
-            relay.journal.trouble("the master refused a job return that had waited", &cause);
+            relay.telemetry.trouble("the master refused a job return that had waited", &cause);
         }
         let Some(reply) = self.relay.replies.hold(reply) else {
             self.relay.metrics.dropped_full.inc();
-            self.relay.journal.trouble("replies are dropped", &"relay.queued_bytes is reached");
+            self.relay.telemetry.trouble("replies are dropped", &"relay.queued_bytes is reached");
             return;
         };
         let copies = std::iter::repeat_n(reply, waiters.len());

@@ -6,7 +6,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::telemetry::Journal;
+use crate::telemetry::Telemetry;
 
 /// A master that is away for longer than this is not just restarting.
 pub const RESTART_TIME: Duration = Duration::from_secs(60);
@@ -17,10 +17,10 @@ pub(super) struct Outage(Mutex<Option<Instant>>);
 
 impl Outage {
     /// Logs a failure of the port. It is an error only once a restart would be over.
-    pub(super) fn note(&self, journal: &Journal, what: &'static str, cause: &dyn Display) {
+    pub(super) fn note(&self, telemetry: &Telemetry, what: &'static str, cause: &dyn Display) {
         if self.is_long(Instant::now()) {
-            journal.trouble(what, cause);
-        } else if journal.is_news(what, saltgate_proto::outcome::Outcome::Retry).is_some() {
+            telemetry.trouble(what, cause);
+        } else if telemetry.is_news(what, saltgate_proto::outcome::Outcome::Retry).is_some() {
             tracing::info!(%cause, "{what}; it may be restarting");
         }
     }

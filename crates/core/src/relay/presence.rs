@@ -20,7 +20,7 @@ impl Relay {
     /// Holds one idle connection to the master, if a history is kept, until this future is dropped.
     /// Minions can go round saltgate to a master that signs them in itself: `strangers` finds those.
     pub async fn watch_master(self: Arc<Self>, strangers: Option<Strangers>) {
-        let Some(sightings) = self.journal.sightings.get() else { return };
+        let Some(sightings) = self.telemetry.sightings.get() else { return };
         loop {
             let target = Arc::clone(&self.target.lock());
             let port = target.address.port();
@@ -40,7 +40,7 @@ impl Relay {
         let Some(strangers) = strangers else { return false };
         let found = tokio::task::spawn_blocking(move || strangers(port)).await;
         let Ok(Some((count, address))) = found else { return false };
-        if self.journal.is_news("bypassed", Outcome::Passed).is_some() {
+        if self.telemetry.is_news("bypassed", Outcome::Passed).is_some() {
             tracing::info!(count, %address, "hosts reach the master directly, so prune does not count this time");
         }
         true

@@ -64,7 +64,7 @@ impl Class {
 pub type Name = [u8; 32];
 
 /// A request for the master.
-pub struct Parcel {
+pub struct QueuedRequest {
     /// What it is for.
     pub class: Class,
     /// Who sent it. Senders take turns.
@@ -115,7 +115,7 @@ pub(super) struct Trip {
 }
 
 /// What the end of a trip means for its request.
-pub(super) enum Landed {
+pub(super) enum TripEnd {
     /// It is over, and these wait for its reply.
     Ended(Vec<oneshot::Sender<Reply>>),
     /// It is a return that got no reply, and is queued again.
@@ -191,7 +191,7 @@ impl Schedule {
     pub(super) fn admit(
         &mut self,
         name: Name,
-        parcel: Parcel,
+        request: QueuedRequest,
         waiter: oneshot::Sender<Reply>,
         now: Instant,
     ) -> Admitted {
@@ -199,11 +199,11 @@ impl Schedule {
             same.waiters.push(waiter);
             return if self.send_again(name, now) { Admitted::Queued } else { Admitted::Merged };
         }
-        let (class, content) = (parcel.class, parcel.content);
+        let (class, content) = (request.class, request.content);
         // The reply is tied to the newer copy's nonce, so that is the copy to keep.
         let older = content.and_then(|content| self.unsent_returns.get(&content).copied());
         let older = older.and_then(|older| self.remove(&older));
-        let mut entry = Entry::new(parcel);
+        let mut entry = Entry::new(request);
         let lane = &self.lanes[class as usize];
         // An empty class takes one request of any size.
         let bytes = lane.bytes + entry.cost();
@@ -239,16 +239,16 @@ impl Schedule {
     pub(super) fn restore(
         &mut self,
         name: Name,
-        parcel: Parcel,
+        request: QueuedRequest,
         serial: Serial,
         tries: u8,
         now: Instant,
     ) {
-        let has_twin = parcel.content.is_some_and(|it| self.unsent_returns.contains_key(&it));
+        let has_twin = request.content.is_some_and(|it| self.unsent_returns.contains_key(&it));
         if has_twin || self.entries.contains_key(&name) {
             return self.backlog.remove(serial);
         }
-        self.enqueue(name, Entry { serial: Some(serial), tries, ..Entry::new(parcel) }, now);
+        self.enqueue(name, Entry { serial: Some(serial), tries, ..Entry::new(request) }, now);
     }
 
     fn enqueue(&mut self, name: Name, mut entry: Entry, now: Instant) {
@@ -323,7 +323,7 @@ impl Schedule {
     }
 
     /// Ends a trip.
-    pub(super) fn land(&mut self, trip: &Trip, is_answered: bool, now: Instant) -> Landed {
+    pub(super) fn land(&mut self, trip: &Trip, is_answered: bool, now: Instant) -> TripEnd {
         self.window.leave(trip.class, trip.number, is_answered, now);
         if let Some((minion, count)) =
             trip.minion.as_ref().and_then(|id| self.upstream.remove_entry(id))
@@ -334,11 +334,11 @@ impl Schedule {
             entry.place.is_none() && entry.sent.is_some_and(|(number, _)| number == trip.number)
         };
         if !is_answered && !self.entries.get(&trip.name).is_some_and(is_latest) {
-            Landed::Superseded
+            TripEnd::Superseded
         } else if !is_answered && self.retry(&trip.name, now) {
-            Landed::Retried
+            TripEnd::Retried
         } else {
-            Landed::Ended(self.finish(&trip.name))
+            TripEnd::Ended(self.finish(&trip.name))
         }
     }
 
@@ -401,7 +401,7 @@ impl Schedule {
 }
 
 impl Entry {
-    fn new(Parcel { class, sender, minion, content, body }: Parcel) -> Self {
+    fn new(QueuedRequest { class, sender, minion, content, body }: QueuedRequest) -> Self {
         let (is_overflow, serial, tries, waiters, place, sent) = Default::default();
         let body = body.into();
         Self {
@@ -459,8 +459,8 @@ mod tests {
         content: Option<Name>,
     ) -> (Admitted, oneshot::Receiver<Reply>) {
         let (waiter, reply) = oneshot::channel();
-        let parcel = Parcel { class, sender: 0, minion: None, content, body: body.into() };
-        (schedule.admit(name_of(body.as_bytes()), parcel, waiter, Instant::now()), reply)
+        let request = QueuedRequest { class, sender: 0, minion: None, content, body: body.into() };
+        (schedule.admit(name_of(body.as_bytes()), request, waiter, Instant::now()), reply)
     }
 
     fn serve(schedule: &mut Schedule) -> Option<Taken> {
@@ -531,7 +531,7 @@ mod tests {
         let taken = schedule.take(Instant::now()).unwrap();
         let saved = schedule.backlog.take(Instant::now());
         hand_in(&mut schedule, Class::Return, "new nonce", Some([1; 32]));
-        assert!(matches!(schedule.land(&taken.trip, false, Instant::now()), Landed::Retried));
+        assert!(matches!(schedule.land(&taken.trip, false, Instant::now()), TripEnd::Retried));
         let changes = schedule.backlog.take(Instant::now());
         assert!(changes.keys().eq(saved.keys()));
         let kept = changes[&0].as_ref().unwrap();
@@ -552,8 +552,8 @@ mod tests {
             let second = schedule.take(now).unwrap();
             let (lost, answered) = if first_is_lost { (first, second) } else { (second, first) };
             let landed = schedule.land(&answered.trip, true, now);
-            assert!(matches!(landed, Landed::Ended(waiters) if waiters.len() == 2));
-            assert!(matches!(schedule.land(&lost.trip, false, now), Landed::Superseded));
+            assert!(matches!(landed, TripEnd::Ended(waiters) if waiters.len() == 2));
+            assert!(matches!(schedule.land(&lost.trip, false, now), TripEnd::Superseded));
             assert!(schedule.load() == (0, 0) && schedule.backlog.is_empty());
         }
     }

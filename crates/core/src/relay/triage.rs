@@ -12,18 +12,18 @@ use crate::requests::{Checked, Demands, Keyring, Proven, authenticate};
 const VOLATILE: [&[u8]; 4] = [b"nonce", b"ts", b"tok", b"sig"];
 
 /// What is known of a request that may pass.
-pub struct Sorted {
+pub struct Classified {
     pub(super) class: Class,
     pub(super) minion: Option<MinionId>,
     pub(super) content: Option<Name>,
 }
 
-impl Sorted {
+impl Classified {
     /// Checks a request that is not a sign-in, and finds its class.
     pub async fn of(keys: &dyn Keyring, envelope: &[u8]) -> Result<Self, Refusal> {
         Ok(match authenticate(keys, envelope, Demands::default(), Self::proven).await? {
             Checked::Ping => Self::unproven(None),
-            Checked::Proven(sorted) => sorted,
+            Checked::Proven(classified) => classified,
             Checked::Unproven(minion) => Self::unproven(minion),
         })
     }

@@ -14,7 +14,7 @@ use sha2::{Digest, Sha256};
 use super::authenticate::Session;
 use super::senders::Senders;
 use super::{Checked, Demands, Proven, authenticate};
-use crate::sign_in::Gate;
+use crate::sign_in::Auth;
 use crate::store::SharedReplays;
 use crate::telemetry::metrics::RequestMetrics;
 
@@ -59,7 +59,7 @@ impl Unopened {
 
 /// Opens the requests to one gate.
 pub struct Opener {
-    gate: Arc<Gate>,
+    auth: Arc<Auth>,
     senders: Senders,
     anywhere: Option<Box<dyn SharedReplays>>,
     metrics: RequestMetrics,
@@ -67,18 +67,18 @@ pub struct Opener {
 
 impl Opener {
     /// For requests whose time is within `max_age` of this host's.
-    pub fn new(gate: Arc<Gate>, max_age: Duration, metrics: RequestMetrics) -> Self {
+    pub fn new(auth: Arc<Auth>, max_age: Duration, metrics: RequestMetrics) -> Self {
         let max_age = seconds(max_age);
-        let anywhere = gate.keys().shared_replays(max_age);
-        Self { gate, senders: Senders::new(max_age), anywhere, metrics }
+        let anywhere = auth.keys().shared_replays(max_age);
+        Self { auth, senders: Senders::new(max_age), anywhere, metrics }
     }
 
     /// Checks an envelope that is no sign-in, and records what became of it.
     pub async fn open(&self, envelope: &[u8], peer: Peer) -> Result<Box<Opened>, Unopened> {
-        self.gate.metrics().other_requests.inc();
+        self.auth.metrics().other_requests.inc();
         let opened = self.check(envelope, peer).await.map_err(|refusal| {
             self.metrics.count(refusal);
-            self.gate.journal().refused(refusal, peer.address);
+            self.auth.telemetry().refused(refusal, peer.address);
             Unopened::Refused(refusal)
         })?;
         opened.inspect(|_| _ = self.metrics.opened.inc()).ok_or(Unopened::Ping)
@@ -93,18 +93,18 @@ impl Opener {
     async fn check(&self, envelope: &[u8], peer: Peer) -> Result<Option<Box<Opened>>, Refusal> {
         let demands = Demands { session_key_only: true, verified: Some(&self.senders) };
         let admit = |proven: Proven<'_>| self.admit(proven, envelope, peer);
-        let (opened, mark) = match authenticate(&*self.gate, envelope, demands, admit).await? {
+        let (opened, mark) = match authenticate(&*self.auth, envelope, demands, admit).await? {
             Checked::Ping => return Ok(None),
             Checked::Proven(admitted) => admitted?,
             Checked::Unproven(_) => return Err(Refusal::WrongKey),
         };
         if let Some(anywhere) = &self.anywhere {
             let is_first = anywhere.is_first(&opened.id, mark).await;
-            if !is_first.map_err(|error| self.gate.unavailable(error))? {
+            if !is_first.map_err(|error| self.auth.unavailable(error))? {
                 return Err(Refusal::Replayed);
             }
             // That may have taken seconds.
-            if self.gate.key_of_sender(&opened.id).await? != opened.key {
+            if self.auth.key_of_sender(&opened.id).await? != opened.key {
                 return Err(Refusal::NotAccepted);
             }
         }

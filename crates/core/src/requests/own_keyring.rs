@@ -9,9 +9,9 @@ use saltgate_proto::wire::sealed;
 use super::Keyring;
 use super::authenticate::check_token;
 use crate::secrets::SecretError;
-use crate::sign_in::Gate;
+use crate::sign_in::Auth;
 
-impl Keyring for Gate {
+impl Keyring for Auth {
     fn sender<'a>(
         &'a self,
         id: &'a [u8],
@@ -47,7 +47,7 @@ impl Keyring for Gate {
     }
 }
 
-impl Gate {
+impl Auth {
     /// The minion whose greeting to a publish port this is.
     pub async fn greeted_by(&self, frame: &[u8]) -> Result<MinionId, Refusal> {
         let ciphertext = sealed::greeting(frame).ok_or(Refusal::Malformed)?;
@@ -70,7 +70,7 @@ impl Gate {
     }
 
     pub(super) fn unavailable(&self, error: impl Into<SecretError>) -> Refusal {
-        self.journal().trouble("cannot check who sent a request", &error.into());
+        self.telemetry().trouble("cannot check who sent a request", &error.into());
         Refusal::Unavailable
     }
 }

@@ -11,7 +11,9 @@ use serde::{Deserialize, Serialize};
 
 use super::Inbox;
 use super::losses::Births;
-use crate::audit::{AUDITED_KEYS, Actor, Audit, By, Deed, KeyDeed, Line, Pen, Reader};
+use crate::audit::{
+    AUDITED_KEYS, Actor, Audit, AuditBatch, AuditEvent, By, KeyEvent, Line, Reader,
+};
 use crate::os::clock::{self, Time};
 use crate::state::{Disk, Folder, StoreError};
 
@@ -114,18 +116,21 @@ impl Audited {
     /// caused a change that was nobody's decision.
     pub(super) fn account_for(
         &mut self,
-        pen: &mut Pen<'_>,
+        batch: &mut AuditBatch<'_>,
         id: &MinionId,
         found: Files,
-        damage: &impl Fn(&KeyDeed) -> Option<&'static str>,
+        damage: &impl Fn(&KeyEvent) -> Option<&'static str>,
     ) -> Result<(), StoreError> {
-        for deed in deeds(id, self.expected(id), found) {
+        for event in events(id, self.expected(id), found) {
             self.changed_outside.insert(id.clone());
-            self.revoked_outside.extend(deed.revoked().map(|key| (id.clone(), key)));
-            let is_offer = (deed.from, deed.to) == (None, Some(Folder::Pending));
+            self.revoked_outside.extend(event.revoked().map(|key| (id.clone(), key)));
+            let is_offer = (event.from, event.to) == (None, Some(Folder::Pending));
             let address = self.inbox.passed_from(id).filter(|_| is_offer);
-            let via = damage(&deed).map(Into::into);
-            pen.write(&Actor { address, via, ..Actor::new(By::Outside) }, Deed::Key(deed))?;
+            let via = damage(&event).map(Into::into);
+            batch.write(
+                &Actor { address, via, ..Actor::new(By::Outside) },
+                AuditEvent::Key(event),
+            )?;
         }
         self.expect(id, found);
         Ok(())
@@ -134,18 +139,18 @@ impl Audited {
     /// Takes in saltgate's own changes, from this process and any other.
     pub(super) fn catch_up(
         &mut self,
-        pen: &mut Pen<'_>,
-        damage: &impl Fn(&KeyDeed) -> Option<&'static str>,
+        batch: &mut AuditBatch<'_>,
+        damage: &impl Fn(&KeyEvent) -> Option<&'static str>,
     ) -> Result<(), StoreError> {
         let mut written = Ok(());
         for line in self.read_log(|line| line.actor.by != By::Outside)? {
             // It found the id free, so whatever was there had been deleted a moment before.
-            if let Deed::Key(KeyDeed { id, from: None, to: Some(to), .. }) = &line.deed
+            if let AuditEvent::Key(KeyEvent { id, from: None, to: Some(to), .. }) = &line.event
                 && to.state().is_some()
             {
                 let mut freed = Files::default();
                 freed[Folder::Denied as usize] = self.expected(id)[Folder::Denied as usize];
-                written = written.and(self.account_for(pen, id, freed, damage));
+                written = written.and(self.account_for(batch, id, freed, damage));
             }
             self.replay(&line);
         }
@@ -168,9 +173,9 @@ impl Audited {
     }
 
     fn replay(&mut self, line: &Line) {
-        let (key, gone, there, fingerprint) = match &line.deed {
-            Deed::Key(key) => (key, key.from, key.to, key.fingerprint),
-            Deed::KeyUndone(key) => (key, key.to, key.from, key.replaced.or(key.fingerprint)),
+        let (key, gone, there, fingerprint) = match &line.event {
+            AuditEvent::Key(key) => (key, key.from, key.to, key.fingerprint),
+            AuditEvent::KeyUndone(key) => (key, key.to, key.from, key.replaced.or(key.fingerprint)),
             _ => return,
         };
         if gone == Some(Folder::Accepted) && line.actor.by != By::Outside {
@@ -205,29 +210,29 @@ fn load(state: &Disk) -> Option<Record> {
 }
 
 /// The fewest changes that lead from `before` to `after`.
-fn deeds(id: &MinionId, before: Files, after: Files) -> Vec<KeyDeed> {
+fn events(id: &MinionId, before: Files, after: Files) -> Vec<KeyEvent> {
     let only_in = |one: Files, other: Files| {
         let differing = Folder::ALL
             .into_iter()
             .filter(|&folder| one[folder as usize] != other[folder as usize]);
         Vec::from_iter(differing.filter_map(|folder| Some((folder, one[folder as usize]?))))
     };
-    let deed = |from, to, fingerprint, replaced| KeyDeed {
+    let event = |from, to, fingerprint, replaced| KeyEvent {
         id: id.clone(),
         from,
         to,
         fingerprint,
         replaced,
     };
-    let (mut gone, mut deeds) = (only_in(before, after), Vec::new());
+    let (mut gone, mut events) = (only_in(before, after), Vec::new());
     for (to, fingerprint) in only_in(after, before) {
         let moved =
             gone.iter().position(|&(_, old)| old == fingerprint).map(|place| gone.remove(place).0);
         let replaced =
             gone.iter().position(|&(from, _)| from == to).map(|place| gone.remove(place));
         let from = moved.or(replaced.map(|(from, _)| from));
-        deeds.push(deed(from, Some(to), fingerprint, replaced.and_then(|(_, old)| old)));
+        events.push(event(from, Some(to), fingerprint, replaced.and_then(|(_, old)| old)));
     }
-    deeds.extend(gone.into_iter().map(|(from, old)| deed(Some(from), None, old, None)));
-    deeds
+    events.extend(gone.into_iter().map(|(from, old)| event(Some(from), None, old, None)));
+    events
 }

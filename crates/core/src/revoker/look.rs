@@ -10,10 +10,12 @@ use saltgate_proto::id::MinionId;
 use super::audited::{Audited, Files};
 use super::holders::{Holders, UNKNOWN};
 use super::inbox::{Inbox, Mail};
-use super::losses::{Going, Remade};
-use super::watch::{Heard, KeyWatch};
+use super::losses::{RemadeFolders, RemovalsInProgress};
+use super::watch::{FolderChanges, KeyWatch};
 use super::{Effects, Pace};
-use crate::audit::{Actor, Audit, By, Deed, FILE_IS_DAMAGED, FOLDER_IS_GONE, KeyDeed, Line, Pen};
+use crate::audit::{
+    Actor, Audit, AuditBatch, AuditEvent, By, FILE_IS_DAMAGED, FOLDER_IS_GONE, KeyEvent, Line,
+};
 use crate::os::clock::{self, Time};
 use crate::state::{Disk, Folder, Layout, StoreError};
 use crate::store::Store;
@@ -27,7 +29,7 @@ const SWAP: Duration = Duration::from_secs(2);
 const STOP_PATIENCE: Duration = Duration::from_secs(2);
 const DECIDED: [Folder; 2] = [Folder::Accepted, Folder::Rejected];
 
-pub(super) struct Looker {
+pub(super) struct FolderScanner {
     keys: Arc<Store>,
     state: Disk,
     audit: Arc<Audit>,
@@ -38,7 +40,7 @@ pub(super) struct Looker {
     holders: Holders,
     /// Ids whose files could not be read, or whose lines are not written yet.
     again: BTreeSet<MinionId>,
-    going: Going,
+    going: RemovalsInProgress,
     /// The revoked keys that are not on record yet, each with its time.
     unrecorded: HashMap<KeyMark, Time>,
     /// When the folder of all keys was last there.
@@ -59,7 +61,7 @@ struct Findings {
     fault: Option<StoreError>,
 }
 
-impl Looker {
+impl FolderScanner {
     pub(super) fn new(
         keys: Disk,
         state: Disk,
@@ -82,7 +84,7 @@ impl Looker {
             effects,
             folders,
             again: BTreeSet::new(),
-            going: Going::default(),
+            going: RemovalsInProgress::default(),
             unrecorded: HashMap::new(),
             last_there: Instant::now(),
             is_first: true,
@@ -147,7 +149,12 @@ impl Looker {
     }
 
     /// Adds the ids that need a look although no event names them.
-    fn widen(&mut self, heard: &mut Heard, served: Vec<(MinionId, PublicKey)>, out: &mut Findings) {
+    fn widen(
+        &mut self,
+        heard: &mut FolderChanges,
+        served: Vec<(MinionId, PublicKey)>,
+        out: &mut Findings,
+    ) {
         heard.touched.append(&mut self.again);
         if !heard.lost.is_empty() {
             let layout = self.keys.disk().layout();
@@ -195,19 +202,19 @@ impl Looker {
     fn compare(
         &mut self,
         touched: &[MinionId],
-        heard: &Heard,
+        heard: &FolderChanges,
         out: &mut Findings,
         is_last: bool,
         gives_up: impl Fn(bool) -> bool,
     ) -> bool {
         let (audit, keys) = (Arc::clone(&self.audit), Arc::clone(&self.keys));
-        let (mut pen, mut suspects, mut missing) = (audit.pen(), Vec::new(), Vec::new());
+        let (mut batch, mut suspects, mut missing) = (audit.batch(), Vec::new(), Vec::new());
         let mut births = std::mem::take(&mut self.audited.births);
         let had = |id: &MinionId, folder| self.audited.expected(id)[folder as usize].is_some();
-        let remade = Remade::find(keys.disk(), self.folders, touched, &mut births, had);
+        let remade = RemadeFolders::find(keys.disk(), self.folders, touched, &mut births, had);
         self.audited.births = births;
-        let damage = |deed: &KeyDeed| damage(&keys, &remade, deed);
-        out.note(self.audited.catch_up(&mut pen, &damage));
+        let damage = |event: &KeyEvent| damage(&keys, &remade, event);
+        out.note(self.audited.catch_up(&mut batch, &damage));
         for group in touched.chunks(GROUP) {
             if gives_up(self.is_first) {
                 return false;
@@ -230,7 +237,7 @@ impl Looker {
             // saltgate logs and makes each change under this lock, so none is half-way now. A lock
             // that cannot be had must not hold up a rotation.
             let lock = self.keys.disk().lock_if_there(group[0].0);
-            out.note(self.audited.catch_up(&mut pen, &damage));
+            out.note(self.audited.catch_up(&mut batch, &damage));
             for &(_, id) in group {
                 let Some((files, key)) = self.read(id, out) else { continue };
                 let is_lost = |folder: Folder| {
@@ -240,7 +247,7 @@ impl Looker {
                 if lines_wait && self.is_missing(id, files) && !DECIDED.into_iter().any(is_lost) {
                     self.audited.changed_outside.insert(id.clone());
                     self.again.insert(id.clone());
-                } else if !out.note(self.audited.account_for(&mut pen, id, files, &damage)) {
+                } else if !out.note(self.audited.account_for(&mut batch, id, files, &damage)) {
                     self.again.insert(id.clone());
                 }
                 self.hold(id, key, heard, out);
@@ -252,8 +259,8 @@ impl Looker {
         let accepted = &self.holders.accepted;
         out.departures.retain(|(id, mark, _)| accepted.get(id) != Some(mark));
         out.departures.retain(|(id, _, served)| served.is_none() || !self.again.contains(id));
-        let logged = self.log_passers_by(&mut pen, &out.departures);
-        out.note(logged.and(pen.sync()));
+        let logged = self.log_passers_by(&mut batch, &out.departures);
+        out.note(logged.and(batch.sync()));
         true
     }
 
@@ -293,7 +300,13 @@ impl Looker {
         Some((files, key.filter(|_| files[Folder::Rejected as usize].is_none())))
     }
 
-    fn hold(&mut self, id: &MinionId, key: Option<KeyMark>, heard: &Heard, out: &mut Findings) {
+    fn hold(
+        &mut self,
+        id: &MinionId,
+        key: Option<KeyMark>,
+        heard: &FolderChanges,
+        out: &mut Findings,
+    ) {
         let last = match key {
             Some(key) => self.holders.accepted.insert(id.clone(), key),
             None => self.holders.accepted.remove(id),
@@ -310,7 +323,7 @@ impl Looker {
     /// Logs the end of each key that let a minion in, and came and went between two looks.
     fn log_passers_by(
         &mut self,
-        pen: &mut Pen<'_>,
+        batch: &mut AuditBatch<'_>,
         departures: &[(MinionId, KeyMark, Option<PublicKey>)],
     ) -> Result<(), StoreError> {
         for (id, key) in departures.iter().filter_map(|(id, _, key)| Some((id, key.as_ref()?))) {
@@ -320,15 +333,15 @@ impl Looker {
                 let fingerprint =
                     key.to_pem().ok().and_then(|it| Fingerprint::of_file(it.as_bytes()));
                 let (id, from) = (id.clone(), Some(Folder::Accepted));
-                let deed = KeyDeed { id, from, to: None, fingerprint, replaced: None };
-                pen.write(&Actor::new(By::Outside), Deed::Key(deed))?;
+                let event = KeyEvent { id, from, to: None, fingerprint, replaced: None };
+                batch.write(&Actor::new(By::Outside), AuditEvent::Key(event))?;
             }
         }
         Ok(())
     }
 
     /// Tells of each revocation, and notes what it calls for.
-    fn act(&mut self, Findings { departures, arrivals, .. }: &mut Findings, heard: &Heard) {
+    fn act(&mut self, Findings { departures, arrivals, .. }: &mut Findings, heard: &FolderChanges) {
         let changed_outside = std::mem::take(&mut self.audited.changed_outside);
         let (mut told, mut exposed) = (HashSet::new(), HashSet::new());
         for (id, mark, _) in departures.iter() {
@@ -358,7 +371,7 @@ impl Looker {
 
     /// The latest moment at which the id can have lost its key. A token that was made a moment
     /// later, and before this look, must admit it.
-    fn removed_at(&self, id: &MinionId, heard: &Heard) -> Time {
+    fn removed_at(&self, id: &MinionId, heard: &FolderChanges) -> Time {
         let (disk, shard) = (self.keys.disk(), self.keys.disk().layout().shard(id));
         // The times in a folder that was swapped in are those of its copying.
         if self.is_first || heard.lost.contains(&shard) {
@@ -402,9 +415,9 @@ impl Looker {
             return Ok(());
         };
         let is_revocation =
-            |line: &Line| matches!(&line.deed, Deed::Key(it) if it.revoked().is_some());
+            |line: &Line| matches!(&line.event, AuditEvent::Key(it) if it.revoked().is_some());
         for line in self.audit.read(since, is_revocation)? {
-            let Some(key) = line.key().and_then(KeyDeed::revoked).map(Fingerprint::mark) else {
+            let Some(key) = line.key().and_then(KeyEvent::revoked).map(Fingerprint::mark) else {
                 continue;
             };
             // Such a line is written later than its change, whose time may be on record.
@@ -443,16 +456,16 @@ impl Looker {
 }
 
 /// What caused a change from outside, if it is damage.
-fn damage(keys: &Store, remade: &Remade, deed: &KeyDeed) -> Option<&'static str> {
-    let from = deed.from?;
+fn damage(keys: &Store, remade: &RemadeFolders, event: &KeyEvent) -> Option<&'static str> {
+    let from = event.from?;
     let is_no_key = || {
-        let file = keys.read(from, &deed.id).ok().flatten();
+        let file = keys.read(from, &event.id).ok().flatten();
         // A file that has changed again since is not the one that the line is about.
-        let file = file.filter(|(_, text)| Fingerprint::of_file(text) == deed.fingerprint);
+        let file = file.filter(|(_, text)| Fingerprint::of_file(text) == event.fingerprint);
         file.is_some_and(|(_, text)| PublicKey::from_pem(&text).is_err())
     };
-    match deed.to {
-        None => remade.is_lost(keys.disk(), &deed.id, from).then_some(FOLDER_IS_GONE),
+    match event.to {
+        None => remade.is_lost(keys.disk(), &event.id, from).then_some(FOLDER_IS_GONE),
         Some(to) => (to == from && is_no_key()).then_some(FILE_IS_DAMAGED),
     }
 }

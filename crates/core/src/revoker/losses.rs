@@ -19,9 +19,9 @@ pub(super) type Births = BTreeMap<String, (u64, Option<u64>)>;
 
 /// The folders that are no longer the ones that held the keys.
 #[derive(Default)]
-pub(super) struct Remade(BTreeSet<String>);
+pub(super) struct RemadeFolders(BTreeSet<String>);
 
-impl Remade {
+impl RemadeFolders {
     /// Brings `births` up to date for the folders that hold `ids`. `had` says whether an id had a
     /// file in a folder.
     pub(super) fn find(
@@ -66,13 +66,13 @@ impl Remade {
 /// `rm -r` removes files before their folder. So while several keys are going, their audit lines
 /// wait to see whether the folder follows. Nothing else waits.
 #[derive(Default)]
-pub(super) struct Going {
+pub(super) struct RemovalsInProgress {
     ids: BTreeSet<MinionId>,
     /// When the first and the last of them were missed.
     times: Option<(Instant, Instant)>,
 }
 
-impl Going {
+impl RemovalsInProgress {
     /// Takes the ids that are `missing` at this look, and says whether their lines should wait.
     pub(super) fn goes_on(&mut self, missing: &[&MinionId]) -> bool {
         let (now, known) = (Instant::now(), self.ids.len());

@@ -20,7 +20,7 @@ use saltgate_proto::id::MinionId;
 
 pub use holders::Owed;
 pub use inbox::Inbox;
-use look::Looker;
+use look::FolderScanner;
 
 use crate::audit::Audit;
 use crate::state::{Disk, Layout};
@@ -76,7 +76,7 @@ impl Revoker {
         let mailbox = Arc::clone(&inbox);
         let thread = std::thread::Builder::new().name("revoker".into()).spawn(move || {
             let mut looker =
-                Looker::new(keys, state, audit, Arc::clone(&mailbox), Box::new(effects));
+                FolderScanner::new(keys, state, audit, Arc::clone(&mailbox), Box::new(effects));
             let mut starting = (!looker.has_baseline()).then_some(starting);
             let mut mail = mailbox.next(Duration::ZERO, Duration::ZERO);
             loop {

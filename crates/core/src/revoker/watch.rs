@@ -30,7 +30,7 @@ const LOCAL_FILE_SYSTEMS: [u32; 8] = [
 
 /// What has happened since the last look.
 #[derive(Default)]
-pub(super) struct Heard {
+pub(super) struct FolderChanges {
     /// The ids whose files may have changed.
     pub touched: BTreeSet<MinionId>,
     /// Those whose accepted file has, and whether the master has rotated since.
@@ -98,8 +98,8 @@ impl KeyWatch {
     }
 
     /// `request` is the file that a stock master removes as it rotates.
-    pub(super) fn look(&mut self, keys: &Disk, request: Option<&Path>) -> Heard {
-        let mut heard = Heard::default();
+    pub(super) fn look(&mut self, keys: &Disk, request: Option<&Path>) -> FolderChanges {
+        let mut heard = FolderChanges::default();
         self.drain(request, &mut heard);
         let (began, sweeps) = (Instant::now(), self.sweeps.is_due());
         for index in 0..self.places.len() {
@@ -117,7 +117,7 @@ impl KeyWatch {
         heard
     }
 
-    fn drain(&mut self, request: Option<&Path>, heard: &mut Heard) {
+    fn drain(&mut self, request: Option<&Path>, heard: &mut FolderChanges) {
         let Some(inotify) = &self.inotify else { return };
         let request = request.and_then(Path::file_name).map(|name| name.as_encoded_bytes());
         let mut buffer = [MaybeUninit::uninit(); 16 * 1024];
@@ -151,7 +151,7 @@ impl KeyWatch {
         index: usize,
         keys: &Disk,
         sweeps: bool,
-        heard: &mut Heard,
+        heard: &mut FolderChanges,
     ) -> Result<(), StoreError> {
         let place = &mut self.places[index];
         let version = keys.stat(&place.path)?;
@@ -230,7 +230,7 @@ impl KeyWatch {
     }
 }
 
-impl Heard {
+impl FolderChanges {
     fn touch(&mut self, folder: Folder, id: MinionId) {
         if folder == Folder::Accepted {
             self.accepted.insert(id.clone(), false);

@@ -7,12 +7,12 @@ use parking_lot::Mutex;
 use saltgate_proto::crypto::{KeyString, PrivateKey, PublicKey, PublishKey};
 use saltgate_proto::id::MinionId;
 
-use super::{PublishKeys, RotationSettings, SecretError, SecretSource, SessionKeys};
+use super::{PublishKeys, RotationSettings, SecretError, Secrets, SessionKeys};
 use crate::audit::{Actor, By};
 use crate::revoker::{Effects, Owed};
-use crate::state::{StoreError, Told};
+use crate::state::{RotationRequests, StoreError};
 use crate::store::NodeStore;
-use crate::telemetry::Journal;
+use crate::telemetry::Telemetry;
 
 /// How long a rotation waits for a command that is still revoking keys.
 const COMMAND_PATIENCE: Duration = Duration::from_secs(2);
@@ -26,25 +26,25 @@ struct Unfinished {
     honoured: i64,
 }
 
-pub struct OwnSecrets {
+pub struct LocalSecrets {
     unfinished: Mutex<Unfinished>,
     publish: Mutex<PublishKeys>,
     /// Who asked for the rotation that is due, if anyone did.
     demander: Mutex<Option<Actor>>,
     sessions: SessionKeys,
     keys: Arc<dyn NodeStore>,
-    journal: Arc<Journal>,
+    telemetry: Arc<Telemetry>,
 }
 
-impl OwnSecrets {
+impl LocalSecrets {
     pub fn new(
         master: &PrivateKey,
         keys: Arc<dyn NodeStore>,
-        journal: Arc<Journal>,
+        telemetry: Arc<Telemetry>,
     ) -> Result<Self, SecretError> {
         let publish = Mutex::new(PublishKeys::new(master, Instant::now())?);
         let (unfinished, demander) = Default::default();
-        Ok(Self { unfinished, publish, demander, sessions: SessionKeys::new()?, keys, journal })
+        Ok(Self { unfinished, publish, demander, sessions: SessionKeys::new()?, keys, telemetry })
     }
 
     /// Tells of the ids that commands have revoked, and says whether a rotation is asked for.
@@ -54,8 +54,8 @@ impl OwnSecrets {
         if size == 0 {
             return Ok(false);
         }
-        if let Some(Told { revoked, rotate }) = disk.take_rotation_request()? {
-            revoked.iter().for_each(|id| self.journal.revoked(id));
+        if let Some(RotationRequests { revoked, rotate }) = disk.take_rotation_request()? {
+            revoked.iter().for_each(|id| self.telemetry.revoked(id));
             *unfinished = Unfinished::default();
             return Ok(rotate);
         }
@@ -78,20 +78,21 @@ impl OwnSecrets {
         match self.take_requests() {
             Ok(true) => publish.note_revocation(),
             Ok(false) => {}
-            Err(error) => self.journal.trouble("cannot read the request for a rotation", &error),
+            Err(error) => self.telemetry.trouble("cannot read the request for a rotation", &error),
         }
         let rotated = publish.rotate_if_due(master, rotation, Instant::now());
-        let rotated = rotated.inspect_err(|error| self.journal.trouble("cannot rotate", error))?;
+        let rotated =
+            rotated.inspect_err(|error| self.telemetry.trouble("cannot rotate", error))?;
         if let Some(cause) = rotated {
             let actor = self.demander.lock().take().unwrap_or(Actor::new(By::Saltgate));
-            self.journal.audit_rotation(cause.name(), &actor);
-            self.journal.rotated(cause.name());
+            self.telemetry.audit_rotation(cause.name(), &actor);
+            self.telemetry.rotated(cause.name());
         }
         Ok(publish.current())
     }
 }
 
-impl SecretSource for OwnSecrets {
+impl Secrets for LocalSecrets {
     fn publish_key(
         &self,
         master: &PrivateKey,
@@ -149,10 +150,10 @@ impl SecretSource for OwnSecrets {
 }
 
 /// saltgate's own changes ask for their rotation themselves, so only the others are left.
-impl Effects for Arc<OwnSecrets> {
+impl Effects for Arc<LocalSecrets> {
     fn revoked(&mut self, id: &MinionId, outside: bool) {
         if outside {
-            self.journal.revoked(id);
+            self.telemetry.revoked(id);
             self.note_revocation();
         }
     }
@@ -162,6 +163,6 @@ impl Effects for Arc<OwnSecrets> {
     }
 
     fn trouble(&self, what: &'static str, error: &anyhow::Error) {
-        self.journal.trouble(what, &format_args!("{error:#}"));
+        self.telemetry.trouble(what, &format_args!("{error:#}"));
     }
 }

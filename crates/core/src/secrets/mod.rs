@@ -16,7 +16,7 @@ use saltgate_proto::crypto::{KeyString, PrivateKey, PublicKey, PublishKey, RsaEr
 use saltgate_proto::id::MinionId;
 use zeroize::Zeroizing;
 
-pub use local::OwnSecrets;
+pub use local::LocalSecrets;
 pub use publish::{PublishKeys, RotationCause, RotationSettings};
 pub use session::SessionKeys;
 
@@ -24,7 +24,7 @@ use crate::audit::Actor;
 use crate::state::StoreError;
 
 /// Where the keys that accepted minions get come from. Its calls may block.
-pub trait SecretSource: Send + Sync {
+pub trait Secrets: Send + Sync {
     /// The publish key as it has been at some moment since `asked`, signed by `master`.
     fn publish_key(
         &self,

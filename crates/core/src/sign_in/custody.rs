@@ -6,11 +6,11 @@ use std::time::Instant;
 use saltgate_proto::crypto::{KeyString, PublicKey, PublishKey};
 use saltgate_proto::id::MinionId;
 
-use super::Gate;
+use super::Auth;
 use crate::audit::Actor;
 use crate::secrets::SecretError;
 use crate::state::Folder;
-use crate::store::{Change, ChangeError, Plan, StoredKey};
+use crate::store::{Change, ChangeError, OperatorPlan, StoredKey};
 
 /// What an accepted minion has.
 #[derive(Debug)]
@@ -21,7 +21,7 @@ pub struct Credentials {
     pub session: KeyString,
 }
 
-impl Gate {
+impl Auth {
     /// The key of `id`, if that is accepted at this moment.
     pub async fn accepted_key(&self, id: &MinionId) -> Result<Option<PublicKey>, SecretError> {
         if_accepted(self.replier.keys.find(id).await?)
@@ -83,14 +83,18 @@ impl Gate {
 
     /// Makes an operator's changes, with their events and the rotation that they call for.
     /// It blocks until they are on disk.
-    pub fn carry_out(&self, plan: &Plan, mut report: impl FnMut(&Change, Result<(), ChangeError>)) {
+    pub fn carry_out(
+        &self,
+        plan: &OperatorPlan,
+        mut report: impl FnMut(&Change, Result<(), ChangeError>),
+    ) {
         plan.carry_out(self.store(), |change, result| {
             if change.revoked(&result) {
                 self.replier.secrets.note_revocation();
-                self.journal.revoked_here(&*self.replier.keys, &change.id);
+                self.telemetry.revoked_here(&*self.replier.keys, &change.id);
             }
             if result.is_ok() {
-                self.journal.key_changed(change);
+                self.telemetry.key_changed(change);
             }
             report(change, result);
         });

@@ -8,8 +8,8 @@ use parking_lot::Mutex;
 use saltgate_proto::fault::{Cause, Fault};
 use saltgate_proto::id::MinionId;
 
-use super::crowd::Crowd;
-use super::{Gate, Policy};
+use super::pending_room::PendingRoom;
+use super::{Auth, Policy};
 use crate::state::Folder;
 use crate::store::NodeStore;
 
@@ -18,14 +18,14 @@ const LATELY: Duration = Duration::from_secs(60);
 
 /// A fault that only sign-ins meet.
 #[derive(Default)]
-pub(super) struct Lately {
+pub(super) struct RecentFault {
     /// When, for whom, and what.
     latest: Mutex<Option<(Instant, MinionId, String)>>,
     /// Spares a sign-in the lock.
     is_set: AtomicBool,
 }
 
-impl Lately {
+impl RecentFault {
     pub(super) fn failed(&self, id: &MinionId, failure: impl ToString) {
         let mut latest = self.latest.lock();
         *latest = Some((Instant::now(), id.clone(), failure.to_string()));
@@ -49,14 +49,14 @@ impl Lately {
     }
 }
 
-impl Gate {
+impl Auth {
     /// All but those of the state folder in front of a stock master. It blocks.
     pub fn faults(&self) -> Vec<Fault> {
         let (policy, keys) = (self.policy(), &self.replier.keys);
         if let Some(obstacle) = keys.obstacle() {
             return vec![Cause::Store.because(obstacle)];
         }
-        let mut faults = policy.faults(&**keys, &self.crowd);
+        let mut faults = policy.faults(&**keys, &self.pending_room);
         let failed = |cause: Cause, what, failure: Option<String>| {
             failure.map(|failure| cause.because(format_args!("{what} {failure}")))
         };
@@ -71,16 +71,18 @@ impl Gate {
 
 impl Policy {
     /// The faults that do not depend on who answers sign-ins.
-    pub(super) fn faults(&self, keys: &dyn NodeStore, crowd: &Crowd) -> Vec<Fault> {
+    pub(super) fn faults(&self, keys: &dyn NodeStore, pending_room: &PendingRoom) -> Vec<Fault> {
         let mut faults = Vec::from_iter(keys.store().disk().check_writable().err().map(unwritable));
         faults.extend(self.autosign.faults().into_iter().map(|it| Cause::Rules.because(it)));
         let caps = self.rules.caps;
-        if caps.accepted.is_some_and(|cap| crowd.count(keys, Folder::Accepted) >= cap) {
+        if caps.accepted.is_some_and(|cap| pending_room.count(keys, Folder::Accepted) >= cap) {
             faults.push(
                 Cause::Full.because("max_accepted_keys is reached, so no new minion gets in"),
             );
         }
-        if crowd.count(keys, Folder::Pending) >= caps.waiting && !crowd.has_flood(caps.waiting) {
+        if pending_room.count(keys, Folder::Pending) >= caps.waiting
+            && !pending_room.has_flood(caps.waiting)
+        {
             faults
                 .push(Cause::Full.because("max_pending_keys is reached, so no new key is listed"));
         }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use sha2::{Digest, Sha256};
 
-use super::{Gate, Policy};
+use super::{Auth, Policy};
 use crate::audit::Actor;
 
 /// Each setting that has a say in who is accepted, unless it is off. Long values are digests.
@@ -41,7 +41,7 @@ impl Policy {
     }
 }
 
-impl Gate {
+impl Auth {
     /// Why this node may accept no new key, if that is so. It makes no query.
     pub(super) fn disagreement(&self, policy: &Policy) -> Option<String> {
         let fleets = self.replier.keys.fleet_policy()?;
@@ -71,7 +71,7 @@ impl Gate {
             && keys.obstacle().is_none()
             && let Err(error) = self.store_policy(None)
         {
-            self.journal.trouble("cannot record the fleet's admission policy", &error);
+            self.telemetry.trouble("cannot record the fleet's admission policy", &error);
         }
     }
 
@@ -83,7 +83,7 @@ impl Gate {
     /// Logs why this node accepts no new key, if that is so.
     pub fn log_disagreement(&self) {
         if let Some(why) = self.disagreement(&self.policy()) {
-            self.journal.trouble("new keys stay pending on this node", &why);
+            self.telemetry.trouble("new keys stay pending on this node", &why);
         }
     }
 

@@ -4,14 +4,14 @@ use std::net::IpAddr;
 use std::path::Path;
 
 use saltgate_proto::id::MinionId;
-use saltgate_proto::policy::Rule;
+use saltgate_proto::policy::RuleAction;
 use serde::{Deserialize, Serialize};
 
 use super::screening::Advice;
-use super::{Gate, Policy, Rules};
+use super::{Auth, Policy, Rules};
 use crate::audit::By;
 use crate::state::{Folder, StoreError};
-use crate::store::{Census, Store};
+use crate::store::{KeyCount, Store};
 
 /// The answer, and its cause.
 #[derive(Debug, Serialize, Deserialize)]
@@ -59,7 +59,7 @@ impl Forecast {
     }
 }
 
-impl Gate {
+impl Auth {
     /// It blocks.
     pub fn forecast(&self, id: &MinionId, address: IpAddr) -> Result<Forecast, StoreError> {
         let policy = self.policy();
@@ -91,12 +91,12 @@ impl Policy {
             action => action == "hold" && state.is_none(),
         };
         if let Some((keys, cap)) = keys.zip(self.rules.caps.accepted).filter(|_| grows)
-            && Census::new(Folder::Accepted).count(keys)? >= cap
+            && KeyCount::new(Folder::Accepted).count(keys)? >= cap
         {
             return Ok(Forecast::new("full", "max_accepted_keys"));
         }
         if let Some(keys) = keys.filter(|_| grows && forecast.action == "hold")
-            && Census::new(Folder::Pending).count(keys)? >= self.rules.caps.waiting
+            && KeyCount::new(Folder::Pending).count(keys)? >= self.rules.caps.waiting
         {
             let note = "Its key is listed only if a flood's keys can be pushed out.";
             return Ok(Forecast { decided_by: "max_pending_keys".into(), ..forecast }.noting(note));
@@ -124,7 +124,7 @@ impl Policy {
         let decided_by = match actor.map(|actor| actor.by) {
             Some(By::Rule) => "rule",
             Some(_) => "autoreject_file",
-            None if action != Rule::Accept => "default",
+            None if action != RuleAction::Accept => "default",
             None if self.rules.autosign.auto_accept => "auto_accept",
             None if vouched => "stub",
             None => "autosign_file",

@@ -5,15 +5,16 @@ use std::pin::Pin;
 use std::sync::Arc;
 
 use saltgate_proto::id::MinionId;
-use saltgate_proto::policy::Rule;
+use saltgate_proto::policy::RuleAction;
 use saltgate_proto::wire::value::Map;
 
 use crate::tokens::{TOKEN_GRAIN, TokenName};
 
 /// Says what becomes of a new or pending key, or with `None` leaves that to the settings.
-pub type HostRule = Arc<dyn Fn(Offer) -> Pin<Box<dyn Future<Output = Said> + Send>> + Send + Sync>;
+pub type HostRule =
+    Arc<dyn Fn(Offer) -> Pin<Box<dyn Future<Output = RuleAnswer> + Send>> + Send + Sync>;
 /// After a failure, the key stays pending.
-pub type Said = Result<Option<Rule>, String>;
+pub type RuleAnswer = Result<Option<RuleAction>, String>;
 
 /// The daemon's policy hook.
 #[derive(Clone)]

@@ -6,15 +6,15 @@ use std::sync::Arc;
 use saltgate_proto::crypto::PublicKey;
 
 use super::verdict::Applicant;
-use super::{Gate, News};
+use super::{Auth, BusNews};
 use crate::audit::Actor;
 use crate::autosign::Stub;
 use crate::state::{Folder, StoreError};
-use crate::store::{Action, Change, ChangeError, Sequel};
-use crate::telemetry::Journal;
+use crate::store::{Action, Change, ChangeError, OnCommit};
+use crate::telemetry::Telemetry;
 use crate::tokens::{Taken, Ticket};
 
-impl Gate {
+impl Auth {
     /// Takes a use of the token for `action`, and gives what must follow it. `None` if the token
     /// has gone to someone else.
     pub(super) async fn take_use(
@@ -23,7 +23,7 @@ impl Gate {
         applicant: &Applicant,
         actor: &Actor,
         action: &Action,
-    ) -> Result<Option<Sequel>, StoreError> {
+    ) -> Result<Option<OnCommit>, StoreError> {
         let replaces = ticket.is_for_replacing || matches!(action, Action::Replace(..));
         let replacement = replaces.then(|| self.after_replacing(applicant, actor));
         let binding = match self.tokens.0.take(ticket, actor.clone()).await? {
@@ -35,20 +35,20 @@ impl Gate {
         let is_own = self.replier.secrets.own_sessions().is_some();
         let rotates = action.revokes() && binding.is_some() && is_own;
         let rotation = rotates.then(|| self.store().disk().request_rotation()).transpose()?;
-        let journal = Arc::clone(&self.journal);
+        let telemetry = Arc::clone(&self.telemetry);
         Ok(Some(Box::new(move || {
             drop(rotation);
-            journal.metrics.enrolment.admitted.inc();
-            report(&journal, binding.map_or(Ok(()), |binding| binding.spend()));
-            replacement.into_iter().for_each(|sequel| sequel());
+            telemetry.metrics.enrolment.admitted.inc();
+            report(&telemetry, binding.map_or(Ok(()), |binding| binding.spend()));
+            replacement.into_iter().for_each(|on_commit| on_commit());
         })))
     }
 
     /// What `saltgate key` does too when it accepts a key in place of another. The new host has
     /// often been denied first, and its key must not stay listed as both.
-    fn after_replacing(&self, applicant: &Applicant, actor: &Actor) -> Sequel {
+    fn after_replacing(&self, applicant: &Applicant, actor: &Actor) -> OnCommit {
         let (id, key, text) = (applicant.id.clone(), applicant.key.clone(), applicant.text.clone());
-        let (store, journal) = (self.store().clone(), Arc::clone(&self.journal));
+        let (store, telemetry) = (self.store().clone(), Arc::clone(&self.telemetry));
         let (announce, actor) = (self.announce.clone(), actor.clone());
         Box::new(move || {
             if let Some(copy) = store.copy_in(Folder::Denied, &id, &key) {
@@ -56,10 +56,10 @@ impl Gate {
                 // After a conflict the denied key is a newer one, which is worth keeping.
                 if let [Err(ChangeError::Store(error))] = &store.apply_by(&[change], |_| &actor)[..]
                 {
-                    journal.trouble("cannot remove the denied copy of an accepted key", error);
+                    telemetry.trouble("cannot remove the denied copy of an accepted key", error);
                 }
             }
-            announce.inspect(|announce| announce(&id, &text, News::Replacement));
+            announce.inspect(|announce| announce(&id, &text, BusNews::Replacement));
         })
     }
 
@@ -73,13 +73,13 @@ impl Gate {
     /// Finishes what a crash may have cut short. A fault here must not lock a known minion out.
     pub(super) async fn catch_up_on_token(&self, accepted: &Applicant, address: IpAddr) {
         if let Some(claim) = accepted.claim(address) {
-            report(&self.journal, self.tokens.0.catch_up(claim).await);
+            report(&self.telemetry, self.tokens.0.catch_up(claim).await);
         }
     }
 }
 
-fn report(journal: &Journal, spent: Result<(), StoreError>) {
+fn report(telemetry: &Telemetry, spent: Result<(), StoreError>) {
     if let Err(error) = spent {
-        journal.trouble("cannot mark a join token's use as spent", &error);
+        telemetry.trouble("cannot mark a join token's use as spent", &error);
     }
 }

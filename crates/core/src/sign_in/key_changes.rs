@@ -3,10 +3,10 @@
 use saltgate_proto::crypto::{Fingerprint, PublicKey};
 use saltgate_proto::id::MinionId;
 
-use super::Gate;
+use super::Auth;
 use crate::audit::Actor;
 use crate::state::{Folder, StoreError};
-use crate::store::{ChangeError, Plan, Refusal, Selection, Verb};
+use crate::store::{ChangeError, OperatorPlan, Selection, SkipReason, Verb};
 
 /// Why a key was not changed.
 #[derive(Debug, thiserror::Error)]
@@ -21,7 +21,7 @@ pub enum KeyFault {
     Store(#[from] StoreError),
 }
 
-impl Gate {
+impl Auth {
     /// Changes the id's keys in `folders`, or only those with `fingerprint`. A key that is already
     /// as `verb` would leave it is no error. It blocks.
     pub fn change_key(
@@ -55,9 +55,9 @@ impl Gate {
         if there.is_some_and(|ids| !ids.is_empty()) {
             return Ok(());
         }
-        let plan = Plan::new(self.store(), verb, selection, folders)?;
+        let plan = OperatorPlan::new(self.store(), verb, selection, folders)?;
         match plan.refused.first() {
-            Some((_, Refusal::Invalid(cause))) => Err(invalid(cause)),
+            Some((_, SkipReason::Invalid(cause))) => Err(invalid(cause)),
             Some(_) => Err(KeyFault::Conflict(id.clone())),
             None if plan.listed.is_empty() => Err(KeyFault::NotFound(id.clone())),
             None => self.carry_out_whole(id, &plan.by(actor)),
@@ -69,11 +69,11 @@ impl Gate {
         MinionId::offered(id.as_str().as_bytes()).map_err(invalid)?;
         let key = PublicKey::from_pem(pem.as_bytes()).map_err(invalid)?;
         self.rules().new_keys.check(&key).map_err(invalid)?;
-        let plan = Plan::add(id, key.to_pem().map_err(invalid)?.into()).by(actor);
+        let plan = OperatorPlan::add(id, key.to_pem().map_err(invalid)?.into()).by(actor);
         self.changing.with(id, |_| self.carry_out_whole(id, &plan))
     }
 
-    fn carry_out_whole(&self, id: &MinionId, plan: &Plan) -> Result<(), KeyFault> {
+    fn carry_out_whole(&self, id: &MinionId, plan: &OperatorPlan) -> Result<(), KeyFault> {
         let mut outcome = Ok(());
         self.carry_out(plan, |_, result| outcome = outcome.clone().and(result));
         outcome.map_err(|error| match error {

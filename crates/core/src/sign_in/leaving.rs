@@ -2,19 +2,19 @@
 
 use std::net::IpAddr;
 
-use saltgate_proto::fault::{Gap, Left};
+use saltgate_proto::fault::{PassCause, PassReason};
 use saltgate_proto::id::MinionId;
 use saltgate_proto::outcome::ShedCause;
-use saltgate_proto::policy::Rule;
+use saltgate_proto::policy::RuleAction;
 use saltgate_proto::policy::ordered::Ruling;
 
-use super::screening::{Advice, Standing};
+use super::screening::{Advice, KeyMatch};
 use super::verdict::Applicant;
-use super::{Gate, Policy};
+use super::{Auth, Policy};
 use crate::state::StoreError;
 
 /// Hears why the gate cannot judge a sign-in, and says whether the master may have it.
-pub type Referee = Box<dyn Fn(Left) -> bool + Send + Sync>;
+pub type MasterFallback = Box<dyn Fn(PassReason) -> bool + Send + Sync>;
 
 /// Why the gate has no answer for a sign-in.
 pub(super) enum Unanswered {
@@ -32,15 +32,15 @@ impl Applicant {
     /// Whether the master is to decide, since it can read a rule that saltgate cannot.
     pub(super) fn is_left_for_rules(
         &self,
-        standing: Standing,
+        standing: KeyMatch,
         advice: &Advice,
         address: IpAddr,
         policy: &Policy,
     ) -> bool {
-        let referee = self.referee.as_ref().filter(|_| standing == Standing::Undecided);
-        referee.is_some_and(|referee| {
+        let fallback = self.fallback.as_ref().filter(|_| standing == KeyMatch::Undecided);
+        fallback.is_some_and(|fallback| {
             let doubt = policy.doubt(&self.id, address, advice, self.odd_grain.as_deref());
-            doubt.is_some_and(|what| referee(Gap::RuleFile.because(what)))
+            doubt.is_some_and(|what| fallback(PassCause::RuleFile.because(what)))
         })
     }
 }
@@ -55,16 +55,16 @@ impl Policy {
         advice: &Advice,
         odd_grain: Option<&str>,
     ) -> Option<String> {
-        if advice.rule(id, self) != Rule::Hold {
+        if advice.rule(id, self) != RuleAction::Hold {
             return None;
         }
         let doubt = self.autosign.doubt(id, odd_grain)?;
         let ruling = Ruling::first(&self.rules.ordered, id, address);
-        ruling.is_none_or(|ruling| ruling.action == Rule::Accept).then_some(doubt)
+        ruling.is_none_or(|ruling| ruling.action == RuleAction::Accept).then_some(doubt)
     }
 }
 
-impl Gate {
+impl Auth {
     /// Whether the master is to decide, since it may be able to use the file that failed here.
     pub(super) fn is_left_for_store(
         &self,
@@ -75,9 +75,9 @@ impl Gate {
         // The master would believe a stub that is older than the key's revocation.
         let lacks_stub =
             || matches!(policy.autosign.stub(self.store().disk(), &applicant.id), Ok(None));
-        let referee = applicant.referee.as_ref().filter(|_| error.is_of_layout() && lacks_stub());
-        referee.is_some_and(|referee| {
-            referee(Gap::KeyFolder.because(format_args!("saltgate cannot use {error}")))
+        let fallback = applicant.fallback.as_ref().filter(|_| error.is_of_layout() && lacks_stub());
+        fallback.is_some_and(|fallback| {
+            fallback(PassCause::KeyFolder.because(format_args!("saltgate cannot use {error}")))
         })
     }
 }

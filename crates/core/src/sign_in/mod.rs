@@ -1,6 +1,5 @@
 //! One sign-in from start to finish, and what a master asks about keys between sign-ins.
 
-mod crowd;
 mod custody;
 mod faults;
 mod fleet_policy;
@@ -9,6 +8,7 @@ mod host_rule;
 mod joining;
 mod key_changes;
 mod leaving;
+mod pending_room;
 mod preview;
 mod replier;
 mod screening;
@@ -28,26 +28,26 @@ use saltgate_proto::crypto::MasterKey;
 use saltgate_proto::id::MinionId;
 use saltgate_proto::outcome::Outcome;
 
-use crowd::Crowd;
 pub use custody::Credentials;
-use faults::Lately;
+use faults::RecentFault;
 pub use faults::unwritable;
 pub use forecast::Forecast;
 pub use host_rule::{HostRule, Offer, PolicyHook, TextGrains};
 pub use key_changes::KeyFault;
-pub use leaving::Referee;
+pub use leaving::MasterFallback;
+use pending_room::PendingRoom;
 pub use preview::Preview;
 use replier::{Jobs, Replier, Task};
-pub use settings::{GateSettings, Hooks, Rules, WorkHook};
+pub use settings::{AuthSettings, Rules, TestHooks, WorkHook};
 pub use start::{KeyLocation, StateFolder};
 
 use crate::autosign::{Autosign, Stub};
 use crate::limits::pool::Pool;
 use crate::limits::{FixedTable, Rate, WorkQueue};
 use crate::revoker::Revoker;
-use crate::secrets::SecretSource;
+use crate::secrets::Secrets;
 use crate::store::{Committer, NodeStore, Store};
-use crate::telemetry::Journal;
+use crate::telemetry::Telemetry;
 use crate::telemetry::metrics::Metrics;
 use crate::tokens::Tokens;
 
@@ -59,10 +59,10 @@ const CHANGE_SLOTS: usize = 256;
 const NEW_KEY_BURST_SECONDS: u32 = 20;
 
 /// Hears news of an id and a key text.
-pub type Announce = Arc<dyn Fn(&MinionId, &[u8], News) + Send + Sync>;
+pub type Announce = Arc<dyn Fn(&MinionId, &[u8], BusNews) + Send + Sync>;
 
 /// What a stock master's reactors may want to hear of.
-pub enum News {
+pub enum BusNews {
     /// A sign-in with a usable key was answered. A held key must wait for a person.
     SignIn { outcome: Outcome, is_held: bool },
     /// A join token has put this key in place of another.
@@ -76,7 +76,7 @@ pub struct Parts {
     /// The key that signs replies.
     pub master: MasterKey,
     /// The keys to hand out.
-    pub secrets: Arc<dyn SecretSource>,
+    pub secrets: Arc<dyn Secrets>,
     /// Who else is told of sign-ins.
     pub announce: Option<Announce>,
     /// What watches the key files, if that should end with the gate.
@@ -92,46 +92,46 @@ struct Policy {
 }
 
 /// Decides who gets in, and hands out keys.
-pub struct Gate {
+pub struct Auth {
     policy: ArcSwap<Policy>,
     state_dir: PathBuf,
     replier: Arc<Replier>,
     queue: Arc<WorkQueue<Box<Task>>>,
-    journal: Arc<Journal>,
+    telemetry: Arc<Telemetry>,
     throttled: FixedTable<Arc<Rate>>,
     /// An id's slot is held while a program changes its keys.
     changing: FixedTable<()>,
     announce: Option<Announce>,
     tokens: Tokens,
-    crowd: Arc<Crowd>,
-    reads: Lately,
-    writes: Lately,
-    hook_calls: Lately,
+    pending_room: Arc<PendingRoom>,
+    reads: RecentFault,
+    writes: RecentFault,
+    hook_calls: RecentFault,
     committer: Committer,
     _pool: Pool,
     /// There if the keys are in its own files.
     _revoker: Option<Revoker>,
     /// Last, so that the folder stays ours until the threads have stopped.
-    _claim: Option<Claim>,
+    _claim: Option<FolderLock>,
 }
 
 /// The lock on the state folder.
-struct Claim(File);
+struct FolderLock(File);
 
-impl Drop for Claim {
+impl Drop for FolderLock {
     /// Closing is not enough while a child that is being started holds a copy of the descriptor.
     fn drop(&mut self) {
         let _ = self.0.unlock();
     }
 }
 
-impl Gate {
+impl Auth {
     /// Starts the threads on parts that are open already.
     pub fn assemble(
         parts: Parts,
-        settings: &GateSettings,
+        settings: &AuthSettings,
         rules: Rules,
-        journal: Arc<Journal>,
+        telemetry: Arc<Telemetry>,
         hook: Option<WorkHook>,
     ) -> anyhow::Result<Self> {
         let Parts { keys, master, secrets, announce, revoker } = parts;
@@ -141,15 +141,16 @@ impl Gate {
             master,
             secrets,
             keys: Arc::clone(&keys),
-            journal: Arc::clone(&journal),
+            telemetry: Arc::clone(&telemetry),
             hook,
         });
         replier.master.key.self_test();
         replier.report_backend();
         let queue = Arc::new(WorkQueue::new(settings.queue));
         queue.set_pace(policy.rules.sign_ins_per_second);
-        let (changes, panics) = (Arc::clone(&journal), Arc::clone(&journal));
-        let crowd = Crowd::new(keys.store().clone(), journal.metrics.pushed_out.clone());
+        let (changes, panics) = (Arc::clone(&telemetry), Arc::clone(&telemetry));
+        let pending_room =
+            PendingRoom::new(keys.store().clone(), telemetry.metrics.pushed_out.clone());
         let committer = Committer::start(
             Arc::clone(&keys),
             settings.queue.known,
@@ -171,14 +172,14 @@ impl Gate {
             replier,
             queue,
             tokens,
-            journal,
+            telemetry,
             throttled: FixedTable::new(THROTTLE_SLOTS),
             changing: FixedTable::new(CHANGE_SLOTS),
             announce,
-            crowd,
-            reads: Lately::default(),
-            writes: Lately::default(),
-            hook_calls: Lately::default(),
+            pending_room,
+            reads: RecentFault::default(),
+            writes: RecentFault::default(),
+            hook_calls: RecentFault::default(),
             committer: committer.context("cannot start the key writer")?,
             _pool: Pool::start(settings.rsa_threads, jobs)
                 .context("cannot start the RSA threads")?,
@@ -228,8 +229,8 @@ impl Gate {
     }
 
     /// Where all that happens is written down.
-    pub fn journal(&self) -> &Arc<Journal> {
-        &self.journal
+    pub fn telemetry(&self) -> &Arc<Telemetry> {
+        &self.telemetry
     }
 
     /// The oldest protocol version that may be used.
@@ -244,7 +245,7 @@ impl Gate {
 
     /// The counters.
     pub fn metrics(&self) -> &Metrics {
-        &self.journal.metrics
+        &self.telemetry.metrics
     }
 
     /// How many sign-ins wait for an RSA thread.

@@ -9,18 +9,18 @@ use saltgate_proto::crypto::{MAX_KEY_FILE_BYTES, Pem, PublicKey, is_other_key};
 use saltgate_proto::fault::{Cause, Fault};
 use saltgate_proto::id::{IdError, MinionId};
 use saltgate_proto::outcome::Outcome;
-use saltgate_proto::policy::Rule;
+use saltgate_proto::policy::RuleAction;
 use saltgate_proto::policy::ordered::Ruling;
 use saltgate_proto::wire::request::SignIn;
 
-use super::crowd::Crowd;
-use super::screening::{Advice, Standing};
+use super::pending_room::PendingRoom;
+use super::screening::{Advice, KeyMatch};
 use super::verdict::{Applicant, Next, Verdict};
 use super::{Forecast, Policy, Rules};
 use crate::limits::Class;
 use crate::state::{Folder, StoreError};
 use crate::store::NodeStore;
-use crate::telemetry::Journal;
+use crate::telemetry::Telemetry;
 
 /// A gate's rules and keys, without its secrets or threads.
 pub struct Preview {
@@ -28,7 +28,7 @@ pub struct Preview {
     policy: Policy,
     /// The master is in open mode, and the rules are not.
     overrules_open_mode: bool,
-    crowd: Option<Arc<Crowd>>,
+    pending_room: Option<Arc<PendingRoom>>,
     /// For the pending keys, and then the rejected ones.
     crowded: [AtomicBool; 2],
     /// Where the latest key came from that there was no room for.
@@ -41,15 +41,16 @@ impl Preview {
         keys: Option<Arc<dyn NodeStore>>,
         rules: Rules,
         master_is_open: bool,
-        journal: &Journal,
+        telemetry: &Telemetry,
     ) -> Self {
         let owner = keys.as_ref().map_or(0, |keys| keys.store().disk().owner());
-        let pushed_out = journal.metrics.pushed_out.clone();
-        let crowd = keys.as_ref().map(|keys| Crowd::new(keys.store().clone(), pushed_out));
+        let pushed_out = telemetry.metrics.pushed_out.clone();
+        let pending_room =
+            keys.as_ref().map(|keys| PendingRoom::new(keys.store().clone(), pushed_out));
         let overrules_open_mode = master_is_open && !rules.open_mode;
-        let policy = Policy::new(rules, owner, journal.audit.disk().path());
+        let policy = Policy::new(rules, owner, telemetry.audit.disk().path());
         let (crowded, wants_room) = Default::default();
-        Self { keys, policy, overrules_open_mode, crowd, crowded, wants_room }
+        Self { keys, policy, overrules_open_mode, pending_room, crowded, wants_room }
     }
 
     /// The outcome that a gate would give, short of its caps, rates, tokens and hook. There is
@@ -121,7 +122,7 @@ impl Preview {
         let held = match folder {
             Some(Folder::Accepted) if !self.overrules_open_mode || is_key_alone() => return None,
             _ if self.overrules_open_mode => "the master's open_mode would accept any key",
-            _ if matches!(ruling(), Some(Rule::Reject | Rule::Hold)) => {
+            _ if matches!(ruling(), Some(RuleAction::Reject | RuleAction::Hold)) => {
                 "a rule rejects or holds it"
             }
             _ if rules.hook.is_some() => "the master would not ask the policy hook",
@@ -140,23 +141,28 @@ impl Preview {
     /// Counts the keys that `max_pending_keys` caps, for [`Preview::objection`], and makes room
     /// among them if a flood has taken it. It blocks.
     pub fn count_waiting(&self) {
-        let Some((keys, crowd)) = self.keys.as_ref().zip(self.crowd.as_ref()) else { return };
+        let Some((keys, pending_room)) = self.keys.as_ref().zip(self.pending_room.as_ref()) else {
+            return;
+        };
         let (cap, address) = (self.policy.rules.caps.waiting, self.wants_room.lock().take());
-        if let Some(address) = address.filter(|_| crowd.count(&**keys, Folder::Pending) >= cap) {
+        if let Some(address) =
+            address.filter(|_| pending_room.count(&**keys, Folder::Pending) >= cap)
+        {
             // After an error there is still no room, which is a fault of its own.
-            let _ = crowd.push_out(address, cap);
+            let _ = pending_room.push_out(address, cap);
         }
         for (folder, crowded) in [Folder::Pending, Folder::Rejected].into_iter().zip(&self.crowded)
         {
-            crowded.store(crowd.count(&**keys, folder) >= cap, Ordering::Relaxed);
+            crowded.store(pending_room.count(&**keys, folder) >= cap, Ordering::Relaxed);
         }
     }
 
     /// What keeps new minions out while the master stands in for a gate. It blocks.
     pub fn faults(&self) -> Vec<Fault> {
-        let files = self.keys.as_ref().zip(self.crowd.as_ref());
-        let mut faults =
-            files.map(|(keys, crowd)| self.policy.faults(&**keys, crowd)).unwrap_or_default();
+        let files = self.keys.as_ref().zip(self.pending_room.as_ref());
+        let mut faults = files
+            .map(|(keys, pending_room)| self.policy.faults(&**keys, pending_room))
+            .unwrap_or_default();
         if self.keeps_new_keys_back() {
             faults.push(Cause::Hook.because(
                 "no new minion gets in, since the master answers sign-ins and would not apply \
@@ -182,7 +188,7 @@ impl Preview {
         rules.hook.is_some() || rules.caps.accepted.is_some() || self.overrules_open_mode
     }
 
-    /// As [`Gate::forecast`](super::Gate::forecast).
+    /// As [`Auth::forecast`](super::Gate::forecast).
     pub fn forecast(&self, id: &MinionId, address: IpAddr) -> Result<Forecast, StoreError> {
         self.policy.forecast(self.keys.as_ref().map(|keys| keys.store()), None, id, address)
     }
@@ -249,7 +255,7 @@ impl Preview {
         let stub = self.policy.autosign.stub(keys.store().disk(), &applicant.id)?;
         let vouched = applicant.grains_admit || stub.is_some_and(|stub| stub.valid);
         let found = keys.lookup(&applicant.id)?;
-        let ruled = (Standing::of(applicant, found.as_ref(), &self.policy) == Standing::Undecided)
+        let ruled = (KeyMatch::of(applicant, found.as_ref(), &self.policy) == KeyMatch::Undecided)
             .then(|| Advice::of_rules(&applicant.id, address, &self.policy));
         let is_undecided = ruled.is_some();
         let advice = &mut Advice { vouched, ..ruled.unwrap_or_default() };

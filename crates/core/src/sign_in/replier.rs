@@ -14,9 +14,9 @@ use super::verdict::Verdict;
 use super::{Policy, WorkHook};
 use crate::limits::WorkQueue;
 use crate::limits::pool::{JobSource, Panics};
-use crate::secrets::{SecretError, SecretSource};
-use crate::store::{NodeStore, Seen};
-use crate::telemetry::Journal;
+use crate::secrets::{SecretError, Secrets};
+use crate::store::{KeyVersion, NodeStore};
+use crate::telemetry::Telemetry;
 
 const BAD_TOKEN: &str = "the minion knows another master key, so its sign-in token did not decrypt \
     (this is not about a join token); if this master is the right one, delete the minion's \
@@ -70,20 +70,20 @@ impl Prepared {
 /// What the RSA threads share.
 pub(super) struct Replier {
     pub master: MasterKey,
-    pub secrets: Arc<dyn SecretSource>,
+    pub secrets: Arc<dyn Secrets>,
     pub keys: Arc<dyn NodeStore>,
-    pub journal: Arc<Journal>,
+    pub telemetry: Arc<Telemetry>,
     pub hook: Option<WorkHook>,
 }
 
 impl Replier {
     /// Counts new faults, and shows which back end is in use.
     pub(super) fn report_backend(&self) {
-        let (key, metrics) = (&self.master.key, &self.journal.metrics);
+        let (key, metrics) = (&self.master.key, &self.telemetry.metrics);
         let faults = key.take_faults();
         if faults > 0 {
             metrics.rsa_faults.inc_by(faults);
-            self.journal.trouble(
+            self.telemetry.trouble(
                 "vector RSA gave a wrong result, which was not sent; AWS-LC takes over",
                 &"suspect the processor or its memory; rsa_backend = \"aws-lc\" makes this last",
             );
@@ -102,7 +102,7 @@ impl Replier {
                 each.finish(built);
             }
         }
-        panics.resume(|| _ = self.journal.metrics.rsa_restarts.inc());
+        panics.resume(|| _ = self.telemetry.metrics.rsa_restarts.inc());
     }
 
     fn build(&self, batch: &[Prepared]) -> Vec<Result<Built, RsaError>> {
@@ -118,7 +118,7 @@ impl Replier {
 
     /// Gives `None` for a sign-in that is over already.
     fn prepare(&self, mut task: Box<Task>) -> Option<Prepared> {
-        let (now, metrics) = (Instant::now(), &self.journal.metrics);
+        let (now, metrics) = (Instant::now(), &self.telemetry.metrics);
         if now >= task.deadline || task.sender.is_closed() {
             let _ = task.sender.send(Err(ShedCause::Expired));
             return None;
@@ -149,7 +149,7 @@ impl Replier {
         &self,
         id: &MinionId,
         minion_key: &PublicKey,
-        seen: Seen,
+        seen: KeyVersion,
         task: &Task,
     ) -> Result<Grant, SecretError> {
         let rules = &task.policy.rules;
@@ -187,6 +187,6 @@ impl JobSource for Jobs {
     }
 
     fn panicked(&self) {
-        self.replier.journal.metrics.rsa_restarts.inc();
+        self.replier.telemetry.metrics.rsa_restarts.inc();
     }
 }

@@ -12,12 +12,12 @@ use crate::autosign::AutosignSettings;
 use crate::limits::QueueLimits;
 use crate::secrets::RotationSettings;
 use crate::secrets::master_files::MasterKeySettings;
-use crate::state::Watcher;
+use crate::state::DiskHook;
 use crate::store::Caps;
 
 /// Settings that hold for a gate's whole life.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct GateSettings {
+pub struct AuthSettings {
     /// The state folder.
     pub state_dir: PathBuf,
     /// How the master's keys are made and opened.
@@ -66,9 +66,9 @@ pub type WorkHook = Arc<dyn Fn(Option<&MinionId>) + Send + Sync>;
 
 /// Where tests inject faults and delays.
 #[derive(Clone, Default)]
-pub struct Hooks {
+pub struct TestHooks {
     /// Sees each step on the disk.
-    pub disk: Option<Watcher>,
+    pub disk: Option<DiskHook>,
     /// Sees each job.
     pub work: Option<WorkHook>,
     /// Spoils a result of the start-up test of vector RSA.

@@ -3,13 +3,13 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{Claim, Gate, GateSettings, Hooks, HostRule, Parts, Rules};
+use super::{Auth, AuthSettings, FolderLock, HostRule, Parts, Rules, TestHooks};
 use crate::audit::{Actor, Audit, By};
 use crate::revoker::Revoker;
-use crate::secrets::{OwnSecrets, master_files};
+use crate::secrets::{LocalSecrets, master_files};
 use crate::state::{Disk, Layout};
 use crate::store::Store;
-use crate::telemetry::Journal;
+use crate::telemetry::Telemetry;
 use crate::telemetry::metrics::Metrics;
 
 /// Where saltgate's own keys are. That also decides where its secrets come from.
@@ -26,8 +26,8 @@ pub trait KeyLocation {
     fn parts(
         &self,
         store: Store,
-        settings: &GateSettings,
-        journal: &Arc<Journal>,
+        settings: &AuthSettings,
+        telemetry: &Arc<Telemetry>,
     ) -> anyhow::Result<Parts>;
 }
 
@@ -42,16 +42,16 @@ impl KeyLocation for StateFolder {
     fn parts(
         &self,
         store: Store,
-        settings: &GateSettings,
-        journal: &Arc<Journal>,
+        settings: &AuthSettings,
+        telemetry: &Arc<Telemetry>,
     ) -> anyhow::Result<Parts> {
         // The key that is about to be made honours any request that is waiting.
         store.disk().take_rotation_request()?;
         let master = master_files::load(store.disk(), &settings.master_key)?;
-        journal.audit_rotation("start", &Actor::new(By::Saltgate));
-        let keys = journal.file_cache(store, settings.cached_keys);
-        let secrets = OwnSecrets::new(&master.key, Arc::clone(&keys), Arc::clone(journal))?;
-        let (audit, inbox) = (Arc::clone(&journal.audit), Arc::clone(&journal.revoker));
+        telemetry.audit_rotation("start", &Actor::new(By::Saltgate));
+        let keys = telemetry.file_cache(store, settings.cached_keys);
+        let secrets = LocalSecrets::new(&master.key, Arc::clone(&keys), Arc::clone(telemetry))?;
+        let (audit, inbox) = (Arc::clone(&telemetry.audit), Arc::clone(&telemetry.revoker));
         let secrets = Arc::new(secrets);
         let revoker =
             Revoker::start(&settings.state_dir, Layout::Hashed, audit, inbox, secrets.clone())?;
@@ -59,34 +59,34 @@ impl KeyLocation for StateFolder {
     }
 }
 
-impl Gate {
+impl Auth {
     /// Opens the state and starts the threads. A `host_rule` has a say in which keys are accepted.
     pub fn start(
         location: &dyn KeyLocation,
-        settings: &GateSettings,
+        settings: &AuthSettings,
         (rules, host_rule): (Rules, Option<HostRule>),
         metrics: Arc<Metrics>,
-        hooks: Hooks,
+        hooks: TestHooks,
     ) -> anyhow::Result<Arc<Self>> {
         let disk = Disk::create_state(&settings.state_dir, hooks.disk)?;
         disk.ensure_no_master()?;
         let disk = Arc::new(disk.following_its_name()?);
-        let claim = Claim(disk.claim()?);
+        let claim = FolderLock(disk.claim()?);
         disk.sweep_staging()?;
         let store = location.store_of(Arc::clone(&disk))?;
         let audit = store.audit().map_or_else(|| Audit::new(disk), Arc::clone);
-        let journal = Arc::new(Journal::new(metrics, audit));
-        let parts = location.parts(store, settings, &journal)?;
+        let telemetry = Arc::new(Telemetry::new(metrics, audit));
+        let parts = location.parts(store, settings, &telemetry)?;
         if hooks.rsa_fault {
             parts.master.key.inject_fault();
         }
-        let gate = Self::assemble(parts, settings, rules.clone(), journal, hooks.work)?;
-        let gate = Self { _claim: Some(claim), ..gate };
+        let auth = Self::assemble(parts, settings, rules.clone(), telemetry, hooks.work)?;
+        let auth = Self { _claim: Some(claim), ..auth };
         if host_rule.is_some() {
-            gate.policy.store(gate.renewed(rules, host_rule));
+            auth.policy.store(auth.renewed(rules, host_rule));
         }
-        gate.offer_policy();
-        gate.log_disagreement();
-        Ok(gate.into())
+        auth.offer_policy();
+        auth.log_disagreement();
+        Ok(auth.into())
     }
 }

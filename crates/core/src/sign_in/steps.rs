@@ -11,41 +11,41 @@ use saltgate_proto::wire::request::SignIn;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
 
-use super::leaving::{Referee, Unanswered};
+use super::leaving::{MasterFallback, Unanswered};
 use super::replier::{Answer, Task};
 use super::verdict::{Applicant, Verdict};
-use super::{Gate, News, Policy};
+use super::{Auth, BusNews, Policy};
 use crate::limits::{Rate, source};
-use crate::telemetry::{BRIEF_WAIT, Entry};
+use crate::telemetry::{BRIEF_WAIT, SignInRecord};
 
 /// The pace for a minion whose token did not decrypt: a second's worth, and a first burst.
 const BAD_TOKEN_RATE: (u32, u32) = (1, 5);
 
 /// A sign-in that has passed the checks that need no waiting.
-pub struct Begun<'a> {
+pub struct CheckedSignIn<'a> {
     applicant: Result<Applicant, Verdict>,
     challenge: Challenge,
     policy: Arc<Policy>,
-    entry: Entry<'a>,
+    entry: SignInRecord<'a>,
 }
 
-impl Begun<'_> {
+impl CheckedSignIn<'_> {
     /// Lets the gate leave this sign-in to a stock master, if it cannot judge it.
-    pub fn refereed_by(mut self, referee: Referee) -> Self {
+    pub fn with_fallback(mut self, fallback: MasterFallback) -> Self {
         if let Ok(applicant) = &mut self.applicant {
-            applicant.referee = Some(referee);
+            applicant.fallback = Some(fallback);
         }
         self
     }
 }
 
-impl Gate {
+impl Auth {
     /// Does those checks, and keeps only what the rest will need. An error is the reply.
     pub fn begin<'a>(
         &self,
         request: &SignIn<'_>,
-        mut entry: Entry<'a>,
-    ) -> Result<Begun<'a>, Vec<u8>> {
+        mut entry: SignInRecord<'a>,
+    ) -> Result<CheckedSignIn<'a>, Vec<u8>> {
         let policy = self.policy();
         let id = MinionId::offered(request.id);
         entry.describe(request, id.as_ref().ok());
@@ -78,26 +78,26 @@ impl Gate {
         let applicant = id
             .map_err(Verdict::refused)
             .and_then(|id| Applicant::new(id, request, &policy).map_err(Verdict::refused));
-        Ok(Begun { applicant, challenge, policy, entry })
+        Ok(CheckedSignIn { applicant, challenge, policy, entry })
     }
 
     /// Gives the reply, or `None` if the sign-in is shed.
-    pub async fn finish(&self, begun: Begun<'_>) -> Option<Vec<u8>> {
+    pub async fn finish(&self, begun: CheckedSignIn<'_>) -> Option<Vec<u8>> {
         self.finish_or_leave(begun).await.unwrap_or_default()
     }
 
     /// The same, but a sign-in that is left to the master gives its entry back, still open.
     pub async fn finish_or_leave<'a>(
         &self,
-        begun: Begun<'a>,
-    ) -> Result<Option<Vec<u8>>, Entry<'a>> {
-        let Begun { applicant, challenge, policy, mut entry } = begun;
+        begun: CheckedSignIn<'a>,
+    ) -> Result<Option<Vec<u8>>, SignInRecord<'a>> {
+        let CheckedSignIn { applicant, challenge, policy, mut entry } = begun;
         let announced = self.announce.as_ref().zip(applicant.as_ref().ok());
         let announced = announced
             .map(|(announce, applicant)| (announce, applicant.id.clone(), applicant.text.clone()));
         match self.answer(applicant, challenge, policy, &mut entry).await {
             Ok(Answer { reply, outcome, reason }) => {
-                let news = News::SignIn { outcome, is_held: entry.is_held };
+                let news = BusNews::SignIn { outcome, is_held: entry.is_held };
                 announced.inspect(|(announce, id, text)| announce(id, text, news));
                 entry.close(outcome, reason.as_ref().map(|reason| reason as _));
                 Ok(reply)
@@ -115,7 +115,7 @@ impl Gate {
         applicant: Result<Applicant, Verdict>,
         challenge: Challenge,
         policy: Arc<Policy>,
-        entry: &mut Entry<'_>,
+        entry: &mut SignInRecord<'_>,
     ) -> Result<Answer, Unanswered> {
         let deadline = entry.arrived + policy.rules.sign_in_wait;
         let soon = deadline.min(entry.arrived + BRIEF_WAIT);
@@ -159,7 +159,7 @@ impl Gate {
         verdict: Verdict,
         challenge: Challenge,
         policy: Arc<Policy>,
-        entry: &Entry<'_>,
+        entry: &SignInRecord<'_>,
         deadline: Instant,
     ) -> Result<Answer, ShedCause> {
         let (sender, mut receiver) = oneshot::channel();

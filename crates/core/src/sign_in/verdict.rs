@@ -13,13 +13,15 @@ use saltgate_proto::wire::reply::Ret;
 use saltgate_proto::wire::request::SignIn;
 
 use super::host_rule::{Offer, TextGrains, text_grains};
-use super::leaving::{Referee, Unanswered};
-use super::screening::{Advice, Screening, Standing};
-use super::{Gate, Policy};
+use super::leaving::{MasterFallback, Unanswered};
+use super::screening::{Advice, KeyMatch, Screening};
+use super::{Auth, Policy};
 use crate::audit::{Actor, By};
 use crate::limits::Class;
 use crate::state::{Folder, Layout, StoreError};
-use crate::store::{Action, Change, ChangeError, CommitError, NodeStore, Seen, Store, StoredKey};
+use crate::store::{
+    Action, Change, ChangeError, CommitError, KeyVersion, NodeStore, Store, StoredKey,
+};
 use crate::tokens::{Claim, TOKEN_GRAIN, TokenHash, TokenName};
 
 /// Each round makes one change or loses one race, and a sign-in needs two at most if left alone.
@@ -38,13 +40,13 @@ pub(super) struct Applicant {
     /// A grain whose value only Python can compare.
     pub odd_grain: Option<String>,
     /// There in front of a stock master.
-    pub referee: Option<Referee>,
+    pub fallback: Option<MasterFallback>,
 }
 
 /// What the reply will say.
 pub(super) enum Verdict {
     /// The key is accepted in the file `seen`, which is safely on disk.
-    Accept { id: MinionId, key: PublicKey, seen: Seen, class: Class },
+    Accept { id: MinionId, key: PublicKey, seen: KeyVersion, class: Class },
     Decline {
         ret: Ret,
         outcome: Outcome,
@@ -82,7 +84,7 @@ impl Applicant {
             token: token.map(TokenHash::of),
             grains,
             odd_grain: request.grains.as_ref().and_then(|it| policy.autosign.odd_grain(it)),
-            referee: None,
+            fallback: None,
         })
     }
 
@@ -130,7 +132,7 @@ impl Verdict {
     }
 }
 
-impl Gate {
+impl Auth {
     /// A store error never means "new minion": it ends in a retry.
     pub(super) async fn judge(
         &self,
@@ -170,7 +172,7 @@ impl Gate {
         let mut screening = Screening::new(self, policy, applicant, peer.address);
         for _ in 0..ROUNDS {
             let mut advice = Advice { vouched, ..screening.advise(found.as_ref()).await? };
-            let standing = Standing::of(applicant, found.as_ref(), policy);
+            let standing = KeyMatch::of(applicant, found.as_ref(), policy);
             // The master would believe a stub that is older than the key's revocation.
             if (stub.is_none() || vouched)
                 && applicant.is_left_for_rules(standing, &advice, peer.address, policy)
@@ -198,17 +200,18 @@ impl Gate {
             let denying = matches!(action, Action::Deny(_));
             let usual = || Actor::sign_in(decider(&action, policy), peer.address);
             let actor = advice.said.map_or_else(usual, |(_, actor)| actor);
-            let mut sequel = None;
+            let mut on_commit = None;
             if let Some(ticket) = advice.ticket {
                 // Rare steps are boxed, so that other sign-ins do not pay for their size.
-                sequel = Box::pin(self.take_use(ticket, applicant, &actor, &action)).await?;
-                if sequel.is_none() {
+                on_commit = Box::pin(self.take_use(ticket, applicant, &actor, &action)).await?;
+                if on_commit.is_none() {
                     found = keys.find_anew(id).await?;
                     continue;
                 }
             }
             let change = Change { id: id.clone(), action };
-            let committed = self.committer.commit(change, actor, policy.rules.caps, sequel).await;
+            let committed =
+                self.committer.commit(change, actor, policy.rules.caps, on_commit).await;
             match &committed {
                 Ok(_) => self.writes.succeeded(None),
                 Err(CommitError::Change(ChangeError::Store(error)))
@@ -229,7 +232,10 @@ impl Gate {
                 Err(CommitError::Busy) => return Ok(Err(ShedCause::QueueFull.into())),
                 Err(CommitError::Full) => return Ok(Ok(Verdict::plain(Ret::Full, Outcome::Full))),
                 Err(CommitError::Crowded(Folder::Pending))
-                    if self.crowd.room_for(peer.address, policy.rules.caps.waiting).await =>
+                    if self
+                        .pending_room
+                        .room_for(peer.address, policy.rules.caps.waiting)
+                        .await =>
                 {
                     keys.find_anew(id).await?
                 }
@@ -302,7 +308,7 @@ impl Applicant {
 
     /// A pending copy of an accepted key. Salt 3008 accepts in three unlocked steps, a sign-in
     /// between them leaves one, and 3008 then serves the minion nothing.
-    fn leftover(&self, store: &Store) -> Option<Seen> {
+    fn leftover(&self, store: &Store) -> Option<KeyVersion> {
         let is_salts = store.disk().layout() == Layout::Flat;
         is_salts.then(|| store.copy_in(Folder::Pending, &self.id, &self.key))?
     }

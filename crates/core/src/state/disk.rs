@@ -34,7 +34,7 @@ pub enum Step<'a> {
 }
 
 /// Sees each step before it is taken, and can fail it. Tests inject faults through this.
-pub type Watcher = Arc<dyn Fn(Step<'_>) -> io::Result<()> + Send + Sync>;
+pub type DiskHook = Arc<dyn Fn(Step<'_>) -> io::Result<()> + Send + Sync>;
 
 /// A failed step, and the file that it failed on.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -85,11 +85,11 @@ pub struct Disk {
     borrowed: bool,
     layout: Layout,
     links: Links,
-    watcher: Option<Watcher>,
+    watcher: Option<DiskHook>,
 }
 
 impl Disk {
-    pub(super) fn open(path: &Path, layout: Layout, watcher: Option<Watcher>) -> io::Result<Self> {
+    pub(super) fn open(path: &Path, layout: Layout, watcher: Option<DiskHook>) -> io::Result<Self> {
         let (root, stat) = Root::open(path)?;
         let owner = (Uid::from_raw(stat.st_uid), Gid::from_raw(stat.st_gid));
         let borrowed = rustix::process::geteuid().is_root() && !owner.0.is_root();

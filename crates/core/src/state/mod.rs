@@ -12,12 +12,12 @@ mod root;
 mod rotation_request;
 mod state_dir;
 
-pub use disk::{Disk, Lookup, Step, StoreError, Watcher};
+pub use disk::{Disk, DiskHook, Lookup, Step, StoreError};
 pub use home::{JOINED, Joined, MASTER_RECORD, master_record, recorded_master};
 pub use layout::{Folder, KEYS, Layout, SHARDS, Shard};
 pub use placeholder::Placeholder;
 pub use revoked::REVOKED;
-pub use rotation_request::{RotationRequest, Told};
+pub use rotation_request::{RotationRequest, RotationRequests};
 pub use state_dir::{
     AUDIT, AUTOSIGN_STUBS, FORMAT_FILE, IMPORTED, KEY_RECORD, REPLACED, ROTATE, SEEN_REVOCATIONS,
     SPOOL, STAGING, TOKENS, UNFINISHED_IMPORT, UNFINISHED_RESTORE, UPSTREAM_SPOOL,

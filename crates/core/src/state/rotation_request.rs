@@ -20,7 +20,7 @@ pub struct RotationRequest(File, char);
 
 /// What the requests that have ended say.
 #[derive(Debug)]
-pub struct Told {
+pub struct RotationRequests {
     /// The ids that lost their accepted keys.
     pub revoked: Vec<MinionId>,
     /// Whether a rotation is asked for.
@@ -74,7 +74,7 @@ impl Disk {
     }
 
     /// Takes the requests, if there are any and all are finished.
-    pub fn take_rotation_request(&self) -> Result<Option<Told>, StoreError> {
+    pub fn take_rotation_request(&self) -> Result<Option<RotationRequests>, StoreError> {
         if self.size_of_rotation_requests()? == 0 {
             return Ok(None);
         }
@@ -88,6 +88,6 @@ impl Disk {
         marker.set_len(0).map_err(|cause| self.error(ROTATE, cause))?;
         let names = text.iter().flat_map(|text| text.split(|byte| b"\0/".contains(byte)));
         let revoked = names.filter_map(|name| MinionId::stored(name).ok()).collect();
-        Ok(Some(Told { revoked, rotate: text.is_none_or(|text| text.contains(&0)) }))
+        Ok(Some(RotationRequests { revoked, rotate: text.is_none_or(|text| text.contains(&0)) }))
     }
 }

@@ -9,7 +9,7 @@ use anyhow::{Context, bail, ensure};
 use saltgate_proto::text;
 
 use super::Shard;
-use super::disk::{Disk, StoreError, Watcher};
+use super::disk::{Disk, DiskHook, StoreError};
 use super::home::MASTER_RECORD;
 use super::layout::{Folder, KEYS, Layout};
 use crate::os::files::Identity;
@@ -52,7 +52,7 @@ const STALE_NANOSECONDS: i64 = 600 * 1_000_000_000;
 
 impl Disk {
     /// Opens a state folder, and makes it first if it is missing.
-    pub fn create_state(path: &Path, watcher: Option<Watcher>) -> anyhow::Result<Self> {
+    pub fn create_state(path: &Path, watcher: Option<DiskHook>) -> anyhow::Result<Self> {
         let open = || {
             DirBuilder::new().recursive(true).mode(0o700).create(path)?;
             let disk = Self::open(path, Layout::Hashed, watcher)?;

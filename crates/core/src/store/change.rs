@@ -4,8 +4,8 @@ use saltgate_proto::crypto::Fingerprint;
 use saltgate_proto::id::MinionId;
 use saltgate_proto::policy::KeyState;
 
-use super::Seen;
-use crate::audit::{Actor, By, KeyDeed};
+use super::KeyVersion;
+use crate::audit::{Actor, By, KeyEvent};
 use crate::state::{Folder, StoreError};
 
 /// A change to one id's files.
@@ -23,15 +23,15 @@ pub enum Action {
     /// Gives a state and a key text to an id that has no state.
     Create(KeyState, Vec<u8>),
     /// Moves the id's current file to another state.
-    Move(Seen, KeyState),
+    Move(KeyVersion, KeyState),
     /// Puts a key text, in a state, in place of the id's current file.
-    Replace(Seen, KeyState, Vec<u8>),
+    Replace(KeyVersion, KeyState, Vec<u8>),
     /// Writes the id's denied record, over any older one.
     Deny(Vec<u8>),
     /// Removes a file.
-    Delete(Seen),
+    Delete(KeyVersion),
     /// Changes nothing, but makes sure that the id's current file would survive a power cut.
-    Confirm(Seen),
+    Confirm(KeyVersion),
 }
 
 /// Why a change was not made.
@@ -87,7 +87,7 @@ impl Action {
     }
 
     /// The file that must be there beforehand.
-    pub fn source(&self) -> Option<Seen> {
+    pub fn source(&self) -> Option<KeyVersion> {
         match self {
             Self::Create(..) | Self::Deny(_) => None,
             Self::Move(seen, _) | Self::Replace(seen, ..) => Some(*seen),
@@ -107,7 +107,7 @@ impl Action {
     }
 }
 
-impl KeyDeed {
+impl KeyEvent {
     /// The line for a change, given the text of the file that it names.
     pub fn of(Change { id, action }: &Change, old: Option<&[u8]>) -> Self {
         let (from, old) =

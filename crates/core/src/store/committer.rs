@@ -84,13 +84,13 @@ impl From<StoreError> for CommitError {
 type Committed = Result<Option<Arc<StoredKey>>, CommitError>;
 
 /// Runs once a change is on disk, even if its minion has left. Otherwise it is dropped.
-pub type Sequel = Box<dyn FnOnce() + Send>;
+pub type OnCommit = Box<dyn FnOnce() + Send>;
 
 struct Request {
     change: Change,
     actor: Actor,
     caps: Caps,
-    sequel: Option<Sequel>,
+    on_commit: Option<OnCommit>,
     reply: oneshot::Sender<Committed>,
 }
 
@@ -128,12 +128,12 @@ impl Committer {
         change: Change,
         actor: Actor,
         caps: Caps,
-        sequel: Option<Sequel>,
+        on_commit: Option<OnCommit>,
     ) -> Committed {
         let (reply, result) = oneshot::channel();
         let requests = self.requests.as_ref().ok_or(CommitError::Lost)?;
         requests
-            .try_send(Request { change, actor, caps, sequel, reply })
+            .try_send(Request { change, actor, caps, on_commit, reply })
             .map_err(|_| CommitError::Busy)?;
         result.await.map_err(|_| CommitError::Lost)?
     }
@@ -149,13 +149,13 @@ impl Drop for Committer {
 fn commit(keys: &dyn NodeStore, group: Vec<Request>, on_change: &impl Fn(&Change)) {
     let (changes, terms, replies): (Vec<_>, Vec<_>, Vec<_>) = (group.into_iter())
         .filter(|request| !request.reply.is_closed())
-        .map(|it| (it.change, (it.actor, it.caps), (it.sequel, it.reply)))
+        .map(|it| (it.change, (it.actor, it.caps), (it.on_commit, it.reply)))
         .collect();
     let started = Identity::now();
     let results = keys.commit(&changes, &terms);
-    for ((change, result), (sequel, reply)) in changes.iter().zip(results).zip(replies) {
+    for ((change, result), (on_commit, reply)) in changes.iter().zip(results).zip(replies) {
         let committed = result.and_then(|left| {
-            sequel.into_iter().for_each(|sequel| sequel());
+            on_commit.into_iter().for_each(|on_commit| on_commit());
             on_change(change);
             let entry = left.map(|left| keys.after_commit(&change.id, left, started));
             Ok(entry.transpose()?.flatten())

@@ -6,13 +6,13 @@ use crate::state::{Folder, StoreError};
 
 /// The size of one folder. Keep it, and the next count is quicker.
 #[derive(Debug)]
-pub struct Census {
+pub struct KeyCount {
     folder: Folder,
     /// With files: each shard's count, and the version of its folder for which that count is sure.
     pub(crate) shards: Vec<(Option<Identity>, usize)>,
 }
 
-impl Census {
+impl KeyCount {
     /// Counts nothing yet.
     pub fn new(folder: Folder) -> Self {
         Self { folder, shards: Vec::new() }

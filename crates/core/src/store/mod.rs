@@ -18,10 +18,10 @@ use saltgate_proto::crypto::{Fingerprint, PublicKey};
 use saltgate_proto::id::MinionId;
 
 pub use change::{Action, Change, ChangeError};
-pub use committer::{Caps, CommitError, Committer, Sequel};
-pub use key_count::Census;
+pub use committer::{Caps, CommitError, Committer, OnCommit};
+pub use key_count::KeyCount;
 pub use node_store::{KeyLru, NodeStore, SharedReplays, StoredKey, key_lru};
-pub use plan::{Plan, Refusal, Verb};
+pub use plan::{OperatorPlan, SkipReason, Verb};
 pub use selection::Selection;
 pub use survey::{KeyText, Surveyed, Visit};
 
@@ -37,7 +37,7 @@ const READ_AHEAD: usize = 2048;
 
 /// One version of one key file. A change names it, and fails if the file has changed since.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Seen {
+pub struct KeyVersion {
     /// Where the file is.
     pub folder: Folder,
     /// Which version it is.
@@ -45,15 +45,19 @@ pub struct Seen {
 }
 
 /// What became of a change: the key that it left, if any.
-pub type Applied<E = ChangeError> = Result<Option<Seen>, E>;
+pub type Applied<E = ChangeError> = Result<Option<KeyVersion>, E>;
 
 /// One way to keep keys. [`Store`] describes each method. They all block.
 pub trait Backend: Any + Send + Sync {
-    fn current(&self, id: &MinionId) -> Result<Option<Seen>, StoreError>;
-    fn seen(&self, folder: Folder, id: &MinionId) -> Result<Option<Seen>, StoreError>;
-    fn read(&self, folder: Folder, id: &MinionId) -> Result<Option<(Seen, Vec<u8>)>, StoreError>;
+    fn current(&self, id: &MinionId) -> Result<Option<KeyVersion>, StoreError>;
+    fn seen(&self, folder: Folder, id: &MinionId) -> Result<Option<KeyVersion>, StoreError>;
+    fn read(
+        &self,
+        folder: Folder,
+        id: &MinionId,
+    ) -> Result<Option<(KeyVersion, Vec<u8>)>, StoreError>;
     fn list(&self, folder: Folder) -> Result<BTreeSet<MinionId>, StoreError>;
-    fn count(&self, census: &mut Census) -> Result<usize, StoreError>;
+    fn count(&self, key_count: &mut KeyCount) -> Result<usize, StoreError>;
     fn survey(&self, visit: &mut Visit<'_>) -> anyhow::Result<()>;
     /// `store` has the audit log, and says whether a revocation calls for a rotation.
     fn apply<'a>(
@@ -151,12 +155,12 @@ impl Store {
     }
 
     /// The key that gives an id its state. No file is opened.
-    pub fn current(&self, id: &MinionId) -> Result<Option<Seen>, StoreError> {
+    pub fn current(&self, id: &MinionId) -> Result<Option<KeyVersion>, StoreError> {
         self.backend.current(id)
     }
 
     /// An id's key in one folder. No file is opened, and a folder of that name is none.
-    pub fn seen(&self, folder: Folder, id: &MinionId) -> Result<Option<Seen>, StoreError> {
+    pub fn seen(&self, folder: Folder, id: &MinionId) -> Result<Option<KeyVersion>, StoreError> {
         self.backend.seen(folder, id)
     }
 
@@ -165,7 +169,7 @@ impl Store {
         &self,
         folder: Folder,
         id: &MinionId,
-    ) -> Result<Option<(Seen, Vec<u8>)>, StoreError> {
+    ) -> Result<Option<(KeyVersion, Vec<u8>)>, StoreError> {
         self.backend.read(folder, id)
     }
 
@@ -175,7 +179,7 @@ impl Store {
     }
 
     /// An id's file in one folder, if that can be read and holds `key`.
-    pub fn copy_in(&self, folder: Folder, id: &MinionId, key: &PublicKey) -> Option<Seen> {
+    pub fn copy_in(&self, folder: Folder, id: &MinionId, key: &PublicKey) -> Option<KeyVersion> {
         let (seen, text) = self.read(folder, id).ok()??;
         (PublicKey::from_pem(&text).as_ref() == Ok(key)).then_some(seen)
     }

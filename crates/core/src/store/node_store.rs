@@ -7,7 +7,7 @@ use moka::policy::EvictionPolicy;
 use saltgate_proto::crypto::{KeyMark, PublicKey};
 use saltgate_proto::id::MinionId;
 
-use super::{Applied, Caps, Census, Change, CommitError, Seen, Store};
+use super::{Applied, Caps, Change, CommitError, KeyCount, KeyVersion, Store};
 use crate::audit::Actor;
 use crate::os::clock::Time;
 use crate::state::{Lookup, StoreError};
@@ -16,7 +16,7 @@ use crate::state::{Lookup, StoreError};
 #[derive(Debug)]
 pub struct StoredKey {
     /// The version that was read.
-    pub seen: Seen,
+    pub seen: KeyVersion,
     /// The key, or what is wrong with it. A rejected key is not read.
     pub key: Option<Result<PublicKey, StoreError>>,
     /// Whether it is known to survive a power cut.
@@ -53,7 +53,7 @@ pub trait NodeStore: Send + Sync {
     }
 
     /// Whether `seen` still gives the id its state. It may block.
-    fn still_stands(&self, id: &MinionId, seen: Seen) -> Result<bool, StoreError>;
+    fn still_stands(&self, id: &MinionId, seen: KeyVersion) -> Result<bool, StoreError>;
 
     /// Whether `key` is on the denied record of the id whose state is `found`.
     fn has_denied(&self, id: &MinionId, found: &StoredKey, key: &PublicKey) -> bool;
@@ -64,7 +64,7 @@ pub trait NodeStore: Send + Sync {
     }
 
     /// How many keys a folder has, if that is known. It makes no query.
-    fn count(&self, census: &mut Census) -> Option<usize>;
+    fn count(&self, key_count: &mut KeyCount) -> Option<usize>;
 
     /// Why no key can be looked up, if that is so.
     fn obstacle(&self) -> Option<&'static str>;
@@ -76,7 +76,7 @@ pub trait NodeStore: Send + Sync {
     fn after_commit(
         &self,
         _id: &MinionId,
-        _left: Seen,
+        _left: KeyVersion,
         _started: i64,
     ) -> Result<Option<Arc<StoredKey>>, StoreError> {
         Ok(None)

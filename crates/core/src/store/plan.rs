@@ -8,7 +8,7 @@ use saltgate_proto::crypto::{Pem, PublicKey};
 use saltgate_proto::id::MinionId;
 use saltgate_proto::policy::KeyState;
 
-use super::{Action, Change, ChangeError, PRECEDENCE, Seen, Selection, Store};
+use super::{Action, Change, ChangeError, KeyVersion, PRECEDENCE, Selection, Store};
 use crate::audit::Actor;
 use crate::state::{Folder, StoreError};
 
@@ -25,7 +25,7 @@ pub enum Verb {
 
 /// Why a chosen key stays as it is.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Refusal {
+pub enum SkipReason {
     /// It is no usable key, for this reason.
     Invalid(String),
     /// Someone else changed it while it was looked at.
@@ -39,21 +39,21 @@ pub enum Refusal {
 /// One change, and the denied record that it makes pointless.
 struct Step {
     change: Change,
-    spent_record: Option<Seen>,
+    spent_record: Option<KeyVersion>,
 }
 
 /// What a command is about to do.
 #[derive(Default)]
-pub struct Plan {
+pub struct OperatorPlan {
     /// The keys to show at the prompt.
     pub listed: BTreeMap<Folder, BTreeSet<MinionId>>,
     /// Chosen keys that will not change.
-    pub refused: Vec<(MinionId, Refusal)>,
+    pub refused: Vec<(MinionId, SkipReason)>,
     steps: Vec<Step>,
     actor: Option<Actor>,
 }
 
-impl Plan {
+impl OperatorPlan {
     /// Looks at the keys that `selection` picks from `folders`. Changes nothing.
     pub fn new(
         store: &Store,
@@ -125,7 +125,7 @@ struct Planner<'a> {
     store: &'a Store,
     selection: &'a Selection,
     folders: &'a [Folder],
-    plan: Plan,
+    plan: OperatorPlan,
 }
 
 impl Planner<'_> {
@@ -149,11 +149,11 @@ impl Planner<'_> {
             &mut Self,
             &Store,
             &MinionId,
-            Option<Seen>,
-            Option<Seen>,
+            Option<KeyVersion>,
+            Option<KeyVersion>,
         ) -> Result<(), StoreError>,
     ) -> Result<(), StoreError> {
-        let mut chosen = BTreeMap::<_, (Option<Seen>, Option<Seen>)>::new();
+        let mut chosen = BTreeMap::<_, (Option<KeyVersion>, Option<KeyVersion>)>::new();
         // Of an id in two states, the file that counts is met first.
         for folder in PRECEDENCE.into_iter().chain([Folder::Denied]).filter(|f| self.includes(*f)) {
             for (id, seen) in self.selection.files(self.store, folder)? {
@@ -179,8 +179,8 @@ impl Planner<'_> {
         &mut self,
         store: &Store,
         id: &MinionId,
-        own: Option<Seen>,
-        denied: Option<Seen>,
+        own: Option<KeyVersion>,
+        denied: Option<KeyVersion>,
     ) -> Result<(), StoreError> {
         let current = store.current(id)?;
         if let Some(denied) = denied {
@@ -190,7 +190,7 @@ impl Planner<'_> {
                     || (current.folder == Folder::Rejected && !self.includes(Folder::Rejected))
             });
             if let Some(current) = in_the_way {
-                self.refuse(id, Refusal::WouldDisplace(current.folder));
+                self.refuse(id, SkipReason::WouldDisplace(current.folder));
             } else {
                 self.list(id, denied);
                 if let Some(text) = self.usable_key(store, id, denied)? {
@@ -212,8 +212,8 @@ impl Planner<'_> {
         &mut self,
         store: &Store,
         id: &MinionId,
-        own: Option<Seen>,
-        denied: Option<Seen>,
+        own: Option<KeyVersion>,
+        denied: Option<KeyVersion>,
     ) -> Result<(), StoreError> {
         let current = store.current(id)?;
         if let Some(own) = self.unless_outranked(id, own, current) {
@@ -228,7 +228,7 @@ impl Planner<'_> {
             // A rejection covers every key of the id, so only the record is left to go.
             Some(Folder::Rejected) => (Action::Delete(denied), None),
             Some(folder) if !self.includes(folder) => {
-                self.refuse(id, Refusal::WouldDisplace(folder));
+                self.refuse(id, SkipReason::WouldDisplace(folder));
                 return Ok(());
             }
             _ => {
@@ -247,12 +247,12 @@ impl Planner<'_> {
     fn unless_outranked(
         &mut self,
         id: &MinionId,
-        own: Option<Seen>,
-        current: Option<Seen>,
-    ) -> Option<Seen> {
+        own: Option<KeyVersion>,
+        current: Option<KeyVersion>,
+    ) -> Option<KeyVersion> {
         let own = own?;
         if let Some(current) = current.filter(|current| current.folder != own.folder) {
-            self.refuse(id, Refusal::Outranked(current.folder));
+            self.refuse(id, SkipReason::Outranked(current.folder));
             return None;
         }
         Some(own)
@@ -263,7 +263,7 @@ impl Planner<'_> {
         &mut self,
         store: &Store,
         id: &MinionId,
-        chosen: Seen,
+        chosen: KeyVersion,
     ) -> Result<Option<Vec<u8>>, StoreError> {
         let problem = match store.read(chosen.folder, id) {
             // A stock master stores a minion's whole text, and may read another block than we do.
@@ -278,13 +278,13 @@ impl Planner<'_> {
                 Err(error) => error.to_string(),
             },
             Ok(_) => {
-                self.refuse(id, Refusal::Changed);
+                self.refuse(id, SkipReason::Changed);
                 return Ok(None);
             }
             Err(error) if error.is_odd_file() => error.to_string(),
             Err(error) => return Err(error),
         };
-        self.refuse(id, Refusal::Invalid(problem));
+        self.refuse(id, SkipReason::Invalid(problem));
         Ok(None)
     }
 
@@ -292,21 +292,21 @@ impl Planner<'_> {
         self.folders.contains(&folder)
     }
 
-    fn list(&mut self, id: &MinionId, seen: Seen) {
+    fn list(&mut self, id: &MinionId, seen: KeyVersion) {
         self.plan.listed.entry(seen.folder).or_default().insert(id.clone());
     }
 
-    fn refuse(&mut self, id: &MinionId, refusal: Refusal) {
+    fn refuse(&mut self, id: &MinionId, refusal: SkipReason) {
         self.plan.refused.push((id.clone(), refusal));
     }
 
-    fn add(&mut self, id: &MinionId, action: Action, spent_record: Option<Seen>) {
+    fn add(&mut self, id: &MinionId, action: Action, spent_record: Option<KeyVersion>) {
         self.plan.steps.push(Step { change: Change { id: id.clone(), action }, spent_record });
     }
 }
 
 /// Makes `text` the id's one key.
-fn put(current: Option<Seen>, state: KeyState, text: Vec<u8>) -> Action {
+fn put(current: Option<KeyVersion>, state: KeyState, text: Vec<u8>) -> Action {
     match current {
         Some(current) => Action::Replace(current, state, text),
         None => Action::Create(state, text),

@@ -6,7 +6,7 @@ use saltgate_proto::crypto::Fingerprint;
 use saltgate_proto::id::MinionId;
 use saltgate_proto::policy::glob::Glob;
 
-use super::{Seen, Store};
+use super::{KeyVersion, Store};
 use crate::state::{Folder, StoreError};
 
 /// Ids, named outright or by pattern, and perhaps only their key with one fingerprint.
@@ -92,7 +92,7 @@ impl Selection {
         &self,
         store: &Store,
         folder: Folder,
-    ) -> Result<Vec<(MinionId, Seen)>, StoreError> {
+    ) -> Result<Vec<(MinionId, KeyVersion)>, StoreError> {
         let mut found = Vec::new();
         store.each(&self.candidates(store, folder)?, |store, id| {
             let seen = match self.fingerprint {

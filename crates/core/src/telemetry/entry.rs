@@ -11,11 +11,11 @@ use saltgate_proto::id::{MAX_ID_BYTES, MinionId};
 use saltgate_proto::outcome::{Outcome, ShedCause};
 use saltgate_proto::text::Escaped;
 use saltgate_proto::wire::Peer;
-use saltgate_proto::wire::reply::Gist;
+use saltgate_proto::wire::reply::ReplyKind;
 use saltgate_proto::wire::request::SignIn;
 use tokio::time::Instant;
 
-use super::Journal;
+use super::Telemetry;
 use super::events::Event;
 use super::sightings::{MASTER_SILENT, Sighting};
 
@@ -25,11 +25,11 @@ use super::sightings::{MASTER_SILENT, Sighting};
 pub const BRIEF_WAIT: Duration = Duration::from_millis(4500);
 
 /// Is given a sign-in's outcome and its valid id.
-pub type Witness = Arc<OnceLock<(Outcome, Option<MinionId>)>>;
+pub type OutcomeSlot = Arc<OnceLock<(Outcome, Option<MinionId>)>>;
 
 /// One request's record. If it is dropped before it is closed, the minion has left.
-pub struct Entry<'a> {
-    journal: &'a Journal,
+pub struct SignInRecord<'a> {
+    telemetry: &'a Telemetry,
     pub peer: Peer,
     pub arrived: Instant,
     pub id: Option<MinionId>,
@@ -44,17 +44,17 @@ pub struct Entry<'a> {
     passed_as: Option<Outcome>,
     /// Whether its reply is up to a stock master.
     is_with_master: AtomicBool,
-    pub(crate) witness: Option<Witness>,
+    pub(crate) outcome_slot: Option<OutcomeSlot>,
     closed: bool,
 }
 
-impl<'a> Entry<'a> {
-    pub fn open(journal: &'a Journal, peer: Peer) -> Self {
-        journal.metrics.requests.inc();
+impl<'a> SignInRecord<'a> {
+    pub fn open(telemetry: &'a Telemetry, peer: Peer) -> Self {
+        telemetry.metrics.requests.inc();
         let arrived = Instant::now();
-        let (id, bad_id, version, fingerprint, passed_as, witness) = Default::default();
+        let (id, bad_id, version, fingerprint, passed_as, outcome_slot) = Default::default();
         Self {
-            journal,
+            telemetry,
             peer,
             arrived,
             id,
@@ -62,7 +62,7 @@ impl<'a> Entry<'a> {
             version,
             fingerprint,
             passed_as,
-            witness,
+            outcome_slot,
             is_held: false,
             is_with_master: false.into(),
             closed: false,
@@ -73,7 +73,7 @@ impl<'a> Entry<'a> {
         self.version = Some(request.version);
         self.id = id.cloned();
         self.fingerprint =
-            self.journal.sightings.get().and_then(|_| Fingerprint::of_file(request.public_key));
+            self.telemetry.sightings.get().and_then(|_| Fingerprint::of_file(request.public_key));
         self.bad_id = id.is_none().then(|| request.id[..request.id.len().min(MAX_ID_BYTES)].into());
     }
 
@@ -87,13 +87,13 @@ impl<'a> Entry<'a> {
     }
 
     /// Closes a sign-in that a stock master answered.
-    pub fn close_passed(mut self, answer: Gist) {
+    pub fn close_passed(mut self, answer: ReplyKind) {
         self.passed_as = match answer {
-            Gist::Accepted => Some(Outcome::Accepted),
-            Gist::Pending => Some(Outcome::Pending),
-            Gist::Refused => Some(Outcome::Refused),
-            Gist::Full => Some(Outcome::Full),
-            Gist::Complaint => None,
+            ReplyKind::Accepted => Some(Outcome::Accepted),
+            ReplyKind::Pending => Some(Outcome::Pending),
+            ReplyKind::Refused => Some(Outcome::Refused),
+            ReplyKind::Full => Some(Outcome::Full),
+            ReplyKind::Complaint => None,
         };
         self.record(Outcome::Passed, None);
     }
@@ -104,20 +104,20 @@ impl<'a> Entry<'a> {
 
     fn record(&mut self, outcome: Outcome, reason: Option<&dyn Display>) {
         self.closed = true;
-        let (journal, peer) = (self.journal, self.peer);
+        let (telemetry, peer) = (self.telemetry, self.peer);
         let cause = if let Outcome::Shed(cause) = outcome { Some(cause.name()) } else { None };
         let reason = reason.or(cause.as_ref().map(|cause| cause as _));
-        journal.metrics.count(outcome);
-        self.witness.as_ref().map(|witness| witness.set((outcome, self.id.clone())));
+        telemetry.metrics.count(outcome);
+        self.outcome_slot.as_ref().map(|outcome_slot| outcome_slot.set((outcome, self.id.clone())));
         let is_signed = !matches!(outcome, Outcome::Shed(_) | Outcome::Malformed | Outcome::TooOld);
         let now = Instant::now();
         let latency = is_signed.then(|| now - self.arrived);
-        latency.inspect(|latency| journal.metrics.latency.observe(latency.as_secs_f64()));
-        journal.activity.count(now.into_std(), peer.address, outcome, latency);
+        latency.inspect(|latency| telemetry.metrics.latency.observe(latency.as_secs_f64()));
+        telemetry.activity.count(now.into_std(), peer.address, outcome, latency);
         if let (Outcome::Pending, Some(id)) = (outcome, &self.id) {
-            journal.activity.note_waiting(id, peer.address);
+            telemetry.activity.note_waiting(id, peer.address);
         }
-        journal.events.publish(|| Event::SignIn {
+        telemetry.events.publish(|| Event::SignIn {
             outcome,
             id: self.claimed_id().map(|id| String::from_utf8_lossy(id).into()),
             minion: self.id.clone(),
@@ -128,7 +128,7 @@ impl<'a> Entry<'a> {
             reason: reason.map(ToString::to_string),
         });
         if let (Outcome::Accepted, Some(id)) = (outcome, &self.id) {
-            journal.watch_for_clone(id, peer.address);
+            telemetry.watch_for_clone(id, peer.address);
         }
         let is_unanswered = self.is_with_master.load(Relaxed)
             && matches!(outcome, Outcome::Shed(ShedCause::Expired | ShedCause::Abandoned));
@@ -138,7 +138,7 @@ impl<'a> Entry<'a> {
     }
 
     fn remember(&self, outcome: Outcome, reason: Option<&dyn Display>) -> Option<()> {
-        let sightings = self.journal.sightings.get()?;
+        let sightings = self.telemetry.sightings.get()?;
         let id = self.id.clone().or_else(|| MinionId::stored(self.bad_id.as_ref()?).ok())?;
         let (address, outcome, fingerprint) = (self.peer.address, outcome.name(), self.fingerprint);
         let (transport, reason) = (self.peer.transport.name(), reason.map(ToString::to_string));
@@ -152,12 +152,12 @@ impl<'a> Entry<'a> {
     }
 
     fn log(&self, outcome: Outcome, reason: Option<&dyn Display>) {
-        let (journal, id, address) = (self.journal, self.claimed_id(), self.peer.address);
+        let (telemetry, id, address) = (self.telemetry, self.claimed_id(), self.peer.address);
         let repeats = match outcome {
             Outcome::Accepted | Outcome::Passed | Outcome::Shed(ShedCause::Abandoned) => None,
             // Overload is one piece of news, however many minions it touches.
-            Outcome::Shed(_) => journal.is_news((), outcome),
-            _ => journal.is_news((id, address), outcome),
+            Outcome::Shed(_) => telemetry.is_news((), outcome),
+            _ => telemetry.is_news((id, address), outcome),
         };
         // The level of a line has to be a constant. Ids go in as strings, which the log quotes.
         macro_rules! line {
@@ -183,7 +183,7 @@ impl<'a> Entry<'a> {
     }
 }
 
-impl Drop for Entry<'_> {
+impl Drop for SignInRecord<'_> {
     fn drop(&mut self) {
         match (self.closed, std::thread::panicking()) {
             (true, _) => {}

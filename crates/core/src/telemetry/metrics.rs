@@ -6,7 +6,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
 use saltgate_proto::crypto::Backend;
-use saltgate_proto::fault::{Cause, Fault, Gap};
+use saltgate_proto::fault::{Cause, Fault, PassCause};
 use saltgate_proto::outcome::Outcome;
 use saltgate_proto::refusal::Refusal;
 
@@ -255,8 +255,8 @@ pub struct FrontMetrics {
     pub modes: [Gauge; 3],
     pub comparisons: Counter,
     pub answering: Gauge,
-    /// In the order of `Gap::ALL`.
-    pub left_to_master: [Gauge; Gap::ALL.len()],
+    /// In the order of `PassCause::ALL`.
+    pub left_to_master: [Gauge; PassCause::ALL.len()],
     pub disagreements: Counter,
     pub dropped_bus_events: Counter,
     pub bus_backlog: Gauge,
@@ -273,7 +273,7 @@ impl FrontMetrics {
             relay,
             modes: ["answer", "shadow", "pass"].map(mode),
             comparisons: plain(r, "shadow_comparisons", "Sign-ins compared in shadow mode"),
-            left_to_master: Gap::NAMES.map(labelled(
+            left_to_master: PassCause::NAMES.map(labelled(
                 r,
                 "left_to_master",
                 "cause",

@@ -19,12 +19,12 @@ use saltgate_proto::wire::Peer;
 use tokio::time::Instant;
 
 use activity::Activity;
-pub use entry::{BRIEF_WAIT, Entry, Witness};
+pub use entry::{BRIEF_WAIT, OutcomeSlot, SignInRecord};
 use events::{Event, Events};
 use metrics::Metrics;
 use sightings::{REQUEST, Sighting, Sightings};
 
-use crate::audit::{Actor, Audit, Deed};
+use crate::audit::{Actor, Audit, AuditEvent};
 use crate::file_store::FileCache;
 use crate::limits::{FixedTable, Rate};
 use crate::revoker::Inbox;
@@ -38,7 +38,7 @@ const LINE_RATE: (u32, u32) = (5, 100);
 const TABLE_SLOTS: usize = 16_384;
 
 /// Where all that happens is written down.
-pub struct Journal {
+pub struct Telemetry {
     pub metrics: Arc<Metrics>,
     pub events: Events,
     pub activity: Activity,
@@ -56,7 +56,7 @@ pub struct Journal {
     other_request: std::sync::Once,
 }
 
-impl Journal {
+impl Telemetry {
     pub fn new(metrics: Arc<Metrics>, audit: Arc<Audit>) -> Self {
         Self {
             metrics,
@@ -147,7 +147,7 @@ impl Journal {
 
     /// A rotation shuts revoked minions out, so it goes ahead even without its line.
     pub fn audit_rotation(&self, cause: &str, actor: &Actor) {
-        if let Err(error) = self.audit.record(actor, Deed::Rotation { cause: cause.into() }) {
+        if let Err(error) = self.audit.record(actor, AuditEvent::Rotation { cause: cause.into() }) {
             self.trouble("a rotation is missing from the audit log", &error);
         }
     }

@@ -10,9 +10,9 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use super::record::{KEPT_AFTER_EXPIRY, MAX_RECORD_BYTES, MAX_TOKENS, Record, ensure_room};
-use super::token::{Claim, Terms, TokenName, Unfit};
-use super::{Listed, Taken, Ticket, TokenStore, deed};
-use crate::audit::{Actor, Audit, Deed};
+use super::token::{Claim, Terms, TokenName, TokenRefusal};
+use super::{ListedToken, Taken, Ticket, TokenStore, event};
+use crate::audit::{Actor, Audit, AuditEvent};
 use crate::state::{Disk, Lookup, StoreError, TOKENS};
 
 /// The file of a token's hash and terms, in its own folder.
@@ -30,7 +30,7 @@ pub struct TokenFolder {
 }
 
 /// A use that belongs to one id and one key. Until it is spent, that pair can try again.
-pub struct Binding {
+pub struct TakenUse {
     tokens: TokenFolder,
     name: TokenName,
     digest: String,
@@ -38,7 +38,13 @@ pub struct Binding {
 
 impl TokenStore for TokenFolder {
     /// Each line comes before its change, so that a killed process leaves none without one.
-    fn add(&self, name: TokenName, record: &Record, by: &Actor, line: Deed) -> anyhow::Result<()> {
+    fn add(
+        &self,
+        name: TokenName,
+        record: &Record,
+        by: &Actor,
+        line: AuditEvent,
+    ) -> anyhow::Result<()> {
         let record = record.bytes()?;
         self.disk().make_folder(TOKENS)?;
         let _lock = self.lock()?;
@@ -50,16 +56,16 @@ impl TokenStore for TokenFolder {
         Ok(self.disk().sync(".")?)
     }
 
-    fn list(&self) -> Result<Vec<Listed>, StoreError> {
+    fn list(&self) -> Result<Vec<ListedToken>, StoreError> {
         let listed = |name| {
             let facts = |record: Record| Ok((record.terms, self.count_uses(name)?));
-            Some(Listed { name, facts: self.read(name).transpose()?.and_then(facts) })
+            Some(ListedToken { name, facts: self.read(name).transpose()?.and_then(facts) })
         };
         Ok(self.names()?.into_iter().filter_map(listed).collect())
     }
 
     /// A full disk is no obstacle.
-    fn revoke(&self, name: TokenName, by: &Actor, line: Deed) -> Result<bool, StoreError> {
+    fn revoke(&self, name: TokenName, by: &Actor, line: AuditEvent) -> Result<bool, StoreError> {
         if self.disk().stat(&folder(name))?.is_none() {
             return Ok(false);
         }
@@ -72,11 +78,14 @@ impl TokenStore for TokenFolder {
         self.remove(name)
     }
 
-    fn look_up<'a>(&'a self, ticket: &'a Ticket) -> Lookup<'a, (Option<Record>, Option<Unfit>)> {
+    fn look_up<'a>(
+        &'a self,
+        ticket: &'a Ticket,
+    ) -> Lookup<'a, (Option<Record>, Option<TokenRefusal>)> {
         Box::pin(async {
             let record = self.read(ticket.name())?;
-            let unfit = record.as_ref().map(|record| self.objection(ticket, &record.terms));
-            Ok((record, unfit.transpose()?.flatten()))
+            let refusal = record.as_ref().map(|record| self.objection(ticket, &record.terms));
+            Ok((record, refusal.transpose()?.flatten()))
         })
     }
 
@@ -97,7 +106,7 @@ impl TokenStore for TokenFolder {
             if !self.has(name, &digest)? || self.has(name, &spent(&digest))? {
                 return Ok(());
             }
-            let binding = Binding { tokens: self.clone(), name, digest };
+            let binding = TakenUse { tokens: self.clone(), name, digest };
             self.off_thread(move || binding.spend()).await
         })
     }
@@ -108,7 +117,11 @@ impl TokenFolder {
         Self { audit, turn: Arc::default() }
     }
 
-    fn objection(&self, ticket: &Ticket, terms: &Terms) -> Result<Option<Unfit>, StoreError> {
+    fn objection(
+        &self,
+        ticket: &Ticket,
+        terms: &Terms,
+    ) -> Result<Option<TokenRefusal>, StoreError> {
         if self.is_spent_for(ticket)? {
             let is_own = self.has(ticket.name(), &ticket.digest)?;
             return Ok(Some(ticket.spent(is_own)));
@@ -118,11 +131,11 @@ impl TokenFolder {
         // a use that is not spent, and must be able to finish.
         let is_unfinished = self.has(ticket.name(), &ticket.digest)?;
         let is_revoked = by_key?.max(by_text?.filter(|_| !is_unfinished)) >= Some(terms.made_at());
-        Ok(is_revoked.then_some(Unfit::Revoked(ticket.name())))
+        Ok(is_revoked.then_some(TokenRefusal::Revoked(ticket.name())))
     }
 
     /// Takes a use durably, unless the ticket has lost its worth meanwhile.
-    fn take_use(&self, ticket: Ticket, by: &Actor) -> Result<Option<Binding>, StoreError> {
+    fn take_use(&self, ticket: Ticket, by: &Actor) -> Result<Option<TakenUse>, StoreError> {
         let (disk, name, _lock) = (self.disk(), ticket.name(), self.lock()?);
         let Ok(terms) = Record::live_terms(self.read(name)?, ticket.token) else { return Ok(None) };
         if self.objection(&ticket, &terms)?.is_some() {
@@ -131,7 +144,7 @@ impl TokenFolder {
         let (taken, is_new) = (self.count_uses(name)?, !self.has(name, &ticket.digest)?);
         let has_room = taken < terms.uses;
         if is_new && has_room {
-            self.audit.record(by, deed("use", name, Some(ticket.id.as_str().into())))?;
+            self.audit.record(by, event("use", name, Some(ticket.id.as_str().into())))?;
             disk.add_file(&file(name, &ticket.digest), ticket.id.as_str().as_bytes())?;
         } else {
             // Whoever made the last use may have been stopped before its sync.
@@ -140,7 +153,7 @@ impl TokenFolder {
         if taken + u32::from(is_new) >= terms.uses {
             mark(disk, name, RECORD, FULL)?;
         }
-        let binding = Binding { tokens: self.clone(), name, digest: ticket.digest };
+        let binding = TakenUse { tokens: self.clone(), name, digest: ticket.digest };
         Ok((has_room || !is_new).then_some(binding))
     }
 
@@ -263,7 +276,7 @@ impl TokenFolder {
     }
 }
 
-impl Binding {
+impl TakenUse {
     /// Call it once the key is accepted. It blocks until the mark is on disk.
     pub fn spend(self) -> Result<(), StoreError> {
         let disk = self.tokens.disk();

@@ -11,29 +11,38 @@ use saltgate_proto::crypto::KeyMark;
 use saltgate_proto::id::MinionId;
 use zeroize::Zeroizing;
 
-pub use folder::{Binding, RECORD as TOKEN_RECORD, TokenFolder, Use};
+pub use folder::{RECORD as TOKEN_RECORD, TakenUse, TokenFolder, Use};
 use record::Record;
 pub use token::{
-    Claim, MAX_USES, TOKEN_GRAIN, Terms, TokenHash, TokenName, Unfit, digest, marks, millis,
+    Claim, MAX_USES, TOKEN_GRAIN, Terms, TokenHash, TokenName, TokenRefusal, digest, marks, millis,
 };
 
-use crate::audit::{Actor, Audit, Deed};
+use crate::audit::{Actor, Audit, AuditEvent};
 use crate::os::clock::Time;
 use crate::state::{Lookup, StoreError};
 
 /// Where tokens are kept. Each change comes with its line for the audit log.
 pub trait TokenStore: Send + Sync {
     /// Stores a new token durably. Tokens that expired long ago are removed.
-    fn add(&self, name: TokenName, record: &Record, by: &Actor, line: Deed) -> anyhow::Result<()>;
+    fn add(
+        &self,
+        name: TokenName,
+        record: &Record,
+        by: &Actor,
+        line: AuditEvent,
+    ) -> anyhow::Result<()>;
 
     /// Every token, in the order of their names.
-    fn list(&self) -> Result<Vec<Listed>, StoreError>;
+    fn list(&self) -> Result<Vec<ListedToken>, StoreError>;
 
     /// Removes a token durably, and says whether there was one.
-    fn revoke(&self, name: TokenName, by: &Actor, line: Deed) -> Result<bool, StoreError>;
+    fn revoke(&self, name: TokenName, by: &Actor, line: AuditEvent) -> Result<bool, StoreError>;
 
     /// What is stored under the ticket's name, and what speaks against it for this minion.
-    fn look_up<'a>(&'a self, ticket: &'a Ticket) -> Lookup<'a, (Option<Record>, Option<Unfit>)>;
+    fn look_up<'a>(
+        &'a self,
+        ticket: &'a Ticket,
+    ) -> Lookup<'a, (Option<Record>, Option<TokenRefusal>)>;
 
     /// Takes a use for a key that is about to be accepted.
     fn take(&self, ticket: Ticket, by: Actor) -> Lookup<'_, Taken>;
@@ -48,7 +57,7 @@ pub trait TokenStore: Send + Sync {
 pub struct Tokens(pub Box<dyn TokenStore>);
 
 /// A token as an operator sees it.
-pub struct Listed {
+pub struct ListedToken {
     pub name: TokenName,
     /// Its terms and how many uses are taken, unless it is damaged.
     pub facts: Result<(Terms, u32), StoreError>,
@@ -67,7 +76,7 @@ pub struct Ticket {
 /// What an attempt to take a use has come to.
 pub enum Taken {
     /// The use is on disk, and is to be spent once the key is accepted.
-    Bound(Binding),
+    Bound(TakenUse),
     /// The transaction that accepts the key takes and spends the use, or is a conflict.
     WithKey,
     /// The ticket has lost its worth meanwhile.
@@ -88,19 +97,19 @@ impl Tokens {
     ) -> anyhow::Result<(TokenName, Zeroizing<String>)> {
         let (text, hash) = TokenHash::generate()?;
         let (name, record) = (hash.name(), Record::new(hash, terms.clone()));
-        let line = deed("create", name, serde_json::to_string(terms).ok());
+        let line = event("create", name, serde_json::to_string(terms).ok());
         self.0.add(name, &record, by, line)?;
         Ok((name, text))
     }
 
     /// Every token, in the order of their names.
-    pub fn list(&self) -> Result<Vec<Listed>, StoreError> {
+    pub fn list(&self) -> Result<Vec<ListedToken>, StoreError> {
         self.0.list()
     }
 
     /// When the oldest token that has not expired was made. A damaged one may be of any age.
     pub fn oldest(&self) -> Result<Option<Time>, StoreError> {
-        let made = |listed: Listed| match listed.facts {
+        let made = |listed: ListedToken| match listed.facts {
             Ok((terms, _)) => (!terms.has_expired(SystemTime::now())).then(|| terms.made_at()),
             Err(_) => Some(0),
         };
@@ -109,7 +118,7 @@ impl Tokens {
 
     /// Removes a token durably, and says whether there was one.
     pub fn revoke(&self, name: TokenName, by: &Actor) -> Result<bool, StoreError> {
-        self.0.revoke(name, by, deed("revoke", name, None))
+        self.0.revoke(name, by, event("revoke", name, None))
     }
 
     /// Whether a token admits a minion. It changes nothing, and a wrong one costs one lookup.
@@ -117,7 +126,7 @@ impl Tokens {
         &self,
         claim: Claim<'_>,
         displaces: bool,
-    ) -> Result<Result<Ticket, Unfit>, StoreError> {
+    ) -> Result<Result<Ticket, TokenRefusal>, StoreError> {
         let Claim { token, id, key, text, .. } = claim;
         let ticket = Ticket {
             token,
@@ -126,10 +135,10 @@ impl Tokens {
             marks: marks(key, text),
             is_for_replacing: false,
         };
-        let (record, unfit) = self.0.look_up(&ticket).await?;
+        let (record, refusal) = self.0.look_up(&ticket).await?;
         Ok(Record::live_terms(record, claim.token).and_then(|terms| {
             terms.cover(claim, displaces)?;
-            unfit.map_or(Ok(Ticket { is_for_replacing: terms.replace.is_some(), ..ticket }), Err)
+            refusal.map_or(Ok(Ticket { is_for_replacing: terms.replace.is_some(), ..ticket }), Err)
         }))
     }
 }
@@ -140,12 +149,16 @@ impl Ticket {
     }
 
     /// Why no use is left for it: its own is gone, or all are.
-    pub fn spent(&self, is_own_use: bool) -> Unfit {
-        if is_own_use { Unfit::UsedBefore(self.name()) } else { Unfit::Spent(self.name()) }
+    pub fn spent(&self, is_own_use: bool) -> TokenRefusal {
+        if is_own_use {
+            TokenRefusal::UsedBefore(self.name())
+        } else {
+            TokenRefusal::Spent(self.name())
+        }
     }
 }
 
 /// The audit line for something that is done to a token.
-pub fn deed(action: &str, name: TokenName, detail: Option<String>) -> Deed {
-    Deed::Token { action: action.into(), token: name.to_string(), detail }
+pub fn event(action: &str, name: TokenName, detail: Option<String>) -> AuditEvent {
+    AuditEvent::Token { action: action.into(), token: name.to_string(), detail }
 }

@@ -7,7 +7,7 @@ use anyhow::ensure;
 use serde::{Deserialize, Serialize};
 use subtle::ConstantTimeEq;
 
-use super::token::{Terms, TokenHash, Unfit};
+use super::token::{Terms, TokenHash, TokenRefusal};
 
 const VERSION: u32 = 1;
 pub const MAX_RECORD_BYTES: usize = 16 * 1024;
@@ -43,14 +43,14 @@ impl Record {
     }
 
     /// The terms of `token`, given what is stored under its name.
-    pub fn live_terms(stored: Option<Self>, token: TokenHash) -> Result<Terms, Unfit> {
+    pub fn live_terms(stored: Option<Self>, token: TokenHash) -> Result<Terms, TokenRefusal> {
         let is_it = |record: &Self| {
             bool::from(record.sha256.as_bytes().ct_eq(hex::encode(token.0).as_bytes()))
         };
         match stored.filter(is_it) {
-            None => Err(Unfit::Unknown),
+            None => Err(TokenRefusal::Unknown),
             Some(Self { terms, .. }) if !terms.has_expired(SystemTime::now()) => Ok(terms),
-            Some(_) => Err(Unfit::Expired(token.name())),
+            Some(_) => Err(TokenRefusal::Expired(token.name())),
         }
     }
 }

@@ -62,7 +62,7 @@ pub struct Claim<'a> {
 
 /// Why a token does not admit a minion.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Unfit {
+pub enum TokenRefusal {
     #[error("its join token is unknown or revoked")]
     Unknown,
     #[error("join token {0} has expired")]
@@ -128,16 +128,16 @@ impl Terms {
     }
 
     /// Checks all but the time and the uses. `displaces` says that another key is accepted.
-    pub(super) fn cover(&self, claim: Claim<'_>, displaces: bool) -> Result<(), Unfit> {
+    pub(super) fn cover(&self, claim: Claim<'_>, displaces: bool) -> Result<(), TokenRefusal> {
         let (name, id) = (claim.token.name(), claim.id.as_str());
         if self.id.as_ref().is_some_and(|pattern| !Glob::new(pattern).matches(id))
             || self.replace.as_ref().is_some_and(|only| only != id)
         {
-            Err(Unfit::OtherId(name))
+            Err(TokenRefusal::OtherId(name))
         } else if !Subnet::allow(&self.from, claim.address) {
-            Err(Unfit::OtherAddress(name))
+            Err(TokenRefusal::OtherAddress(name))
         } else if displaces && self.replace.is_none() {
-            Err(Unfit::NotForReplacing(name))
+            Err(TokenRefusal::NotForReplacing(name))
         } else {
             Ok(())
         }

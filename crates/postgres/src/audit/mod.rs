@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use deadpool_postgres::Transaction;
 use saltgate_core::audit::{
-    Actor, Audit, AuditLog, Deed, GENERATIONS, Line, MAX_FILE_BYTES, Reader, Stream, timestamp,
+    Actor, Audit, AuditEvent, AuditLog, GENERATIONS, Line, MAX_FILE_BYTES, Reader, Stream,
+    timestamp,
 };
 use saltgate_core::os::clock::{self, Time};
 use saltgate_core::state::StoreError;
@@ -70,7 +71,7 @@ pub trait WriteIn {
     fn write_in<'a>(
         &self,
         transaction: &Transaction<'_>,
-        lines: impl IntoIterator<Item = (&'a Actor, Deed)>,
+        lines: impl IntoIterator<Item = (&'a Actor, AuditEvent)>,
     ) -> impl Future<Output = anyhow::Result<()>>;
 }
 
@@ -78,9 +79,10 @@ impl WriteIn for Audit {
     async fn write_in<'a>(
         &self,
         transaction: &Transaction<'_>,
-        lines: impl IntoIterator<Item = (&'a Actor, Deed)>,
+        lines: impl IntoIterator<Item = (&'a Actor, AuditEvent)>,
     ) -> anyhow::Result<()> {
-        let lines = lines.into_iter().filter_map(|(actor, deed)| self.line(actor, deed)).collect();
+        let lines =
+            lines.into_iter().filter_map(|(actor, event)| self.line(actor, event)).collect();
         append(transaction, lines).await
     }
 }

@@ -13,7 +13,7 @@ use anyhow::{anyhow, ensure};
 use parking_lot::RwLock;
 use saltgate_core::state::{Folder, StoreError};
 use saltgate_core::store::{KeyLru, StoredKey};
-use saltgate_core::telemetry::Journal;
+use saltgate_core::telemetry::Telemetry;
 use saltgate_proto::crypto::PublicKey;
 use saltgate_proto::id::MinionId;
 use tokio::sync::{mpsc, oneshot};
@@ -24,7 +24,7 @@ use super::seen::SeenRevocations;
 use crate::connection::{Database, Listener};
 use crate::tables::fleet::{self, Fleet};
 use crate::tables::revocations::Revocation;
-use crate::tables::rows::{Held, OF_IDS};
+use crate::tables::rows::{OF_IDS, RowsOfId};
 
 /// How long after a round began its findings are used. Notices only make that shorter.
 pub const TRUST: Duration = Duration::from_secs(1);
@@ -55,7 +55,7 @@ impl Moment {
 }
 
 #[derive(Default)]
-struct Standing {
+struct LastRound {
     /// The last round's findings, and when it began.
     latest: Option<(Arc<Fleet>, Moment)>,
     /// What has gone wrong since.
@@ -65,7 +65,7 @@ struct Standing {
 /// A handle on the task. Dropping it stops the task.
 pub struct Follower {
     database: Arc<Database>,
-    standing: Arc<RwLock<Standing>>,
+    standing: Arc<RwLock<LastRound>>,
     questions: mpsc::Sender<Question>,
     _task: JoinSet<()>,
 }
@@ -74,8 +74,8 @@ struct Task {
     database: Arc<Database>,
     pin: String,
     entries: KeyLru,
-    journal: Arc<Journal>,
-    standing: Arc<RwLock<Standing>>,
+    telemetry: Arc<Telemetry>,
+    standing: Arc<RwLock<LastRound>>,
     inbox: mpsc::Receiver<Question>,
     /// Kept across a new connection.
     in_hand: Vec<Question>,
@@ -91,7 +91,7 @@ impl Follower {
         database: Arc<Database>,
         pin: String,
         entries: KeyLru,
-        journal: Arc<Journal>,
+        telemetry: Arc<Telemetry>,
     ) -> anyhow::Result<Self> {
         let (standing, (questions, inbox)) = (Arc::default(), mpsc::channel(GROUP));
         let task = Task {
@@ -101,8 +101,8 @@ impl Follower {
             standing: Arc::clone(&standing),
             inbox,
             in_hand: Vec::new(),
-            seen: SeenRevocations::open(Arc::clone(&journal.audit), Arc::clone(&database))?,
-            journal,
+            seen: SeenRevocations::open(Arc::clone(&telemetry.audit), Arc::clone(&database))?,
+            telemetry,
             copying: JoinSet::new(),
             next_copy: Instant::now(),
         };
@@ -169,8 +169,8 @@ impl Task {
             let Err(cause) = self.follow().await;
             let error = self.database.error(cause);
             let had_failed = self.standing.write().fault.replace(error.clone()).is_some();
-            self.journal.metrics.database_lost.set(1);
-            self.journal.trouble("the database is lost; minions are told to retry", &error);
+            self.telemetry.metrics.database_lost.set(1);
+            self.telemetry.trouble("the database is lost; minions are told to retry", &error);
             if had_failed {
                 sleep(BETWEEN_ROUNDS).await;
             }
@@ -207,7 +207,7 @@ impl Task {
             if let Some(copied) = self.copying.try_join_next() {
                 self.seen = copied?.unwrap_or_else(|error| {
                     let what = "cannot keep this node's copy of the revocations";
-                    self.journal.trouble(what, &format_args!("{error:#}"));
+                    self.telemetry.trouble(what, &format_args!("{error:#}"));
                     self.next_copy = Instant::now() + DISK_REST;
                     self.seen.clone()
                 });
@@ -310,7 +310,7 @@ impl Task {
             let Ok(id) = MinionId::stored(id.as_bytes()) else { continue };
             self.entries.invalidate(&id);
             if revoked {
-                self.journal.revoked(&id);
+                self.telemetry.revoked(&id);
             }
         }
         Ok(fleet)
@@ -323,7 +323,7 @@ impl Task {
         began: Moment,
     ) -> anyhow::Result<()> {
         let mut found = std::collections::HashMap::new();
-        for (id, Held { own, denied }) in Held::gather(rows)? {
+        for (id, RowsOfId { own, denied }) in RowsOfId::gather(rows)? {
             let Some(own) = own else { continue };
             let unusable = |cause| {
                 let cause = io::Error::new(io::ErrorKind::InvalidData, cause);
@@ -342,9 +342,9 @@ impl Task {
             self.entries.insert(id.clone(), Arc::clone(&entry));
             found.insert(id, entry);
         }
-        let standing = Standing { latest: Some((Arc::clone(&fleet), began)), fault: None };
+        let standing = LastRound { latest: Some((Arc::clone(&fleet), began)), fault: None };
         if std::mem::replace(&mut *self.standing.write(), standing).fault.is_some() {
-            self.journal.metrics.database_lost.set(0);
+            self.telemetry.metrics.database_lost.set(0);
             tracing::info!("the database is back");
         }
         // An answer that took too long is no answer. The next round asks again.

@@ -2,7 +2,7 @@
 
 use anyhow::ensure;
 use saltgate_core::state::{Disk, Folder, Joined, UNFINISHED_IMPORT};
-use saltgate_core::store::{Census, Store};
+use saltgate_core::store::{KeyCount, Store};
 use saltgate_proto::crypto::PublicKey;
 
 use crate::connection::Database;
@@ -18,7 +18,7 @@ impl Database {
         let (files, folder) = (Store::in_files(store.shared_disk()), store.disk().path().display());
         for state in [Folder::Accepted, Folder::Pending, Folder::Rejected] {
             ensure!(
-                Census::new(state).count(&files)? == 0,
+                KeyCount::new(state).count(&files)? == 0,
                 "the state folder {folder} holds minion keys in files, which the database would \
                  hide; run `saltgate store move-in`, or give this node a new folder with just \
                  master.pem and master.pub"

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use anyhow::ensure;
 use saltgate_core::audit::{Actor, Audit};
 use saltgate_core::state::{Disk, Folder, StoreError};
-use saltgate_core::store::{Applied, Backend, Census, Change, KeyText, Seen, Store, Visit};
+use saltgate_core::store::{Applied, Backend, Change, KeyCount, KeyText, KeyVersion, Store, Visit};
 use saltgate_core::tokens::Tokens;
 use saltgate_proto::id::MinionId;
 
@@ -24,28 +24,28 @@ pub(crate) use node_store::FollowedKeys;
 use crate::audit::AuditTable;
 use crate::connection::Database;
 use crate::tables::fleet::Fleet;
-use crate::tables::rows::{Ahead, Held, each_row};
+use crate::tables::rows::{RowsById, RowsOfId, each_row};
 use crate::tokens::TokenTable;
 
 /// The table of keys.
 pub(crate) struct KeyTable {
     pub database: Arc<Database>,
-    ahead: Ahead,
+    ahead: RowsById,
 }
 
 impl KeyTable {
     /// The keys in `database`, for the node or the command whose state folder is `disk`.
     pub(crate) fn store(database: Arc<Database>, disk: Arc<Disk>) -> Store {
         let audit = Audit::with(Arc::clone(&disk), AuditTable(Arc::clone(&database)));
-        Store::new(Self { database, ahead: Ahead::new() }, disk, Some(audit))
+        Store::new(Self { database, ahead: RowsById::new() }, disk, Some(audit))
     }
 
     /// An id's rows: those that were read ahead, or else those of this moment.
-    fn held(&self, id: &MinionId) -> Result<Held, StoreError> {
+    fn held(&self, id: &MinionId) -> Result<RowsOfId, StoreError> {
         if let Some(held) = self.ahead.get(id) {
             return Ok(held.clone());
         }
-        let found = self.database.run(async |client| Held::fetch(client, &[id.as_str()]).await);
+        let found = self.database.run(async |client| RowsOfId::fetch(client, &[id.as_str()]).await);
         Ok(found?.remove(id).unwrap_or_default())
     }
 
@@ -55,15 +55,19 @@ impl KeyTable {
 }
 
 impl Backend for KeyTable {
-    fn current(&self, id: &MinionId) -> Result<Option<Seen>, StoreError> {
+    fn current(&self, id: &MinionId) -> Result<Option<KeyVersion>, StoreError> {
         Ok(self.held(id)?.own.map(|row| row.seen))
     }
 
-    fn seen(&self, folder: Folder, id: &MinionId) -> Result<Option<Seen>, StoreError> {
+    fn seen(&self, folder: Folder, id: &MinionId) -> Result<Option<KeyVersion>, StoreError> {
         Ok(self.held(id)?.take(folder).map(|row| row.seen))
     }
 
-    fn read(&self, folder: Folder, id: &MinionId) -> Result<Option<(Seen, Vec<u8>)>, StoreError> {
+    fn read(
+        &self,
+        folder: Folder,
+        id: &MinionId,
+    ) -> Result<Option<(KeyVersion, Vec<u8>)>, StoreError> {
         Ok(self.held(id)?.take(folder).map(|row| (row.seen, row.text)))
     }
 
@@ -76,8 +80,8 @@ impl Backend for KeyTable {
         })
     }
 
-    fn count(&self, census: &mut Census) -> Result<usize, StoreError> {
-        Ok(self.fleet()?.counts[census.folder() as usize])
+    fn count(&self, key_count: &mut KeyCount) -> Result<usize, StoreError> {
+        Ok(self.fleet()?.counts[key_count.folder() as usize])
     }
 
     fn survey(&self, visit: &mut Visit<'_>) -> anyhow::Result<()> {
@@ -124,7 +128,7 @@ impl Backend for KeyTable {
 
     fn read_ahead(&self, ids: &[MinionId]) -> Result<Option<Arc<dyn Backend>>, StoreError> {
         let names = Vec::from_iter(ids.iter().map(MinionId::as_str));
-        let mut ahead = self.database.run(async |client| Held::fetch(client, &names).await)?;
+        let mut ahead = self.database.run(async |client| RowsOfId::fetch(client, &names).await)?;
         ids.iter().for_each(|id| _ = ahead.entry(id.clone()).or_default());
         Ok(Some(Arc::new(Self { database: Arc::clone(&self.database), ahead })))
     }

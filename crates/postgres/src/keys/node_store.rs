@@ -6,10 +6,10 @@ use saltgate_core::audit::Actor;
 use saltgate_core::os::clock::Time;
 use saltgate_core::state::{Lookup, StoreError};
 use saltgate_core::store::{
-    Applied, Caps, Census, Change, CommitError, KeyLru, NodeStore, Seen, SharedReplays, Store,
-    StoredKey, key_lru,
+    Applied, Caps, Change, CommitError, KeyCount, KeyLru, KeyVersion, NodeStore, SharedReplays,
+    Store, StoredKey, key_lru,
 };
-use saltgate_core::telemetry::Journal;
+use saltgate_core::telemetry::Telemetry;
 use saltgate_proto::crypto::{KeyMark, PublicKey};
 use saltgate_proto::id::MinionId;
 
@@ -23,7 +23,7 @@ pub(crate) struct FollowedKeys {
     database: Arc<Database>,
     entries: KeyLru,
     pub follower: Arc<Follower>,
-    journal: Arc<Journal>,
+    telemetry: Arc<Telemetry>,
 }
 
 impl FollowedKeys {
@@ -33,11 +33,11 @@ impl FollowedKeys {
         database: Arc<Database>,
         master: &PublicKey,
         capacity: u64,
-        journal: Arc<Journal>,
+        telemetry: Arc<Telemetry>,
     ) -> anyhow::Result<Self> {
         let (pin, entries) = (fleet::master_pin(master), key_lru(capacity));
-        let follower = Follower::start(database.clone(), pin, entries.clone(), journal.clone())?;
-        Ok(Self { store, database, entries, follower: follower.into(), journal })
+        let follower = Follower::start(database.clone(), pin, entries.clone(), telemetry.clone())?;
+        Ok(Self { store, database, entries, follower: follower.into(), telemetry })
     }
 
     /// A key that can be used without asking.
@@ -53,18 +53,18 @@ impl NodeStore for FollowedKeys {
 
     fn find<'a>(&'a self, id: &'a MinionId) -> Lookup<'a, Option<Arc<StoredKey>>> {
         let Some(entry) = self.trusted(id) else { return self.find_anew(id) };
-        self.journal.metrics.cache_hits.inc();
+        self.telemetry.metrics.cache_hits.inc();
         Box::pin(async { Ok(Some(entry)) })
     }
 
     fn find_anew<'a>(&'a self, id: &'a MinionId) -> Lookup<'a, Option<Arc<StoredKey>>> {
         Box::pin(async {
             let (_, found) = self.follower.ask(Some(id)).await?;
-            Ok(found.inspect(|_| _ = self.journal.metrics.cache_misses.inc()))
+            Ok(found.inspect(|_| _ = self.telemetry.metrics.cache_misses.inc()))
         })
     }
 
-    fn still_stands(&self, id: &MinionId, seen: Seen) -> Result<bool, StoreError> {
+    fn still_stands(&self, id: &MinionId, seen: KeyVersion) -> Result<bool, StoreError> {
         let found = self.trusted(id).map_or_else(|| self.lookup(id), |entry| Ok(Some(entry)))?;
         Ok(found.is_some_and(|found| found.seen == seen))
     }
@@ -73,8 +73,8 @@ impl NodeStore for FollowedKeys {
         found.denied.as_deref() == Some(key)
     }
 
-    fn count(&self, census: &mut Census) -> Option<usize> {
-        self.follower.latest().map(|fleet| fleet.counts[census.folder() as usize])
+    fn count(&self, key_count: &mut KeyCount) -> Option<usize> {
+        self.follower.latest().map(|fleet| fleet.counts[key_count.folder() as usize])
     }
 
     fn obstacle(&self) -> Option<&'static str> {
@@ -112,7 +112,7 @@ impl NodeStore for FollowedKeys {
     }
 
     fn set_fleet_policy(&self, policy: &str, operator: Option<&Actor>) -> anyhow::Result<()> {
-        Ok(fleet::set_policy(&self.database, &self.journal.audit, policy, operator)?)
+        Ok(fleet::set_policy(&self.database, &self.telemetry.audit, policy, operator)?)
     }
 
     fn shared_replays(&self, max_age: i64) -> Option<Box<dyn SharedReplays>> {

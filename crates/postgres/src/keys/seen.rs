@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use deadpool_postgres::Transaction;
 use rustix::fs::OFlags;
-use saltgate_core::audit::{Actor, Audit, By, Deed, KeyDeed};
+use saltgate_core::audit::{Actor, Audit, AuditEvent, By, KeyEvent};
 use saltgate_core::state::{Disk, Folder, SEEN_REVOCATIONS, StoreError};
 use saltgate_proto::crypto::Fingerprint;
 use saltgate_proto::id::MinionId;
@@ -17,7 +17,7 @@ use saltgate_proto::id::MinionId;
 use crate::audit::WriteIn;
 use crate::connection::Database;
 use crate::tables::revocations::{self, Revocation, Revoked, mark_of};
-use crate::tables::rows::Held;
+use crate::tables::rows::RowsOfId;
 
 const FORMAT: &str = "saltgate revocations 1";
 /// At this size the newer file takes the place of the older: about 400,000 revocations.
@@ -100,16 +100,18 @@ impl SeenRevocations {
             let transaction = client.transaction().await?;
             revocations::take_turn(&transaction, &self.audit).await?;
             let (missing, latest) = compare(&transaction, &seen).await?;
-            let mut deeds = Vec::new();
+            let mut events = Vec::new();
             for row in &missing {
-                deeds.extend(apply(&transaction, row).await?);
+                events.extend(apply(&transaction, row).await?);
             }
             revocations::add(&transaction, &missing).await?;
             // The publish key is that of its time again, which the revoked minions know.
             revocations::forget_removed(&transaction, rotate || !missing.is_empty()).await?;
             let via = Some("a database that went back in time".into());
             let actor = Actor { via, ..Actor::new(By::Saltgate) };
-            self.audit.write_in(&transaction, deeds.into_iter().map(|deed| (&actor, deed))).await?;
+            self.audit
+                .write_in(&transaction, events.into_iter().map(|event| (&actor, event)))
+                .await?;
             transaction.commit().await?;
             Ok((missing.len(), latest))
         })?;
@@ -141,14 +143,17 @@ async fn compare(
     Ok((missing, latest))
 }
 
-async fn apply(transaction: &Transaction<'_>, row: &Revocation) -> anyhow::Result<Option<Deed>> {
+async fn apply(
+    transaction: &Transaction<'_>,
+    row: &Revocation,
+) -> anyhow::Result<Option<AuditEvent>> {
     match &row.what {
         Revoked::Key { id } => apply_to_key(transaction, row, id, None).await,
         Revoked::Id { id, pem } => apply_to_key(transaction, row, id, Some(pem.as_bytes())).await,
         Revoked::Token { name } => {
             let count = transaction.execute("DELETE FROM tokens WHERE name = $1", &[name]).await?;
             let (action, token) = ("revoke".into(), name.clone());
-            Ok((count > 0).then_some(Deed::Token { action, token, detail: None }))
+            Ok((count > 0).then_some(AuditEvent::Token { action, token, detail: None }))
         }
         // It is not spent, so that this very minion, whose key was lost too, gets in again.
         Revoked::Use { name, digest, id } => {
@@ -163,7 +168,7 @@ async fn apply(transaction: &Transaction<'_>, row: &Revocation) -> anyhow::Resul
             let adopt = "UPDATE fleet SET policy = $1 WHERE NOT EXISTS
                 (SELECT FROM revocations WHERE time > $2 AND what LIKE '{\"kind\":\"policy\"%')";
             let count = transaction.execute(adopt, &[policy, &row.time]).await?;
-            Ok((count > 0).then(|| Deed::Policy { policy: policy.clone() }))
+            Ok((count > 0).then(|| AuditEvent::Policy { policy: policy.clone() }))
         }
         Revoked::Earlier => Ok(None),
     }
@@ -174,8 +179,9 @@ async fn apply_to_key(
     row: &Revocation,
     id: &MinionId,
     rejected: Option<&[u8]>,
-) -> anyhow::Result<Option<Deed>> {
-    let now = Held::fetch(transaction, &[id.as_str()]).await?.remove(id).and_then(|held| held.own);
+) -> anyhow::Result<Option<AuditEvent>> {
+    let now =
+        RowsOfId::fetch(transaction, &[id.as_str()]).await?.remove(id).and_then(|held| held.own);
     let is_settled = now.as_ref().is_some_and(|now| {
         // A key that was accepted after this revocation stays.
         (now.seen.folder == Folder::Accepted && Some(now.seen.identity.changed / 1000) > row.time)
@@ -193,7 +199,7 @@ async fn apply_to_key(
     }
     let old = now.as_ref().and_then(|now| Fingerprint::of_file(&now.text));
     let fingerprint = rejected.map_or(old, Fingerprint::of_file);
-    Ok(Some(Deed::Key(KeyDeed {
+    Ok(Some(AuditEvent::Key(KeyEvent {
         id: id.clone(),
         from: now.map(|now| now.seen.folder),
         to: rejected.map(|_| Folder::Rejected),

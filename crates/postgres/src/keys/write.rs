@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 
 use anyhow::Context;
 use deadpool_postgres::Transaction;
-use saltgate_core::audit::{Actor, Audit, By, Deed, KeyDeed};
+use saltgate_core::audit::{Actor, Audit, AuditEvent, By, KeyEvent};
 use saltgate_core::state::Folder;
-use saltgate_core::store::{Action, Change, ChangeError, Seen, Store};
+use saltgate_core::store::{Action, Change, ChangeError, KeyVersion, Store};
 
 use crate::audit::WriteIn;
 use crate::connection::Database;
 use crate::tables::fleet::{Fleet, REPLACED};
 use crate::tables::revocations::{self, Revocation};
-use crate::tables::rows::{Ahead, COLUMNS, Held, Row};
+use crate::tables::rows::{COLUMNS, Row, RowsById, RowsOfId};
 use crate::tokens::spend_in;
 
 /// A change that nothing is in the way of.
@@ -31,7 +31,7 @@ pub(crate) fn apply<'a, E: From<ChangeError>>(
     changes: &[Change],
     actor: impl Fn(usize) -> &'a Actor,
     admit: impl Fn(usize, &[usize; 4]) -> Result<(), E>,
-) -> Vec<Result<Option<Seen>, E>> {
+) -> Vec<Result<Option<KeyVersion>, E>> {
     if changes.is_empty() {
         return Vec::new();
     }
@@ -42,7 +42,7 @@ pub(crate) fn apply<'a, E: From<ChangeError>>(
             revocations::take_turn(&transaction, audit).await?;
         anyhow::ensure!(identity == database.identity(), REPLACED);
         let ids = Vec::from_iter(changes.iter().map(|change| change.id.as_str()));
-        let mut held = Held::fetch(&transaction, &ids).await?;
+        let mut held = RowsOfId::fetch(&transaction, &ids).await?;
 
         let (mut results, mut steps) = (Vec::new(), Vec::new());
         for (place, change) in changes.iter().enumerate() {
@@ -75,7 +75,7 @@ pub(crate) fn apply<'a, E: From<ChangeError>>(
         }
         let revoked = Vec::from_iter(steps.iter().filter_map(Step::revocation));
         revocations::add(&transaction, &revoked).await?;
-        audit.write_in(&transaction, steps.iter().map(|step| (step.actor, step.deed()))).await?;
+        audit.write_in(&transaction, steps.iter().map(|step| (step.actor, step.event()))).await?;
         transaction.commit().await?;
         Ok(results)
     });
@@ -87,7 +87,7 @@ pub(crate) fn apply<'a, E: From<ChangeError>>(
 /// Makes a change in memory, and gives the row that it takes away.
 fn rehearse<E: From<ChangeError>>(
     Change { id, action }: &Change,
-    held: &mut Ahead,
+    held: &mut RowsById,
     counts: &mut [usize; 4],
     admit: impl Fn(&[usize; 4]) -> Result<(), E>,
 ) -> Result<Option<Row>, E> {
@@ -130,7 +130,7 @@ async fn spend_tokens(
 }
 
 /// Gives the rows that it leaves.
-async fn write(transaction: &Transaction<'_>, steps: &[Step<'_>]) -> anyhow::Result<Ahead> {
+async fn write(transaction: &Transaction<'_>, steps: &[Step<'_>]) -> anyhow::Result<RowsById> {
     let (mut gone, mut new) = ((Vec::new(), Vec::new()), BTreeMap::new());
     for step @ Step { change: Change { id, action }, old, .. } in steps {
         gone.extend(old.as_ref().map(|old| (id.as_str(), old.seen.folder.name())));
@@ -151,7 +151,7 @@ async fn write(transaction: &Transaction<'_>, steps: &[Step<'_>]) -> anyhow::Res
             .await?;
     }
     if new.is_empty() {
-        return Ok(Ahead::new());
+        return Ok(RowsById::new());
     }
     let ((ids, states), (texts, times)): ((Vec<_>, Vec<_>), (Vec<_>, Vec<_>)) =
         new.into_iter().unzip();
@@ -161,7 +161,7 @@ async fn write(transaction: &Transaction<'_>, steps: &[Step<'_>]) -> anyhow::Res
         RETURNING {COLUMNS}"
     );
     let insert = transaction.prepare_cached(&insert).await?;
-    Held::gather(&transaction.query(&insert, &[&ids, &states, &texts, &times]).await?)
+    RowsOfId::gather(&transaction.query(&insert, &[&ids, &states, &texts, &times]).await?)
 }
 
 impl Step<'_> {
@@ -180,8 +180,8 @@ impl Step<'_> {
             .then(|| Revocation::of_key(id, accepted, self.text().filter(|_| rejects)))
     }
 
-    fn deed(&self) -> Deed {
+    fn event(&self) -> AuditEvent {
         let old = self.old.as_ref().filter(|_| self.change.action.source().is_some());
-        Deed::Key(KeyDeed::of(self.change, old.map(|old| old.text.as_slice())))
+        AuditEvent::Key(KeyEvent::of(self.change, old.map(|old| old.text.as_slice())))
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{anyhow, ensure};
 use deadpool_postgres::{GenericClient, Transaction};
-use saltgate_core::audit::{Actor, Audit, Deed};
+use saltgate_core::audit::{Actor, Audit, AuditEvent};
 use saltgate_core::state::StoreError;
 use saltgate_proto::crypto::PublicKey;
 use sha2::{Digest, Sha256};
@@ -134,7 +134,9 @@ pub fn rotate(
     database.run(async |client| {
         let transaction = client.transaction().await?;
         if transaction.execute(update, &[&new_seed()?, &cause, &only]).await? > 0 {
-            audit.write_in(&transaction, [(actor, Deed::Rotation { cause: cause.into() })]).await?;
+            audit
+                .write_in(&transaction, [(actor, AuditEvent::Rotation { cause: cause.into() })])
+                .await?;
             transaction.batch_execute("NOTIFY saltgate").await?;
         }
         Ok(transaction.commit().await?)
@@ -154,7 +156,7 @@ pub fn set_policy(
         if transaction.execute(update, &[&policy, &operator.is_some()]).await? > 0 {
             let row = operator.map(|_| Revocation::new(Revoked::Policy { policy: policy.into() }));
             revocations::add(&transaction, row.as_slice()).await?;
-            let line = operator.map(|actor| (actor, Deed::Policy { policy: policy.into() }));
+            let line = operator.map(|actor| (actor, AuditEvent::Policy { policy: policy.into() }));
             audit.write_in(&transaction, line).await?;
             transaction.batch_execute("NOTIFY saltgate").await?;
         }

@@ -2,7 +2,7 @@
 
 use anyhow::Context;
 use deadpool_postgres::Transaction;
-use saltgate_core::audit::{Actor, Audit, By, Deed, KeyDeed};
+use saltgate_core::audit::{Actor, Audit, AuditEvent, By, KeyEvent};
 use saltgate_core::os::clock::Time;
 use saltgate_core::state::{Disk, Folder, StoreError};
 use saltgate_proto::crypto::{Fingerprint, KeyMark, PublicKey};
@@ -10,7 +10,7 @@ use saltgate_proto::id::MinionId;
 use serde::{Deserialize, Serialize};
 
 use super::fleet::Fleet;
-use super::rows::Held;
+use super::rows::RowsOfId;
 use crate::audit::WriteIn;
 use crate::connection::Database;
 
@@ -123,7 +123,7 @@ pub(crate) async fn take_turn(
     }
     let removed = transaction.query("SELECT id, pem, time FROM removed ORDER BY time", &[]).await?;
     let ids = removed.iter().map(|row| row.try_get(0)).collect::<Result<Vec<&str>, _>>()?;
-    let (held, actor) = (Held::fetch(transaction, &ids).await?, Actor::new(By::Outside));
+    let (held, actor) = (RowsOfId::fetch(transaction, &ids).await?, Actor::new(By::Outside));
     let (mut rows, mut lines) = (Vec::new(), Vec::new());
     for (row, id) in removed.iter().zip(ids) {
         let Ok(id) = MinionId::stored(id.as_bytes()) else { continue };
@@ -138,7 +138,7 @@ pub(crate) async fn take_turn(
         let old = Fingerprint::of_file(old);
         let fingerprint = now.map_or(old, |now| Fingerprint::of_file(&now.text));
         let (from, replaced) = (Some(Folder::Accepted), old.filter(|_| old != fingerprint));
-        lines.push((&actor, Deed::Key(KeyDeed { id, from, to, fingerprint, replaced })));
+        lines.push((&actor, AuditEvent::Key(KeyEvent { id, from, to, fingerprint, replaced })));
     }
     add(transaction, &rows).await?;
     forget_removed(transaction, !rows.is_empty()).await?;

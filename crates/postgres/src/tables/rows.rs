@@ -7,7 +7,7 @@ use anyhow::Context;
 use deadpool_postgres::{GenericClient, Transaction};
 use saltgate_core::os::files::Identity;
 use saltgate_core::state::Folder;
-use saltgate_core::store::Seen;
+use saltgate_core::store::KeyVersion;
 use saltgate_proto::id::MinionId;
 
 pub(crate) const COLUMNS: &str = "id, state, pem, version, written, placed";
@@ -20,7 +20,7 @@ const PAGE: i32 = 4096;
 #[derive(Clone, Debug)]
 pub struct Row {
     /// Its state and its version.
-    pub seen: Seen,
+    pub seen: KeyVersion,
     /// The key.
     pub text: Vec<u8>,
     /// When that text was first stored.
@@ -29,19 +29,19 @@ pub struct Row {
 
 /// An id's rows.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Held {
+pub(crate) struct RowsOfId {
     pub own: Option<Row>,
     pub denied: Option<Row>,
 }
 
 /// The rows of some ids, as they were at one moment.
-pub(crate) type Ahead = HashMap<MinionId, Held>;
+pub(crate) type RowsById = HashMap<MinionId, RowsOfId>;
 
 impl Row {
     /// Stands for a row that a transaction is about to write. No change can name its version.
     pub(crate) fn unwritten(folder: Folder) -> Self {
         let identity = Identity { inode: 0, changed: 0, modified: 0, size: -1 };
-        Self { seen: Seen { folder, identity }, text: Vec::new(), written: UNIX_EPOCH }
+        Self { seen: KeyVersion { folder, identity }, text: Vec::new(), written: UNIX_EPOCH }
     }
 
     /// From [`COLUMNS`]. A row whose id no lookup would find gives `None`.
@@ -56,13 +56,13 @@ impl Row {
             modified: nanoseconds(written),
             size: text.len().try_into()?,
         };
-        let seen = Seen { folder: folder.context("a key has an unknown state")?, identity };
+        let seen = KeyVersion { folder: folder.context("a key has an unknown state")?, identity };
         let id = MinionId::stored(row.try_get::<_, &str>(0)?.as_bytes());
         Ok(id.ok().map(|id| (id, Self { seen, text, written })))
     }
 }
 
-impl Held {
+impl RowsOfId {
     pub(crate) fn place_for(&mut self, folder: Folder) -> &mut Option<Row> {
         if folder == Folder::Denied { &mut self.denied } else { &mut self.own }
     }
@@ -72,8 +72,8 @@ impl Held {
     }
 
     /// Sorts the answer to [`OF_IDS`].
-    pub(crate) fn gather(rows: &[tokio_postgres::Row]) -> anyhow::Result<Ahead> {
-        let mut held = Ahead::new();
+    pub(crate) fn gather(rows: &[tokio_postgres::Row]) -> anyhow::Result<RowsById> {
+        let mut held = RowsById::new();
         for row in rows {
             if let Some((id, row)) = Row::read(row)? {
                 let folder = row.seen.folder;
@@ -83,7 +83,10 @@ impl Held {
         Ok(held)
     }
 
-    pub(crate) async fn fetch(client: &impl GenericClient, ids: &[&str]) -> anyhow::Result<Ahead> {
+    pub(crate) async fn fetch(
+        client: &impl GenericClient,
+        ids: &[&str],
+    ) -> anyhow::Result<RowsById> {
         Self::gather(&client.query(&client.prepare_cached(OF_IDS).await?, &[&ids]).await?)
     }
 }

@@ -9,10 +9,12 @@ use std::time::SystemTime;
 
 use anyhow::Context;
 use deadpool_postgres::Transaction;
-use saltgate_core::audit::{Actor, Audit, Deed};
+use saltgate_core::audit::{Actor, Audit, AuditEvent};
 use saltgate_core::state::{Lookup, StoreError};
 use saltgate_core::tokens::record::{KEPT_AFTER_EXPIRY, MAX_TOKENS, Record, ensure_room};
-use saltgate_core::tokens::{Listed, Taken, Ticket, TokenName, TokenStore, Unfit, millis};
+use saltgate_core::tokens::{
+    ListedToken, Taken, Ticket, TokenName, TokenRefusal, TokenStore, millis,
+};
 use tokio_postgres::types::ToSql;
 
 pub use copy::{copy_in, copy_out};
@@ -41,7 +43,13 @@ impl TokenTable {
 }
 
 impl TokenStore for TokenTable {
-    fn add(&self, name: TokenName, record: &Record, by: &Actor, line: Deed) -> anyhow::Result<()> {
+    fn add(
+        &self,
+        name: TokenName,
+        record: &Record,
+        by: &Actor,
+        line: AuditEvent,
+    ) -> anyhow::Result<()> {
         record.bytes()?;
         Ok(self.database.run(async |client| {
             let transaction = client.transaction().await?;
@@ -58,7 +66,7 @@ impl TokenStore for TokenTable {
         })?)
     }
 
-    fn list(&self) -> Result<Vec<Listed>, StoreError> {
+    fn list(&self) -> Result<Vec<ListedToken>, StoreError> {
         self.database.run_slow(async |client| {
             let mut listed = Vec::new();
             for row in client.query("SELECT name, record, used FROM tokens ORDER BY 1", &[]).await?
@@ -66,13 +74,13 @@ impl TokenStore for TokenTable {
                 let name = parse_name(row.try_get(0)?)?;
                 let used = row.try_get::<_, i64>(2)?.try_into()?;
                 let record = self.parse(name, row.try_get(1)?);
-                listed.push(Listed { name, facts: record.map(|record| (record.terms, used)) });
+                listed.push(ListedToken { name, facts: record.map(|record| (record.terms, used)) });
             }
             Ok(listed)
         })
     }
 
-    fn revoke(&self, name: TokenName, by: &Actor, line: Deed) -> Result<bool, StoreError> {
+    fn revoke(&self, name: TokenName, by: &Actor, line: AuditEvent) -> Result<bool, StoreError> {
         self.database.run(async |client| {
             let transaction = client.transaction().await?;
             take_turn(&transaction).await?;
@@ -87,7 +95,10 @@ impl TokenStore for TokenTable {
         })
     }
 
-    fn look_up<'a>(&'a self, ticket: &'a Ticket) -> Lookup<'a, (Option<Record>, Option<Unfit>)> {
+    fn look_up<'a>(
+        &'a self,
+        ticket: &'a Ticket,
+    ) -> Lookup<'a, (Option<Record>, Option<TokenRefusal>)> {
         Box::pin(async {
             let lookups = self.lookups.get_or_init(|| Lookups::start(Arc::clone(&self.database)));
             let found = lookups
@@ -97,7 +108,10 @@ impl TokenStore for TokenTable {
             let record = self.parse(ticket.name(), &found.record)?;
             let spent =
                 found.is_spent(&record.terms, 0).then(|| ticket.spent(found.own_use.is_some()));
-            Ok((Some(record), spent.or(found.is_revoked.then_some(Unfit::Revoked(ticket.name())))))
+            Ok((
+                Some(record),
+                spent.or(found.is_revoked.then_some(TokenRefusal::Revoked(ticket.name()))),
+            ))
         })
     }
 

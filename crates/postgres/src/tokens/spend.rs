@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use deadpool_postgres::Transaction;
 use saltgate_core::audit::{Actor, Audit, By};
 use saltgate_core::tokens::record::Record;
-use saltgate_core::tokens::{TokenName, deed, digest, marks};
+use saltgate_core::tokens::{TokenName, digest, event, marks};
 use saltgate_proto::crypto::PublicKey;
 use saltgate_proto::id::MinionId;
 
@@ -58,7 +58,7 @@ pub async fn spend_in(
             let taken =
                 Revoked::Use { name: name.to_string(), digest: digest.clone(), id: id.clone() };
             uses.push(Revocation::new(taken));
-            lines.push((actor, deed("use", *name, Some(id.as_str().into()))));
+            lines.push((actor, event("use", *name, Some(id.as_str().into()))));
         }
     }
 

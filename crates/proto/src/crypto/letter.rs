@@ -5,7 +5,7 @@ use rand::CryptoRng;
 use super::{Backend, Hash, PublicKey, RsaError, oaep};
 
 /// Messages for one key.
-pub struct Letter<'a> {
+pub struct Plaintext<'a> {
     /// Who can read them.
     pub to: &'a PublicKey,
     /// OAEP's hash.
@@ -14,7 +14,7 @@ pub struct Letter<'a> {
     pub messages: Vec<&'a [u8]>,
 }
 
-impl Letter<'_> {
+impl Plaintext<'_> {
     /// Each letter's ciphertexts. They end before the first message that is too long for the key.
     pub fn encrypt_all(
         letters: &[Self],

@@ -15,7 +15,7 @@ mod signature;
 pub use backend::Backend;
 pub use hash::Hash;
 pub use key_string::KeyString;
-pub use letter::Letter;
+pub use letter::Plaintext;
 pub use master_key::{MasterKey, PubSig, PublishKey, pub_key_text};
 pub use other_key::{is_other_key, other_key_mark};
 pub use pem::{Fingerprint, Pem};

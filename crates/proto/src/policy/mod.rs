@@ -35,7 +35,7 @@ pub struct Stored {
 /// What the automatic rules say of a minion.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Rule {
+pub enum RuleAction {
     /// An autoreject rule matches. This beats any autosign rule.
     Reject,
     /// An autosign rule matches.
@@ -44,7 +44,7 @@ pub enum Rule {
     Hold,
 }
 
-impl Rule {
+impl RuleAction {
     /// As the settings spell it.
     pub fn name(self) -> &'static str {
         match self {
@@ -71,13 +71,17 @@ pub enum Decision {
 }
 
 /// Salt's key state machine. `rule` is asked only where it can matter.
-pub fn decide(stored: Option<Stored>, open_mode: bool, rule: impl FnOnce() -> Rule) -> Decision {
+pub fn decide(
+    stored: Option<Stored>,
+    open_mode: bool,
+    rule: impl FnOnce() -> RuleAction,
+) -> Decision {
     use KeyState::{Accepted, Pending, Rejected};
     let Some(Stored { state, same_key }) = stored else {
-        return Decision::Create(match if open_mode { Rule::Accept } else { rule() } {
-            Rule::Reject => Rejected,
-            Rule::Accept => Accepted,
-            Rule::Hold => Pending,
+        return Decision::Create(match if open_mode { RuleAction::Accept } else { rule() } {
+            RuleAction::Reject => Rejected,
+            RuleAction::Accept => Accepted,
+            RuleAction::Hold => Pending,
         });
     };
     match (state, same_key) {
@@ -87,10 +91,10 @@ pub fn decide(stored: Option<Stored>, open_mode: bool, rule: impl FnOnce() -> Ru
         (Rejected, _) => Decision::Keep(Rejected),
         (Accepted, false) => Decision::Deny,
         (Pending, _) => match (rule(), same_key) {
-            (Rule::Reject, _) => Decision::Move(Rejected),
+            (RuleAction::Reject, _) => Decision::Move(Rejected),
             (_, false) => Decision::Deny,
-            (Rule::Accept, true) => Decision::Move(Accepted),
-            (Rule::Hold, true) => Decision::Keep(Pending),
+            (RuleAction::Accept, true) => Decision::Move(Accepted),
+            (RuleAction::Hold, true) => Decision::Keep(Pending),
         },
     }
 }
@@ -141,7 +145,8 @@ mod tests {
             (stored(Pending, false), [Deny, Deny, Move(Rejected)], Replace),
         ];
         for (stored, closed, open) in table {
-            for (rule, expected) in [Rule::Hold, Rule::Accept, Rule::Reject].into_iter().zip(closed)
+            for (rule, expected) in
+                [RuleAction::Hold, RuleAction::Accept, RuleAction::Reject].into_iter().zip(closed)
             {
                 assert_eq!(decide(stored, false, || rule), expected, "{stored:?} {rule:?}");
                 assert_eq!(decide(stored, true, || rule), open, "{stored:?} {rule:?}");

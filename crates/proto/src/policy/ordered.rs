@@ -9,7 +9,7 @@ use std::str::FromStr;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
-use super::Rule;
+use super::RuleAction;
 use super::glob::Glob;
 use crate::id::MinionId;
 use crate::subnet::Subnet;
@@ -21,7 +21,7 @@ pub const MAX_ORDERED_RULES: usize = 1000;
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct OrderedRule {
-    action: Rule,
+    action: RuleAction,
     #[serde(default, deserialize_with = "alternatives")]
     id: Vec<IdPattern>,
     #[serde(default, deserialize_with = "alternatives")]
@@ -34,8 +34,8 @@ impl OrderedRule {
         let is_for_all = |it: &Self| {
             it.from.is_empty() && (it.id.is_empty() || it.id.iter().any(|id| id.1 == "*"))
         };
-        let first = rules.iter().find(|rule| rule.action != Rule::Accept || is_for_all(rule));
-        first.is_some_and(|rule| rule.action != Rule::Accept)
+        let first = rules.iter().find(|rule| rule.action != RuleAction::Accept || is_for_all(rule));
+        first.is_some_and(|rule| rule.action != RuleAction::Accept)
     }
 }
 
@@ -65,7 +65,7 @@ pub struct Ruling {
     /// Its place in the file, counted from 1.
     pub number: usize,
     /// What it says.
-    pub action: Rule,
+    pub action: RuleAction,
     /// Whether the same id might meet another rule, or none, from another address.
     pub by_address: bool,
 }
@@ -123,13 +123,13 @@ mod tests {
         ];
         let rules = rules.map(|text| toml::from_str::<OrderedRule>(text).unwrap());
         for (id, address, expected) in [
-            ("old1", "10.0.0.1", Some((1, Rule::Reject, false))),
-            ("web1", "10.0.0.1", Some((2, Rule::Accept, true))),
-            ("web1", "::ffff:10.0.0.1", Some((2, Rule::Accept, true))),
-            ("db1", "fd00::1", Some((2, Rule::Accept, true))),
-            ("db1", "11.0.0.1", Some((3, Rule::Reject, true))),
-            ("db10", "10.0.0.1", Some((3, Rule::Reject, false))),
-            ("web1", "192.0.2.7", Some((4, Rule::Hold, true))),
+            ("old1", "10.0.0.1", Some((1, RuleAction::Reject, false))),
+            ("web1", "10.0.0.1", Some((2, RuleAction::Accept, true))),
+            ("web1", "::ffff:10.0.0.1", Some((2, RuleAction::Accept, true))),
+            ("db1", "fd00::1", Some((2, RuleAction::Accept, true))),
+            ("db1", "11.0.0.1", Some((3, RuleAction::Reject, true))),
+            ("db10", "10.0.0.1", Some((3, RuleAction::Reject, false))),
+            ("web1", "192.0.2.7", Some((4, RuleAction::Hold, true))),
             ("Web1", "10.0.0.1", None),
         ] {
             let minion = MinionId::offered(id.as_bytes()).unwrap();

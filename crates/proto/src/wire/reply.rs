@@ -100,7 +100,7 @@ pub fn signed(dialect: Dialect, load: &[u8], signature: &[u8]) -> Vec<u8> {
 
 /// What a reply to a sign-in tells the minion, whoever made it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Gist {
+pub enum ReplyKind {
     Accepted,
     Pending,
     Refused,
@@ -108,7 +108,7 @@ pub enum Gist {
     Complaint,
 }
 
-impl Gist {
+impl ReplyKind {
     /// Reads a reply. Its signature is not checked.
     pub fn of(reply: &[u8]) -> Self {
         Self::read(reply).unwrap_or(Self::Complaint)

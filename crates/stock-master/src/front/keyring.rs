@@ -9,9 +9,9 @@ use saltgate_proto::id::MinionId;
 use saltgate_proto::refusal::Refusal;
 
 use super::Mode;
-use super::master_run::Era;
+use super::master_run::MasterRun;
 
-impl Keyring for Era {
+impl Keyring for MasterRun {
     /// The master would make a session file for any id, so strangers stop here.
     fn sender<'a>(
         &'a self,
@@ -57,7 +57,7 @@ impl Keyring for Era {
     }
 
     fn hands_out_keys(&self) -> bool {
-        self.live_gate().is_some()
+        self.live_auth().is_some()
     }
 
     fn is_checked_again(&self) -> bool {

@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use saltgate_core::answering::Received;
-use saltgate_core::sign_in::{Gate, Referee};
-use saltgate_core::telemetry::Entry;
-use saltgate_proto::fault::{Gap, Left};
+use saltgate_core::sign_in::{Auth, MasterFallback};
+use saltgate_core::telemetry::SignInRecord;
+use saltgate_proto::fault::{PassCause, PassReason};
 use saltgate_proto::wire::request::{Request, SignIn};
 
-use super::master_run::Era;
+use super::master_run::MasterRun;
 use super::{Front, Mode};
 
 /// A cause that only sign-ins meet is shown for this long. An accepted minion signs in seldom, so
@@ -19,10 +19,10 @@ const LATELY: Duration = Duration::from_secs(3600);
 
 /// For each cause, the latest sign-in that was left to the master.
 #[derive(Default)]
-pub(super) struct Lately(Mutex<[Option<(Instant, Left)>; Gap::ALL.len()]>);
+pub(super) struct RecentReasons(Mutex<[Option<(Instant, PassReason)>; PassCause::ALL.len()]>);
 
-impl Lately {
-    pub(super) fn note(&self, left: Left) {
+impl RecentReasons {
+    pub(super) fn note(&self, left: PassReason) {
         let (cause, what) = (left.cause, left.what.clone());
         let before = self.0.lock()[cause as usize].replace((Instant::now(), left));
         if before.is_none_or(|(at, _)| at.elapsed() >= LATELY) {
@@ -30,7 +30,7 @@ impl Lately {
         }
     }
 
-    pub(super) fn causes(&self) -> Vec<Left> {
+    pub(super) fn causes(&self) -> Vec<PassReason> {
         let all = self.0.lock().clone().into_iter().flatten();
         all.filter(|(at, _)| at.elapsed() < LATELY).map(|(_, left)| left).collect()
     }
@@ -38,23 +38,25 @@ impl Lately {
 
 impl Front {
     /// Why sign-ins are left to the master although the mode is to answer them. It blocks.
-    pub fn left_to_master(&self) -> Vec<Left> {
-        let era = self.era();
-        if era.mode != Mode::Answer {
+    pub fn left_to_master(&self) -> Vec<PassReason> {
+        let run = self.run();
+        if run.mode != Mode::Answer {
             return Vec::new();
         }
         if let Some(reason) = self.reason_to_pass() {
-            return vec![if era.is_live() { Gap::Settings } else { Gap::Engine }.because(reason)];
+            return vec![
+                if run.is_live() { PassCause::Settings } else { PassCause::Engine }.because(reason),
+            ];
         }
-        let lines = era.preview.foreign_lines().into_iter();
-        let lines = lines.filter(|_| !era.preview.keeps_new_keys_back());
-        lines.map(|what| Gap::RuleFile.because(what)).chain(era.lately.causes()).collect()
+        let lines = run.preview.foreign_lines().into_iter();
+        let lines = lines.filter(|_| !run.preview.keeps_new_keys_back());
+        lines.map(|what| PassCause::RuleFile.because(what)).chain(run.lately.causes()).collect()
     }
 
     /// Brings the metric up to date. It blocks.
     pub fn show_left_to_master(&self) {
         let left = self.left_to_master();
-        for (cause, gauge) in Gap::ALL.into_iter().zip(&self.shared.metrics.left_to_master) {
+        for (cause, gauge) in PassCause::ALL.into_iter().zip(&self.shared.metrics.left_to_master) {
             gauge.set(left.iter().any(|it| it.cause == cause).into());
         }
     }
@@ -62,38 +64,38 @@ impl Front {
     /// Has `gate` answer the sign-in that `body` holds, or else the master.
     pub(super) fn answer<'a>(
         &'a self,
-        era: Arc<Era>,
-        gate: Arc<Gate>,
+        run: Arc<MasterRun>,
+        auth: Arc<Auth>,
         (request, body): (&SignIn<'_>, &[u8]),
-        entry: Entry<'a>,
+        entry: SignInRecord<'a>,
     ) -> Received<'a> {
         let address = entry.peer.address;
         // Without room for its bytes, the gate still answers it, but cannot leave it to the master.
         let charge = self.keep(body, 1);
         let body: Arc<[u8]> = if charge.is_some() { body } else { &[] }.into();
-        let referee: Referee = {
-            let (era, body) = (Arc::clone(&era), Arc::clone(&body));
+        let fallback: MasterFallback = {
+            let (run, body) = (Arc::clone(&run), Arc::clone(&body));
             Box::new(move |left| {
                 let may =
-                    sign_in(&body).is_some_and(|it| era.preview.objection(&it, address).is_none());
+                    sign_in(&body).is_some_and(|it| run.preview.objection(&it, address).is_none());
                 // The lines of a rule file are shown for just as long as they are there.
-                if may && !era.preview.foreign_lines().contains(&left.what) {
-                    era.lately.note(left);
+                if may && !run.preview.foreign_lines().contains(&left.what) {
+                    run.lately.note(left);
                 }
                 may
             })
         };
-        let begun = match gate.begin(request, entry) {
-            Ok(begun) => begun.refereed_by(referee),
+        let begun = match auth.begin(request, entry) {
+            Ok(begun) => begun.with_fallback(fallback),
             Err(reply) => return Received::Reply(reply),
         };
         // The future owns its gate, which may be replaced while the sign-in waits.
         Received::SignIn(Box::pin(async move {
-            let entry = match gate.finish_or_leave(begun).await {
+            let entry = match auth.finish_or_leave(begun).await {
                 Ok(reply) => return reply,
                 Err(entry) => entry,
             };
-            let passed = self.pass(&era, &sign_in(&body)?, &body, entry);
+            let passed = self.pass(&run, &sign_in(&body)?, &body, entry);
             drop((body, charge));
             match passed {
                 Received::Reply(reply) => Some(reply),

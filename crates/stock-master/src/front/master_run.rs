@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
 use saltgate_core::secrets::RotationSettings;
-use saltgate_core::sign_in::{Announce, Gate, News, Parts, Preview, Rules};
+use saltgate_core::sign_in::{Announce, Auth, BusNews, Parts, Preview, Rules};
 use saltgate_core::state::Disk;
 use saltgate_core::store::{Caps, NodeStore, Store, Verb};
 use saltgate_proto::crypto::Backend;
 
-use super::leaving::Lately;
+use super::leaving::RecentReasons;
 use super::secrets::MasterSecrets;
 use super::{FrontSettings, Mode, Shared};
 use crate::bus::{BusEvent, BusSocket};
@@ -21,7 +21,7 @@ use crate::sessions::SessionFiles;
 use crate::settings::MasterSettings;
 use crate::{Terms, identity, key_folder};
 
-pub(super) struct Era {
+pub(super) struct MasterRun {
     pub began: Instant,
     pub mode: Mode,
     pub backend: Backend,
@@ -34,14 +34,14 @@ pub(super) struct Era {
     pub files: Option<(Arc<dyn NodeStore>, Arc<SessionFiles>)>,
     pub preview: Preview,
     /// There while saltgate answers sign-ins.
-    pub gate: Option<Arc<Gate>>,
+    pub auth: Option<Arc<Auth>>,
     /// Why it cannot answer them, whatever the mode.
     pub obstacle: Option<String>,
     /// Why the gate has left single sign-ins to the master.
-    pub lately: Lately,
+    pub lately: RecentReasons,
 }
 
-impl Era {
+impl MasterRun {
     pub(super) fn new(
         shared: &Shared,
         own: &FrontSettings,
@@ -53,31 +53,31 @@ impl Era {
         let is_3008 = engine.as_ref().is_ok_and(|engine| engine.hello.is_3008());
         let files = open_files(shared, own, &settings, is_3008);
         let keys = files.as_ref().ok().map(|(keys, _)| Arc::clone(keys));
-        let mut era = Self {
+        let mut run = Self {
             began: Instant::now(),
             mode: own.mode,
-            backend: own.gate.master_key.backend,
+            backend: own.auth.master_key.backend,
             engine: engine.as_ref().ok().cloned(),
-            preview: Preview::new(keys, rules.clone(), settings.open_mode, &shared.journal),
+            preview: Preview::new(keys, rules.clone(), settings.open_mode, &shared.telemetry),
             files: files.as_ref().ok().cloned(),
             settings,
             terms,
             rules: own.rules.clone(),
-            gate: None,
+            auth: None,
             obstacle: None,
-            lately: Lately::default(),
+            lately: RecentReasons::default(),
         };
-        let gate = era.check(engine).and_then(|engine| {
+        let auth = run.check(engine).and_then(|engine| {
             let files = files?;
             let answers = own.mode == Mode::Answer;
-            answers.then(|| era.start_gate(shared, own, rules, engine, files)).transpose()
+            answers.then(|| run.start_auth(shared, own, rules, engine, files)).transpose()
         });
-        match gate {
-            Ok(gate) => era.gate = gate.map(Arc::new),
-            Err(error) => era.obstacle = Some(format!("{error:#}")),
+        match auth {
+            Ok(auth) => run.auth = auth.map(Arc::new),
+            Err(error) => run.obstacle = Some(format!("{error:#}")),
         }
-        era.count_if_passing();
-        era
+        run.count_if_passing();
+        run
     }
 
     /// The master keeps to no cap on waiting keys, so they are counted while it stands in.
@@ -87,7 +87,7 @@ impl Era {
                 || !self.preview.foreign_lines().is_empty()
                 || !self.lately.causes().is_empty()
         };
-        if self.mode == Mode::Answer && (self.gate.is_none() || passes_some()) {
+        if self.mode == Mode::Answer && (self.auth.is_none() || passes_some()) {
             self.preview.count_waiting();
         }
     }
@@ -100,8 +100,8 @@ impl Era {
     }
 
     /// The gate, for as long as the master that it was set up for is running.
-    pub(super) fn live_gate(&self) -> Option<&Arc<Gate>> {
-        self.gate.as_ref().filter(|_| self.is_live())
+    pub(super) fn live_auth(&self) -> Option<&Arc<Auth>> {
+        self.auth.as_ref().filter(|_| self.is_live())
     }
 
     pub(super) fn is_live(&self) -> bool {
@@ -122,34 +122,34 @@ impl Era {
         Ok(engine)
     }
 
-    fn start_gate(
+    fn start_auth(
         &self,
         shared: &Shared,
         own: &FrontSettings,
         rules: Rules,
         engine: Arc<Engine>,
         (keys, sessions): (Arc<dyn NodeStore>, Arc<SessionFiles>),
-    ) -> anyhow::Result<Gate> {
-        let master = identity::load(&self.settings, &engine.hello, own.gate.master_key.backend);
+    ) -> anyhow::Result<Auth> {
+        let master = identity::load(&self.settings, &engine.hello, own.auth.master_key.backend);
         let master = master.context("cannot use the master's key")?;
         keys.store().disk().sweep_staging()?;
         sessions.prepare()?;
         engine.publish_key(Instant::now()).context("no publish key from the engine")?;
         shared.trial.allows(&engine.hello, &master)?;
         let announce = Some(self.announce(shared, engine.hello.is_3008())?);
-        let (relay, journal) = (Arc::clone(&shared.relay), Arc::clone(&shared.journal));
-        let holders = SessionHolders::for_release(&engine.hello.salt, &sessions, &keys, &journal);
+        let (relay, telemetry) = (Arc::clone(&shared.relay), Arc::clone(&shared.telemetry));
+        let holders = SessionHolders::for_release(&engine.hello.salt, &sessions, &keys, &telemetry);
         let secrets = Arc::new(MasterSecrets {
             engine,
             keys: Arc::clone(&keys),
             sessions,
             holders,
             relay,
-            journal,
+            telemetry,
             signed: None.into(),
         });
         let parts = Parts { keys, master, secrets, announce, revoker: None };
-        Gate::assemble(parts, &own.gate, rules, Arc::clone(&shared.journal), None)
+        Auth::assemble(parts, &own.auth, rules, Arc::clone(&shared.telemetry), None)
     }
 
     fn announce(&self, shared: &Shared, is_3008: bool) -> std::io::Result<Announce> {
@@ -163,11 +163,11 @@ impl Era {
         let auth_events = self.settings.auth_events;
         Ok(Arc::new(move |id, key, news| {
             let event = match news {
-                News::SignIn { .. } if !auth_events => None,
-                News::SignIn { outcome, is_held } => {
+                BusNews::SignIn { .. } if !auth_events => None,
+                BusNews::SignIn { outcome, is_held } => {
                     BusEvent::sign_in(id, key, outcome, is_held, is_3008)
                 }
-                News::Replacement => {
+                BusNews::Replacement => {
                     Some(BusEvent::key_change(id, Verb::Accept, Some(key), is_3008))
                 }
             };
@@ -189,7 +189,7 @@ fn open_files(
         disk = disk.without_linked_files();
     }
     let store = Store::in_files(disk);
-    let keys = shared.journal.file_cache(store, own.gate.cached_keys);
+    let keys = shared.telemetry.file_cache(store, own.auth.cached_keys);
     Ok((keys, SessionFiles::open(&settings.cachedir)?.into()))
 }
 

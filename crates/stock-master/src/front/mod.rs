@@ -19,13 +19,13 @@ use parking_lot::Mutex;
 use saltgate_core::answering::Received;
 use saltgate_core::limits::{ByteBudget, Rate};
 use saltgate_core::node::KeyHolder;
-use saltgate_core::relay::{Relay, RelayLimits, Resumed, Sorted};
+use saltgate_core::relay::{Classified, Relay, RelayLimits, Resumed};
 use saltgate_core::requests::Keyring;
-use saltgate_core::sign_in::{Forecast, GateSettings, Rules, unwritable};
+use saltgate_core::sign_in::{AuthSettings, Forecast, Rules, unwritable};
 use saltgate_core::state::{Disk, SPOOL, StoreError};
 use saltgate_core::store::NodeStore;
 use saltgate_core::telemetry::metrics::FrontMetrics;
-use saltgate_core::telemetry::{Entry, Journal};
+use saltgate_core::telemetry::{SignInRecord, Telemetry};
 use saltgate_core::tls::SharedTls;
 use saltgate_proto::fault::{Cause, Fault};
 use saltgate_proto::id::MinionId;
@@ -34,9 +34,9 @@ use saltgate_proto::wire::Peer;
 use saltgate_proto::wire::reply::BAD_LOAD;
 use saltgate_proto::wire::request::SignIn;
 
-use master_run::Era;
+use master_run::MasterRun;
 pub use shadow::Shadow;
-use watcher::Keeper;
+use watcher::MasterWatcher;
 
 use crate::settings::MasterSettings;
 use crate::{Conflict, local_client};
@@ -73,7 +73,7 @@ pub struct FrontSettings {
     /// Who answers sign-ins.
     pub mode: Mode,
     /// Threads and sizes.
-    pub gate: GateSettings,
+    pub auth: AuthSettings,
     /// The limits that only saltgate has.
     pub rules: Rules,
     /// A window of 0 follows the master's number of workers.
@@ -86,7 +86,7 @@ pub struct FrontSettings {
 
 /// What lasts through every era.
 struct Shared {
-    journal: Arc<Journal>,
+    telemetry: Arc<Telemetry>,
     metrics: FrontMetrics,
     relay: Arc<Relay>,
     tls: SharedTls,
@@ -96,10 +96,10 @@ struct Shared {
 /// The service before a master.
 pub struct Front {
     shared: Shared,
-    era: ArcSwap<Era>,
+    run: ArcSwap<MasterRun>,
     /// Past eras that are still in use. Ending one joins threads, which no I/O thread may do.
-    past: Mutex<Vec<Arc<Era>>>,
-    keeper: Mutex<Keeper>,
+    past: Mutex<Vec<Arc<MasterRun>>>,
+    watcher: Mutex<MasterWatcher>,
     /// The pace of sign-ins that are passed on.
     pace: ArcSwap<Rate>,
     tally: Mutex<shadow::Tally>,
@@ -111,7 +111,7 @@ impl Front {
     /// Reads the master's settings. The master need not be running. Its TLS goes into `tls`.
     pub fn start(
         own: FrontSettings,
-        journal: Arc<Journal>,
+        telemetry: Arc<Telemetry>,
         metrics: FrontMetrics,
         tls: SharedTls,
     ) -> anyhow::Result<Self> {
@@ -125,19 +125,19 @@ impl Front {
             own.relay,
             workers,
             metrics.relay.clone(),
-            Arc::clone(&journal),
+            Arc::clone(&telemetry),
         ));
-        let shared = Shared { journal, metrics, relay, tls, trial: Default::default() };
+        let shared = Shared { telemetry, metrics, relay, tls, trial: Default::default() };
         let tally = shadow::Tally::begin(&shared, &own).into();
-        let era = Era::new(&shared, &own, settings, engine);
-        era.log_unread(&[]);
-        watcher::announce(&shared, &era, None);
-        let (era, pace) = (ArcSwap::from_pointee(era), ArcSwap::new(pace(&own)));
+        let run = MasterRun::new(&shared, &own, settings, engine);
+        run.log_unread(&[]);
+        watcher::announce(&shared, &run, None);
+        let (run, pace) = (ArcSwap::from_pointee(run), ArcSwap::new(pace(&own)));
         Ok(Self {
             shared,
-            era,
+            run,
             past: Mutex::default(),
-            keeper: Mutex::new(Keeper::new(own)),
+            watcher: Mutex::new(MasterWatcher::new(own)),
             pace,
             kept: ByteBudget::new(passing::KEPT_BYTES),
             tally,
@@ -151,8 +151,8 @@ impl Front {
 
     /// Why sign-ins are left to the master, if they are.
     pub fn reason_to_pass(&self) -> Option<String> {
-        let era = self.era();
-        era.live_gate().is_none().then(|| match (era.mode, &era.obstacle) {
+        let run = self.run();
+        run.live_auth().is_none().then(|| match (run.mode, &run.obstacle) {
             (Mode::Answer, Some(obstacle)) => obstacle.clone(),
             (Mode::Answer, None) => "the engine has gone".into(),
             (mode, _) => format!("the mode is {}", mode.name()),
@@ -171,81 +171,81 @@ impl Front {
 
     /// Whether the master's engine is running.
     pub fn is_live(&self) -> bool {
-        self.era().is_live()
+        self.run().is_live()
     }
 
     /// Puts new settings in force, or after an error none. It blocks.
     pub fn reload(&self, own: FrontSettings) -> anyhow::Result<()> {
-        let (mut keeper, pace) = (self.keeper.lock(), pace(&own));
-        self.enter(keeper.reload(&self.shared, &self.era(), own.clone())?);
+        let (mut watcher, pace) = (self.watcher.lock(), pace(&own));
+        self.enter(watcher.reload(&self.shared, &self.run(), own.clone())?);
         *self.tally.lock() = shadow::Tally::begin(&self.shared, &own);
         self.pace.store(pace);
         Ok(())
     }
 
-    fn enter(&self, era: Era) {
-        let era = Arc::new(era);
-        let last = self.era.swap(Arc::clone(&era));
-        era.log_unread(&last.settings.unread);
-        if (era.mode, &era.obstacle) != (last.mode, &last.obstacle) || era.gate.is_some() {
-            watcher::announce(&self.shared, &era, Some(&last));
+    fn enter(&self, run: MasterRun) {
+        let run = Arc::new(run);
+        let last = self.run.swap(Arc::clone(&run));
+        run.log_unread(&last.settings.unread);
+        if (run.mode, &run.obstacle) != (last.mode, &last.obstacle) || run.auth.is_some() {
+            watcher::announce(&self.shared, &run, Some(&last));
         }
         self.past.lock().push(last);
     }
 
-    fn era(&self) -> Arc<Era> {
-        self.era.load_full()
+    fn run(&self) -> Arc<MasterRun> {
+        self.run.load_full()
     }
 }
 
 impl KeyHolder for Front {
-    fn journal(&self) -> &Arc<Journal> {
-        &self.shared.journal
+    fn telemetry(&self) -> &Arc<Telemetry> {
+        &self.shared.telemetry
     }
 
     fn sign_in<'a>(
         &'a self,
         request: &SignIn<'_>,
         body: &[u8],
-        mut entry: Entry<'a>,
+        mut entry: SignInRecord<'a>,
     ) -> Received<'a> {
-        let era = self.era();
+        let run = self.run();
         // A minion with `transport: detect` keeps what is answered, for the publish port too.
-        if entry.peer.transport != era.settings.transport {
+        if entry.peer.transport != run.settings.transport {
             entry.describe(request, None);
-            let reason = format!("the master's transport is {}", era.settings.transport.name());
+            let reason = format!("the master's transport is {}", run.settings.transport.name());
             entry.close(Outcome::Refused, Some(&reason));
             return Received::Reply(BAD_LOAD.into());
         }
-        match era.live_gate().cloned() {
-            Some(gate) => self.answer(era, gate, (request, body), entry),
-            None => self.pass(&era, request, body, entry),
+        match run.live_auth().cloned() {
+            Some(auth) => self.answer(run, auth, (request, body), entry),
+            None => self.pass(&run, request, body, entry),
         }
     }
 
     fn keyring(self: Arc<Self>) -> Arc<dyn Keyring> {
-        self.era()
+        self.run()
     }
 
     fn local_command(&self, body: &[u8], peer: Peer) -> Option<Vec<u8>> {
-        local_client::command(&self.era().settings, peer.address, body)
+        local_client::command(&self.run().settings, peer.address, body)
     }
 
     fn resume_returns(self: Arc<Self>, relay: &Relay, state: &Disk) -> anyhow::Result<()> {
         // A refusal is the master's.
-        let sort = |body: &[u8]| pollster::block_on(Sorted::of(&*self.era(), body)).ok();
+        let sort = |body: &[u8]| pollster::block_on(Classified::of(&*self.run(), body)).ok();
         let resume = |body: &[u8]| Resumed::Queued(sort(body), body.into());
         relay.open_spool(state, SPOOL, Box::new(|body| Some(body.clone())), resume)
     }
 
     fn faults(&self) -> Vec<Fault> {
-        let era = self.era();
-        let mut faults = match era.live_gate() {
-            Some(gate) => gate.faults(),
-            None => era.preview.faults(),
+        let run = self.run();
+        let mut faults = match run.live_auth() {
+            Some(auth) => auth.faults(),
+            None => run.preview.faults(),
         };
-        if era.preview.keeps_new_keys_back() {
-            faults.extend(era.preview.foreign_lines().into_iter().map(|line| {
+        if run.preview.keeps_new_keys_back() {
+            faults.extend(run.preview.foreign_lines().into_iter().map(|line| {
                 Cause::Rules.because(format_args!(
                     "{line}, and the master is not asked, since it would not apply saltgate's \
                      hook or max_accepted_keys; simplify the line"
@@ -253,24 +253,24 @@ impl KeyHolder for Front {
             }));
         }
         // The master's own rules apply then.
-        faults.retain(|fault| era.mode == Mode::Answer || fault.cause == Cause::Disk);
-        let cache = Disk::open_shared(&era.settings.cachedir).ok();
+        faults.retain(|fault| run.mode == Mode::Answer || fault.cause == Cause::Disk);
+        let cache = Disk::open_shared(&run.settings.cachedir).ok();
         let sessions = cache.map(|cache| cache.check_folder_writable("sessions"));
         let folders =
-            [self.shared.journal.audit.disk().check_writable()].into_iter().chain(sessions);
+            [self.shared.telemetry.audit.disk().check_writable()].into_iter().chain(sessions);
         faults.extend(folders.filter_map(Result::err).map(unwritable));
         faults
     }
 
     fn forecast(&self, id: &MinionId, address: IpAddr) -> Result<Forecast, StoreError> {
-        let era = self.era();
-        let own = era.preview.forecast(id, address)?;
+        let run = self.run();
+        let own = run.preview.forecast(id, address)?;
         let reason = self.reason_to_pass();
         let Some(reason) = reason.filter(|_| !own.decided_by.ends_with("ed_key")) else {
             return Ok(own);
         };
         let is_stopped = own.rule.is_some() && own.action != "accept";
-        if era.mode == Mode::Answer && (is_stopped || era.preview.keeps_new_keys_back()) {
+        if run.mode == Mode::Answer && (is_stopped || run.preview.keeps_new_keys_back()) {
             let note =
                 format!("The master answers sign-ins, and this one is kept from it: {reason}.");
             return Ok(Forecast {
@@ -280,45 +280,45 @@ impl KeyHolder for Front {
                 ..own
             });
         }
-        let keys = era.files.as_ref().map(|(keys, _)| keys.store());
-        let state_dir = self.shared.journal.audit.disk().path();
-        let masters = era.settings.own_rules(&era.rules);
+        let keys = run.files.as_ref().map(|(keys, _)| keys.store());
+        let state_dir = self.shared.telemetry.audit.disk().path();
+        let masters = run.settings.own_rules(&run.rules);
         Ok(Forecast::of_rules(masters, keys, state_dir, id, address)?.by_master(&reason))
     }
 
     fn tick(&self) {
-        let mut keeper = self.keeper.lock();
-        keeper.tick(&self.shared, &self.era()).into_iter().for_each(|era| self.enter(era));
-        self.past.lock().retain(|era| {
-            Arc::strong_count(era) > 1
-                || era.gate.as_ref().is_some_and(|gate| Arc::strong_count(gate) > 1)
+        let mut watcher = self.watcher.lock();
+        watcher.tick(&self.shared, &self.run()).into_iter().for_each(|run| self.enter(run));
+        self.past.lock().retain(|run| {
+            Arc::strong_count(run) > 1
+                || run.auth.as_ref().is_some_and(|auth| Arc::strong_count(auth) > 1)
         });
     }
 
     fn stop(&self) {
-        self.keeper.lock().stop(&self.shared, &self.era());
+        self.watcher.lock().stop(&self.shared, &self.run());
     }
 
     fn lapse_closes_port(&self) -> bool {
-        let era = self.era();
-        let engine = era.engine.as_deref().filter(|engine| engine.is_live());
-        era.mode == Mode::Answer && Conflict::find(&era.rules, &era.settings, engine).is_some()
+        let run = self.run();
+        let engine = run.engine.as_deref().filter(|engine| engine.is_live());
+        run.mode == Mode::Answer && Conflict::find(&run.rules, &run.settings, engine).is_some()
     }
 
     fn queue_depth(&self) -> usize {
-        self.era().gate.as_ref().map_or(0, |gate| gate.queue_depth())
+        self.run().auth.as_ref().map_or(0, |auth| auth.queue_depth())
     }
 
     fn sign_in_wait(&self) -> Duration {
-        self.era().rules.sign_in_wait
+        self.run().rules.sign_in_wait
     }
 
     fn keys(&self) -> Option<Arc<dyn NodeStore>> {
-        self.era().files.as_ref().map(|(keys, _)| Arc::clone(keys))
+        self.run().files.as_ref().map(|(keys, _)| Arc::clone(keys))
     }
 
     fn obstacle(&self) -> Option<&'static str> {
-        (self.shared.relay.is_unreachable() && !self.era().is_live())
+        (self.shared.relay.is_unreachable() && !self.run().is_live())
             .then_some("the master cannot be reached")
     }
 }

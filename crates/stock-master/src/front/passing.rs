@@ -7,19 +7,19 @@ use std::time::Duration;
 use saltgate_core::answering::{Answering, Received};
 use saltgate_core::limits::{Charge, FREE_BYTES, source};
 use saltgate_core::node::KeyHolder;
-use saltgate_core::relay::{Class, Parcel};
-use saltgate_core::telemetry::Entry;
+use saltgate_core::relay::{Class, QueuedRequest};
+use saltgate_core::telemetry::SignInRecord;
 use saltgate_core::telemetry::events::Event;
 use saltgate_core::tokens::TOKEN_GRAIN;
 use saltgate_proto::id::MinionId;
 use saltgate_proto::outcome::{Outcome, ShedCause};
 use saltgate_proto::text::Escaped;
 use saltgate_proto::wire::Peer;
-use saltgate_proto::wire::reply::{BAD_LOAD, Gist};
+use saltgate_proto::wire::reply::{BAD_LOAD, ReplyKind};
 use saltgate_proto::wire::request::{Request, SignIn};
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use super::master_run::Era;
+use super::master_run::MasterRun;
 use super::{Front, Mode};
 
 /// A sign-in that waits is looked at anew after this long, since rules and keys change. A minion
@@ -32,7 +32,7 @@ const COPIES: usize = 3;
 
 /// A sign-in that may go to the master.
 struct Cleared {
-    parcel: Parcel,
+    queued: QueuedRequest,
     sample: Option<super::trial::Sample>,
     /// In shadow mode, what saltgate would have answered.
     foreseen: Option<Outcome>,
@@ -47,10 +47,10 @@ impl Front {
 
     pub(super) fn pass<'a>(
         &'a self,
-        era: &Arc<Era>,
+        run: &Arc<MasterRun>,
         request: &SignIn<'_>,
         body: &[u8],
-        mut entry: Entry<'a>,
+        mut entry: SignInRecord<'a>,
     ) -> Received<'a> {
         let peer = entry.peer;
         entry.describe(request, MinionId::offered(request.id).ok().as_ref());
@@ -58,11 +58,11 @@ impl Front {
             entry.close(Outcome::Shed(ShedCause::QueueFull), None);
             return Received::SignIn(Box::pin(async { None }));
         };
-        match self.clear(era, request, body, peer) {
+        match self.clear(run, request, body, peer) {
             Ok(cleared) => {
-                let deadline = entry.arrived + era.rules.sign_in_wait;
-                let (era, body) = (Arc::downgrade(era), (body.to_vec(), charge));
-                Received::SignIn(Box::pin(self.wait(era, cleared, body, entry, deadline)))
+                let deadline = entry.arrived + run.rules.sign_in_wait;
+                let (run, body) = (Arc::downgrade(run), (body.to_vec(), charge));
+                Received::SignIn(Box::pin(self.wait(run, cleared, body, entry, deadline)))
             }
             Err(objection) => Received::Reply(refuse(entry, objection)),
         }
@@ -71,51 +71,51 @@ impl Front {
     /// Applies saltgate's own rules.
     fn clear(
         &self,
-        era: &Era,
+        run: &MasterRun,
         request: &SignIn<'_>,
         body: &[u8],
         peer: Peer,
     ) -> Result<Cleared, (Outcome, String)> {
         let minion = MinionId::offered(request.id).ok();
-        if let Some(objection) = (era.mode == Mode::Answer)
-            .then(|| era.preview.objection(request, peer.address))
+        if let Some(objection) = (run.mode == Mode::Answer)
+            .then(|| run.preview.objection(request, peer.address))
             .flatten()
         {
             return Err(objection);
         }
-        let foreseen = (era.mode == Mode::Shadow)
-            .then(|| era.preview.foresee(request, peer.address))
+        let foreseen = (run.mode == Mode::Shadow)
+            .then(|| run.preview.foresee(request, peer.address))
             .flatten();
-        minion.iter().for_each(|id| self.shared.journal.revoker.passed(id, peer.address));
+        minion.iter().for_each(|id| self.shared.telemetry.revoker.passed(id, peer.address));
         let sender = self.shared.relay.sender(source(peer.address));
         let body = without_token(request, body);
-        let sample = self.shared.trial.sample(era, request, &body, peer.address);
-        let parcel = Parcel { class: Class::SignIn, sender, minion, content: None, body };
-        Ok(Cleared { parcel, foreseen, sample })
+        let sample = self.shared.trial.sample(run, request, &body, peer.address);
+        let queued = QueuedRequest { class: Class::SignIn, sender, minion, content: None, body };
+        Ok(Cleared { queued, foreseen, sample })
     }
 
     /// Offers a sign-in to the master, round after round.
     async fn wait(
         &self,
-        era: Weak<Era>,
+        run: Weak<MasterRun>,
         mut cleared: Cleared,
         (body, charge): (Vec<u8>, Charge<'_>),
-        entry: Entry<'_>,
+        entry: SignInRecord<'_>,
         deadline: Instant,
     ) -> Option<Vec<u8>> {
         let peer = entry.peer;
         loop {
             let round_end = deadline.min(Instant::now() + ROUND);
-            let cause = match self.ask_master(cleared.parcel, &entry, round_end).await {
+            let cause = match self.ask_master(cleared.queued, &entry, round_end).await {
                 Ok(Some(reply)) => {
                     if let Some(outcome) = cleared.foreseen {
                         let id = entry.claimed_id().unwrap_or_default();
-                        self.compare(outcome, Gist::of(&reply), id, peer.address);
+                        self.compare(outcome, ReplyKind::of(&reply), id, peer.address);
                     }
                     if let Some(sample) = &cleared.sample {
-                        self.shared.trial.compare(&self.era(), sample, &reply);
+                        self.shared.trial.compare(&self.run(), sample, &reply);
                     }
-                    entry.close_passed(Gist::of(&reply));
+                    entry.close_passed(ReplyKind::of(&reply));
                     return Some(reply);
                 }
                 Ok(None) => ShedCause::Expired,
@@ -129,13 +129,13 @@ impl Front {
                 entry.close(Outcome::Shed(cause), None);
                 return None;
             }
-            let Some(era) = era.upgrade().filter(|era| Arc::ptr_eq(era, &self.era())) else {
+            let Some(run) = run.upgrade().filter(|run| Arc::ptr_eq(run, &self.run())) else {
                 // saltgate may be the one to answer now, so it starts over like a resend.
                 drop((entry, charge));
                 return timeout_at(deadline, self.start_over(body, peer)).await.ok()?;
             };
             let Ok(Request::SignIn(request)) = Request::parse(&body) else { return None };
-            cleared = match self.clear(&era, &request, &body, peer) {
+            cleared = match self.clear(&run, &request, &body, peer) {
                 Ok(cleared) => cleared,
                 Err(objection) => return Some(refuse(entry, objection)),
             };
@@ -146,7 +146,7 @@ impl Front {
         let Ok(Request::SignIn(request)) = Request::parse(&body) else {
             return Box::pin(async { None });
         };
-        match self.sign_in(&request, &body, Entry::open(&self.shared.journal, peer)) {
+        match self.sign_in(&request, &body, SignInRecord::open(&self.shared.telemetry, peer)) {
             Received::SignIn(answering) => answering,
             Received::Reply(reply) => Box::pin(async { Some(reply) }),
             _ => Box::pin(async { None }),
@@ -155,8 +155,8 @@ impl Front {
 
     async fn ask_master(
         &self,
-        parcel: Parcel,
-        entry: &Entry<'_>,
+        queued: QueuedRequest,
+        entry: &SignInRecord<'_>,
         deadline: Instant,
     ) -> Result<Option<Vec<u8>>, ShedCause> {
         let pace = self.pace.load_full();
@@ -164,30 +164,30 @@ impl Front {
             return Err(ShedCause::RateLimited);
         }
         entry.waits_for_master();
-        let receipt = self.shared.relay.submit(parcel).ok_or(ShedCause::QueueFull)?;
+        let receipt = self.shared.relay.submit(queued).ok_or(ShedCause::QueueFull)?;
         Ok(receipt.reply(Some(deadline)).await)
     }
 
-    fn compare(&self, ours: Outcome, masters: Gist, id: &[u8], address: IpAddr) {
+    fn compare(&self, ours: Outcome, masters: ReplyKind, id: &[u8], address: IpAddr) {
         let expected = match ours {
-            Outcome::Accepted => Gist::Accepted,
-            Outcome::Pending | Outcome::Retry => Gist::Pending,
-            Outcome::Rejected | Outcome::Denied | Outcome::Refused => Gist::Refused,
-            _ => Gist::Complaint,
+            Outcome::Accepted => ReplyKind::Accepted,
+            Outcome::Pending | Outcome::Retry => ReplyKind::Pending,
+            Outcome::Rejected | Outcome::Denied | Outcome::Refused => ReplyKind::Refused,
+            _ => ReplyKind::Complaint,
         };
         self.count_comparison(id, ours, masters, expected == masters);
         if expected == masters {
             return;
         }
-        let (journal, saltgate, master) = (&self.shared.journal, ours.name(), masters.name());
+        let (telemetry, saltgate, master) = (&self.shared.telemetry, ours.name(), masters.name());
         self.shared.metrics.disagreements.inc();
-        journal.events.publish(|| Event::Disagreement {
+        telemetry.events.publish(|| Event::Disagreement {
             id: String::from_utf8_lossy(id).into(),
             address,
             saltgate,
             master,
         });
-        if let Some(repeats) = journal.is_news((id, saltgate, master), Outcome::Passed) {
+        if let Some(repeats) = telemetry.is_news((id, saltgate, master), Outcome::Passed) {
             let id = Escaped(id).to_string();
             tracing::warn!(id, %address, saltgate, master, repeats, "the master disagrees");
         }
@@ -195,7 +195,7 @@ impl Front {
 }
 
 /// The master's key may be out of reach, and this is the one reply that needs none.
-fn refuse(entry: Entry<'_>, (outcome, reason): (Outcome, String)) -> Vec<u8> {
+fn refuse(entry: SignInRecord<'_>, (outcome, reason): (Outcome, String)) -> Vec<u8> {
     entry.close(outcome, Some(&reason));
     BAD_LOAD.into()
 }

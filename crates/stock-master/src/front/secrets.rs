@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use saltgate_core::relay::Relay;
-use saltgate_core::secrets::{RotationCause, RotationSettings, SecretError, SecretSource};
+use saltgate_core::secrets::{RotationCause, RotationSettings, SecretError, Secrets};
 use saltgate_core::store::NodeStore;
-use saltgate_core::telemetry::Journal;
+use saltgate_core::telemetry::Telemetry;
 use saltgate_proto::crypto::{KeyString, PrivateKey, PublicKey, PublishKey};
 use saltgate_proto::id::MinionId;
 
@@ -21,12 +21,12 @@ pub(super) struct MasterSecrets {
     pub sessions: Arc<SessionFiles>,
     pub holders: Option<SessionHolders>,
     pub relay: Arc<Relay>,
-    pub journal: Arc<Journal>,
+    pub telemetry: Arc<Telemetry>,
     /// Saves signing the same key again. The key itself always comes from the engine.
     pub signed: Mutex<Option<Arc<PublishKey>>>,
 }
 
-impl SecretSource for MasterSecrets {
+impl Secrets for MasterSecrets {
     fn publish_key(
         &self,
         master: &PrivateKey,
@@ -42,7 +42,7 @@ impl SecretSource for MasterSecrets {
             Some(signed) if signed.secret.expose() == secret.expose() => {
                 return Ok(Arc::clone(signed));
             }
-            Some(_) => self.journal.rotated(RotationCause::Master.name()),
+            Some(_) => self.telemetry.rotated(RotationCause::Master.name()),
             None => {}
         }
         Ok(Arc::clone(signed.insert(PublishKey::sign(secret, master)?.into())))

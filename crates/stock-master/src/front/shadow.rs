@@ -4,7 +4,7 @@ use std::collections::{HashSet, VecDeque};
 
 use saltgate_proto::outcome::Outcome;
 use saltgate_proto::text::Escaped;
-use saltgate_proto::wire::reply::Gist;
+use saltgate_proto::wire::reply::ReplyKind;
 use serde::{Deserialize, Serialize};
 
 use super::{Front, FrontSettings, Mode, Shared};
@@ -56,7 +56,7 @@ impl Tally {
             gauge.set((place == own.mode as usize).into());
         }
         // A gate shows its own back end, but only the mode `answer` has a gate.
-        shared.journal.metrics.show_backend(own.gate.master_key.backend.resolved());
+        shared.telemetry.metrics.show_backend(own.auth.master_key.backend.resolved());
         Self::default()
     }
 }
@@ -64,12 +64,18 @@ impl Tally {
 impl Front {
     /// What has been compared, if the mode is `shadow`.
     pub fn shadow(&self) -> Option<Shadow> {
-        let era = self.era();
-        let shadow = (era.mode == Mode::Shadow).then(|| self.tally.lock().shadow.clone())?;
-        Some(Shadow { obstacle: era.obstacle.clone(), ..shadow })
+        let run = self.run();
+        let shadow = (run.mode == Mode::Shadow).then(|| self.tally.lock().shadow.clone())?;
+        Some(Shadow { obstacle: run.obstacle.clone(), ..shadow })
     }
 
-    pub(super) fn count_comparison(&self, id: &[u8], ours: Outcome, masters: Gist, agree: bool) {
+    pub(super) fn count_comparison(
+        &self,
+        id: &[u8],
+        ours: Outcome,
+        masters: ReplyKind,
+        agree: bool,
+    ) {
         self.shared.metrics.comparisons.inc();
         let Tally { shadow, accepted } = &mut *self.tally.lock();
         shadow.compared += 1;

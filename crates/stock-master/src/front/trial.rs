@@ -11,12 +11,12 @@ use saltgate_proto::crypto::{KeyString, MasterKey, PublicKey, Signing};
 use saltgate_proto::id::MinionId;
 use saltgate_proto::outcome::Outcome;
 use saltgate_proto::text::Escaped;
-use saltgate_proto::wire::reply::Gist;
+use saltgate_proto::wire::reply::ReplyKind;
 use saltgate_proto::wire::request::{Request, SignIn};
 use saltgate_proto::wire::sealed;
 use saltgate_proto::wire::value::Map;
 
-use super::master_run::Era;
+use super::master_run::MasterRun;
 use crate::engine::Hello;
 
 /// How many sign-ins the master must accept just as saltgate would have.
@@ -43,7 +43,7 @@ struct Case {
 pub(super) struct Sample {
     body: Vec<u8>,
     address: IpAddr,
-    foreseen: Gist,
+    foreseen: ReplyKind,
 }
 
 impl Trial {
@@ -93,27 +93,27 @@ impl Trial {
     /// `None` unless the master's reply to this sign-in is to be compared.
     pub(super) fn sample(
         &self,
-        era: &Era,
+        run: &MasterRun,
         request: &SignIn<'_>,
         body: &[u8],
         address: IpAddr,
     ) -> Option<Sample> {
         let is_on_trial = |case: &Case| {
-            let hello = era.engine.as_ref().map(|engine| &engine.hello);
+            let hello = run.engine.as_ref().map(|engine| &engine.hello);
             case.is_open() && hello.is_some_and(|hello| hello.salt == case.release)
         };
-        self.case.lock().as_ref().filter(|case| is_on_trial(case) && era.is_live())?;
-        Some(Sample { foreseen: foresee(era, request, address)?, body: body.into(), address })
+        self.case.lock().as_ref().filter(|case| is_on_trial(case) && run.is_live())?;
+        Some(Sample { foreseen: foresee(run, request, address)?, body: body.into(), address })
     }
 
-    pub(super) fn compare(&self, era: &Era, sample: &Sample, reply: &[u8]) {
+    pub(super) fn compare(&self, run: &MasterRun, sample: &Sample, reply: &[u8]) {
         let Ok(Request::SignIn(request)) = Request::parse(&sample.body) else { return };
         let mut case = self.case.lock();
         let Some(case) = case.as_mut().filter(|case| case.is_open()) else { return };
-        let (ours, theirs) = (sample.foreseen, Gist::of(reply));
+        let (ours, theirs) = (sample.foreseen, ReplyKind::of(reply));
         let compared = if ours == theirs {
-            case.check_reply(era, &request, theirs, reply)
-        } else if foresee(era, &request, sample.address) == Some(ours) {
+            case.check_reply(run, &request, theirs, reply)
+        } else if foresee(run, &request, sample.address) == Some(ours) {
             let (id, ours, theirs) = (Escaped(request.id), ours.name(), theirs.name());
             Err(format!("its verdict on {id} is \"{theirs}\", and saltgate's is \"{ours}\""))
         } else {
@@ -137,20 +137,20 @@ impl Case {
     /// Gives the difference, or else whether this was an accept that could be checked in full.
     fn check_reply(
         &self,
-        era: &Era,
+        run: &MasterRun,
         request: &SignIn<'_>,
-        gist: Gist,
+        kind: ReplyKind,
         reply: &[u8],
     ) -> Result<bool, String> {
-        let Some(nonce) = request.nonce.filter(|_| gist != Gist::Complaint) else {
+        let Some(nonce) = request.nonce.filter(|_| kind != ReplyKind::Complaint) else {
             return Ok(false);
         };
-        let Ok(master) = self.master.ready(era.backend) else { return Ok(false) };
+        let Ok(master) = self.master.ready(run.backend) else { return Ok(false) };
         let outer = fields(reply, &["enc", "load", "sig"], &[])?;
         let (load, signature) = (outer.bytes("load").unwrap_or_default(), outer.bytes("sig"));
         let signed = Signing::named(request.sig_algo).zip(signature);
         same("signature", signed.is_some_and(|(scheme, sig)| master.verifies(scheme, load, sig)))?;
-        if gist != Gist::Accepted {
+        if kind != ReplyKind::Accepted {
             let load = fields(load, &["ret", "nonce"], &[])?;
             return same("nonce", load.bytes("nonce") == Some(nonce)).map(|()| false);
         }
@@ -165,7 +165,7 @@ impl Case {
         let port = load.get("publish_port");
         let port = port
             .and_then(|it| it.integer().or_else(|| str::from_utf8(it.bytes()?).ok()?.parse().ok()));
-        same("publish_port", port == Some(era.settings.publish_port.into()))?;
+        same("publish_port", port == Some(run.settings.publish_port.into()))?;
         // Only the minion can read these.
         let size = PublicKey::from_pem(request.public_key).ok().map(|key| key.modulus().len());
         for name in ["aes", "session"] {
@@ -173,27 +173,27 @@ impl Case {
         }
 
         // A rotation or a cleared cache can spoil these two by chance, so they fail no trial.
-        let key = era.engine.as_ref().and_then(|engine| engine.last_key());
+        let key = run.engine.as_ref().and_then(|engine| engine.last_key());
         let is_engines_key = key.zip(load.bytes("sig")).is_some_and(|(key, sig)| {
             master.verifies_x931(KeyString::signed_digest(key.expose()).as_bytes(), sig)
         });
         let session =
-            || era.files.as_ref()?.1.read(&MinionId::offered(request.id).ok()?).ok()??.key;
+            || run.files.as_ref()?.1.read(&MinionId::offered(request.id).ok()?).ok()??.key;
         Ok(is_engines_key && session().is_some())
     }
 }
 
 /// saltgate's verdict, unless a rule of its own or a fault could make it differ from the master's.
-fn foresee(era: &Era, request: &SignIn<'_>, address: IpAddr) -> Option<Gist> {
-    if !era.rules.ordered.is_empty() || era.rules.autosign.auto_accept {
+fn foresee(run: &MasterRun, request: &SignIn<'_>, address: IpAddr) -> Option<ReplyKind> {
+    if !run.rules.ordered.is_empty() || run.rules.autosign.auto_accept {
         let id = MinionId::offered(request.id).ok()?;
-        era.files.as_ref()?.0.store().seen(Folder::Accepted, &id).ok()??;
+        run.files.as_ref()?.0.store().seen(Folder::Accepted, &id).ok()??;
     }
-    match era.preview.foresee(request, address)? {
-        Outcome::Accepted => Some(Gist::Accepted),
-        Outcome::Pending => Some(Gist::Pending),
-        Outcome::Rejected | Outcome::Denied => Some(Gist::Refused),
-        Outcome::TooOld | Outcome::Malformed => Some(Gist::Complaint),
+    match run.preview.foresee(request, address)? {
+        Outcome::Accepted => Some(ReplyKind::Accepted),
+        Outcome::Pending => Some(ReplyKind::Pending),
+        Outcome::Rejected | Outcome::Denied => Some(ReplyKind::Refused),
+        Outcome::TooOld | Outcome::Malformed => Some(ReplyKind::Complaint),
         _ => None,
     }
 }

@@ -14,7 +14,7 @@ use saltgate_core::state::{Folder, Layout};
 use saltgate_core::tls::{ClientCertificates, Tls};
 use sha2::{Digest, Sha256};
 
-use super::master_run::Era;
+use super::master_run::MasterRun;
 use super::{FrontSettings, Mode, Shared};
 use crate::engine::Engine;
 use crate::rotation::{MasterEffects, RotationTerms};
@@ -27,7 +27,7 @@ const PROBE_DEADLINE: Duration = Duration::from_secs(1);
 const RESTARTING: &str = "the engine does not answer, so the master has stopped or is restarting";
 
 /// What only the keeping thread, or a reload, touches.
-pub(super) struct Keeper {
+pub(super) struct MasterWatcher {
     own: FrontSettings,
     revoker: Option<Revoker>,
     terms: Arc<Mutex<RotationTerms>>,
@@ -97,18 +97,18 @@ pub(super) fn connect(settings: &MasterSettings) -> Result<Arc<Engine>, String> 
 }
 
 /// Says what saltgate does with sign-ins in this era, and why.
-pub(super) fn announce(shared: &Shared, era: &Era, last: Option<&Era>) {
-    era.settings.log_other_transports();
-    shared.metrics.answering.set(era.gate.is_some().into());
-    let salt = era.engine.as_ref().map(|engine| engine.hello.salt.as_str());
-    let is_back = era.engine.is_some() && last.is_some_and(|last| !last.is_live());
+pub(super) fn announce(shared: &Shared, run: &MasterRun, last: Option<&MasterRun>) {
+    run.settings.log_other_transports();
+    shared.metrics.answering.set(run.auth.is_some().into());
+    let salt = run.engine.as_ref().map(|engine| engine.hello.salt.as_str());
+    let is_back = run.engine.is_some() && last.is_some_and(|last| !last.is_live());
     let back = if is_back { "the master is back; " } else { "" };
-    match (&era.obstacle, era.mode) {
+    match (&run.obstacle, run.mode) {
         (Some(reason), _) if reason == RESTARTING => {
             tracing::info!(reason, "passing sign-ins to the master")
         }
         (Some(reason), _) => {
-            tracing::warn!(mode = era.mode.name(), reason, "{back}passing sign-ins to the master")
+            tracing::warn!(mode = run.mode.name(), reason, "{back}passing sign-ins to the master")
         }
         (None, Mode::Answer) => tracing::info!(salt, "{back}answering sign-ins for the master"),
         (None, mode) => {
@@ -117,7 +117,7 @@ pub(super) fn announce(shared: &Shared, era: &Era, last: Option<&Era>) {
     }
 }
 
-impl Keeper {
+impl MasterWatcher {
     pub(super) fn new(own: FrontSettings) -> Self {
         Self {
             own,
@@ -131,67 +131,67 @@ impl Keeper {
     }
 
     /// Does whatever is due, and gives the next era if this one is over.
-    pub(super) fn tick(&mut self, shared: &Shared, era: &Era) -> Option<Era> {
-        if let Some(engine) = &era.engine {
+    pub(super) fn tick(&mut self, shared: &Shared, run: &MasterRun) -> Option<MasterRun> {
+        if let Some(engine) = &run.engine {
             // This finds an engine that has hung, and keeps the key for older minions' requests.
             if let Some(Ok(key)) =
-                era.terms.gives_publish_key.then(|| engine.publish_key(Instant::now()))
+                run.terms.gives_publish_key.then(|| engine.publish_key(Instant::now()))
             {
                 let digest = Sha256::digest(key.expose()).into();
                 if self.publish_key.replace(digest).is_some_and(|last| last != digest) {
                     shared
-                        .journal
+                        .telemetry
                         .audit_rotation(RotationCause::Master.name(), &Actor::new(By::Outside));
                 }
             }
         }
-        era.count_if_passing();
-        self.watch_keys(shared, era);
-        self.remember_sessions(shared, era);
-        let is_due = shared.trial.has_just_ended() || era.began.elapsed() >= RETRY;
-        if era.is_live() && (era.obstacle.is_none() || !is_due) {
+        run.count_if_passing();
+        self.watch_keys(shared, run);
+        self.remember_sessions(shared, run);
+        let is_due = shared.trial.has_just_ended() || run.began.elapsed() >= RETRY;
+        if run.is_live() && (run.obstacle.is_none() || !is_due) {
             return None;
         }
-        let (settings, mut engine) = self.find_master(shared, &era.settings);
+        let (settings, mut engine) = self.find_master(shared, &run.settings);
         let is_overdue = self.away_since.take_if(|since| since.elapsed() > RESTART_TIME).is_some();
         match &mut engine {
             Ok(_) => self.away_since = None,
-            Err(reason) if era.engine.is_some() || self.away_since.is_some() => {
+            Err(reason) if run.engine.is_some() || self.away_since.is_some() => {
                 self.away_since.get_or_insert_with(Instant::now);
                 *reason = RESTARTING.into();
             }
             Err(_) => {}
         }
-        let still_away = engine.is_err() && era.engine.is_none() && settings == era.settings;
+        let still_away = engine.is_err() && run.engine.is_none() && settings == run.settings;
         let files_appeared =
-            era.files.is_none() && settings.plain_key_files && era.began.elapsed() >= RETRY;
+            run.files.is_none() && settings.plain_key_files && run.began.elapsed() >= RETRY;
         if still_away && !files_appeared && !self.astray && !is_overdue {
             return None;
         }
-        Some(self.begin(shared, era, settings, engine))
+        Some(self.begin(shared, run, settings, engine))
     }
 
     /// Takes new settings of saltgate's own, and reads the master's certificates again.
     pub(super) fn reload(
         &mut self,
         shared: &Shared,
-        era: &Era,
+        run: &MasterRun,
         own: FrontSettings,
-    ) -> anyhow::Result<Era> {
-        endpoints(&own, &era.settings, era.engine.as_deref())?;
+    ) -> anyhow::Result<MasterRun> {
+        endpoints(&own, &run.settings, run.engine.as_deref())?;
         self.own = own;
         shared.trial.forget_failure();
-        let (settings, engine) = self.find_master(shared, &era.settings);
-        Ok(self.begin(shared, era, settings, engine))
+        let (settings, engine) = self.find_master(shared, &run.settings);
+        Ok(self.begin(shared, run, settings, engine))
     }
 
     fn begin(
         &mut self,
         shared: &Shared,
-        last: &Era,
+        last: &MasterRun,
         mut settings: MasterSettings,
         mut engine: Result<Arc<Engine>, String>,
-    ) -> Era {
+    ) -> MasterRun {
         let endpoints = endpoints(&self.own, &settings, engine.as_deref().ok());
         self.astray = endpoints.is_err();
         match endpoints {
@@ -213,20 +213,20 @@ impl Keeper {
             self.revoker = None;
         }
         self.sessions.take_if(|_| !last.is_live());
-        let era = Era::new(shared, &self.own, settings, engine);
-        self.remember_sessions(shared, &era);
-        era
+        let run = MasterRun::new(shared, &self.own, settings, engine);
+        self.remember_sessions(shared, &run);
+        run
     }
 
     /// Keeps the session keys in mind while saltgate answers for workers that do the same.
-    fn remember_sessions(&mut self, shared: &Shared, era: &Era) {
-        let release = era.engine.as_ref().and_then(|engine| engine.hello.release());
-        let is_needed = era.gate.is_some() && release.is_some_and(|it| !it.notices_session_files());
-        let Some((_, sessions)) = era.files.as_ref().filter(|_| is_needed) else { return };
-        let lifetime = Duration::from_secs(era.settings.publish_session.into());
+    fn remember_sessions(&mut self, shared: &Shared, run: &MasterRun) {
+        let release = run.engine.as_ref().and_then(|engine| engine.hello.release());
+        let is_needed = run.auth.is_some() && release.is_some_and(|it| !it.notices_session_files());
+        let Some((_, sessions)) = run.files.as_ref().filter(|_| is_needed) else { return };
+        let lifetime = Duration::from_secs(run.settings.publish_session.into());
         let memory = self.sessions.get_or_insert_with(|| SessionMemory::new(lifetime).into());
         if let Err(error) = sessions.remember_in(memory) {
-            shared.journal.trouble("cannot list the master's session files", &error);
+            shared.telemetry.trouble("cannot list the master's session files", &error);
         }
     }
 
@@ -237,7 +237,9 @@ impl Keeper {
         known: &MasterSettings,
     ) -> (MasterSettings, Result<Arc<Engine>, String>) {
         let written = MasterSettings::load(&self.own.etc).inspect_err(|error| {
-            shared.journal.trouble("cannot read the master's settings", &format_args!("{error:#}"));
+            shared
+                .telemetry
+                .trouble("cannot read the master's settings", &format_args!("{error:#}"));
         });
         let Some(written) = written.ok().filter(|written| written != known) else {
             return (known.clone(), connect(known));
@@ -259,13 +261,13 @@ impl Keeper {
     }
 
     /// Starts the revoker once there are key files, and tells it what the master wants.
-    pub(super) fn watch_keys(&mut self, shared: &Shared, era: &Era) {
-        let (settings, mut terms) = (&era.settings, self.terms.lock());
-        let heard = era.engine.as_ref().map(|engine| engine.hello.id.clone());
+    pub(super) fn watch_keys(&mut self, shared: &Shared, run: &MasterRun) {
+        let (settings, mut terms) = (&run.settings, self.terms.lock());
+        let heard = run.engine.as_ref().map(|engine| engine.hello.id.clone());
         *terms = RotationTerms {
-            is_wanted: era.mode == Mode::Answer && settings.rotate_aes_key,
+            is_wanted: run.mode == Mode::Answer && settings.rotate_aes_key,
             master_id: heard.or(terms.master_id.take()).or(settings.id.clone()),
-            engine: era.engine.clone(),
+            engine: run.engine.clone(),
             merge_window: self.own.rules.rotation.merge_window,
         };
         drop(terms);
@@ -274,25 +276,25 @@ impl Keeper {
         }
         // The master makes this folder when it first starts.
         let has_run =
-            || era.is_live() || settings.pki_dir.join(Folder::Accepted.salt_name()).exists();
-        if self.revoker.is_some() || era.files.is_none() || !has_run() {
+            || run.is_live() || settings.pki_dir.join(Folder::Accepted.salt_name()).exists();
+        if self.revoker.is_some() || run.files.is_none() || !has_run() {
             return;
         }
-        let journal = &shared.journal;
-        let effects = MasterEffects::new(&settings.cachedir, self.terms.clone(), journal.clone());
-        let (audit, inbox) = (Arc::clone(&journal.audit), Arc::clone(&journal.revoker));
+        let telemetry = &shared.telemetry;
+        let effects = MasterEffects::new(&settings.cachedir, self.terms.clone(), telemetry.clone());
+        let (audit, inbox) = (Arc::clone(&telemetry.audit), Arc::clone(&telemetry.revoker));
         match Revoker::start(&settings.pki_dir, Layout::Flat, audit, inbox, effects) {
             Ok(revoker) => self.revoker = Some(revoker),
             Err(error) => {
-                journal.trouble("cannot watch the master's keys", &format_args!("{error:#}"))
+                telemetry.trouble("cannot watch the master's keys", &format_args!("{error:#}"))
             }
         }
     }
 
     /// Asks for any rotation that is owed, and writes down what the next run needs.
-    pub(super) fn stop(&mut self, shared: &Shared, era: &Era) {
+    pub(super) fn stop(&mut self, shared: &Shared, run: &MasterRun) {
         // A daemon can be stopped before its first tick.
-        self.watch_keys(shared, era);
+        self.watch_keys(shared, run);
         self.revoker = None;
     }
 }

@@ -1,7 +1,7 @@
 //! The commands that manage keys. Each names one id outright: no glob, and no list.
 
 use saltgate_core::audit::Actor;
-use saltgate_core::sign_in::{Gate, KeyFault};
+use saltgate_core::sign_in::{Auth, KeyFault};
 use saltgate_core::state::Folder;
 use saltgate_core::store::{Store, Verb};
 use saltgate_proto::crypto::Fingerprint;
@@ -34,17 +34,17 @@ pub(super) fn show(store: &Store, id: &MinionId) -> Result<Value, Failure> {
 }
 
 pub(super) fn change(
-    gate: &Gate,
+    auth: &Auth,
     user: Actor,
     verb: Verb,
     Choice { id, fingerprint }: Choice,
     folders: &[Folder],
 ) -> Result<Value, Failure> {
-    gate.change_key(user, verb, &id.0, fingerprint, folders).map(|()| done()).map_err(explain)
+    auth.change_key(user, verb, &id.0, fingerprint, folders).map(|()| done()).map_err(explain)
 }
 
-pub(super) fn add(gate: &Gate, user: Actor, id: &MinionId, pem: &str) -> Result<Value, Failure> {
-    gate.add_key(user, id, pem).map(|()| done()).map_err(explain)
+pub(super) fn add(auth: &Auth, user: Actor, id: &MinionId, pem: &str) -> Result<Value, Failure> {
+    auth.add_key(user, id, pem).map(|()| done()).map_err(explain)
 }
 
 fn explain(fault: KeyFault) -> Failure {

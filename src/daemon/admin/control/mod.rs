@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use saltgate_core::node::Node;
 use saltgate_core::os::files;
-use saltgate_core::sign_in::Gate;
+use saltgate_core::sign_in::Auth;
 use saltgate_core::state::Disk;
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -53,7 +53,7 @@ pub fn bind(disk: &Disk) -> io::Result<UnixListener> {
 pub struct Control {
     node: Node,
     /// Absent before a stock master, whose keys and secrets are its own.
-    gate: Option<Arc<Gate>>,
+    auth: Option<Arc<Auth>>,
     reporter: Arc<Reporter>,
     owner: u32,
     subscribers: Semaphore,
@@ -63,11 +63,11 @@ impl Control {
     /// Serves the events of `service`, and the keys of `gate`, to `owner`.
     pub fn new(
         node: Node,
-        gate: Option<Arc<Gate>>,
+        auth: Option<Arc<Auth>>,
         reporter: Arc<Reporter>,
         owner: u32,
     ) -> Arc<Self> {
-        Arc::new(Self { node, gate, reporter, owner, subscribers: Semaphore::new(MAX_SUBSCRIBERS) })
+        Arc::new(Self { node, auth, reporter, owner, subscribers: Semaphore::new(MAX_SUBSCRIBERS) })
     }
 
     /// Answers clients until this future is dropped.
@@ -99,8 +99,8 @@ impl Control {
                 Ok(Request::Status) => self.status().await,
                 Ok(Request::Events { only }) => match self.subscribers.try_acquire() {
                     Ok(_seat) => {
-                        let journal = self.node.journal();
-                        return stream::events(stream.into_inner(), journal, only).await;
+                        let telemetry = self.node.telemetry();
+                        return stream::events(stream.into_inner(), telemetry, only).await;
                     }
                     Err(_) => break Code::Busy.because("it takes no further subscriber"),
                 },
@@ -114,18 +114,18 @@ impl Control {
     }
 
     async fn run(&self, command: Command, uid: u32) -> Result<Value, Failure> {
-        let gate = self.gate.clone().ok_or_else(|| {
+        let auth = self.auth.clone().ok_or_else(|| {
             Code::Unsupported.because(
                 "a stock master holds its own keys, so only status and events are served here; \
                  use salt-key or `saltgate key`",
             )
         })?;
-        off_thread(move || commands::run(&gate, command, uid)).await?
+        off_thread(move || commands::run(&auth, command, uid)).await?
     }
 
     async fn flush_history(&self) -> Result<Value, Failure> {
         let off = || Code::Unsupported.because("it runs with history = false");
-        let written = self.node.journal().sightings.get().ok_or_else(off)?.barrier().await;
+        let written = self.node.telemetry().sightings.get().ok_or_else(off)?.barrier().await;
         written.map(|()| done()).map_err(|error| Code::Failed.because(error))
     }
 

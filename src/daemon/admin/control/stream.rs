@@ -2,7 +2,7 @@
 
 use std::io;
 
-use saltgate_core::telemetry::Journal;
+use saltgate_core::telemetry::Telemetry;
 use saltgate_core::telemetry::events::{Event, Stamped};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
@@ -16,13 +16,13 @@ const MAX_UNSENT_BYTES: usize = 256 * 1024;
 /// its own bounded buffer.
 pub(super) async fn events(
     mut stream: UnixStream,
-    journal: &Journal,
+    telemetry: &Telemetry,
     only: Option<Vec<EventKind>>,
 ) -> io::Result<()> {
     let is_wanted = |event: &Event| {
         only.as_ref().zip(kind(event)).is_none_or(|(wanted, kind)| wanted.contains(&kind))
     };
-    let mut events = journal.events.subscribe();
+    let mut events = telemetry.events.subscribe();
     let (mut reader, mut writer) = stream.split();
     let (mut unsent, mut missed) = (line(&Stamped::from(Event::Subscribed))?, 0);
     loop {
@@ -44,7 +44,7 @@ pub(super) async fn events(
                     }
                 };
                 missed += lost;
-                journal.metrics.dropped_events.inc_by(lost);
+                telemetry.metrics.dropped_events.inc_by(lost);
             }
             // The client has nothing more to say, so this is it leaving.
             _ = reader.read_u8() => return Ok(()),

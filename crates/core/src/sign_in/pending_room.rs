@@ -12,17 +12,17 @@ use saltgate_proto::id::MinionId;
 use crate::audit::{Actor, By, Origins};
 use crate::limits::source;
 use crate::state::{Folder, StoreError};
-use crate::store::{Action, Census, Change, NodeStore, Store};
+use crate::store::{Action, Change, KeyCount, NodeStore, Store};
 
 /// A source floods once it has more than this part of the cap.
 const SHARE: usize = 10;
 /// This part of the cap is freed at once, so that a flood pays for few syncs and listings.
 const BATCH: usize = 100;
 
-pub(super) struct Crowd {
+pub(super) struct PendingRoom {
     store: Store,
     pushed_out: Counter,
-    censuses: Mutex<[Census; 4]>,
+    key_counts: Mutex<[KeyCount; 4]>,
     sources: Mutex<Sources>,
     /// Sign-ins wait here, and not on a thread each.
     turn: Arc<tokio::sync::Mutex<()>>,
@@ -40,16 +40,16 @@ struct Sources {
 /// The pending ids of each source that floods, oldest first.
 type Floods = HashMap<IpAddr, Vec<MinionId>>;
 
-impl Crowd {
+impl PendingRoom {
     pub(super) fn new(store: Store, pushed_out: Counter) -> Arc<Self> {
         let (sources, turn, rounds) = Default::default();
-        let censuses = Folder::ALL.map(Census::new).into();
-        Arc::new(Self { store, pushed_out, censuses, sources, turn, rounds })
+        let key_counts = Folder::ALL.map(KeyCount::new).into();
+        Arc::new(Self { store, pushed_out, key_counts, sources, turn, rounds })
     }
 
     /// How many keys a folder has, or none if that is unknown. It blocks.
     pub(super) fn count(&self, keys: &dyn NodeStore, folder: Folder) -> usize {
-        keys.count(&mut self.censuses.lock()[folder as usize]).unwrap_or(0)
+        keys.count(&mut self.key_counts.lock()[folder as usize]).unwrap_or(0)
     }
 
     /// Whether there are keys to push out. It blocks.
