@@ -22,10 +22,16 @@ FILES = [
     f"{INTEGRATION}/modules/test_pillar.py",
     "tests/integration/modules/test_cp.py",
     f"{INTEGRATION}/wheel/test_pillar_roots.py",
+    f"{SCENARIOS}/failover/multimaster/test_failover_master.py",
+    f"{SCENARIOS}/multimaster/test_multimaster.py",
+    f"{SCENARIOS}/multimaster/modules/test_test.py",
+    f"{SCENARIOS}/cluster/test_cluster.py",
+    f"{SCENARIOS}/reauth/test_reauth.py",
+    f"{SCENARIOS}/syndic/sync/test_event.py",
 ]
 
 # With all of FILES, at least this many tests must pass on the plain master.
-FEWEST_TESTS = 100
+FEWEST_TESTS = 120
 
 # Tests that pass on a plain master and not through saltgate, on purpose: pytest's id, and why.
 DELIBERATE: dict[str, str] = {
