@@ -65,7 +65,7 @@ impl Assembly {
         Ok(Self { node: Node { holder: auth.clone(), destination }, keys: Keys::Own(auth) })
     }
 
-    /// The gate, if its keys are saltgate's own.
+    /// What signs minions in, if the keys are saltgate's own.
     pub fn auth(&self) -> Option<&Arc<Auth>> {
         if let Keys::Own(auth) = &self.keys { Some(auth) } else { None }
     }

@@ -165,7 +165,7 @@ impl Server {
         self.metrics_address
     }
 
-    /// The gate of a daemon that stands alone.
+    /// What signs minions in, if the keys are saltgate's own.
     pub fn auth(&self) -> Option<&Auth> {
         self.assembly.auth().map(Arc::as_ref)
     }

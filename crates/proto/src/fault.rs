@@ -72,7 +72,7 @@ impl PassCause {
 }
 
 impl Cause {
-    /// Those that a gate finds by itself.
+    /// Those that concern sign-ins, and not the relay.
     pub const OF_AUTH: [Self; 6] =
         [Self::Store, Self::Disk, Self::Rules, Self::Hook, Self::Policy, Self::Full];
     /// Those that only a relay has.

@@ -31,10 +31,10 @@ struct Occupant {
     is_sending: AtomicBool,
 }
 
-/// The open connections. When all seats are taken, the longest idle gives way.
+/// The open connections. When all slots are taken, the longest idle gives way.
 pub struct Connections {
     capacity: usize,
-    seats: Arc<Semaphore>,
+    slots: Arc<Semaphore>,
     idle: Mutex<BTreeMap<IdleKey, Arc<Occupant>>>,
     serial: AtomicU64,
     draining: AtomicBool,
@@ -54,7 +54,7 @@ impl Connections {
     pub fn new(capacity: usize) -> Arc<Self> {
         Arc::new(Self {
             capacity,
-            seats: Arc::new(Semaphore::new(capacity)),
+            slots: Arc::new(Semaphore::new(capacity)),
             idle: Mutex::default(),
             serial: AtomicU64::new(0),
             draining: AtomicBool::new(false),
@@ -63,7 +63,7 @@ impl Connections {
 
     /// How many are open.
     pub fn open(&self) -> usize {
-        self.capacity - self.seats.available_permits()
+        self.capacity - self.slots.available_permits()
     }
 
     /// How many may be open.
@@ -71,29 +71,29 @@ impl Connections {
         self.capacity
     }
 
-    /// Waits for a seat, and makes room if there is none. A new connection counts as idle.
-    pub async fn seat(self: &Arc<Self>) -> ConnectionSlot {
+    /// Waits for a slot, and makes room if there is none. A new connection counts as idle.
+    pub async fn slot(self: &Arc<Self>) -> ConnectionSlot {
         let permit = loop {
-            if let Ok(permit) = Arc::clone(&self.seats).try_acquire_owned() {
+            if let Ok(permit) = Arc::clone(&self.slots).try_acquire_owned() {
                 break permit;
             }
             self.dismiss_longest_idle();
-            if let Ok(Ok(permit)) = timeout(RETRY, Arc::clone(&self.seats).acquire_owned()).await {
+            if let Ok(Ok(permit)) = timeout(RETRY, Arc::clone(&self.slots).acquire_owned()).await {
                 break permit;
             }
         };
-        let seat = ConnectionSlot {
+        let slot = ConnectionSlot {
             connections: Arc::clone(self),
             occupant: Arc::default(),
             serial: self.serial.fetch_add(1, Ordering::Relaxed),
             idle_since: Mutex::new(None),
             _permit: permit,
         };
-        seat.set_idle(true);
-        seat
+        slot.set_idle(true);
+        slot
     }
 
-    /// Frees descriptors when they run out although seats are left. It frees several, because
+    /// Frees descriptors when they run out although slots are left. It frees several, because
     /// a sign-in needs one for the key file too.
     pub fn make_room(&self) {
         let _ = (0..ROOM).all(|_| self.dismiss_longest_idle());
@@ -226,31 +226,31 @@ mod tests {
         let connections = Connections::new(3);
         let start = Instant::now();
         let (busy, older, newer) =
-            (connections.seat().await, connections.seat().await, connections.seat().await);
+            (connections.slot().await, connections.slot().await, connections.slot().await);
         busy.set_idle(false);
         let leave = async {
             older.dismissed().await;
             drop(older);
         };
-        let (_newcomer, ()) = tokio::join!(connections.seat(), leave);
+        let (_newcomer, ()) = tokio::join!(connections.slot(), leave);
         assert!(start.elapsed() >= GRACE);
         assert_eq!(connections.open(), 3);
-        for seat in [busy, newer] {
-            assert!(timeout(GRACE, seat.dismissed()).await.is_err());
+        for slot in [busy, newer] {
+            assert!(timeout(GRACE, slot.dismissed()).await.is_err());
         }
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_drain_waits_a_while_for_requests_that_are_on_their_way() {
         let connections = Connections::new(4);
-        let (silent, sending) = (connections.seat().await, connections.seat().await);
+        let (silent, sending) = (connections.slot().await, connections.slot().await);
         tokio::time::sleep(LAST_CALL).await;
-        let (new, answered) = (connections.seat().await, connections.seat().await);
+        let (new, answered) = (connections.slot().await, connections.slot().await);
         sending.note_read(true, true);
         answered.note_read(true, false);
         let began = Instant::now();
-        let stay = async |seat: ConnectionSlot| {
-            seat.dismissed().await;
+        let stay = async |slot: ConnectionSlot| {
+            slot.dismissed().await;
             began.elapsed()
         };
         let (silent, sending, new, answered, ()) = tokio::join!(

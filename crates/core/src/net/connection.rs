@@ -73,19 +73,19 @@ impl Drop for PanicCounter<'_> {
 pub(super) async fn serve(
     stream: TcpStream,
     mut address: IpAddr,
-    seat: ConnectionSlot,
+    slot: ConnectionSlot,
     port: Arc<Port>,
 ) {
     let metrics = &port.node.telemetry().metrics;
     let _panics = PanicCounter(&metrics.connection_panics);
     let Err(end) = tokio::select! {
         biased;
-        () = seat.dismissed() => Err(End::Dismissed),
-        result = open(stream, &mut address, &seat, &port) => result,
+        () = slot.dismissed() => Err(End::Dismissed),
+        result = open(stream, &mut address, &slot, &port) => result,
     };
     let counter = match end {
         End::Left => return,
-        End::Dismissed if seat.is_draining() => return,
+        End::Dismissed if slot.is_draining() => return,
         End::Dismissed => &metrics.closed_idle,
         End::Slow | End::InTheWay => &metrics.closed_slow,
         End::Malformed(_) | End::TooLarge(_) => &metrics.closed_malformed,
@@ -106,7 +106,7 @@ pub(super) type Served = Result<std::convert::Infallible, End>;
 async fn open(
     mut stream: TcpStream,
     address: &mut IpAddr,
-    seat: &ConnectionSlot,
+    slot: &ConnectionSlot,
     port: &Port,
 ) -> Served {
     let mut deadline = Instant::now() + port.limits.stall;
@@ -128,7 +128,7 @@ async fn open(
     match (input.first() == Some(&TLS_FIRST_BYTE), tls) {
         // Boxed, so that connections without TLS do not pay for its size.
         (true, Some(tls)) => {
-            Box::pin(open_tls(stream, input, tls, address, seat, port, deadline)).await
+            Box::pin(open_tls(stream, input, tls, address, slot, port, deadline)).await
         }
         (true, None) => refuse("the peer wants it, but the settings have no [tls] table"),
         (false, Some(tls)) if !tls.allow_plain => {
@@ -136,7 +136,7 @@ async fn open(
         }
         (false, _) => {
             let peer = Peer { address, transport: detect(&input)? };
-            RequestLoop::new(stream, input, peer, None, seat, port).run(deadline).await
+            RequestLoop::new(stream, input, peer, None, slot, port).run(deadline).await
         }
     }
 }
@@ -163,7 +163,7 @@ async fn open_tls(
     first_bytes: Vec<u8>,
     tls: Tls,
     address: IpAddr,
-    seat: &ConnectionSlot,
+    slot: &ConnectionSlot,
     port: &Port,
     mut deadline: Instant,
 ) -> Served {
@@ -180,7 +180,7 @@ async fn open_tls(
         timeout_at(deadline, tls.acceptor.accept(replayed)).await?.map_err(End::Tls)?;
     let input = first_words(&mut stream, port, &mut deadline).await?;
     let peer = Peer { address, transport: detect(&input)? };
-    RequestLoop::new(stream, input, peer, tls.terms, seat, port).run(deadline).await
+    RequestLoop::new(stream, input, peer, tls.terms, slot, port).run(deadline).await
 }
 
 /// Waits for the peer to speak. Where silence is idle, the time to open starts only then.

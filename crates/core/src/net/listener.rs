@@ -66,10 +66,10 @@ pub async fn accept_loop(listener: Arc<TcpListener>, only: Option<Vec<IpAddr>>, 
         }
         let is_full = port.connections.open() == port.connections.capacity();
         let admit = async move {
-            let seat = port.connections.seat().await;
-            tokio::spawn(connection::serve(stream, address, seat, port));
+            let slot = port.connections.slot().await;
+            tokio::spawn(connection::serve(stream, address, slot, port));
         };
-        // On a task of its own, a connection that waits for a seat outlasts this loop.
+        // On a task of its own, a connection that waits for a slot outlasts this loop.
         if is_full { drop(tokio::spawn(admit).await) } else { admit.await }
     }
 }
@@ -88,8 +88,8 @@ pub async fn serve_until_dropped(listener: TcpListener, port: Arc<Port>) {
             biased;
             Some(_) = tasks.join_next() => {}
             (stream, address) = accept(&listener, &port) => {
-                let seat = port.connections.seat().await;
-                tasks.spawn(connection::serve(stream, address, seat, Arc::clone(&port)));
+                let slot = port.connections.slot().await;
+                tasks.spawn(connection::serve(stream, address, slot, Arc::clone(&port)));
             }
         }
     }

@@ -41,7 +41,7 @@ pub(super) struct RequestLoop<'a, S> {
     peer: Peer,
     /// The terms of TLS that the peer met.
     terms: Option<u64>,
-    seat: &'a ConnectionSlot,
+    slot: &'a ConnectionSlot,
     charge: Charge<'a>,
     claim: Claim<'a>,
     port: &'a Port,
@@ -53,7 +53,7 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
         input: Vec<u8>,
         peer: Peer,
         terms: Option<u64>,
-        seat: &'a ConnectionSlot,
+        slot: &'a ConnectionSlot,
         port: &'a Port,
     ) -> Self {
         Self {
@@ -66,7 +66,7 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
             repeat: None,
             peer,
             terms,
-            seat,
+            slot,
             charge: port.budget.charge(),
             claim: port.read_room.claim(),
             port,
@@ -86,10 +86,10 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
             let completed = self.digest().await;
             self.flush().await?;
             let completed = completed?;
-            self.seat.set_idle(self.under_way.is_empty());
+            self.slot.set_idle(self.under_way.is_empty());
             // A message's time runs from its first byte, and trickling does not restart it.
             let unfinished = self.unfinished();
-            self.seat.note_read(completed, unfinished > 0);
+            self.slot.note_read(completed, unfinished > 0);
             // The peer's time does not run while it is kept waiting, by saltgate or the master.
             let is_in_the_way =
                 deadline.is_some() && self.claim.is_large() && self.port.read_room.is_wanted();
@@ -209,7 +209,7 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
         let mut received = self.port.node.take(body, self.peer);
         // Here, so that its bytes stay charged, and its sender is paced if it turns out to be junk.
         while let Received::Undecided(deciding) = received {
-            self.seat.set_idle(false);
+            self.slot.set_idle(false);
             received = deciding.await;
         }
         self.repeat = if matches!(received, Received::SignIn(_)) { repeat } else { earlier };
@@ -218,7 +218,7 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
             Received::Relayed(answering) => self.under_way.add(answering, route, Kind::Relayed),
             Received::Overflow { answering, outlives_minion } => {
                 self.under_way.add(answering, route, Kind::Overflow { bytes, outlives_minion });
-                self.seat.set_idle(false);
+                self.slot.set_idle(false);
             }
             Received::Other | Received::Undecided(_) => {}
             Received::Reply(reply) => {
@@ -268,11 +268,11 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
             self.account_with(long_body.len())?;
         }
         // A peer that is slow to take a sign-in's reply can be dismissed like an idle one.
-        self.seat.set_idle(kind == Kind::SignIn && self.under_way.is_empty());
+        self.slot.set_idle(kind == Kind::SignIn && self.under_way.is_empty());
         self.flush().await?;
         self.send(&long_body).await?;
         let last = self.under_way.is_empty();
-        if last && self.seat.is_draining() { Err(End::Dismissed) } else { Ok(()) }
+        if last && self.slot.is_draining() { Err(End::Dismissed) } else { Ok(()) }
     }
 
     async fn flush(&mut self) -> Result<(), End> {

@@ -61,7 +61,7 @@ pub struct RelayLimits {
     pub message_bytes: usize,
 }
 
-/// The queue before a master. [`Relay::carry`] empties it.
+/// The queue in front of a master. [`Relay::carry`] empties it.
 pub struct Relay {
     schedule: Mutex<Schedule>,
     replies: ReplyRoom,

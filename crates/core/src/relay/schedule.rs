@@ -96,7 +96,7 @@ struct Entry {
     sent: Option<(Number, Instant)>,
 }
 
-/// What became of a parcel that was handed in.
+/// What became of a request that was handed in.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Admitted {
     Queued,

@@ -57,7 +57,7 @@ impl Unopened {
     }
 }
 
-/// Opens the requests to one gate.
+/// Opens the requests to one node.
 pub struct Opener {
     auth: Arc<Auth>,
     senders: Senders,
