@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::report::units::{self, count};
+use crate::units::{self, count};
 
 /// Linux's own range, for when the setting cannot be read.
 const DEFAULT_PORTS: usize = 28_232;

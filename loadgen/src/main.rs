@@ -8,7 +8,7 @@ mod fleet;
 mod machine;
 mod minion;
 mod options;
-mod pass;
+mod plan;
 mod progress;
 mod report;
 mod run;
@@ -17,6 +17,7 @@ mod seed;
 mod signals;
 mod tally;
 mod throwaway;
+mod units;
 mod verifier;
 
 use std::io::{ErrorKind, Write};

@@ -10,7 +10,7 @@ use saltgate_proto::wire::framing::Transport;
 
 use crate::backoff::Retry;
 use crate::client::tls::TlsFiles;
-use crate::pass::Plan;
+use crate::plan::Plan;
 use crate::schedule::Schedule;
 use crate::seed::Seed;
 

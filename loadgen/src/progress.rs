@@ -9,8 +9,8 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use parking_lot::Mutex;
 
 use crate::failure::Kind;
-use crate::report::units::count;
 use crate::tally::Tally;
+use crate::units::count;
 
 const REDRAW: Duration = Duration::from_millis(100);
 

@@ -4,10 +4,10 @@ use saltgate_proto::wire::framing::Transport;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
+use super::pass::Pass;
 use crate::backoff::{Errand, Retry};
 use crate::client::{Connection, Dial};
 use crate::failure::{Failure, Kind};
-use crate::pass::Pass;
 
 pub struct Line<'a, D> {
     pass: &'a Pass<D>,

@@ -4,6 +4,7 @@ pub mod attempt;
 mod fetch;
 mod grains;
 mod line;
+pub mod pass;
 mod pillar;
 mod reply;
 #[cfg(test)]
@@ -18,11 +19,11 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 use self::attempt::Attempt;
 use self::fetch::Fetch;
 use self::line::Line;
+use self::pass::Pass;
 use self::reply::Reply;
 use crate::backoff::Errand;
 use crate::client::Dial;
 use crate::failure::{Failure, Kind};
-use crate::pass::Pass;
 use crate::seed::Purpose;
 
 pub struct Minion<D> {

@@ -5,7 +5,7 @@ use std::fmt::{self, Formatter};
 use console::style;
 
 use super::series::{Bin, MAX_TIMELINE_STEPS, Timeline};
-use super::units::{count, mark, rate};
+use crate::units::{count, mark, rate};
 
 const ROWS: usize = 6;
 const BAR_COLUMNS: usize = 44;

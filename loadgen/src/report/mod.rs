@@ -4,7 +4,6 @@ mod charts;
 mod series;
 mod summary;
 mod text;
-pub mod units;
 
 use std::time::Duration;
 
@@ -12,14 +11,14 @@ use serde::Serialize;
 
 use self::series::{Bin, Latency, Timeline};
 use self::summary::{Pillar, Summary};
-use self::units::count;
 use crate::backoff::Retry;
 use crate::failure::Failure;
 use crate::machine::Usage;
 use crate::options::{Options, Scenario};
-use crate::pass::Plan;
+use crate::plan::Plan;
 use crate::progress::key_commands;
 use crate::tally::Tally;
+use crate::units::{self, count};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::units::{milliseconds, seconds};
+use crate::units::{milliseconds, seconds};
 
 pub const MAX_TIMELINE_STEPS: u32 = 60;
 const MIN_TIMELINE_STEPS: u32 = 12;

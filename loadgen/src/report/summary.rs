@@ -5,9 +5,9 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::series::{Latency, Timeline};
-use super::units;
 use crate::failure::{Failure, Kind};
 use crate::tally::Tally;
+use crate::units;
 
 /// A kind of failure that occurred: its name, its number and the first one.
 pub type Example = (&'static str, usize, Failure);

@@ -6,9 +6,9 @@ use clap::ValueEnum;
 use console::style;
 
 use super::summary::{Example, Pillar};
-use super::units::{count, rate, time};
 use super::{Ending, Report, charts};
 use crate::machine::Usage;
+use crate::units::{count, rate, time};
 
 /// A fifth of the time that a minion waits for a reply.
 const NOTABLE_LAG_MS: f64 = 1000.0;

@@ -12,7 +12,7 @@ use crate::failure::{Failure, Kind};
 use crate::fleet::tests::FLEET;
 use crate::minion::attempt::Attempt;
 use crate::minion::reply::Reply;
-use crate::pass::Plan;
+use crate::plan::Plan;
 
 /// What a minion outside the sample finds wrong with an answer, and what one inside it does.
 fn faults(

@@ -11,7 +11,7 @@ use super::{ONE_MINION, cached_master, run_pass};
 use crate::failure::Kind;
 use crate::fleet::tests::FLEET;
 use crate::minion::pillar::PillarReply;
-use crate::pass::Plan;
+use crate::plan::Plan;
 use crate::tally::Tally;
 
 const COLD: Plan = Plan { fetches_pillar: true, ..ONE_MINION };

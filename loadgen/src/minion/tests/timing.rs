@@ -10,7 +10,7 @@ use super::master::{Act, Flaw, Seen};
 use super::{ONE_MINION, play};
 use crate::backoff::Retry;
 use crate::failure::Kind;
-use crate::pass::Plan;
+use crate::plan::Plan;
 use crate::schedule::Schedule;
 use crate::seed::Seed;
 

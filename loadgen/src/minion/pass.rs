@@ -5,47 +5,22 @@ use std::time::Duration;
 
 use anyhow::Result;
 use parking_lot::Mutex;
-use rand::RngExt;
-use saltgate_proto::crypto::Hash;
-use saltgate_proto::wire::framing::Transport;
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use crate::backoff::Retry;
+use super::Minion;
+use super::attempt::{Attempt, MasterPub};
 use crate::client::Dial;
 use crate::fleet::Fleet;
-use crate::minion::Minion;
-use crate::minion::attempt::{Attempt, MasterPub};
+use crate::plan::Plan;
 use crate::progress::say;
-use crate::schedule::Schedule;
-use crate::seed::{Purpose, Seed};
 use crate::tally::Tally;
 use crate::verifier::Verifier;
 
 const LAG_INTERVAL: Duration = Duration::from_millis(100);
 
-/// What the minions of a pass do.
-#[derive(Clone, Copy, Debug)]
-pub struct Plan {
-    pub minions: u32,
-    pub schedule: Schedule,
-    pub in_flight: usize,
-    /// Whether minions come `in_flight` at a time, each lot when the one before has hung up.
-    /// Otherwise each takes the first slot that is free.
-    pub in_waves: bool,
-    pub transport: Transport,
-    pub retry: Retry,
-    pub hash: Hash,
-    /// The share of minions that do a real minion's RSA.
-    pub verify: f64,
-    pub seed: Seed,
-    pub fetches_pillar: bool,
-    /// Whether to say when the clock starts.
-    pub announces: bool,
-}
-
-/// What they share.
+/// What the minions of one pass share.
 pub struct Pass<D> {
     pub plan: Plan,
     pub target: String,
@@ -123,38 +98,5 @@ impl<D: Dial> Pass<D> {
             let mut tally = self.tally.lock();
             tally.lag = tally.lag.max(due.elapsed());
         }
-    }
-}
-
-impl Plan {
-    /// Has the fleet arrive in `waves` of one size.
-    pub fn divide(&mut self, waves: usize) {
-        (self.in_flight, self.in_waves) = ((self.minions as usize).div_ceil(waves), true);
-    }
-
-    /// Keeps to `connections` at once. A fleet that would have come all at once comes in waves.
-    pub fn fit(&mut self, connections: usize) {
-        let minions = self.minions as usize;
-        let is_uncapped = self.schedule == Schedule::AllAtOnce && self.in_flight == minions;
-        if self.in_flight > connections && (is_uncapped || self.in_waves) {
-            self.divide(minions.div_ceil(connections));
-        }
-        self.in_flight = self.in_flight.min(connections);
-    }
-
-    pub fn waves(self) -> usize {
-        if self.in_waves { (self.minions as usize).div_ceil(self.in_flight) } else { 1 }
-    }
-
-    /// For each minion, whether it verifies: the share rounded up, drawn evenly from the fleet.
-    fn sample(self) -> impl Iterator<Item = bool> {
-        let mut rng = self.seed.stream(Purpose::Sample, 0);
-        // The nudge keeps 0.07 of 100 from rounding up to 8.
-        let mut wanted = (f64::from(self.minions) * self.verify * (1.0 - 1e-12)).ceil();
-        (1..=self.minions).rev().map(move |left| {
-            let chosen = f64::from(rng.random_range(0..left)) < wanted;
-            wanted -= f64::from(chosen);
-            chosen
-        })
     }
 }
