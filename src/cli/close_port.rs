@@ -14,8 +14,8 @@ use super::logging::Logging;
 use super::say;
 use crate::config::{Log, LogFormat};
 use crate::daemon::notify;
-use crate::host::firewall::block_on;
-use crate::setup::{Closer, Ports};
+use crate::host::runtime::block_on;
+use crate::setup::{PortCloser, Ports};
 
 #[derive(Args)]
 pub(super) struct Arguments {
@@ -36,7 +36,7 @@ pub(super) struct Arguments {
 pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let etc = &arguments.salt_config;
     etc.read_dir().with_context(|| format!("cannot read {}", etc.display()))?;
-    let closer = Closer::of(etc)?;
+    let closer = PortCloser::of(etc)?;
     if !arguments.keep {
         let ports = block_on(closer.close())?;
         ports.iter().for_each(|port| say(format_args!("Port {port} is closed to other hosts.")));
@@ -73,7 +73,7 @@ pub(super) fn for_daemon(etc: &Path, format: LogFormat) -> anyhow::Result<Option
         tracing::error!(error = format!("{error:#}"), "an earlier redirect holds the port closed");
     }
     let Some(port) = ports.to_close() else { return Ok(None) };
-    let closer = Closer::of(etc)?;
+    let closer = PortCloser::of(etc)?;
     if let Err(error) = block_on(closer.close()) {
         if !block_on(closer.closed_by(port, true)).is_ok_and(|by| by.is_some()) {
             tracing::error!(

@@ -29,8 +29,7 @@ mod token;
 mod top;
 mod why;
 
-use std::fmt::Display;
-use std::io::{self, Write};
+use std::io;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::LazyLock;
@@ -41,7 +40,7 @@ use saltgate_proto::crypto::Backend;
 use saltgate_proto::text::shell_word;
 
 pub use manuals::write_manuals_if_asked;
-use print::print_json;
+use print::{flag, note, print_json, say};
 
 use crate::config::Config;
 use crate::deployment::Deployment;
@@ -154,12 +153,9 @@ impl Location {
             ("config", &self.config),
             ("salt-config", &self.salt_config),
         ];
-        let flag = |(name, path): (&str, &Option<PathBuf>)| {
-            Some(format!(" --{name} {}", shell_word(&path.as_ref()?.to_string_lossy())))
-        };
         let store = self.store().ok().flatten();
         let store = store.map(|url| format!(" --store {}", shell_word(&url.to_string())));
-        given.into_iter().filter_map(flag).chain(store).collect()
+        given.into_iter().map(|(name, path)| flag(name, path.as_deref())).chain(store).collect()
     }
 }
 
@@ -210,16 +206,6 @@ pub fn main() -> ExitCode {
     let failure = result.err().filter(|error| !error.downcast_ref().is_some_and(is_broken_pipe));
     logging::finish(failure.as_ref().map(|error| format!("saltgate: {error:#}")));
     if failure.is_some() { ExitCode::FAILURE } else { ExitCode::SUCCESS }
-}
-
-/// Prints a line about work in hand, which goes on even if nobody is reading.
-fn say(line: impl Display) {
-    let _ = writeln!(io::stdout(), "{line}");
-}
-
-/// The same, on standard error.
-fn note(line: impl Display) {
-    let _ = writeln!(io::stderr(), "{line}");
 }
 
 fn is_broken_pipe(error: &io::Error) -> bool {

@@ -1,11 +1,33 @@
-//! Times, tables and JSON, as every command prints them.
+//! Lines, times, paths, tables and JSON, as every command prints them.
 
+use std::fmt::Display;
 use std::io::{self, BufWriter, Write};
+use std::path::Path;
 use std::time::Duration;
 
 use saltgate_core::os::clock::{self, Time};
-use saltgate_proto::text::inert_json;
+use saltgate_proto::text::{inert_json, shell_word};
 use serde::Serialize;
+
+/// Prints a line. An error is ignored, so that the work goes on even if nobody is reading.
+pub(super) fn say(line: impl Display) {
+    let _ = writeln!(io::stdout(), "{line}");
+}
+
+/// The same, on standard error.
+pub(super) fn note(line: impl Display) {
+    let _ = writeln!(io::stderr(), "{line}");
+}
+
+/// A path as one word of a command that the user may paste.
+pub(super) fn word(path: &Path) -> String {
+    shell_word(&path.to_string_lossy())
+}
+
+/// A flag for such a command, after a space. It is empty if there is no `path`.
+pub(super) fn flag(name: &str, path: Option<&Path>) -> String {
+    path.map(|path| format!(" --{name} {}", word(path))).unwrap_or_default()
+}
 
 /// RFC 3339, in UTC and whole seconds.
 pub(super) fn timestamp(time: Time) -> String {

@@ -22,6 +22,8 @@ use saltgate_proto::wire::request::NEWEST_VERSION;
 use serde::Deserialize;
 
 #[cfg(feature = "server")]
+pub use parse::listen_address;
+#[cfg(feature = "server")]
 use saltgate_stock_master::front::Mode;
 #[cfg(feature = "server")]
 pub use settings::RESERVED_DESCRIPTORS;

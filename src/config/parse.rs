@@ -119,3 +119,16 @@ pub(super) fn one_or_many<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Str
         Addresses::Many(addresses) => addresses,
     })
 }
+
+/// A name's first address. IPv4 comes first, because minions use it unless told otherwise.
+#[cfg(feature = "server")]
+pub fn listen_address(text: &str) -> anyhow::Result<std::net::SocketAddr> {
+    use anyhow::Context;
+    use std::net::{SocketAddr, ToSocketAddrs};
+
+    let context = || format!("cannot listen on {text:?}; write HOST:PORT, such as 0.0.0.0:4506");
+    text.to_socket_addrs()
+        .with_context(context)?
+        .min_by_key(SocketAddr::is_ipv6)
+        .with_context(context)
+}

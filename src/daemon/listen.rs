@@ -5,18 +5,9 @@ use std::path::Path;
 
 use anyhow::ensure;
 
-use super::resolve;
-use crate::config::Config;
+use crate::config::{Config, listen_address};
 use crate::redirect::Lease;
 use crate::setup::{Ports, USUAL_PORT, is_loopback};
-
-/// Where saltgate listens in front of a master with these `ports`.
-pub fn front_addresses(config: &Config, ports: &Ports) -> anyhow::Result<Vec<SocketAddr>> {
-    match config.listen.is_empty() {
-        true => Ok(vec![ports.default_listen()?]),
-        false => config.listen.iter().map(|text| resolve(text)).collect(),
-    }
-}
 
 /// The redirect, if other hosts find the master in `etc` on its own port. It blocks.
 pub(super) fn lease(etc: &Path) -> Option<Lease> {
@@ -37,8 +28,8 @@ impl Listen {
         let ports = config.salt_config.as_deref().map(Ports::read).transpose()?;
         let named = || -> anyhow::Result<Vec<_>> {
             match &ports {
-                Some(ports) => front_addresses(config, ports),
-                None => config.listen.iter().map(|text| resolve(text)).collect(),
+                Some(ports) => ports.listen(config),
+                None => config.listen.iter().map(|text| listen_address(text)).collect(),
             }
         };
         let this = if inherited.is_empty() {

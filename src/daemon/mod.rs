@@ -8,7 +8,7 @@ mod listen;
 pub mod notify;
 
 use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
@@ -34,7 +34,6 @@ use admin::status::Reporter;
 use assembly::Assembly;
 use health::Health;
 use listen::Listen;
-pub use listen::front_addresses;
 
 use crate::config::Config;
 use crate::history::Recorder;
@@ -115,7 +114,7 @@ impl Server {
         background.spawn(supervise(restarts.clone(), parts, |(control, s)| control.serve(s)));
         let mut metrics_address = None;
         if let Some(address) = &config.metrics_listen {
-            let listener = bind(resolve(address)?, false)?;
+            let listener = bind(crate::config::listen_address(address)?, false)?;
             metrics_address = Some(listener.local_addr()?);
             let parts =
                 (Monitor::new(registry, node.clone(), Arc::clone(&port)), Arc::new(listener));
@@ -258,15 +257,6 @@ fn bind_request_port(addresses: &[SocketAddr]) -> anyhow::Result<Vec<TcpListener
 
     let has_v4 = |port| addresses.iter().any(|other| other.is_ipv4() && other.port() == port);
     addresses.iter().map(|&address| bind(address, has_v4(address.port()))).collect()
-}
-
-/// A name's first address. IPv4 comes first, because minions use it unless told otherwise.
-fn resolve(text: &str) -> anyhow::Result<SocketAddr> {
-    let context = || format!("cannot listen on {text:?}; write HOST:PORT, such as 0.0.0.0:4506");
-    text.to_socket_addrs()
-        .with_context(context)?
-        .min_by_key(SocketAddr::is_ipv6)
-        .with_context(context)
 }
 
 fn bind(address: SocketAddr, v6_only: bool) -> anyhow::Result<TcpListener> {

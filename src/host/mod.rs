@@ -2,4 +2,5 @@
 
 pub mod draft;
 pub mod firewall;
+pub mod runtime;
 pub mod sockets;

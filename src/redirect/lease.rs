@@ -12,7 +12,8 @@ use tokio::io::AsyncWriteExt;
 use tokio::sync::watch;
 
 use super::plan::table_name;
-use crate::host::firewall::{Rules, Table, block_on};
+use crate::host::firewall::{Rules, Table};
+use crate::host::runtime::block_on;
 
 const DEADLINE: Duration = Duration::from_secs(1);
 const MAX_ANSWER_BYTES: u64 = 1024;

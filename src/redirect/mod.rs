@@ -7,6 +7,7 @@ mod connections;
 mod lease;
 mod plan;
 mod renewer;
+mod settings;
 
 use std::pin::pin;
 use std::time::Duration;
@@ -19,8 +20,10 @@ use tokio::time::{sleep, timeout};
 pub use lease::{Lease, LeaseState, is_left_closed, is_running};
 pub use plan::RedirectPlan;
 use renewer::Renewer;
+pub use settings::{SettingsFiles, subnets};
 
-use crate::host::firewall::{Changes, block_on, nft};
+use crate::host::firewall::{Changes, nft};
+use crate::host::runtime::block_on;
 
 const RENEWAL: Duration = Duration::from_secs(1);
 /// The least time between two rounds, however often the firewall changes.

@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, ensure};
 use saltgate_core::os::files;
 
-use super::Closer;
+use super::PortCloser;
 use super::change::{Access, replace};
 
 const FOLDER: &str = "/etc/systemd/system";
@@ -18,7 +18,7 @@ pub struct BootUnit {
 
 impl BootUnit {
     /// `None` unless systemd runs this host, and its units would be in our network namespace.
-    pub fn of(closer: &Closer) -> Option<Self> {
+    pub fn of(closer: &PortCloser) -> Option<Self> {
         let network = |process| std::fs::read_link(format!("/proc/{process}/ns/net")).ok();
         // An ordinary user cannot look. Nor can the root of a user namespace, who is apart.
         let is_root = rustix::process::geteuid().is_root();

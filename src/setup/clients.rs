@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::Context;
 
 use super::boot_unit::systemctl;
-use super::{BootUnit, Closer};
+use super::{BootUnit, PortCloser};
 
 const UNITS: [&str; 2] = ["salt-api.service", "salt-syndic.service"];
 
@@ -17,7 +17,7 @@ pub struct Clients(Vec<&'static str>);
 impl Clients {
     /// Salt's units are for the master in `/etc/salt`, so any other has none.
     pub fn running(etc: &Path) -> anyhow::Result<Self> {
-        let closer = Closer::of(etc)?;
+        let closer = PortCloser::of(etc)?;
         let has_units = closer.tag.is_none() && BootUnit::of(&closer).is_some();
         let is_running = |unit: &&str| has_units && systemctl(&["is-active", unit]).is_ok();
         Ok(Self(UNITS.into_iter().filter(is_running).collect()))

@@ -16,7 +16,7 @@ use super::drop_in::{self, DropIn};
 use super::ports::USUAL_PORT;
 use super::record::{RECORD_VERSION, Record};
 use super::{
-    Bridge, ENGINE_FILE, ENGINE_FOLDER, PORT_NOTE_FILE, Ports, STATE_FOLDER, SetupPlan,
+    ENGINE_FILE, ENGINE_FOLDER, Forwarder, PORT_NOTE_FILE, Ports, STATE_FOLDER, SetupPlan,
     is_loopback, is_our_drop_in, our_drop_ins, read, running_port, sweep,
 };
 use crate::host::sockets::PortUse;
@@ -148,14 +148,14 @@ impl SetupPlan {
         let ports = Ports { own, moved_to, has_own_firewall: firewalled_port.is_some() };
         let installation = Installation { etc: etc.clone(), ports, closed_folder, exposed_drop_in };
         changes.splice(..0, swept);
-        Ok((Self { etc, changes, drop_in: Some(drop_in), closing: None }, installation))
+        Ok((Self { etc, changes, drop_in: Some(drop_in), firewall: None }, installation))
     }
 }
 
 /// Closing the port of another service, such as 22, would cut that off.
 fn ensure_free(port: u16, master: &MasterSettings) -> anyhow::Result<()> {
     // After `--undo`, the master has its moved port until it is restarted.
-    let is_masters = || running_port(master) == Some(port) || Bridge::is_on(port);
+    let is_masters = || running_port(master) == Some(port) || Forwarder::is_on(port);
     ensure!(
         PortUse::of(port)?.listeners.is_empty() || is_masters(),
         "another program listens on port {port}; choose another port"

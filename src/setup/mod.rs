@@ -1,13 +1,13 @@
 //! Preparing a stock master for saltgate, and taking that back.
 
 mod boot_unit;
-mod bridge;
 mod change;
 mod clients;
-mod closer;
-mod closing;
 mod drop_in;
+mod firewall_step;
+mod forwarder;
 mod install;
+mod port_closer;
 mod ports;
 mod record;
 
@@ -24,14 +24,14 @@ use saltgate_stock_master::settings::paths::{self, RECORD_FILE};
 use saltgate_stock_master::settings::sources::Sources;
 
 pub use boot_unit::BootUnit;
-pub use bridge::{Bridge, has_bus, running_port};
 use change::Change;
 pub use clients::Clients;
-pub use closer::Closer;
-use closing::Closing;
 use drop_in::DropIn;
+use firewall_step::FirewallStep;
+pub use forwarder::Forwarder;
 pub use install::{Firewall, Installation};
-pub use ports::{Ports, USUAL_PORT, is_loopback};
+pub use port_closer::PortCloser;
+pub use ports::{Ports, USUAL_PORT, has_bus, is_loopback, running_port};
 use record::Record;
 
 /// saltgate's own state, under the master's `root_dir`.
@@ -49,7 +49,7 @@ pub struct SetupPlan {
     changes: Vec<Change>,
     /// What must be in effect afterwards.
     drop_in: Option<DropIn>,
-    closing: Option<Closing>,
+    firewall: Option<FirewallStep>,
 }
 
 /// What there is to say once a plan is applied.
@@ -99,13 +99,13 @@ impl SetupPlan {
             changes.push(Change::Remove(record_file));
             changes.extend(around.into_iter().map(Change::RemoveIfEmpty));
         }
-        Ok(Self { etc, changes, drop_in: None, closing: None })
+        Ok(Self { etc, changes, drop_in: None, firewall: None })
     }
 
     /// Adds what the firewall needs, for the ports as they are `after` the plan.
     pub fn with_firewall(mut self, after: Option<&Ports>) -> anyhow::Result<Self> {
-        self.closing = Closing::plan(&self.etc, after)?;
-        let unit = self.closing.as_ref().and_then(|it| it.unit.as_ref()).map(BootUnit::path);
+        self.firewall = FirewallStep::plan(&self.etc, after)?;
+        let unit = self.firewall.as_ref().and_then(|it| it.unit.as_ref()).map(BootUnit::path);
         let swept = unit.iter().flat_map(|unit| change::leftovers(files::parent(unit)));
         self.changes.splice(..0, swept);
         Ok(self)
@@ -113,7 +113,7 @@ impl SetupPlan {
 
     /// Whether all is as it should be already.
     pub fn is_empty(&self) -> bool {
-        self.changes.is_empty() && self.closing.is_none()
+        self.changes.is_empty() && self.firewall.is_none()
     }
 
     /// Makes the changes.
@@ -132,7 +132,7 @@ impl SetupPlan {
                 kept.push(folder);
             }
         }
-        let firewall_fault = self.closing.as_ref().and_then(|closing| closing.apply().err());
+        let firewall_fault = self.firewall.as_ref().and_then(|step| step.apply().err());
         Ok(Applied { kept, firewall_fault })
     }
 }
@@ -151,7 +151,7 @@ impl fmt::Display for SetupPlan {
             shown.insert(change.path());
             writeln!(f, "  {change}")?;
         }
-        self.closing.iter().try_for_each(|closing| write!(f, "{closing}"))
+        self.firewall.iter().try_for_each(|step| write!(f, "{step}"))
     }
 }
 

@@ -2,14 +2,17 @@
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use anyhow::Context;
 use saltgate_stock_master::settings::MasterSettings;
 use saltgate_stock_master::settings::sources::Pretend;
+use saltgate_stock_master::{Engine, bus};
 
 use super::is_our_drop_in;
 use super::record::Record;
+use crate::config::{Config, listen_address};
 
 /// Where minions connect unless they are told otherwise.
 pub const USUAL_PORT: u16 = 4506;
@@ -83,6 +86,14 @@ impl Ports {
         [self.public()].into_iter().chain(SPARE_PORTS).find(is_free).unwrap_or(USUAL_PORT)
     }
 
+    /// Where saltgate listens in front of this master.
+    pub fn listen(&self, config: &Config) -> anyhow::Result<Vec<SocketAddr>> {
+        match config.listen.is_empty() {
+            true => Ok(vec![self.default_listen()?]),
+            false => config.listen.iter().map(|text| listen_address(text)).collect(),
+        }
+    }
+
     /// Where saltgate listens unless it is told: on the master's interface.
     pub fn default_listen(&self) -> anyhow::Result<SocketAddr> {
         let interface = &self.own.interface;
@@ -96,4 +107,15 @@ impl Ports {
 pub fn is_loopback(interface: &str) -> bool {
     let address = interface.trim_matches(['[', ']']).parse::<IpAddr>();
     address.map_or(interface == "localhost", |address| address.to_canonical().is_loopback())
+}
+
+/// The request port of the running master, if its engine answers.
+pub fn running_port(master: &MasterSettings) -> Option<u16> {
+    let engine = Engine::connect(&master.sock_dir).ok()?;
+    engine.hello.settings.get("ret_port")?.as_u64()?.try_into().ok()
+}
+
+/// Whether the master's event bus is open, as it is while the master runs.
+pub fn has_bus(master: &MasterSettings) -> bool {
+    UnixStream::connect(master.sock_dir.join(bus::SOCKET)).is_ok()
 }

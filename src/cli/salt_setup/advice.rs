@@ -9,9 +9,9 @@ use saltgate_stock_master::Conflict;
 use saltgate_stock_master::front::Mode;
 
 use super::Arguments;
+use crate::cli::print::{flag, word};
 use crate::config::{Config, DEFAULT_FILE};
-use crate::daemon::front_addresses;
-use crate::setup::{BootUnit, Closer, Installation, Ports, is_loopback};
+use crate::setup::{BootUnit, Installation, PortCloser, Ports, is_loopback};
 
 const RESTART_MASTER: &str = "systemctl restart salt-master";
 
@@ -35,7 +35,7 @@ impl<'a> Advice<'a> {
         config: &'a Config,
         arguments: &'a Arguments,
     ) -> anyhow::Result<Self> {
-        let set = front_addresses(config, ports).unwrap_or_default();
+        let set = ports.listen(config).unwrap_or_default();
         let listen = set.into_iter().find(|it| it.port() != ports.masters());
         let listen = listen.map_or_else(|| ports.default_listen(), Ok)?;
         let was_moved = Ports::read(etc).is_ok_and(|before| before.moved_to.is_some());
@@ -69,7 +69,7 @@ impl<'a> Advice<'a> {
     }
 
     fn has_systemd(&self) -> bool {
-        Closer::of(self.etc).is_ok_and(|closer| BootUnit::of(&closer).is_some())
+        PortCloser::of(self.etc).is_ok_and(|closer| BootUnit::of(&closer).is_some())
     }
 
     fn moved_steps(&self) -> Vec<Step> {
@@ -208,12 +208,4 @@ impl fmt::Display for Advice<'_> {
             "\nRun salt-setup again after you change `engines`, `engines_dirs` or `interface`."
         )
     }
-}
-
-fn word(path: &Path) -> String {
-    shell_word(&path.to_string_lossy())
-}
-
-fn flag(name: &str, path: Option<&Path>) -> String {
-    path.map(|path| format!(" --{name} {}", word(path))).unwrap_or_default()
 }

@@ -1,7 +1,7 @@
 //! `saltgate salt-setup`.
 
 mod advice;
-mod port_change;
+mod follow_up;
 
 use std::io::{self, BufRead, Read, Write};
 use std::path::{Path, PathBuf};
@@ -11,7 +11,7 @@ use clap::Args;
 use saltgate_stock_master::settings::MasterSettings;
 
 use advice::Advice;
-use port_change::PortChange;
+use follow_up::FollowUp;
 
 use super::{note, say};
 use crate::config::Config;
@@ -70,7 +70,7 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
         return compare(etc, hello);
     }
     if arguments.bridge {
-        return port_change::serve_bridge(etc);
+        return follow_up::serve_forwarder(etc);
     }
     // With --state-dir, saltgate's settings are only for the advice at the end.
     let config = match Config::load(arguments.config.as_deref()) {
@@ -82,7 +82,7 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
         let plan = SetupPlan::undo(etc, state_dir.as_deref())?.with_firewall(None)?;
         if plan.is_empty() {
             say(format_args!("Nothing to undo: salt-setup has not changed {}.", etc.display()));
-        } else if carry_out(&plan, &PortChange::new(etc, None)?, arguments)? {
+        } else if carry_out(&plan, &FollowUp::new(etc, None)?, arguments)? {
             say(AFTER_UNDO);
         }
         return Ok(());
@@ -95,7 +95,7 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     if plan.is_empty() {
         say("Nothing to change: the master is set up already.");
     } else {
-        carry_out(&plan, &PortChange::new(etc, Some(&installation.ports))?, arguments)?;
+        carry_out(&plan, &FollowUp::new(etc, Some(&installation.ports))?, arguments)?;
     }
     say(advice);
     Ok(())
@@ -104,10 +104,10 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
 /// Shows the plan, and says whether it was then applied.
 fn carry_out(
     plan: &SetupPlan,
-    port_change: &PortChange,
+    follow_up: &FollowUp,
     arguments: &Arguments,
 ) -> anyhow::Result<bool> {
-    say(format_args!("Changes:\n{plan}{port_change}"));
+    say(format_args!("Changes:\n{plan}{follow_up}"));
     if arguments.dry_run {
         say("This is a dry run, so nothing changed.");
         return Ok(false);
@@ -117,7 +117,7 @@ fn carry_out(
     for folder in applied.kept {
         say(format_args!("Kept {}, which is not empty.", folder.display()));
     }
-    let mut faults = port_change.apply();
+    let mut faults = follow_up.apply();
     faults.extend(applied.firewall_fault);
     faults.iter().for_each(|fault| note(format_args!("warning: {fault:#}")));
     if faults.is_empty() {

@@ -55,8 +55,3 @@ impl std::fmt::Display for Table {
 pub async fn all_rules() -> anyhow::Result<Rules> {
     Ok(Rules::parse(&nft::list(&["--terse", "list", "ruleset"]).await?.unwrap_or_default()))
 }
-
-/// Runs `work` for a caller that has no runtime. It starts no thread.
-pub fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
-}

@@ -13,10 +13,10 @@ use saltgate_stock_master::{Conflict, Engine};
 use super::Notes;
 use crate::config::Config;
 use crate::daemon::admin::status::Status;
-use crate::host::firewall::block_on;
+use crate::host::runtime::block_on;
 use crate::host::sockets::PortUse;
 use crate::redirect::{self, Lease, LeaseState};
-use crate::setup::{BootUnit, Closer, Ports, is_loopback};
+use crate::setup::{BootUnit, PortCloser, Ports, is_loopback};
 
 /// Whether a master is on this host, or is named, and `salt-setup` has yet to prepare it.
 pub(super) fn awaits_set_up(notes: &mut Notes, config: &Config) -> bool {
@@ -180,7 +180,7 @@ fn moved(
     usage: &PortUse,
     subject: &str,
 ) -> anyhow::Result<()> {
-    let (port, closer, set_up) = (ports.masters(), Closer::of(etc)?, set_up(etc));
+    let (port, closer, set_up) = (ports.masters(), PortCloser::of(etc)?, set_up(etc));
     if ports.has_own_firewall {
         match strangers(port, usage) {
             Some(what) => notes.problem(

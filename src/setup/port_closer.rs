@@ -23,14 +23,14 @@ const ROUND: Duration = Duration::from_secs(5);
 const PAUSE: Duration = Duration::from_millis(250);
 
 /// The firewall table of one master.
-pub struct Closer {
+pub struct PortCloser {
     pub(super) etc: PathBuf,
     /// What sets this master's table and unit apart from another's. `/etc/salt` has none.
     pub(super) tag: Option<String>,
     pub table: Table,
 }
 
-impl Closer {
+impl PortCloser {
     pub fn of(etc: &Path) -> anyhow::Result<Self> {
         let etc = paths::absolute(etc)?;
         let real = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.into());

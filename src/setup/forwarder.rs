@@ -11,14 +11,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use saltgate_stock_master::bus;
 use saltgate_stock_master::settings::MasterSettings;
-use saltgate_stock_master::{Engine, bus};
 use tokio::io::{AsyncReadExt, copy_bidirectional};
 use tokio::net::{TcpListener, TcpStream, UnixStream};
 use tokio::sync::Semaphore;
 use tokio::time::sleep;
 
-use super::Ports;
+use super::{Ports, running_port};
 use crate::host::sockets::PortUse;
 
 const MAX_CONNECTIONS: usize = 256;
@@ -26,7 +26,7 @@ const MAX_CONNECTIONS: usize = 256;
 const ROUND: Duration = Duration::from_millis(500);
 const PAUSE_AFTER_FAULT: Duration = Duration::from_millis(100);
 
-pub struct Bridge {
+pub struct Forwarder {
     /// Where `salt` commands go now.
     pub from: SocketAddr,
     /// Where the running master still is.
@@ -35,7 +35,7 @@ pub struct Bridge {
     master: net::UnixStream,
 }
 
-impl Bridge {
+impl Forwarder {
     /// `None` unless the master in `etc` is running on another port than its files name.
     pub fn needed(etc: &Path) -> anyhow::Result<Option<Self>> {
         let ports = Ports::read(etc)?;
@@ -83,17 +83,6 @@ impl Bridge {
         }
         Ok(())
     }
-}
-
-/// The request port of the running master, if its engine answers.
-pub fn running_port(master: &MasterSettings) -> Option<u16> {
-    let engine = Engine::connect(&master.sock_dir).ok()?;
-    engine.hello.settings.get("ret_port")?.as_u64()?.try_into().ok()
-}
-
-/// Whether the master's event bus is open, as it is while the master runs.
-pub fn has_bus(master: &MasterSettings) -> bool {
-    net::UnixStream::connect(master.sock_dir.join(bus::SOCKET)).is_ok()
 }
 
 fn sign(port: u16) -> std::io::Result<net::SocketAddr> {

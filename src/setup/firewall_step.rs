@@ -6,21 +6,21 @@ use std::path::Path;
 
 use anyhow::Context;
 
-use super::{BootUnit, Closer, Ports, is_loopback};
-use crate::host::firewall::block_on;
+use super::{BootUnit, PortCloser, Ports, is_loopback};
+use crate::host::runtime::block_on;
 
-pub(super) struct Closing {
-    closer: Closer,
+pub(super) struct FirewallStep {
+    closer: PortCloser,
     pub unit: Option<BootUnit>,
     /// Without one, the table and the unit are removed.
     port: Option<u16>,
 }
 
-impl Closing {
+impl FirewallStep {
     /// The step that leads to the ports as they are `after` the plan, or `None` if there is
     /// nothing to do. Call it while the files are unchanged.
     pub(super) fn plan(etc: &Path, after: Option<&Ports>) -> anyhow::Result<Option<Self>> {
-        let (closer, port) = (Closer::of(etc)?, after.and_then(Ports::to_close));
+        let (closer, port) = (PortCloser::of(etc)?, after.and_then(Ports::to_close));
         let unit = BootUnit::of(&closer);
         let rules = || block_on(closer.table.rules());
         let is_needed = if let Some(port) = port {
@@ -60,7 +60,7 @@ impl Closing {
     }
 }
 
-impl fmt::Display for Closing {
+impl fmt::Display for FirewallStep {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (table, unit) = (&self.closer.table, self.unit.as_ref().map(BootUnit::path));
         match self.port {

@@ -9,15 +9,15 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, ensure};
 
 use crate::cli::say;
-use crate::host::firewall::block_on;
+use crate::host::runtime::block_on;
 use crate::host::sockets::PortUse;
 use crate::redirect;
-use crate::setup::{Bridge, Clients, Ports, USUAL_PORT, is_loopback};
+use crate::setup::{Clients, Forwarder, Ports, USUAL_PORT, is_loopback};
 
 /// The line by which a bridge says that it listens.
 const LISTENING: &str = "listening";
 
-pub(super) struct PortChange {
+pub(super) struct FollowUp {
     etc: PathBuf,
     changes_port: bool,
     clients: Clients,
@@ -25,7 +25,7 @@ pub(super) struct PortChange {
     held_port: Option<u16>,
 }
 
-impl PortChange {
+impl FollowUp {
     /// For the ports as they are `after` a plan, or for `--undo`. Call it before the plan is applied.
     pub(super) fn new(etc: &Path, after: Option<&Ports>) -> anyhow::Result<Self> {
         let (etc, before) = (std::path::absolute(etc)?, Ports::read(etc).ok());
@@ -46,7 +46,7 @@ impl PortChange {
     pub(super) fn apply(&self) -> Vec<anyhow::Error> {
         let opened = self.held_port.map(redirect::release);
         let bridged = self.changes_port.then(|| {
-            start_bridge(&self.etc)
+            start_forwarder(&self.etc)
                 .context("`salt` commands time out until the master is restarted")
         });
         let steps = [opened, bridged, Some(self.clients.restart())];
@@ -54,7 +54,7 @@ impl PortChange {
     }
 }
 
-impl fmt::Display for PortChange {
+impl fmt::Display for FollowUp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if let Some(port) = self.held_port {
             writeln!(f, "  open   port {port}, which a stopped `saltgate redirect` holds closed")?;
@@ -63,9 +63,9 @@ impl fmt::Display for PortChange {
     }
 }
 
-fn start_bridge(etc: &Path) -> anyhow::Result<()> {
-    let Some(Bridge { from, to, .. }) = Bridge::needed(etc)? else { return Ok(()) };
-    if !Bridge::is_on(from.port()) {
+fn start_forwarder(etc: &Path) -> anyhow::Result<()> {
+    let Some(Forwarder { from, to, .. }) = Forwarder::needed(etc)? else { return Ok(()) };
+    if !Forwarder::is_on(from.port()) {
         if !PortUse::of(from.port())?.listeners.is_empty() {
             // saltgate still has the port, and passes the commands on itself.
             return Ok(());
@@ -88,7 +88,7 @@ fn start_bridge(etc: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
-pub(super) fn serve_bridge(etc: &Path) -> anyhow::Result<()> {
-    let bridge = Bridge::needed(etc)?.context("the master is not running on an old port")?;
+pub(super) fn serve_forwarder(etc: &Path) -> anyhow::Result<()> {
+    let bridge = Forwarder::needed(etc)?.context("the master is not running on an old port")?;
     block_on(bridge.serve(etc, || say(LISTENING)))
 }
