@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::screening::Advice;
 use super::{Auth, Policy, Rules};
 use crate::audit::By;
+use crate::autosign::Autosign;
 use crate::state::{Folder, StoreError};
 use crate::store::{KeyCount, Store};
 
@@ -55,7 +56,8 @@ impl Forecast {
     ) -> Result<Self, StoreError> {
         let owner =
             keys.map_or_else(|| crate::os::files::owner_of(state_dir), |it| it.disk().owner());
-        Policy::for_command(rules, owner, state_dir).forecast(keys, None, id, address)
+        let autosign = Autosign::new(&rules.autosign, owner, state_dir);
+        Policy::new(rules, autosign, None).forecast(keys, None, id, address)
     }
 }
 

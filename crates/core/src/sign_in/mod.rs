@@ -58,10 +58,10 @@ const CHANGE_SLOTS: usize = 256;
 /// How many seconds' worth of new keys may come at once.
 const NEW_KEY_BURST_SECONDS: u32 = 20;
 
-/// Hears news of an id and a key text.
+/// Is told what has happened to an id and its key, which is PEM text.
 pub type Announce = Arc<dyn Fn(&MinionId, &[u8], BusNews) + Send + Sync>;
 
-/// What a stock master's reactors may want to hear of.
+/// What the reactors of the master behind this node may want to hear of.
 pub enum BusNews {
     /// A sign-in with a usable key was answered. A held key must wait for a person.
     SignIn { outcome: Outcome, is_held: bool },
@@ -69,7 +69,7 @@ pub enum BusNews {
     Replacement,
 }
 
-/// What a gate works on. Alone these are its own; before a stock master they are the master's.
+/// What [`Auth`] works on: this node's own, or those of the master behind this node.
 pub struct Parts {
     /// The minion keys.
     pub keys: Arc<dyn NodeStore>,
@@ -79,7 +79,7 @@ pub struct Parts {
     pub secrets: Arc<dyn Secrets>,
     /// Who else is told of sign-ins.
     pub announce: Option<Announce>,
-    /// What watches the key files, if that should end with the gate.
+    /// What watches the key files, if that should stop when [`Auth`] is dropped.
     pub revoker: Option<Revoker>,
 }
 
@@ -127,16 +127,15 @@ impl Drop for FolderLock {
 
 impl Auth {
     /// Starts the threads on parts that are open already.
-    pub fn assemble(
+    fn assemble(
         parts: Parts,
         settings: &AuthSettings,
-        rules: Rules,
+        (policy, pending_room): (Arc<Policy>, Arc<PendingRoom>),
         telemetry: Arc<Telemetry>,
         hook: Option<WorkHook>,
     ) -> anyhow::Result<Self> {
         let Parts { keys, master, secrets, announce, revoker } = parts;
         let tokens = keys.store().tokens().context("there is no place for join tokens")?;
-        let policy = Policy::new(rules, keys.store().disk().owner(), &settings.state_dir);
         let replier = Arc::new(Replier {
             master,
             secrets,
@@ -149,8 +148,6 @@ impl Auth {
         let queue = Arc::new(WorkQueue::new(settings.queue));
         queue.set_pace(policy.rules.sign_ins_per_second);
         let (changes, panics) = (Arc::clone(&telemetry), Arc::clone(&telemetry));
-        let pending_room =
-            PendingRoom::new(keys.store().clone(), telemetry.metrics.pushed_out.clone());
         let committer = Committer::start(
             Arc::clone(&keys),
             settings.queue.known,
@@ -167,7 +164,7 @@ impl Auth {
         );
         let jobs = Jobs { queue: Arc::clone(&queue), replier: Arc::clone(&replier) };
         Ok(Self {
-            policy: ArcSwap::from_pointee(policy),
+            policy: ArcSwap::new(policy),
             state_dir: settings.state_dir.clone(),
             replier,
             queue,
@@ -193,13 +190,9 @@ impl Auth {
         self.queue.set_pace(rules.sign_ins_per_second);
         let old = self.policy();
         let hosts_own = old.host_rule.clone().filter(|_| old.rules.hook.is_none());
-        self.policy.store(self.renewed(rules, hosts_own));
+        let owner = self.store().disk().owner();
+        self.policy.store(Policy::start(rules, hosts_own, owner, &self.state_dir));
         self.log_disagreement();
-    }
-
-    fn renewed(&self, rules: Rules, host_rule: Option<HostRule>) -> Arc<Policy> {
-        let policy = Policy::new(rules, self.store().disk().owner(), &self.state_dir);
-        Arc::new(Policy { host_rule: host_rule.or(policy.host_rule), ..policy })
     }
 
     /// Rotates the publish key if that is due. Call it a few times a second.
@@ -259,24 +252,17 @@ impl Auth {
 }
 
 impl Policy {
-    fn new(rules: Rules, state_owner: u32, state_dir: &Path) -> Self {
-        let autosign = Autosign::watch(&rules.autosign, state_owner, state_dir);
-        Self::with(rules, autosign, state_owner)
+    /// Reads the rule files, which blocks, and follows them from then on. A `host_rule` takes the
+    /// place of the policy hook. `owner` is the user who owns the keys.
+    fn start(rules: Rules, host_rule: Option<HostRule>, owner: u32, state_dir: &Path) -> Arc<Self> {
+        let autosign = Autosign::watch(&rules.autosign, owner, state_dir);
+        let host_rule = host_rule.or_else(|| rules.hook.as_ref().map(|hook| (hook.start)(owner)));
+        Arc::new(Self::new(rules, autosign, host_rule))
     }
 
-    /// It writes nothing, and starts no thread.
-    fn for_command(rules: Rules, state_owner: u32, state_dir: &Path) -> Self {
-        let autosign = Autosign::new(&rules.autosign, state_owner, state_dir);
-        Self::with(rules, autosign, state_owner)
-    }
-
-    fn with(rules: Rules, autosign: Autosign, state_owner: u32) -> Self {
+    fn new(rules: Rules, autosign: Autosign, host_rule: Option<HostRule>) -> Self {
         let per_second = rules.new_keys_per_second;
-        Self {
-            autosign,
-            new_keys: Rate::new(per_second, per_second.saturating_mul(NEW_KEY_BURST_SECONDS)),
-            host_rule: rules.hook.as_ref().map(|hook| (hook.start)(state_owner)),
-            rules,
-        }
+        let new_keys = Rate::new(per_second, per_second.saturating_mul(NEW_KEY_BURST_SECONDS));
+        Self { rules, autosign, new_keys, host_rule }
     }
 }

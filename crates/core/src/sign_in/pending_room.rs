@@ -13,10 +13,11 @@ use crate::audit::{Actor, By, Origins};
 use crate::limits::source;
 use crate::state::{Folder, StoreError};
 use crate::store::{Action, Change, KeyCount, NodeStore, Store};
+use crate::telemetry::Telemetry;
 
-/// A source floods once it has more than this part of the cap.
+/// A source counts as a flood once it has more than 1/`SHARE` of the cap.
 const SHARE: usize = 10;
-/// This part of the cap is freed at once, so that a flood pays for few syncs and listings.
+/// 1/`BATCH` of the cap is freed at once, so that a flood pays for few syncs and listings.
 const BATCH: usize = 100;
 
 pub(super) struct PendingRoom {
@@ -24,9 +25,9 @@ pub(super) struct PendingRoom {
     pushed_out: Counter,
     key_counts: Mutex<[KeyCount; 4]>,
     sources: Mutex<Sources>,
-    /// Sign-ins wait here, and not on a thread each.
-    turn: Arc<tokio::sync::Mutex<()>>,
-    /// How often room has been made.
+    /// Whether the last round made room. Sign-ins wait for this lock, and not on a thread each.
+    made_room: Arc<tokio::sync::Mutex<bool>>,
+    /// How many rounds have ended.
     rounds: AtomicU64,
 }
 
@@ -41,10 +42,11 @@ struct Sources {
 type Floods = HashMap<IpAddr, Vec<MinionId>>;
 
 impl PendingRoom {
-    pub(super) fn new(store: Store, pushed_out: Counter) -> Arc<Self> {
-        let (sources, turn, rounds) = Default::default();
+    pub(super) fn new(store: &Store, telemetry: &Telemetry) -> Arc<Self> {
+        let (store, pushed_out) = (store.clone(), telemetry.metrics.pushed_out.clone());
+        let (sources, made_room, rounds) = Default::default();
         let key_counts = Folder::ALL.map(KeyCount::new).into();
-        Arc::new(Self { store, pushed_out, key_counts, sources, turn, rounds })
+        Arc::new(Self { store, pushed_out, key_counts, sources, made_room, rounds })
     }
 
     /// How many keys a folder has, or none if that is unknown. It blocks.
@@ -60,16 +62,16 @@ impl PendingRoom {
     /// Makes room for a key from `address`, and says whether that is worth another try.
     pub(super) async fn room_for(self: &Arc<Self>, address: IpAddr, cap: usize) -> bool {
         let round = self.rounds.load(Ordering::Acquire);
-        let (turn, this) = (Arc::clone(&self.turn).lock_owned().await, Arc::clone(self));
-        let rounds = self.rounds.load(Ordering::Acquire);
-        // The lowest bit says whether the last round found a flood.
-        if rounds != round {
-            return rounds % 2 == 1;
+        let mut made_room = Arc::clone(&self.made_room).lock_owned().await;
+        // A round that ended while this sign-in waited counts for it too.
+        if self.rounds.load(Ordering::Acquire) != round {
+            return *made_room;
         }
+        let this = Arc::clone(self);
         let work = tokio::task::spawn_blocking(move || {
-            let (_turn, made) = (turn, this.push_out(address, cap).unwrap_or(false));
-            this.rounds.store((round / 2 + 1) * 2 + u64::from(made), Ordering::Release);
-            made
+            *made_room = this.push_out(address, cap).unwrap_or(false);
+            this.rounds.fetch_add(1, Ordering::Release);
+            *made_room
         });
         work.await.unwrap_or(false)
     }
@@ -82,7 +84,7 @@ impl PendingRoom {
         let oldest = &ids[..(cap / BATCH).clamp(1, ids.len() - share(cap))];
         let mut changes = Vec::new();
         self.store.each(oldest, |store, id| {
-            // Or denied records would pile up without end.
+            // The denied key goes too, or denied keys would pile up without end.
             if let Some(pending) = store.seen(Folder::Pending, id)? {
                 let files = [pending].into_iter().chain(store.seen(Folder::Denied, id)?);
                 changes
@@ -115,8 +117,9 @@ impl PendingRoom {
 }
 
 impl Sources {
-    /// Many honest minions may share an address, and look like a flood. So a flood that wants more
-    /// room pays itself, unless another has filled the cap and has offered more keys than it has.
+    /// The flood whose keys are pushed out for the source `own`. Many honest minions may share an
+    /// address and look like a flood. So a flood that wants more room loses its own keys, unless
+    /// another flood has filled the cap and has offered more keys.
     fn who_pays<'a>(&self, floods: &'a Floods, own: IpAddr) -> Option<(IpAddr, &'a [MinionId])> {
         let rank = |(from, ids): &(&IpAddr, &Vec<_>)| {
             let (turnover, is_own) = (self.turnover.get(from), **from == own);

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use anyhow::Context;
 use parking_lot::Mutex;
 use saltgate_proto::crypto::{MAX_KEY_FILE_BYTES, Pem, PublicKey, is_other_key};
 use saltgate_proto::fault::{Cause, Fault};
@@ -16,7 +17,7 @@ use saltgate_proto::wire::request::SignIn;
 use super::pending_room::PendingRoom;
 use super::screening::{Advice, KeyMatch};
 use super::verdict::{Applicant, Next, Verdict};
-use super::{Forecast, Policy, Rules};
+use super::{Auth, AuthSettings, Forecast, Parts, Policy, Rules};
 use crate::limits::Class;
 use crate::state::{Folder, StoreError};
 use crate::store::NodeStore;
@@ -25,7 +26,7 @@ use crate::telemetry::Telemetry;
 /// A gate's rules and keys, without its secrets or threads.
 pub struct Preview {
     keys: Option<Arc<dyn NodeStore>>,
-    policy: Policy,
+    policy: Arc<Policy>,
     /// The master is in open mode, and the rules are not.
     overrules_open_mode: bool,
     pending_room: Option<Arc<PendingRoom>>,
@@ -44,13 +45,22 @@ impl Preview {
         telemetry: &Telemetry,
     ) -> Self {
         let owner = keys.as_ref().map_or(0, |keys| keys.store().disk().owner());
-        let pushed_out = telemetry.metrics.pushed_out.clone();
-        let pending_room =
-            keys.as_ref().map(|keys| PendingRoom::new(keys.store().clone(), pushed_out));
+        let pending_room = keys.as_ref().map(|keys| PendingRoom::new(keys.store(), telemetry));
         let overrules_open_mode = master_is_open && !rules.open_mode;
-        let policy = Policy::new(rules, owner, telemetry.audit.disk().path());
+        let policy = Policy::start(rules, None, owner, telemetry.audit.disk().path());
         let (crowded, wants_room) = Default::default();
         Self { keys, policy, overrules_open_mode, pending_room, crowded, wants_room }
+    }
+
+    /// Starts to answer sign-ins, by the same rules. `parts` must hold the same keys.
+    pub fn start_auth(
+        &self,
+        parts: Parts,
+        settings: &AuthSettings,
+        telemetry: Arc<Telemetry>,
+    ) -> anyhow::Result<Auth> {
+        let pending_room = self.pending_room.clone().context("there are no keys to answer from")?;
+        Auth::assemble(parts, settings, (Arc::clone(&self.policy), pending_room), telemetry, None)
     }
 
     /// The outcome that a gate would give, short of its caps, rates, tokens and hook. There is

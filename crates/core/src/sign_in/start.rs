@@ -1,9 +1,10 @@
-//! Opening a gate whose keys and secrets are saltgate's own.
+//! Starts sign-ins on a node whose keys and secrets are saltgate's own.
 
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{Auth, AuthSettings, FolderLock, HostRule, Parts, Rules, TestHooks};
+use super::pending_room::PendingRoom;
+use super::{Auth, AuthSettings, FolderLock, HostRule, Parts, Policy, Rules, TestHooks};
 use crate::audit::{Actor, Audit, By};
 use crate::revoker::Revoker;
 use crate::secrets::{LocalSecrets, master_files};
@@ -80,11 +81,11 @@ impl Auth {
         if hooks.rsa_fault {
             parts.master.key.inject_fault();
         }
-        let auth = Self::assemble(parts, settings, rules.clone(), telemetry, hooks.work)?;
+        let store = parts.keys.store();
+        let policy = Policy::start(rules, host_rule, store.disk().owner(), &settings.state_dir);
+        let pending_room = PendingRoom::new(store, &telemetry);
+        let auth = Self::assemble(parts, settings, (policy, pending_room), telemetry, hooks.work)?;
         let auth = Self { _claim: Some(claim), ..auth };
-        if host_rule.is_some() {
-            auth.policy.store(auth.renewed(rules, host_rule));
-        }
         auth.offer_policy();
         auth.log_disagreement();
         Ok(auth.into())

@@ -58,7 +58,7 @@ impl MasterRun {
             mode: own.mode,
             backend: own.auth.master_key.backend,
             engine: engine.as_ref().ok().cloned(),
-            preview: Preview::new(keys, rules.clone(), settings.open_mode, &shared.telemetry),
+            preview: Preview::new(keys, rules, settings.open_mode, &shared.telemetry),
             files: files.as_ref().ok().cloned(),
             settings,
             terms,
@@ -70,7 +70,7 @@ impl MasterRun {
         let auth = run.check(engine).and_then(|engine| {
             let files = files?;
             let answers = own.mode == Mode::Answer;
-            answers.then(|| run.start_auth(shared, own, rules, engine, files)).transpose()
+            answers.then(|| run.start_auth(shared, own, engine, files)).transpose()
         });
         match auth {
             Ok(auth) => run.auth = auth.map(Arc::new),
@@ -126,7 +126,6 @@ impl MasterRun {
         &self,
         shared: &Shared,
         own: &FrontSettings,
-        rules: Rules,
         engine: Arc<Engine>,
         (keys, sessions): (Arc<dyn NodeStore>, Arc<SessionFiles>),
     ) -> anyhow::Result<Auth> {
@@ -149,7 +148,7 @@ impl MasterRun {
             signed: None.into(),
         });
         let parts = Parts { keys, master, secrets, announce, revoker: None };
-        Auth::assemble(parts, &own.auth, rules, Arc::clone(&shared.telemetry), None)
+        self.preview.start_auth(parts, &own.auth, Arc::clone(&shared.telemetry))
     }
 
     fn announce(&self, shared: &Shared, is_3008: bool) -> std::io::Result<Announce> {
