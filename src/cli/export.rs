@@ -8,8 +8,8 @@ use saltgate_core::secrets::master_files::{SIGNATURE_FILE, SIGNING};
 use saltgate_core::state::Folder;
 
 use super::{Location, note, print_json, say};
-use crate::history::note_shared_master_key;
 use crate::ops::export::export;
+use crate::ops::import::note_shared_master_key;
 
 #[derive(Args)]
 pub(super) struct Arguments {

@@ -19,7 +19,7 @@ use serde::Serialize;
 use super::Location;
 use super::fleet::Fleet;
 use super::print::{cell, print_json, print_table, timestamp};
-use crate::history::{History, KeyFile, StoredKeys};
+use crate::history::{KeyFile, MinionSummary, map_attempts};
 
 #[derive(Args)]
 pub(super) struct Arguments {
@@ -110,9 +110,9 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     folders.sort();
     folders.dedup();
     let keys = key_files(&fleet.store, &Selection::patterns(&arguments.glob), &folders)?;
-    let standings = standings(&keys, &fleet.history_at_hand())?;
+    let summaries = map_attempts(&*fleet.history_at_hand(), &keys, KeyFile::summary)?;
     let chosen =
-        keys.into_iter().zip(standings).filter(|((_, key), known)| filters.admit(key, known));
+        keys.into_iter().zip(summaries).filter(|((_, key), known)| filters.admit(key, known));
     let minions = chosen.map(|((id, key), known)| Minion {
         id,
         state: key.folder,
@@ -175,17 +175,8 @@ pub(super) fn key_files(
     })
 }
 
-/// One for each of `keys`, which are in order of id as the history is.
-fn standings(keys: &[(MinionId, KeyFile)], history: &History) -> anyhow::Result<Vec<StoredKeys>> {
-    let mut standings = Vec::with_capacity(keys.len());
-    history.each_of(&Vec::from_iter(keys.iter().map(|(id, _)| id)), |attempts| {
-        standings.push(keys[standings.len()].1.standing(attempts));
-    })?;
-    Ok(standings)
-}
-
 impl Filters {
-    fn admit(&self, key: &KeyFile, known: &StoredKeys) -> bool {
+    fn admit(&self, key: &KeyFile, known: &MinionSummary) -> bool {
         let seen_within = |time| {
             known
                 .last_seen

@@ -23,7 +23,8 @@ use super::key::{ask, carry_out};
 use super::minions::key_files;
 use super::print::{cell, print_json, print_table, roughly, timestamp};
 use super::{Location, say};
-use crate::history::{Evidence, KeyFile, sign_of_other_masters};
+use crate::history::{KeyFile, SightingsExport, map_attempts};
+use crate::ops::import::sign_of_other_masters;
 
 #[derive(Args)]
 pub(super) struct Arguments {
@@ -124,17 +125,17 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
 }
 
 fn export(fleet: &Fleet) -> anyhow::Result<()> {
-    let mut evidence = Evidence::of(&fleet.history()?)?;
+    let mut export = SightingsExport::of(&*fleet.history()?)?;
     for (id, key) in key_files(&fleet.store, &Selection::patterns("*"), &[Folder::Accepted])? {
-        evidence.note(&id, last_file_change(fleet, &id, &key)?);
+        export.note(&id, last_file_change(fleet, &id, &key)?);
     }
-    print_json(&evidence)
+    print_json(&export)
 }
 
-/// The evidence of each other master. Only the operator can know which masters there are.
-fn other_masters(fleet: &Fleet, arguments: &Arguments) -> anyhow::Result<Vec<Evidence>> {
+/// The export of each other master. Only the operator can know which masters there are.
+fn other_masters(fleet: &Fleet, arguments: &Arguments) -> anyhow::Result<Vec<SightingsExport>> {
     if arguments.only_master || !arguments.other_master.is_empty() {
-        return arguments.other_master.iter().map(|path| Evidence::read(path)).collect();
+        return arguments.other_master.iter().map(|path| SightingsExport::read(path)).collect();
     }
     let reason = match fleet.master {
         Some(_) => Some("saltgate is in front of a Salt master"),
@@ -175,7 +176,7 @@ impl Survey {
 fn plan(
     fleet: &Fleet,
     arguments: &Arguments,
-    others: &[Evidence],
+    others: &[SightingsExport],
     mut agreed: BTreeSet<MinionId>,
 ) -> anyhow::Result<OperatorPlan> {
     loop {
@@ -191,19 +192,21 @@ fn plan(
 }
 
 /// Time counts only while saltgate was recording on every master, and only since the key was accepted.
-fn survey(fleet: &Fleet, arguments: &Arguments, others: &[Evidence]) -> anyhow::Result<Survey> {
+fn survey(
+    fleet: &Fleet,
+    arguments: &Arguments,
+    others: &[SightingsExport],
+) -> anyhow::Result<Survey> {
     let history = fleet.history().context("nothing is pruned without the history")?;
     // Read first: a later watch would cover sign-ins that were not read.
-    let watch = Evidence::common_watch(&history, others)?;
+    let watch = SightingsExport::common_watch(&*history, others)?;
     let mut survey = Survey { watched: watch.since(0), ..Survey::default() };
     let keys = key_files(&fleet.store, &Selection::patterns(&arguments.glob), &[Folder::Accepted])?;
-    let mut known = Vec::with_capacity(keys.len());
-    history.each_of(&Vec::from_iter(keys.iter().map(|(id, _)| id)), |attempts| {
-        let (_, key) = &keys[known.len()];
+    let known = map_attempts(&*history, &keys, |key, attempts| {
         // A minion that tries and fails is alive too. Only one with another key is someone else.
         let tried = attempts.iter().find(|attempt| !attempt.was(Outcome::Denied));
         let got_in = attempts.iter().find(|attempt| attempt.is_admitted() && key.made(attempt));
-        known.push((tried.map(|it| it.last), got_in.map(|it| (it.last, it.address))));
+        (tried.map(|it| it.last), got_in.map(|it| (it.last, it.address)))
     })?;
     for ((id, key), (tried, got_in)) in keys.into_iter().zip(known) {
         let signs = others.iter().filter_map(|other| other.last_seen(&id)).chain(tried);

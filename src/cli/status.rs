@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use saltgate_core::state::{Disk, Folder, Layout};
+use saltgate_core::store::PendingKey;
 use saltgate_core::telemetry::activity::{Latency, RECENT_SECONDS, Source};
 use saltgate_proto::text::Escaped;
 use saltgate_stock_master::front::Shadow;
@@ -15,7 +16,7 @@ use saltgate_stock_master::front::Shadow;
 use super::print::roughly;
 use super::{Common, print_json};
 use crate::daemon::admin::control::ask_status;
-use crate::daemon::admin::status::{Master, Pending, Status};
+use crate::daemon::admin::status::{Master, Status};
 use crate::history::LockedOut;
 
 /// How many sources and pending keys the text names.
@@ -30,9 +31,10 @@ pub(super) fn run(arguments: &Common) -> anyhow::Result<()> {
             let Source { sign_ins, unaccepted, .. } = source;
             format!("{}: {sign_ins} lately, {unaccepted} not accepted", source_name(source))
         });
-        let pending = status.pending.iter().take(NAMED).map(|Pending { id, address, .. }| {
-            address.map_or_else(|| id.to_string(), |address| format!("{id} from {address}"))
-        });
+        let pending =
+            status.pending.iter().take(NAMED).map(|PendingKey { id, address, .. }| {
+                address.map_or_else(|| id.to_string(), |address| format!("{id} from {address}"))
+            });
         let mut rows = summary(&status);
         rows.extend(["Noisiest", "", "", "", ""].into_iter().zip(sources));
         rows.extend(["Pending", "", "", "", ""].into_iter().zip(pending));

@@ -27,9 +27,13 @@ pub(super) fn run(command: &Command) -> anyhow::Result<()> {
     if common.json {
         return print_json(&moved);
     }
-    match moved.keys.is_empty() {
+    match moved.copied.keys.is_empty() {
         true => say("An earlier run has copied everything."),
-        false => say(format_args!("Keys: {}. Join tokens: {}.", counts(&moved.keys), moved.tokens)),
+        false => say(format_args!(
+            "Keys: {}. Join tokens: {}.",
+            counts(&moved.copied.keys),
+            moved.copied.tokens
+        )),
     }
     if let Some(path) = &moved.kept_at {
         say(format_args!("The folder's old files are in {}.", path.display()));

@@ -17,12 +17,14 @@ use saltgate_core::tls::{SharedTls, Tls};
 use saltgate_stock_master::front::Front;
 
 use crate::config::Config;
+use crate::history::HistoryLocation;
 use crate::host::sockets::PortUse;
 
 /// A node, and what its key holder can do besides.
 #[derive(Clone)]
 pub struct Assembly {
     pub node: Node,
+    pub history: HistoryLocation,
     keys: Keys,
 }
 
@@ -46,13 +48,14 @@ impl Assembly {
         if let Some(settings) = config.front(addresses) {
             let disk = Disk::create_state(&config.state_dir(), None)?;
             disk.ensure_not_joined()?;
-            let (_claim, disk) = (disk.claim()?.into(), disk.following_its_name()?);
+            let (_claim, disk) = (disk.claim()?.into(), Arc::new(disk.following_its_name()?));
+            let history = HistoryLocation::in_folder(Arc::clone(&disk));
             let telemetry = Telemetry::new(metrics, Audit::new(disk)).into();
             let metrics = FrontMetrics::register(registry);
             let front = Arc::new(Front::start(settings, telemetry, metrics, Arc::clone(tls))?);
             let destination = Destination::Relay(Arc::clone(front.relay()));
             let node = Node { holder: front.clone(), destination };
-            return Ok(Self { node, keys: Keys::StockMasters { front, _claim } });
+            return Ok(Self { node, history, keys: Keys::StockMasters { front, _claim } });
         }
         *tls.write() = config.tls.as_ref().map(Tls::load).transpose()?;
         let upstream = config.upstream();
@@ -62,7 +65,12 @@ impl Assembly {
             let metrics = RelayMetrics::register(registry);
             Destination::Relay(upstream.relay(target, metrics, auth.telemetry().clone()).into())
         });
-        Ok(Self { node: Node { holder: auth.clone(), destination }, keys: Keys::Own(auth) })
+        let history = HistoryLocation::with_keys(auth.keys().store());
+        Ok(Self {
+            node: Node { holder: auth.clone(), destination },
+            history,
+            keys: Keys::Own(auth),
+        })
     }
 
     /// What signs minions in, if the keys are saltgate's own.

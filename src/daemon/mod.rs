@@ -100,7 +100,8 @@ impl Server {
         let port = Port::new(node.clone(), config.port(), Arc::clone(&tls), &addresses);
         port.set_balancers(&config.proxy_protocol_from);
 
-        let history = config.history.then(|| Recorder::start(Arc::clone(node.telemetry())));
+        let location = config.history.then(|| assembly.history.clone());
+        let history = location.as_ref().map(|it| Recorder::start(Arc::clone(node.telemetry()), it));
         let history = history.transpose().context("cannot start the history writer")?;
         let mut background = JoinSet::new();
         let socket = control::bind(&state).context("cannot make the control socket")?;
@@ -108,7 +109,8 @@ impl Server {
         if node.relay().is_some() {
             background.spawn(Arc::clone(&health).follow());
         }
-        let reporter = Reporter::new(node.clone(), Arc::clone(&port), addresses.clone(), health);
+        let reporter =
+            Reporter::new(node.clone(), Arc::clone(&port), addresses.clone(), health, location);
         let control = Control::new(node.clone(), assembly.auth().cloned(), reporter, state.owner());
         let parts = (control, Arc::new(socket));
         background.spawn(supervise(restarts.clone(), parts, |(control, s)| control.serve(s)));

@@ -2,14 +2,15 @@
 
 use std::net::IpAddr;
 
+use saltgate_core::history::Attempt;
 use saltgate_core::os::clock::Time;
 use saltgate_core::state::Folder;
 use saltgate_core::telemetry::sightings::{MASTER_SILENT, REQUEST};
 use saltgate_proto::outcome::Outcome;
 
-use super::{Attempt, KeyFile};
+use super::KeyFile;
 
-/// A failure at another address is old news if the minion got in this much later.
+/// A failure at another address no longer counts if the minion got in this much later.
 const SUPERSEDED_AFTER: Time = 3600 * 1_000_000;
 
 /// One thing to tell of an id. An attempt in it is the latest that shows it.
@@ -81,7 +82,7 @@ pub fn diagnose<'a>(
 ) -> Vec<Diagnosis<'a>> {
     let latest_with = |key: &KeyFile| attempts.iter().find(|attempt| key.made(attempt));
     let mut found = Vec::new();
-    for failure in standing_failures(attempts).filter_map(|attempt| failure(attempt, key)) {
+    for failure in current_attempts(attempts).filter_map(|attempt| failure(attempt, key)) {
         if found.iter().all(|earlier: &Diagnosis<'_>| earlier.name() != failure.name()) {
             found.push(failure);
         }
@@ -90,7 +91,7 @@ pub fn diagnose<'a>(
     found.extend(
         denied.filter(is_other).map(|denied| Diagnosis::Denied(denied, latest_with(denied))),
     );
-    let clones = key.map(|key| key.standing(attempts).clones).unwrap_or_default();
+    let clones = key.map(|key| key.summary(attempts).clones).unwrap_or_default();
     found.extend((!clones.is_empty()).then_some(Diagnosis::LikelyClone(clones)));
     found.extend(match key.map(|key| (key.folder, key.fingerprint, latest_with(key))) {
         Some((Folder::Rejected, ..)) => Some(Diagnosis::Rejected(attempts.first())),
@@ -106,7 +107,7 @@ pub fn diagnose<'a>(
 }
 
 /// The latest sign-in from each address, unless the minion has long been getting in elsewhere.
-fn standing_failures(attempts: &[Attempt]) -> impl Iterator<Item = &Attempt> {
+fn current_attempts(attempts: &[Attempt]) -> impl Iterator<Item = &Attempt> {
     let sign_ins = || attempts.iter().filter(|attempt| attempt.outcome != REQUEST);
     let got_in =
         attempts.iter().find(|attempt| attempt.is_admitted()).map_or(0, |latest| latest.last);

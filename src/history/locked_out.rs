@@ -2,14 +2,14 @@
 
 use std::net::IpAddr;
 
+use saltgate_core::history::History;
 use saltgate_core::state::Folder;
 use saltgate_core::store::Store;
 use saltgate_proto::id::MinionId;
 use saltgate_proto::outcome::Outcome;
 use serde::{Deserialize, Serialize};
 
-use super::standing::LOCKING_OUT;
-use super::{History, KeyFile};
+use super::key_file::{KeyFile, LOCKING_OUT, map_attempts};
 
 const NAMED: usize = 20;
 
@@ -30,23 +30,21 @@ pub struct LockedOutMinion {
 
 impl LockedOut {
     /// It opens only the key files of ids that have had such a failure.
-    pub fn find(store: &Store, history: &History) -> anyhow::Result<Self> {
+    pub fn find(store: &Store, history: &dyn History) -> anyhow::Result<Self> {
         let suspects = history.ids_with(&LOCKING_OUT)?;
         let (mut keys, mut found) = (Vec::new(), Self::default());
         store.each(&suspects, |store, id| {
             keys.extend(KeyFile::read(store, Folder::Accepted, id)?.map(|key| (id.clone(), key)));
             anyhow::Ok(())
         })?;
-        let mut each_key = keys.iter();
-        history.each_of(&Vec::from_iter(keys.iter().map(|(id, _)| id)), |attempts| {
-            let Some((id, key)) = each_key.next() else { return };
-            let known = key.standing(attempts);
-            found.count += usize::from(known.is_locked_out);
-            if known.is_locked_out && found.minions.len() < NAMED {
+        let summaries = map_attempts(history, &keys, KeyFile::summary)?;
+        for ((id, _), known) in keys.into_iter().zip(summaries).filter(|(_, it)| it.is_locked_out) {
+            found.count += 1;
+            if found.minions.len() < NAMED {
                 let (address, outcome) = (known.address, known.outcome.unwrap_or_default());
-                found.minions.push(LockedOutMinion { id: id.clone(), address, outcome });
+                found.minions.push(LockedOutMinion { id, address, outcome });
             }
-        })?;
+        }
         Ok(found)
     }
 }

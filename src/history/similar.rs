@@ -2,18 +2,17 @@
 
 use std::collections::BTreeSet;
 
+use saltgate_core::history::History;
 use saltgate_core::state::Folder;
 use saltgate_core::store::Store;
 use saltgate_postgres::InDatabase;
 use saltgate_proto::id::MinionId;
 
-use super::History;
-
 const MOST_SUGGESTED: usize = 5;
 /// So many names of the store are read. In a larger one, only guesses are looked up.
 const MOST_LISTED: usize = 1000;
 const NEIGHBOURS: u32 = 20;
-/// Only so much of an id is searched for a slip of the finger.
+/// Only so much of an id is searched for a typing mistake.
 const MOST_EDITED_CHARS: usize = 48;
 const ALPHABET: &str = "abcdefghijklmnopqrstuvwxyz0123456789-_.";
 
@@ -21,7 +20,7 @@ const ALPHABET: &str = "abcdefghijklmnopqrstuvwxyz0123456789-_.";
 pub fn similar_ids(
     id: &MinionId,
     store: &Store,
-    history: &History,
+    history: &dyn History,
 ) -> anyhow::Result<Vec<MinionId>> {
     let lower = id.as_str().to_lowercase();
     let mut known = BTreeSet::new();
@@ -29,7 +28,7 @@ pub fn similar_ids(
         known.extend(history.neighbours(near, NEIGHBOURS)?);
     }
     let guesses =
-        slips(&lower).into_iter().chain([host(&lower).into(), lower.to_uppercase(), lower.clone()]);
+        typos(&lower).into_iter().chain([host(&lower).into(), lower.to_uppercase(), lower.clone()]);
     let guesses = guesses.filter_map(|guess| MinionId::stored(guess.as_bytes()).ok());
     known.extend(stored_ids(store, &Vec::from_iter(guesses))?);
 
@@ -52,7 +51,7 @@ fn host(id: &str) -> &str {
 /// The first ids of the store, and the guesses that are accepted.
 fn stored_ids(store: &Store, guesses: &[MinionId]) -> anyhow::Result<Vec<MinionId>> {
     if let Some(database) = store.database() {
-        return super::postgres::reader::stored_ids(database, MOST_LISTED, guesses);
+        return database.some_ids(MOST_LISTED, guesses);
     }
     let is_accepted =
         |guess: &&MinionId| matches!(store.seen(Folder::Accepted, guess), Ok(Some(_)));
@@ -69,16 +68,16 @@ fn first_names(store: &Store) -> impl Iterator<Item = MinionId> {
 }
 
 /// Each text that is one missing, extra, wrong or swapped character away.
-fn slips(id: &str) -> Vec<String> {
-    let mut slips = Vec::new();
+fn typos(id: &str) -> Vec<String> {
+    let mut typos = Vec::new();
     let places = id.char_indices().map(|(place, _)| place).chain([id.len()]);
     for (start, end) in places.take(MOST_EDITED_CHARS).map(|place| id.split_at(place)) {
-        slips.extend(ALPHABET.chars().map(|extra| format!("{start}{extra}{end}")));
+        typos.extend(ALPHABET.chars().map(|extra| format!("{start}{extra}{end}")));
         let mut rest = end.chars();
         let Some(first) = rest.next() else { continue };
-        slips.push(format!("{start}{}", rest.as_str()));
-        slips.extend(ALPHABET.chars().map(|other| format!("{start}{other}{}", rest.as_str())));
-        slips.extend(rest.next().map(|second| format!("{start}{second}{first}{}", rest.as_str())));
+        typos.push(format!("{start}{}", rest.as_str()));
+        typos.extend(ALPHABET.chars().map(|other| format!("{start}{other}{}", rest.as_str())));
+        typos.extend(rest.next().map(|second| format!("{start}{second}{first}{}", rest.as_str())));
     }
-    slips
+    typos
 }

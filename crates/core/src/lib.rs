@@ -21,6 +21,7 @@ pub mod store;
 pub mod tokens;
 
 // What a running node keeps up.
+pub mod history;
 pub mod revoker;
 pub mod secrets;
 pub mod telemetry;

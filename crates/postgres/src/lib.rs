@@ -1,10 +1,15 @@
-//! Keys, tokens, the audit log and the seeds of the secrets in one PostgreSQL database, which
-//! several nodes share. It has no stable interface of its own: use the crate `saltgate`.
+//! Keys, tokens, the audit log, the history and the seeds of the secrets in one PostgreSQL database,
+//! which several nodes share. It has no stable interface of its own: use the crate `saltgate`.
 
-pub mod audit;
+mod audit;
+pub mod checks;
 mod connection;
+pub mod history;
 pub mod keys;
 mod location;
+pub mod moving;
+mod overview;
+mod pages;
 mod replays;
 mod secrets;
 pub mod tables;
@@ -13,4 +18,6 @@ pub mod tokens;
 pub use connection::{
     Database, DatabaseSettings, Listener, PASSWORD_VARIABLE, PATIENCE, StoreUrl, VERSION,
 };
+/// For the part of a move that the caller makes. It only passes this on.
+pub use deadpool_postgres::Transaction;
 pub use location::InDatabase;

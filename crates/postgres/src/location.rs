@@ -5,7 +5,6 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::ensure;
-use saltgate_core::audit::Audit;
 use saltgate_core::secrets::master_files::{self, MASTER, MasterKeySettings};
 use saltgate_core::sign_in::{AuthSettings, KeyLocation, Parts};
 use saltgate_core::state::{Disk, FORMAT_FILE, JOINED, Joined};
@@ -14,7 +13,6 @@ use saltgate_core::telemetry::Telemetry;
 use saltgate_proto::crypto::MasterKey;
 use saltgate_proto::text::Escaped;
 
-use crate::audit::AuditTable;
 use crate::connection::{Database, DatabaseSettings};
 use crate::keys::{FollowedKeys, KeyTable};
 use crate::secrets::DerivedSecrets;
@@ -28,12 +26,6 @@ pub trait InDatabase {
 impl InDatabase for Store {
     fn database(&self) -> Option<&Arc<Database>> {
         (self.backend() as &dyn Any).downcast_ref().map(|table: &KeyTable| &table.database)
-    }
-}
-
-impl InDatabase for Audit {
-    fn database(&self) -> Option<&Arc<Database>> {
-        (self.log() as &dyn Any).downcast_ref().map(|AuditTable(database)| database)
     }
 }
 

@@ -85,7 +85,7 @@ pub(super) fn run(
 ///
 /// Nothing is printed until all that is over, since a reader may stop reading for any time.
 pub(in crate::cli) fn carry_out(
-    Fleet { store, master }: &mut Fleet,
+    Fleet { store, master, .. }: &mut Fleet,
     plan: &OperatorPlan,
     verb: Verb,
     may_rotate: bool,
@@ -148,7 +148,8 @@ fn show_origins(fleet: &Fleet, plan: &OperatorPlan, hash_type: HashType) -> anyh
     let history = fleet.history_at_hand();
     for (&folder, ids) in &plan.listed {
         let mut histories = Vec::new();
-        let _ = history.each_of(&Vec::from_iter(ids), |attempts| histories.push(attempts.to_vec()));
+        let _ = history
+            .each_of(&Vec::from_iter(ids), &mut |attempts| histories.push(attempts.to_vec()));
         let mut histories = histories.into_iter();
         fleet.store.each(&Vec::from_iter(ids.iter().cloned()), |store, id| {
             let attempts = histories.next().unwrap_or_default();

@@ -5,6 +5,7 @@ mod wording;
 use std::io::{self, Write};
 
 use clap::Args;
+use saltgate_core::history::Attempt;
 use saltgate_core::state::Folder;
 use saltgate_core::store::{Selection, Store};
 use saltgate_core::telemetry::sightings::REQUEST;
@@ -17,7 +18,7 @@ use wording::Case;
 use super::Location;
 use super::fleet::Fleet;
 use super::print::{cell, print_json, print_table, timestamp};
-use crate::history::{Attempt, KeyFile, diagnose, similar_ids};
+use crate::history::{KeyFile, diagnose, similar_ids};
 
 #[derive(Args)]
 pub(super) struct Arguments {
@@ -38,7 +39,7 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let key = store.current(id)?.map(|seen| KeyFile::read(store, seen.folder, id));
     let (key, denied) = (key.transpose()?.flatten(), KeyFile::read(store, Folder::Denied, id)?);
     let is_unknown = attempts.is_empty() && key.is_none();
-    let similar = if is_unknown { similar_ids(id, store, &history)? } else { Vec::new() };
+    let similar = if is_unknown { similar_ids(id, store, &*history)? } else { Vec::new() };
     let case = Case {
         id,
         key: key.as_ref(),

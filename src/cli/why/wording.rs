@@ -1,5 +1,6 @@
 //! Each diagnosis in plain words, with the commands that mend it.
 
+use saltgate_core::history::Attempt;
 use saltgate_core::os::clock::Time;
 use saltgate_proto::id::MinionId;
 use saltgate_proto::outcome::ShedCause;
@@ -8,7 +9,7 @@ use serde::Serialize;
 
 use crate::cli::print::{ago, cell, timestamp};
 use crate::cli::shell_word;
-use crate::history::{Attempt, Diagnosis, KeyFile};
+use crate::history::{Diagnosis, KeyFile};
 
 const RESTART: &str = "systemctl restart salt-minion";
 const MINION_PKI: &str = "/etc/salt/pki/minion";

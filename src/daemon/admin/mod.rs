@@ -2,7 +2,6 @@
 
 pub mod control;
 pub mod http;
-mod postgres;
 mod process;
 pub mod status;
 

@@ -1,7 +1,7 @@
 //! What a daemon says of itself. `docs/operating.md` describes the fields.
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -10,17 +10,16 @@ use rustix::process::{Resource, getrlimit};
 use saltgate_core::net::Port;
 use saltgate_core::node::Node;
 use saltgate_core::state::{Folder, StoreError};
-use saltgate_core::store::{KeyCount, Store};
+use saltgate_core::store::{KeyCount, PendingKey, Store};
 use saltgate_core::telemetry::activity::{Latency, Source};
 use saltgate_postgres::InDatabase;
-use saltgate_proto::crypto::Fingerprint;
 use saltgate_proto::fault::{Fault, PassReason};
 use saltgate_proto::id::MinionId;
 use saltgate_proto::outcome::Outcome;
 use saltgate_stock_master::front::Shadow;
 use serde::{Deserialize, Serialize};
 
-use crate::history::{History, LockedOut};
+use crate::history::{HistoryLocation, LockedOut};
 
 /// How many sources, and how many pending keys, are named.
 const NAMED: usize = 20;
@@ -28,7 +27,7 @@ const NAMED: usize = 20;
 const PENDING_LOOKED_AT: usize = 1000;
 /// A search for locked-out minions that takes longer than this is not repeated for a while.
 const SLOW_SEARCH: Duration = Duration::from_millis(250);
-/// How many times as long as it took.
+/// That rest is this many times as long as the search took.
 const SEARCH_REST: u32 = 20;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -49,14 +48,14 @@ pub struct Status {
     pub queue: usize,
     /// By outcome, since the start.
     pub sign_ins: BTreeMap<String, u64>,
-    /// By outcome, of late.
+    /// By outcome, over the last few seconds.
     pub per_second: BTreeMap<String, f64>,
     pub last_minute: Vec<u32>,
     pub latency_seconds: Option<Latency>,
     pub sources: Vec<Source>,
     /// By state. Absent if they cannot be read.
     pub keys: Option<BTreeMap<String, usize>>,
-    pub pending: Vec<Pending>,
+    pub pending: Vec<PendingKey>,
     /// Absent if no history is kept, or if it cannot be read.
     pub locked_out: Option<LockedOut>,
     /// Only in shadow mode.
@@ -85,14 +84,6 @@ pub struct Master {
     pub event_backlog: Option<i64>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Pending {
-    pub id: MinionId,
-    pub age_seconds: u64,
-    pub address: Option<IpAddr>,
-    pub fingerprint: Option<Fingerprint>,
-}
-
 /// What only the whole daemon knows. Its calls block.
 pub trait Probe: Send + Sync {
     /// The master, if there is one, and all that is wrong.
@@ -107,8 +98,10 @@ pub struct Reporter {
     port: Arc<Port>,
     listen: Vec<SocketAddr>,
     probe: Arc<dyn Probe>,
+    /// `None` if the daemon keeps no history.
+    history: Option<HistoryLocation>,
     key_counts: Mutex<[KeyCount; 4]>,
-    /// What a slow search found, and until when that will do.
+    /// What a slow search found, and until when that result is reused.
     locked_out: Mutex<Option<(LockedOut, Instant)>>,
 }
 
@@ -118,9 +111,10 @@ impl Reporter {
         port: Arc<Port>,
         listen: Vec<SocketAddr>,
         probe: Arc<dyn Probe>,
+        history: Option<HistoryLocation>,
     ) -> Arc<Self> {
         let key_counts = Mutex::new(Folder::ALL.map(KeyCount::new));
-        Arc::new(Self { node, port, listen, probe, key_counts, locked_out: None.into() })
+        Arc::new(Self { node, port, listen, probe, history, key_counts, locked_out: None.into() })
     }
 
     /// It reads the key folders, and so blocks.
@@ -163,23 +157,22 @@ impl Reporter {
     }
 
     fn locked_out(&self, store: &Store) -> Option<LockedOut> {
-        let telemetry = self.node.telemetry();
-        telemetry.sightings.get()?;
+        let history = self.history.as_ref()?;
         let (mut kept, began) = (self.locked_out.lock(), Instant::now());
         if let Some((found, _)) = kept.as_ref().filter(|(_, until)| began < *until) {
             return Some(found.clone());
         }
-        let found = LockedOut::find(store, &History::beside(&telemetry.audit).ok()?).ok()?;
+        let found = LockedOut::find(store, &*history.open().ok()?).ok()?;
         let took = began.elapsed();
         *kept = (took > SLOW_SEARCH).then(|| (found.clone(), began + took * SEARCH_REST));
         Some(found)
     }
 
-    fn keys(&self, store: &Store) -> (Option<BTreeMap<String, usize>>, Vec<Pending>) {
+    fn keys(&self, store: &Store) -> (Option<BTreeMap<String, usize>>, Vec<PendingKey>) {
         if let Some(database) = store.database() {
-            let (counts, pending) = super::postgres::keys(database, NAMED).ok().unzip();
+            let (counts, pending) = database.key_overview(NAMED).ok().unzip();
             let activity = &self.node.telemetry().activity;
-            let place = |it: Pending| Pending {
+            let place = |it: PendingKey| PendingKey {
                 address: it.address.or_else(|| activity.waiting_at(&it.id)),
                 ..it
             };
@@ -194,7 +187,7 @@ impl Reporter {
             .collect()
     }
 
-    fn pending(&self, store: &Store) -> Result<Vec<Pending>, StoreError> {
+    fn pending(&self, store: &Store) -> Result<Vec<PendingKey>, StoreError> {
         let mut ids = Vec::new();
         for shard in store.disk().layout().shards() {
             if ids.len() < PENDING_LOOKED_AT {
@@ -209,7 +202,7 @@ impl Reporter {
             found.extend(store.seen(Folder::Pending, &id)?.map(|seen| (seen.identity, id)));
         }
         found.sort_by_key(|(file, _)| std::cmp::Reverse(file.modified));
-        let describe = |(file, id): (saltgate_core::os::files::Identity, MinionId)| Pending {
+        let describe = |(file, id): (saltgate_core::os::files::Identity, MinionId)| PendingKey {
             age_seconds: file.age().as_secs(),
             address: self.node.telemetry().activity.waiting_at(&id),
             fingerprint: store.fingerprint(Folder::Pending, &id),

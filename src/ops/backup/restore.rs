@@ -8,6 +8,8 @@ use std::sync::Arc;
 use anyhow::{Context, bail, ensure};
 use rustix::fs::OFlags;
 use saltgate_core::audit::{Actor, Audit, AuditEvent};
+use saltgate_core::secrets::master_files::MASTER;
+use saltgate_core::secrets::saved::SavedPair;
 use saltgate_core::state::{AUTOSIGN_STUBS, Disk, FORMAT_FILE, KEYS, UNFINISHED_IMPORT};
 use saltgate_core::store::{ChangeError, Selection, Store};
 use saltgate_postgres::InDatabase;
@@ -289,13 +291,10 @@ fn ensure_same_kind(manifest: &Manifest, folders: &[Arc<Disk>]) -> anyhow::Resul
 /// Only the database that a backup is from is mended in place.
 fn ensure_same_fleet(site: &Site<'_>, saved: &Saved, keys: &Store) -> anyhow::Result<()> {
     if let Some(database) = keys.database() {
-        use saltgate_core::secrets::master_files::MASTER;
-        use saltgate_core::secrets::saved::SavedPair;
-        use saltgate_postgres::tables::fleet::{master_pin, pinned_master};
         let pair = SavedPair::in_folder(MASTER, saved.state.path(), site.master_key)?;
-        let pin = pinned_master(database)?;
+        let is_pinned = pair.map(|pair| database.is_pinned_to(&pair.key)).transpose()?;
         ensure!(
-            pin.is_some() && pin == pair.map(|pair| master_pin(&pair.key)),
+            is_pinned.flatten() == Some(true),
             "{} is empty, or another fleet's; restore the backup into a new folder, without `store` \
              in the settings, and then `saltgate store move-in` that folder into an empty database",
             database.url()

@@ -1,5 +1,6 @@
 //! Looks this host over for what would trouble a fleet. It mends nothing, and dials only its database.
 
+mod database;
 mod keys;
 mod limits;
 mod master;
@@ -26,8 +27,6 @@ use crate::config::Config;
 use crate::daemon::admin::control::ask_status;
 use crate::daemon::admin::status::Status;
 use crate::deployment::Deployment;
-
-mod postgres;
 
 /// One check names this many things at most.
 const MAX_FINDINGS: usize = 20;
@@ -131,7 +130,7 @@ fn open_database(notes: &mut Notes, deployment: &Deployment) -> anyhow::Result<O
     let opened = deployment.open_keys();
     let store = opened.inspect_err(|error| notes.problem(format_args!("{error:#}"), remedy)).ok();
     if let Some(database) = store.as_ref().and_then(InDatabase::database) {
-        postgres::check(notes, database)?;
+        database::check(notes, database)?;
     }
     Ok(store)
 }

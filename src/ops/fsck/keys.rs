@@ -5,19 +5,16 @@ use std::path::Path;
 
 use saltgate_core::state::{Folder, Placeholder, Shard};
 use saltgate_core::store::{Action, Change, ChangeError};
-use saltgate_proto::crypto::PublicKey;
 use saltgate_proto::id::MinionId;
 
-use super::Check;
+use super::{Check, Content};
 
 /// What a file at its proper path turns out to be.
 enum Health {
     Gone,
-    Key,
-    Reserved,
     /// The id has a file in this folder too, and that one counts.
     Outranked(Folder),
-    Unusable(String),
+    Holds(Content),
 }
 
 impl Check<'_> {
@@ -56,20 +53,22 @@ impl Check<'_> {
         self.owner(path, entry);
         let mut health = self.health(folder, &id)?;
         // A key that moves under the first look can seem damaged. Under the lock nothing moves.
-        let suspect = matches!(health, Health::Outranked(_) | Health::Unusable(_));
+        let suspect = matches!(health, Health::Outranked(_) | Health::Holds(Content::Unusable(_)));
         let _lock = suspect.then(|| self.store.disk().lock_shard(shard)).transpose()?;
         if suspect {
             health = self.health(folder, &id)?;
         }
         match health {
             Health::Gone => {}
-            Health::Key => self.report.keys += 1,
-            Health::Reserved => self.report.reserved.push(id),
+            Health::Holds(Content::Key) => self.report.keys += 1,
+            Health::Holds(Content::Placeholder) => self.report.reserved.push(id),
             Health::Outranked(other) => {
                 self.set_aside(path, format!("the id is also {}, which counts", other.name()));
             }
-            Health::Unusable(cause) if folder == Folder::Denied => self.set_aside(path, cause),
-            Health::Unusable(cause) => {
+            Health::Holds(Content::Unusable(cause)) if folder == Folder::Denied => {
+                self.set_aside(path, cause)
+            }
+            Health::Holds(Content::Unusable(cause)) => {
                 let swapped = (self.quarantine.as_ref())
                     .map(|quarantine| quarantine.swap(path, Placeholder::Repair.text()));
                 self.report.reserved.extend(matches!(swapped, Some(Ok(_))).then_some(id));
@@ -90,11 +89,9 @@ impl Check<'_> {
         }
         Ok(match self.store.read(folder, id) {
             Ok(None) => Health::Gone,
-            Ok(Some((_, text))) if Placeholder::of(&text).is_some() => Health::Reserved,
-            Ok(Some((_, text))) => PublicKey::from_pem(&text)
-                .map_or_else(|error| Health::Unusable(error.to_string()), |_| Health::Key),
+            Ok(Some((_, text))) => Health::Holds(Content::of(&text)),
             Err(error) if error.is_odd_file() => {
-                Health::Unusable("not a regular file of a key's size".into())
+                Health::Holds(Content::Unusable("not a regular file of a key's size".into()))
             }
             Err(error) => return Err(error.into()),
         })

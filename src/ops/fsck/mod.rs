@@ -1,9 +1,9 @@
 //! Finds damage in a state folder and its database and, when asked, sets it aside. A daemon may be
 //! running.
 
+mod database;
 mod keys;
 mod master;
-mod postgres;
 mod quarantine;
 mod stock_master;
 
@@ -20,12 +20,13 @@ use saltgate_core::secrets::master_files::{self, MASTER, MasterKeySettings};
 use saltgate_core::secrets::saved::SavedPair;
 use saltgate_core::state::{
     AUDIT, AUTOSIGN_STUBS, Disk, FORMAT_FILE, Folder, IMPORTED, JOINED, KEY_RECORD, KEYS, Layout,
-    MASTER_RECORD, REPLACED, REVOKED, ROTATE, SEEN_REVOCATIONS, SPOOL, STAGING, TOKENS,
-    UNFINISHED_IMPORT, UPSTREAM_SPOOL,
+    MASTER_RECORD, Placeholder, REPLACED, REVOKED, ROTATE, SEEN_REVOCATIONS, SPOOL, STAGING,
+    TOKENS, UNFINISHED_IMPORT, UPSTREAM_SPOOL,
 };
 use saltgate_core::store::{KeyCount, Store};
 use saltgate_core::tokens::ListedToken;
 use saltgate_postgres::InDatabase;
+use saltgate_proto::crypto::PublicKey;
 use saltgate_proto::id::MinionId;
 use saltgate_proto::text::{Escaped, shell_word};
 
@@ -66,6 +67,23 @@ impl Verdict {
             None => Self::Repairable,
             Some(Ok(kept_at)) => Self::SetAside(kept_at),
             Some(Err(error)) => Self::Manual(format!("the repair failed ({error:#}); mend that")),
+        }
+    }
+}
+
+/// What a key's file or row holds.
+enum Content {
+    Key,
+    Placeholder,
+    Unusable(String),
+}
+
+impl Content {
+    fn of(text: &[u8]) -> Self {
+        match PublicKey::from_pem(text) {
+            Ok(_) => Self::Key,
+            Err(_) if Placeholder::of(text).is_some() => Self::Placeholder,
+            Err(error) => Self::Unusable(error.to_string()),
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, ensure};
+use saltgate_core::secrets::master_files::{SIGNATURE_FILE, SIGNING};
 use saltgate_core::state::{IMPORTED, StoreError};
 use saltgate_core::store::Store;
 use saltgate_proto::id::MinionId;
@@ -53,4 +54,22 @@ impl Ledger {
         }
         store.set_document(IMPORTED, &self.entries.iter().flatten().copied().collect::<Vec<_>>())
     }
+}
+
+/// Notes that a Salt master has this store's master key too. The record of imports says so, even
+/// when it is empty.
+pub fn note_shared_master_key(store: &Store) -> Result<(), StoreError> {
+    match store.document(IMPORTED, MAX_BYTES)? {
+        Some(_) => Ok(()),
+        None => store.set_document(IMPORTED, b""),
+    }
+}
+
+/// Why the minions of a store of saltgate's own may have other masters too, if there is a sign of it.
+pub fn sign_of_other_masters(store: &Store) -> Result<Option<&'static str>, StoreError> {
+    if store.document(IMPORTED, MAX_BYTES)?.is_some() {
+        return Ok(Some("the master key was imported from a Salt master, or exported to one"));
+    }
+    let signs = store.disk().stat(SIGNING.private)?.or(store.disk().stat(SIGNATURE_FILE)?);
+    Ok(signs.map(|_| "the master key is signed, as it is for failover between masters"))
 }

@@ -24,8 +24,8 @@ use saltgate_postgres::InDatabase;
 use saltgate_proto::crypto::{PublicKey, pub_key_text};
 use saltgate_proto::id::MinionId;
 
-pub use ledger::MAX_BYTES as MAX_LEDGER_BYTES;
 use ledger::{Ledger, Role};
+pub use ledger::{MAX_BYTES as MAX_LEDGER_BYTES, note_shared_master_key, sign_of_other_masters};
 use master_keys::MasterKeys;
 use minion_keys::Wanted;
 
@@ -174,7 +174,7 @@ impl Run<'_> {
     fn finish(&self) -> anyhow::Result<()> {
         let disk = self.store.disk();
         self.ledger.save(self.store)?;
-        crate::history::note_shared_master_key(self.store)?;
+        note_shared_master_key(self.store)?;
         if let Some(database) = self.store.database() {
             database.set_document(UNFINISHED_IMPORT, None)?;
         }

@@ -1,20 +1,19 @@
 //! Moving a state folder's keys, tokens, audit log and history into a database, and back out.
 //!
-//! The folder bears the database's mark for as long as either move is under way, and is served
-//! neither way while it holds keys besides. So whatever cuts a move short, it is run again.
+//! While either move is under way, the folder is marked as a node's and also holds key files. No
+//! daemon serves such a folder. So a move that is cut short can simply be run again.
 
 mod aside;
 mod inward;
-mod keys;
 mod outward;
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::Context;
 use saltgate_core::secrets::master_files::{MASTER, MasterKeySettings};
 use saltgate_core::secrets::saved::SavedPair;
 use saltgate_core::state::Disk;
+use saltgate_postgres::moving::Copied;
 use saltgate_proto::crypto::PublicKey;
 use saltgate_stock_master::key_folder;
 use serde::Serialize;
@@ -26,11 +25,11 @@ pub use outward::{copy_out, move_out};
 const UNFINISHED_MOVE_OUT: &str = "unfinished-move-out";
 
 /// What a move has done.
-#[derive(Default, Serialize)]
+#[derive(Serialize)]
 pub struct Moved {
-    /// By state, reserved ids among them. Empty if an earlier run copied everything.
-    pub keys: BTreeMap<&'static str, usize>,
-    pub tokens: usize,
+    /// Its `keys` are empty if an earlier run copied everything.
+    #[serde(flatten)]
+    pub copied: Copied,
     /// Where the folder's own files are now, if it had any.
     pub kept_at: Option<PathBuf>,
 }

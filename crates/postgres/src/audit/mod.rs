@@ -11,13 +11,13 @@ use saltgate_core::audit::{
 };
 use saltgate_core::os::clock::{self, Time};
 use saltgate_core::state::StoreError;
+use tokio_postgres::Row;
 
 pub use copy::{copy_in, copy_out};
 
 use crate::connection::Database;
+use crate::pages::each_result;
 
-/// How many lines are in memory at once when a whole stream is read.
-const PAGE: i32 = 10_000;
 /// How far another node's clock may be behind, in microseconds.
 const CLOCK_SLACK: Time = 60_000_000;
 pub(super) const GENERATION: i64 = MAX_FILE_BYTES.cast_signed();
@@ -146,12 +146,6 @@ pub(super) async fn each_text(
     mut visit: impl FnMut(i64, &str) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
     let query = "SELECT place, line FROM audit WHERE stream = $1 AND time >= $2 ORDER BY place";
-    let portal = transaction.bind(query, &[&stream.name(), &since]).await?;
-    loop {
-        let page = transaction.query_portal(&portal, PAGE).await?;
-        if page.is_empty() {
-            return Ok(());
-        }
-        page.iter().try_for_each(|row| visit(row.try_get(0)?, row.try_get(1)?))?;
-    }
+    let visit = |row: &Row| visit(row.try_get(0)?, row.try_get(1)?);
+    each_result(transaction, query, &[&stream.name(), &since], visit).await
 }

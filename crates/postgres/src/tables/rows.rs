@@ -10,11 +10,11 @@ use saltgate_core::state::Folder;
 use saltgate_core::store::KeyVersion;
 use saltgate_proto::id::MinionId;
 
+use crate::pages::each_result;
+
 pub(crate) const COLUMNS: &str = "id, state, pem, version, written, placed";
 pub(crate) const OF_IDS: &str =
     "SELECT id, state, pem, version, written, placed FROM keys WHERE id = ANY($1)";
-/// How many rows a walk over all of them holds at once.
-const PAGE: i32 = 4096;
 
 /// What would be one key file.
 #[derive(Clone, Debug)]
@@ -97,16 +97,10 @@ pub async fn each_row(
     mut visit: impl FnMut(MinionId, Row) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
     let query = format!("SELECT {COLUMNS} FROM keys ORDER BY id");
-    let cursor = transaction.bind(&query, &[]).await?;
-    loop {
-        let page = transaction.query_portal(&cursor, PAGE).await?;
-        if page.is_empty() {
-            return Ok(());
-        }
-        for row in &page {
-            Row::read(row)?.map(|(id, row)| visit(id, row)).transpose()?;
-        }
-    }
+    each_result(transaction, &query, &[], |row| {
+        Row::read(row)?.map_or(Ok(()), |(id, row)| visit(id, row))
+    })
+    .await
 }
 
 fn nanoseconds(time: SystemTime) -> i64 {

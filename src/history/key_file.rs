@@ -2,14 +2,13 @@
 
 use std::net::IpAddr;
 
+use saltgate_core::history::{Attempt, History};
 use saltgate_core::os::clock::Time;
 use saltgate_core::state::{Folder, StoreError};
 use saltgate_core::store::Store;
 use saltgate_proto::crypto::Fingerprint;
 use saltgate_proto::id::MinionId;
 use saltgate_proto::outcome::Outcome;
-
-use super::Attempt;
 
 const MINUTE: Time = 60_000_000;
 /// Minions sign in daily by default, so one that is silent for longer has gone.
@@ -32,9 +31,9 @@ pub struct KeyFile {
     pub placed: Time,
 }
 
-/// What is known of a key's holder. Others who claim its id are left out.
+/// What is known of the minion that holds a key. Others who claim its id are left out.
 #[derive(Clone, Debug, Default)]
-pub struct StoredKeys {
+pub struct MinionSummary {
     pub first_seen: Option<Time>,
     pub last_seen: Option<Time>,
     pub address: Option<IpAddr>,
@@ -65,8 +64,9 @@ impl KeyFile {
         }))
     }
 
-    /// Whether the attempt was made with this key. The same key can come in other text, and a
-    /// request shows none, so whatever got in since the file was written counts too.
+    /// Whether the attempt was made with this key. Fingerprints alone cannot tell: the same key in
+    /// other text has another one, and a request has none. So every attempt that got in since the
+    /// file was written counts too.
     pub fn made(&self, attempt: &Attempt) -> bool {
         let got_in = self.folder == Folder::Accepted && attempt.is_admitted();
         (got_in && attempt.last >= self.written)
@@ -74,7 +74,7 @@ impl KeyFile {
     }
 
     fn is_locked_out_by(&self, attempt: &Attempt) -> bool {
-        // A refusal may have been for want of this very acceptance.
+        // A refusal from before the key was accepted may have had just that cause.
         let is_outdated = attempt.was(Outcome::Refused) && attempt.last < self.placed;
         self.folder == Folder::Accepted
             && LOCKING_OUT.into_iter().any(|outcome| attempt.was(outcome))
@@ -82,10 +82,10 @@ impl KeyFile {
     }
 
     /// What an id's attempts, the latest first, say of this key's holder.
-    pub fn standing(&self, attempts: &[Attempt]) -> StoredKeys {
+    pub fn summary(&self, attempts: &[Attempt]) -> MinionSummary {
         let own = || attempts.iter().filter(|attempt| self.made(attempt));
         let latest = own().next();
-        StoredKeys {
+        MinionSummary {
             first_seen: own().map(|attempt| attempt.first).min(),
             last_seen: latest.map(|attempt| attempt.last),
             address: latest.map(|attempt| attempt.address),
@@ -101,6 +101,19 @@ impl KeyFile {
             ),
         }
     }
+}
+
+/// What `conclude` makes of each key and its id's attempts, the latest first. `keys` are in order.
+pub fn map_attempts<T>(
+    history: &dyn History,
+    keys: &[(MinionId, KeyFile)],
+    conclude: impl Fn(&KeyFile, &[Attempt]) -> T,
+) -> anyhow::Result<Vec<T>> {
+    let mut found = Vec::with_capacity(keys.len());
+    history.each_of(&Vec::from_iter(keys.iter().map(|(id, _)| id)), &mut |attempts| {
+        found.push(conclude(&keys[found.len()].1, attempts));
+    })?;
+    Ok(found)
 }
 
 /// A host that moves stops at one address before it starts at the next. Clones take turns, or

@@ -1,4 +1,8 @@
-//! The database's file: its format, and opening, copying and checking it.
+//! The history in a state folder, as an SQLite file: its format, and opening, copying and checking it.
+
+mod moving;
+mod reader;
+mod writer;
 
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
@@ -7,8 +11,13 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use rusqlite::config::DbConfig;
-use rusqlite::{Connection, OpenFlags};
+use rusqlite::{Connection, OpenFlags, params};
+use saltgate_core::history::{Attempt, History};
 use saltgate_core::state::Disk;
+
+pub use moving::{copy_in, copy_out};
+pub use reader::HistoryFile;
+pub use writer::Writer;
 
 /// The history's folder, in the state folder.
 pub const HISTORY: &str = "history";
@@ -50,7 +59,7 @@ fn connect(path: &Path) -> anyhow::Result<Connection> {
 }
 
 /// Whether the tables are there. It is an error if they are those of another format.
-fn is_laid_out(database: &Connection) -> anyhow::Result<bool> {
+fn has_tables(database: &Connection) -> anyhow::Result<bool> {
     let found: i32 = database.pragma_query_value(None, "user_version", |row| row.get(0))?;
     ensure!(
         [0, FORMAT].contains(&found),
@@ -65,29 +74,29 @@ fn connect_in(state: &Disk) -> anyhow::Result<Connection> {
 }
 
 /// Opens the database, unless no daemon has made one yet.
-pub(super) fn open_existing(state: &Disk) -> anyhow::Result<Option<Connection>> {
+fn open_existing(state: &Disk) -> anyhow::Result<Option<Connection>> {
     let open = || {
         let database = state.stat(DATABASE)?.map(|_| connect_in(state)).transpose()?;
-        let usable = database.as_ref().map(is_laid_out).transpose()? == Some(true);
+        let usable = database.as_ref().map(has_tables).transpose()? == Some(true);
         anyhow::Ok(database.filter(|_| usable))
     };
     open().with_context(|| format!("cannot read {}", state.path().join(DATABASE).display()))
 }
 
 /// Opens the database for the daemon, and makes it first if it is missing.
-pub(super) fn open_for_writing(state: &Disk) -> anyhow::Result<Connection> {
+fn open_for_writing(state: &Disk) -> anyhow::Result<Connection> {
     if state.stat(DATABASE)?.is_none() {
         state.make_folder(HISTORY)?;
         state.open_marker(DATABASE)?;
     }
     let database = connect_in(state)?;
-    let is_laid_out = is_laid_out(&database)?;
+    let has_tables = has_tables(&database)?;
     // A power cut may cost the latest batches, and never the database.
     database.execute_batch(
         "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA temp_store = MEMORY;
          PRAGMA journal_size_limit = 16777216; PRAGMA max_page_count = 262144;",
     )?;
-    if !is_laid_out {
+    if !has_tables {
         database
             .execute_batch(&format!("BEGIN; {SCHEMA} PRAGMA user_version = {FORMAT}; COMMIT;"))?;
     }
@@ -115,13 +124,37 @@ pub fn copy_to(state: &Disk, target: &Path) -> anyhow::Result<bool> {
 pub fn check_copy(copy: &Path) -> anyhow::Result<()> {
     let check = || {
         let database = connect(&copy.canonicalize()?)?;
-        ensure!(is_laid_out(&database)?, "it is not saltgate's history");
+        ensure!(has_tables(&database)?, "it is not saltgate's history");
         let verdict: String =
             database.query_row("PRAGMA integrity_check(1)", [], |row| row.get(0))?;
         ensure!(verdict == "ok", "it is damaged: {verdict:?}");
-        let history = super::History::over(database);
+        let history = HistoryFile(Some(database));
         history.watch()?;
         history.each_id(|_, _| {})
     };
     check().with_context(|| format!("cannot use {} as the history", copy.display()))
+}
+
+/// Adds a row to the table of sightings.
+fn insert(database: &Connection, id: &str, attempt: &Attempt) -> rusqlite::Result<()> {
+    let insert = "INSERT INTO sightings VALUES (?1, ?2, ?3, ?4, ?11, ?10, ?5, ?6, ?7, ?8, ?9)";
+    execute_with_row(database, insert, id, attempt).map(drop)
+}
+
+/// Runs a statement whose parameters are the columns of a row, as many of them as it uses.
+fn execute_with_row(
+    database: &Connection,
+    sql: &str,
+    id: &str,
+    attempt: &Attempt,
+) -> rusqlite::Result<usize> {
+    let Attempt { outcome, first, last, count, transport, version, reason, .. } = attempt;
+    let (address, admitted) = (attempt.address.to_string(), attempt.is_admitted());
+    let key = attempt.fingerprint.as_ref().map_or(&[][..], |finger| finger.as_bytes());
+    let row = params![
+        id, address, outcome, key, last, count, transport, version, reason, first, admitted
+    ];
+    let mut statement = database.prepare_cached(sql)?;
+    let used = statement.parameter_count();
+    statement.execute(&row[..used])
 }

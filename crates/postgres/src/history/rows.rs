@@ -1,14 +1,11 @@
 //! Rows of `sightings`, on their way in and out.
 
-use std::net::IpAddr;
-
 use deadpool_postgres::Transaction;
-use saltgate_core::os::clock::Time;
-use saltgate_core::telemetry::sightings::is_admitted;
-use saltgate_proto::crypto::Fingerprint;
+use saltgate_core::history::Attempt;
 use tokio_postgres::Row;
 
-use crate::history::Attempt;
+pub(super) const COLUMNS: &str =
+    "id, address, outcome, fingerprint, first, last, count, transport, version, reason";
 
 /// Nodes write in any order, so the details that stay are those of the later sighting.
 const MERGE: &str = "WITH merged AS (
@@ -27,45 +24,32 @@ const MERGE: &str = "WITH merged AS (
     RETURNING id, admitted, xmax = 0 AS is_new
 ) SELECT coalesce(array_agg(id), '{}'), coalesce(array_agg(admitted), '{}') FROM merged WHERE is_new";
 
-/// One row to write.
-pub(super) struct Addition<'a> {
-    pub id: &'a str,
-    pub address: IpAddr,
-    pub outcome: &'a str,
-    pub fingerprint: Option<&'a Fingerprint>,
-    pub first: Time,
-    pub last: Time,
-    pub count: i64,
-    pub transport: &'a str,
-    pub version: Option<u8>,
-    pub reason: Option<&'a str>,
-}
-
-/// Adds rows, no two alike, in one statement. Gives the id and the kind of each that is new.
+/// Adds attempts with their ids, no two alike, in one statement. For each row that is new, it gives
+/// the id and whether the minion got in.
 pub(super) async fn merge(
     transaction: &Transaction<'_>,
-    rows: &[Addition<'_>],
+    rows: &[(impl AsRef<str>, Attempt)],
 ) -> anyhow::Result<(Vec<String>, Vec<bool>)> {
     macro_rules! column {
         ($row:ident => $value:expr) => {
-            &Vec::from_iter(rows.iter().map(|$row| $value))
+            &Vec::from_iter(rows.iter().map(|(_, $row)| $value))
         };
     }
     let new = transaction
         .query_one(
             &transaction.prepare_cached(MERGE).await?,
             &[
-                column!(row => row.id),
+                &Vec::from_iter(rows.iter().map(|(id, _)| id.as_ref())),
                 column!(row => row.address),
-                column!(row => row.outcome),
-                column!(row => row.fingerprint.map_or(&[][..], |it| it.as_bytes())),
+                column!(row => &row.outcome),
+                column!(row => row.fingerprint.as_ref().map_or(&[][..], |it| it.as_bytes())),
                 column!(row => row.first),
                 column!(row => row.last),
                 column!(row => row.count),
-                column!(row => row.transport),
+                column!(row => &row.transport),
                 column!(row => row.version.map(i16::from)),
-                column!(row => row.reason.map(str::as_bytes)),
-                column!(row => is_admitted(row.outcome)),
+                column!(row => row.reason.as_deref().map(str::as_bytes)),
+                column!(row => row.is_admitted()),
             ],
         )
         .await?;

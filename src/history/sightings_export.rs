@@ -5,16 +5,12 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use saltgate_core::history::{History, Watch};
 use saltgate_core::os::clock::{self, Time};
 use saltgate_core::os::files;
-use saltgate_core::secrets::master_files::{SIGNATURE_FILE, SIGNING};
-use saltgate_core::state::{IMPORTED, StoreError};
-use saltgate_core::store::Store;
 use saltgate_proto::id::MinionId;
 use saltgate_proto::text::{self, Escaped};
 use serde::{Deserialize, Serialize};
-
-use super::{History, Watch};
 
 const FORMAT: &str = "saltgate sightings 1";
 const MAX_BYTES: usize = 512 << 20;
@@ -23,32 +19,25 @@ const MAX_AGE: Duration = Duration::from_secs(3600);
 
 /// One master's export.
 #[derive(Serialize, Deserialize)]
-pub struct Evidence {
+pub struct SightingsExport {
     format: String,
     /// Where it was written, for messages.
     host: String,
     /// The same in all exports of one history.
     source: String,
     written: Time,
-    watched: Vec<(Time, Time)>,
+    watched: Watch,
     /// Each id's last sign of life. A minion that is denied there is alive too.
     last_seen: BTreeMap<String, Time>,
 }
 
-impl Evidence {
+impl SightingsExport {
     /// What `history` holds now.
-    pub fn of(history: &History) -> anyhow::Result<Self> {
+    pub fn of(history: &dyn History) -> anyhow::Result<Self> {
         // Read first: a later watch would cover sign-ins that were not read.
-        let (written, watch) = (clock::now(), history.watch()?);
-        let (source, last_seen) = (source(history, &watch), history.last_sightings()?);
-        Ok(Self {
-            format: FORMAT.into(),
-            host: host(),
-            source,
-            written,
-            watched: watch.0,
-            last_seen,
-        })
+        let (written, watched) = (clock::now(), history.watch()?);
+        let (source, last_seen) = (source(history, &watched), history.last_sightings()?);
+        Ok(Self { format: FORMAT.into(), host: host(), source, written, watched, last_seen })
     }
 
     /// Adds a sign of life that is in no history.
@@ -61,13 +50,13 @@ impl Evidence {
     pub fn read(path: &Path) -> anyhow::Result<Self> {
         let read = || {
             let bytes = files::read(path, MAX_BYTES)?.bytes;
-            let evidence: Self = serde_json::from_str(&text::decode(&bytes))
+            let export: Self = serde_json::from_str(&text::decode(&bytes))
                 .context("it is cut short, or is not from `saltgate prune --export`")?;
-            let format = &evidence.format;
+            let format = &export.format;
             ensure!(format == FORMAT, "its format is {format:?}; use a newer saltgate");
-            let times = evidence.watched.iter().flat_map(|&(start, end)| [start, end]);
+            let times = export.watched.0.iter().flat_map(|&(start, end)| [start, end]);
             ensure!(times.is_sorted(), "its watched times are out of order");
-            Ok(evidence)
+            Ok(export)
         };
         read().with_context(|| format!("cannot use {}", Escaped::path(path)))
     }
@@ -79,7 +68,7 @@ impl Evidence {
 
     /// The time that `history` and all `others` have watched. Each must be recent, and be of a
     /// master of its own.
-    pub fn common_watch(history: &History, others: &[Self]) -> anyhow::Result<Watch> {
+    pub fn common_watch(history: &dyn History, others: &[Self]) -> anyhow::Result<Watch> {
         let mut common = history.watch()?;
         let mut sources = vec![source(history, &common)];
         for other in others {
@@ -104,26 +93,9 @@ fn host() -> String {
     std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().into()
 }
 
-/// Containers may share a name, and a restored backup shares its start with the original.
-fn source(history: &History, watch: &Watch) -> String {
+/// Names a history. A file's name needs both the host and the start: containers may share a host
+/// name, and a restored backup has the same start as the original.
+fn source(history: &dyn History, watch: &Watch) -> String {
     let start = watch.0.first().map_or(0, |&(start, _)| start);
-    history.database().map_or_else(|| format!("{} {start}", host()), |it| it.identity().into())
-}
-
-/// Notes that a Salt master has this store's master key too. The record of imports says so, even
-/// when it is empty.
-pub fn note_shared_master_key(store: &Store) -> Result<(), StoreError> {
-    match store.document(IMPORTED, MAX_BYTES)? {
-        Some(_) => Ok(()),
-        None => store.set_document(IMPORTED, b""),
-    }
-}
-
-/// Why the minions of a store of saltgate's own may have other masters too, if there is a sign of it.
-pub fn sign_of_other_masters(store: &Store) -> Result<Option<&'static str>, StoreError> {
-    if store.document(IMPORTED, MAX_BYTES)?.is_some() {
-        return Ok(Some("the master key was imported from a Salt master, or exported to one"));
-    }
-    let signs = store.disk().stat(SIGNING.private)?.or(store.disk().stat(SIGNATURE_FILE)?);
-    Ok(signs.map(|_| "the master key is signed, as it is for failover between masters"))
+    history.shared_name().map_or_else(|| format!("{} {start}", host()), Into::into)
 }

@@ -4,62 +4,38 @@ use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
 use saltgate_postgres::Database;
+use saltgate_postgres::checks::ServerFacts;
 
 use super::Notes;
 
-/// Its pool, and the one that listens.
+/// A node's pool, and the connection on which it listens.
 const CONNECTIONS_PER_NODE: i64 = 7;
 const CLOCK_SLACK: Duration = Duration::from_secs(1);
 
-const FACTS: &str = "SELECT
-    (SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()) AS tls,
-    inet_client_addr() AS client,
-    master IS NOT NULL AS is_pinned,
-    current_setting('fsync')::boolean AS fsync,
-    current_setting('synchronous_commit') <> 'off' AS waits_for_disk,
-    current_setting('synchronous_standby_names') = '' AND EXISTS (TABLE pg_stat_replication) AS standby_lags,
-    (SELECT count(DISTINCT node) FROM serving) AS nodes,
-    (SELECT count(DISTINCT node) FROM serving WHERE node NOT IN (SELECT node FROM recorders)) AS unrecorded,
-    least(
-        current_setting('max_connections')::integer
-            - current_setting('superuser_reserved_connections')::integer
-            - (SELECT count(*) FROM pg_stat_activity WHERE usename IS NOT NULL AND datname IS NOT NULL
-                AND (usename, datname) <> (current_user, current_database())),
-        (SELECT nullif(rolconnlimit, -1) FROM pg_roles WHERE rolname = current_user),
-        (SELECT nullif(datconnlimit, -1) FROM pg_database WHERE datname = current_database())
-    ) AS room,
-    clock_timestamp() AS clock
-    FROM fleet";
-
 pub(super) fn check(notes: &mut Notes, database: &Database) -> anyhow::Result<()> {
-    let (asked, facts, answered) = database.run(async |client| {
-        Ok((SystemTime::now(), client.query_one(FACTS, &[]).await?, SystemTime::now()))
-    })?;
-    let holds = |name: &str| facts.try_get::<_, bool>(name);
-    let count = |name: &str| facts.try_get::<_, i64>(name);
-    let (tls, nodes, room) = (holds("tls")?, count("nodes")?, count("room")?);
+    let facts @ ServerFacts { tls, nodes, room, unrecorded, .. } = database.server_facts()?;
     let how = if tls { "over TLS" } else { "without TLS" };
     notes.ok(format_args!("{} answers, {how}; nodes that serve: {nodes}", database.url()));
-    secrecy(notes, tls, facts.try_get("client")?);
-    if !holds("is_pinned")? {
+    secrecy(notes, tls, facts.client);
+    if !facts.is_pinned {
         notes.warn(
             "it has no master key yet, and takes that of the first node",
             "start with the node that has the fleet's key, or run `saltgate store move-in` there",
         );
     }
-    if !holds("fsync")? {
+    if !facts.fsync {
         notes.problem(
             "fsync is off, so a power cut can lose keys",
             "set fsync = on in postgresql.conf",
         );
     }
-    if !holds("waits_for_disk")? {
+    if !facts.waits_for_disk {
         notes.problem(
             "synchronous_commit is off, though saltgate asks for it, so a crash can undo a revocation",
             "connect directly, or set synchronous_commit = on in postgresql.conf",
         );
     }
-    if holds("standby_lags")? {
+    if facts.standby_lags {
         notes.warn(
             "commits wait for no standby, so a failover can lose a key or undo a revocation",
             "name the standby in synchronous_standby_names",
@@ -76,17 +52,16 @@ pub(super) fn check(notes: &mut Notes, database: &Database) -> anyhow::Result<()
             ),
         );
     }
-    if let unrecorded @ 1.. = count("unrecorded")? {
+    if unrecorded > 0 {
         notes.warn(
             format_args!("nodes that keep no history, so that nothing can be pruned: {unrecorded}"),
             "set history = true on each, and see their logs",
         );
     }
-    clock(notes, asked, facts.try_get("clock")?, answered);
+    clock(notes, facts.clocks);
     Ok(())
 }
 
-/// `client` is this host as the server sees it, unless they share a socket file.
 fn secrecy(notes: &mut Notes, tls: bool, client: Option<IpAddr>) {
     if !tls && client.is_some_and(|client| !client.is_loopback()) {
         notes.warn(
@@ -96,7 +71,7 @@ fn secrecy(notes: &mut Notes, tls: bool, client: Option<IpAddr>) {
     }
 }
 
-fn clock(notes: &mut Notes, asked: SystemTime, theirs: SystemTime, answered: SystemTime) {
+fn clock(notes: &mut Notes, [asked, theirs, answered]: [SystemTime; 3]) {
     let apart = theirs.duration_since(answered).or_else(|_| asked.duration_since(theirs));
     if let Some(apart) = apart.ok().filter(|&apart| apart > CLOCK_SLACK) {
         notes.warn(
@@ -126,7 +101,7 @@ mod tests {
         let ways = [(false, far), (true, far), (false, near), (false, None)];
         assert_eq!(ways.map(|(tls, client)| warnings(|it| secrecy(it, tls, client))), [1, 0, 0, 0]);
         let at = |seconds| SystemTime::UNIX_EPOCH + Duration::from_secs(seconds);
-        let judge = |theirs| warnings(|notes| clock(notes, at(10), at(theirs), at(20)));
+        let judge = |theirs| warnings(|notes| clock(notes, [10, theirs, 20].map(at)));
         assert_eq!([8, 9, 15, 21, 22].map(judge), [1, 0, 0, 0, 1]);
     }
 }

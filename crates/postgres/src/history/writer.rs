@@ -7,28 +7,28 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use deadpool_postgres::{Client, Transaction};
+use saltgate_core::history::bounds::{MOST_ROWS, MOST_WATCHES, ROWS_PER_ID, after_eviction};
+use saltgate_core::history::{Attempt, HistoryWriter, Moment};
 use saltgate_core::os::clock::{self, Time};
-use saltgate_core::state::StoreError;
 use saltgate_core::telemetry::sightings::Batch;
-use saltgate_postgres::{Database, PATIENCE};
+use tokio::sync::watch;
 
-use super::NOW;
-use super::rows::{self, Addition};
-use crate::history::bounds::{MOST_ROWS, MOST_WATCHES, ROWS_PER_ID, after_eviction};
-use crate::history::watch::Moment;
+use super::{NOW, rows};
+use crate::connection::{Database, PATIENCE};
 
 /// Longer than a batch can take to fill and write, unless the node is frozen.
 const LONGEST_SILENCE: Duration = Duration::from_secs(10);
-/// A new watch starts this much later: a node that was seen just now may stay until the next look,
-/// and serve for a second after it is cut off.
-const LAST_GASP: Duration = Duration::from_secs(2);
+/// A new watch starts this much later. A node that does not record may go on serving until the next
+/// batch, and for a second after it is cut off.
+const NEW_WATCH_DELAY: Duration = Duration::from_secs(2);
 
 const EVICTION_PATIENCE: Duration = Duration::from_secs(120);
 
-/// A crash may cost the latest batches, and the watch with them. In a storm the table grows
-/// faster than the planner learns of it.
+/// Takes the writers' lock. The commit need not be durable, since a crash loses a batch and its part
+/// of the watch together. Table scans are off, since in a storm the planner's statistics are stale.
 const TAKE_TURN: &str = "SET LOCAL synchronous_commit = off; SET LOCAL enable_seqscan = off; SELECT FROM history FOR UPDATE";
 
+/// Drops the stalest rows of the ids that have grown too many. Gives the new totals of both kinds.
 const TRIM: &str = "WITH trimmed AS (
     DELETE FROM sightings WHERE ctid = ANY (ARRAY (
         SELECT stale.ctid
@@ -60,8 +60,11 @@ const EXTEND: &str =
     "UPDATE watches SET until = greatest(until, (SELECT min(until) FROM recorders))
     WHERE start = (SELECT max(start) FROM watches)";
 
-pub(in crate::history) struct Writer {
+/// One node's way to write the history.
+pub struct Writer {
     database: Arc<Database>,
+    /// Is set when the node stops. A write that has not finished by then is given up.
+    deadline: watch::Receiver<Option<Instant>>,
     /// How far the database's clock is ahead of this node's.
     offset: Time,
     /// The last batch, if it was written, by the database's clock.
@@ -70,18 +73,15 @@ pub(in crate::history) struct Writer {
     is_evicting: bool,
 }
 
-impl Writer {
-    pub(in crate::history) fn new(database: &Arc<Database>) -> Self {
-        Self { database: Arc::clone(database), offset: 0, written: None, is_evicting: false }
-    }
-
-    /// Writes a batch whole or not at all, unless `give_up` comes first.
-    pub(in crate::history) fn write(
-        &mut self,
-        batch: &Batch,
-        taken: Moment,
-        give_up: impl Future<Output = ()>,
-    ) -> Result<(), StoreError> {
+impl HistoryWriter for Writer {
+    fn write(&mut self, batch: &Batch) -> anyhow::Result<()> {
+        let instant = batch.taken.unwrap_or_else(Instant::now);
+        let taken = Moment { time: clock::now() - clock::micros(instant.elapsed()), instant };
+        let mut deadline = self.deadline.clone();
+        let give_up = async {
+            let deadline = deadline.wait_for(Option::is_some).await.ok().and_then(|it| *it);
+            tokio::time::sleep_until(deadline.unwrap_or(instant).into()).await;
+        };
         let (database, previous) = (Arc::clone(&self.database), self.written.take());
         let patience =
             if std::mem::take(&mut self.is_evicting) { EVICTION_PATIENCE } else { PATIENCE };
@@ -94,7 +94,19 @@ impl Writer {
                 written = write => written,
             }
         });
-        written.map(|written| self.written = Some(written))
+        self.written = Some(written?);
+        Ok(())
+    }
+
+    /// A node writes every batch, since commands on other hosts wait for that.
+    fn heartbeat(&self) -> Duration {
+        Duration::ZERO
+    }
+}
+
+impl Writer {
+    pub fn new(database: Arc<Database>, deadline: watch::Receiver<Option<Instant>>) -> Self {
+        Self { database, deadline, offset: 0, written: None, is_evicting: false }
     }
 
     async fn send(
@@ -107,7 +119,8 @@ impl Writer {
         let clock = client.prepare_cached(&format!("SELECT {NOW}")).await?;
         let asked = Instant::now();
         let now: Time = client.query_one(&clock, &[]).await?.try_get(0)?;
-        // The batch was taken between these. An offset that still fits stays, so times keep their order.
+        // By the database's clock, the batch was taken between these two times. An offset that
+        // still fits is kept, so that the times of two batches keep their order.
         let earliest = now - clock::micros(taken.instant.elapsed());
         let latest = now - clock::micros(asked.duration_since(taken.instant));
         self.offset = (taken.time + self.offset).clamp(earliest, latest) - taken.time;
@@ -135,28 +148,23 @@ impl Writer {
     }
 }
 
-/// In order, so that each page is fetched once.
-fn additions(batch: &Batch, convert: impl Fn(Time) -> Time) -> Vec<Addition<'_>> {
-    let mut rows = Vec::from_iter(batch.sightings.iter().map(|(what, tally)| Addition {
-        id: what.id.as_str(),
-        address: what.address,
-        outcome: what.outcome,
-        fingerprint: what.fingerprint.as_ref(),
-        first: convert(tally.first),
-        last: convert(tally.last),
-        count: tally.count.into(),
-        transport: tally.transport,
-        version: tally.version,
-        reason: tally.reason.as_deref(),
+/// The batch's rows, with their times converted. They are sorted, so that each page is fetched once.
+fn additions(batch: &Batch, convert: impl Fn(Time) -> Time) -> Vec<(&str, Attempt)> {
+    let mut rows = Vec::from_iter(batch.sightings.iter().map(|(what, tally)| {
+        let attempt = Attempt::of(what, tally);
+        (
+            what.id.as_str(),
+            Attempt { first: convert(tally.first), last: convert(tally.last), ..attempt },
+        )
     }));
-    rows.sort_unstable_by_key(|row| row.id);
+    rows.sort_unstable_by_key(|(id, _)| *id);
     rows
 }
 
 /// Says whether minions that got in were forgotten to make room.
 async fn add(
     transaction: &Transaction<'_>,
-    rows: &[Addition<'_>],
+    rows: &[(&str, Attempt)],
     is_evicting: &mut bool,
 ) -> anyhow::Result<bool> {
     let (ids, kinds) = rows::merge(transaction, rows).await?;
@@ -190,9 +198,10 @@ async fn evict(transaction: &Transaction<'_>, admitted: bool) -> anyhow::Result<
     Ok(transaction.batch_execute(&evict).await?)
 }
 
-/// After the clock is set back, no time may count twice.
+/// Starts a new watch. It first cuts off those in the future, so that no time counts twice after the
+/// clock is set back.
 fn new_watch() -> String {
-    let delay = clock::micros(LAST_GASP);
+    let delay = clock::micros(NEW_WATCH_DELAY);
     format!(
         "DELETE FROM watches WHERE until <= start OR start >= {NOW}
             OR start <= (SELECT start FROM watches ORDER BY start DESC LIMIT 1 OFFSET {MOST_WATCHES} - 1);

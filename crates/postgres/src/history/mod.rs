@@ -1,12 +1,13 @@
 //! The history in the database, which all nodes write. Its times are by the database's clock.
 
-mod moving;
-pub(super) mod reader;
+mod copy;
+mod reader;
 mod rows;
 mod writer;
 
-pub use moving::{copy_in, copy_out};
-pub(super) use writer::Writer;
+pub use copy::{copy_in, copy_out};
+pub use reader::{HistoryTables, wait_for_nodes};
+pub use writer::Writer;
 
 /// The database's clock, as a `Time`.
 const NOW: &str = "(extract(epoch FROM clock_timestamp()) * 1000000)::bigint";

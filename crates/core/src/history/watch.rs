@@ -2,14 +2,16 @@
 
 use std::time::{Duration, Instant};
 
-use saltgate_core::os::clock::{self, Time};
+use serde::{Deserialize, Serialize};
+
+use crate::os::clock::{self, Time};
 
 /// If the wall clock strays this far from the steady one, it was set, or the machine slept.
 const CLOCK_SLACK: Duration = Duration::from_secs(2);
 
-/// The stretches of such time, in order.
-#[derive(Default)]
-pub struct Watch(pub(super) Vec<(Time, Time)>);
+/// The start and the end of each such stretch of time, in order.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Watch(pub Vec<(Time, Time)>);
 
 impl Watch {
     /// How much of the time since `moment` was watched.
@@ -19,8 +21,8 @@ impl Watch {
         Duration::from_micros(later.iter().map(length).fold(0, Time::saturating_add).unsigned_abs())
     }
 
-    /// The time that lies in `other` too, whose stretches are in order.
-    pub(super) fn shared_with(&self, other: &[(Time, Time)]) -> Self {
+    /// The time that both watches cover.
+    pub fn shared_with(&self, Self(other): &Self) -> Self {
         let overlaps = |&(start, end): &(Time, Time)| {
             let later = &other[other.partition_point(|&(_, until)| until <= start)..];
             let meeting = later.iter().take_while(move |&&(from, _)| from < end);
@@ -35,20 +37,20 @@ impl Watch {
     }
 }
 
-/// When a batch was taken, by both clocks.
+/// When a batch was taken, by the wall clock and by the steady clock.
 #[derive(Clone, Copy)]
-pub(super) struct Moment {
+pub struct Moment {
     pub time: Time,
     pub instant: Instant,
 }
 
 impl Moment {
-    pub(super) fn at(time: Time) -> Self {
+    pub fn at(time: Time) -> Self {
         Self { time, instant: Instant::now() }
     }
 
     /// Whether the writer ran from this moment to `next`, and nobody set the clock.
-    pub(super) fn leads_to(self, next: Self, longest_silence: Duration) -> bool {
+    pub fn leads_to(self, next: Self, longest_silence: Duration) -> bool {
         let passed = next.instant.duration_since(self.instant);
         let strayed = (next.time - self.time).abs_diff(clock::micros(passed));
         passed < longest_silence && Duration::from_micros(strayed) < CLOCK_SLACK

@@ -7,13 +7,14 @@ use anyhow::{Context, ensure};
 use deadpool_postgres::Transaction;
 use saltgate_core::state::{Disk, Folder, Shard};
 use saltgate_core::store::Store;
-use saltgate_postgres::tables::rows::each_row;
 use saltgate_proto::id::MinionId;
+
+use crate::tables::rows::each_row;
 
 const ROWS_AT_ONCE: usize = 2000;
 const MEND: &str = "run `saltgate fsck --repair` first";
 
-type Counts = BTreeMap<&'static str, usize>;
+pub(super) type Counts = BTreeMap<&'static str, usize>;
 
 /// A file that is no key goes along as it is, and so still holds its id.
 pub(super) async fn copy_in(
@@ -54,7 +55,7 @@ pub(super) async fn copy_out(
     each_row(transaction, |id, row| {
         let (shard, folder) = (Shard::of(&id), row.seen.folder);
         if made.insert((shard, folder)) {
-            // With the third, a full disk cannot stand in the way of a rejection later.
+            // The rejected folder is made too, so that a full disk cannot stop a rejection later.
             let folders = [shard.path(), shard.folder(folder), shard.folder(Folder::Rejected)];
             folders.iter().try_for_each(|path| state.make_folder(path))?;
         }

@@ -1,23 +1,79 @@
-//! Puts batches in the database, and keeps it within its bounds.
+//! Puts batches in the file, and keeps it within its bounds.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::ensure;
-use rusqlite::{Connection, OptionalExtension, params};
-use saltgate_core::os::clock::Time;
+use anyhow::{Context, ensure};
+use rusqlite::{Connection, ErrorCode, OptionalExtension};
+use saltgate_core::history::bounds::{MOST_ROWS, MOST_WATCHES, ROWS_PER_ID, after_eviction};
+use saltgate_core::history::{Attempt, HistoryWriter, Moment};
+use saltgate_core::os::clock::{self, Time};
 use saltgate_core::state::Disk;
-use saltgate_core::telemetry::sightings::{Batch, Sighting, Tally, is_admitted};
+use saltgate_core::telemetry::sightings::Batch;
 
-use super::bounds::{MOST_WATCHES, ROWS_PER_ID, after_eviction};
-use super::database::{self, DATABASE};
-use super::watch::Moment;
+use super::{DATABASE, execute_with_row, insert, open_for_writing};
 
+const HEARTBEAT: Duration = Duration::from_secs(60);
 /// A reader that never finishes keeps SQLite from reusing its log.
 const MAX_LOG_BYTES: i64 = 256 << 20;
 /// Even an idle daemon writes well within this time, unless it is frozen.
 const LONGEST_SILENCE: Duration = Duration::from_secs(300);
 
-pub(super) struct Writer {
+/// Opens the file when it is needed, and starts a new one if it is deleted or damaged.
+pub struct Writer {
+    state: Arc<Disk>,
+    file: Option<OpenFile>,
+}
+
+impl HistoryWriter for Writer {
+    fn write(&mut self, batch: &Batch) -> anyhow::Result<()> {
+        let written = match self.try_write(batch) {
+            Err(error) if is_damage(&error) => {
+                self.set_aside(&error).and_then(|()| self.try_write(batch))
+            }
+            result => result,
+        };
+        written.context(DATABASE)
+    }
+
+    fn heartbeat(&self) -> Duration {
+        HEARTBEAT
+    }
+}
+
+impl Writer {
+    pub fn new(state: Arc<Disk>) -> Self {
+        Self { state, file: None }
+    }
+
+    /// After an error the connection is closed, which rolls back, and ends the watch.
+    fn try_write(&mut self, batch: &Batch) -> anyhow::Result<()> {
+        let (state, now) = (&self.state, clock::now());
+        let file = self.file.take().filter(|file| !file.is_orphaned(state));
+        let mut file = file.map_or_else(|| OpenFile::open(state, MOST_ROWS), Ok)?;
+        file.write(state, batch, now)?;
+        self.file = Some(file);
+        Ok(())
+    }
+
+    fn set_aside(&self, error: &anyhow::Error) -> anyhow::Result<()> {
+        let kept_at = format!("{DATABASE}.damaged");
+        tracing::error!(%error, kept_at, "the history is damaged, and starts afresh");
+        self.state.rename_over(DATABASE, &kept_at)?;
+        for side_file in ["wal", "shm"] {
+            // They are usually gone, and SQLite disregards those of another database.
+            let _ = self.state.remove(&format!("{DATABASE}-{side_file}"));
+        }
+        Ok(())
+    }
+}
+
+fn is_damage(error: &anyhow::Error) -> bool {
+    let code = error.downcast_ref().and_then(rusqlite::Error::sqlite_error_code);
+    matches!(code, Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase))
+}
+
+struct OpenFile {
     database: Connection,
     inode: Option<u64>,
     most_rows: [u32; 2],
@@ -33,20 +89,20 @@ struct OpenWatch {
     end: Moment,
 }
 
-impl Writer {
-    pub(super) fn open(state: &Disk, most_rows: [u32; 2]) -> anyhow::Result<Self> {
-        let database = database::open_for_writing(state)?;
+impl OpenFile {
+    fn open(state: &Disk, most_rows: [u32; 2]) -> anyhow::Result<Self> {
+        let database = open_for_writing(state)?;
         let inode = state.stat(DATABASE)?.map(|file| file.inode);
         Ok(Self { database, inode, most_rows, rows: None, watch: None })
     }
 
     /// Whether the file was deleted or replaced since it was opened.
-    pub(super) fn is_orphaned(&self, state: &Disk) -> bool {
+    fn is_orphaned(&self, state: &Disk) -> bool {
         state.stat(DATABASE).is_ok_and(|file| file.map(|file| file.inode) != self.inode)
     }
 
     /// Writes a batch that was taken at `now`, whole or not at all. Open anew after an error.
-    pub(super) fn write(&mut self, state: &Disk, batch: &Batch, now: Time) -> anyhow::Result<()> {
+    fn write(&mut self, state: &Disk, batch: &Batch, now: Time) -> anyhow::Result<()> {
         if state.stat(&format!("{DATABASE}-wal"))?.is_some_and(|log| log.size > MAX_LOG_BYTES) {
             let checkpoint = "PRAGMA wal_checkpoint(TRUNCATE)";
             let busy: bool = self.database.query_row(checkpoint, [], |row| row.get(0))?;
@@ -57,40 +113,22 @@ impl Writer {
         sightings.sort_unstable_by_key(|(what, _)| &what.id);
         self.database.execute_batch("BEGIN IMMEDIATE")?;
         for (what, tally) in sightings {
-            self.add(what, tally)?;
+            self.add(what.id.as_str(), &Attempt::of(what, tally))?;
         }
         self.extend_watch(now, batch.has_gap())?;
         [false, true].into_iter().try_for_each(|admitted| self.evict(admitted))?;
         Ok(self.database.execute_batch("COMMIT")?)
     }
 
-    fn add(&mut self, what: &Sighting, tally: &Tally) -> rusqlite::Result<()> {
-        let (id, address) = (what.id.as_str(), what.address.to_string());
-        let fingerprint = what.fingerprint.as_ref().map_or(&[][..], |finger| finger.as_bytes());
-        let Tally { first, last, count, transport, version, reason } = tally;
-        let admitted = is_admitted(what.outcome);
-        let row = params![
-            id,
-            address,
-            what.outcome,
-            fingerprint,
-            last,
-            count,
-            transport,
-            version,
-            reason,
-            first,
-            admitted
-        ];
+    fn add(&mut self, id: &str, attempt: &Attempt) -> rusqlite::Result<()> {
         let update = "UPDATE sightings
             SET last = ?5, count = count + ?6, transport = ?7, version = ?8, reason = ?9
             WHERE id = ?1 AND address = ?2 AND outcome = ?3 AND fingerprint = ?4";
-        if self.database.prepare_cached(update)?.execute(&row[..9])? > 0 {
+        if execute_with_row(&self.database, update, id, attempt)? > 0 {
             return Ok(());
         }
-        let mut rows = self.rows()?;
-        let insert = "INSERT INTO sightings VALUES (?1, ?2, ?3, ?4, ?11, ?10, ?5, ?6, ?7, ?8, ?9)";
-        self.database.prepare_cached(insert)?.execute(row)?;
+        let (mut rows, admitted) = (self.rows()?, attempt.is_admitted());
+        insert(&self.database, id, attempt)?;
         let rows_of_kind = &mut rows[usize::from(admitted)];
         *rows_of_kind = (*rows_of_kind + 1).saturating_sub(self.trim(id, admitted)?);
         self.rows = Some(rows);
@@ -118,7 +156,7 @@ impl Writer {
         self.rows.map_or_else(count, Ok)
     }
 
-    /// Past the cap, the stalest rows go.
+    /// Drops the stalest rows of one kind, if there are too many of it.
     fn evict(&mut self, admitted: bool) -> rusqlite::Result<()> {
         let (kind, most) = (usize::from(admitted), self.most_rows[usize::from(admitted)]);
         let Some(rows) =
@@ -146,7 +184,8 @@ impl Writer {
         let end = Moment::at(now);
         let unbroken = self.watch.filter(|it| !has_gap && it.end.leads_to(end, LONGEST_SILENCE));
         if unbroken.is_none() {
-            // After the clock is set back, no time may count twice. A long gap leaves no rows.
+            // Cut off watches in the future, so that no time counts twice after the clock is set
+            // back. Drop empty ones, or a long gap would add a row with each batch.
             self.database.execute("DELETE FROM watches WHERE start >= ?1 OR end = start", [now])?;
             self.database.execute("UPDATE watches SET end = ?1 WHERE end > ?1", [now])?;
             self.database.execute(
@@ -165,9 +204,12 @@ impl Writer {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
-    use crate::history::History;
+    use saltgate_core::history::History;
+    use saltgate_core::telemetry::sightings::{Sighting, Tally};
     use saltgate_proto::id::MinionId;
+
+    use super::super::HistoryFile;
+    use super::*;
 
     const SECOND: Time = 1_000_000;
 
@@ -191,11 +233,11 @@ mod tests {
         batch
     }
 
-    fn rig() -> (tempfile::TempDir, Disk, Writer, History) {
+    fn rig() -> (tempfile::TempDir, Disk, OpenFile, HistoryFile) {
         let folder = tempfile::tempdir().unwrap();
         let state = Disk::create_state(folder.path(), None).unwrap();
-        let writer = Writer::open(&state, [20, 20]).unwrap();
-        let history = History::open(&state).unwrap();
+        let writer = OpenFile::open(&state, [20, 20]).unwrap();
+        let history = HistoryFile::open(&state).unwrap();
         (folder, state, writer, history)
     }
 

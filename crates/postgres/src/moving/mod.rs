@@ -1,0 +1,141 @@
+//! The database's side of a move from a state folder, or to one.
+//!
+//! The caller copies the history, since this crate cannot open a state folder's file of it.
+
+mod keys;
+
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use deadpool_postgres::Transaction;
+use saltgate_core::state::{Disk, IMPORTED, UNFINISHED_IMPORT};
+use saltgate_core::store::Store;
+use saltgate_proto::crypto::PublicKey;
+use tokio_postgres::IsolationLevel;
+
+use crate::connection::Database;
+use crate::keys::UNFINISHED_MOVE_IN;
+use crate::tables::fleet::{check_master, pin_master, renew_publish_seed};
+use crate::tables::revocations;
+use crate::{audit, tokens};
+
+/// The document that names the folder for the old files. Only the state folder that was moved has
+/// a folder of that name, so a second run can tell that the first one's transaction stands.
+pub const MOVED_IN: &str = "moved-in";
+/// What to say of an error once the state folder is marked as moved.
+pub const UNFINISHED: &str = "the move is unfinished; run it again";
+const NOTHING_MOVED: &str = "nothing is moved";
+
+/// How much was copied.
+#[derive(Default, serde::Serialize)]
+pub struct Copied {
+    /// By state, reserved ids among them.
+    pub keys: keys::Counts,
+    pub tokens: usize,
+}
+
+/// Copies a state folder into an empty database in one transaction, and marks the folder as moved.
+///
+/// `imported` is the folder's record of imports. `finish` copies the history, and gives the name of
+/// the folder for the old files, which is passed on.
+pub fn copy_in(
+    database: &Database,
+    state: &Arc<Disk>,
+    master: &PublicKey,
+    imported: Option<&[u8]>,
+    finish: impl AsyncFnOnce(&Transaction<'_>) -> anyhow::Result<String>,
+) -> anyhow::Result<(Copied, String)> {
+    close_to_nodes(database, master).context(NOTHING_MOVED)?;
+    let mut may_be_marked = false;
+    let copied = database.run_slow(async |client| {
+        let transaction = client.transaction().await?;
+        ensure_empty(&transaction).await?;
+        pin_master(&transaction, master).await?;
+        renew_publish_seed(&transaction).await?;
+
+        let keys = keys::copy_in(&Store::in_files(Arc::clone(state)), &transaction).await?;
+        let tokens = tokens::copy_in(state, &transaction).await?;
+        revocations::copy_in(state, &transaction).await?;
+        audit::copy_in(state, &transaction).await?;
+        if let Some(record) = imported {
+            let add = "INSERT INTO documents VALUES ($1, $2)
+                ON CONFLICT (name) DO UPDATE SET content = documents.content || excluded.content";
+            transaction.execute(add, &[&IMPORTED, &record]).await?;
+        }
+        let folder = finish(&transaction).await?;
+
+        let note = "UPDATE documents SET name = $1, content = $2 WHERE name = $3";
+        let noted = transaction
+            .execute(note, &[&MOVED_IN, &folder.as_bytes(), &UNFINISHED_MOVE_IN])
+            .await?;
+        ensure!(noted == 1, "another move into the database got there first");
+        // The mark comes before the commit, but no sooner, so a refused move leaves the folder in use.
+        may_be_marked = true;
+        database.mark_in(state)?;
+        transaction.commit().await?;
+        Ok((Copied { keys, tokens }, folder))
+    });
+    copied.context(if may_be_marked { UNFINISHED } else { NOTHING_MOVED })
+}
+
+/// Until the move stands, no node may join the empty database and leave every id open to claim.
+fn close_to_nodes(database: &Database, master: &PublicKey) -> anyhow::Result<()> {
+    check_master(database, master).context("the database is another fleet's")?;
+    Ok(database.run(async |client| {
+        let transaction = client.transaction().await?;
+        ensure_empty(&transaction).await?;
+        let old = [MOVED_IN, UNFINISHED_MOVE_IN];
+        transaction.execute("DELETE FROM documents WHERE name = ANY($1)", &[&&old[..]]).await?;
+        transaction
+            .execute("INSERT INTO documents VALUES ($1, '')", &[&UNFINISHED_MOVE_IN])
+            .await?;
+        Ok(transaction.commit().await?)
+    })?)
+}
+
+/// Takes the lock on the keys too.
+async fn ensure_empty(transaction: &Transaction<'_>) -> anyhow::Result<()> {
+    transaction.batch_execute("SELECT FROM fleet FOR UPDATE").await?;
+    let look = "SELECT EXISTS (SELECT FROM keys) OR EXISTS (SELECT FROM tokens)";
+    let is_in_use: bool = transaction.query_one(look, &[]).await?.try_get(0)?;
+    ensure!(!is_in_use, "the database holds keys or tokens already; move into an empty one");
+    Ok(())
+}
+
+/// Copies one snapshot of the database into a state folder without keys. Nothing is synced.
+pub fn copy_out(
+    database: &Database,
+    state: &Arc<Disk>,
+    copy_history: impl AsyncFnOnce(&Transaction<'_>, &Disk) -> anyhow::Result<()>,
+) -> anyhow::Result<Copied> {
+    Ok(database.run_slow(async |client| {
+        let one_moment = client.build_transaction().isolation_level(IsolationLevel::RepeatableRead);
+        let transaction = one_moment.read_only(true).start().await?;
+        let is_whole = document(&transaction, UNFINISHED_IMPORT).await?.is_none();
+        ensure!(is_whole, "an import into the database has begun meanwhile");
+        let keys = keys::copy_out(&transaction, state).await?;
+        let tokens = tokens::copy_out(&transaction, state).await?;
+        revocations::copy_out(&transaction, state).await?;
+        audit::copy_out(&transaction, state).await?;
+        if let Some(record) = document(&transaction, IMPORTED).await? {
+            state.create(IMPORTED, &record)?;
+        }
+        copy_history(&transaction, state).await?;
+        transaction.commit().await?;
+        Ok(Copied { keys, tokens })
+    })?)
+}
+
+async fn document(transaction: &Transaction<'_>, name: &str) -> anyhow::Result<Option<Vec<u8>>> {
+    let query = "SELECT content FROM documents WHERE name = $1";
+    Ok(transaction.query_opt(query, &[&name]).await?.map(|row| row.try_get(0)).transpose()?)
+}
+
+/// After a move out, neither the copy nor a serving node would hear of what the other revokes.
+pub fn ensure_no_node_serves(database: &Database) -> anyhow::Result<()> {
+    let count: i64 = database.run(async |client| {
+        Ok(client.query_one("SELECT count(*) FROM serving", &[]).await?.try_get(0)?)
+    })?;
+    ensure!(count == 0, "nodes that still serve {}: {count}; stop them first", database.url());
+    Ok(())
+}
