@@ -61,7 +61,11 @@ pub(super) fn ask(state_dir: &Path) -> anyhow::Result<Status> {
 }
 
 pub(super) fn not_served(state_dir: &Path) -> String {
-    format!("no saltgate is serving the state folder {}", state_dir.display())
+    format!(
+        "no saltgate is serving the state folder {}; a program built on the library has no control \
+         socket to ask",
+        state_dir.display()
+    )
 }
 
 /// A name and a line of text for each fact.

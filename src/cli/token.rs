@@ -11,6 +11,7 @@ use saltgate_core::tokens::{ListedToken, MAX_USES, Terms, TokenHash, TokenName, 
 use saltgate_proto::id::MinionId;
 use saltgate_proto::subnet::Subnet;
 use saltgate_proto::text::Escaped;
+use saltgate_stock_master::front::Mode;
 use serde_json::{Value, json};
 
 use super::cloud_init::MinionConfig;
@@ -102,6 +103,10 @@ fn create(wanted: &Create) -> anyhow::Result<()> {
     let (name, token) =
         tokens.create(&terms, &Actor::this_user(COMMAND)).context("cannot make the token")?;
     let user_data = minion.map(|minion| minion.user_data(&token));
+    if deployment.config.mode != Mode::Answer {
+        let mode = deployment.config.mode.name();
+        note(format_args!("Join tokens have no effect in {mode} mode, since the master decides."));
+    }
     if !wanted.common.json {
         note(format_args!("Token {name} expires at {}.", time(terms.expires)));
         return Ok(writeln!(io::stdout(), "{}", user_data.as_ref().unwrap_or(&token))?);

@@ -144,7 +144,11 @@ impl Case<'_> {
                 self.id,
                 timestamp(start)
             ),
-            None => format!("{} was never seen, but there is no history yet.", self.id),
+            None => format!(
+                "{} was never seen, but there is no history yet. The daemon keeps one, and a \
+                 program built on the library keeps none.",
+                self.id
+            ),
         };
         if self.has_master {
             text += " It may be reaching the master directly.";

@@ -84,6 +84,28 @@ pub struct FrontSettings {
     pub addresses: Vec<SocketAddr>,
 }
 
+impl FrontSettings {
+    /// Names what does nothing in this mode. It is no error: a roll-out keeps its rules in place.
+    fn log_unused(&self) {
+        if self.mode == Mode::Answer {
+            return;
+        }
+        let (mode, rules) = (self.mode.name(), &self.rules);
+        tracing::info!(
+            "no effect in {mode} mode: join tokens, and rotation after a key is removed by hand"
+        );
+        let settings = [
+            ("[[rule]]", !rules.ordered.is_empty()),
+            ("[hook]", rules.hook.is_some()),
+            ("auto_accept", rules.autosign.auto_accept),
+            ("max_accepted_keys", rules.caps.accepted.is_some()),
+        ];
+        for (setting, _) in settings.into_iter().filter(|(_, is_set)| *is_set) {
+            tracing::warn!("no effect in {mode} mode: {setting}; the master decides who gets in");
+        }
+    }
+}
+
 /// What lasts through every era.
 struct Shared {
     telemetry: Arc<Telemetry>,
@@ -131,6 +153,7 @@ impl Front {
         let tally = shadow::Tally::begin(&shared, &own).into();
         let run = MasterRun::new(&shared, &own, settings, engine);
         run.log_unread(&[]);
+        own.log_unused();
         watcher::announce(&shared, &run, None);
         let (run, pace) = (ArcSwap::from_pointee(run), ArcSwap::new(pace(&own)));
         Ok(Self {
@@ -180,6 +203,7 @@ impl Front {
         self.enter(watcher.reload(&self.shared, &self.run(), own.clone())?);
         *self.tally.lock() = shadow::Tally::begin(&self.shared, &own);
         self.pace.store(pace);
+        own.log_unused();
         Ok(())
     }
 
