@@ -1,11 +1,14 @@
 //! Random histories of sign-ins, operators' changes and rule changes, against a model of Salt's
-//! key state machine.
+//! key state machine. One that fails is shrunk to the steps that matter.
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
-use rand::RngExt;
-use rand::rngs::StdRng;
+use proptest::bool::weighted;
+use proptest::prelude::{Strategy, any, prop_oneof};
+use proptest::sample::{select, subsequence};
+use proptest::test_runner::{Config, RngSeed, TestRunner};
 use saltgate_core::answering::Received;
 use saltgate_core::audit::Actor;
 use saltgate_core::sign_in::TestHooks;
@@ -16,7 +19,6 @@ use saltgate_proto::policy::KeyState::{self, Accepted, Pending, Rejected};
 use saltgate_proto::wire::Peer;
 use saltgate_proto::wire::framing::Transport;
 
-use super::generate::{for_seeds, pick};
 use crate::support::{Embedded, Grant, Key, Minion, Reply, State, wait_for};
 
 type Id = &'static str;
@@ -33,6 +35,61 @@ enum Answer {
     Full,
 }
 
+#[derive(Clone, Debug)]
+enum Step {
+    SignIn(Id, usize),
+    Operate(Operation),
+    Configure(Settings),
+    WriteAutosignFile(Vec<Id>),
+    WriteAutorejectFile(Vec<Id>),
+    WriteStub(Id),
+}
+
+/// An operator's change. If the id has no key, any verb creates one.
+#[derive(Clone, Debug)]
+struct Operation {
+    id: Id,
+    verb: Verb,
+    to: Held,
+    /// Whether it rests on the operator's last look at the id, and not on a new one.
+    is_late: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Verb {
+    Delete,
+    Move,
+    Replace,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Settings {
+    auto_accept: bool,
+    open_mode: bool,
+    max_accepted: usize,
+}
+
+fn settings() -> impl Strategy<Value = Settings> {
+    (weighted(0.25), weighted(0.17), select(&[0, 0, 1, 2])).prop_map(
+        |(auto_accept, open_mode, max_accepted)| Settings { auto_accept, open_mode, max_accepted },
+    )
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    let (id, key, ids) = (|| select(&IDS), || select(&[0, 0, 1]), || subsequence(&IDS, 0..=2));
+    let verb = select(&[Verb::Delete, Verb::Delete, Verb::Move, Verb::Replace]);
+    let to = (select(&[Accepted, Accepted, Pending, Rejected]), key());
+    prop_oneof![
+        10 => (id(), key()).prop_map(|(id, key)| Step::SignIn(id, key)),
+        5 => (id(), verb, to, any::<bool>())
+            .prop_map(|(id, verb, to, is_late)| Step::Operate(Operation { id, verb, to, is_late })),
+        2 => settings().prop_map(Step::Configure),
+        1 => ids().prop_map(Step::WriteAutosignFile),
+        1 => ids().prop_map(Step::WriteAutorejectFile),
+        1 => id().prop_map(Step::WriteStub),
+    ]
+}
+
 #[derive(Debug, Default)]
 struct Model {
     keys: BTreeMap<Id, Held>,
@@ -42,18 +99,16 @@ struct Model {
     outdated: BTreeSet<(Id, usize)>,
     autosigned: Vec<Id>,
     autorejected: Vec<Id>,
-    auto_accept: bool,
-    open_mode: bool,
-    max_accepted: usize,
+    settings: Settings,
 }
 
 impl Model {
     fn sign_in(&mut self, id: Id, key: usize) -> Answer {
         let has_stub = self.stubs.contains(id) && !self.outdated.contains(&(id, key));
-        let signed = self.auto_accept || self.autosigned.contains(&id) || has_stub;
+        let signed = self.settings.auto_accept || self.autosigned.contains(&id) || has_stub;
         let before = self.keys.get(id).copied();
         let after = match before {
-            _ if self.open_mode => (Accepted, key),
+            _ if self.settings.open_mode => (Accepted, key),
             Some((Rejected, held)) => (Rejected, held),
             Some((Pending, held)) if self.autorejected.contains(&id) => (Rejected, held),
             Some((_, held)) if held != key => {
@@ -67,7 +122,7 @@ impl Model {
         };
         let accepted = self.keys.values().filter(|(state, _)| *state == Accepted).count();
         let needs_room = after.0 != Rejected && before.map(|(state, _)| state) != Some(after.0);
-        if needs_room && (1..=accepted).contains(&self.max_accepted) {
+        if needs_room && (1..=accepted).contains(&self.settings.max_accepted) {
             return Answer::Full;
         }
         self.keys.insert(id, after);
@@ -130,19 +185,20 @@ impl History {
     }
 
     /// A change that rests on an old look at the store must fail if the key has changed since.
-    fn operate(&mut self, rng: &mut StdRng, name: Id, key: usize) {
+    fn operate(&mut self, Operation { id: name, verb, to: (state, key), is_late }: Operation) {
         let (store, id) =
             (self.daemon.server.auth().unwrap().store(), MinionId::offered(name.as_bytes()));
         let (id, held) = (id.unwrap(), self.model.keys.get(name).copied());
         let now = (store.current(&id).unwrap(), held);
-        let outdated = self.sightings.insert(name, now).filter(|old| old.1 != held && rng.random());
-        let state = pick(rng, &[Accepted, Accepted, Pending, Rejected]);
+        let outdated = self.sightings.insert(name, now).filter(|old| old.1 != held && is_late);
         let text = Key::nth(key).public_pem.clone().into_bytes();
-        let (action, after) = match (outdated.unwrap_or(now), rng.random_range(0..4)) {
-            ((Some(seen), Some((old, key))), 0) if old != state => {
+        let (action, after) = match (outdated.unwrap_or(now), verb) {
+            ((Some(seen), Some((old, key))), Verb::Move) if old != state => {
                 (Action::Move(seen, state), Some((state, key)))
             }
-            ((Some(seen), _), 1) => (Action::Replace(seen, state, text), Some((state, key))),
+            ((Some(seen), _), Verb::Replace) => {
+                (Action::Replace(seen, state, text), Some((state, key)))
+            }
             ((Some(seen), _), _) => (Action::Delete(seen), None),
             ((None, _), _) => (Action::Create(state, text), Some((state, key))),
         };
@@ -164,12 +220,11 @@ impl History {
         self.model.keys.extend(after.map(|after| (name, after)));
     }
 
-    fn change_settings(&mut self, rng: &mut StdRng) {
-        let (model, mut config) = (&mut self.model, Embedded::config(&self.state).unwrap());
-        (model.auto_accept, model.open_mode) = (rng.random_ratio(1, 4), rng.random_ratio(1, 6));
-        model.max_accepted = pick(rng, &[0, 0, 1, 2]);
-        (config.auto_accept, config.open_mode) = (model.auto_accept, model.open_mode);
-        config.max_accepted_keys = model.max_accepted;
+    fn configure(&mut self, settings: Settings) {
+        let mut config = Embedded::config(&self.state).unwrap();
+        self.model.settings = settings;
+        (config.auto_accept, config.open_mode) = (settings.auto_accept, settings.open_mode);
+        config.max_accepted_keys = settings.max_accepted;
         config.autosign_file = Some(self.state.path("autosign"));
         config.autoreject_file = Some(self.state.path("autoreject"));
         self.daemon.server.auth().unwrap().set_rules(config.rules());
@@ -182,14 +237,36 @@ impl History {
     }
 
     /// With no reload: the daemon has to notice.
-    fn edit_rule_file(&mut self, rng: &mut StdRng) {
-        let (name, ids) = match rng.random() {
-            true => ("autosign", &mut self.model.autosigned),
-            false => ("autoreject", &mut self.model.autorejected),
-        };
-        *ids = IDS.into_iter().filter(|_| rng.random_ratio(1, 3)).collect();
+    fn write_rule_file(&self, name: &str, ids: Vec<Id>) -> Vec<Id> {
         self.state.write(name, ids.join("\n"));
         self.adopt_policy();
+        ids
+    }
+
+    fn write_stub(&mut self, id: Id) {
+        let stub = self.state.write(format!("state/minions_autosign/{id}"), "");
+        // saltgate allows this much for the coarse clock of files.
+        let now = std::time::SystemTime::now() - std::time::Duration::from_millis(10);
+        std::fs::File::open(stub).unwrap().set_modified(now).unwrap();
+        self.model.outdated.retain(|(stub, _)| *stub != id);
+        self.model.stubs.insert(id);
+    }
+
+    /// Gives the answer, if the step is a sign-in.
+    fn take(&mut self, step: Step) -> Option<Answer> {
+        match step {
+            Step::SignIn(id, key) => return Some(self.sign_in(id, key)),
+            Step::Operate(operation) => self.operate(operation),
+            Step::Configure(settings) => self.configure(settings),
+            Step::WriteAutosignFile(ids) => {
+                self.model.autosigned = self.write_rule_file("autosign", ids);
+            }
+            Step::WriteAutorejectFile(ids) => {
+                self.model.autorejected = self.write_rule_file("autoreject", ids);
+            }
+            Step::WriteStub(id) => self.write_stub(id),
+        }
+        None
     }
 
     fn assert_disk_matches(&self) {
@@ -212,34 +289,32 @@ impl History {
 
 #[test]
 fn any_history_ends_as_the_model_says() {
-    let seeds = if State::empty().database().is_some() { 5 } else { 8 };
-    let answers = for_seeds(seeds, |rng| {
-        let (mut history, mut answers) = (History::start(), Vec::new());
-        history.change_settings(rng);
-        for step in 0..120 {
-            let (id, key) = (pick(rng, &IDS), pick(rng, &[0, 0, 1]));
-            match rng.random_range(0..20) {
-                0..10 => answers.push(history.sign_in(id, key)),
-                10..15 => history.operate(rng, id, key),
-                15..17 => history.change_settings(rng),
-                17..19 => history.edit_rule_file(rng),
-                _ => {
-                    let stub = history.state.write(format!("state/minions_autosign/{id}"), "");
-                    // saltgate allows this much for the coarse clock of files.
-                    let now = std::time::SystemTime::now() - std::time::Duration::from_millis(10);
-                    std::fs::File::open(stub).unwrap().set_modified(now).unwrap();
-                    history.model.outdated.retain(|(stub, _)| *stub != id);
-                    history.model.stubs.insert(id);
-                }
-            }
+    let is_on_files = State::empty().database().is_none();
+    let mut runner = TestRunner::new(Config {
+        cases: if is_on_files { 8 } else { 5 },
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        max_shrink_iters: 2000,
+        max_shrink_time: 180_000,
+        ..Config::default()
+    });
+    let answers = RefCell::new(BTreeSet::new());
+    let histories = (settings(), proptest::collection::vec(step(), 0..240));
+    let result = runner.run(&histories, |(settings, steps)| {
+        let mut history = History::start();
+        history.configure(settings);
+        for (number, step) in steps.into_iter().enumerate() {
+            answers.borrow_mut().extend(history.take(step));
             // Each look at a database starts a program.
-            if history.state.database().is_none() || step % 30 == 29 {
+            if is_on_files || number % 30 == 29 {
                 history.assert_disk_matches();
             }
         }
-        answers
+        history.assert_disk_matches();
+        Ok(())
     });
-    assert_eq!(answers.concat().into_iter().collect::<BTreeSet<_>>().len(), 4, "every answer came");
+    result.unwrap_or_else(|shrunk| panic!("{shrunk}"));
+    assert_eq!(answers.into_inner().len(), 4, "every answer came");
 }
 
 crate::support::also_on_postgres![any_history_ends_as_the_model_says,];
