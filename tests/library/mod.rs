@@ -9,4 +9,5 @@ mod listening;
 mod publishing;
 mod requests;
 mod sign_in;
+mod signatures;
 mod surface;

@@ -2,10 +2,9 @@
 //!
 //! Stable Rust has no listing of its own, so this reads the source as rustfmt lays it out.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
-
-use saltgate::{Gate, Key, MinionId, Peer, Request};
 
 const LISTING: &str = "docs/public-api.txt";
 
@@ -110,17 +109,33 @@ fn without_default_features_there_is_no_command_line_or_http_dependency() {
     assert_eq!((tree(&[]), tree(&["--no-default-features"])), ([true; 6], [false; 6]));
 }
 
-/// What the listing cannot show. It holds if this compiles.
-#[expect(dead_code)]
-fn all_can_cross_threads(gate: Gate, request: Request, key: Key, id: MinionId, peer: Peer) {
-    use saltgate::{Applicant, Builder, Error, Event, Events, Publication, Received, Reply};
-    fn shared<T: Send + Sync + 'static>() {}
-    fn sent(_: impl Send) {}
-    shared::<(Gate, Builder, Applicant, Error, Event, Events, Key, Publication, Received, Reply)>();
-    let listener = std::net::TcpListener::bind("").unwrap();
-    sent((gate.receive(b"", peer), gate.serve(listener, |_| async { None }), request.reply(b"")));
-    sent((gate.publication(b""), gate.check_greeting(b""), gate.rotate(), gate.events().next()));
-    sent((gate.list_keys(key.state()), gate.key(&id, key.state()), gate.accept_key(&key)));
-    sent((gate.add_key(&id, ""), gate.reject_key(&id), gate.delete_key(&id)));
-    sent((Gate::builder("").build(), gate.close()));
+/// A declaration that moves out of the files above would leave the listing, and so go unwatched.
+#[test]
+fn each_public_name_is_declared_in_the_listing_and_used_with_its_signature() {
+    let (listing, uses) =
+        (include_str!("../../docs/public-api.txt"), include_str!("signatures.rs"));
+    let first_word = |text: &str| {
+        text.split(|c: char| !c.is_alphanumeric() && c != '_').next().map(str::to_owned).unwrap()
+    };
+    let (mut owner, mut types, mut listed) = (String::new(), BTreeSet::new(), BTreeSet::new());
+    for line in listing.lines().map(|line| line.replace("async ", "")) {
+        if let Some(name) = line.strip_prefix("pub struct ").or(line.strip_prefix("pub enum ")) {
+            owner = first_word(name);
+            types.insert(owner.clone());
+        } else if let Some(name) = line.strip_prefix("impl ") {
+            owner = first_word(name);
+        } else if let Some(member) = line.strip_prefix("    ") {
+            let is_variant = member.starts_with(char::is_uppercase);
+            let name = member.strip_prefix("pub fn ").or(is_variant.then_some(member));
+            listed.extend(name.map(|name| format!("{owner}::{}", first_word(name))));
+        }
+    }
+    let exports = listing.lines().filter(|line| line.starts_with("pub use "));
+    let exported = exports.flat_map(|line| line.split(|c: char| !c.is_alphanumeric()));
+    let exported = exported.filter(|word| word.starts_with(char::is_uppercase));
+    assert_eq!(BTreeSet::from_iter(exported.map(str::to_owned)), types);
+
+    let paths = uses.split(|c: char| !c.is_alphanumeric() && !"_:".contains(c));
+    let is_member = |path: &&str| path.contains("::") && types.contains(&first_word(path));
+    assert_eq!(BTreeSet::from_iter(paths.filter(is_member).map(str::to_owned)), listed);
 }
