@@ -4,6 +4,7 @@
 
 mod support;
 
+mod contract;
 mod daemon;
 mod enrolment;
 mod front;

@@ -5,6 +5,7 @@ use std::process::Command;
 use saltgate::internal::{Config, Limits, RelayTable};
 
 use crate::support::enrolment::command;
+use crate::support::operator::needs_root;
 use crate::support::{Daemon, State, saved_forms};
 
 const EXAMPLE: &str = include_str!("../../config/saltgate.toml");
@@ -156,11 +157,11 @@ fn settings_that_anyone_can_write_are_refused_with_the_remedy() {
 }
 
 #[test]
-#[ignore = "needs root"]
 fn settings_that_a_stranger_owns_or_a_shared_group_can_write_are_refused() {
+    needs_root();
     let state = State::new("state_dir = 'state'");
     let give = |name, user, group| {
-        std::os::unix::fs::chown(state.path(name), Some(user), Some(group)).expect("run as root");
+        std::os::unix::fs::chown(state.path(name), Some(user), Some(group)).unwrap();
     };
     let is_refused = |remedy| matches!(check(&state), (Some(1), said) if said.contains(remedy));
     state.chmod("saltgate.toml", 0o664);

@@ -8,9 +8,9 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
 
 use rustix::fs::{OFlags, fcntl_setfl};
-use rustix::process::{Pid, Signal, geteuid, kill_process};
+use rustix::process::{Pid, Signal, kill_process};
 
-use crate::support::operator::{give_away_if_root, state_with, until_prompt};
+use crate::support::operator::{copy_of_saltgate, give_away, state_with, until_prompt};
 use crate::support::{Client, Minion, Monitor, State, Wire, saltgate, wait_for};
 
 /// A daemon whose log is a pipe that the test reads, or does not.
@@ -105,25 +105,14 @@ fn a_fatal_error_reaches_a_reader_and_waits_for_no_stalled_one() {
 fn neither_the_daemon_nor_a_command_can_dump_core() {
     let state = state_with(&[("pending", "web1", 0)]);
     // The kernel gives a process's files to root once it is not dumpable, so root cannot tell.
-    let user = give_away_if_root(&state.path(""));
-    let program = state.path("saltgate");
-    // A copy made here could still be open in a child that another test is starting.
-    assert!(
-        Command::new("cp")
-            .arg(env!("CARGO_BIN_EXE_saltgate"))
-            .arg(&program)
-            .status()
-            .unwrap()
-            .success()
-    );
+    let user = give_away(&state.path(""));
+    let program = copy_of_saltgate(&state.path(""));
     let as_user = |words: &[&str]| {
         let mut command = Command::new("sh");
         command.args(["-c", r#"ulimit -c "$(ulimit -Hc)"; exec "$@""#, "sh"]).arg(&program);
         command.args(words).arg("--state-dir").arg(state.dir());
         command.arg("--config").arg(state.config_file());
-        if geteuid().is_root() {
-            command.uid(user).gid(user);
-        }
+        command.uid(user).gid(user);
         command
     };
     let assert_undumpable = |pid: u32| {

@@ -1,9 +1,9 @@
 //! Which programs may be a hook, and which answers are believed.
 
-use std::os::unix::fs::chown;
 use std::process::Command;
 
 use crate::support::enrolment::install_hook;
+use crate::support::operator::give_away;
 use crate::support::{Daemon, Minion, Reply, State};
 
 const SETTINGS: &str = "[hook]\nprogram = 'hook'";
@@ -18,10 +18,8 @@ fn a_program_that_a_stranger_could_change_stops_the_start() {
         assert!(log.contains("hook.program") && log.contains("chmod it to 755"), "{log}");
     }
     state.chmod("hook", 0o755);
-    if rustix::process::geteuid().is_root() {
-        chown(state.path("hook"), Some(4321), None).unwrap();
-        assert!(Daemon::refusal(&state).contains("it belongs to user 4321"));
-    }
+    let owner = give_away(&state.path("hook"));
+    assert!(Daemon::refusal(&state).contains(&format!("it belongs to user {owner}")));
 }
 
 #[test]

@@ -5,13 +5,13 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::support::enrolment::{command, offer, token, tokens};
-use crate::support::operator::{assert_owned_by, fingerprint, give_away_if_root, state_with};
+use crate::support::operator::{assert_owned_by, fingerprint, give_away, state_with};
 use crate::support::{Daemon, Key, Reply};
 
 #[test]
 fn a_token_is_printed_alone_then_listed_and_revoked_by_name() {
     let state = state_with(&[]);
-    let owner = give_away_if_root(&state.dir());
+    let owner = give_away(&state.dir());
     let out = command(&state, "token create").ok().out;
     assert!(out.starts_with("sgt_") && out.len() == 69 && out.ends_with('\n'), "{out:?}");
     let made = command(&state, "token create --json --uses 3 --id w\x1b[2J* --from ::1").ok().out;

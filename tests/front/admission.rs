@@ -60,33 +60,11 @@ fn an_id_without_an_accepted_key_gets_no_further() {
 }
 
 #[test]
-fn a_missing_or_foreign_token_a_second_id_or_another_key_is_refused() {
-    let rig = Rig::new(Wire::Tcp, "");
-    rig.site.enrol("web2");
-    let good = Load::new("_pillar");
-    for request in [
-        good.clone().without("tok").sealed(),
-        good.clone().set("tok", Value::Nil).sealed(),
-        good.clone().set("tok", "").sealed(),
-        good.clone().signed_by(Key::nth(1)).sealed(),
-        good.clone().set("id", "web2").sealed(),
-        good.clone().without("id").sealed(),
-        good.sealed_with(&new_key(), 3),
-        good.sealed_with(&rig.engine().key(), 3),
-    ] {
-        rig.assert_refused(&request);
-    }
-    rig.assert_relayed(&good.sealed());
-    // The session file outlives the key, and must not keep its holder in.
-    rig.site.state.write("pki/minions/web1", pem(1));
-    rig.assert_refused(&good.sealed());
-    rig.assert_relayed(&good.signed_by(Key::nth(1)).sealed());
-}
-
-#[test]
 fn older_protocols_pass_only_if_the_master_allows_them() {
     let rig = Rig::new(Wire::ZeroMq, "");
-    rig.assert_refused(&Load::new("_pillar").sealed_with(&rig.engine().key(), 2));
+    for version in [2, 3] {
+        rig.assert_refused(&Load::new("_pillar").sealed_with(&rig.engine().key(), version));
+    }
     rig.assert_master_got_nothing();
 
     let rig = Site::new(Wire::ZeroMq, json!({"minimum_auth_version": 2})).run("");

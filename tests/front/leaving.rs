@@ -7,7 +7,7 @@ use serde_json::json;
 use super::mock::{Rig, Site};
 use crate::history::run;
 use crate::support::enrolment::command;
-use crate::support::operator::pem;
+use crate::support::operator::{needs_root, pem};
 use crate::support::{Minion, Reply, Wire};
 
 const FOREIGN: &str = r"(?i:db)\d+";
@@ -130,9 +130,8 @@ fn a_grain_that_only_python_can_print_is_left_to_the_master() {
 }
 
 #[test]
-#[ignore = "needs root"]
 fn a_masters_accept_files_may_belong_to_anyone_but_not_its_autoreject_file() {
-    assert!(rustix::process::geteuid().is_root(), "run this test as root");
+    needs_root();
     let give_away = |site: &Site, name| lchown(site.path(name), Some(4321), None).unwrap();
     let site = with_grain("secret");
     site.state.chmod("grains/key", 0o644);

@@ -9,7 +9,7 @@ use tempfile::TempDir;
 
 use super::mock::{Rig, Site};
 use crate::history::run;
-use crate::support::operator::{give_away_if_root, pem};
+use crate::support::operator::{give_away, pem};
 use crate::support::{Key, Minion, Reply, Wire, wait_until};
 
 /// A site whose `minions` is a link to another file system.
@@ -146,12 +146,10 @@ fn salt_3008_decides_on_a_folder_outside_its_pki_dir() {
 }
 
 #[test]
-#[ignore = "needs root"]
 fn root_follows_a_link_only_as_far_as_the_folders_owner_could() {
-    assert!(rustix::process::geteuid().is_root(), "run this test as root");
     let site = Site::new(Wire::ZeroMq, json!({}));
     link_key(&site, "db1", 0);
-    give_away_if_root(&site.path(""));
+    give_away(&site.path(""));
     lchown(site.state.config_file(), Some(0), Some(0)).unwrap();
     let body = pem(0).lines().nth(1).unwrap();
     site.key("-p db1").says(body);

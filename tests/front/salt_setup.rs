@@ -4,10 +4,13 @@ use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
 use std::io::{Read, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use saltgate_stock_master::settings::MasterSettings;
+
+use crate::support::operator::{Ran, STRANGER, copy_of_saltgate, give_away, needs_root};
 
 const DROP_IN: &str = "etc/master.d/_saltgate.conf";
 /// Its name in earlier releases, and where a later drop-in would override it.
@@ -445,12 +448,22 @@ fn copied_engine_options_stay_private_and_are_refreshed() {
 }
 
 #[test]
-fn only_root_sets_up_for_another_user() {
-    let host = Host::new("user: daemon\nengines: [mine]");
-    if !rustix::process::geteuid().is_root() {
-        assert!(host.answer(INSTALL, "").unwrap_err().contains("as daemon or as root"));
-        return;
+fn a_third_user_can_neither_set_up_nor_serve() {
+    let host = Host::new("user: daemon");
+    give_away(host.0.path());
+    let program = copy_of_saltgate(host.0.path());
+    for words in ["salt-setup -y", "serve --listen 127.0.0.1:0"] {
+        let mut command = Command::new(&program);
+        command.args(words.split(' ')).args(["--salt-config", "etc"]).current_dir(&host.0);
+        command.env("PATH", host.path("no-programs")).uid(STRANGER).gid(STRANGER);
+        Ran::of(&mut command).fails_with("as daemon or as root");
     }
+}
+
+#[test]
+fn only_root_sets_up_for_another_user() {
+    needs_root();
+    let host = Host::new("user: daemon\nengines: [mine]");
     fs::set_permissions(host.path("etc/master"), Permissions::from_mode(0o600)).unwrap();
     fs::set_permissions(host.path("etc"), Permissions::from_mode(0o700)).unwrap();
     assert!(host.run(INSTALL).contains("daemon must be able to enter"));
@@ -472,11 +485,7 @@ fn serve_becomes_the_masters_user_for_good() {
     fs::set_permissions(&host.0, Permissions::from_mode(0o755)).unwrap();
     let mut serve = Command::new(env!("CARGO_BIN_EXE_saltgate"));
     serve.args(["serve", "--listen", "127.0.0.1:0", "--salt-config"]).arg(host.path("etc"));
-    if !rustix::process::geteuid().is_root() {
-        let said = String::from_utf8(serve.output().unwrap().stderr).unwrap();
-        assert!(said.contains("as daemon or as root"), "{said}");
-        return;
-    }
+    needs_root();
     host.run("-y");
     let mut child = serve.stderr(Stdio::piped()).spawn().unwrap();
     // It logs nothing before it has changed user.

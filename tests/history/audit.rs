@@ -17,7 +17,7 @@ use serde_json::json;
 
 use super::{HOSTILE, audit_lines, key_lines, sign_in_from};
 use crate::support::operator::{
-    Ran, assert_owned_by, fingerprint, give_away_if_root, key, pem, start, state_with,
+    Ran, assert_owned_by, fingerprint, give_away, key, pem, start, state_with,
 };
 use crate::support::{Daemon, Embedded, Key, Minion, Reply, State, saltgate, wait_until};
 
@@ -171,7 +171,7 @@ fn a_torn_line_does_not_spoil_the_next() {
 fn several_processes_at_once_lose_and_mix_no_line() {
     let ids: Vec<_> = (0..400).map(|number| format!("{}-{number}", number % 4)).collect();
     let state = state_with(&Vec::from_iter(ids.iter().map(|id| ("pending", id.as_str(), 0))));
-    let owner = give_away_if_root(&state.dir());
+    let owner = give_away(&state.dir());
     let accept = |part| start(saltgate("key", &state).args(["-qya", &format!("{part}-*")]));
     for child in [0, 1, 2, 3].map(accept) {
         Ran::answered(child, "").ok();

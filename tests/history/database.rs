@@ -7,7 +7,7 @@ use saltgate::internal::history::{check_copy, copy_to};
 use saltgate_core::state::Disk;
 
 use super::{database, diagnoses, ids, json_of, run, why};
-use crate::support::operator::{assert_owned_by, give_away_if_root, state_with};
+use crate::support::operator::{assert_owned_by, give_away, state_with};
 use crate::support::{Daemon, Minion, Monitor, State};
 
 const DATABASE: &str = "state/history/history.db";
@@ -90,7 +90,7 @@ fn a_copy_made_while_serving_is_whole_and_a_torn_one_is_refused() {
 #[test]
 fn root_leaves_every_file_to_the_folders_owner_and_fsck_knows_them() {
     let state = state_with(&[("accepted", "web1", 0)]);
-    let owner = give_away_if_root(&state.dir());
+    let owner = give_away(&state.dir());
     let daemon = serving(&state);
     why(&state, "web1");
     assert_owned_by(&state.dir(), owner);

@@ -157,8 +157,6 @@ fn two_addresses_with_one_key_both_get_in_and_are_a_likely_clone() {
 #[test]
 fn an_id_that_was_never_seen_comes_with_similar_ones_in_a_fleet_of_any_size() {
     let state = State::in_memory("");
-    let daemon = Daemon::start(&state);
-    Minion::new("db7.example.com").sign_in(daemon.address);
     for id in ["mail", HOSTILE]
         .map(String::from)
         .into_iter()
@@ -166,6 +164,12 @@ fn an_id_that_was_never_seen_comes_with_similar_ones_in_a_fleet_of_any_size() {
     {
         state.put_key("accepted", &id, pem(0));
     }
+    // Only the history knows this id. The daemon stops, so that `why` has nobody to wait for.
+    let mut daemon = Daemon::start(&state);
+    assert_eq!(Minion::new("db7.example.com").sign_in(daemon.address), Reply::Pending);
+    daemon.signal(Signal::TERM);
+    assert!(daemon.wait().success());
+    state.remove_key("pending", "db7.example.com");
     let near_hostile = &HOSTILE[1..];
     for (typed, meant) in [
         ("db7", "db7.example.com"),

@@ -8,7 +8,7 @@ use saltgate_core::state::{Disk, Folder, Step};
 use saltgate_core::store::{OperatorPlan, Selection, Store, Verb};
 
 use crate::support::operator::{
-    Ran, assert_owned_by, fingerprint, give_away_if_root, key, pem, state_with, until_prompt,
+    Ran, assert_owned_by, fingerprint, give_away, key, pem, state_with, until_prompt,
 };
 use crate::support::{Daemon, Key, Minion, Reply, State, saltgate, wait_until};
 
@@ -188,7 +188,7 @@ fn new_files_belong_to_the_stores_owner() {
     let state = re_imaged();
     state.put_key("pending", "new1", pem(0));
     state.put_key("pending", "new2", pem(0));
-    let owner = give_away_if_root(&state.dir());
+    let owner = give_away(&state.dir());
     for flags in ["-a web1 --include-denied", "-r new1", "-d new2", "--gen-signature --auto-create"]
     {
         key(&state, &format!("{flags} -y")).ok();

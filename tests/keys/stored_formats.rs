@@ -67,6 +67,26 @@ fn a_state_folder_of_format_1_opens() {
 }
 
 #[test]
+fn an_unfinished_import_of_format_1_is_finished_only_with_its_master_key() {
+    let state = State::empty();
+    let marker = include_str!("../fixtures/import-1/unfinished-import");
+    saltgate_core::state::Disk::create_state(&state.dir(), None).unwrap();
+    state.write("state/unfinished-import", marker);
+    state.write("pki/minions/web1", &Key::nth(0).public_pem);
+    let import = |private: &str, public: &str| {
+        state.write("pki/master.pem", private);
+        state.write("pki/master.pub", public);
+        crate::history::run("import", &state, &[state.path("pki").to_str().unwrap()])
+    };
+    assert!(Daemon::refusal(&state).contains("import"));
+    import(&Key::master().private_pem, &Key::master().public_pem)
+        .fails_with("an unfinished import with another master key");
+    import(include_str!("../fixtures/state-1/state/master.pem"), marker).ok();
+    assert_eq!(state.keys(), ["accepted/web1"]);
+    assert!(!state.path("state/unfinished-import").exists());
+}
+
+#[test]
 fn a_token_of_format_1_keeps_its_terms_and_its_uses() {
     let (state, fixture) = (State::in_memory(""), Path::new(STATE_1).with_file_name("tokens-1"));
     restore(&fixture.join("tokens"), &state, Path::new("state/tokens"));

@@ -7,7 +7,7 @@ use saltgate_core::state::Placeholder;
 
 use crate::support::enrolment::{command, offer, token};
 use crate::support::operator::{
-    Ran, assert_owned_by, give_away_if_root, key, start, state_with, until_prompt,
+    Ran, assert_owned_by, give_away, key, start, state_with, until_prompt,
 };
 use crate::support::{Daemon, Database, Key, Minion, Reply, State, saltgate};
 
@@ -52,8 +52,7 @@ fn a_round_trip_loses_nothing() {
     let ((state, secret), database) = (fleet(), Database::fresh());
     let written = UNIX_EPOCH + Duration::from_micros(1_700_000_000_123_456);
     File::open(state.key_path("accepted", ODD)).unwrap().set_modified(written).unwrap();
-    let (before, files, owner) =
-        (everything(&state), state.keys(), give_away_if_root(&state.dir()));
+    let (before, files, owner) = (everything(&state), state.keys(), give_away(&state.dir()));
     let counts = "Keys: 3 accepted, 1 pending, 1 rejected, 1 denied. Join tokens: 2.";
     store(&state, "in", &database).ok().says(counts);
     store(&state, "in", &database).ok().says("An earlier run");

@@ -2,7 +2,6 @@
 
 use rustix::process::Signal;
 
-use crate::library::rig::Host;
 use crate::support::enrolment::{command, offer, token};
 use crate::support::operator::pem;
 use crate::support::{Database, Key, Minion, Node, Reply, wait_until};
@@ -65,16 +64,6 @@ fn the_rules_in_a_file_count_and_its_path_and_layout_do_not() {
     let gets_in =
         |n: usize| Minion::new(&format!("web{n}")).sign_in(nodes[n].0.address).is_accepted();
     assert_eq!([0, 1, 2].map(gets_in), [true, true, false]);
-}
-
-#[test]
-fn a_library_is_held_to_it_too() {
-    let database = Database::fresh();
-    let _daemon = Node::start(&database, "");
-    let host = Host::with(|gate| gate.store(database.url()).auto_accept(true));
-    assert_eq!(host.send(&Minion::new("web1").request()).1, Reply::Pending);
-    host.wait(host.gate.adopt_policy()).unwrap();
-    assert!(host.send(&Minion::new("web1").request()).1.is_accepted());
 }
 
 #[test]

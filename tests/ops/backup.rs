@@ -17,8 +17,8 @@ use super::{UNRULY, json, run};
 use crate::front::mock::{Rig, Site};
 use crate::support::enrolment::{audit, command, offer, token, tokens};
 use crate::support::operator::{
-    Ran, assert_owned_by, give_away_if_root, key, pem, put_unusable_files, snapshot, start,
-    state_with, until_prompt,
+    Ran, assert_owned_by, give_away, key, pem, put_unusable_files, snapshot, start, state_with,
+    until_prompt,
 };
 use crate::support::{
     Daemon, Key, Minion, Reply, State, Wire, saltgate, saved_forms, wait_for, wait_until,
@@ -67,7 +67,7 @@ fn a_backup_of_a_serving_daemon_brings_all_of_it_up_elsewhere() {
 
     let other = State::empty();
     fs::create_dir(other.dir()).unwrap();
-    let owner = give_away_if_root(&other.dir());
+    let owner = give_away(&other.dir());
     let log = state.path("state/audit");
     let ran =
         run("restore", &other, &[&file, &"--signed-by", &signer(&state), &"--audit-log", &log]);
@@ -437,13 +437,11 @@ fn swap_for_a_link(state: &State, folder: &Path) -> PathBuf {
 }
 
 #[test]
-#[ignore = "needs root"]
 fn root_neither_reads_nor_writes_through_a_link_of_the_folders_owner() {
-    assert!(rustix::process::geteuid().is_root(), "run this test as root");
     let with_token = || {
         let state = state_with(&[("accepted", "web1", 0)]);
         token(&state, "");
-        give_away_if_root(&state.dir());
+        give_away(&state.dir());
         let file = backup(&state);
         (state, file)
     };

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::{UNRULY, UNRULY_SHOWN, json, run};
 use crate::front::mock::Site;
 use crate::support::operator::{
-    assert_owned_by, fingerprint, give_away_if_root, pem, put_unusable_files, snapshot, state_with,
+    assert_owned_by, fingerprint, give_away, pem, put_unusable_files, snapshot, state_with,
 };
 use crate::support::{Key, State, Wire, saved_forms};
 
@@ -27,7 +27,7 @@ fn an_export_is_private_and_imports_as_the_same_keys() {
     fs::create_dir(&pki).unwrap();
     // An export notes in this record that the master key is shared, and changes nothing else.
     state.write("state/imported", "");
-    let (owner, before) = (give_away_if_root(&pki), snapshot(&state.dir()));
+    let (owner, before) = (give_away(&pki), snapshot(&state.dir()));
 
     let expected = json!({
         "master_finger": fingerprint(&Key::master().public_pem),

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::thread;
 
 use crate::support::operator::{
-    Ran, assert_owned_by, give_away_if_root, key, pem, put_unusable_files, snapshot, state_with,
+    Ran, assert_owned_by, give_away, key, pem, put_unusable_files, snapshot, state_with,
 };
 use crate::support::{Daemon, Key, Minion, Reply, State, saltgate};
 
@@ -157,16 +157,14 @@ fn damaged_master_files_are_named_and_never_touched() {
 fn repairs_are_made_as_the_owner_and_other_owners_are_named() {
     let state = state_with(&[("accepted", "web1", 0)]);
     let ids = put_unusable_files(|id| state.key_path("accepted", id));
-    let owner = give_away_if_root(&state.dir());
+    let owner = give_away(&state.dir());
     found_and_repaired(&state, ids.len());
     assert_owned_by(&state.dir(), owner);
-    if rustix::process::geteuid().is_root() {
-        for path in [state.key_path("accepted", "web1"), state.path("state/master.pem")] {
-            lchown(path, Some(0), None).unwrap();
-        }
-        repair(&state).fails_with("web1: belongs to user 0").says("master.pem: belongs to user 0");
-        assert_eq!(state.key_text("accepted", "web1"), pem(0));
+    for path in [state.key_path("accepted", "web1"), state.path("state/master.pem")] {
+        lchown(path, Some(0), None).unwrap();
     }
+    repair(&state).fails_with("web1: belongs to user 0").says("master.pem: belongs to user 0");
+    assert_eq!(state.key_text("accepted", "web1"), pem(0));
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::time::{Duration, SystemTime};
 
 use crate::support::operator::{
-    Ran, assert_owned_by, give_away_if_root, key, pem, put_unusable_files, snapshot, state_with,
+    Ran, assert_owned_by, give_away, key, pem, put_unusable_files, snapshot, state_with,
 };
 use crate::support::{Daemon, Key, Minion, Reply, State, saltgate};
 
@@ -203,7 +203,7 @@ fn imported_files_belong_to_the_stores_owner() {
     let state = in_every_state();
     state.write("pki/minions_autosign/soon", "");
     fs::create_dir(state.dir()).unwrap();
-    let owner = give_away_if_root(&state.dir());
+    let owner = give_away(&state.dir());
     import(&state).ok();
     assert_eq!(state.keys(), EVERY_STATE);
     assert_owned_by(&state.dir(), owner);

@@ -17,8 +17,12 @@ fn every_test_that_the_page_names_exists() {
     let advisories: Vec<_> = page.lines().filter(|line| line.contains("CVE-")).collect();
     assert!(!advisories.is_empty() && advisories.iter().all(|line| line.contains(".rs::")));
     for (file, test) in page.split('`').filter_map(|quoted| quoted.split_once("::")) {
-        let start = if file.ends_with(".py") { "def" } else { "]\nfn" };
-        assert!(read(file).expect(file).contains(&format!("{start} {test}(")), "{file}::{test}");
+        let heading = match file {
+            _ if file.ends_with(".py") => format!("def {test}("),
+            _ if file.starts_with("tests/contract/") => format!("\nfn {test}(mode: Mode)"),
+            _ => format!("]\nfn {test}("),
+        };
+        assert!(read(file).expect(file).contains(&heading), "{file}::{test}");
     }
 }
 

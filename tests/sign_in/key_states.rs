@@ -14,18 +14,6 @@ use crate::support::{
 };
 
 #[test]
-fn a_new_key_waits_and_another_for_its_id_is_denied() {
-    let state = State::new("");
-    let daemon = Daemon::start(&state);
-    assert_eq!(Minion::new("web1").sign_in(daemon.address), Reply::Pending);
-    assert_eq!(Minion::with_key("web1", Key::nth(1)).sign_in(daemon.address), Reply::Refused);
-    assert_eq!(Minion::with_key("WEB1", Key::nth(1)).sign_in(daemon.address), Reply::Pending);
-    assert_eq!(state.keys(), ["denied/web1", "pending/WEB1", "pending/web1"]);
-    assert_eq!(state.key_text("pending", "web1"), Key::nth(0).public_pem.trim());
-    assert_eq!(state.key_text("denied", "web1"), Key::nth(1).public_pem.trim());
-}
-
-#[test]
 fn a_rejected_id_is_refused_whatever_its_key_and_whatever_else_is_stored() {
     let state = State::new("auto_accept = true");
     state.put_key("rejected", "web1", "junk");
@@ -297,7 +285,6 @@ fn past_the_cap_on_pending_keys_a_minion_retries_and_nothing_is_stored() {
 }
 
 crate::support::also_on_postgres![
-    a_new_key_waits_and_another_for_its_id_is_denied,
     junk_and_weak_keys_are_refused_and_not_stored_even_in_open_mode,
     only_the_pem_block_of_an_offer_is_stored,
     a_cache_smaller_than_the_fleet_changes_no_answer,

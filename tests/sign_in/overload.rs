@@ -2,7 +2,7 @@
 
 use std::io::Read;
 use std::sync::{Arc, RwLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use saltgate_core::sign_in::TestHooks;
 use saltgate_proto::id::MinionId;
@@ -214,10 +214,12 @@ fn four_hundred_minions_resending_to_a_server_for_twenty_a_second_are_in_within_
             .iter_mut()
             .zip(&waiting)
             .for_each(|(client, request)| client.send(&request.bytes()).unwrap());
-        std::thread::sleep(Duration::from_secs(5));
+        // A round ends with the last reply, or when minions would give up and send again.
+        let give_up = Instant::now() + Duration::from_secs(5);
         waiting.retain(|request| {
-            let mut client = clients.remove(0);
-            client.stream().set_nonblocking(true).unwrap();
+            let (mut client, left) = (clients.remove(0), give_up - Instant::now());
+            client.stream().set_nonblocking(left.is_zero()).unwrap();
+            client.stream().set_read_timeout(Some(left).filter(|it| !it.is_zero())).unwrap();
             client.receive().map(|reply| request.read(&reply).grant()).is_err()
         });
     }

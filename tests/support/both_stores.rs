@@ -31,14 +31,19 @@ pub fn on_postgres(test: fn()) {
 
 /// A database with the schema in it, if this test is to have one.
 pub(super) fn database_for_this_test() -> Option<Database> {
-    use saltgate_postgres::{Database as Open, DatabaseSettings};
-    IS_ON_POSTGRES.get().then(Database::fresh).inspect(|database| {
-        let url = database.url().try_into().unwrap();
-        Open::open(&DatabaseSettings { url, password_file: None, ca_file: None }).unwrap();
-    })
+    IS_ON_POSTGRES.get().then(Database::with_schema)
 }
 
 impl Database {
+    /// A new one with saltgate's tables, and no keys.
+    pub fn with_schema() -> Self {
+        use saltgate_postgres::{Database as Open, DatabaseSettings};
+        let database = Self::fresh();
+        let url = database.url().try_into().unwrap();
+        Open::open(&DatabaseSettings { url, password_file: None, ca_file: None }).unwrap();
+        database
+    }
+
     /// Writes a key behind the nodes' backs, in place of any that the id has.
     pub fn put_key(&self, folder: &str, id: &str, content: impl AsRef<[u8]>) {
         let (id, pem) = (text(id), hex::encode(content));

@@ -151,12 +151,30 @@ pub fn count_opens(folders: impl IntoIterator<Item = PathBuf>) -> impl Fn() -> [
     }
 }
 
-/// As root, gives a tree to another user. Either way, says who owns it now.
-pub fn give_away_if_root(root: &Path) -> u32 {
-    if rustix::process::geteuid().is_root() {
-        snapshot(root).keys().for_each(|path| lchown(path, Some(4321), Some(4321)).unwrap());
-    }
-    root.metadata().unwrap().uid()
+/// A user and a group that own nothing on this host.
+pub const STRANGER: u32 = 4321;
+
+/// Fails without root, so that no check of owners passes unmade.
+#[track_caller]
+pub fn needs_root() {
+    let remedy = "run the tests as root, for example in a container";
+    assert!(rustix::process::geteuid().is_root(), "this test needs root: {remedy}");
+}
+
+/// Gives a tree to the [`STRANGER`], and says who owns it now.
+#[track_caller]
+pub fn give_away(root: &Path) -> u32 {
+    needs_root();
+    snapshot(root).keys().for_each(|path| lchown(path, Some(STRANGER), Some(STRANGER)).unwrap());
+    STRANGER
+}
+
+/// Copies the program into `folder`, since another user may not be able to reach the build.
+pub fn copy_of_saltgate(folder: &Path) -> PathBuf {
+    let copy = folder.join("saltgate");
+    // A copy made in this process could still be open in a child that another test is starting.
+    Ran::of(Command::new("cp").arg(env!("CARGO_BIN_EXE_saltgate")).arg(&copy)).ok();
+    copy
 }
 
 #[track_caller]

@@ -120,6 +120,7 @@ impl Drop for Running {
     }
 }
 
+#[derive(Clone)]
 pub struct Database {
     pub server: Postgres,
     pub name: String,

@@ -30,9 +30,16 @@ impl State {
 
     /// Like [`State::new`], but where a sync costs nothing, if the system has such a place.
     pub fn in_memory(settings: &str) -> Self {
-        let folder = TempDir::new_in("/dev/shm").or_else(|_| TempDir::new());
-        let state = Self(folder.unwrap(), database_for_this_test());
+        let state = Self::with_store(database_for_this_test());
         state.configure(settings);
+        state
+    }
+
+    /// The same with no settings, and with the keys in this database if there is one.
+    pub fn with_store(database: Option<Database>) -> Self {
+        let folder = TempDir::new_in("/dev/shm").or_else(|_| TempDir::new());
+        let state = Self(folder.unwrap(), database);
+        state.configure("");
         state.write("state/master.pem", &Key::master().private_pem);
         state
     }

@@ -4,12 +4,12 @@ use std::fs;
 use std::net::Shutdown;
 use std::os::unix::fs::MetadataExt;
 
-use rustix::process::{Uid, geteuid};
+use rustix::process::Uid;
 use serde_json::{Value, json};
 
 use super::rig::Control;
-use crate::front::mock;
-use crate::support::{Daemon, Minion, State, Wire, wait_until};
+use crate::support::operator::{STRANGER, needs_root};
+use crate::support::{Daemon, Minion, State, wait_until};
 
 const LIST: &str = r#"{"version": 1, "command": "list"}"#;
 
@@ -99,28 +99,13 @@ fn only_the_owner_is_answered_whatever_the_sockets_mode() {
     let state = State::new("");
     let _daemon = Daemon::start(&state);
     assert_eq!(fs::metadata(state.path("state/control.sock")).unwrap().mode() & 0o777, 0o600);
-    if !geteuid().is_root() {
-        return eprintln!("only root can be another user, so only the mode is checked");
-    }
+    needs_root();
     for (path, mode) in [("", 0o711), ("state", 0o711), ("state/control.sock", 0o666)] {
         state.chmod(path, mode);
     }
     let stranger = || {
-        rustix::thread::set_thread_uid(Uid::from_raw(4321)).unwrap();
+        rustix::thread::set_thread_uid(Uid::from_raw(STRANGER)).unwrap();
         Control::connect(&state).ask("publish_key", json!({}))
     };
     assert_eq!(std::thread::scope(|scope| scope.spawn(stranger).join().unwrap()), Value::Null);
-}
-
-#[test]
-fn before_a_stock_master_no_key_or_secret_is_served() {
-    let rig = mock::Rig::new(Wire::ZeroMq, "");
-    let mut control = Control::connect(&rig.site.state);
-    for command in ["publish_key", "rotate", "list"] {
-        assert_eq!(control.ask(command, json!({}))["code"], "unsupported");
-    }
-    for command in ["session_key", "show", "accept", "reject", "delete"] {
-        assert_eq!(control.ask(command, json!({"id": "web1"}))["code"], "unsupported");
-    }
-    assert_eq!(control.ask("events", json!({}))["event"], "subscribed");
 }
