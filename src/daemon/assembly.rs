@@ -12,9 +12,9 @@ use saltgate_core::node::{Destination, Node};
 use saltgate_core::sign_in::{Auth, TestHooks};
 use saltgate_core::state::Disk;
 use saltgate_core::telemetry::Telemetry;
-use saltgate_core::telemetry::metrics::{FrontMetrics, Metrics, RelayMetrics};
+use saltgate_core::telemetry::metrics::{Metrics, RelayMetrics};
 use saltgate_core::tls::{SharedTls, Tls};
-use saltgate_stock_master::front::Front;
+use saltgate_stock_master::front::{Front, FrontMetrics};
 
 use crate::config::Config;
 use crate::history::HistoryLocation;

@@ -9,13 +9,13 @@ use saltgate_proto::crypto::Fingerprint;
 use saltgate_proto::id::MinionId;
 use serde::{Deserialize, Serialize};
 
-use super::Inbox;
 use super::losses::Births;
 use crate::audit::{
     AUDITED_KEYS, Actor, Audit, AuditBatch, AuditEvent, By, KeyEvent, Line, Reader,
 };
 use crate::os::clock::{self, Time};
 use crate::state::{Disk, Folder, StoreError};
+use crate::telemetry::Inbox;
 
 const FORMAT: u32 = 1;
 /// Room for a million keys with long ids.

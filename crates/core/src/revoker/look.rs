@@ -9,16 +9,16 @@ use saltgate_proto::id::MinionId;
 
 use super::audited::{Audited, Files};
 use super::holders::{Holders, UNKNOWN};
-use super::inbox::{Inbox, Mail};
 use super::losses::{RemadeFolders, RemovalsInProgress};
 use super::watch::{FolderChanges, KeyWatch};
-use super::{Effects, Pace};
+use super::{DECIDED, Effects, Pace, dating};
 use crate::audit::{
-    Actor, Audit, AuditBatch, AuditEvent, By, FILE_IS_DAMAGED, FOLDER_IS_GONE, KeyEvent, Line,
+    Actor, Audit, AuditBatch, AuditEvent, By, FILE_IS_DAMAGED, FOLDER_IS_GONE, KeyEvent,
 };
 use crate::os::clock::{self, Time};
 use crate::state::{Disk, Folder, Layout, StoreError};
 use crate::store::Store;
+use crate::telemetry::{Inbox, Mail};
 use crate::tokens::Tokens;
 
 /// So many ids are compared under one hold of the lock that sign-ins need too.
@@ -27,7 +27,6 @@ const GROUP: usize = 256;
 const SWAP: Duration = Duration::from_secs(2);
 /// How long the first look may hold up a stop.
 const STOP_PATIENCE: Duration = Duration::from_secs(2);
-const DECIDED: [Folder; 2] = [Folder::Accepted, Folder::Rejected];
 
 pub(super) struct FolderScanner {
     keys: Arc<Store>,
@@ -71,7 +70,7 @@ impl FolderScanner {
     ) -> Self {
         // Strangers fill the other two, and only a stock master writes there besides saltgate.
         let (folders, holders_interval): (&[_], _) = match keys.layout() {
-            Layout::Hashed => (&[Folder::Accepted, Folder::Rejected], 60),
+            Layout::Hashed => (&DECIDED, 60),
             Layout::Flat => (&Folder::ALL, 5),
         };
         Self {
@@ -107,7 +106,7 @@ impl FolderScanner {
         let mut heard = self.watch.look(self.keys.disk(), self.effects.request_file());
         let mut findings = Findings::default();
         if self.is_first {
-            findings.note(self.learn_from_log());
+            findings.note(dating::learn_from_log(&self.audit, &self.state, &mut self.unrecorded));
         }
         self.widen(&mut heard, served, &mut findings);
         let (touched, began) = (Vec::from_iter(std::mem::take(&mut heard.touched)), Instant::now());
@@ -124,7 +123,7 @@ impl FolderScanner {
         self.audited.has_baseline = true;
         if self.is_first {
             heard.stopped_changing =
-                self.last_change(&Vec::from_iter(self.audited.changed_outside.iter().cloned()));
+                dating::last_change(self.keys.disk(), self.audited.changed_outside.iter());
         }
         self.act(&mut findings, &heard);
 
@@ -343,6 +342,7 @@ impl FolderScanner {
     /// Tells of each revocation, and notes what it calls for.
     fn act(&mut self, Findings { departures, arrivals, .. }: &mut Findings, heard: &FolderChanges) {
         let changed_outside = std::mem::take(&mut self.audited.changed_outside);
+        let removed_at = |id: &_| dating::removed_at(self.keys.disk(), id, heard, self.is_first);
         let (mut told, mut exposed) = (HashSet::new(), HashSet::new());
         for (id, mark, _) in departures.iter() {
             let ours = self.audited.revoked_by_us.get(id).filter(|_| !changed_outside.contains(id));
@@ -352,11 +352,11 @@ impl FolderScanner {
             }
             // The master's rotation has settled all that came before it.
             exposed.extend((heard.accepted.get(id) != Some(&true)).then_some(*mark));
-            self.unrecorded.insert(*mark, ours.unwrap_or_else(|| self.removed_at(id, heard)));
+            self.unrecorded.insert(*mark, ours.unwrap_or_else(|| removed_at(id)));
         }
         // Its mark is unknown if it came and went while no revoker ran.
         for (id, key) in std::mem::take(&mut self.audited.revoked_outside) {
-            self.unrecorded.insert(key.mark(), self.removed_at(&id, heard));
+            self.unrecorded.insert(key.mark(), removed_at(&id));
         }
         if heard.rotated {
             self.holders.settle();
@@ -367,65 +367,6 @@ impl FolderScanner {
             self.holders.gone().for_each(|mark| _ = self.unrecorded.entry(mark).or_insert(time));
         }
         self.unrecorded.remove(&UNKNOWN);
-    }
-
-    /// The latest moment at which the id can have lost its key. A token that was made a moment
-    /// later, and before this look, must admit it.
-    fn removed_at(&self, id: &MinionId, heard: &FolderChanges) -> Time {
-        let (disk, shard) = (self.keys.disk(), self.keys.disk().layout().shard(id));
-        // The times in a folder that was swapped in are those of its copying.
-        if self.is_first || heard.lost.contains(&shard) {
-            return heard.stopped_changing.unwrap_or_else(clock::now);
-        }
-        // The times of the file behind a link do not show when it took another's place.
-        if disk.is_followed_link(&shard.file(Folder::Accepted, id)) {
-            return clock::now();
-        }
-        let changed = |path: &str| disk.stat(path).ok().flatten().map(|it| it.changed);
-        let files = [Folder::Accepted, Folder::Rejected].map(|it| changed(&shard.file(it, id)));
-        let folder = changed(&shard.folder(Folder::Accepted));
-        let latest = folder.and_then(|_| files.into_iter().chain([folder]).max()?);
-        latest.map_or_else(clock::now, |nanoseconds| nanoseconds / 1000)
-    }
-
-    /// When a key can last have been removed while no revoker ran: the latest change to a key
-    /// file, to a folder on the way to one, or to a link that leads there.
-    fn last_change(&self, ids: &[MinionId]) -> Option<Time> {
-        let (disk, layout) = (self.keys.disk(), self.keys.disk().layout());
-        let folders =
-            layout.shards().into_iter().flat_map(|it| [it.path(), it.folder(Folder::Accepted)]);
-        let files = ids.iter().flat_map(|id| {
-            [Folder::Accepted, Folder::Rejected].map(|folder| layout.shard(id).file(folder, id))
-        });
-        let paths = Vec::from_iter(folders.chain([layout.root().into()]).chain(files));
-        if paths.iter().any(|path| disk.is_followed_link(path)) {
-            return None;
-        }
-        let link = rustix::fs::lstat(disk.path()).ok().filter(|_| layout == Layout::Flat);
-        let times = paths
-            .iter()
-            .filter_map(|path| disk.stat(path).ok()?)
-            .chain(link.as_ref().map(Into::into));
-        times.map(|it| it.changed / 1000).max()
-    }
-
-    /// Takes from the audit log the revocations that no running revoker has seen.
-    fn learn_from_log(&mut self) -> Result<(), StoreError> {
-        let Some(since) = Tokens::in_folder(Arc::clone(&self.audit)).oldest()? else {
-            return Ok(());
-        };
-        let is_revocation =
-            |line: &Line| matches!(&line.event, AuditEvent::Key(it) if it.revoked().is_some());
-        for line in self.audit.read(since, is_revocation)? {
-            let Some(key) = line.key().and_then(KeyEvent::revoked).map(Fingerprint::mark) else {
-                continue;
-            };
-            // Such a line is written later than its change, whose time may be on record.
-            if line.actor.by != By::Outside || self.state.revoked_at(key)?.is_none() {
-                self.unrecorded.insert(key, line.micros());
-            }
-        }
-        Ok(())
     }
 
     fn record_revoked(&mut self) -> Result<(), StoreError> {

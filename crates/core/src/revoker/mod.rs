@@ -4,8 +4,8 @@
 //! A database needs no watching: its trigger notes each such key.
 
 mod audited;
+mod dating;
 mod holders;
-mod inbox;
 mod look;
 mod losses;
 mod watch;
@@ -19,12 +19,14 @@ use std::time::{Duration, Instant};
 use saltgate_proto::id::MinionId;
 
 pub use holders::Owed;
-pub use inbox::Inbox;
 use look::FolderScanner;
 
 use crate::audit::Audit;
-use crate::state::{Disk, Layout};
+use crate::state::{Disk, Folder, Layout};
+use crate::telemetry::Inbox;
 
+/// The folders whose files say whether an id gets in.
+const DECIDED: [Folder; 2] = [Folder::Accepted, Folder::Rejected];
 /// The time between two looks.
 const TICK: Duration = Duration::from_millis(250);
 /// The same while sign-ins wait for one, which they then share.

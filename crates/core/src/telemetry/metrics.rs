@@ -6,7 +6,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
 use saltgate_proto::crypto::Backend;
-use saltgate_proto::fault::{Cause, Fault, PassCause};
+use saltgate_proto::fault::{Cause, Fault};
 use saltgate_proto::outcome::Outcome;
 use saltgate_proto::refusal::Refusal;
 
@@ -192,16 +192,17 @@ impl RequestMetrics {
     }
 }
 
-fn plain<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
+/// Registers a metric without labels.
+pub fn plain<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
     let metric = M::default();
     registry.register(name, help, metric.clone());
     metric
 }
 
-type Labelled<M> = Family<[(&'static str, &'static str); 1], M>;
+pub type Labelled<M> = Family<[(&'static str, &'static str); 1], M>;
 
 /// Registers a family with one label, and gives a way to get the member for each value.
-fn labelled<M: Clone + Default>(
+pub fn labelled<M: Clone + Default>(
     registry: &mut Registry,
     name: &str,
     label: &'static str,
@@ -244,58 +245,6 @@ impl RelayMetrics {
             dropped_unanswered: dropped("unanswered"),
             waiting: plain(r, "relay_requests", "Requests waiting for the master or with it"),
             waiting_bytes: plain(r, "relay_request_bytes", "The size of those requests"),
-        }
-    }
-}
-
-/// The metrics of a daemon that stands before a stock master.
-pub struct FrontMetrics {
-    pub relay: RelayMetrics,
-    /// In the order of `salt::front::Mode`.
-    pub modes: [Gauge; 3],
-    pub comparisons: Counter,
-    pub answering: Gauge,
-    /// In the order of `PassCause::ALL`.
-    pub left_to_master: [Gauge; PassCause::ALL.len()],
-    pub disagreements: Counter,
-    pub dropped_bus_events: Counter,
-    pub bus_backlog: Gauge,
-    pub lease_lost: Gauge,
-}
-
-impl FrontMetrics {
-    /// Registers every metric, at zero.
-    pub fn register(registry: &mut Registry) -> Self {
-        let relay = RelayMetrics::register(registry);
-        let r = registry.sub_registry_with_prefix("saltgate");
-        let mode = labelled(r, "mode", "mode", "1 for the mode that the settings ask for");
-        Self {
-            relay,
-            modes: ["answer", "shadow", "pass"].map(mode),
-            comparisons: plain(r, "shadow_comparisons", "Sign-ins compared in shadow mode"),
-            left_to_master: PassCause::NAMES.map(labelled(
-                r,
-                "left_to_master",
-                "cause",
-                "1 while saltgate cannot judge some or all sign-ins, and passes them",
-            )),
-            answering: plain(
-                r,
-                "answering",
-                "1 while saltgate answers sign-ins, 0 while it passes them",
-            ),
-            disagreements: plain(
-                r,
-                "shadow_disagreements",
-                "Answers of the master's that differed",
-            ),
-            lease_lost: plain(r, "lease_lost", "1 while the redirect has lost its lease"),
-            bus_backlog: plain(r, "bus_backlog", "Events that wait for the master's bus"),
-            dropped_bus_events: plain(
-                r,
-                "dropped_bus_events",
-                "Events that the master's bus did not take",
-            ),
         }
     }
 }

@@ -4,6 +4,7 @@ pub mod activity;
 mod entry;
 pub mod events;
 pub mod metrics;
+mod revoker_inbox;
 pub mod sightings;
 
 use std::fmt::Display;
@@ -22,12 +23,13 @@ use activity::Activity;
 pub use entry::{BRIEF_WAIT, OutcomeSlot, SignInRecord};
 use events::{Event, Events};
 use metrics::Metrics;
+pub use revoker_inbox::Inbox;
+pub(crate) use revoker_inbox::Mail;
 use sightings::{REQUEST, Sighting, Sightings};
 
 use crate::audit::{Actor, Audit, AuditEvent};
 use crate::file_store::FileCache;
 use crate::limits::{FixedTable, Rate};
-use crate::revoker::Inbox;
 use crate::state::{Folder, Layout};
 use crate::store::{Change, NodeStore, Store};
 

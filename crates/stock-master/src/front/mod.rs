@@ -3,6 +3,7 @@
 mod keyring;
 mod leaving;
 mod master_run;
+mod metrics;
 mod passing;
 mod secrets;
 mod shadow;
@@ -24,7 +25,6 @@ use saltgate_core::requests::Keyring;
 use saltgate_core::sign_in::{AuthSettings, Forecast, Rules, unwritable};
 use saltgate_core::state::{Disk, SPOOL, StoreError};
 use saltgate_core::store::NodeStore;
-use saltgate_core::telemetry::metrics::FrontMetrics;
 use saltgate_core::telemetry::{SignInRecord, Telemetry};
 use saltgate_core::tls::SharedTls;
 use saltgate_proto::fault::{Cause, Fault};
@@ -35,6 +35,7 @@ use saltgate_proto::wire::reply::BAD_LOAD;
 use saltgate_proto::wire::request::SignIn;
 
 use master_run::MasterRun;
+pub use metrics::FrontMetrics;
 pub use shadow::Shadow;
 use watcher::MasterWatcher;
 

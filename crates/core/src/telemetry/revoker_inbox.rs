@@ -30,7 +30,7 @@ pub struct Inbox {
 }
 
 #[derive(Default)]
-pub(super) struct Mail {
+pub(crate) struct Mail {
     pub served: Vec<(MinionId, PublicKey)>,
     pub waiting: Vec<Answer>,
     pub stop: bool,
@@ -53,7 +53,7 @@ impl Inbox {
         });
     }
 
-    pub(super) fn passed_from(&self, id: &MinionId) -> Option<IpAddr> {
+    pub(crate) fn passed_from(&self, id: &MinionId) -> Option<IpAddr> {
         let first = self.passed.get()?.with(id, |first| *first);
         first.filter(|(_, at)| at.elapsed() < PASSED_FOR).map(|(address, _)| address)
     }
@@ -74,17 +74,17 @@ impl Inbox {
         })
     }
 
-    pub(super) fn stop(&self) {
+    pub(crate) fn stop(&self) {
         self.mail.lock().stop = true;
         self.arrived.notify_all();
     }
 
-    pub(super) fn is_stopping(&self) -> bool {
+    pub(crate) fn is_stopping(&self) -> bool {
         self.mail.lock().stop
     }
 
     /// Waits for `longest`, or for only `shortest` if a sign-in is waiting too.
-    pub(super) fn next(&self, shortest: Duration, longest: Duration) -> Mail {
+    pub(crate) fn next(&self, shortest: Duration, longest: Duration) -> Mail {
         let (began, mut mail) = (Instant::now(), self.mail.lock());
         loop {
             let until = began + if mail.waiting.is_empty() { longest } else { shortest };
