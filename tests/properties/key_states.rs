@@ -203,8 +203,6 @@ impl History {
             ((None, _), _) => (Action::Create(state, text), Some((state, key))),
         };
         let revokes = held.is_some_and(|(state, _)| state == Accepted);
-        let _rotation =
-            (revokes && !store.is_shared()).then(|| store.disk().request_rotation().unwrap());
         let result = store.apply(&[Change { id, action }]).remove(0);
         self.state.settle();
         if outdated.is_some() {

@@ -10,7 +10,7 @@ use anyhow::Context;
 use saltgate_core::os::clock::Time;
 use saltgate_core::os::files;
 use saltgate_core::state::Folder;
-use saltgate_core::store::{Store, Verb};
+use saltgate_core::store::{OperatorPlan, Store, Verb};
 use saltgate_proto::id::MinionId;
 
 use crate::bus::{BusEvent, BusSocket, SOCKET};
@@ -42,8 +42,25 @@ impl KeyAdmin {
         self.settings.preserve_minion_cache = true;
     }
 
+    /// Call it once `plan` has `changed` these ids. What fails for one id goes to `notes`. An
+    /// error means that the master could not be asked for the rotation that the plan calls for.
+    pub fn after_changes(
+        &mut self,
+        store: &Store,
+        (plan, verb): (&OperatorPlan, Verb),
+        changed: &[MinionId],
+        notes: &mut Vec<String>,
+    ) -> anyhow::Result<()> {
+        let asked = if store.rotates && plan.revokes() { self.request_rotation() } else { Ok(()) };
+        for id in changed {
+            let error = self.changed(store, verb, id).err();
+            notes.extend(error.map(|error| format!("Minion {id}: {error:#}")));
+        }
+        asked.context("cannot ask the master for a new publish key")
+    }
+
     /// Tells the master's reactors of a change, and drops what it has cached of an id now gone.
-    pub fn changed(&mut self, store: &Store, verb: Verb, id: &MinionId) -> anyhow::Result<()> {
+    fn changed(&mut self, store: &Store, verb: Verb, id: &MinionId) -> anyhow::Result<()> {
         let folder = store.current(id)?.map(|seen| seen.folder);
         let key = folder
             .filter(|_| verb != Verb::Delete)
@@ -77,7 +94,7 @@ impl KeyAdmin {
     }
 
     /// Asks the master for a new publish key, unless its settings say not to.
-    pub fn request_rotation(&self) -> anyhow::Result<()> {
+    fn request_rotation(&self) -> anyhow::Result<()> {
         if !self.settings.rotate_aes_key {
             return Ok(());
         }

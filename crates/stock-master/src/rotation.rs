@@ -11,9 +11,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use parking_lot::Mutex;
-use saltgate_core::revoker::{Effects, Owed};
+use saltgate_core::revoker::{MasterBehind, Owed};
 use saltgate_core::state::Disk;
-use saltgate_core::telemetry::Telemetry;
 use saltgate_proto::id::MinionId;
 
 use crate::engine::Engine;
@@ -66,33 +65,24 @@ pub struct RotationTerms {
     pub merge_window: Duration,
 }
 
-/// What follows when a key leaves a stock master's folder.
-pub struct MasterEffects {
+/// Asks for a rotation when the revoker finds that a key has left the master's folder.
+pub struct MasterRotation {
     request: PathBuf,
     cachedir: PathBuf,
     terms: Arc<Mutex<RotationTerms>>,
-    telemetry: Arc<Telemetry>,
     /// Whether a request is there that the engine has not been told of.
     must_hurry: bool,
     hurried_at: Option<Instant>,
 }
 
-impl MasterEffects {
-    pub fn new(
-        cachedir: &Path,
-        terms: Arc<Mutex<RotationTerms>>,
-        telemetry: Arc<Telemetry>,
-    ) -> Self {
+impl MasterRotation {
+    pub fn new(cachedir: &Path, terms: Arc<Mutex<RotationTerms>>) -> Self {
         let (request, cachedir) = (cachedir.join(REQUEST), cachedir.into());
-        Self { request, cachedir, terms, telemetry, must_hurry: false, hurried_at: None }
+        Self { request, cachedir, terms, must_hurry: false, hurried_at: None }
     }
 }
 
-impl Effects for MasterEffects {
-    fn revoked(&mut self, id: &MinionId, _: bool) {
-        self.telemetry.revoked(id);
-    }
-
+impl MasterBehind for MasterRotation {
     fn rotate(&mut self, owed: Option<Owed>, is_stopping: bool) -> anyhow::Result<bool> {
         let RotationTerms { is_wanted, master_id, engine, merge_window } =
             self.terms.lock().clone();
@@ -118,12 +108,8 @@ impl Effects for MasterEffects {
         Ok(is_due || !is_wanted)
     }
 
-    fn trouble(&self, what: &'static str, error: &anyhow::Error) {
-        self.telemetry.trouble(what, &format_args!("{error:#}"));
-    }
-
-    fn request_file(&self) -> Option<&Path> {
-        Some(&self.request)
+    fn request_file(&self) -> &Path {
+        &self.request
     }
 
     fn has_session(&self, id: &MinionId) -> bool {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::io::{self, BufRead, Read, Write};
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{anyhow, bail, ensure};
 use saltgate_core::audit::Actor;
 use saltgate_core::state::Folder;
 use saltgate_core::store::{Change, OperatorPlan, Selection, SkipReason, Store, Verb};
@@ -81,7 +81,7 @@ pub(super) fn run(
     })
 }
 
-/// Makes the changes, and tells the daemon or the master. `done` then hears of each that is on disk.
+/// Makes the changes, and tells a master if the keys are its own. `done` then hears of each that is on disk.
 ///
 /// Nothing is printed until all that is over, since a reader may stop reading for any time.
 pub(in crate::cli) fn carry_out(
@@ -100,16 +100,12 @@ pub(in crate::cli) fn carry_out(
         Ok(()) => changed.push(id.clone()),
         Err(error) => notes.push(format!("Key for minion {id} not {}: {error}", past_tense(verb))),
     });
-    let (failed, rotates) = (notes.len(), may_rotate && plan.revokes());
-    let asked = master.as_ref().filter(|_| rotates).map(KeyAdmin::request_rotation);
-    for id in &changed {
-        if let Some(Err(error)) = master.as_mut().map(|master| master.changed(store, verb, id)) {
-            notes.push(format!("Minion {id}: {error:#}"));
-        }
-    }
+    let failed = notes.len();
+    let told =
+        master.as_mut().map(|it| it.after_changes(store, (plan, verb), &changed, &mut notes));
     changed.iter().for_each(&mut done);
     notes.into_iter().for_each(note);
-    asked.transpose().context("cannot ask the master for a new publish key")?;
+    told.transpose()?;
     ensure!(failed == 0, "keys that were not {}: {failed}", past_tense(verb));
     if let Some(missing) = store.audit().and_then(|audit| audit.take_unrecorded()) {
         bail!("the keys are {}, but {missing}", past_tense(verb));

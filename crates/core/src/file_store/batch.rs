@@ -6,11 +6,12 @@ use saltgate_proto::crypto::PublicKey;
 
 use super::FileStore;
 use super::change::Made;
+use super::notice::Notice;
 use super::recording::Recording;
 use crate::audit::Actor;
 use crate::os::clock;
-use crate::state::{Disk, Folder, Layout, RotationRequest, StoreError};
-use crate::store::{Action, Applied, Backend, Change, Store};
+use crate::state::{Disk, Folder, Layout, StoreError};
+use crate::store::{Action, Applied, Backend, Change, ChangeError, Store};
 
 /// Past this many paths, one sync of the file system is cheaper than one for each. Below it,
 /// a change does not have to wait for what other programs have written.
@@ -41,7 +42,9 @@ impl FileStore {
             changes.iter().map(|_| [(); 2].map(|()| self.disk.staging_name())).collect();
         let _sweeper = PanicSweeper { disk: &self.disk, names: &names };
         let staged = self.stage(changes, &names);
-        let request = self.tell_daemon(store, changes, actor);
+        let owes = changes.iter().enumerate().map(|(place, it)| it.owes_rotation(actor(place)));
+        let owes = Vec::from_iter(owes);
+        let notice = Notice::begin(store, changes, &owes);
         self.note_revoked(store, changes);
         let mut recording = Recording::new(store);
         let made: Vec<_> = (changes.iter().zip(&names).zip(staged).enumerate())
@@ -74,31 +77,29 @@ impl FileStore {
                 let _ = self.disk.remove(spare);
             }
         }
-        for (change, _) in changes.iter().zip(&made).filter(|(it, made)| it.revoked(made)) {
-            request.iter().for_each(|request| request.name(&change.id));
+        if let Some(notice) = notice {
+            let all = changes.iter().zip(owes).zip(&made);
+            let revoked = all.filter(|((change, _), made)| self.has_revoked(change, made));
+            notice.end(&Vec::from_iter(revoked.map(|(revoked, _)| revoked)));
         }
         let confirm = |made: Made| Ok(synced.clone().map(|()| made.result)?);
         made.into_iter().map(|made| made.and_then(confirm)).collect()
     }
 
-    /// Begins to tell the daemon of revocations. They go ahead even if that fails.
-    fn tell_daemon<'a>(
+    /// Whether the id has lost its accepted key. After a fault of the disk, a change may stand.
+    fn has_revoked(
         &self,
-        store: &Store,
-        changes: &[Change],
-        actor: impl Fn(usize) -> &'a Actor,
-    ) -> Option<RotationRequest> {
-        let owes = |(place, change): (_, &Change)| change.owes_rotation(actor(place));
-        let audit =
-            store.audit().filter(|_| !store.is_daemons && self.disk.layout() == Layout::Hashed)?;
-        let request = match changes.iter().enumerate().any(owes) {
-            false => return None,
-            true if store.rotates => self.disk.request_rotation(),
-            true => self.disk.tell_without_rotation(),
-        };
-        request
-            .map_err(|error| audit.note_unfinished("the daemon was not told; restart it", error))
-            .ok()
+        Change { id, action }: &Change,
+        made: &Result<Made, ChangeError>,
+    ) -> bool {
+        let is_still_there =
+            || self.seen(Folder::Accepted, id).is_ok_and(|it| it == action.source());
+        action.revokes()
+            && match made {
+                Ok(_) => true,
+                Err(ChangeError::Conflict) => false,
+                Err(ChangeError::Store(_)) => !is_still_there(),
+            }
     }
 
     /// Puts on record the accepted keys that are about to go, so that no older token admits them.
@@ -111,7 +112,7 @@ impl FileStore {
                 PublicKey::from_pem(&text).ok().filter(|_| change.action.source() == Some(seen));
             Some((key?.mark(), clock::now()))
         });
-        // On a full disk, the daemon does this once there is room.
+        // On a full disk, the revoker does this once there is room.
         let _ = audit.disk().note_revoked(revoked);
     }
 

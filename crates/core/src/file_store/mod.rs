@@ -5,6 +5,7 @@
 mod batch;
 mod cache;
 mod change;
+mod notice;
 mod recording;
 mod survey;
 mod tallies;

@@ -10,12 +10,10 @@ use saltgate_proto::id::MinionId;
 use serde::{Deserialize, Serialize};
 
 use super::losses::Births;
-use crate::audit::{
-    AUDITED_KEYS, Actor, Audit, AuditBatch, AuditEvent, By, KeyEvent, Line, Reader,
-};
+use crate::audit::{AUDITED_KEYS, Actor, AuditBatch, AuditEvent, By, KeyEvent, Line, Reader};
 use crate::os::clock::{self, Time};
 use crate::state::{Disk, Folder, StoreError};
-use crate::telemetry::Inbox;
+use crate::telemetry::Telemetry;
 
 const FORMAT: u32 = 1;
 /// Room for a million keys with long ids.
@@ -38,8 +36,7 @@ struct Record {
 }
 
 pub(super) struct Audited {
-    audit: Arc<Audit>,
-    inbox: Arc<Inbox>,
+    telemetry: Arc<Telemetry>,
     keys_at: PathBuf,
     /// The folders that are followed.
     folders: &'static [Folder],
@@ -62,18 +59,16 @@ pub(super) struct Audited {
 impl Audited {
     /// Goes on from where the last run left off.
     pub(super) fn load(
-        audit: Arc<Audit>,
-        inbox: Arc<Inbox>,
+        telemetry: Arc<Telemetry>,
         state: &Disk,
         keys_at: PathBuf,
         folders: &'static [Folder],
     ) -> Self {
         let mut record = load(state).filter(|record| record.pki_dir == keys_at);
         let read_at = record.as_ref().map_or_else(clock::now, |record| record.time);
-        audit.take_left_out();
+        telemetry.audit.take_left_out();
         let mut this = Self {
-            audit,
-            inbox,
+            telemetry,
             keys_at,
             folders,
             log: Reader::since(read_at),
@@ -125,7 +120,7 @@ impl Audited {
             self.changed_outside.insert(id.clone());
             self.revoked_outside.extend(event.revoked().map(|key| (id.clone(), key)));
             let is_offer = (event.from, event.to) == (None, Some(Folder::Pending));
-            let address = self.inbox.passed_from(id).filter(|_| is_offer);
+            let address = self.telemetry.revoker.passed_from(id).filter(|_| is_offer);
             let via = damage(&event).map(Into::into);
             batch.write(
                 &Actor { address, via, ..Actor::new(By::Outside) },
@@ -165,8 +160,8 @@ impl Audited {
 
     fn read_log(&mut self, wanted: fn(&Line) -> bool) -> Result<Vec<Line>, StoreError> {
         let now = clock::now();
-        let mut lines = self.log.read(self.audit.disk(), wanted)?;
-        lines.extend(self.audit.take_left_out().into_iter().filter(wanted));
+        let mut lines = self.log.read(self.telemetry.audit.disk(), wanted)?;
+        lines.extend(self.telemetry.audit.take_left_out().into_iter().filter(wanted));
         lines.sort_by(|one, other| one.time.cmp(&other.time));
         self.read_at = now;
         Ok(lines)

@@ -11,14 +11,12 @@ use super::audited::{Audited, Files};
 use super::holders::{Holders, UNKNOWN};
 use super::losses::{RemadeFolders, RemovalsInProgress};
 use super::watch::{FolderChanges, KeyWatch};
-use super::{DECIDED, Effects, Pace, dating};
-use crate::audit::{
-    Actor, Audit, AuditBatch, AuditEvent, By, FILE_IS_DAMAGED, FOLDER_IS_GONE, KeyEvent,
-};
+use super::{DECIDED, MasterBehind, Pace, dating};
+use crate::audit::{Actor, AuditBatch, AuditEvent, By, FILE_IS_DAMAGED, FOLDER_IS_GONE, KeyEvent};
 use crate::os::clock::{self, Time};
 use crate::state::{Disk, Folder, Layout, StoreError};
 use crate::store::Store;
-use crate::telemetry::{Inbox, Mail};
+use crate::telemetry::{Inbox, Mail, Telemetry};
 use crate::tokens::Tokens;
 
 /// So many ids are compared under one hold of the lock that sign-ins need too.
@@ -31,8 +29,8 @@ const STOP_PATIENCE: Duration = Duration::from_secs(2);
 pub(super) struct FolderScanner {
     keys: Arc<Store>,
     state: Disk,
-    audit: Arc<Audit>,
-    effects: Box<dyn Effects>,
+    telemetry: Arc<Telemetry>,
+    master: Option<Box<dyn MasterBehind>>,
     folders: &'static [Folder],
     watch: KeyWatch,
     audited: Audited,
@@ -64,9 +62,8 @@ impl FolderScanner {
     pub(super) fn new(
         keys: Disk,
         state: Disk,
-        audit: Arc<Audit>,
-        inbox: Arc<Inbox>,
-        effects: Box<dyn Effects>,
+        telemetry: Arc<Telemetry>,
+        master: Option<Box<dyn MasterBehind>>,
     ) -> Self {
         // Strangers fill the other two, and only a stock master writes there besides saltgate.
         let (folders, holders_interval): (&[_], _) = match keys.layout() {
@@ -75,12 +72,12 @@ impl FolderScanner {
         };
         Self {
             watch: KeyWatch::new(&keys, folders),
-            audited: Audited::load(Arc::clone(&audit), inbox, &state, keys.path().into(), folders),
+            audited: Audited::load(Arc::clone(&telemetry), &state, keys.path().into(), folders),
             holders: Holders::load(&state),
             keys: Store::in_files(keys).into(),
             state,
-            audit,
-            effects,
+            telemetry,
+            master,
             folders,
             again: BTreeSet::new(),
             going: RemovalsInProgress::default(),
@@ -103,10 +100,15 @@ impl FolderScanner {
         } else if self.last_there.elapsed() < SWAP && !stop {
             return served.iter().for_each(|(id, key)| inbox.served(id, key));
         }
-        let mut heard = self.watch.look(self.keys.disk(), self.effects.request_file());
+        let mut heard =
+            self.watch.look(self.keys.disk(), self.master.as_ref().map(|it| it.request_file()));
         let mut findings = Findings::default();
         if self.is_first {
-            findings.note(dating::learn_from_log(&self.audit, &self.state, &mut self.unrecorded));
+            findings.note(dating::learn_from_log(
+                &self.telemetry.audit,
+                &self.state,
+                &mut self.unrecorded,
+            ));
         }
         self.widen(&mut heard, served, &mut findings);
         let (touched, began) = (Vec::from_iter(std::mem::take(&mut heard.touched)), Instant::now());
@@ -132,19 +134,25 @@ impl FolderScanner {
         waiting.into_iter().for_each(|answer| _ = answer.send(recorded.clone()));
         let fault = recorded.err().or(findings.fault).or(heard.faults.pop().map(|(_, it)| it));
         if let Some(error) = fault {
-            self.effects.trouble("cannot keep track of the key folders", &error.into());
+            self.trouble("cannot keep track of the key folders", &error.into());
         }
-        match self.effects.rotate(self.holders.owed, stop) {
+        // With saltgate's own keys, `keys_lost` has made the rotation owed already.
+        match self.master.as_mut().map_or(Ok(true), |master| master.rotate(self.holders.owed, stop))
+        {
             Ok(true) if self.holders.owed.is_some() => {
                 self.holders.settle();
                 self.records[0].1 = true;
             }
             Ok(_) => {}
-            Err(error) => self.effects.trouble("cannot rotate after keys are removed", &error),
+            Err(error) => self.trouble("cannot rotate after keys are removed", &error),
         }
         if let Err(error) = self.save(stop) {
-            self.effects.trouble("cannot keep the list of keys for the next start", &error);
+            self.trouble("cannot keep the list of keys for the next start", &error);
         }
+    }
+
+    fn trouble(&self, what: &'static str, error: &anyhow::Error) {
+        self.telemetry.trouble(what, &format_args!("{error:#}"));
     }
 
     /// Adds the ids that need a look although no event names them.
@@ -193,7 +201,7 @@ impl FolderScanner {
             let there = self.keys.list(Folder::Accepted)?;
             touched.extend(self.holders.accepted.keys().filter(|id| !there.contains(id)).cloned());
         }
-        let oldest_token = Tokens::in_folder(Arc::clone(&self.audit)).oldest()?;
+        let oldest_token = Tokens::in_folder(Arc::clone(&self.telemetry.audit)).oldest()?;
         self.state.sweep_revoked(oldest_token)
     }
 
@@ -206,7 +214,7 @@ impl FolderScanner {
         is_last: bool,
         gives_up: impl Fn(bool) -> bool,
     ) -> bool {
-        let (audit, keys) = (Arc::clone(&self.audit), Arc::clone(&self.keys));
+        let (audit, keys) = (Arc::clone(&self.telemetry.audit), Arc::clone(&self.keys));
         let (mut batch, mut suspects, mut missing) = (audit.batch(), Vec::new(), Vec::new());
         let mut births = std::mem::take(&mut self.audited.births);
         let had = |id: &MinionId, folder| self.audited.expected(id)[folder as usize].is_some();
@@ -313,7 +321,8 @@ impl FolderScanner {
         // A key may come and go between two looks. Only a minion has a session.
         let passed_by = || {
             let is_gone = key.is_none() && heard.accepted.contains_key(id);
-            (is_gone && self.effects.has_session(id)).then_some(UNKNOWN)
+            (is_gone && self.master.as_ref().is_some_and(|it| it.has_session(id)))
+                .then_some(UNKNOWN)
         };
         out.departures.extend(last.or_else(passed_by).map(|last| (id.clone(), last, None)));
         out.arrivals.extend(key.filter(|_| key != last));
@@ -343,17 +352,19 @@ impl FolderScanner {
     fn act(&mut self, Findings { departures, arrivals, .. }: &mut Findings, heard: &FolderChanges) {
         let changed_outside = std::mem::take(&mut self.audited.changed_outside);
         let removed_at = |id: &_| dating::removed_at(self.keys.disk(), id, heard, self.is_first);
-        let (mut told, mut exposed) = (HashSet::new(), HashSet::new());
+        let (mut lost, mut exposed) = (BTreeSet::new(), HashSet::new());
         for (id, mark, _) in departures.iter() {
             let ours = self.audited.revoked_by_us.get(id).filter(|_| !changed_outside.contains(id));
             let ours = ours.copied();
-            if *mark != UNKNOWN && told.insert(id) {
-                self.effects.revoked(id, ours.is_none());
-            }
+            // In saltgate's own folders, the store has told the node of saltgate's own changes.
+            let is_news = ours.is_none() || self.master.is_some();
+            lost.extend((is_news && *mark != UNKNOWN).then_some(id));
             // The master's rotation has settled all that came before it.
             exposed.extend((heard.accepted.get(id) != Some(&true)).then_some(*mark));
             self.unrecorded.insert(*mark, ours.unwrap_or_else(|| removed_at(id)));
         }
+        let owes_rotation = !lost.is_empty() && self.master.is_none();
+        self.telemetry.revocations.keys_lost(lost, owes_rotation);
         // Its mark is unknown if it came and went while no revoker ran.
         for (id, key) in std::mem::take(&mut self.audited.revoked_outside) {
             self.unrecorded.insert(key.mark(), removed_at(&id));

@@ -1,7 +1,22 @@
-//! Turns each accepted key that leaves the key folders into its effects, whoever removed it: a line
-//! in the audit log, a record for join tokens, an event and a rotation.
+//! The route from a revocation to its effects, and the thread that finds keys removed by hand.
 //!
-//! A database needs no watching: its trigger notes each such key.
+//! 1. Whoever removes a key only commits the change to the store.
+//! 2. The store first marks a rotation as owed, and records the key for join tokens and in the audit
+//!    log. Then it removes the key. A database does all this in one transaction.
+//! 3. The running node hears of it in one place, [`Revocations::keys_lost`], which publishes the
+//!    `revocation` event. The news comes from the store itself, from a command's request file, or
+//!    from the follower of a database.
+//! 4. The node's `Secrets` make the rotation that is owed.
+//!
+//! A key that is removed by hand skips step 2. This thread finds it in the key folders, writes the
+//! records and goes on with step 3. In a database, a trigger notes the key, and the next node to
+//! look does step 2 for it.
+//!
+//! In Salt's folders, this thread finds every lost key, whoever removed it. For step 4 it asks the
+//! master behind this node, but only after the key is gone, since a master rotates when it likes.
+//! `saltgate key` asks that master too and fires `salt/key`, because no node may be running.
+//!
+//! [`Revocations::keys_lost`]: crate::store::Revocations::keys_lost
 
 mod audited;
 mod dating;
@@ -21,9 +36,8 @@ use saltgate_proto::id::MinionId;
 pub use holders::Owed;
 use look::FolderScanner;
 
-use crate::audit::Audit;
 use crate::state::{Disk, Folder, Layout};
-use crate::telemetry::Inbox;
+use crate::telemetry::{Inbox, Telemetry};
 
 /// The folders whose files say whether an id gets in.
 const DECIDED: [Folder; 2] = [Folder::Accepted, Folder::Rejected];
@@ -34,26 +48,16 @@ const SHORT_TICK: Duration = Duration::from_millis(10);
 /// How long a first start waits until the keys are on record.
 const FIRST_LOOK: Duration = Duration::from_secs(1);
 
-/// What differs between saltgate's own keys and a stock master's.
-pub trait Effects: Send + 'static {
-    /// An id has lost its accepted key, and `outside` says that saltgate did not take it.
-    fn revoked(&mut self, id: &MinionId, outside: bool);
-
+/// The master behind this node, which owns the key folders and the publish key.
+pub trait MasterBehind: Send {
     /// Is called after each look, and says whether nothing is owed any more.
     fn rotate(&mut self, owed: Option<Owed>, is_stopping: bool) -> anyhow::Result<bool>;
 
-    /// Logs a fault that may come again at each look.
-    fn trouble(&self, what: &'static str, error: &anyhow::Error);
+    /// The file that the master removes as it rotates.
+    fn request_file(&self) -> &Path;
 
-    /// The file that a stock master removes as it rotates.
-    fn request_file(&self) -> Option<&Path> {
-        None
-    }
-
-    /// Whether a stock master may have let the id in without saltgate.
-    fn has_session(&self, _: &MinionId) -> bool {
-        false
-    }
+    /// Whether the master may have let the id in without saltgate.
+    fn has_session(&self, id: &MinionId) -> bool;
 }
 
 /// A handle on the thread. Dropping it waits for one last look.
@@ -63,28 +67,27 @@ pub struct Revoker {
 }
 
 impl Revoker {
-    /// Watches the key folders in `keys_at`. Its records go into the state folder of `audit`.
+    /// Watches the key folders in `keys_at`: those of a `master`, or else saltgate's own.
     pub fn start(
         keys_at: &Path,
-        layout: Layout,
-        audit: Arc<Audit>,
-        inbox: Arc<Inbox>,
-        effects: impl Effects,
+        telemetry: Arc<Telemetry>,
+        master: Option<Box<dyn MasterBehind>>,
     ) -> anyhow::Result<Self> {
+        let layout = if master.is_some() { Layout::Flat } else { Layout::Hashed };
         let open =
             |path, layout| anyhow::Ok(Disk::open_as_it_is(path, layout)?.following_its_name()?);
-        let (keys, state) = (open(keys_at, layout)?, open(audit.disk().path(), Layout::Hashed)?);
+        let (keys, state) =
+            (open(keys_at, layout)?, open(telemetry.audit.disk().path(), Layout::Hashed)?);
         let (starting, started) = mpsc::sync_channel::<()>(0);
-        let mailbox = Arc::clone(&inbox);
+        let (inbox, mailbox) = (Arc::clone(&telemetry.revoker), Arc::clone(&telemetry.revoker));
         let thread = std::thread::Builder::new().name("revoker".into()).spawn(move || {
-            let mut looker =
-                FolderScanner::new(keys, state, audit, Arc::clone(&mailbox), Box::new(effects));
-            let mut starting = (!looker.has_baseline()).then_some(starting);
+            let mut scanner = FolderScanner::new(keys, state, telemetry, master);
+            let mut starting = (!scanner.has_baseline()).then_some(starting);
             let mut mail = mailbox.next(Duration::ZERO, Duration::ZERO);
             loop {
                 let (began, is_last) = (Instant::now(), mail.stop);
                 // What a panic leaves undone, the next look finds again.
-                let _ = catch_unwind(AssertUnwindSafe(|| looker.look(mail, &mailbox)));
+                let _ = catch_unwind(AssertUnwindSafe(|| scanner.look(mail, &mailbox)));
                 drop(starting.take());
                 if is_last {
                     return;

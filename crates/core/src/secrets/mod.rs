@@ -48,9 +48,6 @@ pub trait Secrets: Send + Sync {
         None
     }
 
-    /// Notes that this process has taken an accepted key away.
-    fn note_revocation(&self) {}
-
     /// Makes any rotation that is due. A failure is logged, and the rotation stays due.
     fn keep_up(&self, _master: &PrivateKey, _rotation: RotationSettings) {}
 

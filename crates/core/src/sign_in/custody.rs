@@ -1,4 +1,4 @@
-//! What a master that is built on a gate asks of it: secrets, rotations and changes to keys.
+//! What a master that is built on a gate asks of it: secrets and rotations.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -10,7 +10,7 @@ use super::Auth;
 use crate::audit::Actor;
 use crate::secrets::SecretError;
 use crate::state::Folder;
-use crate::store::{Change, ChangeError, OperatorPlan, StoredKey};
+use crate::store::StoredKey;
 
 /// What an accepted minion has.
 #[derive(Debug)]
@@ -79,26 +79,6 @@ impl Auth {
     /// The same, in the name of `actor`.
     pub fn rotate_for(&self, actor: Actor) -> Result<Arc<PublishKey>, SecretError> {
         self.replier.secrets.rotate(&self.master().key, self.policy().rules.rotation, actor)
-    }
-
-    /// Makes an operator's changes, with their events and the rotation that they call for.
-    /// It blocks until they are on disk.
-    pub fn carry_out(
-        &self,
-        plan: &OperatorPlan,
-        mut report: impl FnMut(&Change, Result<(), ChangeError>),
-    ) {
-        plan.carry_out(self.store(), |change, result| {
-            if change.revoked(&result) {
-                self.replier.secrets.note_revocation();
-                self.telemetry.revoked_here(&*self.replier.keys, &change.id);
-            }
-            if result.is_ok() {
-                self.telemetry.key_changed(change);
-            }
-            report(change, result);
-        });
-        self.replier.keys.catch_up();
     }
 }
 

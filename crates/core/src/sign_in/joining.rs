@@ -31,13 +31,8 @@ impl Auth {
             Taken::WithKey => None,
             Taken::Lost => return Ok(None),
         };
-        // In front of a master the revoker asks for the rotation, and in a database the change.
-        let is_own = self.replier.secrets.own_sessions().is_some();
-        let rotates = action.revokes() && binding.is_some() && is_own;
-        let rotation = rotates.then(|| self.store().disk().request_rotation()).transpose()?;
         let telemetry = Arc::clone(&self.telemetry);
         Ok(Some(Box::new(move || {
-            drop(rotation);
             telemetry.metrics.enrolment.admitted.inc();
             report(&telemetry, binding.map_or(Ok(()), |binding| binding.spend()));
             replacement.into_iter().for_each(|on_commit| on_commit());

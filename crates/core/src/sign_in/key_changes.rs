@@ -60,7 +60,7 @@ impl Auth {
             Some((_, SkipReason::Invalid(cause))) => Err(invalid(cause)),
             Some(_) => Err(KeyFault::Conflict(id.clone())),
             None if plan.listed.is_empty() => Err(KeyFault::NotFound(id.clone())),
-            None => self.carry_out_whole(id, &plan.by(actor)),
+            None => self.carry_out(id, &plan.by(actor)),
         }
     }
 
@@ -70,12 +70,19 @@ impl Auth {
         let key = PublicKey::from_pem(pem.as_bytes()).map_err(invalid)?;
         self.rules().new_keys.check(&key).map_err(invalid)?;
         let plan = OperatorPlan::add(id, key.to_pem().map_err(invalid)?.into()).by(actor);
-        self.changing.with(id, |_| self.carry_out_whole(id, &plan))
+        self.changing.with(id, |_| self.carry_out(id, &plan))
     }
 
-    fn carry_out_whole(&self, id: &MinionId, plan: &OperatorPlan) -> Result<(), KeyFault> {
-        let mut outcome = Ok(());
-        self.carry_out(plan, |_, result| outcome = outcome.clone().and(result));
+    /// Returns once the changes are on disk, and in force on this node.
+    fn carry_out(&self, id: &MinionId, plan: &OperatorPlan) -> Result<(), KeyFault> {
+        let (mut outcome, mut made) = (Ok(()), Vec::new());
+        plan.carry_out(self.store(), |change, result| {
+            made.extend(result.is_ok().then(|| change.clone()));
+            outcome = outcome.clone().and(result);
+        });
+        // First, so that a `revocation` event comes before the `key` event of the same change.
+        self.keys().catch_up();
+        made.iter().for_each(|change| self.telemetry.key_changed(change));
         outcome.map_err(|error| match error {
             ChangeError::Conflict => KeyFault::Conflict(id.clone()),
             ChangeError::Store(error) => error.into(),

@@ -152,9 +152,6 @@ impl Auth {
             Arc::clone(&keys),
             settings.queue.known,
             move |change| {
-                if change.action.revokes() {
-                    changes.revoked_here(&*keys, &change.id);
-                }
                 changes.key_changed(change);
                 if let Err(error) = Stub::spend_after(change, keys.store().disk()) {
                     changes.trouble("cannot remove a used file in minions_autosign", &error);

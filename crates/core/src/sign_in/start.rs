@@ -8,7 +8,7 @@ use super::{Auth, AuthSettings, FolderLock, HostRule, Parts, Policy, Rules, Test
 use crate::audit::{Actor, Audit, By};
 use crate::revoker::Revoker;
 use crate::secrets::{LocalSecrets, master_files};
-use crate::state::{Disk, Layout};
+use crate::state::Disk;
 use crate::store::Store;
 use crate::telemetry::Telemetry;
 use crate::telemetry::metrics::Metrics;
@@ -50,12 +50,10 @@ impl KeyLocation for StateFolder {
         store.disk().take_rotation_request()?;
         let master = master_files::load(store.disk(), &settings.master_key)?;
         telemetry.audit_rotation("start", &Actor::new(By::Saltgate));
-        let keys = telemetry.file_cache(store, settings.cached_keys);
-        let secrets = LocalSecrets::new(&master.key, Arc::clone(&keys), Arc::clone(telemetry))?;
-        let (audit, inbox) = (Arc::clone(&telemetry.audit), Arc::clone(&telemetry.revoker));
-        let secrets = Arc::new(secrets);
-        let revoker =
-            Revoker::start(&settings.state_dir, Layout::Hashed, audit, inbox, secrets.clone())?;
+        let secrets = LocalSecrets::new(&master.key, store.shared_disk(), Arc::clone(telemetry))?;
+        let (secrets, keys) =
+            (Arc::new(secrets), telemetry.file_cache(store, settings.cached_keys));
+        let revoker = Revoker::start(&settings.state_dir, Arc::clone(telemetry), None)?;
         Ok(Parts { keys, master, secrets, announce: None, revoker: Some(revoker) })
     }
 }

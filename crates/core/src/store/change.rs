@@ -54,12 +54,6 @@ impl Change {
             _ => self.action.revokes(),
         }
     }
-
-    /// Whether the id may have lost its accepted key, given how this change ended.
-    pub fn revoked<T>(&self, result: &Result<T, ChangeError>) -> bool {
-        // After a fault of the disk, a change may stand all the same.
-        self.action.revokes() && !matches!(result, Err(ChangeError::Conflict))
-    }
 }
 
 impl Action {

@@ -8,6 +8,7 @@ mod key_count;
 mod node_store;
 mod pending_key;
 mod plan;
+mod revocations;
 mod selection;
 mod survey;
 
@@ -24,6 +25,8 @@ pub use key_count::KeyCount;
 pub use node_store::{KeyLru, NodeStore, SharedReplays, StoredKey, key_lru};
 pub use pending_key::PendingKey;
 pub use plan::{OperatorPlan, SkipReason, Verb};
+pub use revocations::Revocations;
+pub(crate) use revocations::Revoking;
 pub use selection::Selection;
 pub use survey::{KeyText, Surveyed, Visit};
 
@@ -95,14 +98,14 @@ pub struct Store {
     audit: Option<Arc<Audit>>,
     /// Whether a revocation is written together with a call for a rotation.
     pub rotates: bool,
-    /// Whether the daemon is in this process, and so needs no file to hear of revocations.
-    pub(crate) is_daemons: bool,
+    /// There if the node is in this process, and so needs no file to hear of revocations.
+    pub(crate) node: Option<Arc<Revocations>>,
 }
 
 impl Store {
     /// The keys in `backend`, for the node or the command whose folder is `disk`.
     pub fn new(backend: impl Backend, disk: Arc<Disk>, audit: Option<Arc<Audit>>) -> Self {
-        Self { backend: Arc::new(backend), disk, audit, rotates: true, is_daemons: false }
+        Self { backend: Arc::new(backend), disk, audit, rotates: true, node: None }
     }
 
     /// The same keys, whose revocation calls for a rotation only if `rotates`.
@@ -110,9 +113,9 @@ impl Store {
         Self { rotates, ..self }
     }
 
-    /// The same keys, for the process that holds the publish key.
-    pub fn of_daemon(self) -> Self {
-        Self { is_daemons: true, ..self }
+    /// The same keys, for the running node that `revocations` belongs to.
+    pub(crate) fn in_node(self, revocations: Arc<Revocations>) -> Self {
+        Self { node: Some(revocations), ..self }
     }
 
     /// Where the keys are kept.

@@ -69,7 +69,8 @@ pub trait NodeStore: Send + Sync {
     /// Why no key can be looked up, if that is so.
     fn obstacle(&self) -> Option<&'static str>;
 
-    /// As [`Store::apply_by`], but each change must keep within its caps. It blocks.
+    /// As [`Store::apply_by`], but each change must keep within its caps. A revocation is in force
+    /// on this node when it returns. It blocks.
     fn commit(&self, changes: &[Change], terms: &[(Actor, Caps)]) -> Vec<Applied<CommitError>>;
 
     /// The id's state after a commit that began at `started` and left `left`, if that is at hand.

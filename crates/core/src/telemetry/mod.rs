@@ -30,8 +30,8 @@ use sightings::{REQUEST, Sighting, Sightings};
 use crate::audit::{Actor, Audit, AuditEvent};
 use crate::file_store::FileCache;
 use crate::limits::{FixedTable, Rate};
-use crate::state::{Folder, Layout};
-use crate::store::{Change, NodeStore, Store};
+use crate::state::Folder;
+use crate::store::{Change, NodeStore, Revocations, Store};
 
 /// The same news about the same minion is logged once in this time, with a count of repeats.
 const QUIET: Duration = Duration::from_secs(60);
@@ -45,6 +45,8 @@ pub struct Telemetry {
     pub events: Events,
     pub activity: Activity,
     pub audit: Arc<Audit>,
+    /// Hears of every accepted key that an id loses.
+    pub revocations: Arc<Revocations>,
     /// What sign-ins tell the revoker, and ask of it.
     pub revoker: Arc<Inbox>,
     /// There once a history is kept.
@@ -60,12 +62,16 @@ pub struct Telemetry {
 
 impl Telemetry {
     pub fn new(metrics: Arc<Metrics>, audit: Arc<Audit>) -> Self {
+        let events = Events::default();
+        let sender = events.clone();
+        let announce = move |id: &MinionId| sender.publish(|| Event::Revocation { id: id.clone() });
         Self {
             metrics,
+            revocations: Revocations::new(announce).into(),
             audit,
             revoker: Arc::default(),
             sightings: OnceLock::new(),
-            events: Events::default(),
+            events,
             activity: Activity::new(Instant::now().into_std()),
             logged: FixedTable::new(TABLE_SLOTS),
             line_rates: Outcome::ALL.map(|_| Rate::new(LINE_RATE.0, LINE_RATE.1)),
@@ -77,7 +83,8 @@ impl Telemetry {
     /// A cache over the key files of `store`, whose changes, hits and misses are recorded here.
     pub fn file_cache(&self, store: Store, capacity: u64) -> Arc<dyn NodeStore> {
         let (hits, misses) = (self.metrics.cache_hits.clone(), self.metrics.cache_misses.clone());
-        let store = store.with_audit(Arc::clone(&self.audit)).of_daemon();
+        let store =
+            store.with_audit(Arc::clone(&self.audit)).in_node(Arc::clone(&self.revocations));
         let revoker = Arc::clone(&self.revoker);
         let cache = FileCache::new(store, capacity, hits, misses);
         Arc::new(cache.telling(move |id, key| revoker.served(id, key)))
@@ -117,21 +124,6 @@ impl Telemetry {
             tracing::info!(id = id.to_string(), state, "key stored");
         }
         self.events.publish(|| Event::Key { id: id.clone(), state: folder });
-    }
-
-    pub fn revoked(&self, id: &MinionId) {
-        self.events.publish(|| Event::Revocation { id: id.clone() });
-    }
-
-    /// The same for a change by this process. In a database the follower tells of every revocation,
-    /// so this waits for it, and the events keep their order.
-    pub fn revoked_here(&self, keys: &dyn NodeStore, id: &MinionId) {
-        match keys.store().disk().layout() {
-            _ if keys.store().is_shared() => keys.catch_up(),
-            // The revoker tells of every revocation in Salt's folders.
-            Layout::Flat => {}
-            Layout::Hashed => self.revoked(id),
-        }
     }
 
     pub fn refused(&self, refusal: Refusal, address: IpAddr) {

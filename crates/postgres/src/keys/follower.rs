@@ -310,7 +310,7 @@ impl Task {
             let Ok(id) = MinionId::stored(id.as_bytes()) else { continue };
             self.entries.invalidate(&id);
             if revoked {
-                self.telemetry.revoked(&id);
+                self.telemetry.revocations.keys_lost([&id], false);
             }
         }
         Ok(fleet)

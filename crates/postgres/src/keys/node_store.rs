@@ -84,10 +84,14 @@ impl NodeStore for FollowedKeys {
     /// Other nodes add keys too, so the caps are held under the database's lock.
     fn commit(&self, changes: &[Change], terms: &[(Actor, Caps)]) -> Vec<Applied<CommitError>> {
         let actor = |place: usize| &terms[place].0;
-        write::apply(&self.store, &self.database, changes, actor, |place, counts| {
+        let applied = write::apply(&self.store, &self.database, changes, actor, |place, counts| {
             let has_room = |folder, cap| Ok(counts[folder as usize] < cap);
             terms[place].1.admit(&changes[place].action, has_room)
-        })
+        });
+        if changes.iter().zip(&applied).any(|(it, result)| it.action.revokes() && result.is_ok()) {
+            self.catch_up();
+        }
+        applied
     }
 
     fn catch_up(&self) {

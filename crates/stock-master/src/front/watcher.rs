@@ -10,14 +10,14 @@ use saltgate_core::audit::{Actor, By};
 use saltgate_core::relay::{RESTART_TIME, Target};
 use saltgate_core::revoker::Revoker;
 use saltgate_core::secrets::RotationCause;
-use saltgate_core::state::{Folder, Layout};
+use saltgate_core::state::Folder;
 use saltgate_core::tls::{ClientCertificates, Tls};
 use sha2::{Digest, Sha256};
 
 use super::master_run::MasterRun;
 use super::{FrontSettings, Mode, Shared};
 use crate::engine::Engine;
-use crate::rotation::{MasterEffects, RotationTerms};
+use crate::rotation::{MasterRotation, RotationTerms};
 use crate::session_memory::SessionMemory;
 use crate::settings::MasterSettings;
 
@@ -281,9 +281,8 @@ impl MasterWatcher {
             return;
         }
         let telemetry = &shared.telemetry;
-        let effects = MasterEffects::new(&settings.cachedir, self.terms.clone(), telemetry.clone());
-        let (audit, inbox) = (Arc::clone(&telemetry.audit), Arc::clone(&telemetry.revoker));
-        match Revoker::start(&settings.pki_dir, Layout::Flat, audit, inbox, effects) {
+        let master = Box::new(MasterRotation::new(&settings.cachedir, self.terms.clone()));
+        match Revoker::start(&settings.pki_dir, Arc::clone(telemetry), Some(master)) {
             Ok(revoker) => self.revoker = Some(revoker),
             Err(error) => {
                 telemetry.trouble("cannot watch the master's keys", &format_args!("{error:#}"))
