@@ -14,7 +14,7 @@ use super::watch::{FolderChanges, KeyWatch};
 use super::{DECIDED, MasterBehind, Pace, dating};
 use crate::audit::{Actor, AuditBatch, AuditEvent, By, FILE_IS_DAMAGED, FOLDER_IS_GONE, KeyEvent};
 use crate::os::clock::{self, Time};
-use crate::state::{Disk, Folder, Layout, StoreError};
+use crate::state::{Disk, Folder, Layout, REVOKED, StoreError};
 use crate::store::Store;
 use crate::telemetry::{Inbox, Mail, Telemetry};
 use crate::tokens::Tokens;
@@ -200,6 +200,9 @@ impl FolderScanner {
         if names < self.holders.accepted.len() {
             let there = self.keys.list(Folder::Accepted)?;
             touched.extend(self.holders.accepted.keys().filter(|id| !there.contains(id)).cloned());
+        }
+        if self.state.stat(REVOKED)?.is_none() {
+            return Ok(());
         }
         let oldest_token = Tokens::in_folder(Arc::clone(&self.telemetry.audit)).oldest()?;
         self.state.sweep_revoked(oldest_token)
