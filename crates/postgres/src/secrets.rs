@@ -1,14 +1,15 @@
 //! The secrets of a node. All nodes derive the same ones from the master key and stored seeds.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use saltgate_core::audit::{Actor, By};
-use saltgate_core::secrets::{RotationCause, RotationSettings, SecretError, Secrets, SessionKeys};
+use saltgate_core::secrets::{
+    KeyResult, PublishTerms, RotationCause, RotationSettings, SecretError, Secrets, SessionKeys,
+};
 use saltgate_core::telemetry::Telemetry;
-use saltgate_proto::crypto::{KeyString, PrivateKey, PublicKey, PublishKey};
-use saltgate_proto::id::MinionId;
+use saltgate_proto::crypto::{KeyString, PrivateKey, PublishKey};
 
 use crate::connection::Database;
 use crate::keys::Follower;
@@ -41,7 +42,7 @@ impl DerivedSecrets {
     }
 
     /// The publish key as the follower last saw it.
-    fn latest(&self, master: &PrivateKey) -> Result<Arc<PublishKey>, SecretError> {
+    fn latest(&self, master: &PrivateKey) -> KeyResult {
         // The row is read under the lock, so that no thread brings an older key back.
         let mut publish = self.publish.lock();
         let fleet = self.follower.latest().ok_or_else(unseeded)?;
@@ -58,18 +59,18 @@ impl DerivedSecrets {
     }
 
     /// Each node sees a rotation fall due, and the first to ask makes it.
-    fn rotate_if_due(&self, fleet: &Fleet, rotation: RotationSettings) -> Result<(), SecretError> {
+    fn rotate_if_due(
+        &self,
+        mut fleet: Arc<Fleet>,
+        rotation: RotationSettings,
+    ) -> Result<(), SecretError> {
         if fleet.has_removed {
             revocations::settle_removed(&self.database, &self.telemetry.audit)
                 .inspect_err(|error| self.telemetry.trouble("cannot act on deleted keys", error))?;
-            return self.rotate_if_owed(&*self.follower.catch_up()?, rotation);
+            fleet = self.follower.catch_up()?;
         }
-        self.rotate_if_owed(fleet, rotation)
-    }
-
-    fn rotate_if_owed(&self, fleet: &Fleet, rotation: RotationSettings) -> Result<(), SecretError> {
-        match rotation.due(fleet.age, cause_of_last(fleet), fleet.rotation_owed) {
-            Some(cause) => self.replace(Some(seeds(fleet)?.1), cause, &Actor::new(By::Saltgate)),
+        match rotation.due(fleet.age, cause_of_last(&fleet), fleet.rotation_owed) {
+            Some(cause) => self.replace(Some(seeds(&fleet)?.1), cause, &Actor::new(By::Saltgate)),
             None => Ok(()),
         }
     }
@@ -87,54 +88,31 @@ impl DerivedSecrets {
 }
 
 impl Secrets for DerivedSecrets {
-    fn publish_key(
-        &self,
-        master: &PrivateKey,
-        _: RotationSettings,
-        asked: Instant,
-    ) -> Result<Arc<PublishKey>, SecretError> {
+    fn publish_key(&self, terms: PublishTerms<'_>, asked: Instant) -> KeyResult {
         if !self.follower.was_trusted_since(asked) {
             self.follower.catch_up()?;
         }
-        self.latest(master)
-    }
-
-    fn session_key(
-        &self,
-        id: &MinionId,
-        key: &PublicKey,
-        lifetime: Duration,
-    ) -> Result<KeyString, SecretError> {
-        Ok(self.sessions.current(id, key, lifetime))
+        self.latest(terms.master)
     }
 
     fn own_sessions(&self) -> Option<&SessionKeys> {
         Some(&self.sessions)
     }
 
-    fn keep_up(&self, master: &PrivateKey, rotation: RotationSettings) {
+    fn keep_up(&self, PublishTerms { master, rotation }: PublishTerms<'_>) {
         if let Some(fleet) = self.follower.trusted() {
-            let _ = self.rotate_if_due(&fleet, rotation).and_then(|()| self.latest(master));
+            let _ = self.rotate_if_due(fleet, rotation).and_then(|()| self.latest(master));
         }
     }
 
-    fn rotate(
-        &self,
-        master: &PrivateKey,
-        _: RotationSettings,
-        actor: Actor,
-    ) -> Result<Arc<PublishKey>, SecretError> {
+    fn rotate(&self, terms: PublishTerms<'_>, actor: Actor) -> KeyResult {
         self.replace(None, RotationCause::Request, &actor)?;
-        self.latest(master)
+        self.latest(terms.master)
     }
 
-    fn unexposed_key(
-        &self,
-        master: &PrivateKey,
-        rotation: RotationSettings,
-    ) -> Result<Arc<PublishKey>, SecretError> {
-        self.rotate_if_due(&*self.follower.catch_up()?, rotation.at_once())?;
-        self.latest(master)
+    fn unexposed_key(&self, terms: PublishTerms<'_>) -> KeyResult {
+        self.rotate_if_due(self.follower.catch_up()?, terms.rotation.at_once())?;
+        self.latest(terms.master)
     }
 }
 

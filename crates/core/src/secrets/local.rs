@@ -1,13 +1,12 @@
 //! The secrets of a gate that stands alone, and so makes and rotates them itself.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use parking_lot::Mutex;
-use saltgate_proto::crypto::{KeyString, PrivateKey, PublicKey, PublishKey};
-use saltgate_proto::id::MinionId;
+use saltgate_proto::crypto::PrivateKey;
 
-use super::{PublishKeys, RotationSettings, SecretError, Secrets, SessionKeys};
+use super::{KeyResult, PublishKeys, PublishTerms, SecretError, Secrets, SessionKeys};
 use crate::audit::{Actor, By};
 use crate::state::Disk;
 use crate::telemetry::Telemetry;
@@ -32,19 +31,12 @@ impl LocalSecrets {
     }
 
     /// First makes any rotation that is due, or that a revocation has made owed.
-    fn keep_current(
-        &self,
-        publish: &mut PublishKeys,
-        master: &PrivateKey,
-        rotation: RotationSettings,
-    ) -> Result<Arc<PublishKey>, SecretError> {
+    fn keep_current(&self, publish: &mut PublishKeys, terms: PublishTerms<'_>) -> KeyResult {
         if let Err(error) = self.telemetry.revocations.read_requests(&self.state) {
             self.telemetry.trouble("cannot read the request for a rotation", &error);
         }
-        if self.telemetry.revocations.take_owed() {
-            publish.note_revocation();
-        }
-        let rotated = publish.rotate_if_due(master, rotation, Instant::now());
+        publish.owed |= self.telemetry.revocations.take_owed();
+        let rotated = publish.rotate_if_due(terms.master, terms.rotation, Instant::now());
         let rotated =
             rotated.inspect_err(|error| self.telemetry.trouble("cannot rotate", error))?;
         if let Some(cause) = rotated {
@@ -52,59 +44,37 @@ impl LocalSecrets {
             self.telemetry.audit_rotation(cause.name(), &actor);
             self.telemetry.rotated(cause.name());
         }
-        Ok(publish.current())
+        Ok(Arc::clone(&publish.current))
     }
 }
 
 impl Secrets for LocalSecrets {
-    fn publish_key(
-        &self,
-        master: &PrivateKey,
-        rotation: RotationSettings,
-        _asked: Instant,
-    ) -> Result<Arc<PublishKey>, SecretError> {
-        self.keep_current(&mut self.publish.lock(), master, rotation)
-    }
-
-    fn session_key(
-        &self,
-        id: &MinionId,
-        key: &PublicKey,
-        lifetime: Duration,
-    ) -> Result<KeyString, SecretError> {
-        Ok(self.sessions.current(id, key, lifetime))
+    fn publish_key(&self, terms: PublishTerms<'_>, _asked: Instant) -> KeyResult {
+        self.keep_current(&mut self.publish.lock(), terms)
     }
 
     fn own_sessions(&self) -> Option<&SessionKeys> {
         Some(&self.sessions)
     }
 
-    fn keep_up(&self, master: &PrivateKey, rotation: RotationSettings) {
-        let _ = self.keep_current(&mut self.publish.lock(), master, rotation);
+    fn keep_up(&self, terms: PublishTerms<'_>) {
+        let _ = self.keep_current(&mut self.publish.lock(), terms);
     }
 
-    fn rotate(
-        &self,
-        master: &PrivateKey,
-        rotation: RotationSettings,
-        actor: Actor,
-    ) -> Result<Arc<PublishKey>, SecretError> {
+    fn rotate(&self, terms: PublishTerms<'_>, actor: Actor) -> KeyResult {
         let mut publish = self.publish.lock();
         *self.demander.lock() = Some(actor);
-        publish.note_demand();
-        self.keep_current(&mut publish, master, rotation)
+        publish.demanded = true;
+        self.keep_current(&mut publish, terms)
     }
 
-    fn unexposed_key(
-        &self,
-        master: &PrivateKey,
-        rotation: RotationSettings,
-    ) -> Result<Arc<PublishKey>, SecretError> {
+    fn unexposed_key(&self, terms: PublishTerms<'_>) -> KeyResult {
         let (mut publish, revocations) = (self.publish.lock(), &self.telemetry.revocations);
         revocations.read_requests(&self.state)?;
-        if revocations.are_under_way(&self.state)? {
-            publish.note_revocation();
-        }
-        self.keep_current(&mut publish, master, rotation.at_once())
+        publish.owed |= revocations.are_under_way(&self.state)?;
+        self.keep_current(
+            &mut publish,
+            PublishTerms { rotation: terms.rotation.at_once(), ..terms },
+        )
     }
 }

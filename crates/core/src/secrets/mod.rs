@@ -17,21 +17,28 @@ use saltgate_proto::id::MinionId;
 use zeroize::Zeroizing;
 
 pub use local::LocalSecrets;
-pub use publish::{PublishKeys, RotationCause, RotationSettings};
+use publish::PublishKeys;
+pub use publish::{RotationCause, RotationSettings};
 pub use session::SessionKeys;
 
 use crate::audit::Actor;
 use crate::state::StoreError;
 
+/// What it takes to keep the publish key current.
+#[derive(Clone, Copy)]
+pub struct PublishTerms<'a> {
+    /// Signs each new key.
+    pub master: &'a PrivateKey,
+    pub rotation: RotationSettings,
+}
+
+/// A signed publish key, or why there is none.
+pub type KeyResult = Result<Arc<PublishKey>, SecretError>;
+
 /// Where the keys that accepted minions get come from. Its calls may block.
 pub trait Secrets: Send + Sync {
-    /// The publish key as it has been at some moment since `asked`, signed by `master`.
-    fn publish_key(
-        &self,
-        master: &PrivateKey,
-        rotation: RotationSettings,
-        asked: Instant,
-    ) -> Result<Arc<PublishKey>, SecretError>;
+    /// The publish key as it has been at some moment since `asked`.
+    fn publish_key(&self, terms: PublishTerms<'_>, asked: Instant) -> KeyResult;
 
     /// The session key of `id`, which holds `key`.
     fn session_key(
@@ -39,7 +46,9 @@ pub trait Secrets: Send + Sync {
         id: &MinionId,
         key: &PublicKey,
         lifetime: Duration,
-    ) -> Result<KeyString, SecretError>;
+    ) -> Result<KeyString, SecretError> {
+        Ok(self.own_sessions().ok_or_else(SecretError::not_ours)?.current(id, key, lifetime))
+    }
 
     // The rest is for secrets that are saltgate's own to make and rotate.
 
@@ -49,24 +58,15 @@ pub trait Secrets: Send + Sync {
     }
 
     /// Makes any rotation that is due. A failure is logged, and the rotation stays due.
-    fn keep_up(&self, _master: &PrivateKey, _rotation: RotationSettings) {}
+    fn keep_up(&self, _: PublishTerms<'_>) {}
 
     /// Replaces the publish key at once, and gives the new one.
-    fn rotate(
-        &self,
-        _master: &PrivateKey,
-        _rotation: RotationSettings,
-        _actor: Actor,
-    ) -> Result<Arc<PublishKey>, SecretError> {
+    fn rotate(&self, _: PublishTerms<'_>, _: Actor) -> KeyResult {
         Err(SecretError::not_ours())
     }
 
     /// A publish key that no minion revoked so far has had. No rotation is put off to be merged.
-    fn unexposed_key(
-        &self,
-        _master: &PrivateKey,
-        _rotation: RotationSettings,
-    ) -> Result<Arc<PublishKey>, SecretError> {
+    fn unexposed_key(&self, _: PublishTerms<'_>) -> KeyResult {
         Err(SecretError::not_ours())
     }
 }

@@ -66,12 +66,14 @@ impl RotationCause {
 
 /// The current publish key, and what is known of the next rotation.
 #[derive(Debug)]
-pub struct PublishKeys {
-    current: Arc<PublishKey>,
+pub(super) struct PublishKeys {
+    pub current: Arc<PublishKey>,
     made_at: Instant,
     made_for: Option<RotationCause>,
-    owed: bool,
-    demanded: bool,
+    /// Whether a minion that may know the key has been revoked.
+    pub owed: bool,
+    /// Whether a rotation is due whatever the settings say.
+    pub demanded: bool,
 }
 
 impl PublishKeys {
@@ -79,21 +81,6 @@ impl PublishKeys {
     pub fn new(master: &PrivateKey, now: Instant) -> Result<Self, SecretError> {
         let current = Arc::new(PublishKey::sign(random_key()?, master)?);
         Ok(Self { current, made_at: now, made_for: None, owed: false, demanded: false })
-    }
-
-    /// The key to hand out.
-    pub fn current(&self) -> Arc<PublishKey> {
-        Arc::clone(&self.current)
-    }
-
-    /// Notes that a minion which may know the key has been revoked.
-    pub fn note_revocation(&mut self) {
-        self.owed = true;
-    }
-
-    /// Makes a rotation due, whatever the settings.
-    pub fn note_demand(&mut self) {
-        self.demanded = true;
     }
 
     /// Replaces the key if that is due, and says why. After an error it is still due.
@@ -144,16 +131,11 @@ mod tests {
             (1302, true, Some(Revocation)),
         ];
         for (second, revoked, expected) in story {
-            let before = keys.current();
-            if revoked {
-                keys.note_revocation();
-            }
+            let before = Arc::clone(&keys.current);
+            keys.owed |= revoked;
             let now = start + Duration::from_secs(second);
             assert_eq!(keys.rotate_if_due(&master, settings, now).unwrap(), expected, "{second}");
-            assert_eq!(
-                keys.current().secret.expose() != before.secret.expose(),
-                expected.is_some()
-            );
+            assert_eq!(keys.current.secret.expose() != before.secret.expose(), expected.is_some());
         }
     }
 }

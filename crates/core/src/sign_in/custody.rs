@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use saltgate_proto::crypto::{KeyString, PublicKey, PublishKey};
+use saltgate_proto::crypto::{KeyString, PublicKey};
 use saltgate_proto::id::MinionId;
 
 use super::Auth;
 use crate::audit::Actor;
-use crate::secrets::SecretError;
+use crate::secrets::{KeyResult, PublishTerms, SecretError};
 use crate::state::Folder;
 use crate::store::StoredKey;
 
@@ -54,31 +54,34 @@ impl Auth {
     }
 
     /// The publish key that a sign-in would get now. A rotation may be waiting to be merged.
-    pub fn current_publish_key(&self) -> Result<Arc<PublishKey>, SecretError> {
-        let rotation = self.policy().rules.rotation;
-        self.replier.secrets.publish_key(&self.master().key, rotation, Instant::now())
+    pub fn current_publish_key(&self) -> KeyResult {
+        self.replier.secrets.publish_key(self.publish_terms(), Instant::now())
     }
 
     /// The same, without blocking on a database.
-    pub(crate) async fn settled_publish_key(&self) -> Result<Arc<PublishKey>, SecretError> {
-        let (asked, rotation) = (Instant::now(), self.policy().rules.rotation);
+    pub(crate) async fn settled_publish_key(&self) -> KeyResult {
+        let asked = Instant::now();
         self.replier.keys.settled().await?;
-        self.replier.secrets.publish_key(&self.master().key, rotation, asked)
+        self.replier.secrets.publish_key(self.publish_terms(), asked)
     }
 
     /// The key to encrypt a job with: any rotation that is owed is made first.
-    pub fn key_for_publication(&self) -> Result<Arc<PublishKey>, SecretError> {
-        self.replier.secrets.unexposed_key(&self.master().key, self.policy().rules.rotation)
+    pub fn key_for_publication(&self) -> KeyResult {
+        self.replier.secrets.unexposed_key(self.publish_terms())
     }
 
     /// Replaces the publish key at once, and gives the new one.
-    pub fn rotate(&self) -> Result<Arc<PublishKey>, SecretError> {
+    pub fn rotate(&self) -> KeyResult {
         self.rotate_for(Actor::this_user("library"))
     }
 
     /// The same, in the name of `actor`.
-    pub fn rotate_for(&self, actor: Actor) -> Result<Arc<PublishKey>, SecretError> {
-        self.replier.secrets.rotate(&self.master().key, self.policy().rules.rotation, actor)
+    pub fn rotate_for(&self, actor: Actor) -> KeyResult {
+        self.replier.secrets.rotate(self.publish_terms(), actor)
+    }
+
+    pub(super) fn publish_terms(&self) -> PublishTerms<'_> {
+        PublishTerms { master: &self.master().key, rotation: self.policy().rules.rotation }
     }
 }
 

@@ -195,7 +195,7 @@ impl Auth {
     /// Rotates the publish key if that is due. Call it a few times a second.
     pub fn tick(&self) {
         self.offer_policy();
-        self.replier.secrets.keep_up(&self.master().key, self.policy().rules.rotation);
+        self.replier.secrets.keep_up(self.publish_terms());
     }
 
     /// The key store.

@@ -14,7 +14,7 @@ use super::verdict::Verdict;
 use super::{Policy, WorkHook};
 use crate::limits::WorkQueue;
 use crate::limits::pool::{JobSource, Panics};
-use crate::secrets::{SecretError, Secrets};
+use crate::secrets::{PublishTerms, SecretError, Secrets};
 use crate::store::{KeyVersion, NodeStore};
 use crate::telemetry::Telemetry;
 
@@ -155,8 +155,8 @@ impl Replier {
         let rules = &task.policy.rules;
         // The publish key first, and then the check. In the other order, a minion revoked in
         // between would get the very key that was made to shut it out.
-        let publish_key =
-            self.secrets.publish_key(&self.master.key, rules.rotation, task.arrived)?;
+        let terms = PublishTerms { master: &self.master.key, rotation: rules.rotation };
+        let publish_key = self.secrets.publish_key(terms, task.arrived)?;
         if !self.keys.still_stands(id, seen)? {
             return Err(SecretError::Unavailable("the key changed meanwhile".into()));
         }

@@ -14,6 +14,7 @@ mod survey;
 
 use std::any::Any;
 use std::collections::BTreeSet;
+use std::ops::Deref;
 use std::sync::Arc;
 
 use saltgate_proto::crypto::{Fingerprint, PublicKey};
@@ -52,18 +53,24 @@ pub struct KeyVersion {
 /// What became of a change: the key that it left, if any.
 pub type Applied<E = ChangeError> = Result<Option<KeyVersion>, E>;
 
-/// One way to keep keys. [`Store`] describes each method. They all block.
+/// One way to keep keys. All its methods block.
 pub trait Backend: Any + Send + Sync {
+    /// The key that gives an id its state. No file is opened.
     fn current(&self, id: &MinionId) -> Result<Option<KeyVersion>, StoreError>;
+    /// An id's key in one folder. No file is opened, and a folder of that name is no key.
     fn seen(&self, folder: Folder, id: &MinionId) -> Result<Option<KeyVersion>, StoreError>;
+    /// The content of an id's file in one folder, whether or not it is a key.
     fn read(
         &self,
         folder: Folder,
         id: &MinionId,
     ) -> Result<Option<(KeyVersion, Vec<u8>)>, StoreError>;
+    /// The ids in one folder. Only names are read; one that no lookup would find is left out.
     fn list(&self, folder: Folder) -> Result<BTreeSet<MinionId>, StoreError>;
     fn count(&self, key_count: &mut KeyCount) -> Result<usize, StoreError>;
+    /// Visits each id once, in a state that it had meanwhile. None that stays is missed.
     fn survey(&self, visit: &mut Visit<'_>) -> anyhow::Result<()>;
+    /// Does the work of [`Store::apply_by`].
     /// `store` has the audit log, and says whether a revocation calls for a rotation.
     fn apply<'a>(
         &self,
@@ -72,9 +79,13 @@ pub trait Backend: Any + Send + Sync {
         actor: &dyn Fn(usize) -> &'a Actor,
     ) -> Vec<Applied>;
     fn tokens(&self, audit: Arc<Audit>) -> Tokens;
+    /// A record that goes with the keys: a file of the state folder, or a row that all nodes see.
     fn document(&self, name: &str, limit: usize) -> Result<Option<Vec<u8>>, StoreError>;
+    /// Writes such a record durably and whole.
     fn set_document(&self, name: &str, content: &[u8]) -> Result<(), StoreError>;
 
+    /// Fails for a shared store that no node has joined, and that has no key. A revocation or a
+    /// backup there would seem to succeed.
     fn ensure_in_use(&self) -> anyhow::Result<()> {
         Ok(())
     }
@@ -90,7 +101,7 @@ pub trait Backend: Any + Send + Sync {
     }
 }
 
-/// Minion keys. A clone is a handle on the same ones.
+/// Minion keys: a handle on a [`Backend`], whose methods it also has. A clone shares the backend.
 #[derive(Clone)]
 pub struct Store {
     backend: Arc<dyn Backend>,
@@ -159,25 +170,6 @@ impl Store {
         self.audit.clone().map(|audit| self.backend.tokens(audit))
     }
 
-    /// The key that gives an id its state. No file is opened.
-    pub fn current(&self, id: &MinionId) -> Result<Option<KeyVersion>, StoreError> {
-        self.backend.current(id)
-    }
-
-    /// An id's key in one folder. No file is opened, and a folder of that name is none.
-    pub fn seen(&self, folder: Folder, id: &MinionId) -> Result<Option<KeyVersion>, StoreError> {
-        self.backend.seen(folder, id)
-    }
-
-    /// The content of an id's file in one folder, whether or not it is a key.
-    pub fn read(
-        &self,
-        folder: Folder,
-        id: &MinionId,
-    ) -> Result<Option<(KeyVersion, Vec<u8>)>, StoreError> {
-        self.backend.read(folder, id)
-    }
-
     /// The fingerprint of an id's file in one folder, if that can be read and is a key.
     pub fn fingerprint(&self, folder: Folder, id: &MinionId) -> Option<Fingerprint> {
         Fingerprint::of_file(&self.read(folder, id).ok()??.1)
@@ -187,16 +179,6 @@ impl Store {
     pub fn copy_in(&self, folder: Folder, id: &MinionId, key: &PublicKey) -> Option<KeyVersion> {
         let (seen, text) = self.read(folder, id).ok()??;
         (PublicKey::from_pem(&text).as_ref() == Ok(key)).then_some(seen)
-    }
-
-    /// The ids in one folder. Only names are read; one that no lookup would find is left out.
-    pub fn list(&self, folder: Folder) -> Result<BTreeSet<MinionId>, StoreError> {
-        self.backend.list(folder)
-    }
-
-    /// Visits each id once, in a state that it had meanwhile. None that stays is missed.
-    pub fn survey(&self, visit: &mut Visit<'_>) -> anyhow::Result<()> {
-        self.backend.survey(visit)
     }
 
     /// Calls `visit` with each id, and a store in which reading that id's keys costs no query.
@@ -227,20 +209,12 @@ impl Store {
     ) -> Vec<Applied> {
         self.backend.apply(self, changes, &actor)
     }
+}
 
-    /// A record that goes with the keys: a file of the state folder, or a row that all nodes see.
-    pub fn document(&self, name: &str, limit: usize) -> Result<Option<Vec<u8>>, StoreError> {
-        self.backend.document(name, limit)
-    }
+impl Deref for Store {
+    type Target = dyn Backend;
 
-    /// Writes one durably and whole.
-    pub fn set_document(&self, name: &str, content: &[u8]) -> Result<(), StoreError> {
-        self.backend.set_document(name, content)
-    }
-
-    /// Fails for a shared store that no node has joined, and that has no key. A revocation or a
-    /// backup there would seem to succeed.
-    pub fn ensure_in_use(&self) -> anyhow::Result<()> {
-        self.backend.ensure_in_use()
+    fn deref(&self) -> &Self::Target {
+        &*self.backend
     }
 }

@@ -10,7 +10,7 @@ use saltgate_proto::policy::KeyState;
 
 use super::{Action, Change, ChangeError, KeyVersion, PRECEDENCE, Selection, Store};
 use crate::audit::Actor;
-use crate::state::{Folder, StoreError};
+use crate::state::{Folder, Layout, StoreError};
 
 /// How many changes share a sync.
 const GROUP: usize = 1024;
@@ -121,6 +121,13 @@ impl OperatorPlan {
     }
 }
 
+/// The files of one id that the selection has picked.
+#[derive(Default)]
+struct Chosen {
+    own: Option<KeyVersion>,
+    denied: Option<KeyVersion>,
+}
+
 struct Planner<'a> {
     store: &'a Store,
     selection: &'a Selection,
@@ -142,31 +149,24 @@ impl Planner<'_> {
         Ok(())
     }
 
-    /// Calls `decide` with each chosen id, its chosen key and its chosen denied record.
+    /// Calls `decide` with each chosen id and its chosen files.
     fn each_id(
         &mut self,
-        decide: impl Fn(
-            &mut Self,
-            &Store,
-            &MinionId,
-            Option<KeyVersion>,
-            Option<KeyVersion>,
-        ) -> Result<(), StoreError>,
+        decide: impl Fn(&mut Self, &Store, &MinionId, Chosen) -> Result<(), StoreError>,
     ) -> Result<(), StoreError> {
-        let mut chosen = BTreeMap::<_, (Option<KeyVersion>, Option<KeyVersion>)>::new();
+        let mut chosen = BTreeMap::<_, Chosen>::new();
         // Of an id in two states, the file that counts is met first.
         for folder in PRECEDENCE.into_iter().chain([Folder::Denied]).filter(|f| self.includes(*f)) {
             for (id, seen) in self.selection.files(self.store, folder)? {
-                let (own, denied) = chosen.entry((id.as_str().to_lowercase(), id)).or_default();
+                let Chosen { own, denied } =
+                    chosen.entry((id.as_str().to_lowercase(), id)).or_default();
                 if folder == Folder::Denied { denied } else { own }.get_or_insert(seen);
             }
         }
         let ids = Vec::from_iter(chosen.keys().map(|(_, id)| id.clone()));
         let mut files = chosen.into_values();
-        self.store.each(&ids, |store, id| {
-            let (own, denied) = files.next().unwrap_or_default();
-            decide(self, store, id, own, denied)
-        })?;
+        self.store
+            .each(&ids, |store, id| decide(self, store, id, files.next().unwrap_or_default()))?;
         // salt-key reports one folder after another.
         self.plan.steps.sort_by_key(|step| {
             let Action::Move(old, _) = step.change.action else { return usize::MAX };
@@ -175,14 +175,8 @@ impl Planner<'_> {
         Ok(())
     }
 
-    fn accept(
-        &mut self,
-        store: &Store,
-        id: &MinionId,
-        own: Option<KeyVersion>,
-        denied: Option<KeyVersion>,
-    ) -> Result<(), StoreError> {
-        let current = store.current(id)?;
+    fn accept(&mut self, store: &Store, id: &MinionId, chosen: Chosen) -> Result<(), StoreError> {
+        let (Chosen { own, denied }, current) = (chosen, store.current(id)?);
         if let Some(denied) = denied {
             // Anyone can put a key on an id's denied record, so a glob must not promote it.
             let in_the_way = current.filter(|current| {
@@ -208,14 +202,8 @@ impl Planner<'_> {
         Ok(())
     }
 
-    fn reject(
-        &mut self,
-        store: &Store,
-        id: &MinionId,
-        own: Option<KeyVersion>,
-        denied: Option<KeyVersion>,
-    ) -> Result<(), StoreError> {
-        let current = store.current(id)?;
+    fn reject(&mut self, store: &Store, id: &MinionId, chosen: Chosen) -> Result<(), StoreError> {
+        let (Chosen { own, denied }, current) = (chosen, store.current(id)?);
         if let Some(own) = self.unless_outranked(id, own, current) {
             [own].into_iter().chain(denied).for_each(|seen| self.list(id, seen));
             self.add(id, Action::Move(own, KeyState::Rejected), denied);
@@ -268,8 +256,7 @@ impl Planner<'_> {
         let problem = match store.read(chosen.folder, id) {
             // A stock master stores a minion's whole text, and may read another block than we do.
             Ok(Some((_, text)))
-                if store.disk().layout() == crate::state::Layout::Flat
-                    && Pem::has_several(&text) =>
+                if store.disk().layout() == Layout::Flat && Pem::has_several(&text) =>
             {
                 "the file holds more than one key".into()
             }

@@ -9,6 +9,8 @@ use std::io;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use saltgate_proto::id::MinionId;
+
 use super::record::{KEPT_AFTER_EXPIRY, MAX_RECORD_BYTES, MAX_TOKENS, Record, ensure_room};
 use super::token::{Claim, Terms, TokenName, TokenRefusal};
 use super::{ListedToken, Taken, Ticket, TokenStore, event};
@@ -122,16 +124,19 @@ impl TokenFolder {
         ticket: &Ticket,
         terms: &Terms,
     ) -> Result<Option<TokenRefusal>, StoreError> {
-        if self.is_spent_for(ticket)? {
-            let is_own = self.has(ticket.name(), &ticket.digest)?;
-            return Ok(Some(ticket.spent(is_own)));
+        let name = ticket.name();
+        // In this order, since the last use is taken before the token is marked as full.
+        let (is_full, has_use) = (self.has(name, FULL)?, self.has(name, &ticket.digest)?);
+        // A minion resends its token for ever, and must not get back in after its key is deleted.
+        let is_spent = if has_use { self.has(name, &spent(&ticket.digest))? } else { is_full };
+        if is_spent {
+            return Ok(Some(ticket.spent(has_use)));
         }
         let [by_key, by_text] = ticket.marks.map(|mark| self.disk().revoked_at(mark));
-        // A kill between a line and its accept looks like a removal in the log. That minion holds
-        // a use that is not spent, and must be able to finish.
-        let is_unfinished = self.has(ticket.name(), &ticket.digest)?;
-        let is_revoked = by_key?.max(by_text?.filter(|_| !is_unfinished)) >= Some(terms.made_at());
-        Ok(is_revoked.then_some(TokenRefusal::Revoked(ticket.name())))
+        // A kill between an audit line and its accept looks like a removal in the log. That minion
+        // holds a use that is not spent, and must be able to finish.
+        let is_revoked = by_key?.max(by_text?.filter(|_| !has_use)) >= Some(terms.made_at());
+        Ok(is_revoked.then_some(TokenRefusal::Revoked(name)))
     }
 
     /// Takes a use durably, unless the ticket has lost its worth meanwhile.
@@ -155,16 +160,6 @@ impl TokenFolder {
         }
         let binding = TakenUse { tokens: self.clone(), name, digest: ticket.digest };
         Ok((has_room || !is_new).then_some(binding))
-    }
-
-    /// A minion resends its token for ever, and must not get back in after its key is deleted.
-    fn is_spent_for(&self, ticket: &Ticket) -> Result<bool, StoreError> {
-        // In this order, since the last use is taken before the token is marked as full.
-        let is_full = self.has(ticket.name(), FULL)?;
-        match self.has(ticket.name(), &ticket.digest)? {
-            true => self.has(ticket.name(), &spent(&ticket.digest)),
-            false => Ok(is_full),
-        }
     }
 
     pub fn read(&self, name: TokenName) -> Result<Option<Record>, StoreError> {
@@ -238,7 +233,7 @@ impl TokenFolder {
 /// One use of a token, for copying.
 pub struct Use {
     pub digest: String,
-    pub id: saltgate_proto::id::MinionId,
+    pub id: MinionId,
     pub is_spent: bool,
 }
 
@@ -250,8 +245,7 @@ impl TokenFolder {
         })?;
         let read = |digest: String| {
             let id = self.disk().read(&file(name, &digest), MAX_RECORD_BYTES)?;
-            let Some(id) = id.and_then(|id| saltgate_proto::id::MinionId::stored(&id.bytes).ok())
-            else {
+            let Some(id) = id.and_then(|id| MinionId::stored(&id.bytes).ok()) else {
                 anyhow::bail!("a use of join token {name} is damaged; revoke the token");
             };
             Ok(Use { is_spent: self.has(name, &spent(&digest))?, digest, id })

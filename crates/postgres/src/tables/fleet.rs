@@ -83,6 +83,12 @@ impl Fleet {
     }
 }
 
+/// Takes the lock that all who change keys or tokens hold, so that a token admits nobody after it
+/// is revoked. To change keys, use [`revocations::take_turn`].
+pub(crate) async fn lock(transaction: &Transaction<'_>) -> anyhow::Result<()> {
+    Ok(transaction.batch_execute("SELECT FROM fleet FOR UPDATE").await?)
+}
+
 /// Stands for a master key, however its file is spelled.
 pub fn master_pin(master: &PublicKey) -> String {
     let exponent = Sha256::new().chain_update(master.exponent().to_be_bytes());

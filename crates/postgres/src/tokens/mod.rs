@@ -19,10 +19,11 @@ use tokio_postgres::types::ToSql;
 
 pub use copy::{copy_in, copy_out};
 use lookup::Lookups;
-pub use spend::spend_in;
+pub(crate) use spend::spend_in;
 
 use crate::audit::WriteIn;
 use crate::connection::Database;
+use crate::tables::fleet;
 use crate::tables::revocations::{self, Revocation, Revoked};
 
 pub(crate) struct TokenTable {
@@ -53,7 +54,7 @@ impl TokenStore for TokenTable {
         record.bytes()?;
         Ok(self.database.run(async |client| {
             let transaction = client.transaction().await?;
-            take_turn(&transaction).await?;
+            fleet::lock(&transaction).await?;
             let now = SystemTime::now();
             let mut remaining = sweep(&transaction, now - KEPT_AFTER_EXPIRY).await?;
             if remaining >= MAX_TOKENS {
@@ -83,7 +84,7 @@ impl TokenStore for TokenTable {
     fn revoke(&self, name: TokenName, by: &Actor, line: AuditEvent) -> Result<bool, StoreError> {
         self.database.run(async |client| {
             let transaction = client.transaction().await?;
-            take_turn(&transaction).await?;
+            fleet::lock(&transaction).await?;
             let delete = "DELETE FROM tokens WHERE name = $1";
             let existed = transaction.execute(delete, &[&name.to_string()]).await? > 0;
             let revoked =
@@ -118,11 +119,6 @@ impl TokenStore for TokenTable {
     fn take(&self, _: Ticket, _: Actor) -> Lookup<'_, Taken> {
         Box::pin(async { Ok(Taken::WithKey) })
     }
-}
-
-/// The lock of all who change keys. A token that is revoked admits nobody afterwards.
-async fn take_turn(transaction: &Transaction<'_>) -> anyhow::Result<()> {
-    Ok(transaction.batch_execute("SELECT FROM fleet FOR UPDATE").await?)
 }
 
 /// A token that is moved in has been `used`. A new one is dated by the database's clock.

@@ -11,7 +11,6 @@ use saltgate_proto::crypto::PublicKey;
 use saltgate_proto::id::MinionId;
 
 use super::lookup::{Wanted, look_up};
-use super::take_turn;
 use crate::audit::WriteIn;
 use crate::tables::revocations::{self, Revocation, Revoked};
 
@@ -19,7 +18,8 @@ use crate::tables::revocations::{self, Revocation, Revoked};
 type Acceptance<'a> = (&'a MinionId, &'a [u8], &'a Actor);
 
 /// Says of each acceptance whether it may be made: one on a token needs a use of that token.
-pub async fn spend_in(
+/// The caller holds the lock of the fleet's row.
+pub(crate) async fn spend_in(
     transaction: &Transaction<'_>,
     audit: &Audit,
     accepted: &[Acceptance<'_>],
@@ -30,11 +30,7 @@ pub async fn spend_in(
     let mut allowed = Vec::from_iter(accepted.iter().map(|(.., actor)| actor.by != By::Token));
     let (places, wanted): (Vec<_>, Vec<_>) =
         (0..accepted.len()).filter_map(|place| Some((place, wanted(accepted[place])?))).unzip();
-    let mut found = Vec::new();
-    if !wanted.is_empty() {
-        take_turn(transaction).await?;
-        found = look_up(transaction, &wanted).await?;
-    }
+    let found = if wanted.is_empty() { Vec::new() } else { look_up(transaction, &wanted).await? };
 
     let (mut names, mut digests, mut ids, mut lines) = (vec![], vec![], vec![], vec![]);
     let mut uses = Vec::new();

@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use saltgate_core::relay::Relay;
-use saltgate_core::secrets::{RotationCause, RotationSettings, SecretError, Secrets};
+use saltgate_core::secrets::{KeyResult, PublishTerms, RotationCause, SecretError, Secrets};
 use saltgate_core::store::NodeStore;
 use saltgate_core::telemetry::Telemetry;
-use saltgate_proto::crypto::{KeyString, PrivateKey, PublicKey, PublishKey};
+use saltgate_proto::crypto::{KeyString, PublicKey, PublishKey};
 use saltgate_proto::id::MinionId;
 
 use crate::engine::Engine;
@@ -27,12 +27,7 @@ pub(super) struct MasterSecrets {
 }
 
 impl Secrets for MasterSecrets {
-    fn publish_key(
-        &self,
-        master: &PrivateKey,
-        _rotation: RotationSettings,
-        asked: Instant,
-    ) -> Result<Arc<PublishKey>, SecretError> {
+    fn publish_key(&self, terms: PublishTerms<'_>, asked: Instant) -> KeyResult {
         let mut signed = self.signed.lock();
         let secret = self.engine.publish_key(asked);
         let secret = secret.map_err(|error| {
@@ -45,7 +40,7 @@ impl Secrets for MasterSecrets {
             Some(_) => self.telemetry.rotated(RotationCause::Master.name()),
             None => {}
         }
-        Ok(Arc::clone(signed.insert(PublishKey::sign(secret, master)?.into())))
+        Ok(Arc::clone(signed.insert(PublishKey::sign(secret, terms.master)?.into())))
     }
 
     fn session_key(
