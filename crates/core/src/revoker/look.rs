@@ -134,7 +134,7 @@ impl FolderScanner {
         waiting.into_iter().for_each(|answer| _ = answer.send(recorded.clone()));
         let fault = recorded.err().or(findings.fault).or(heard.faults.pop().map(|(_, it)| it));
         if let Some(error) = fault {
-            self.trouble("cannot keep track of the key folders", &error.into());
+            self.telemetry.trouble("cannot keep track of the key folders", &error);
         }
         // With saltgate's own keys, `keys_lost` has made the rotation owed already.
         match self.master.as_mut().map_or(Ok(true), |master| master.rotate(self.holders.owed, stop))
@@ -144,15 +144,11 @@ impl FolderScanner {
                 self.records[0].1 = true;
             }
             Ok(_) => {}
-            Err(error) => self.trouble("cannot rotate after keys are removed", &error),
+            Err(error) => self.telemetry.trouble("cannot rotate after keys are removed", &error),
         }
         if let Err(error) = self.save(stop) {
-            self.trouble("cannot keep the list of keys for the next start", &error);
+            self.telemetry.trouble("cannot keep the list of keys for the next start", &error);
         }
-    }
-
-    fn trouble(&self, what: &'static str, error: &anyhow::Error) {
-        self.telemetry.trouble(what, &format_args!("{error:#}"));
     }
 
     /// Adds the ids that need a look although no event names them.

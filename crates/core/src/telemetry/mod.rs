@@ -146,10 +146,10 @@ impl Telemetry {
         }
     }
 
-    /// Logs a fault of ours that may come again at every sign-in.
+    /// Logs a fault of ours that may come again at every sign-in, with its causes.
     pub fn trouble(&self, what: &'static str, error: &dyn Display) {
         if let Some(repeats) = self.is_news(what, Outcome::Failed) {
-            tracing::error!(%error, repeats, "{what}");
+            tracing::error!(error = %format_args!("{error:#}"), repeats, "{what}");
         }
     }
 

@@ -206,8 +206,8 @@ impl Task {
             let wanted = Vec::from_iter(wanted.map(MinionId::as_str));
             if let Some(copied) = self.copying.try_join_next() {
                 self.seen = copied?.unwrap_or_else(|error| {
-                    let what = "cannot keep this node's copy of the revocations";
-                    self.telemetry.trouble(what, &format_args!("{error:#}"));
+                    self.telemetry
+                        .trouble("cannot keep this node's copy of the revocations", &error);
                     self.next_copy = Instant::now() + DISK_REST;
                     self.seen.clone()
                 });

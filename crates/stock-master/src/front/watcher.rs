@@ -237,9 +237,7 @@ impl MasterWatcher {
         known: &MasterSettings,
     ) -> (MasterSettings, Result<Arc<Engine>, String>) {
         let written = MasterSettings::load(&self.own.etc).inspect_err(|error| {
-            shared
-                .telemetry
-                .trouble("cannot read the master's settings", &format_args!("{error:#}"));
+            shared.telemetry.trouble("cannot read the master's settings", error);
         });
         let Some(written) = written.ok().filter(|written| written != known) else {
             return (known.clone(), connect(known));
@@ -284,9 +282,7 @@ impl MasterWatcher {
         let master = Box::new(MasterRotation::new(&settings.cachedir, self.terms.clone()));
         match Revoker::start(&settings.pki_dir, Arc::clone(telemetry), Some(master)) {
             Ok(revoker) => self.revoker = Some(revoker),
-            Err(error) => {
-                telemetry.trouble("cannot watch the master's keys", &format_args!("{error:#}"))
-            }
+            Err(error) => telemetry.trouble("cannot watch the master's keys", &error),
         }
     }
 
