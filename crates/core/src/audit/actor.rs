@@ -30,7 +30,7 @@ pub enum By {
     Rule,
     /// A join token.
     Token,
-    /// The policy hook, or the admission rule of a program that embeds the gate.
+    /// The policy hook, or the admission rule of a program that embeds the node.
     Hook,
 }
 

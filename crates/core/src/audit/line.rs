@@ -54,7 +54,7 @@ impl KeyEvent {
     }
 }
 
-/// A deed, with who did it and when.
+/// An event, with who caused it and when.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Line {
     /// The version of the format.
@@ -72,7 +72,7 @@ pub struct Line {
     pub repeats: Option<u64>,
 }
 
-/// Each has files of its own, so that what strangers can cause never pushes out what they cannot.
+/// Each stream has files of its own, so that a stranger's lines never push out an operator's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stream {
     /// What people and their programs did, with tokens and rotations.
@@ -141,7 +141,7 @@ impl Line {
     pub fn stream(&self) -> Stream {
         let by_sign_in = match (self.actor.by, self.key()) {
             (By::User | By::Saltgate, _) | (By::Outside, None) => false,
-            // A stock master writes these when a stranger signs in.
+            // The master behind this node makes these when a stranger signs in.
             (By::Outside, Some(key)) => key.from.is_none() || key.from == key.to,
             _ => true,
         };

@@ -130,7 +130,7 @@ impl Audit {
         self.left_out.lock().replace(Vec::new()).unwrap_or_default()
     }
 
-    /// The line for a deed, unless there have been too many like it.
+    /// The line for an event, unless there have been too many like it.
     pub fn line(&self, actor: &Actor, event: AuditEvent) -> Option<Line> {
         let mut line = Line::now(actor, event);
         if self.admits(&mut line) {

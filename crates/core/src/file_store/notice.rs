@@ -33,7 +33,7 @@ impl<'a> Notice<'a> {
         request.map(Self::InFile).map_err(note).ok()
     }
 
-    /// Names the changes that have taken an accepted key away, each with whether it owes a rotation.
+    /// Names each change that took an accepted key away, and whether it owes a rotation.
     pub(super) fn end(self, revoked: &[(&Change, bool)]) {
         let ids = revoked.iter().map(|(change, _)| &change.id);
         match &self {

@@ -1,4 +1,4 @@
-//! What the audit log says the key folders hold. Whatever they hold besides came from outside.
+//! What the audit log says the key folders should hold. Any difference is a change by hand.
 
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
@@ -18,7 +18,7 @@ use crate::telemetry::Telemetry;
 const FORMAT: u32 = 1;
 /// Room for a million keys with long ids.
 const MAX_RECORD_BYTES: usize = 512 << 20;
-/// A change follows its line within this time.
+/// saltgate makes a change within this time after it has written the audit line.
 const LINE_TO_CHANGE: Duration = Duration::from_secs(120);
 
 /// An id's files, in the order of `Folder::ALL`, each with its fingerprint if it is a key.
@@ -44,7 +44,7 @@ pub(super) struct Audited {
     /// Just before the log was last read.
     read_at: Time,
     expected: [HashMap<MinionId, Option<Fingerprint>>; 4],
-    /// Of the folders that hold those files.
+    /// When the folders that hold those files were made.
     pub births: Births,
     /// With no record of an earlier run, the keys that are there first are taken as given.
     pub has_baseline: bool,
@@ -52,7 +52,7 @@ pub(super) struct Audited {
     pub revoked_by_us: HashMap<MinionId, Time>,
     /// The ids that something else has changed, until the caller clears this.
     pub changed_outside: HashSet<MinionId>,
-    /// The accepted keys that it has taken away, likewise.
+    /// The accepted keys that something else has taken away, until the caller clears this.
     pub revoked_outside: Vec<(MinionId, Fingerprint)>,
 }
 
@@ -139,7 +139,7 @@ impl Audited {
     ) -> Result<(), StoreError> {
         let mut written = Ok(());
         for line in self.read_log(|line| line.actor.by != By::Outside)? {
-            // It found the id free, so whatever was there had been deleted a moment before.
+            // saltgate found the id free, so any file that it had was deleted by hand before that.
             if let AuditEvent::Key(KeyEvent { id, from: None, to: Some(to), .. }) = &line.event
                 && to.state().is_some()
             {

@@ -1,4 +1,4 @@
-//! Which keys may hold the publish key, kept from one run to the next.
+//! Which keys may know the publish key, kept from one run to the next.
 //!
 //! The file is a line that names the format, and then a [`KeyMark`] for each key, in order.
 

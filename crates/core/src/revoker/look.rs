@@ -1,4 +1,4 @@
-//! One look at the key folders, and all that follows from it.
+//! One look at the key folders: which keys are gone, and who removed them.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
@@ -19,9 +19,9 @@ use crate::store::Store;
 use crate::telemetry::{Inbox, Mail, Telemetry};
 use crate::tokens::Tokens;
 
-/// So many ids are compared under one hold of the lock that sign-ins need too.
+/// How many ids are compared while a shard is locked. Sign-ins need that lock too.
 const GROUP: usize = 256;
-/// A folder that is swapped for a copy has no name for a moment.
+/// How long the key folder may be missing, as it is while someone swaps it for a copy.
 const SWAP: Duration = Duration::from_secs(2);
 /// How long the first look may hold up a stop.
 const STOP_PATIENCE: Duration = Duration::from_secs(2);
@@ -35,7 +35,7 @@ pub(super) struct FolderScanner {
     watch: KeyWatch,
     audited: Audited,
     holders: Holders,
-    /// Ids whose files could not be read, or whose lines are not written yet.
+    /// Ids for the next look: their files could not be read, or their audit lines are not written.
     again: BTreeSet<MinionId>,
     going: RemovalsInProgress,
     /// The revoked keys that are not on record yet, each with its time.
@@ -43,7 +43,7 @@ pub(super) struct FolderScanner {
     /// When the folder of all keys was last there.
     last_there: Instant,
     is_first: bool,
-    /// For the holders and for the audited keys: when each is written, and whether it has changed.
+    /// For `holders` and for `audited`: when each is next saved, and whether it has changed.
     records: [(Pace, bool); 2],
     tidying: Pace,
 }
@@ -65,7 +65,8 @@ impl FolderScanner {
         telemetry: Arc<Telemetry>,
         master: Option<Box<dyn MasterBehind>>,
     ) -> Self {
-        // Strangers fill the other two, and only a stock master writes there besides saltgate.
+        // Strangers can fill the pending and denied folders, so those are watched only in Salt's
+        // folders, where the master writes to them too.
         let (folders, holders_interval): (&[_], _) = match keys.layout() {
             Layout::Hashed => (&DECIDED, 60),
             Layout::Flat => (&Folder::ALL, 5),
@@ -84,7 +85,7 @@ impl FolderScanner {
             unrecorded: HashMap::new(),
             last_there: Instant::now(),
             is_first: true,
-            // After a crash, the log brings the second one up to date.
+            // `audited` is saved seldom, since after a crash the audit log brings it up to date.
             records: [holders_interval, 300].map(|seconds| (Pace::seconds(seconds), true)),
             tidying: Pace::seconds(60),
         }
@@ -204,7 +205,7 @@ impl FolderScanner {
         self.state.sweep_revoked(oldest_token)
     }
 
-    /// Reads the ids' files, and logs what saltgate did not do. Says whether it got to the end.
+    /// Reads the ids' files, and logs each change by hand. Says whether it got to the end.
     fn compare(
         &mut self,
         touched: &[MinionId],
@@ -290,7 +291,7 @@ impl FolderScanner {
                     Some(Fingerprint::of_file(&text))
                 }
                 Err(error) if error.is_odd_file() => Some(None),
-                // A revocation must not wait for a file that has no say in it.
+                // An unreadable file in another folder must not hold up a revocation.
                 Err(error) if folder != Folder::Accepted => {
                     out.fault = Some(error);
                     self.audited.expected(id)[folder as usize]
@@ -306,6 +307,7 @@ impl FolderScanner {
         Some((files, key.filter(|_| files[Folder::Rejected as usize].is_none())))
     }
 
+    /// Notes the accepted `key` that the id has now, and any key that it has lost.
     fn hold(
         &mut self,
         id: &MinionId,
@@ -317,7 +319,8 @@ impl FolderScanner {
             Some(key) => self.holders.accepted.insert(id.clone(), key),
             None => self.holders.accepted.remove(id),
         };
-        // A key may come and go between two looks. Only a minion has a session.
+        // A key may come and go between two looks. A session at the master shows that the file
+        // belonged to a minion, and was not a temporary one.
         let passed_by = || {
             let is_gone = key.is_none() && heard.accepted.contains_key(id);
             (is_gone && self.master.as_ref().is_some_and(|it| it.has_session(id)))
@@ -347,7 +350,7 @@ impl FolderScanner {
         Ok(())
     }
 
-    /// Tells of each revocation, and notes what it calls for.
+    /// Tells the node of each lost key, dates it, and notes whether the master must rotate.
     fn act(&mut self, Findings { departures, arrivals, .. }: &mut Findings, heard: &FolderChanges) {
         let changed_outside = std::mem::take(&mut self.audited.changed_outside);
         let removed_at = |id: &_| dating::removed_at(self.keys.disk(), id, heard, self.is_first);
@@ -358,13 +361,13 @@ impl FolderScanner {
             // In saltgate's own folders, the store has told the node of saltgate's own changes.
             let is_news = ours.is_none() || self.master.is_some();
             lost.extend((is_news && *mark != UNKNOWN).then_some(id));
-            // The master's rotation has settled all that came before it.
+            // A key that went before the master's last rotation needs no other.
             exposed.extend((heard.accepted.get(id) != Some(&true)).then_some(*mark));
             self.unrecorded.insert(*mark, ours.unwrap_or_else(|| removed_at(id)));
         }
         let owes_rotation = !lost.is_empty() && self.master.is_none();
         self.telemetry.revocations.keys_lost(lost, owes_rotation);
-        // Its mark is unknown if it came and went while no revoker ran.
+        // Of a key that came and went while no revoker ran, only the fingerprint is known.
         for (id, key) in std::mem::take(&mut self.audited.revoked_outside) {
             self.unrecorded.insert(key.mark(), removed_at(&id));
         }

@@ -1,8 +1,8 @@
 //! The route from a revocation to its effects, and the thread that finds keys removed by hand.
 //!
 //! 1. Whoever removes a key only commits the change to the store.
-//! 2. The store first marks a rotation as owed, and records the key for join tokens and in the audit
-//!    log. Then it removes the key. A database does all this in one transaction.
+//! 2. The store first marks a rotation as owed, and records the key for join tokens and in the
+//!    audit log. Then it removes the key. A database does all this in one transaction.
 //! 3. The running node hears of it in one place, [`Revocations::keys_lost`], which publishes the
 //!    `revocation` event. The news comes from the store itself, from a command's request file, or
 //!    from the follower of a database.
@@ -43,7 +43,7 @@ use crate::telemetry::{Inbox, Telemetry};
 const DECIDED: [Folder; 2] = [Folder::Accepted, Folder::Rejected];
 /// The time between two looks.
 const TICK: Duration = Duration::from_millis(250);
-/// The same while sign-ins wait for one, which they then share.
+/// The same while sign-ins wait for a look. One look serves them all.
 const SHORT_TICK: Duration = Duration::from_millis(10);
 /// How long a first start waits until the keys are on record.
 const FIRST_LOOK: Duration = Duration::from_secs(1);

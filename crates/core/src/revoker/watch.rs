@@ -33,7 +33,7 @@ const LOCAL_FILE_SYSTEMS: [u32; 8] = [
 pub(super) struct FolderChanges {
     /// The ids whose files may have changed.
     pub touched: BTreeSet<MinionId>,
-    /// Those whose accepted file has, and whether the master has rotated since.
+    /// The ids whose accepted file may have changed, and whether the master has rotated since.
     pub accepted: HashMap<MinionId, bool>,
     /// Any file that was in these shards may be gone.
     pub lost: BTreeSet<Shard>,
@@ -97,7 +97,7 @@ impl KeyWatch {
         watch
     }
 
-    /// `request` is the file that a stock master removes as it rotates.
+    /// `request` is the file that the master behind this node removes as it rotates.
     pub(super) fn look(&mut self, keys: &Disk, request: Option<&Path>) -> FolderChanges {
         let mut heard = FolderChanges::default();
         self.drain(request, &mut heard);
@@ -145,7 +145,7 @@ impl KeyWatch {
         }
     }
 
-    /// The folder that has the name now is the one that counts.
+    /// Looks at one folder by its path, so a folder that was swapped for another is noticed.
     fn look_at(
         &mut self,
         index: usize,

@@ -1,4 +1,4 @@
-//! The secrets of a gate that stands alone, and so makes and rotates them itself.
+//! The secrets of a node that stands alone, and so makes and rotates them itself.
 
 use std::sync::Arc;
 use std::time::Instant;

@@ -46,7 +46,7 @@ pub enum RotationCause {
     Timer,
     /// A minion that may know it was revoked.
     Revocation,
-    /// The stock master that holds it changed it.
+    /// The master behind this node changed it.
     Master,
     /// The program that publishes jobs asked for it.
     Request,

@@ -1,4 +1,4 @@
-//! What a master that is built on a gate asks of it: secrets and rotations.
+//! What a master that is built on a node asks of it: secrets and rotations.
 
 use std::sync::Arc;
 use std::time::Instant;

@@ -15,8 +15,8 @@ use crate::telemetry::Telemetry;
 use crate::tokens::{Taken, Ticket};
 
 impl Auth {
-    /// Takes a use of the token for `action`, and gives what must follow it. `None` if the token
-    /// has gone to someone else.
+    /// Takes a use of the token for `action`, and gives what must run after its commit. `None` if
+    /// the token has gone to someone else.
     pub(super) async fn take_use(
         &self,
         ticket: Ticket,
@@ -65,7 +65,8 @@ impl Auth {
         Ok(self.replier.keys.revoked_anywhere(key.mark()).await? > Some(stub.made + 10_000))
     }
 
-    /// Finishes what a crash may have cut short. A fault here must not lock a known minion out.
+    /// Spends the token's use, if a crash left that undone. A fault here must not lock a known
+    /// minion out.
     pub(super) async fn catch_up_on_token(&self, accepted: &Applicant, address: IpAddr) {
         if let Some(claim) = accepted.claim(address) {
             report(&self.telemetry, self.tokens.0.catch_up(claim).await);

@@ -33,8 +33,8 @@ impl Auth {
         folders: &[Folder],
     ) -> Result<(), KeyFault> {
         let selection = Selection::literal(id.as_str()).with_fingerprint(fingerprint);
-        // A change shows before it is synced and its rotation is owed. A caller that gave up and
-        // asks again must not be told in between that there is nothing left to do.
+        // A change is visible before it is synced, and before its rotation is owed. A caller that
+        // gave up and asks again must not be told in between that there is nothing left to do.
         self.changing.with(id, |_| self.change_in_turn(actor, verb, id, &selection, folders))
     }
 

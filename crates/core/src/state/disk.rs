@@ -161,7 +161,7 @@ impl Disk {
         StoreError { path: self.path.join(path), cause: Arc::new(cause.into()) }
     }
 
-    /// The identity of whatever is at `path`. Only a link among a stock master's keys is followed,
+    /// The identity of whatever is at `path`. Only a link in Salt's key folders is followed,
     /// and one that leads nowhere stands for itself.
     pub fn stat(&self, path: &str) -> Result<Option<Identity>, StoreError> {
         Ok(self.facts(path)?.as_ref().map(Identity::from))

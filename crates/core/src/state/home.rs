@@ -1,4 +1,4 @@
-//! Where a state folder's keys are: in its own files, in a database, or with a stock master.
+//! Where a state folder's keys are: in its own files, in a database, or in Salt's folders.
 //!
 //! A mix-up would serve revoked keys, leave every id free to claim, or revoke nothing. So a folder
 //! whose keys are elsewhere says where, and is never taken for an empty store.
@@ -15,7 +15,7 @@ use crate::os::files;
 /// In the state folder of a node, names the database.
 pub const JOINED: &str = "database";
 const FORMAT: &str = "saltgate database 1";
-/// In the state folder in front of a stock master, names the folder of that master's settings.
+/// In the state folder in front of a master, names the folder of that master's settings.
 pub const MASTER_RECORD: &str = "salt-config";
 const MASTER_FORMAT: &str = "saltgate salt-config 1";
 
@@ -82,7 +82,7 @@ impl Disk {
         Ok(())
     }
 
-    /// Fails if this folder's keys are a stock master's.
+    /// Fails if this folder's keys belong to a master behind it.
     pub fn ensure_no_master(&self) -> anyhow::Result<()> {
         let Some(etc) = recorded_master(self.path())? else { return Ok(()) };
         bail!(

@@ -75,7 +75,7 @@ impl From<KeyState> for Folder {
 pub enum Layout {
     /// saltgate's own: `keys/<shard>/<folder>/<id>`.
     Hashed,
-    /// A stock master's, which it opens itself: `minions/<id>` and so on, as one shard.
+    /// Salt's, which a master opens itself: `minions/<id>` and so on, as one shard.
     Flat,
 }
 

@@ -1,4 +1,4 @@
-//! Symbolic links among a stock master's keys, such as a `minions` that leads to a checkout.
+//! Symbolic links in Salt's key folders, such as a `minions` that leads to a checkout.
 //!
 //! They are followed as the folder's owner, so that root fetches nobody's secrets for them.
 

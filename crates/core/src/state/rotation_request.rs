@@ -1,4 +1,4 @@
-//! How another process tells a running gate that it revoked keys.
+//! How another process tells a running node that it revoked keys.
 //!
 //! The file holds ids: between NUL bytes, which ask for a rotation, or between slashes, which do not.
 //! No id has either. A start empties it, so no version reads what an older run left.
@@ -14,7 +14,7 @@ use super::{Disk, ROTATE, StoreError};
 /// Past this, ids are left out. No reader of events could keep up with so many at once.
 const MAX_BYTES: usize = 32 << 20;
 
-/// A request under way. The gate takes it once this is dropped.
+/// A request under way. The node takes it once this is dropped.
 #[derive(Debug)]
 pub struct RotationRequest(File, char);
 

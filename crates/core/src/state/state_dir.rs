@@ -16,7 +16,7 @@ use crate::os::files::Identity;
 
 /// Where files are written before they get their real name.
 pub const STAGING: &str = "staging";
-/// The same, in a stock master's folders. In a key folder, Salt would take each for a minion.
+/// The same, in Salt's folders. In a key folder, Salt would take each for a minion.
 const SHARED_STAGING: &str = ".saltgate-staging";
 /// The folder of the audit log.
 pub const AUDIT: &str = "audit";
@@ -85,7 +85,7 @@ impl Disk {
         Self::create_state(path, None)
     }
 
-    /// Opens a folder of a stock master's. Nothing is written to it yet.
+    /// Opens one of Salt's folders. Nothing is written to it yet.
     pub fn open_shared(path: &Path) -> anyhow::Result<Self> {
         Self::open_as_it_is(path, Layout::Flat)
     }

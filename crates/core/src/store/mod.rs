@@ -150,7 +150,7 @@ impl Store {
         Self { audit: Some(audit), ..self }
     }
 
-    /// Where changes are recorded. A stock master's folder has no log of its own.
+    /// Where changes are recorded. Salt's folders have no log of their own.
     pub fn audit(&self) -> Option<&Arc<Audit>> {
         self.audit.as_ref()
     }

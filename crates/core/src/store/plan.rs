@@ -254,7 +254,7 @@ impl Planner<'_> {
         chosen: KeyVersion,
     ) -> Result<Option<Vec<u8>>, StoreError> {
         let problem = match store.read(chosen.folder, id) {
-            // A stock master stores a minion's whole text, and may read another block than we do.
+            // Salt stores a minion's whole text, and may read another block than saltgate.
             Ok(Some((_, text)))
                 if store.disk().layout() == Layout::Flat && Pem::has_several(&text) =>
             {

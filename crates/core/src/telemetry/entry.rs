@@ -40,9 +40,9 @@ pub struct SignInRecord<'a> {
     fingerprint: Option<Fingerprint>,
     /// Whether its key is pending and must wait for a person.
     pub(crate) is_held: bool,
-    /// What a stock master answered.
+    /// What the master behind this node answered.
     passed_as: Option<Outcome>,
-    /// Whether its reply is up to a stock master.
+    /// Whether its reply is up to that master.
     is_with_master: AtomicBool,
     pub(crate) outcome_slot: Option<OutcomeSlot>,
     closed: bool,
@@ -81,12 +81,12 @@ impl<'a> SignInRecord<'a> {
         self.record(outcome, reason);
     }
 
-    /// From now on, a missing reply is the stock master's, and no sign of load on saltgate.
+    /// From now on, a missing reply is the master's, and no sign of load on saltgate.
     pub fn waits_for_master(&self) {
         self.is_with_master.store(true, Relaxed);
     }
 
-    /// Closes a sign-in that a stock master answered.
+    /// Closes a sign-in that the master answered.
     pub fn close_passed(mut self, answer: ReplyKind) {
         self.passed_as = match answer {
             ReplyKind::Accepted => Some(Outcome::Accepted),

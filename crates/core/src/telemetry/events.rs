@@ -33,7 +33,7 @@ pub enum Event {
         held: bool,
         reason: Option<String>,
     },
-    /// A gate inside another program did not believe a request.
+    /// A node inside another program did not believe a request.
     Unopened { refusal: Refusal, address: std::net::IpAddr },
     /// In shadow mode, the master's answer was not the one that saltgate would have given.
     Disagreement {
@@ -42,7 +42,7 @@ pub enum Event {
         saltgate: &'static str,
         master: &'static str,
     },
-    /// The gate stored a key, or changed its state.
+    /// The node stored a key, or changed its state.
     Key { id: MinionId, state: Folder },
     /// An id lost its accepted key.
     Revocation { id: MinionId },

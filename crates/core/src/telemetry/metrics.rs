@@ -168,7 +168,7 @@ impl Metrics {
     }
 }
 
-/// The metrics of a gate that opens requests for the program that it is part of.
+/// The metrics of a node that opens requests for the program that it is part of.
 #[derive(Clone)]
 pub struct RequestMetrics {
     pub opened: Counter,

@@ -15,7 +15,7 @@ use crate::state::StoreError;
 /// The most keys, and the most questions, that wait between two looks.
 const CAPACITY: usize = 65_536;
 
-/// The master has stored a key, and the revoker has seen it, within this time.
+/// Within this time after a sign-in, the master has stored its key and the revoker has seen it.
 const PASSED_FOR: Duration = Duration::from_secs(9);
 
 type Answer = oneshot::Sender<Result<(), StoreError>>;
@@ -23,7 +23,7 @@ type Answer = oneshot::Sender<Result<(), StoreError>>;
 /// It outlasts any one revoker, and keeps what arrives while there is none.
 #[derive(Default)]
 pub struct Inbox {
-    /// Where each id that was passed to a stock master first came from, and when.
+    /// Where each id that was passed to the master first came from, and when.
     passed: OnceLock<FixedTable<(IpAddr, Instant)>>,
     mail: Mutex<Mail>,
     arrived: Condvar,
@@ -45,7 +45,7 @@ impl Inbox {
         }
     }
 
-    /// Notes a sign-in for which a stock master may store a pending key.
+    /// Notes a sign-in for which the master behind this node may store a pending key.
     pub fn passed(&self, id: &MinionId, address: IpAddr) {
         self.passed.get_or_init(|| FixedTable::new(CAPACITY)).with(id, |first| {
             first.take_if(|(_, at)| at.elapsed() >= PASSED_FOR);

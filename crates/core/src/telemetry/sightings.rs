@@ -16,7 +16,7 @@ use crate::os::clock::{Time, now};
 
 /// The outcome of a request that is no sign-in, and that only an accepted minion could make.
 pub const REQUEST: &str = "request";
-/// The reason of a sign-in that was passed to a stock master, and got no reply from it.
+/// The reason of a sign-in that was passed to the master, and got no reply from it.
 pub const MASTER_SILENT: &str = "the master did not answer";
 /// How many different sightings may wait: of minions that got in, and of all others.
 const MOST_ADMITTED: usize = 65_536;

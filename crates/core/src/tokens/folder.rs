@@ -27,7 +27,7 @@ const SPENT: &str = ".spent";
 #[derive(Clone)]
 pub struct TokenFolder {
     audit: Arc<Audit>,
-    /// Uses wait here, and not on a thread each.
+    /// Sign-ins wait for this lock, so that each does not block a thread.
     turn: Arc<tokio::sync::Mutex<()>>,
 }
 
@@ -66,7 +66,7 @@ impl TokenStore for TokenFolder {
         Ok(self.names()?.into_iter().filter_map(listed).collect())
     }
 
-    /// A full disk is no obstacle.
+    /// It works on a full disk too.
     fn revoke(&self, name: TokenName, by: &Actor, line: AuditEvent) -> Result<bool, StoreError> {
         if self.disk().stat(&folder(name))?.is_none() {
             return Ok(false);
@@ -139,7 +139,7 @@ impl TokenFolder {
         Ok(is_revoked.then_some(TokenRefusal::Revoked(name)))
     }
 
-    /// Takes a use durably, unless the ticket has lost its worth meanwhile.
+    /// Takes a use durably, unless the token no longer admits this minion.
     fn take_use(&self, ticket: Ticket, by: &Actor) -> Result<Option<TakenUse>, StoreError> {
         let (disk, name, _lock) = (self.disk(), ticket.name(), self.lock()?);
         let Ok(terms) = Record::live_terms(self.read(name)?, ticket.token) else { return Ok(None) };

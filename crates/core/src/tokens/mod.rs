@@ -79,7 +79,7 @@ pub enum Taken {
     Bound(TakenUse),
     /// The transaction that accepts the key takes and spends the use, or is a conflict.
     WithKey,
-    /// The ticket has lost its worth meanwhile.
+    /// The token no longer admits this minion.
     Lost,
 }
 

@@ -38,13 +38,13 @@ const DISK_REST: Duration = Duration::from_secs(5);
 
 type Found = Option<Arc<StoredKey>>;
 
-/// Answered by a round that begins after it was asked.
+/// A caller's question. It is answered by a round that begins after it was asked.
 struct Question {
     id: Option<MinionId>,
     answer: oneshot::Sender<(Arc<Fleet>, Found)>,
 }
 
-/// By both clocks, since the steady one stands still while the machine sleeps.
+/// A time by both clocks, since the steady one stands still while the machine sleeps.
 #[derive(Clone, Copy)]
 struct Moment(Instant, SystemTime);
 
@@ -65,7 +65,7 @@ struct LastRound {
 /// A handle on the task. Dropping it stops the task.
 pub struct Follower {
     database: Arc<Database>,
-    standing: Arc<RwLock<LastRound>>,
+    last_round: Arc<RwLock<LastRound>>,
     questions: mpsc::Sender<Question>,
     _task: JoinSet<()>,
 }
@@ -75,7 +75,7 @@ struct Task {
     pin: String,
     entries: KeyLru,
     telemetry: Arc<Telemetry>,
-    standing: Arc<RwLock<LastRound>>,
+    last_round: Arc<RwLock<LastRound>>,
     inbox: mpsc::Receiver<Question>,
     /// Kept across a new connection.
     in_hand: Vec<Question>,
@@ -93,12 +93,12 @@ impl Follower {
         entries: KeyLru,
         telemetry: Arc<Telemetry>,
     ) -> anyhow::Result<Self> {
-        let (standing, (questions, inbox)) = (Arc::default(), mpsc::channel(GROUP));
+        let (last_round, (questions, inbox)) = (Arc::default(), mpsc::channel(GROUP));
         let task = Task {
             database: Arc::clone(&database),
             pin,
             entries,
-            standing: Arc::clone(&standing),
+            last_round: Arc::clone(&last_round),
             inbox,
             in_hand: Vec::new(),
             seen: SeenRevocations::open(Arc::clone(&telemetry.audit), Arc::clone(&database))?,
@@ -108,7 +108,7 @@ impl Follower {
         };
         let mut tasks = JoinSet::new();
         tasks.spawn_on(task.run(), database.runtime());
-        Ok(Self { database, standing, questions, _task: tasks })
+        Ok(Self { database, last_round, questions, _task: tasks })
     }
 
     /// The fleet's row, if it and the cache are recent enough to act on.
@@ -118,7 +118,7 @@ impl Follower {
 
     /// The row as it was last read, however long ago.
     pub fn latest(&self) -> Option<Arc<Fleet>> {
-        self.standing.read().latest.as_ref().map(|(fleet, _)| Arc::clone(fleet))
+        self.last_round.read().latest.as_ref().map(|(fleet, _)| Arc::clone(fleet))
     }
 
     /// Whether the row has been recent enough at any time since `then`.
@@ -152,13 +152,13 @@ impl Follower {
 
     /// A connection that is made again within the time of trust costs no minion its sign-in.
     fn fault(&self) -> Option<StoreError> {
-        let fault = self.standing.read().fault.clone();
+        let fault = self.last_round.read().fault.clone();
         fault.filter(|_| self.trusted().is_none())
     }
 
     fn younger_than(&self, age: Duration) -> Option<Arc<Fleet>> {
-        let standing = self.standing.read();
-        let (fleet, began) = standing.latest.as_ref()?;
+        let round = self.last_round.read();
+        let (fleet, began) = round.latest.as_ref()?;
         began.is_within(age).then(|| Arc::clone(fleet))
     }
 }
@@ -168,7 +168,7 @@ impl Task {
         loop {
             let Err(cause) = self.follow().await;
             let error = self.database.error(cause);
-            let had_failed = self.standing.write().fault.replace(error.clone()).is_some();
+            let had_failed = self.last_round.write().fault.replace(error.clone()).is_some();
             self.telemetry.metrics.database_lost.set(1);
             self.telemetry.trouble("the database is lost; minions are told to retry", &error);
             if had_failed {
@@ -194,13 +194,13 @@ impl Task {
         let prepare =
             async { anyhow::Ok((client.prepare(&news).await?, client.prepare(OF_IDS).await?)) };
         let (news, keys) = timeout(ROUND_PATIENCE, prepare).await.map_err(|_| silence())??;
-        // What is on its way to the disk may be what the database has lost.
+        // Rows that are still being copied to disk may be the very ones that the database has lost.
         while let Some(copied) = self.copying.join_next().await {
             self.seen = copied?.unwrap_or_else(|_| self.seen.clone());
         }
         let (mut is_new_connection, mut has_put_back) = (true, false);
         loop {
-            let known = self.standing.read().latest.as_ref().map(|(fleet, _)| fleet.last_change);
+            let known = self.last_round.read().latest.as_ref().map(|(fleet, _)| fleet.last_change);
             self.in_hand.retain(|question| !question.answer.is_closed());
             let wanted = self.in_hand.iter().filter_map(|question| question.id.as_ref());
             let wanted = Vec::from_iter(wanted.map(MinionId::as_str));
@@ -214,7 +214,7 @@ impl Task {
             }
             let seen = self.seen.latest.as_ref().map_or(0, |(number, _)| *number);
             let began = Moment(Instant::now(), SystemTime::now());
-            // In this order, so that no key is older than the changes that it is held against.
+            // Changes first and then keys, so that no fetched key is older than the changes.
             let round = async {
                 let news = client.query_one(&news, &[&known, &seen]).await?;
                 let rows = match wanted.is_empty() {
@@ -225,7 +225,7 @@ impl Task {
             };
             let (news, rows) = timeout(ROUND_PATIENCE, round).await.map_err(|_| silence())??;
             let fleet = self.drop_changed(&news, known.filter(|_| !is_new_connection))?;
-            // Accepted keys may be gone then, although none was revoked.
+            // If the database lost changes, accepted keys may be gone although none was revoked.
             let has_lost_changes = known > Some(fleet.last_change) && !has_put_back;
             if has_lost_changes || self.has_gone_back(&news)? {
                 self.put_back(has_lost_changes).await?;
@@ -259,7 +259,7 @@ impl Task {
         Ok(!is_dropped && news.try_get::<_, Option<&str>>("seen_uid")? != Some(uid))
     }
 
-    /// No round ends meanwhile, so nothing in that database is trusted.
+    /// Applies the lost revocations again. No round ends meanwhile, so the cache is not trusted.
     async fn put_back(&mut self, rotate: bool) -> anyhow::Result<()> {
         while self.copying.join_next().await.is_some() {}
         let mut seen = self.seen.clone();
@@ -342,8 +342,8 @@ impl Task {
             self.entries.insert(id.clone(), Arc::clone(&entry));
             found.insert(id, entry);
         }
-        let standing = LastRound { latest: Some((Arc::clone(&fleet), began)), fault: None };
-        if std::mem::replace(&mut *self.standing.write(), standing).fault.is_some() {
+        let round = LastRound { latest: Some((Arc::clone(&fleet), began)), fault: None };
+        if std::mem::replace(&mut *self.last_round.write(), round).fault.is_some() {
             self.telemetry.metrics.database_lost.set(0);
             tracing::info!("the database is back");
         }

@@ -170,7 +170,8 @@ impl Step<'_> {
         self.change.action.text().or(self.old.as_ref().map(|old| old.text.as_slice()))
     }
 
-    /// What must outlast a restore. A rule would reject its ids again, and open mode keeps none out.
+    /// The row that keeps a restore from undoing this step. A rule's rejection needs none, since
+    /// the rule would reject the id again. Open mode needs none, since it keeps nobody out.
     fn revocation(&self) -> Option<Revocation> {
         let Change { id, action } = self.change;
         let accepted =

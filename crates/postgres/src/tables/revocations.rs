@@ -146,7 +146,8 @@ pub(crate) async fn take_turn(
     Ok(fleet)
 }
 
-/// Tells the trigger's notes from those of a deletion by hand, by clearing them before the commit.
+/// Clears the trigger's notes of removed keys, and marks a rotation as owed if `rotate`. saltgate
+/// calls this before it commits, so a note that is still there later means a deletion by hand.
 pub(crate) async fn forget_removed(
     transaction: &Transaction<'_>,
     rotate: bool,

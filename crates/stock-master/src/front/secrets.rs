@@ -1,4 +1,4 @@
-//! The secrets of a gate before a stock master, which are the master's own.
+//! The secrets of a node in front of a stock master, which are the master's own.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

@@ -26,7 +26,7 @@ const RETRY: Duration = Duration::from_secs(10);
 const PROBE_DEADLINE: Duration = Duration::from_secs(1);
 const RESTARTING: &str = "the engine does not answer, so the master has stopped or is restarting";
 
-/// What only the keeping thread, or a reload, touches.
+/// Only the timekeeper's thread and a reload use it.
 pub(super) struct MasterWatcher {
     own: FrontSettings,
     revoker: Option<Revoker>,
@@ -96,7 +96,7 @@ pub(super) fn connect(settings: &MasterSettings) -> Result<Arc<Engine>, String> 
     })
 }
 
-/// Says what saltgate does with sign-ins in this era, and why.
+/// Says what saltgate does with sign-ins in this run of the master, and why.
 pub(super) fn announce(shared: &Shared, run: &MasterRun, last: Option<&MasterRun>) {
     run.settings.log_other_transports();
     shared.metrics.answering.set(run.auth.is_some().into());
@@ -130,7 +130,7 @@ impl MasterWatcher {
         }
     }
 
-    /// Does whatever is due, and gives the next era if this one is over.
+    /// Does whatever is due, and gives the master's next run if this one is over.
     pub(super) fn tick(&mut self, shared: &Shared, run: &MasterRun) -> Option<MasterRun> {
         if let Some(engine) = &run.engine {
             // This finds an engine that has hung, and keeps the key for older minions' requests.
