@@ -65,6 +65,7 @@ fn an_older_protocol_passes_if_it_is_allowed_and_under_the_publish_key() {
     rig.assert_refused(&good.sealed_with(&new_key(), 2));
     rig.assert_refused(&good.clone().signed_by(Key::nth(1)).sealed_with(&publish, 2));
     rig.assert_refused(&Load::from("nobody", "_pillar").sealed_with(&publish, 2));
+    rig.assert_refused(&good.clone().set("id", rmpv::Value::Nil).sealed_with(&publish, 2));
     rig.assert_relayed(Wire::ZeroMq, &good.sealed_with(&publish, 2));
 }
 

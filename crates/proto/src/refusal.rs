@@ -11,7 +11,7 @@ pub enum Refusal {
     #[error("this clear-text command is not for minions")]
     ClearText,
     /// It is older than protocol version 3, in which any minion can speak for another.
-    #[error("its protocol version is below 3")]
+    #[error("its protocol version is too old")]
     OldProtocol,
     /// The id has no accepted key: it is unknown, pending, rejected or deleted.
     #[error("its id has no accepted key")]

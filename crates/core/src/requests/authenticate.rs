@@ -138,7 +138,8 @@ pub async fn authenticate<T>(
             };
             let load = sealed::map(&plain).ok_or(Refusal::Malformed)?;
             // Older minions leave their id or their `tok` out of some requests.
-            let Some(id) = load.get("id").filter(|id| !id.is_nil()) else {
+            let id = load.get("id").filter(|id| id.bytes().is_some() || !keys.is_checked_again());
+            let Some(id) = id else {
                 return Ok(Checked::Proven(read(Proven { id: None, load, session: None })));
             };
             let (id, key) = keys.sender(id.bytes().ok_or(Refusal::Malformed)?).await?;
