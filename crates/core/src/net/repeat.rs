@@ -25,7 +25,7 @@ pub(super) struct Repeat {
 impl Repeat {
     /// `None` for a request that is far larger than a minion's sign-in.
     pub(super) fn of(message: &Message, first_arrived: Instant) -> Option<Box<Self>> {
-        (message.body.len() <= FREE_BYTES).then(|| {
+        (message.route.len() + message.body.len() <= FREE_BYTES).then(|| {
             let (route, body) = (message.route.clone(), message.body.clone());
             let next = Instant::now() + PAUSE;
             Box::new(Self { route, body, first_arrived, next, is_unanswered: false })
@@ -36,6 +36,11 @@ impl Repeat {
     pub(super) fn unanswered(mut self: Box<Self>, limit: Duration) -> Option<Box<Self>> {
         self.is_unanswered = true;
         (self.next.max(Instant::now()) < self.first_arrived + limit).then_some(self)
+    }
+
+    /// The bytes that it holds.
+    pub(super) fn size(&self) -> usize {
+        self.route.len() + self.body.len()
     }
 
     /// When to hand it over again.

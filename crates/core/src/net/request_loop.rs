@@ -298,7 +298,8 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
 
     fn account_with(&mut self, extra: usize) -> Result<(), End> {
         let unclaimed = if self.port.limits.waits_for_room { 0 } else { self.unfinished() };
-        let held = unclaimed + self.output.len() + extra;
+        let repeat = self.repeat.as_ref().map_or(0, |repeat| repeat.size());
+        let held = unclaimed + repeat + self.output.len() + extra;
         self.charge.hold(held).then_some(()).ok_or(End::OverBudget)
     }
 }
