@@ -88,10 +88,11 @@ impl Gate {
         let rsa_threads = config.auth().rsa_threads;
         let opener = Opener::new(Arc::clone(&auth), max_request_age, metrics.requests.clone());
         let opener = Arc::new(opener);
-        let timekeeper = Timekeeper::start(auth.clone(), Some(Arc::clone(&opener)));
+        let node = Node::alone(auth.clone());
+        let timekeeper = Timekeeper::start(&node, Some(Arc::clone(&opener)));
         let shared = Arc::new(Shared {
             _timekeeper: timekeeper.context("cannot start the thread that rotates keys")?,
-            node: Node::alone(auth.clone()),
+            node,
             auth,
             opener,
             config,

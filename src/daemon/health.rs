@@ -42,12 +42,13 @@ impl Health {
         })
     }
 
-    /// Keeps the metrics true. The timekeeper shows the faults of sign-ins.
+    /// Keeps the metrics true. Without a relay, the timekeeper does that.
     pub(super) async fn follow(self: Arc<Self>) {
         for round in (0..LEASE_ROUNDS).cycle() {
             let this = Arc::clone(&self);
             let show = move || {
                 let metrics = &this.assembly.node.telemetry().metrics;
+                metrics.show_faults(&Cause::OF_AUTH, &this.assembly.node.holder.faults());
                 if let Some(front) = this.assembly.front() {
                     front.show_left_to_master();
                     if round == 0 {

@@ -122,7 +122,7 @@ impl Server {
                 (Monitor::new(registry, node.clone(), Arc::clone(&port)), Arc::new(listener));
             background.spawn(supervise(restarts.clone(), parts, |(monitor, l)| monitor.serve(l)));
         }
-        let timekeeper = Timekeeper::start(Arc::clone(&node.holder), None);
+        let timekeeper = Timekeeper::start(node, None);
         let timekeeper = Some(timekeeper.context("cannot start the thread that rotates keys")?);
         // Nothing may fail after this, or the returns that it queues would be sent twice.
         if let Some(relay) = node.relay() {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use saltgate_proto::fault::Cause;
 
-use super::KeyHolder;
+use super::Node;
 use crate::requests::Opener;
 
 /// How often a rotation is looked for.
@@ -20,15 +20,19 @@ const TICKS_PER_SWEEP: u64 = 40;
 pub struct Timekeeper(Option<(SyncSender<()>, JoinHandle<()>)>);
 
 impl Timekeeper {
-    /// Calls `holder`'s tick a few times a second, and keeps its faults in the metrics.
-    pub fn start(holder: Arc<dyn KeyHolder>, opener: Option<Arc<Opener>>) -> std::io::Result<Self> {
+    /// Calls the tick of the node's key holder a few times a second.
+    ///
+    /// It also keeps the faults in the metrics, unless the node has a relay. Finding them can be
+    /// slow, and must not delay the tick that notices a restart of the master.
+    pub fn start(node: &Node, opener: Option<Arc<Opener>>) -> std::io::Result<Self> {
+        let (holder, shows_faults) = (Arc::clone(&node.holder), node.relay().is_none());
         let (stop, stopped) = sync_channel(0);
         let thread = std::thread::Builder::new().name("timekeeper".into()).spawn(move || {
             let metrics = &holder.telemetry().metrics;
             for tick in 1.. {
                 let work = || {
                     holder.tick();
-                    if tick % TICKS_PER_CHECK == 1 {
+                    if shows_faults && tick % TICKS_PER_CHECK == 1 {
                         metrics.show_faults(&Cause::OF_AUTH, &holder.faults());
                     }
                 };
