@@ -3,6 +3,8 @@
 use std::fs;
 use std::time::Duration;
 
+use procfs_core::FromRead;
+use procfs_core::process::{Stat, Status};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::units::{self, count};
@@ -103,18 +105,13 @@ impl Meter {
 
 /// User and system time of all of a process's threads.
 fn cpu_time(pid: u32) -> Option<Duration> {
-    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-    // The name may hold spaces. `utime` and `stime` are the 12th and 13th fields after it.
-    let fields = stat.rsplit_once(')')?.1.split_whitespace().skip(11).take(2);
-    let ticks: u64 = fields.map(|field| field.parse::<u64>().ok()).sum::<Option<_>>()?;
-    Some(Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second()))
+    let Stat { utime, stime, .. } = Stat::from_file(format!("/proc/{pid}/stat")).ok()?;
+    Some(Duration::from_millis((utime + stime) * 1000 / rustix::param::clock_ticks_per_second()))
 }
 
 /// The most resident memory that a process has had, in bytes.
 fn peak_memory(pid: u32) -> Option<u64> {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
-    Some(line.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
+    Some(Status::from_file(format!("/proc/{pid}/status")).ok()?.vmhwm? * 1024)
 }
 
 #[cfg(test)]

@@ -1,14 +1,18 @@
 //! What the kernel's tables say of one TCP port.
 
-use std::fs::File;
-use std::io::{BufRead, BufReader};
 use std::net::IpAddr;
 
 use anyhow::Context;
-use saltgate_core::os::files;
+use procfs_core::net::{TcpNetEntries, TcpState};
+use procfs_core::{ExplicitSystemInfo, FromReadSI, ProcError};
 
-const ESTABLISHED: &str = "01";
-const LISTENING: &str = "0A";
+/// The parser of the tables uses only the byte order.
+const SYSTEM: ExplicitSystemInfo = ExplicitSystemInfo {
+    boot_time_secs: 0,
+    ticks_per_second: 0,
+    page_size: 0,
+    is_little_endian: cfg!(target_endian = "little"),
+};
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct PortUse {
@@ -20,45 +24,36 @@ pub struct PortUse {
 impl PortUse {
     pub fn of(port: u16) -> anyhow::Result<Self> {
         let mut usage = Self::default();
-        // A kernel without IPv6 lacks the second.
-        let tables =
-            [File::open("/proc/net/tcp").map(Some), files::optional(File::open("/proc/net/tcp6"))];
-        for table in tables {
-            let Some(table) = table.context("cannot read the socket tables in /proc/net")? else {
-                continue;
-            };
-            for line in BufReader::new(table).lines() {
-                usage.add(port, &line?);
+        for path in ["/proc/net/tcp", "/proc/net/tcp6"] {
+            match TcpNetEntries::from_file(path, &SYSTEM) {
+                // The kernel has no IPv6.
+                Err(ProcError::NotFound(_)) if path.ends_with('6') => {}
+                table => {
+                    usage.add(port, table.context("cannot read the socket tables in /proc/net")?)
+                }
             }
         }
         Ok(usage)
     }
 
-    fn add(&mut self, port: u16, line: &str) -> Option<()> {
-        let mut fields = line.split_whitespace().skip(1);
-        let (local, _) = endpoint(fields.next()?).filter(|(_, found)| *found == port)?;
-        let (peer, _) = endpoint(fields.next()?)?;
-        match fields.next()? {
-            LISTENING => self.listeners.push(local),
-            // A program on this host has the very address that it dials.
-            ESTABLISHED if peer != local && !peer.is_loopback() => {
-                self.strangers.get_or_insert((0, peer)).0 += 1;
+    fn add(&mut self, port: u16, table: TcpNetEntries) {
+        for socket in table.0.iter().filter(|socket| socket.local_address.port() == port) {
+            let local = socket.local_address.ip().to_canonical();
+            let peer = socket.remote_address.ip().to_canonical();
+            match socket.state {
+                TcpState::Listen => self.listeners.push(local),
+                TcpState::Established if is_other_host(peer, local) => {
+                    self.strangers.get_or_insert((0, peer)).0 += 1;
+                }
+                _ => {}
             }
-            _ => {}
         }
-        Some(())
     }
 }
 
-/// An address is printed as 32-bit words, in this machine's byte order.
-fn endpoint(text: &str) -> Option<(IpAddr, u16)> {
-    let (address, port) = text.split_once(':')?;
-    let printed = hex::decode(address).ok()?;
-    let words = printed.as_chunks().0.iter();
-    let bytes: Vec<_> = words.flat_map(|word| u32::from_be_bytes(*word).to_ne_bytes()).collect();
-    let v4 = <[u8; 4]>::try_from(&*bytes).map(IpAddr::from);
-    let address = v4.or_else(|_| <[u8; 16]>::try_from(&*bytes).map(IpAddr::from)).ok()?;
-    Some((address.to_canonical(), u16::from_str_radix(port, 16).ok()?))
+/// A program on this host connects from loopback, or from the same address that it connects to.
+pub fn is_other_host(peer: IpAddr, local: IpAddr) -> bool {
+    peer != local && !peer.is_loopback()
 }
 
 #[cfg(all(test, target_endian = "little"))]
@@ -77,8 +72,10 @@ mod tests {
             6: 010200C0:9000 090200C0:11A4 01
             7: 0000000000000000FFFF0000010200C0:11A4 0000000000000000FFFF0000070200C0:9000 01
             8: 010200C0:11A4 080200C0:9000 01";
+        let table =
+            String::from_iter(table.lines().map(|line| format!("{line} 0:0 0:0 0 0 0 0\n")));
         let mut usage = PortUse::default();
-        table.lines().for_each(|line| _ = usage.add(4516, line));
+        usage.add(4516, TcpNetEntries::from_read(table.as_bytes(), &SYSTEM).unwrap());
         let listeners = ["0.0.0.0", "::1"].map(|text| text.parse().unwrap()).into();
         assert_eq!(usage, PortUse { listeners, strangers: Some((2, [192, 0, 2, 7].into())) });
     }

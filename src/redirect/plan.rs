@@ -7,6 +7,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use anyhow::{bail, ensure};
 use saltgate_proto::subnet::Subnet;
 
+use crate::host::sockets::is_other_host;
+
 /// Without a renewal, the kernel ends the redirect after this long.
 pub const LEASE_SECONDS: u32 = 5;
 
@@ -166,8 +168,7 @@ pub(super) fn table_name(port: u16) -> String {
 impl Route {
     /// Whether it is for a connection from `peer` to this host's address `local`.
     pub(super) fn covers(&self, peer: IpAddr, local: IpAddr) -> bool {
-        // A program on this host has the very address that it dials.
-        peer != local && !peer.is_loopback() && self.subnets.iter().any(|it| it.contains(peer))
+        is_other_host(peer, local) && self.subnets.iter().any(|it| it.contains(peer))
     }
 
     /// Its set, and nftables' word for its protocol.

@@ -1,21 +1,17 @@
-//! The standard `process_*` metrics, read from `/proc` at each scrape, and the log's.
+//! The standard `process_*` metrics, read from `/proc` at each scrape, and dropped log lines.
 
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use procfs_core::FromRead;
+use procfs_core::process::Stat;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
 use rustix::process::{Resource, getrlimit};
 
-/// Places in `/proc/self/stat`, counted from the field after the command's name.
-const USER_TICKS: usize = 11;
-const SYSTEM_TICKS: usize = 12;
-const THREADS: usize = 17;
-const RESIDENT_PAGES: usize = 21;
-
-/// The log belongs to the process, and starts before any registry.
+/// A static, because the log starts before there is a registry of metrics.
 pub static LOG_LINES_DROPPED: AtomicU64 = AtomicU64::new(0);
 
 #[derive(Debug)]
@@ -26,25 +22,23 @@ pub(super) struct Process {
 
 impl Collector for Process {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
-        let stat = std::fs::read_to_string("/proc/self/stat").unwrap_or_default();
-        let fields: Vec<_> = stat.rsplit(") ").next().unwrap_or_default().split(' ').collect();
-        let field = |place: usize| fields.get(place)?.parse::<f64>().ok();
+        let stat = Stat::from_file("/proc/self/stat").ok();
         // The listing's own descriptor is not counted.
         let open = std::fs::read_dir("/proc/self/fd").ok().map(|all| all.count() as f64 - 1.0);
         let most = getrlimit(Resource::Nofile).current.map(|limit| limit as f64);
-        let resident = field(RESIDENT_PAGES).map(|pages| pages * rustix::param::page_size() as f64);
+        let resident = stat.as_ref().map(|it| it.rss as f64 * rustix::param::page_size() as f64);
         let gauges = [
             ("process_open_fds", "Open file descriptors.", open),
             ("process_max_fds", "The limit on open file descriptors.", most),
             ("process_resident_memory_bytes", "Resident memory.", resident),
-            ("process_threads", "Threads.", field(THREADS)),
+            ("process_threads", "Threads.", stat.as_ref().map(|it| it.num_threads as f64)),
             ("process_start_time_seconds", "When serving began, since 1970.", Some(self.started)),
         ];
         for (name, help, value) in gauges {
             value.map(|value| put(&mut encoder, name, help, ConstGauge::new(value))).transpose()?;
         }
-        if let Some((user, system)) = field(USER_TICKS).zip(field(SYSTEM_TICKS)) {
-            let seconds = (user + system) / rustix::param::clock_ticks_per_second() as f64;
+        if let Some(Stat { utime, stime, .. }) = stat {
+            let seconds = (utime + stime) as f64 / rustix::param::clock_ticks_per_second() as f64;
             put(&mut encoder, "process_cpu_seconds", "CPU time used.", ConstCounter::new(seconds))?;
         }
         let dropped = ConstCounter::new(LOG_LINES_DROPPED.load(Ordering::Relaxed));
