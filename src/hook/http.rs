@@ -11,10 +11,9 @@ use hyper::client::conn::http1;
 use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HOST, HeaderMap, HeaderValue};
 use hyper::{Request, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, ServerName};
-use rustls::{ClientConfig, RootCertStore};
+use rustls::pki_types::ServerName;
 use saltgate_core::os::files;
+use saltgate_core::tls::{self, BadCertificate, MAX_PEM_FILE_BYTES};
 use saltgate_proto::text;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
@@ -25,7 +24,6 @@ use super::HookSettings;
 use super::call::MAX_ANSWER_BYTES;
 
 const MAX_HEAD_BYTES: usize = 16 * 1024;
-const MAX_FILE_BYTES: usize = 1 << 20;
 
 pub(super) struct Service {
     host: String,
@@ -51,10 +49,8 @@ impl Service {
             (Some("http"), None) => None,
             (Some("https"), Some(path)) => {
                 let named = || format!("hook.ca_certs {}", path.display());
-                Some((
-                    connector(path, state_owner).with_context(named)?,
-                    host.clone().try_into().context(FORM)?,
-                ))
+                let connector = connector(path, state_owner).with_context(named)?;
+                Some((connector, host.clone().try_into().context(FORM)?))
             }
             (Some("http"), Some(_)) => bail!("hook.ca_certs: it goes with an https url"),
             (Some("https"), None) => bail!("hook.url: name the service's authority in ca_certs"),
@@ -78,7 +74,8 @@ impl Service {
         turn: &Arc<OwnedSemaphorePermit>,
     ) -> anyhow::Result<Vec<u8>> {
         let (name, turn) = ((self.host.clone(), self.port), Arc::clone(turn));
-        // A lookup cannot be cancelled, so one that hangs keeps its turn, and threads cannot pile up.
+        // A name lookup cannot be cancelled. It holds the call's turn, so that hung threads cannot
+        // pile up.
         let lookup = tokio::task::spawn_blocking(move || {
             let _turn = turn;
             name.to_socket_addrs()
@@ -121,19 +118,11 @@ impl Service {
 }
 
 fn connector(ca_certs: &Path, state_owner: u32) -> anyhow::Result<TlsConnector> {
-    let file = files::read(ca_certs, MAX_FILE_BYTES)?;
-    // Whoever can change it chooses who may answer.
+    let file = files::read(ca_certs, MAX_PEM_FILE_BYTES)?;
+    // Whoever can change this file chooses which service decides on keys.
     file.check_trust(0o022, state_owner)?;
-    let mut roots = RootCertStore::empty();
-    let pem = text::decode(&file.bytes);
-    roots.add_parsable_certificates(CertificateDer::pem_slice_iter(pem.as_bytes()).flatten());
-    ensure!(!roots.is_empty(), "it holds no PEM certificate");
-    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-    let config = ClientConfig::builder_with_provider(provider)
-        .with_safe_default_protocol_versions()?
-        .with_root_certificates(roots)
-        .with_no_client_auth();
-    Ok(Arc::new(config).into())
+    let roots = tls::authorities(&file.bytes, BadCertificate::Skip)?;
+    Ok(Arc::new(tls::client::trusting(roots)?.with_no_client_auth()).into())
 }
 
 fn bearer(path: &Path) -> anyhow::Result<HeaderValue> {

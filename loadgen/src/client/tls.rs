@@ -3,11 +3,14 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use rustls::client::Resumption;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
-use rustls::{ClientConfig, RootCertStore};
+use rustls::pki_types::ServerName;
+use saltgate_core::os::files::read;
+use saltgate_core::tls::client::trusting;
+use saltgate_core::tls::{
+    BadCertificate, MAX_PEM_FILE_BYTES, authorities, certificates, private_key,
+};
 use tokio_rustls::TlsConnector;
 
 use super::Stream;
@@ -29,21 +32,18 @@ pub struct Tls {
 impl Tls {
     /// The server's certificate must name the host of `target`.
     pub fn load(files: &TlsFiles, target: &str) -> Result<Self> {
-        let mut roots = RootCertStore::empty();
-        for certificate in certificates(&files.authority)? {
-            roots.add(certificate).with_context(|| unusable(&files.authority))?;
-        }
-        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-        let builder = ClientConfig::builder_with_provider(provider)
-            .with_safe_default_protocol_versions()?
-            .with_root_certificates(roots);
+        let unusable = |file: &Path| format!("cannot use {}", file.display());
+        let authority = &files.authority;
+        let roots =
+            || authorities(&read(authority, MAX_PEM_FILE_BYTES)?.bytes, BadCertificate::Fail);
+        let builder = trusting(roots().with_context(|| unusable(authority))?)?;
         let mut config = match &files.identity {
-            Some((chain, key_file)) => {
-                let key = PrivateKeyDer::from_pem_file(key_file);
-                let key = key.with_context(|| unusable(key_file))?;
-                let config = builder.with_client_auth_cert(certificates(chain)?, key);
-                config.with_context(|| unusable(key_file))?
-            }
+            Some((chain, key)) => builder
+                .with_client_auth_cert(
+                    certificates(chain, "--tls-cert")?,
+                    private_key(key, "--tls-key")?,
+                )
+                .with_context(|| unusable(key))?,
             None => builder.with_no_client_auth(),
         };
         // Real minions share no session cache, so each costs the server a full handshake.
@@ -60,15 +60,4 @@ impl Tls {
             Err(error) => Err(Kind::Tls.because(error)),
         }
     }
-}
-
-fn certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    let found = CertificateDer::pem_file_iter(file).and_then(Iterator::collect);
-    let found: Vec<_> = found.with_context(|| unusable(file))?;
-    ensure!(!found.is_empty(), "{} holds no PEM certificate", file.display());
-    Ok(found)
-}
-
-fn unusable(file: &Path) -> String {
-    format!("cannot use {}", file.display())
 }

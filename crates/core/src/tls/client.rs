@@ -1,18 +1,32 @@
-//! TLS to a master on this host, which is known by its very certificate.
+//! TLS for connections that saltgate opens.
 
 use std::path::Path;
 use std::sync::Arc;
 
+use rustls::client::WantsClientCert;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, Error, SignatureScheme};
+use rustls::{
+    CertificateError, ClientConfig, ConfigBuilder, DigitallySignedStruct, Error, RootCertStore,
+    SignatureScheme,
+};
 use tokio_rustls::TlsConnector;
 
 use super::{certificates, private_key};
 
-/// Trusts the certificate in `master_certfile` alone. If asked for one, it shows `identity`,
-/// which is a certificate and its key.
+/// The start of a client's settings, for a server that one of `roots` has certified.
+pub fn trusting(
+    roots: RootCertStore,
+) -> Result<ConfigBuilder<ClientConfig, WantsClientCert>, Error> {
+    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+    let builder =
+        ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
+    Ok(builder.with_root_certificates(roots))
+}
+
+/// For a master on this host. It trusts only the certificate in `master_certfile`. If the master
+/// asks for a certificate, it shows `identity`, which is a certificate and its key.
 pub fn connector(
     master_certfile: &Path,
     identity: Option<(&Path, &Path)>,
@@ -36,7 +50,8 @@ pub fn connector(
     Ok(Arc::new(config).into())
 }
 
-/// The certificate names the master's public address, not the one that the relay dials.
+/// Compares the whole certificate and not its name, which is the master's public address. The relay
+/// connects to another.
 #[derive(Debug)]
 struct Pinned {
     chain: Vec<CertificateDer<'static>>,

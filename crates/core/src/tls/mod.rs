@@ -1,13 +1,15 @@
-//! TLS for minions, and towards a master.
+//! TLS for minions, and for connections that saltgate opens.
 
 pub mod client;
+mod pem;
 mod server;
 
 use std::sync::Arc;
 
 use parking_lot::RwLock;
 
-pub use server::{ClientCertificates, Tls, TlsSettings, certificates, private_key};
+pub use pem::{BadCertificate, MAX_PEM_FILE_BYTES, authorities, certificates, private_key};
+pub use server::{ClientCertificates, Tls, TlsSettings};
 
-/// The TLS settings for new connections. Open ones go on, unless who may connect changes.
+/// The TLS settings for new connections. Open ones stay, unless a reload changes who may connect.
 pub type SharedTls = Arc<RwLock<Option<Tls>>>;

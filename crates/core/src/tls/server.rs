@@ -1,22 +1,15 @@
-//! Certificates, and who must show one.
+//! The server's certificate, and whether minions must show one.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, ensure};
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use anyhow::Context;
+use rustls::ServerConfig;
 use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
-use rustls::{RootCertStore, ServerConfig};
-use saltgate_proto::text;
 use tokio_rustls::TlsAcceptor;
-use zeroize::Zeroizing;
 
-use crate::os::files;
-
-/// The largest certificate or key file. A system's whole bundle is a quarter of this.
-const MAX_PEM_FILE_BYTES: usize = 1 << 20;
+use super::pem::{BadCertificate, authorities, certificates, named, private_key, read};
 
 /// Whether minions show a certificate.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Deserialize)]
@@ -67,11 +60,9 @@ impl Tls {
             (ClientCertificates::None, _) => WebPkiClientVerifier::no_client_auth(),
             (wanted, path) => {
                 let path = path.as_ref().context("tls.client_certificates needs tls.ca_certs")?;
-                let mut roots = RootCertStore::empty();
-                for certificate in certificates(path, "tls.ca_certs")? {
-                    certificate.hash(&mut terms);
-                    roots.add(certificate).with_context(|| named("tls.ca_certs", path))?;
-                }
+                let roots = authorities(&read(path, "tls.ca_certs")?, BadCertificate::Fail);
+                let roots = roots.with_context(|| named("tls.ca_certs", path))?;
+                roots.roots.hash(&mut terms);
                 let builder =
                     WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone());
                 let optional = wanted == ClientCertificates::Optional;
@@ -94,31 +85,4 @@ impl Tls {
         let terms = (!allow_plain).then(|| terms.finish());
         Ok(Self { acceptor: Arc::new(config).into(), allow_plain, terms })
     }
-}
-
-/// The private key in the file that `setting` names.
-pub fn private_key(path: &Path, setting: &str) -> anyhow::Result<PrivateKeyDer<'static>> {
-    // The parser's own error may quote the file.
-    let key = PrivateKeyDer::from_pem_slice(pem(path, setting)?.as_bytes()).ok();
-    key.with_context(|| named(setting, path) + " holds no unencrypted PEM private key")
-}
-
-/// The certificates in the file that `setting` names. There is at least one.
-pub fn certificates(path: &Path, setting: &str) -> anyhow::Result<Vec<CertificateDer<'static>>> {
-    let all: Result<Vec<_>, _> =
-        CertificateDer::pem_slice_iter(pem(path, setting)?.as_bytes()).collect();
-    let all = all.unwrap_or_default();
-    ensure!(!all.is_empty(), "{} is not a file of PEM certificates", named(setting, path));
-    Ok(all)
-}
-
-/// The file's text without indentation, which the PEM parser does not take.
-fn pem(path: &Path, setting: &str) -> anyhow::Result<Zeroizing<String>> {
-    let file = files::read(path, MAX_PEM_FILE_BYTES);
-    let bytes = Zeroizing::new(file.with_context(|| named(setting, path))?.bytes);
-    Ok(Zeroizing::new(text::decode(&bytes).lines().flat_map(|line| [line.trim(), "\n"]).collect()))
-}
-
-fn named(setting: &str, path: &Path) -> String {
-    format!("{setting} {}", path.display())
 }

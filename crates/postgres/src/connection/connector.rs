@@ -1,18 +1,16 @@
 //! How each connection is made: the password, TLS, and what every session is set to.
 
-use std::path::Path;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow};
 use parking_lot::Mutex;
-use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject;
-use rustls::{ClientConfig, RootCertStore};
+use rustls::RootCertStore;
 use saltgate_core::os::files;
+use saltgate_core::tls::{self, BadCertificate};
 use saltgate_proto::text;
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
@@ -30,10 +28,10 @@ const MAX_CA_BYTES: usize = 4 << 20;
 pub(super) const FIRST_CONNECTION: Duration = Duration::from_secs(10);
 /// The wait for one host, unless the URL has a `connect_timeout`.
 const HOST_PATIENCE: Duration = Duration::from_secs(2);
-/// After this long without a sign of the server's kernel, even slow work is given up.
+/// If the server's host acknowledges no packet for this long, even slow work is given up.
 const DEAD_PEER: Duration = Duration::from_secs(15);
-/// A commit is on disk whatever the server's default, and a frozen node lets go of its locks.
-/// No plan is kept, since one that suits an empty table would scan a full one.
+/// With these, a commit is on disk whatever the server's default is, and a frozen node loses its
+/// locks. No query plan is reused, since one that suits an empty table would scan a full one.
 const SESSION: &str = "-c search_path=saltgate -c synchronous_commit=on -c lock_timeout=5s \
     -c idle_in_transaction_session_timeout=3s -c statement_timeout=0 -c jit=off \
     -c default_transaction_isolation=read\\ committed -c client_min_messages=warning \
@@ -74,7 +72,10 @@ impl Connector {
         let roots = match settings.ca_file.as_ref().or(settings.url.ca_file()) {
             _ if ssl_mode == SslMode::Disable => RootCertStore::empty(),
             Some(path) => {
-                roots_in(path).with_context(|| format!("store_ca_file {}", path.display()))?
+                let load = || {
+                    tls::authorities(&files::read(path, MAX_CA_BYTES)?.bytes, BadCertificate::Fail)
+                };
+                load().with_context(|| format!("store_ca_file {}", path.display()))?
             }
             None => {
                 let mut roots = RootCertStore::empty();
@@ -82,19 +83,12 @@ impl Connector {
                 roots
             }
         };
-        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-        let tls = ClientConfig::builder_with_provider(provider)
-            .with_safe_default_protocol_versions()?
-            .with_root_certificates(roots)
-            .with_no_client_auth();
-        let (tls, failures) =
-            (MakeRustlsConnect::new(tls), Arc::new(vec![None; hosts.len()].into()));
         Ok(Self {
-            hosts,
             favourite: Arc::default(),
-            failures,
+            failures: Arc::new(vec![None; hosts.len()].into()),
             attempts: Arc::default(),
-            tls,
+            tls: MakeRustlsConnect::new(tls::client::trusting(roots)?.with_no_client_auth()),
+            hosts,
             runtime,
         })
     }
@@ -104,7 +98,7 @@ impl Connector {
         self.attempts.load(Relaxed)
     }
 
-    /// A failure to connect, with every host's part in it. The driver's error has only the last.
+    /// Names why each host took no connection. The driver's error is only about the last host.
     pub(super) fn blame(&self, error: anyhow::Error) -> anyhow::Error {
         if self.hosts.len() == 1 {
             return error;
@@ -162,11 +156,8 @@ fn name(config: &Config) -> String {
         Some(Host::Unix(folder)) => folder.display().to_string(),
         None => config.get_hostaddrs().iter().map(ToString::to_string).collect(),
     };
-    format!(
-        "{} port {}",
-        text::Escaped(host.as_bytes()),
-        config.get_ports().first().unwrap_or(&5432)
-    )
+    let port = config.get_ports().first().unwrap_or(&5432);
+    format!("{} port {port}", text::Escaped(host.as_bytes()))
 }
 
 fn host(url: &str, password: Option<&files::Secret>, longest: Duration) -> anyhow::Result<Config> {
@@ -181,22 +172,11 @@ fn host(url: &str, password: Option<&files::Secret>, longest: Duration) -> anyho
     let patience = config.get_connect_timeout().map_or(HOST_PATIENCE, |&asked| asked.min(longest));
     config
         .options(SESSION)
-        // A standby would vouch for keys that have been revoked since.
+        // A standby may be behind, and so may still show a revoked key as accepted.
         .target_session_attrs(TargetSessionAttrs::ReadWrite)
         .connect_timeout(patience)
         .keepalives_idle(DEAD_PEER / 3)
         .keepalives_interval(DEAD_PEER / 3)
         .tcp_user_timeout(DEAD_PEER);
     Ok(config)
-}
-
-fn roots_in(path: &Path) -> anyhow::Result<RootCertStore> {
-    let (file, mut roots) = (files::read(path, MAX_CA_BYTES)?, RootCertStore::empty());
-    let lines =
-        Vec::from_iter(text::decode(&file.bytes).lines().map(|line| line.trim().to_owned()));
-    for certificate in CertificateDer::pem_slice_iter(lines.join("\n").as_bytes()) {
-        roots.add(certificate?)?;
-    }
-    ensure!(!roots.is_empty(), "it holds no certificate");
-    Ok(roots)
 }
