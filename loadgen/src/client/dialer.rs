@@ -2,17 +2,14 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpSocket, TcpStream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 use super::tls::Tls;
-use super::{Dial, Stream};
+use super::{Dial, Socket};
 use crate::backoff::REPLY_TIMEOUT;
 use crate::failure::{Failure, Kind};
 use crate::machine::Limits;
@@ -41,7 +38,7 @@ impl Dialer {
         Ok(Self { address, tls, even_ports })
     }
 
-    async fn connect(&self) -> io::Result<Socket> {
+    async fn connect(&self, has_even_port: bool) -> io::Result<TcpStream> {
         let (socket, any) = match self.address {
             SocketAddr::V4(_) => (TcpSocket::new_v4()?, IpAddr::from(Ipv4Addr::UNSPECIFIED)),
             SocketAddr::V6(_) => (TcpSocket::new_v6()?, IpAddr::from(Ipv6Addr::UNSPECIFIED)),
@@ -49,56 +46,24 @@ impl Dialer {
         socket.set_nodelay(true)?;
         // Closing with a reset frees the port at once; TIME_WAIT would hold it for a minute.
         socket.set_zero_linger()?;
-        let even_port = self.even_ports.clone().try_acquire_owned().ok();
-        if even_port.is_none() {
+        if !has_even_port {
             // With no port free for this, `connect` may still find one that it can share.
             let _ = socket.bind(SocketAddr::new(any, 0));
         }
-        Ok(Socket { stream: socket.connect(self.address).await?, _even_port: even_port })
+        socket.connect(self.address).await
     }
 }
 
 impl Dial for Dialer {
-    async fn dial(&self) -> Result<Box<dyn Stream>, Failure> {
-        let socket = self.connect().await.map_err(|error| Kind::Connect.because(error))?;
-        match &self.tls {
+    async fn dial(&self) -> Result<Socket, Failure> {
+        let even_port = self.even_ports.clone().try_acquire_owned().ok();
+        let stream = self.connect(even_port.is_some()).await;
+        let stream = stream.map_err(|error| Kind::Connect.because(error))?;
+        let stream = match &self.tls {
             // Boxed, or every minion's task would have room for a TLS handshake.
-            Some(tls) => Box::pin(tls.secure(socket)).await,
-            None => Ok(Box::new(socket)),
-        }
-    }
-}
-
-/// A stream that gives its port back to the count when it closes.
-struct Socket {
-    stream: TcpStream,
-    _even_port: Option<OwnedSemaphorePermit>,
-}
-
-impl AsyncRead for Socket {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(context, buffer)
-    }
-}
-
-impl AsyncWrite for Socket {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write(context, bytes)
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(context)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(context)
+            Some(tls) => Box::pin(tls.secure(stream)).await?,
+            None => Box::new(stream),
+        };
+        Ok(Socket { stream, _even_port: even_port })
     }
 }

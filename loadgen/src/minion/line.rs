@@ -78,10 +78,12 @@ impl<'a, D: Dial> Line<'a, D> {
         let connection = match &mut self.connection {
             Some(connection) => connection,
             none => {
-                let stream = self.pass.dialer.dial().await?;
-                none.insert(Connection::new(stream, self.pass.plan.transport, &self.pass.target))
+                let (socket, pass) = (self.pass.dialer.dial().await?, self.pass);
+                // A minion hangs up between errands, so one limit suits the whole connection.
+                let limit = errand.max_reply_bytes();
+                none.insert(Connection::new(socket, pass.plan.transport, &pass.target, limit))
             }
         };
-        connection.exchange(envelope, errand.max_reply_bytes()).await
+        connection.exchange(envelope).await
     }
 }

@@ -14,7 +14,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::time::{Instant, sleep};
 
 use super::pillar;
-use crate::client::{Dial, Stream};
+use crate::client::{Dial, Socket};
 use crate::failure::Failure;
 use crate::fleet::tests::FLEET;
 
@@ -85,7 +85,7 @@ impl Master {
             let message = match framing.step(&input, &mut output).unwrap() {
                 Step::Closed => return None,
                 Step::Incomplete => {
-                    // In small pieces, so that the minion's codecs see every partial message.
+                    // In small pieces, so that the minion's codec sees every partial message.
                     for piece in std::mem::take(&mut output).chunks(7) {
                         stream.write_all(piece).await.ok()?;
                         tokio::task::yield_now().await;
@@ -152,12 +152,12 @@ impl Master {
 }
 
 impl Dial for Master {
-    async fn dial(&self) -> Result<Box<dyn Stream>, Failure> {
+    async fn dial(&self) -> Result<Socket, Failure> {
         let (minion, master) = tokio::io::duplex(1 << 16);
         let mut state = self.state.lock();
         tokio::spawn(self.clone().serve(master, state.connections));
         state.connections += 1;
-        Ok(Box::new(minion))
+        Ok(Socket { stream: Box::new(minion), _even_port: None })
     }
 }
 
