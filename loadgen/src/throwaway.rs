@@ -109,7 +109,7 @@ impl Throwaway {
         anyhow!("the throwaway server ended ({status}){log}")
     }
 
-    /// Nothing in it is worth a drain, so it is killed.
+    /// Kills it, since it holds nothing that is worth a clean stop.
     pub async fn remove(mut self) -> Result<()> {
         // This fails only if it has ended already.
         let _ = self.child.kill().await;

@@ -1,8 +1,7 @@
 //! Threads for the minions' private-key work.
 //!
-//! A fleet does more RSA than its server, and real minions do it on their own machines. So these
-//! threads give way to the sockets, and to a server that shares the cores. Work that a
-//! minion's next request depends on has threads that do not, or it would pace the load.
+//! A fleet does more RSA than its server, and real minions do it on their own machines. So the
+//! checks give way to the sockets, and to a server that shares the cores.
 
 use std::sync::Arc;
 
@@ -19,32 +18,20 @@ type Job = Box<dyn FnOnce() + Send>;
 /// The threads end when the last clone is dropped.
 #[derive(Clone)]
 pub struct Verifier {
-    checks: Pool,
-    urgent: Pool,
+    /// For checking replies, at a low priority.
+    pub checks: Pool,
+    /// For work that a minion's next request waits for. A low priority would slow the load down.
+    pub urgent: Pool,
 }
 
 impl Verifier {
     pub fn start(threads: usize) -> Result<Self> {
         Ok(Self { checks: Pool::start(threads, NICENESS)?, urgent: Pool::start(threads, 0)? })
     }
-
-    pub async fn run<T: Send + 'static>(
-        &self,
-        job: impl FnOnce() -> T + Send + 'static,
-    ) -> Result<T> {
-        self.checks.run(job).await
-    }
-
-    pub async fn run_urgently<T: Send + 'static>(
-        &self,
-        job: impl FnOnce() -> T + Send + 'static,
-    ) -> Result<T> {
-        self.urgent.run(job).await
-    }
 }
 
 #[derive(Clone)]
-struct Pool(mpsc::Sender<Job>);
+pub struct Pool(mpsc::Sender<Job>);
 
 impl Pool {
     fn start(threads: usize, niceness: i32) -> Result<Self> {
@@ -64,7 +51,10 @@ impl Pool {
         Ok(Self(sender))
     }
 
-    async fn run<T: Send + 'static>(&self, job: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+    pub async fn run<T: Send + 'static>(
+        &self,
+        job: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T> {
         let (sender, result) = oneshot::channel();
         // A job that cannot be queued drops its sender, which is the error below.
         let _ = self.0.send(Box::new(move || drop(sender.send(job())))).await;

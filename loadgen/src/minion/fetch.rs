@@ -13,7 +13,7 @@ use crate::failure::{Failure, Kind};
 pub enum Fetch {
     /// It has its pillar, or the run is out of time.
     Over,
-    /// As by `bad load`, on which a real minion signs in again at once.
+    /// The server refused it, as with `bad load`. A real minion then signs in again at once.
     TurnedAway,
     Failed,
 }
@@ -29,7 +29,7 @@ impl<D: Dial> Minion<D> {
         let (fleet, plan) = (pass.fleet.clone(), pass.plan);
         let nonce = format!("{:032x}", rand::random::<u128>());
         let (sent_nonce, dialect) = (nonce.clone(), plan.transport.dialect());
-        let making = pass.verifier.run_urgently(move || {
+        let making = pass.verifier.urgent.run(move || {
             let own = fleet.private_key(index)?;
             request(&fleet.id(index), &own, &session, &sent_nonce, plan.hash, dialect)
         });
@@ -50,7 +50,7 @@ impl<D: Dial> Minion<D> {
         if self.verifies {
             let master = pass.master.clone().context("a cold start needs the master key")?;
             let fleet = pass.fleet.clone();
-            let verdict = pass.verifier.run(move || {
+            let verdict = pass.verifier.checks.run(move || {
                 let own = fleet.private_key(index)?;
                 let read = PillarReply::read(&reply);
                 anyhow::Ok(read.and_then(|read| read.verify(&own, &master, &nonce, plan.hash)))

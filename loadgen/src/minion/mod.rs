@@ -114,11 +114,10 @@ impl<D: Dial> Minion<D> {
 
         let (fleet, master, index) = (pass.fleet.clone(), pass.master.clone(), self.index);
         pass.tally.lock().being_verified += usize::from(accepted);
-        let verdict = pass.verifier.run(move || {
+        let verdict = pass.verifier.checks.run(move || {
             let own = fleet.private_key(index)?;
-            anyhow::Ok(
-                Reply::read(&bytes, &attempt, master.as_deref()).and_then(|read| read.verify(&own)),
-            )
+            let reply = Reply::read(&bytes, &attempt, master.as_deref());
+            anyhow::Ok(reply.and_then(|reply| reply.verify(&own)))
         });
         let verdict = verdict.await?;
         pass.tally.lock().being_verified -= usize::from(accepted);

@@ -44,7 +44,7 @@ impl<D: Dial> Pass<D> {
     /// Dropping the future stops every minion, and leaves the tally as it stands.
     pub async fn run(self: Arc<Self>) -> Result<()> {
         let plan = self.plan;
-        // Before the clock starts, so that making tokens is in nobody's latency.
+        // Before the clock starts, so that making tokens does not count as latency.
         let mut attempts = Vec::with_capacity(plan.minions as usize);
         for _ in 0..plan.minions {
             attempts.push(Attempt::new(self.master.as_deref(), plan.hash)?);
@@ -90,7 +90,7 @@ impl<D: Dial> Pass<D> {
         Ok(())
     }
 
-    /// Waits in the same queue as the minions, so it is as late as they are.
+    /// Measures how late loadgen itself runs. This task waits in the same queue as the minions.
     async fn watch_lag(self: Arc<Self>) {
         loop {
             let due = Instant::now() + LAG_INTERVAL;

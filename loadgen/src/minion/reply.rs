@@ -1,4 +1,4 @@
-//! Judges a reply in two steps: what can be seen at a glance, then what takes RSA.
+//! Checks a reply in two steps: first all that needs no RSA, then the rest.
 
 use saltgate_proto::crypto::{KeyString, PrivateKey, pub_key_text};
 use saltgate_proto::wire::Malformed;

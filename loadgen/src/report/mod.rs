@@ -32,7 +32,7 @@ pub enum Ending {
     EnrolmentFailed,
 }
 
-/// What a pass came to.
+/// The result of one pass.
 pub struct Findings {
     pub target: String,
     pub ending: Ending,
@@ -45,31 +45,22 @@ pub struct Findings {
 
 impl Findings {
     pub fn unreachable(target: String, failure: Failure) -> Self {
-        let (ending, mut tally) = (Ending::Unreachable, Tally::default());
+        let mut tally = Tally::default();
         tally.failed(failure);
-        Self {
-            target,
-            ending,
-            elapsed: Duration::ZERO,
-            tally,
-            pillars: Tally::default(),
-            server: None,
-            loadgen: None,
-        }
+        Self::unmeasured(target, Ending::Unreachable, tally)
     }
 
-    /// Keeps only the failures: nothing in an enrolment may pass for a measurement.
+    /// Keeps only the failures, so that nobody takes an enrolment's figures for a measurement.
     pub fn of_failed_enrolment(self) -> Self {
         let interrupted = self.ending == Ending::Interrupted;
-        Self {
-            target: self.target,
-            ending: if interrupted { self.ending } else { Ending::EnrolmentFailed },
-            elapsed: Duration::ZERO,
-            tally: Tally { failures: self.tally.failures, ..Tally::default() },
-            pillars: Tally::default(),
-            server: None,
-            loadgen: None,
-        }
+        let ending = if interrupted { self.ending } else { Ending::EnrolmentFailed };
+        let tally = Tally { failures: self.tally.failures, ..Tally::default() };
+        Self::unmeasured(self.target, ending, tally)
+    }
+
+    fn unmeasured(target: String, ending: Ending, tally: Tally) -> Self {
+        let (elapsed, pillars) = (Duration::ZERO, Tally::default());
+        Self { target, ending, elapsed, tally, pillars, server: None, loadgen: None }
     }
 }
 
@@ -100,7 +91,7 @@ pub struct Report {
     lag_ms: f64,
     timeline: Timeline,
     histogram: Vec<Bin>,
-    /// Null but for a cold start.
+    /// Null unless the scenario is a cold start.
     pillar: Option<Pillar>,
     waves: usize,
     #[serde(skip)]

@@ -1,4 +1,4 @@
-//! A tally, boiled down for the report.
+//! The figures of a tally, for the report.
 
 use std::time::Duration;
 

@@ -5,6 +5,7 @@ use std::fmt::{self, Display, Formatter};
 use clap::ValueEnum;
 use console::style;
 
+use super::series::Latency;
 use super::summary::{Example, Pillar};
 use super::{Ending, Report, charts};
 use crate::machine::Usage;
@@ -21,12 +22,14 @@ impl Display for Report {
             charts::timeline(f, &self.timeline)?;
             writeln!(f, "\n{}", style("Latency from each minion's planned start").bold())?;
             charts::histogram(f, &self.histogram)?;
-            let [p50, p99, max] = [latency.p50, latency.p99, latency.max].map(time);
-            row(f, "Latency", format_args!("p50 {p50}, p99 {p99}, max {max}"))?;
+            latency_row(f, "Latency", latency)?;
         }
         let (requests, retries) = (count(self.requests), count(self.retries));
         row(f, "Requests", format_args!("{requests}, of which {retries} were retries"))?;
-        failure_rows(f, &self.examples)?;
+        match self.examples.as_slice() {
+            [] => row(f, "Failures", "none")?,
+            examples => failure_rows(f, "Failures", examples)?,
+        }
         row(f, "Verified", self.verification())?;
         if let Some(pillar) = &self.pillar {
             pillar_rows(f, pillar)?;
@@ -48,24 +51,14 @@ impl Display for Report {
 impl Report {
     fn headline(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let (signed_in, minions) = (count(self.signed_in), count(self.minions as usize));
-        let mut result = format!("{signed_in} of {minions} minions signed in");
-        if self.signed_in > 0 {
-            result += &format!(" in {} ({})", time(self.seconds * 1e3), rate(self.per_second));
-        }
-        let result = style(result).bold();
-        writeln!(
-            f,
-            "{}",
-            if self.ended == Ending::Complete { result.green() } else { result.red() }
-        )?;
+        let time = pace(self.signed_in, self.seconds, self.per_second);
+        let result = style(format!("{signed_in} of {minions} minions signed in{time}")).bold();
+        let result = if self.ended == Ending::Complete { result.green() } else { result.red() };
+        writeln!(f, "{result}")?;
 
-        if let Some(pillar) = &self.pillar {
-            let mut result = format!("{} got their pillar", count(pillar.served));
-            if pillar.served > 0 {
-                result +=
-                    &format!(" in {} ({})", time(pillar.seconds * 1e3), rate(pillar.per_second));
-            }
-            writeln!(f, "{}", style(result).bold())?;
+        if let Some(Pillar { served, seconds, per_second, .. }) = self.pillar {
+            let time = pace(served, seconds, per_second);
+            writeln!(f, "{}", style(format!("{} got their pillar{time}", count(served))).bold())?;
         }
 
         let server = if self.is_throwaway { "a throwaway saltgate" } else { &self.target };
@@ -91,11 +84,21 @@ impl Report {
     }
 }
 
-fn failure_rows(f: &mut Formatter<'_>, examples: &[Example]) -> fmt::Result {
-    if examples.is_empty() {
-        return row(f, "Failures", "none");
+/// How long `successes` took. It is empty if there were none.
+fn pace(successes: usize, seconds: f64, per_second: f64) -> String {
+    match successes {
+        0 => String::new(),
+        _ => format!(" in {} ({})", time(seconds * 1e3), rate(per_second)),
     }
-    let labels = std::iter::once("Failures").chain(std::iter::repeat(""));
+}
+
+fn latency_row(f: &mut Formatter<'_>, label: &str, latency: &Latency) -> fmt::Result {
+    let [p50, p99, max] = [latency.p50, latency.p99, latency.max].map(time);
+    row(f, label, format_args!("p50 {p50}, p99 {p99}, max {max}"))
+}
+
+fn failure_rows(f: &mut Formatter<'_>, label: &str, examples: &[Example]) -> fmt::Result {
+    let labels = std::iter::once(label).chain(std::iter::repeat(""));
     labels.zip(examples).try_for_each(|(label, (name, number, first))| {
         row(f, label, format_args!("{} {} ({first})", count(*number), style(name).red()))
     })
@@ -105,14 +108,8 @@ fn pillar_rows(f: &mut Formatter<'_>, pillar: &Pillar) -> fmt::Result {
     let [requests, retries, verified] =
         [pillar.requests, pillar.retries, pillar.verified].map(count);
     row(f, "Pillar", format_args!("{requests} requests, {retries} retries, {verified} verified"))?;
-    if let Some(latency) = &pillar.latency_ms {
-        let [p50, p99, max] = [latency.p50, latency.p99, latency.max].map(time);
-        row(f, "", format_args!("p50 {p50}, p99 {p99}, max {max}"))?;
-    }
-    for (name, number, first) in &pillar.examples {
-        row(f, "", format_args!("{} {} ({first})", count(*number), style(name).red()))?;
-    }
-    Ok(())
+    pillar.latency_ms.iter().try_for_each(|latency| latency_row(f, "", latency))?;
+    failure_rows(f, "", &pillar.examples)
 }
 
 /// Starts its own line, so that the report ends without a newline, as the JSON does.
