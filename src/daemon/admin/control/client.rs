@@ -81,9 +81,7 @@ fn ask(
     }
     let reply: Value = serde_json::from_str(&line)?;
     if let Some(problem) = reply["error"].as_str() {
-        let is_unknown = matches!(reply["code"].as_str(), None | Some("bad_request"));
-        let remedy = if is_unknown { "; if it is an older release, restart it" } else { "" };
-        bail!("{}{remedy}", Escaped(problem.as_bytes()));
+        bail!("{}", Escaped(problem.as_bytes()));
     }
     Ok(Some((line, rest)))
 }

@@ -9,6 +9,7 @@ mod stream;
 
 use std::fs::Permissions;
 use std::io;
+use std::net::IpAddr;
 use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,7 +25,7 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 pub use client::{adopt_policy, ask_status, flush_history, subscribe, test_policy};
-use protocol::{Code, Command, Failure, Request, Trial, done};
+use protocol::{Code, Command, Failure, Id, Request, done};
 
 use super::status::Reporter;
 
@@ -94,9 +95,9 @@ impl Control {
             };
             let reply = match request {
                 Ok(Request::Command(command)) => self.run(command, uid).await,
-                Ok(Request::FlushHistory) => self.flush_history().await,
-                Ok(Request::TestPolicy(trial)) => self.test_policy(trial).await,
-                Ok(Request::Status) => self.status().await,
+                Ok(Request::FlushHistory {}) => self.flush_history().await,
+                Ok(Request::TestPolicy { id, address }) => self.test_policy(id, address).await,
+                Ok(Request::Status {}) => self.status().await,
                 Ok(Request::Events { only }) => match self.subscribers.try_acquire() {
                     Ok(_seat) => {
                         let telemetry = self.node.telemetry();
@@ -129,7 +130,7 @@ impl Control {
         written.map(|()| done()).map_err(|error| Code::Failed.because(error))
     }
 
-    async fn test_policy(&self, Trial { id, address }: Trial) -> Result<Value, Failure> {
+    async fn test_policy(&self, id: Id, address: IpAddr) -> Result<Value, Failure> {
         let holder = Arc::clone(&self.node.holder);
         Ok(serde_json::json!(off_thread(move || holder.forecast(&id.0, address)).await??))
     }

@@ -16,16 +16,19 @@ use serde_json::{Map, Value, json};
 pub(super) const VERSION: u32 = 1;
 
 /// What a client asks for.
+#[derive(Deserialize)]
+#[serde(tag = "command", rename_all = "snake_case", deny_unknown_fields)]
 pub(super) enum Request {
     /// The stream of events, perhaps of some kinds only.
     Events { only: Option<Vec<EventKind>> },
     /// A reply once the history holds every sign-in so far.
-    FlushHistory,
+    FlushHistory {},
     /// How the daemon is.
-    Status,
-    /// What would become of a minion.
-    TestPolicy(Trial),
+    Status {},
+    /// What would happen to a minion that signed in.
+    TestPolicy { id: Id, address: std::net::IpAddr },
     /// Something about keys or secrets.
+    #[serde(skip)]
     Command(Command),
 }
 
@@ -45,14 +48,6 @@ pub(super) enum Command {
     Reject(Choice),
     Delete(Choice),
     Add { id: Id, public_key: String },
-}
-
-/// A minion that might sign in.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(super) struct Trial {
-    pub id: Id,
-    pub address: std::net::IpAddr,
 }
 
 /// An id's keys, or only those with one fingerprint.
@@ -81,28 +76,20 @@ pub(super) struct Base64(pub Vec<u8>);
 pub(super) struct SignatureHash(pub Signing);
 
 impl Request {
+    /// The commands that are no [`Command`].
+    const KEYLESS: [&str; 4] = ["events", "flush_history", "status", "test_policy"];
+
     pub(super) fn parse(line: &[u8]) -> Result<Self, Failure> {
         let bad = |error| Code::BadRequest.because(error);
         let mut fields: Map<String, Value> = serde_json::from_slice(line).map_err(bad)?;
         if fields.remove("version") != Some(VERSION.into()) {
             return Err(Code::Version.because(format_args!("this daemon speaks version {VERSION}")));
         }
-        // This command has always let unknown fields pass.
-        if fields.get("command").is_some_and(|command| command == "events") {
-            let only = serde_json::from_value(fields.remove("only").unwrap_or_default());
-            return Ok(Self::Events { only: only.map_err(bad)? });
+        let is_keyless = |name: &str| Self::KEYLESS.contains(&name);
+        match fields.get("command").and_then(Value::as_str).is_some_and(is_keyless) {
+            true => serde_json::from_value(fields.into()).map_err(bad),
+            false => serde_json::from_value(fields.into()).map(Self::Command).map_err(bad),
         }
-        if fields.len() == 1 && fields.get("command").is_some_and(|name| name == "flush_history") {
-            return Ok(Self::FlushHistory);
-        }
-        if fields.len() == 1 && fields.get("command").is_some_and(|command| command == "status") {
-            return Ok(Self::Status);
-        }
-        if fields.get("command").is_some_and(|command| command == "test_policy") {
-            fields.remove("command");
-            return serde_json::from_value(fields.into()).map(Self::TestPolicy).map_err(bad);
-        }
-        serde_json::from_value(fields.into()).map(Self::Command).map_err(bad)
     }
 }
 
@@ -113,7 +100,7 @@ fn parsed<'de, D: Deserializer<'de>, T, E: Display>(
     parse(&String::deserialize(input)?).map_err(D::Error::custom)
 }
 
-/// A null is an error too: it is what a client sends that failed to find the fingerprint.
+/// A null is an error too, since a client may send it when it failed to find the fingerprint.
 fn fingerprint<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Fingerprint>, D::Error> {
     parsed(input, str::parse).map(Some)
 }
