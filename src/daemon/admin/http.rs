@@ -34,16 +34,12 @@ pub struct Monitor {
 }
 
 impl Monitor {
-    /// Reports `registry`, which holds the gate's metrics, and those of the process.
+    /// Reports `registry`, which holds the node's metrics, and those of the process.
     pub fn new(mut registry: Registry, node: Node, port: Arc<Port>) -> Arc<Self> {
         let started = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
         registry.register_collector(Box::new(Process { started }));
-        Arc::new(Self {
-            registry,
-            node,
-            port,
-            key_counts: Mutex::new(Folder::ALL.map(KeyCount::new)),
-        })
+        let key_counts = Mutex::new(Folder::ALL.map(KeyCount::new));
+        Arc::new(Self { registry, node, port, key_counts })
     }
 
     /// Answers requests until this future is dropped.
@@ -59,9 +55,8 @@ impl Monitor {
         });
         let mut server = http1::Builder::new();
         server.keep_alive(false).half_close(true).max_buf_size(MAX_REQUEST_BYTES);
-        let _ =
-            tokio::time::timeout(DEADLINE, server.serve_connection(TokioIo::new(stream), service))
-                .await;
+        let serving = server.serve_connection(TokioIo::new(stream), service);
+        let _ = tokio::time::timeout(DEADLINE, serving).await;
     }
 
     fn respond(&self, method: &Method, path: &str) -> Response<String> {

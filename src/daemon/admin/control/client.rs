@@ -1,4 +1,4 @@
-//! The commands' end of the control socket.
+//! The client of the control socket. Every command that talks to the daemon uses it.
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::IpAddr;
@@ -10,6 +10,7 @@ use saltgate_core::sign_in::Forecast;
 use saltgate_core::state::Disk;
 use saltgate_proto::id::MinionId;
 use saltgate_proto::text::Escaped;
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::protocol::VERSION;
@@ -21,8 +22,7 @@ const WRITE_PATIENCE: Duration = Duration::from_secs(10);
 
 /// The status of the daemon that serves the state folder, or `None` if none does.
 pub fn ask_status(state: &Disk) -> anyhow::Result<Option<Status>> {
-    let status = ask(state, json!({ "command": "status" }), Some(DEADLINE))
-        .and_then(|reply| Ok(reply.map(|(line, _)| serde_json::from_str(&line)).transpose()?));
+    let status = call(state, json!({ "command": "status" }), DEADLINE);
     status.with_context(|| format!("the daemon of {} gave no status", state.path().display()))
 }
 
@@ -33,18 +33,17 @@ pub fn test_policy(
     address: IpAddr,
 ) -> anyhow::Result<Option<Forecast>> {
     let request = json!({ "command": "test_policy", "id": id, "address": address });
-    let reply = ask(state, request, Some(DEADLINE)).context("the daemon gave no answer")?;
-    Ok(reply.map(|(line, _)| serde_json::from_str(&line)).transpose()?)
+    call(state, request, DEADLINE).context("the daemon gave no answer")
 }
 
 /// Has the daemon make its admission policy the fleet's, and says whether there is a daemon.
 pub fn adopt_policy(state: &Disk) -> anyhow::Result<bool> {
-    Ok(ask(state, json!({ "command": "adopt_policy" }), Some(WRITE_PATIENCE))?.is_some())
+    Ok(call::<Value>(state, json!({ "command": "adopt_policy" }), WRITE_PATIENCE)?.is_some())
 }
 
 /// Waits for the daemon of a state folder to write its history. A stopped one has done so.
 pub fn flush_history(state: &Disk) -> anyhow::Result<()> {
-    ask(state, json!({ "command": "flush_history" }), Some(WRITE_PATIENCE)).map(drop)
+    call::<Value>(state, json!({ "command": "flush_history" }), WRITE_PATIENCE).map(drop)
 }
 
 /// The daemon's events as lines, from `subscribed` on, or `None` if no daemon serves the folder.
@@ -52,6 +51,16 @@ pub fn subscribe(state: &Disk) -> anyhow::Result<Option<impl BufRead + use<>>> {
     let reply = ask(state, json!({ "command": "events" }), None)
         .context("the daemon took no subscriber")?;
     Ok(reply.map(|(first, rest)| io::Cursor::new(first).chain(rest)))
+}
+
+/// The reply to one request, or `None` if no daemon serves the state folder.
+fn call<T: DeserializeOwned>(
+    state: &Disk,
+    request: Value,
+    patience: Duration,
+) -> anyhow::Result<Option<T>> {
+    let reply = ask(state, request, Some(patience))?;
+    Ok(reply.map(|(line, _)| serde_json::from_str(&line)).transpose()?)
 }
 
 /// Gives the reply's first line, unless that is an error, and the connection after it.
@@ -67,8 +76,8 @@ fn ask(
     };
     socket.set_read_timeout(patience)?;
     request["version"] = VERSION.into();
-    // If the daemon has closed already, the missing reply says so. A broken pipe that reached
-    // `main` would pass for a reader of the output that has left, and so for a success.
+    // An error is ignored, because `main` takes a broken pipe for a success: it thinks that the
+    // reader of the output has left. If the daemon has closed, the read below fails instead.
     let _ = socket.write_all(format!("{request}\n").as_bytes());
     let (mut rest, mut line) = (BufReader::new(socket), String::new());
     match (rest.by_ref().take(MAX_REPLY_BYTES).read_line(&mut line), patience) {

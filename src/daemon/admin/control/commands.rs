@@ -3,18 +3,23 @@
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use saltgate_core::audit::Actor;
-use saltgate_core::sign_in::{Auth, Credentials};
+use saltgate_core::sign_in::{Auth, Credentials, KeyFault};
 use saltgate_core::state::Folder;
-use saltgate_core::store::Verb;
-use saltgate_proto::crypto::{KeyString, RsaError, Signing};
+use saltgate_core::store::{Store, Verb};
+use saltgate_proto::crypto::{Fingerprint, KeyString, RsaError, Signing};
 use saltgate_proto::id::MinionId;
-use serde_json::{Value, json};
+use saltgate_proto::text::decode;
+use serde_json::{Map, Value, json};
 
-use super::keys;
-use super::protocol::{Base64, Code, Command, Failure, Id, SignatureHash, done};
+use super::protocol::{Base64, Choice, Code, Command, Failure, Id, SignatureHash, done};
 
 pub(super) fn run(auth: &Auth, command: Command, uid: u32) -> Result<Value, Failure> {
     let user = || Actor::user(uid, "control socket");
+    // A change names exactly one id: no glob, and no list.
+    let change = |verb, Choice { id, fingerprint }, folders: &[Folder]| {
+        auth.change_key(user(), verb, &id.0, fingerprint, folders)?;
+        Ok(done())
+    };
     match command {
         Command::PublishKey {} => Ok(json!({ "key": text(&auth.key_for_publication()?.secret) })),
         Command::Rotate {} => Ok(json!({ "key": text(&auth.rotate_for(user())?.secret) })),
@@ -26,17 +31,39 @@ pub(super) fn run(auth: &Auth, command: Command, uid: u32) -> Result<Value, Fail
         Command::Sign { algorithm: SignatureHash(hash), digest: Base64(digest) } => {
             sign(auth, hash, &digest)
         }
-        Command::List {} => keys::list(auth.store()),
-        Command::Show { id: Id(id) } => keys::show(auth.store(), &id),
-        Command::Accept(choice) => {
-            keys::change(auth, user(), Verb::Accept, choice, &[Folder::Pending])
-        }
+        Command::List {} => list(auth.store()),
+        Command::Show { id: Id(id) } => show(auth.store(), &id),
+        Command::Accept(choice) => change(Verb::Accept, choice, &[Folder::Pending]),
         Command::Reject(choice) => {
-            keys::change(auth, user(), Verb::Reject, choice, &[Folder::Pending, Folder::Accepted])
+            change(Verb::Reject, choice, &[Folder::Pending, Folder::Accepted])
         }
-        Command::Delete(choice) => keys::change(auth, user(), Verb::Delete, choice, &Folder::ALL),
-        Command::Add { id: Id(id), public_key } => keys::add(auth, user(), &id, &public_key),
+        Command::Delete(choice) => change(Verb::Delete, choice, &Folder::ALL),
+        Command::Add { id: Id(id), public_key } => {
+            Ok(auth.add_key(user(), &id, &public_key).map(|()| done())?)
+        }
     }
+}
+
+fn list(store: &Store) -> Result<Value, Failure> {
+    let mut states = Map::new();
+    for folder in Folder::ALL {
+        states.insert(folder.name().into(), json!(store.list(folder)?));
+    }
+    Ok(states.into())
+}
+
+fn show(store: &Store, id: &MinionId) -> Result<Value, Failure> {
+    let mut keys = Vec::new();
+    for state in Folder::ALL {
+        keys.extend(store.read(state, id)?.map(|(_, file)| {
+            let fingerprint = Fingerprint::of_file(&file).map(|finger| finger.to_string());
+            json!({ "state": state, "fingerprint": fingerprint, "public_key": decode(&file) })
+        }));
+    }
+    if keys.is_empty() {
+        return Err(Code::NotFound.because(format_args!("{id} has no key")));
+    }
+    Ok(json!({ "keys": keys }))
 }
 
 fn text(key: &KeyString) -> Value {
@@ -48,7 +75,8 @@ fn credentials(auth: &Auth, id: &MinionId) -> Result<Credentials, Failure> {
     auth.credentials(id)?.ok_or_else(missing)
 }
 
-/// With the public key from the same lookup, so that pillar never goes to an id's next holder.
+/// The public key comes from the same lookup as the session key. Otherwise pillar could be
+/// encrypted to another minion that has since taken the id.
 fn session_key(auth: &Auth, id: &MinionId) -> Result<Value, Failure> {
     let Credentials { key, session } = credentials(auth, id)?;
     Ok(json!({
@@ -71,6 +99,18 @@ fn sign(auth: &Auth, scheme: Signing, digest: &[u8]) -> Result<Value, Failure> {
     }
     let signature = auth.master().key.sign_digest(scheme, digest)?;
     Ok(json!({ "signature": BASE64_STANDARD.encode(signature) }))
+}
+
+impl From<KeyFault> for Failure {
+    fn from(fault: KeyFault) -> Self {
+        let code = match fault {
+            KeyFault::Invalid(_) => Code::Invalid,
+            KeyFault::NotFound(_) => Code::NotFound,
+            KeyFault::Conflict(_) => Code::Conflict,
+            KeyFault::Store(_) => Code::Failed,
+        };
+        code.because(fault)
+    }
 }
 
 impl From<RsaError> for Failure {

@@ -3,7 +3,6 @@
 
 mod client;
 mod commands;
-mod keys;
 mod protocol;
 mod stream;
 
@@ -39,7 +38,7 @@ const MAX_REQUEST_BYTES: u64 = 32 * 1024;
 /// The time allowed for the first request, for the rest of a later one, and to take a reply.
 const DEADLINE: Duration = Duration::from_secs(5);
 
-/// Listens in the state folder. The caller has claimed it, so a socket there is a dead one.
+/// Listens in the state folder. The caller has claimed it, so no daemon uses a socket there.
 pub fn bind(disk: &Disk) -> io::Result<UnixListener> {
     let path = disk.short_path(SOCKET);
     disk.as_owner(|| {
@@ -53,7 +52,7 @@ pub fn bind(disk: &Disk) -> io::Result<UnixListener> {
 /// What all clients share.
 pub struct Control {
     node: Node,
-    /// Absent before a stock master, whose keys and secrets are its own.
+    /// Absent in front of a stock master, whose keys and secrets are its own.
     auth: Option<Arc<Auth>>,
     reporter: Arc<Reporter>,
     owner: u32,
@@ -61,7 +60,7 @@ pub struct Control {
 }
 
 impl Control {
-    /// Serves the events of `service`, and the keys of `gate`, to `owner`.
+    /// Serves the events of `node`, and the keys of `auth`, to the user `owner`.
     pub fn new(
         node: Node,
         auth: Option<Arc<Auth>>,
@@ -75,7 +74,7 @@ impl Control {
     pub async fn serve(self: Arc<Self>, listener: Arc<UnixListener>) {
         let serve = |(stream, _)| {
             let control = Arc::clone(&self);
-            // A client that leaves is no news.
+            // An error only means that the client has left.
             async move { drop(control.connection(stream).await) }
         };
         super::serve_bounded(MAX_CLIENTS, || listener.accept(), serve).await;
@@ -108,7 +107,7 @@ impl Control {
                 Err(failure) => break failure,
             };
             send(&mut stream, &reply.unwrap_or_else(Value::from)).await?;
-            // A master keeps its connections, however long it has nothing to ask.
+            // No deadline here, because a master keeps idle connections open.
             stream.fill_buf().await?;
         };
         send(&mut stream, &last.into()).await
@@ -149,7 +148,7 @@ async fn off_thread<T: Send + 'static>(
     ran.map_err(|_| Code::Failed.because("the command panicked"))
 }
 
-/// The next request, or `None` if the client has said all.
+/// The next request, or `None` if the client has closed its end.
 async fn read_request(
     stream: &mut BufReader<UnixStream>,
 ) -> io::Result<Option<Result<Request, Failure>>> {
