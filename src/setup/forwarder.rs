@@ -1,16 +1,19 @@
 //! Keeps `salt` commands working between a change of the master's port and its restart.
 //!
-//! They read the new port at once. A bridge listens there for this host alone, and passes
+//! They use the new port at once. The forwarder listens there, for this host only, and passes
 //! everything on to the old port. It ends with that master, so the next one finds the port free.
 
+use std::io::{BufRead, BufReader};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{self, UnixDatagram};
+use std::os::unix::process::CommandExt;
 use std::path::Path;
+use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use saltgate_stock_master::bus;
 use saltgate_stock_master::settings::MasterSettings;
 use tokio::io::{AsyncReadExt, copy_bidirectional};
@@ -31,11 +34,14 @@ pub struct Forwarder {
     pub from: SocketAddr,
     /// Where the running master still is.
     pub to: SocketAddr,
-    /// Its event bus, which closes when it ends.
+    /// The master's event bus, which closes when the master ends.
     master: net::UnixStream,
 }
 
 impl Forwarder {
+    /// The line that a forwarder's process prints once it listens.
+    pub const LISTENING: &str = "listening";
+
     /// `None` unless the master in `etc` is running on another port than its files name.
     pub fn needed(etc: &Path) -> anyhow::Result<Option<Self>> {
         let ports = Ports::read(etc)?;
@@ -55,9 +61,30 @@ impl Forwarder {
         Ok(Some(Self { from: (host, ports.masters()).into(), to: (host, running).into(), master }))
     }
 
-    /// Whether a bridge is what listens on `port`.
+    /// Whether a forwarder is what listens on `port`.
     pub fn is_on(port: u16) -> bool {
         sign(port).and_then(|name| UnixDatagram::unbound()?.connect_addr(&name)).is_ok()
+    }
+
+    /// Starts the process that serves, unless it runs. It gives false if none is needed.
+    pub fn start_process(&self, etc: &Path) -> anyhow::Result<bool> {
+        if Self::is_on(self.from.port()) {
+            return Ok(true);
+        }
+        if !PortUse::of(self.from.port())?.listeners.is_empty() {
+            // saltgate still has the port, and passes the commands on itself.
+            return Ok(false);
+        }
+        let mut command = Command::new(std::env::current_exe()?);
+        command.args(["salt-setup", "--bridge", "--salt-config"]).arg(etc);
+        // It outlives this command, so it keeps none of the caller's pipes, folder or secrets.
+        command.env_clear().envs(std::env::var_os("HOME").map(|home| ("HOME", home)));
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
+        let output = command.current_dir("/").process_group(0).spawn()?.stdout;
+        let mut line = String::new();
+        BufReader::new(output.context("the forwarder has no output")?).read_line(&mut line)?;
+        ensure!(line.trim() == Self::LISTENING, "cannot listen on {} for them", self.from);
+        Ok(true)
     }
 
     /// Serves until the master ends, or its files name another port. It is `ready` once it listens.
@@ -90,12 +117,12 @@ fn sign(port: u16) -> std::io::Result<net::SocketAddr> {
 }
 
 async fn pass_on(listener: &TcpListener, to: SocketAddr) {
-    let seats = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    while let Ok(seat) = Arc::clone(&seats).acquire_owned().await {
+    let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    while let Ok(slot) = Arc::clone(&slots).acquire_owned().await {
         match listener.accept().await {
-            // A program on this host has the very address that it dials.
+            // A program on this host connects from the same address that it connects to.
             Ok((mut client, peer)) if peer.ip() == to.ip() => drop(tokio::spawn(async move {
-                let _seat = seat;
+                let _slot = slot;
                 copy_bidirectional(&mut client, &mut TcpStream::connect(to).await?).await
             })),
             Ok(_) => {}
