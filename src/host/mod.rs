@@ -3,4 +3,5 @@
 pub mod draft;
 pub mod firewall;
 pub mod runtime;
+pub mod socket_name;
 pub mod sockets;

@@ -1,24 +1,20 @@
-//! How the redirect of a port stands, as other processes can find out.
+//! The state of a port's redirect, and how other processes find it out.
 
 use std::io::{self, Read};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixDatagram, UnixListener, UnixStream};
+use std::os::unix::net::UnixDatagram;
 use std::time::Duration;
 
 use anyhow::Context;
-use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
 use serde::{Deserialize, Serialize};
-use tokio::io::AsyncWriteExt;
 use tokio::sync::watch;
 
-use super::plan::table_name;
-use crate::host::firewall::{Rules, Table};
+use super::plan::table;
+use crate::host::firewall::Rules;
 use crate::host::runtime::block_on;
+use crate::host::socket_name::SocketName;
 
 const DEADLINE: Duration = Duration::from_secs(1);
 const MAX_ANSWER_BYTES: u64 = 1024;
-/// No local user can keep the redirect busy with questions.
-const PAUSE: Duration = Duration::from_millis(10);
 
 /// The redirect of the master's request port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -73,21 +69,16 @@ impl std::fmt::Display for Lease {
     }
 }
 
-fn name(port: u16) -> String {
-    format!("saltgate-lease-{port}")
+fn lease_name(port: u16) -> SocketName {
+    SocketName::new("lease", port)
 }
 
 fn ask(port: u16) -> io::Result<Lease> {
-    // Not blocking, or a stopped process with a full backlog would hold this call for ever.
-    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
-    rustix::net::connect(&socket, &SocketAddrUnix::new_abstract_name(name(port).as_bytes())?)?;
+    let ((stream, owner), mut answer) = (lease_name(port).connect()?, Vec::new());
     // Anyone can take the name.
-    let owner = sockopt::socket_peercred(&socket)?.uid;
     if !owner.is_root() && owner != rustix::process::geteuid() {
         return Err(io::ErrorKind::PermissionDenied.into());
     }
-    let (stream, mut answer) = (UnixStream::from(socket), Vec::new());
     stream.set_nonblocking(false)?;
     stream.set_read_timeout(Some(DEADLINE))?;
     stream.take(MAX_ANSWER_BYTES).read_to_end(&mut answer)?;
@@ -97,28 +88,15 @@ fn ask(port: u16) -> io::Result<Lease> {
 /// Gives the latest value to each process that asks. Only root could read it from the kernel.
 pub(super) fn show(first: Lease) -> watch::Sender<Lease> {
     let (sender, latest) = watch::channel(first);
-    let bind = || {
-        let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(name(first.port))?)?;
-        listener.set_nonblocking(true)?;
-        tokio::net::UnixListener::from_std(listener)
-    };
-    match bind() {
-        Ok(listener) => drop(tokio::spawn(async move {
-            loop {
-                if let Ok((mut stream, _)) = listener.accept().await {
-                    let answer = serde_json::to_vec(&*latest.borrow()).unwrap_or_default();
-                    _ = stream.write_all(&answer).await;
-                }
-                tokio::time::sleep(PAUSE).await;
-            }
-        })),
-        Err(error) => tracing::warn!(%error, "`saltgate status` will not see the lease"),
+    let answer = move || serde_json::to_vec(&*latest.borrow()).unwrap_or_default();
+    if let Err(error) = lease_name(first.port).serve(answer) {
+        tracing::warn!(%error, "`saltgate status` will not see the lease");
     }
     sender
 }
 
 async fn rules(port: u16) -> anyhow::Result<Rules> {
-    Ok(Table::named(table_name(port)).rules().await?.unwrap_or_default())
+    Ok(table(port).rules().await?.unwrap_or_default())
 }
 
 /// Whether the table in the kernel keeps minions from the master's port.
@@ -133,16 +111,16 @@ pub fn is_left_closed(port: u16) -> bool {
 
 /// Whether `saltgate redirect` is running for `port`.
 pub fn is_running(port: u16) -> bool {
-    claim_name(port).and_then(|name| UnixDatagram::unbound()?.connect_addr(&name)).is_ok()
+    claim_name(port).is_claimed()
 }
 
-fn claim_name(port: u16) -> io::Result<SocketAddr> {
-    SocketAddr::from_abstract_name(format!("saltgate-redirect-{port}"))
+fn claim_name(port: u16) -> SocketName {
+    SocketName::new("redirect", port)
 }
 
-/// Keeps two commands from sharing a table. Like the table, the name belongs to the network
-/// namespace, and unlike a file it goes when the process does.
+/// Keeps two commands from changing the same table.
 pub(super) fn claim(port: u16) -> anyhow::Result<UnixDatagram> {
-    UnixDatagram::bind_addr(&claim_name(port)?)
+    claim_name(port)
+        .claim()
         .with_context(|| format!("cannot claim port {port}; stop the other `saltgate redirect`"))
 }

@@ -113,5 +113,5 @@ pub fn release(port: u16) -> anyhow::Result<()> {
 /// Removes the table that a stopped redirect of `port` has left, and so opens the port.
 pub async fn remove(port: u16) -> anyhow::Result<()> {
     let _claim = lease::claim(port)?;
-    nft::run(&plan::removal(port)).await.context("cannot remove the redirect's table")
+    nft::run(&plan::table(port).removal()).await.context("cannot remove the redirect's table")
 }

@@ -7,6 +7,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use anyhow::{bail, ensure};
 use saltgate_proto::subnet::Subnet;
 
+use crate::host::firewall::Table;
 use crate::host::sockets::is_other_host;
 
 /// Without a renewal, the kernel ends the redirect after this long.
@@ -14,9 +15,9 @@ pub const LEASE_SECONDS: u32 = 5;
 
 /// Each chain's name, type, hook and priority.
 const CHAINS: [(&str, &str, &str, i32); 3] = [
-    // Just ahead of the usual destination NAT, whose first match would be final.
+    // Runs just ahead of the usual destination NAT, because the first NAT match is final.
     ("prerouting", "nat", "prerouting", -101),
-    // Around the chains of any firewall.
+    // These two run ahead of and after the chains of any other firewall.
     ("input_first", "filter", "input", -100_000),
     ("input_last", "filter", "input", 100_000),
 ];
@@ -38,7 +39,7 @@ pub struct RedirectPlan {
 #[derive(Clone, PartialEq, Eq)]
 pub struct Route {
     subnets: Vec<Subnet>,
-    /// Where saltgate is probed. Loopback stands for the address of the incoming interface.
+    /// Where saltgate listens. With loopback, a minion is sent to the address it came in on.
     pub to: SocketAddr,
 }
 
@@ -80,7 +81,7 @@ impl RedirectPlan {
 
     /// Removes the table.
     pub fn remove(&self) -> String {
-        removal(self.port)
+        table(self.port).removal()
     }
 
     /// Puts the table, with no lease yet, in place of any that an earlier run left.
@@ -111,7 +112,7 @@ impl RedirectPlan {
                 true => format!("redirect to :{}", to.port()),
                 false => format!("dnat {protocol} to {to}"),
             };
-            // Not what this host only forwards.
+            // Only packets for this host, and not those that it forwards.
             let ours = match self.masters_address.filter(|it| it.is_ipv4() == to.is_ipv4()) {
                 Some(address) => format!("tcp dport {port} {protocol} daddr {address}"),
                 None => format!("tcp dport {port} fib daddr type local"),
@@ -128,8 +129,8 @@ impl RedirectPlan {
                 add("input_first", format!("{from} {ours} reject with tcp reset"));
             }
         }
-        // Otherwise a firewall that lists the master's port would drop every minion, and one that
-        // keeps some hosts from that port would let them in.
+        // Show the host's firewall the master's port. Otherwise a firewall that allows only that
+        // port would drop every minion, and one that blocks it for some hosts would let them in.
         if let Some(route) = self.routes.first().filter(|_| self.shows_masters_port) {
             let ours = route.to.port();
             let redirected = format!(
@@ -156,12 +157,11 @@ impl RedirectPlan {
     }
 }
 
-/// Removes the table of `port`. Adding it first makes that no error if it is gone.
-pub(super) fn removal(port: u16) -> String {
-    format!("add table inet {0}\ndelete table inet {0}\n", table_name(port))
+pub(super) fn table(port: u16) -> Table {
+    Table::named(table_name(port))
 }
 
-pub(super) fn table_name(port: u16) -> String {
+fn table_name(port: u16) -> String {
     format!("saltgate_{port}")
 }
 

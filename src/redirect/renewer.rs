@@ -9,7 +9,7 @@ use saltgate_core::net::probe::{self, Answer, Reach};
 use tokio::time::timeout;
 
 use super::connections::{self, Connection};
-use super::plan::{self, LEASE_SECONDS, RedirectPlan, Route};
+use super::plan::{LEASE_SECONDS, RedirectPlan, Route};
 use super::{Lease, LeaseState};
 use crate::host::firewall::nft;
 
@@ -145,7 +145,7 @@ impl Renewer {
     }
 
     pub(super) async fn remove(self) -> anyhow::Result<()> {
-        let removed = nft::run(&plan::removal(self.plan.port)).await;
+        let removed = nft::run(&self.plan.remove()).await;
         removed.context("cannot remove the table; its lease will run out")?;
         tracing::info!(table = self.plan.table(), "removed");
         Ok(())

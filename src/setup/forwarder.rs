@@ -5,8 +5,7 @@
 
 use std::io::{BufRead, BufReader};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{self, UnixDatagram};
+use std::os::unix::net;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -22,6 +21,7 @@ use tokio::sync::Semaphore;
 use tokio::time::sleep;
 
 use super::{Ports, running_port};
+use crate::host::socket_name::SocketName;
 use crate::host::sockets::PortUse;
 
 const MAX_CONNECTIONS: usize = 256;
@@ -63,7 +63,7 @@ impl Forwarder {
 
     /// Whether a forwarder is what listens on `port`.
     pub fn is_on(port: u16) -> bool {
-        sign(port).and_then(|name| UnixDatagram::unbound()?.connect_addr(&name)).is_ok()
+        name(port).is_claimed()
     }
 
     /// Starts the process that serves, unless it runs. It gives false if none is needed.
@@ -92,7 +92,7 @@ impl Forwarder {
         let Self { from, to, master } = self;
         let listener = TcpListener::bind(from).await;
         let listener = listener.with_context(|| format!("cannot listen on {from}"))?;
-        let _sign = UnixDatagram::bind_addr(&sign(from.port())?)?;
+        let _claim = name(from.port()).claim()?;
         master.set_nonblocking(true)?;
         let mut master = UnixStream::from_std(master)?;
         ready();
@@ -112,8 +112,8 @@ impl Forwarder {
     }
 }
 
-fn sign(port: u16) -> std::io::Result<net::SocketAddr> {
-    net::SocketAddr::from_abstract_name(format!("saltgate-bridge-{port}"))
+fn name(port: u16) -> SocketName {
+    SocketName::new("bridge", port)
 }
 
 async fn pass_on(listener: &TcpListener, to: SocketAddr) {

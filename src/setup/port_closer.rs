@@ -1,31 +1,29 @@
 //! Closing the master's moved port to other hosts, and keeping it closed.
 
 use std::collections::BTreeSet;
-use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use saltgate_stock_master::settings::paths::{self, is_set_up};
 use sha2::{Digest, Sha256};
-use tokio::net::{UnixListener, UnixStream};
 use tokio::time::sleep;
 
 use super::record::Record;
 use super::{Ports, drop_in};
 use crate::host::firewall::{self, Changes, Rules, Table};
+use crate::host::socket_name::SocketName;
 use crate::host::sockets::PortUse;
 
 /// How often the master's files are read again, if the firewall does not change.
 const ROUND: Duration = Duration::from_secs(5);
-/// The least time between two rounds, however often it does.
+/// The least time between two rounds, however often the firewall changes.
 const PAUSE: Duration = Duration::from_millis(250);
 
-/// The firewall table of one master.
+/// Closes one master's moved port, with a firewall table of its own.
 pub struct PortCloser {
     pub(super) etc: PathBuf,
-    /// What sets this master's table and unit apart from another's. `/etc/salt` has none.
+    /// Makes the names of this master's table and unit unique. `/etc/salt` has none.
     pub(super) tag: Option<String>,
     pub table: Table,
 }
@@ -93,10 +91,8 @@ impl PortCloser {
             let closed = match self.bring_up_to_date().await {
                 Ok((ports, changed)) => {
                     if changed {
-                        tracing::info!(
-                            ?ports,
-                            "set the ports that are closed to other hosts again"
-                        );
+                        let done = "set the ports that are closed to other hosts again";
+                        tracing::info!(?ports, "{done}");
                     }
                     reported = None;
                     ports
@@ -127,43 +123,24 @@ impl PortCloser {
                 let is_closed = firewall::all_rules().await?.closes(port, ipv6_too);
                 Ok(is_closed.then(|| "a rule of your own".into()))
             }
-            Err(_) if has_sign(port).await => Ok(Some("`saltgate close-port --keep`".into())),
+            Err(_) if has_sign(port) => Ok(Some("`saltgate close-port --keep`".into())),
             Err(error) => Err(error),
         }
     }
 }
 
-/// Only root can read the rules, so a socket tells other users that `port` is kept closed. Like
-/// the table, its name belongs to the network namespace, and it goes when its process does.
-fn sign(port: u16) -> std::io::Result<SocketAddr> {
-    SocketAddr::from_abstract_name(format!("saltgate-closed-{port}"))
+/// Only root can read the rules, so this socket tells other users that `port` is kept closed.
+fn sign(port: u16) -> SocketName {
+    SocketName::new("closed", port)
 }
 
-/// A sign that another process has up already is tried again in the next round.
+/// Serves a sign for each `closed` port. If another process has its name, the next round tries again.
 fn show_signs(signs: &mut Vec<(u16, tokio::task::JoinHandle<()>)>, closed: &BTreeSet<u16>) {
     signs.extract_if(.., |(port, _)| !closed.contains(port)).for_each(|(_, task)| task.abort());
-    for &port in closed {
-        let bind = || {
-            let listener = std::os::unix::net::UnixListener::bind_addr(&sign(port)?)?;
-            listener.set_nonblocking(true)?;
-            UnixListener::from_std(listener)
-        };
-        if let Ok(listener) = bind() {
-            let answer = async move {
-                loop {
-                    drop(listener.accept().await);
-                    sleep(Duration::from_millis(10)).await;
-                }
-            };
-            signs.push((port, tokio::spawn(answer)));
-        }
-    }
+    signs.extend(closed.iter().filter_map(|&port| Some((port, sign(port).serve(Vec::new).ok()?))));
 }
 
 /// Anyone can take the name, so only root's sign counts.
-async fn has_sign(port: u16) -> bool {
-    let Ok(sign) = sign(port) else { return false };
-    let name = [b"\0", sign.as_abstract_name().unwrap_or_default()].concat();
-    let stream = UnixStream::connect(std::ffi::OsStr::from_bytes(&name)).await;
-    stream.and_then(|stream| stream.peer_cred()).is_ok_and(|peer| peer.uid() == 0)
+fn has_sign(port: u16) -> bool {
+    sign(port).connect().is_ok_and(|(_, owner)| owner.is_root())
 }

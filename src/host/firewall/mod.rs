@@ -25,17 +25,21 @@ impl Table {
         Ok(nft::list(&["list", "table", "inet", &self.name]).await?.as_deref().map(Rules::parse))
     }
 
+    /// The script that removes it. It adds the table first, so that a missing one is no error.
+    pub fn removal(&self) -> String {
+        format!("add {self}\ndelete {self}\n")
+    }
+
     /// Makes it close exactly `ports`, in one step. With none, it is removed.
     pub async fn close(&self, ports: &BTreeSet<u16>) -> anyhow::Result<()> {
-        // Adding it first makes the deletion no error if it is gone.
-        let mut script = format!("add {self}\ndelete {self}\n");
+        let mut script = self.removal();
         let table = format!("inet {}", self.name);
         if !ports.is_empty() {
             let hook = "type filter hook input priority -10; policy accept;";
             script += &format!("add {self}\nadd chain {table} input {{ {hook} }}\n");
         }
         for port in ports {
-            // It keeps no state, so it ends the connections that are open too.
+            // The rule ignores connection state, so it also ends open connections.
             script += &format!(
                 "add rule {table} input iifname != \"lo\" tcp dport {port} counter \
                  reject with tcp reset\n"
