@@ -1,4 +1,4 @@
-//! `saltgate close-port`: apart from the daemon, so that only this stays root.
+//! `saltgate close-port`: a process of its own, so that the daemon can stop being root.
 
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
@@ -12,7 +12,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::logging::Logging;
 use super::say;
-use crate::config::{Log, LogFormat};
+use crate::config::LogFormat;
 use crate::daemon::notify;
 use crate::host::runtime::block_on;
 use crate::setup::{PortCloser, Ports};
@@ -45,8 +45,7 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
         }
         return Ok(());
     }
-    let logging = Logging::start(Log { format: arguments.log_format, ..Log::default() })?;
-    logging.start_thread()?;
+    let _logging = Logging::start_now(arguments.log_format)?;
     block_on(async {
         // A reload that is sent to every saltgate process must not end this one.
         let _hang_up = signal(SignalKind::hangup())?;

@@ -11,7 +11,7 @@ use tracing_subscriber::{Layer, Registry, fmt, reload};
 use super::log_queue::LogQueue;
 use crate::config::{Log, LogFormat, LogLevel};
 
-/// There once the daemon logs to anything that has a reader, such as a pipe or a terminal.
+/// Set if the log goes to something that can stall, such as a pipe or a terminal.
 static QUEUE: OnceLock<LogQueue> = OnceLock::new();
 
 /// Changes the level of the running log.
@@ -38,6 +38,13 @@ impl Logging {
         tracing::subscriber::set_global_default(Registry::default().with(level).with(lines))?;
         std::panic::set_hook(Box::new(|panic| tracing::error!(panic = panic.to_string(), "a bug")));
         Ok(Self(handle))
+    }
+
+    /// For a command that does not change its user.
+    pub(super) fn start_now(format: LogFormat) -> anyhow::Result<Self> {
+        let logging = Self::start(Log { format, ..Log::default() })?;
+        logging.start_thread()?;
+        Ok(logging)
     }
 
     pub(super) fn start_thread(&self) -> std::io::Result<()> {

@@ -1,4 +1,4 @@
-//! `saltgate redirect`: apart from the daemon, so that only this needs root.
+//! `saltgate redirect`: a process of its own, so that the daemon does not need root.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -10,11 +10,11 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::logging::Logging;
 use super::say;
-use crate::config::{Log, LogFormat};
+use crate::config::LogFormat;
 use crate::daemon::notify;
 use crate::host::runtime::block_on;
-use crate::redirect::{self, RedirectPlan, SettingsFiles, Terms, subnets};
-use crate::setup::{Ports, USUAL_PORT, has_bus, is_loopback};
+use crate::redirect::{self, Addresses, RedirectPlan, SettingsFiles, Terms};
+use crate::setup::{Ports, USUAL_PORT, is_loopback};
 
 #[derive(Args)]
 pub(super) struct Arguments {
@@ -62,49 +62,41 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
         say(format_args!("Port {port} has no redirect now, so minions reach the master."));
         return Ok(());
     }
-    let files = etc.map(|etc| {
-        SettingsFiles::new(
-            etc,
-            arguments.config.clone(),
-            port,
-            arguments.to,
-            arguments.subnet.clone(),
-        )
-    });
-    let terms = files.as_ref().zip(ports.as_ref()).map(|(files, ports)| {
-        // At boot, what listens on a port that the master has left is saltgate's own socket.
-        let may_run = || has_bus(&ports.own) || redirect::is_left_closed(port);
-        // Rules that cannot be read may be rules that stop keys.
-        files.terms(ports, may_run).unwrap_or(Terms::Close)
-    });
+    let Some((etc, ports)) = etc.zip(ports) else {
+        let to = arguments.to.context("--to is missing")?;
+        return hold(arguments, RedirectPlan::new(port, to, &arguments.subnet)?, None);
+    };
+    let Arguments { config, to, subnet, dry_run, .. } = arguments;
+    let files = SettingsFiles::new(etc, config.clone(), port, *to, subnet.clone());
+    let terms = files.first_terms(&ports);
+    // The master will start even if the redirect cannot, so its port may have to be closed. It is
+    // never opened here, since the terms may come from a guess that has missed a setting.
+    let give_up = |why| if terms == Terms::Close && !dry_run { files.close_port(why) } else { why };
     if let Some(error) = unread {
-        return Err(give_up(arguments, port, terms, error));
+        return Err(give_up(error));
     }
-    if terms == Some(Terms::Over) || ports.as_ref().is_some_and(|it| is_loopback(&it.own.interface))
-    {
+    if terms == Terms::Over || is_loopback(&ports.own.interface) {
         say(format_args!("Nothing to redirect: no other host finds the master on port {port}."));
         notify::ready("Nothing to redirect");
-        return if arguments.dry_run { Ok(()) } else { redirect::release(port) };
+        return if *dry_run { Ok(()) } else { redirect::release(port) };
     }
-    let planned = match files.as_ref().zip(ports.as_ref()) {
-        Some((files, ports)) => {
-            files.ends(ports, None).and_then(|it| Ok((files.plan(it)?, Some(it))))
-        }
-        None => {
-            let to = arguments.to.context("--to is missing")?;
-            RedirectPlan::new(port, to, &arguments.subnet).map(|plan| (plan, None))
-        }
-    };
-    let (plan, ends) = planned.map_err(|error| give_up(arguments, port, terms, error))?;
+    let addresses = files.first_addresses(&ports).map_err(give_up)?;
+    let plan = files.plan(addresses).map_err(give_up)?;
+    hold(arguments, plan, Some((files, terms, addresses)))
+}
+
+fn hold(
+    arguments: &Arguments,
+    plan: RedirectPlan,
+    files: Option<(SettingsFiles, Terms, Addresses)>,
+) -> anyhow::Result<()> {
     if arguments.dry_run {
-        describe(&plan, terms == Some(Terms::Close));
+        describe(&plan, matches!(files, Some((_, Terms::Close, _))));
         return Ok(());
     }
-    let logging = Logging::start(Log { format: arguments.log_format, ..Log::default() })?;
-    logging.start_thread()?;
-    let files = files.zip(terms).zip(ends);
-    let files =
-        files.map(|((files, terms), ends)| files.follow(terms, plan.clone(), ends)).transpose()?;
+    let _logging = Logging::start_now(arguments.log_format)?;
+    let files = files.map(|(files, terms, addresses)| files.follow(terms, plan.clone(), addresses));
+    let files = files.transpose()?;
     block_on(async {
         let mut terminate = signal(SignalKind::terminate())?;
         let mut interrupt = signal(SignalKind::interrupt())?;
@@ -117,27 +109,6 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
             }
         };
         redirect::hold(plan, files, || notify::ready("Renewing the lease"), stop).await
-    })
-}
-
-/// No redirect can start, and the master will. Closes its port if a lapsed lease would.
-fn give_up(
-    arguments: &Arguments,
-    port: u16,
-    terms: Option<Terms>,
-    why: anyhow::Error,
-) -> anyhow::Error {
-    // The terms may rest on a guess that has missed an accept, so they open no port.
-    if arguments.dry_run || terms != Some(Terms::Close) {
-        return why;
-    }
-    let done = redirect::close(port, &subnets(&arguments.subnet, &["0.0.0.0/0", "::/0"]));
-    why.context(match done {
-        Ok(()) => format!(
-            "port {port} is held closed, since the master would accept keys that saltgate stops, \
-             and the redirect cannot start"
-        ),
-        Err(error) => format!("{error:#}; and the redirect cannot start"),
     })
 }
 

@@ -20,7 +20,7 @@ use tokio::time::{sleep, timeout};
 pub use lease::{Lease, LeaseState, is_left_closed, is_running};
 pub use plan::RedirectPlan;
 use renewer::Renewer;
-pub use settings::{SettingsFiles, subnets};
+pub use settings::{Addresses, SettingsFiles};
 
 use crate::host::firewall::{Changes, nft};
 use crate::host::runtime::block_on;
@@ -28,7 +28,7 @@ use crate::host::runtime::block_on;
 const RENEWAL: Duration = Duration::from_secs(1);
 /// The least time between two rounds, however often the firewall changes.
 const PAUSE: Duration = Duration::from_millis(250);
-/// Long enough to hear of the changes that a round has made itself.
+/// The wait for the kernel's notices of a round's own changes, which are then ignored.
 const ECHO: Duration = Duration::from_millis(10);
 
 /// What the settings files say should become of the redirect.
@@ -44,8 +44,9 @@ pub enum Terms {
 
 /// Installs the table and renews its leases until `stop`. `ready` is called once it is installed.
 ///
-/// A daemon that answers says what a lapse does. Until one has, and once it is silent after they
-/// have changed, the `files` do. They may also change the plan.
+/// A daemon that answers says whether the port is closed without a lease. The settings `files`
+/// decide that at the start, and when they change while no daemon answers. They may also change the
+/// plan.
 pub async fn hold(
     plan: RedirectPlan,
     mut files: Option<watch::Receiver<(Terms, RedirectPlan)>>,
@@ -91,7 +92,8 @@ pub async fn hold(
     }
 }
 
-/// Waits for the next round. A closed port cannot wait that long after a firewall reload.
+/// Waits for the next round. A change to the firewall ends the wait early, because a reload may
+/// have opened a closed port.
 async fn rest(changes: Option<&Changes>) {
     let Some(changes) = changes else { return sleep(RENEWAL).await };
     _ = timeout(ECHO, changes.next()).await;
@@ -99,7 +101,7 @@ async fn rest(changes: Option<&Changes>) {
 }
 
 /// Closes `port` to `subnets` for good, for when no redirect can be planned. It blocks.
-pub fn close(port: u16, subnets: &[Subnet]) -> anyhow::Result<()> {
+fn close(port: u16, subnets: &[Subnet]) -> anyhow::Result<()> {
     let _claim = lease::claim(port)?;
     let script = RedirectPlan::closing(port, subnets)?.install(true);
     block_on(async { nft::run(&script).await.context("cannot close the port") })
