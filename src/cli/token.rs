@@ -1,11 +1,12 @@
 //! `saltgate token`.
 
 use std::io::{self, Write};
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, ensure};
 use clap::{Args, Subcommand};
 use saltgate_core::audit::Actor;
+use saltgate_core::os::clock;
 use saltgate_core::store::Store;
 use saltgate_core::tokens::{ListedToken, MAX_USES, Terms, TokenHash, TokenName, Tokens, millis};
 use saltgate_proto::id::MinionId;
@@ -15,13 +16,11 @@ use saltgate_stock_master::front::Mode;
 use serde_json::{Value, json};
 
 use super::cloud_init::MinionConfig;
-use super::print::print_json;
+use super::print::{print_json, timestamp};
 use super::{Common, note};
 
 const COMMAND: &str = "saltgate token";
 const LONGEST_TTL: Duration = Duration::from_secs(366 * 86_400);
-/// The last second that RFC 3339 can spell.
-const LATEST_SECOND: u64 = 253_402_300_799;
 
 #[derive(Args)]
 pub(super) struct Arguments {
@@ -132,23 +131,15 @@ fn list(common: &Common) -> anyhow::Result<()> {
     }
     sound.sort_by_key(|(_, terms, _)| terms.created);
     if common.json {
-        print_json(
-            &sound
-                .iter()
-                .map(|(name, terms, used)| describe(*name, terms, *used))
-                .collect::<Value>(),
-        )?;
+        let described = sound.iter().map(|(name, terms, used)| describe(*name, terms, *used));
+        print_json(&Value::from_iter(described))?;
     } else {
         let mut out = io::stdout().lock();
         writeln!(out, "{:16}  {:7}  {:11}  {:20}  FOR", "NAME", "STATE", "USED", "EXPIRES")?;
         for (name, terms, used) in &sound {
             let (state, used) = (state(terms, *used), format!("{used}/{}", terms.uses));
-            writeln!(
-                out,
-                "{name}  {state:7}  {used:11}  {}  {}",
-                time(terms.expires),
-                whom(terms)
-            )?;
+            let (expires, whom) = (time(terms.expires), whom(terms));
+            writeln!(out, "{name}  {state:7}  {used:11}  {expires}  {whom}")?;
         }
     }
     ensure!(damaged == 0, "tokens that could not be read: {damaged}");
@@ -156,7 +147,7 @@ fn list(common: &Common) -> anyhow::Result<()> {
 }
 
 fn revoke(token: &str, common: &Common) -> anyhow::Result<()> {
-    // What was typed may be a secret, so only a name is ever repeated.
+    // What was typed may be a secret, so only the name is ever printed.
     let token = token.as_bytes();
     let name = TokenName::parse(token).unwrap_or_else(|| TokenHash::of(token).name());
     let state = common.location.resolve()?.open_state()?;
@@ -203,8 +194,7 @@ fn whom(terms: &Terms) -> String {
 }
 
 fn time(millis: u64) -> String {
-    let since_1970 = Duration::from_secs((millis / 1000).min(LATEST_SECOND));
-    humantime::format_rfc3339_seconds(UNIX_EPOCH + since_1970).to_string()
+    timestamp(clock::micros(Duration::from_millis(millis)))
 }
 
 fn ttl(text: &str) -> Result<Duration, &'static str> {

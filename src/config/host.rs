@@ -1,10 +1,10 @@
-//! The settings of a gate inside another program.
+//! The settings of saltgate as a library, inside a host program.
 
 use anyhow::bail;
 
 use super::{Config, Limits, parse};
 
-/// What the host does for itself.
+/// Settings for work that a host program does itself.
 const DAEMONS_OWN: [&str; 12] = [
     "state_dir",
     "listen",

@@ -55,7 +55,7 @@ pub(super) fn names(text: &str, name: &str) -> bool {
     DeTable::parse(&respell_booleans(text)).is_ok_and(|table| table.get_ref().contains_key(name))
 }
 
-/// Salt's files say `True`, and nothing else can be meant by it.
+/// Salt's files say `True`. TOML refuses that, but the meaning is clear, so it becomes `true`.
 fn respell_booleans(text: &str) -> String {
     let mut text = text.to_owned();
     for _ in 0..MAX_RESPELLINGS {

@@ -8,11 +8,6 @@ const MAX_RECIPIENTS: usize = 100;
 pub const RECIPIENTS_REMEDY: &str = "give up to 100 age public keys, which start with age1, as \
     `age-keygen -y FILE` prints them; post-quantum keys cannot be mixed with others";
 
-/// Whether a backup can be encrypted to all of these.
-pub fn are_recipients(texts: &[String]) -> bool {
-    encryptor(texts).is_ok()
-}
-
 #[allow(deprecated, reason = "X25519 is all that Debian's age-keygen makes")]
 pub fn encryptor(texts: &[String]) -> anyhow::Result<Option<Encryptor>> {
     if texts.is_empty() {

@@ -26,7 +26,7 @@ use saltgate_stock_master::front::FrontSettings;
 use super::{Config, UpstreamTransport};
 
 const SYSTEM_STATE_DIR: &str = "/var/lib/saltgate";
-/// Descriptors kept from minions, for key files, listeners and operators' connections.
+/// Descriptors that minions cannot take. They are for key files, listeners and operators' connections.
 pub const RESERVED_DESCRIPTORS: usize = 128;
 /// One I/O thread keeps about this many cores supplied with RSA work.
 const CORES_PER_IO_THREAD: usize = 8;
@@ -59,9 +59,9 @@ impl Config {
         }
     }
 
-    /// What the gate keeps for life.
+    /// The settings of sign-ins that only a restart changes.
     pub fn auth(&self) -> AuthSettings {
-        // A waiting connection cannot be closed to make room, so strangers may not have them all.
+        // A waiting connection cannot be closed to make room, so unknown keys may not take all.
         let for_strangers = (self.port().connections * 3).div_ceil(4);
         AuthSettings {
             state_dir: self.state_dir(),
@@ -75,7 +75,7 @@ impl Config {
         }
     }
 
-    /// What the gate can be told again while it runs.
+    /// The settings of sign-ins that a reload can change.
     pub fn rules(&self) -> Rules {
         Rules {
             algorithms: None,
@@ -116,7 +116,7 @@ impl Config {
         }
     }
 
-    /// What a daemon before a master is told, if this is one that listens on `addresses`.
+    /// The settings of a daemon that listens on `addresses`, if it is in front of a stock master.
     #[cfg(feature = "server")]
     pub fn front(&self, addresses: &[SocketAddr]) -> Option<FrontSettings> {
         let relay = &self.relay;
@@ -158,7 +158,7 @@ impl Config {
         self.salt_config.is_some() || self.upstream.is_some()
     }
 
-    /// Before a master, requests and replies carry files, pillar and job returns.
+    /// In front of a master, requests and replies carry files, pillar and job returns.
     pub(super) fn message_bytes(&self) -> usize {
         self.limits.message_bytes.unwrap_or(if self.relays() {
             self.buffered_bytes().min(512 << 20)

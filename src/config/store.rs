@@ -10,7 +10,7 @@ pub use saltgate_postgres::{DatabaseSettings, StoreUrl};
 use super::Config;
 
 impl Config {
-    /// Starts a gate with keys of its own. A `host_rule` has a say in which are accepted.
+    /// Starts sign-ins with saltgate's own keys. A `host_rule` helps decide which are accepted.
     pub fn start_auth(
         &self,
         host_rule: Option<HostRule>,

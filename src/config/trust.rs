@@ -17,7 +17,7 @@ pub struct Untrusted {
     pub what: String,
     /// A command that mends it.
     pub remedy: String,
-    /// What it says. Only for finding more faults of the same kind, never for acting on.
+    /// The file's settings. Use them only to find more such faults, and never act on them.
     pub settings: Box<Config>,
 }
 
@@ -48,7 +48,7 @@ fn is_trusted(owner: u32, settings: &Config, path: &Path, named: Option<&Path>) 
     let behind_sudo = std::env::var("SUDO_UID").ok().and_then(|uid| uid.parse().ok());
     [Some(0), Some(rustix::process::geteuid().as_raw()), behind_sudo].contains(&Some(owner))
         || owns(&named.map_or_else(|| Config::default().state_dir(), Into::into))
-        // A file cannot vouch for its own owner just by naming a state folder.
+        // Anyone can name a folder of their own in the file, so they must own its folder too.
         || (owns(&settings.state_dir()) && owns(files::parent(path)))
 }
 

@@ -145,7 +145,7 @@ impl Config {
             #[cfg(feature = "server")]
             (
                 "backup_recipients",
-                super::recipients::are_recipients(&self.backup_recipients),
+                super::recipients::encryptor(&self.backup_recipients).is_ok(),
                 super::recipients::RECIPIENTS_REMEDY,
             ),
             ("rsa_threads", self.rsa_threads <= MAX_THREADS, THREADS),
@@ -194,7 +194,7 @@ impl Config {
     }
 }
 
-/// ZeroMQ's `tcp://` would read as Salt's TCP transport, so no scheme is taken.
+/// No scheme is allowed, because ZeroMQ's `tcp://` could be mistaken for Salt's TCP transport.
 fn is_upstream(text: &str) -> bool {
     is_address(text) && !text.contains('/') && !text.ends_with(":0")
 }

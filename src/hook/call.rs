@@ -18,9 +18,9 @@ use super::http::Service;
 use super::program::Program;
 
 pub(crate) const MAX_ANSWER_BYTES: usize = 4096;
-/// Each holds a minion's connection open.
+/// The most calls that wait for a turn. Each holds a minion's connection open.
 const MAX_WAITING: usize = 256;
-/// With the longest call, this leaves time to store the key and to answer its minion.
+/// The longest wait for a turn. Even with the longest call, this leaves time to store the key and to answer its minion.
 const LONGEST_WAIT: Duration = Duration::from_secs(1);
 
 /// What a hook is told.
@@ -63,7 +63,7 @@ pub struct Hook {
 
 impl Hook {
     /// Checks the settings and reads the files that they name. Nothing is called yet.
-    /// A file of the user `state_owner` is believed, besides root's and ours.
+    /// A file of the user `state_owner` is trusted, as are root's and our own.
     pub fn new(settings: &HookSettings, state_owner: u32) -> anyhow::Result<Self> {
         let callee = match (&settings.program, &settings.url) {
             (Some(path), None) => {
@@ -135,7 +135,7 @@ fn read_answer(output: &[u8]) -> anyhow::Result<Option<RuleAction>> {
 }
 
 impl HookSettings {
-    /// As a sign-in asks it. A hook that cannot be set up fails at each call.
+    /// The hook in the form that sign-ins call. A hook that cannot be set up fails at each call.
     pub fn policy_hook(&self) -> PolicyHook {
         let settings = self.clone();
         let start = move |state_owner| -> HostRule {

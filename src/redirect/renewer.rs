@@ -13,7 +13,7 @@ use super::plan::{LEASE_SECONDS, RedirectPlan, Route};
 use super::{Lease, LeaseState};
 use crate::host::firewall::nft;
 
-/// Short enough that one family's silence cannot cost the other its lease.
+/// Short, so that silence on IPv4 cannot make the lease of IPv6 run out, or the other way round.
 const PROBE_DEADLINE: Duration = Duration::from_secs(2);
 const LEASE: Duration = Duration::from_secs(LEASE_SECONDS as u64);
 
@@ -21,7 +21,7 @@ pub(super) struct Renewer {
     plan: RedirectPlan,
     /// Whether the master's port is closed to the subnets, so that a lapse lets nobody reach it.
     closes: bool,
-    /// What the settings files have come to say of that, until it has been applied.
+    /// A new value for `closes` from the settings files, until it has been applied.
     pub(super) news: Option<bool>,
     /// For each route.
     tracks: Vec<Track>,
@@ -69,7 +69,7 @@ impl Renewer {
         Lease { port: self.plan.port, state, lapse_closes_port: self.closes }
     }
 
-    /// The `news` wait for a round in which no daemon answers, since a daemon's word outranks them.
+    /// `news` applies only in a round in which no daemon answers, since a daemon's answer outranks it.
     pub(super) async fn round(&mut self) {
         let asked = Vec::from_iter(self.plan.routes.iter().map(|it| tokio::spawn(ask(it.to))));
         let mut answers = Vec::new();
@@ -102,14 +102,14 @@ impl Renewer {
         }
     }
 
-    /// A minion keeps its connection for good, and only a new one follows the lease.
+    /// Ends connections, because a minion never reconnects by itself, and only new ones are redirected.
     fn move_connections(&mut self, index: usize, is_silent: bool) {
         let (route, track) = (&self.plan.routes[index], &mut self.tracks[index]);
         let is_its = |it: &Connection| route.covers(it.peer, it.local);
         let (to, ended) = if track.is_leased() {
             ("saltgate", connections::end(self.plan.port, |it| is_its(it) && it.is_idle))
         } else if is_silent && track.renewed.is_some() && !self.closes {
-            // saltgate hangs. Had it died, the kernel would have closed its connections.
+            // saltgate hangs. If it had died, the kernel would have closed its connections.
             ("the master", connections::end(route.to.port(), is_its))
         } else {
             return;
@@ -162,7 +162,7 @@ async fn ask(to: SocketAddr) -> anyhow::Result<Answer> {
     Ok(answer)
 }
 
-/// Nothing listens, so there is no reason to let the lease run out. A slow daemon keeps it.
+/// Whether nothing listens. Then the lease ends at once, while a slow daemon keeps it.
 fn is_refusal(error: &anyhow::Error) -> bool {
     error
         .downcast_ref::<std::io::Error>()

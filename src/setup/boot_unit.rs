@@ -20,7 +20,8 @@ impl BootUnit {
     /// `None` unless systemd runs this host, and its units would be in our network namespace.
     pub fn of(closer: &PortCloser) -> Option<Self> {
         let network = |process| std::fs::read_link(format!("/proc/{process}/ns/net")).ok();
-        // An ordinary user cannot look. Nor can the root of a user namespace, who is apart.
+        // Two cannot read the link of process 1: an ordinary user, who probably shares its network,
+        // and the root of a user namespace, who does not.
         let is_root = rustix::process::geteuid().is_root();
         let is_apart = network("1").map_or(is_root, |first| Some(first) != network("self"));
         let suffix = closer.tag.as_ref().map(|tag| format!("-{tag}")).unwrap_or_default();

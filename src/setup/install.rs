@@ -1,4 +1,4 @@
-//! Working out what a master lacks.
+//! Working out the changes that prepare a master for saltgate.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -25,14 +25,14 @@ const ENGINE: &str = include_str!("../../config/engine/saltgate.py");
 const PORT_NOTE: &str = "Written by `saltgate salt-setup`. The master uses port 4506, so \
 saltgate.socket does not start while this file is here.\n";
 
-/// How things stand once a plan is applied.
+/// The state of the master once a plan is applied.
 pub struct Installation {
     /// The master's settings folder, as an absolute path.
     pub etc: PathBuf,
     pub ports: Ports,
     /// A folder above the engine that the master's user seems unable to enter.
     pub closed_folder: Option<PathBuf>,
-    /// The drop-in, if it has a name that a state which cleans its folder would not spare.
+    /// The drop-in, if a Salt state that cleans its folder would remove it.
     pub exposed_drop_in: Option<PathBuf>,
 }
 
@@ -71,7 +71,7 @@ impl SetupPlan {
             );
         }
         let now = MasterSettings::load(&etc)?;
-        // It would move nothing, so the port would stay open to other hosts.
+        // Such a `--master-port` would move nothing, so the port would stay open to other hosts.
         ensure!(
             port != Some(own.ret_port) || port != Some(now.ret_port) || port == Some(USUAL_PORT),
             "the master's own settings already say `ret_port: {}`, so saltgate takes that for the \

@@ -52,11 +52,11 @@ pub struct SetupPlan {
     firewall: Option<FirewallStep>,
 }
 
-/// What there is to say once a plan is applied.
+/// What the user must be told once a plan is applied.
 pub struct Applied<'a> {
     /// The folders that stay because they are not empty.
     pub kept: Vec<&'a Path>,
-    /// Why the firewall is not as planned. The files are, all the same.
+    /// Why the firewall is not as planned. The files were changed anyway.
     pub firewall_fault: Option<anyhow::Error>,
 }
 
@@ -91,7 +91,7 @@ impl SetupPlan {
             );
             changes.push(Change::Remove(etc.join(ENGINE_FILE)));
             changes.extend(bytecode(&etc)?);
-            // The record outlasts all that it can, so that a failed run can be repeated.
+            // The record is removed as late as possible, so that a failed run can be repeated.
             let record_file = etc.join(RECORD_FILE);
             let (around, apart): (Vec<_>, Vec<_>) =
                 record.folders.into_iter().rev().partition(|path| record_file.starts_with(path));

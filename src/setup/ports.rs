@@ -39,12 +39,12 @@ impl Ports {
             }
             _ => (now, None),
         };
-        // A record that cannot be read excuses nothing.
+        // If the record cannot be read, assume that the operator has no firewall.
         let firewalled = Record::read(etc).ok().flatten().and_then(|it| it.firewalled_port);
         Ok(Self { own, moved_to, has_own_firewall: moved_to.is_some() && firewalled == moved_to })
     }
 
-    /// What can be made out of files that `read` refuses, unless the master's port is moved.
+    /// A best guess from files that `read` refuses, unless the master's port is moved.
     pub fn guess(etc: &Path) -> Option<Self> {
         let (own, sources) = MasterSettings::guess(etc).ok()?;
         let set = sources.get("ret_port");

@@ -13,10 +13,16 @@ use crate::cli::print::{flag, word};
 use crate::config::{Config, DEFAULT_FILE};
 use crate::setup::{BootUnit, Installation, PortCloser, Ports, is_loopback};
 
-const RESTART_MASTER: &str = "systemctl restart salt-master";
-
 /// Some lines of text, and the commands that go with them.
 struct Step(String, Vec<String>);
+
+fn step(text: &str, commands: &[&str]) -> Step {
+    Step(text.into(), commands.iter().map(|it| it.to_string()).collect())
+}
+
+fn restart_master() -> Step {
+    step("Restart the master, or start it:", &["systemctl restart salt-master"])
+}
 
 pub(super) struct Advice<'a> {
     etc: &'a Path,
@@ -53,11 +59,8 @@ impl<'a> Advice<'a> {
     }
 
     fn serve(&self) -> String {
-        format!(
-            "saltgate serve {} --listen {}",
-            self.places(),
-            shell_word(&self.listen.to_string())
-        )
+        let listen = shell_word(&self.listen.to_string());
+        format!("saltgate serve {} --listen {listen}", self.places())
     }
 
     /// Whether the packaged units, which name no other files, serve this set-up.
@@ -78,37 +81,28 @@ impl<'a> Advice<'a> {
         let clients = "Restart salt-api, salt-syndic and any other program that uses Salt's client, \
                        unless\nthat was done above. They keep the old port, where saltgate passes \
                        on jobs but no logins.";
-        let mut steps = vec![
-            Step("Restart the master, or start it:".into(), vec![RESTART_MASTER.into()]),
-            Step(start.into(), vec![self.serve()]),
-            Step(clients.into(), Vec::new()),
-        ];
+        let mut steps = vec![restart_master(), step(start, &[&self.serve()]), step(clients, &[])];
         if self.ports.to_close().is_some() && !self.has_systemd() {
             let text = "This host does not run systemd. saltgate closes the master's port each \
                         time it starts.\nIf the master can start first, have root run this before \
                         it at each boot:";
             let close = format!("saltgate close-port --salt-config {}", word(self.etc));
-            steps.push(Step(text.into(), vec![close]));
+            steps.push(step(text, &[&close]));
         }
         steps
     }
 
     fn redirect_steps(&self) -> Vec<Step> {
-        let step = |text: &str, commands: &[&str]| {
-            Step(text.into(), commands.iter().map(|it| it.to_string()).collect())
-        };
         let (port, to) = (self.ports.masters(), shell_word(&self.listen.to_string()));
         let shadow = "Start saltgate in shadow mode. The master still answers, and saltgate \
                       reports where it\nwould differ:";
         let check = "When minions have signed in, see whether saltgate agreed with the master:";
-        let mut steps = vec![step("Restart the master, or start it:", &[RESTART_MASTER])];
+        let mut steps = Vec::new();
         if self.was_moved {
             let stop = "systemctl stop saltgate.socket saltgate.service";
-            steps.insert(
-                0,
-                step("Stop saltgate, so that the master can have its port back:", &[stop]),
-            );
+            steps.push(step("Stop saltgate, so that the master can have its port back:", &[stop]));
         }
+        steps.push(restart_master());
         let is_local = is_loopback(&self.ports.own.interface);
         if self.fits_units() && !is_local {
             let start = "systemctl enable --now saltgate saltgate-redirect";
@@ -148,11 +142,8 @@ impl<'a> Advice<'a> {
             _ if self.config.mode == Mode::Shadow => None,
             [] => Some(format!("echo '{line}' | install -D -m 644 /dev/stdin {DEFAULT_FILE}")),
             text => {
-                let bom = if text.starts_with(b"\xEF\xBB\xBF") {
-                    r"-e '1s/^\xEF\xBB\xBF//' "
-                } else {
-                    ""
-                };
+                let has_bom = text.starts_with(b"\xEF\xBB\xBF");
+                let bom = if has_bom { r"-e '1s/^\xEF\xBB\xBF//' " } else { "" };
                 Some(format!("sed -i {bom}-e '1i {line}' -e '/^ *mode *=/d' {DEFAULT_FILE}"))
             }
         }

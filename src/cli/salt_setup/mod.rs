@@ -59,7 +59,7 @@ pub(super) struct Arguments {
     /// Compare the settings with an engine's first line, for the tests against Salt
     #[arg(long, hide = true, value_name = "JSON")]
     compare: Option<String>,
-    /// Pass `salt` commands on to the master's old port, until that master ends
+    /// Be the forwarder: pass `salt` commands on to the master's old port, until that master ends
     #[arg(long, hide = true)]
     bridge: bool,
 }

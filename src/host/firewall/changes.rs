@@ -1,4 +1,4 @@
-//! The kernel's word that someone has changed nftables.
+//! The kernel's notices that someone has changed nftables.
 
 use std::io;
 
@@ -8,7 +8,7 @@ use tokio::net::UnixDatagram;
 
 /// `NFNLGRP_NFTABLES`, in linux/netfilter/nfnetlink.h.
 const NFTABLES_GROUP: u32 = 7;
-/// A busy firewall cannot keep the reader from its other work.
+/// A limit, so that a busy firewall cannot keep the reader from its other work.
 const MAX_SKIPPED: usize = 10_000;
 
 /// A subscription, which takes the same right as changing the rules.
