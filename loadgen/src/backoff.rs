@@ -72,7 +72,7 @@ impl Retry {
         match self {
             Self::Salt => SALT_PAUSE,
             Self::Backoff => {
-                // Jitter comes after the cap, or minions that have waited long would retry together.
+                // Jitter comes after the cap, or minions that reach it would retry together.
                 let ceiling = FIRST_PAUSE * 2_u32.saturating_pow(earlier);
                 ceiling.min(LONGEST_PAUSE).mul_f64(jitter.random_range(0.5..1.0))
             }

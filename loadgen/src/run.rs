@@ -1,10 +1,8 @@
 //! A whole run: keys, server, enrolment, the measured pass, and cleaning up.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use anyhow::{Context, Error, Result};
-use parking_lot::Mutex;
-use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
 use crate::backoff::Retry;
@@ -13,14 +11,13 @@ use crate::client::tls::Tls;
 use crate::fleet::{self, Fleet};
 use crate::machine::{self, Limits, Meter};
 use crate::minion::attempt::MasterPub;
-use crate::minion::pass::Pass;
+use crate::minion::pass::{Pass, Stage};
 use crate::options::Options;
 use crate::plan::Plan;
 use crate::progress::{self, say};
 use crate::report::{Ending, Findings, Report};
 use crate::schedule::Schedule;
 use crate::signals::Signals;
-use crate::tally::Tally;
 use crate::throwaway::Throwaway;
 use crate::verifier::Verifier;
 
@@ -57,16 +54,6 @@ struct Run<'a> {
     server: Option<Throwaway>,
 }
 
-/// What the passes of a run have in common.
-struct Stage {
-    target: String,
-    dialer: Arc<Dialer>,
-    fleet: Arc<Fleet>,
-    verifier: Verifier,
-    master: Option<Arc<MasterPub>>,
-    deadline: Instant,
-}
-
 impl Run<'_> {
     async fn conduct(&mut self) -> Result<Option<Findings>> {
         let (options, plan) = (self.options, self.plan);
@@ -81,7 +68,7 @@ impl Run<'_> {
         let tls = tls.map(|files| Tls::load(&files, &target)).transpose()?;
         let reaching = Dialer::reach(&target, tls, self.limits);
         let dialer = match self.signals.unless_caught(reaching).await {
-            Some(Ok(dialer)) => Arc::new(dialer),
+            Some(Ok(dialer)) => dialer,
             Some(Err(failure)) => return Ok(Some(Findings::unreachable(target, failure))),
             None => return Ok(None),
         };
@@ -98,15 +85,18 @@ impl Run<'_> {
             dialer,
             fleet: Arc::new(fleet??),
             verifier: Verifier::start(machine::cores())?,
-            master,
             deadline: Instant::now() + options.timeout(&plan),
         };
-        self.passes(stage).await.map(Some)
+        self.passes(stage.into(), master).await.map(Some)
     }
 
-    async fn passes(&mut self, mut stage: Stage) -> Result<Findings> {
+    async fn passes(
+        &mut self,
+        stage: Arc<Stage<Dialer>>,
+        mut master: Option<Arc<MasterPub>>,
+    ) -> Result<Findings> {
         let (options, plan) = (self.options, self.plan);
-        if options.enrols() || (options.enrolled && stage.master.is_none()) {
+        if options.enrols() || (options.enrolled && master.is_none()) {
             // Minions that are enrolled already need only one sign-in, to learn the master key.
             let minions = if options.enrols() { plan.minions } else { 1 };
             let enrolment = Plan {
@@ -120,16 +110,16 @@ impl Run<'_> {
                 announces: false,
                 ..plan
             };
-            let pass = stage.pass(enrolment);
+            let pass = Pass::new(stage.clone(), enrolment, master);
             let findings = self.watch("Enrolling", &pass).await?;
             let (Ending::Complete, Some(offered)) = (findings.ending, pass.offered_master.get())
             else {
                 return Ok(findings.of_failed_enrolment());
             };
             let offered = MasterPub::parse(offered).context("the server's master key is unusable");
-            stage.master = Some(Arc::new(offered?));
+            master = Some(Arc::new(offered?));
         }
-        self.watch("Signing in", &stage.pass(plan)).await
+        self.watch("Signing in", &Pass::new(stage, plan, master)).await
     }
 
     /// Runs a pass under a progress bar, until it ends or something stops it.
@@ -149,37 +139,19 @@ impl Run<'_> {
             Ending::Complete
         } else if interrupted {
             Ending::Interrupted
-        } else if Instant::now() >= pass.deadline {
+        } else if Instant::now() >= pass.stage.deadline {
             Ending::Timeout
         } else {
             Ending::GaveUp
         };
         Ok(Findings {
-            target: pass.target.clone(),
+            target: pass.stage.target.clone(),
             ending,
-            elapsed: Instant::now().min(pass.deadline) - tally.started,
+            elapsed: Instant::now().min(pass.stage.deadline) - tally.started,
             tally,
             pillars,
             server: server.and_then(Meter::read),
             loadgen: own.and_then(Meter::read),
-        })
-    }
-}
-
-impl Stage {
-    fn pass(&self, plan: Plan) -> Arc<Pass<Dialer>> {
-        Arc::new(Pass {
-            plan,
-            target: self.target.clone(),
-            dialer: self.dialer.clone(),
-            fleet: self.fleet.clone(),
-            verifier: self.verifier.clone(),
-            master: self.master.clone(),
-            deadline: self.deadline,
-            slots: Arc::new(Semaphore::new(plan.in_flight)),
-            tally: Mutex::new(Tally::default()),
-            pillars: Mutex::new(Tally::default()),
-            offered_master: OnceLock::new(),
         })
     }
 }

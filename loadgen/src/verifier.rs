@@ -15,8 +15,7 @@ const QUEUED_JOBS: usize = 256;
 
 type Job = Box<dyn FnOnce() + Send>;
 
-/// The threads end when the last clone is dropped.
-#[derive(Clone)]
+/// The threads end when it is dropped.
 pub struct Verifier {
     /// For checking replies, at a low priority.
     pub checks: Pool,
@@ -30,7 +29,6 @@ impl Verifier {
     }
 }
 
-#[derive(Clone)]
 pub struct Pool(mpsc::Sender<Job>);
 
 impl Pool {

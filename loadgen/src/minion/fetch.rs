@@ -26,17 +26,18 @@ impl<D: Dial> Minion<D> {
         line: &mut Line<'_, D>,
     ) -> Result<Fetch> {
         let (pass, index) = (&*self.pass, self.index);
-        let (fleet, plan) = (pass.fleet.clone(), pass.plan);
+        let (fleet, plan) = (pass.stage.fleet.clone(), pass.plan);
         let nonce = format!("{:032x}", rand::random::<u128>());
         let (sent_nonce, dialect) = (nonce.clone(), plan.transport.dialect());
-        let making = pass.verifier.urgent.run(move || {
+        let making = pass.stage.verifier.urgent.run(move || {
             let own = fleet.private_key(index)?;
             request(&fleet.id(index), &own, &session, &sent_nonce, plan.hash, dialect)
         });
         let Some(envelope) = making.await?? else {
             return Ok(self.failed(Kind::BadSecret.into()));
         };
-        let reply = match timeout_at(pass.deadline, line.ask(Errand::Pillar, envelope)).await {
+        let reply = match timeout_at(pass.stage.deadline, line.ask(Errand::Pillar, envelope)).await
+        {
             Ok(Some(reply)) => reply,
             Ok(None) => return Ok(Fetch::Failed),
             Err(_) => return Ok(Fetch::Over),
@@ -49,8 +50,8 @@ impl<D: Dial> Minion<D> {
         }
         if self.verifies {
             let master = pass.master.clone().context("a cold start needs the master key")?;
-            let fleet = pass.fleet.clone();
-            let verdict = pass.verifier.checks.run(move || {
+            let fleet = pass.stage.fleet.clone();
+            let verdict = pass.stage.verifier.checks.run(move || {
                 let own = fleet.private_key(index)?;
                 let read = PillarReply::read(&reply);
                 anyhow::Ok(read.and_then(|read| read.verify(&own, &master, &nonce, plan.hash)))

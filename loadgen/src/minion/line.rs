@@ -78,10 +78,10 @@ impl<'a, D: Dial> Line<'a, D> {
         let connection = match &mut self.connection {
             Some(connection) => connection,
             none => {
-                let (socket, pass) = (self.pass.dialer.dial().await?, self.pass);
+                let (socket, pass) = (self.pass.stage.dialer.dial().await?, self.pass);
                 // A minion hangs up between errands, so one limit suits the whole connection.
                 let limit = errand.max_reply_bytes();
-                none.insert(Connection::new(socket, pass.plan.transport, &pass.target, limit))
+                none.insert(Connection::new(socket, pass.plan.transport, &pass.stage.target, limit))
             }
         };
         connection.exchange(envelope).await

@@ -38,13 +38,14 @@ impl<D: Dial> Minion<D> {
     /// Records its results in the pass's tallies. An error is loadgen's own, never the server's.
     pub async fn start(self, mut attempt: Attempt, slot: OwnedSemaphorePermit) -> Result<()> {
         let pass = &*self.pass;
-        let (retry, deadline) = (pass.plan.retry, pass.deadline);
+        let (retry, deadline) = (pass.plan.retry, pass.stage.deadline);
         let mut line = Line::new(pass, slot);
         // Made at the first pause, which most minions never have.
         let mut jitter = None;
         let (mut is_counted, mut has_hurried) = (false, false);
         for earlier in 0.. {
-            let (id, public_pem) = (pass.fleet.id(self.index), pass.fleet.public_pem(self.index)?);
+            let (id, public_pem) =
+                (pass.stage.fleet.id(self.index), pass.stage.fleet.public_pem(self.index)?);
             let envelope = attempt.envelope(&id, &public_pem, pass.plan.transport.dialect());
             // Boxed, so that a minion that waits for the verifier holds little memory.
             let asking = Box::pin(timeout_at(deadline, line.ask(Errand::SignIn, envelope)));
@@ -112,9 +113,9 @@ impl<D: Dial> Minion<D> {
             return Ok(glance.map(|_| session));
         }
 
-        let (fleet, master, index) = (pass.fleet.clone(), pass.master.clone(), self.index);
+        let (fleet, master, index) = (pass.stage.fleet.clone(), pass.master.clone(), self.index);
         pass.tally.lock().being_verified += usize::from(accepted);
-        let verdict = pass.verifier.checks.run(move || {
+        let verdict = pass.stage.verifier.checks.run(move || {
             let own = fleet.private_key(index)?;
             let reply = Reply::read(&bytes, &attempt, master.as_deref());
             anyhow::Ok(reply.and_then(|reply| reply.verify(&own)))

@@ -20,17 +20,22 @@ use crate::verifier::Verifier;
 
 const LAG_INTERVAL: Duration = Duration::from_millis(100);
 
-/// What the minions of one pass share.
-pub struct Pass<D> {
-    pub plan: Plan,
+/// What all passes of a run share.
+pub struct Stage<D> {
     pub target: String,
-    pub dialer: Arc<D>,
+    pub dialer: D,
     pub fleet: Arc<Fleet>,
     pub verifier: Verifier,
-    /// The key that every minion has cached.
-    pub master: Option<Arc<MasterPub>>,
     /// When minions stop sending and waiting. Replies that came before it are still verified.
     pub deadline: Instant,
+}
+
+/// What the minions of one pass share.
+pub struct Pass<D> {
+    pub stage: Arc<Stage<D>>,
+    pub plan: Plan,
+    /// The key that every minion has cached.
+    pub master: Option<Arc<MasterPub>>,
     /// One for each connection that may be open.
     pub slots: Arc<Semaphore>,
     /// Of sign-ins.
@@ -41,6 +46,12 @@ pub struct Pass<D> {
 }
 
 impl<D: Dial> Pass<D> {
+    pub fn new(stage: Arc<Stage<D>>, plan: Plan, master: Option<Arc<MasterPub>>) -> Arc<Self> {
+        let slots = Arc::new(Semaphore::new(plan.in_flight));
+        let (tally, pillars, offered_master) = Default::default();
+        Arc::new(Self { stage, plan, master, slots, tally, pillars, offered_master })
+    }
+
     /// Dropping the future stops every minion, and leaves the tally as it stands.
     pub async fn run(self: Arc<Self>) -> Result<()> {
         let plan = self.plan;
@@ -74,8 +85,8 @@ impl<D: Dial> Pass<D> {
                 }
                 self.slots.clone().acquire_owned().await
             };
-            let slot = match timeout_at(self.deadline, turn).await {
-                Ok(slot) if Instant::now() < self.deadline => slot?,
+            let slot = match timeout_at(self.stage.deadline, turn).await {
+                Ok(slot) if Instant::now() < self.stage.deadline => slot?,
                 _ => break,
             };
             let minion = Minion { pass: self.clone(), index, planned_start, verifies };

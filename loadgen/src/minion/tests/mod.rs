@@ -5,20 +5,18 @@ mod master;
 mod pillar;
 mod timing;
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use self::master::{Act, MASTER, Master, Seen};
-use parking_lot::Mutex;
 use saltgate_proto::crypto::Hash;
 use saltgate_proto::wire::framing::Transport;
-use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
 use super::attempt::MasterPub;
 use crate::backoff::Retry;
 use crate::fleet::tests::FLEET;
-use crate::minion::pass::Pass;
+use crate::minion::pass::{Pass, Stage};
 use crate::plan::Plan;
 use crate::schedule::Schedule;
 use crate::seed::Seed;
@@ -48,23 +46,18 @@ fn cached_master() -> MasterPub {
 async fn play(plan: Plan, script: &[Act], timeout_seconds: u64) -> (Tally, Vec<Seen>) {
     let pass = run_pass(plan, script, timeout_seconds).await;
     let tally = pass.tally.lock().clone();
-    (tally, pass.dialer.seen())
+    (tally, pass.stage.dialer.seen())
 }
 
 async fn run_pass(plan: Plan, script: &[Act], timeout_seconds: u64) -> Arc<Pass<Master>> {
-    let pass = Arc::new(Pass {
-        plan,
+    let stage = Stage {
         target: "127.0.0.1:4506".into(),
-        dialer: Arc::new(Master::new(plan.transport, script)),
+        dialer: Master::new(plan.transport, script),
         fleet: FLEET.clone(),
         verifier: Verifier::start(1).unwrap(),
-        master: Some(Arc::new(cached_master())),
         deadline: Instant::now() + Duration::from_secs(timeout_seconds),
-        slots: Arc::new(Semaphore::new(plan.in_flight)),
-        tally: Mutex::default(),
-        pillars: Mutex::default(),
-        offered_master: OnceLock::new(),
-    });
+    };
+    let pass = Pass::new(stage.into(), plan, Some(cached_master().into()));
     pass.clone().run().await.unwrap();
     pass
 }

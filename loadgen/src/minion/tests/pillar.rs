@@ -72,7 +72,7 @@ async fn cold_start(plan: Plan, script: &[Act]) -> (Tally, Tally, Vec<Seen>) {
     let pass = run_pass(plan, script, DAY).await;
     ticker.abort();
     let (sign_ins, pillars) = (pass.tally.lock().clone(), pass.pillars.lock().clone());
-    (sign_ins, pillars, pass.dialer.seen())
+    (sign_ins, pillars, pass.stage.dialer.seen())
 }
 
 /// The seconds from the request before.
