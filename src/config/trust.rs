@@ -48,7 +48,7 @@ fn is_trusted(owner: u32, settings: &Config, path: &Path, named: Option<&Path>) 
     let behind_sudo = std::env::var("SUDO_UID").ok().and_then(|uid| uid.parse().ok());
     [Some(0), Some(rustix::process::geteuid().as_raw()), behind_sudo].contains(&Some(owner))
         || owns(&named.map_or_else(|| Config::default().state_dir(), Into::into))
-        // Anyone can name a folder of their own in the file, so they must own its folder too.
+        // The file's owner chooses that state folder, so they must also own the file's folder.
         || (owns(&settings.state_dir()) && owns(files::parent(path)))
 }
 
