@@ -26,7 +26,8 @@ use saltgate_stock_master::front::FrontSettings;
 use super::{Config, UpstreamTransport};
 
 const SYSTEM_STATE_DIR: &str = "/var/lib/saltgate";
-/// Descriptors that minions cannot take. They are for key files, listeners and operators' connections.
+/// Descriptors that minions cannot take. They are for key files, listeners and operators'
+/// connections.
 pub const RESERVED_DESCRIPTORS: usize = 128;
 /// One I/O thread keeps about this many cores supplied with RSA work.
 const CORES_PER_IO_THREAD: usize = 8;

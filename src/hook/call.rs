@@ -20,7 +20,8 @@ use super::program::Program;
 pub(crate) const MAX_ANSWER_BYTES: usize = 4096;
 /// The most calls that wait for a turn. Each holds a minion's connection open.
 const MAX_WAITING: usize = 256;
-/// The longest wait for a turn. Even with the longest call, this leaves time to store the key and to answer its minion.
+/// The longest wait for a turn. Even with the longest call, this leaves time to store the key and
+/// to answer its minion.
 const LONGEST_WAIT: Duration = Duration::from_secs(1);
 
 /// What a hook is told.
@@ -98,7 +99,8 @@ impl Hook {
         let mut input = serde_json::to_vec(&Versioned { version: 1, question })?;
         input.push(b'\n');
         let (callee, deadline) = (Arc::clone(&self.callee), self.deadline);
-        // A task of its own, so that a minion that hangs up neither frees a turn nor leaves a child.
+        // A task of its own, so that a minion that hangs up neither frees a turn nor leaves a
+        // child.
         let call = tokio::spawn(async move {
             let turn = Arc::new(turn);
             match &*callee {

@@ -1,4 +1,5 @@
-//! The result of a run. Field names are the JSON report's, which scripts rely on: add, never rename.
+//! The result of a run. Field names are the JSON report's, which scripts rely on: add, never
+//! rename.
 
 mod charts;
 mod series;

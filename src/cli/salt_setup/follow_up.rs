@@ -1,4 +1,5 @@
-//! What salt-setup does for running programs, after it has changed the master's port or been undone.
+//! What salt-setup does for running programs, after it has changed the master's port or been
+//! undone.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -19,7 +20,8 @@ pub(super) struct FollowUp {
 }
 
 impl FollowUp {
-    /// For the ports as they are `after` a plan, or for `--undo`. Call it before the plan is applied.
+    /// For the ports as they are `after` a plan, or for `--undo`. Call it before the plan is
+    /// applied.
     pub(super) fn new(etc: &Path, after: Option<&Ports>) -> anyhow::Result<Self> {
         let (etc, before) = (std::path::absolute(etc)?, Ports::read(etc).ok());
         let moved_to = after.and_then(|ports| ports.moved_to);
