@@ -44,6 +44,7 @@ fn a_line_that_is_no_request_gets_an_error_and_ends_its_connection() {
             "bad_request",
             "`revocation`",
         ),
+        (r#"{"version": 1, "command": "events", "onyl": ["key"]}"#, "bad_request", "`onyl`"),
         (&padded(32_769), "bad_request", "32768 bytes"),
     ] {
         let mut control = Control::connect(&state);
