@@ -1,16 +1,17 @@
 //! `saltgate restore`.
 
 use std::fmt::Display;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::ensure;
 use clap::Args;
 use saltgate_core::store::Selection;
 use saltgate_proto::crypto::Fingerprint;
-use saltgate_proto::text::{Escaped, shell_word};
+use saltgate_proto::text::Escaped;
 
 use super::backup::with_site;
 use super::export::counts;
+use super::print::word;
 use super::salt_setup::confirmed;
 use super::{Location, note, print_json, say};
 use crate::ops::backup::{FleetMatch, KeptOut, Request, Restore, Review, Why};
@@ -183,7 +184,6 @@ impl Arguments {
 
     /// This restore once more, for the operator to paste.
     fn command(&self) -> String {
-        let word = |path: &Path| shell_word(&path.to_string_lossy());
         let mut words =
             vec![format!("saltgate restore {}{}", word(&self.file), self.location.flags())];
         words.extend(self.signed_by.map(|key| format!("--signed-by {key}")));
