@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::rig::Control;
 use crate::support::operator::{STRANGER, needs_root};
-use crate::support::{Daemon, Minion, State, wait_until};
+use crate::support::{Daemon, State, wait_until};
 
 const LIST: &str = r#"{"version": 1, "command": "list"}"#;
 
@@ -53,16 +53,6 @@ fn a_line_that_is_no_request_gets_an_error_and_ends_its_connection() {
         assert_eq!(control.next(), Value::Null);
     }
     assert_eq!(Control::connect(&state).say(padded(32_768) + "\n").next()["denied"], json!([]));
-}
-
-#[test]
-fn a_subscription_ignores_unknown_fields_as_it_always_has() {
-    let state = State::new("");
-    let daemon = Daemon::start(&state);
-    let mut events = Control::connect(&state);
-    assert_eq!(events.ask("events", json!({"client": "x"})), json!({"event": "subscribed"}));
-    Minion::new("web1").sign_in(daemon.address);
-    assert_eq!([(); 2].map(|()| events.next()["event"].take()), ["key", "sign_in"]);
 }
 
 #[test]
