@@ -8,8 +8,9 @@ use clap::Subcommand;
 use saltgate_core::sign_in::Forecast;
 use saltgate_core::state::{Disk, FORMAT_FILE, Layout};
 use saltgate_proto::id::MinionId;
+use saltgate_proto::policy::DecidedBy;
 use saltgate_stock_master::front::Mode;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{Common, Location, note, print_json};
 use crate::daemon::admin::control;
@@ -58,13 +59,17 @@ fn test(deployment: &Deployment, id: &MinionId, from: IpAddr, json: bool) -> any
             "asks_hook": asks_hook,
         }));
     }
-    let cause = match (rule, decided_by.as_str()) {
+    let name = |value: Value| value.as_str().unwrap_or_default().to_owned();
+    let cause = match (rule, decided_by) {
         (Some(number), _) => format!("by rule {number}"),
-        (_, "default") => "since no rule matches; a token, a grain or a stub could admit it".into(),
-        (_, "accepted_key") => "since the id is accepted".into(),
-        (_, "rejected_key") => "since the id is rejected".into(),
-        (_, setting) => format!("by {setting}"),
+        (_, DecidedBy::Default) => {
+            "since no rule matches; a token, a grain or a stub could admit it".into()
+        }
+        (_, DecidedBy::AcceptedKey) => "since the id is accepted".into(),
+        (_, DecidedBy::RejectedKey) => "since the id is rejected".into(),
+        (_, setting) => format!("by {}", name(json!(setting))),
     };
+    let action = name(json!(action));
     let hook = asks_hook.then(|| "The hook is asked first, and may decide otherwise.".into());
     for line in
         [format!("{id} from {from}: {action}, {cause}")].into_iter().chain(remark).chain(hook)

@@ -1,12 +1,15 @@
-//! Rules in a stock master's files that only Python can apply.
+//! Where the master behind this node reads the rule files otherwise than saltgate does. A foreign
+//! line is one that only Python can apply.
 
 use saltgate_proto::id::MinionId;
+use saltgate_proto::policy::RuleFiles;
 use saltgate_proto::policy::patterns::Patterns;
 use saltgate_proto::text::Escaped;
 use saltgate_proto::wire::value::Map;
 
-use super::Autosign;
 use super::rule_file::RuleFile;
+use super::{Autosign, Stub, is_leftover};
+use crate::state::Disk;
 
 const FOREIGN: &str = "only Python can apply this regular expression";
 const LOOSE: &str = "only Python can apply this regular expression, and Salt would match its \
@@ -17,10 +20,10 @@ const MAY_BE_IGNORED: &str = "only Python can apply this regular expression, and
 impl Autosign {
     /// The first foreign line of each file, as a sentence.
     pub fn foreign_lines(&self) -> Vec<String> {
-        [&self.files.reject, &self.files.accept]
-            .into_iter()
-            .filter_map(|it| self.foreign(it))
-            .collect()
+        let first = |file: &RuleFile<Patterns>| {
+            Some(file.about(file.read(self.effort).rules()?.foreign_line?, FOREIGN))
+        };
+        self.files.reject.iter().chain(&self.files.accept).filter_map(first).collect()
     }
 
     /// The rule that only the master can apply, if it may decide on an `id` that is otherwise held.
@@ -38,7 +41,32 @@ impl Autosign {
         self.files.grains.as_ref()?.odd_grain(offered, self.effort)
     }
 
-    /// Whether a stock master is sure to apply the autoreject file to `id`.
+    /// Whether the master, which reads the same files more widely, might accept a minion that
+    /// saltgate does not. `disk` is its key folder.
+    pub fn master_is_wider(
+        &self,
+        disk: Option<&Disk>,
+        id: &MinionId,
+        offered: Option<&Map<'_>>,
+    ) -> bool {
+        let has_skipped_stub = |disk: &Disk| {
+            is_leftover(id.as_str()) && !matches!(disk.stat(&Stub::path(id)), Ok(None))
+        };
+        let grains = self.files.grains.as_ref().zip(offered);
+        let is_in_doubt = self.matches(&self.files.accept, id) != Some(false)
+            || self.loose_accept_line().is_some()
+            || disk.is_some_and(has_skipped_stub)
+            || grains.is_some_and(|(dir, offered)| dir.salt_might_admit(offered, self.effort));
+        let is_vouched_for = || {
+            let stub = disk.and_then(|disk| self.stub(disk, id).ok()?);
+            stub.is_some_and(|stub| stub.valid) || offered.is_some_and(|it| self.grains_admit(it))
+        };
+        is_in_doubt
+            && self.rejects(id) != Some(true)
+            && !(self.auto_accept || is_vouched_for() || self.admits(id))
+    }
+
+    /// Whether the master is sure to apply the autoreject file to `id`.
     pub fn master_can_screen(&self, id: &MinionId) -> bool {
         self.matches(&self.files.reject, id).is_some() && self.ignorable_reject_line().is_none()
     }
@@ -48,7 +76,7 @@ impl Autosign {
         self.ignorable_reject_line().into_iter().chain(self.loose_accept_line())
     }
 
-    pub(super) fn loose_accept_line(&self) -> Option<String> {
+    fn loose_accept_line(&self) -> Option<String> {
         let file = self.files.accept.as_ref()?;
         Some(file.about(file.read(self.effort).rules()?.loose_line?, LOOSE))
     }
@@ -59,8 +87,9 @@ impl Autosign {
         file.is_group_writable().then(|| file.about(line, MAY_BE_IGNORED))
     }
 
-    fn foreign(&self, file: &Option<RuleFile<Patterns>>) -> Option<String> {
-        let file = file.as_ref()?;
-        Some(file.about(file.read(self.effort).rules()?.foreign_line?, FOREIGN))
+    /// Whether a line matches as Salt reads it, if that is sure.
+    fn matches(&self, file: &Option<RuleFile<Patterns>>, id: &MinionId) -> Option<bool> {
+        let Some(file) = file else { return Some(false) };
+        file.read(self.effort).rules()?.matches(id.as_str())
     }
 }

@@ -84,7 +84,7 @@ impl GrainsDir {
         listing.fault.iter().cloned().chain(of_files).collect()
     }
 
-    /// Of the names and values of the grains that have any. It can never change.
+    /// A hash of the grains that have values. Nodes compare it, so its form must never change.
     pub(super) fn digest(&self, effort: Effort) -> Option<RulesDigest> {
         let (listing, mut hash) = (self.listing(effort), Sha256::new());
         for (grain, file) in &listing.files {

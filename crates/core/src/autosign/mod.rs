@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use saltgate_proto::id::MinionId;
-use saltgate_proto::policy::RuleAction;
+use saltgate_proto::policy::RuleFiles;
 use saltgate_proto::policy::patterns::Patterns;
 use saltgate_proto::wire::value::Map;
 
@@ -44,7 +44,7 @@ pub struct AutosignSettings {
     pub stub_lifetime: Option<Duration>,
     /// Believe rule files that their group can write.
     pub group_writable: bool,
-    /// The files are a stock master's, which can apply the rules that saltgate cannot.
+    /// The files belong to the master behind this node, which can apply rules that saltgate cannot.
     pub is_stock_masters: bool,
 }
 
@@ -53,7 +53,7 @@ pub struct Autosign {
     auto_accept: bool,
     files: Arc<Files>,
     stub_lifetime: Option<Duration>,
-    /// How much a question may do about a file that has changed.
+    /// Whether a caller reads a large file that has changed, or leaves that to the watcher.
     effort: Effort,
     _watcher: Option<Watcher>,
 }
@@ -75,7 +75,7 @@ pub struct Stub {
 }
 
 impl Files {
-    /// Reads whatever has changed, and keeps the record true. It blocks.
+    /// Reads the files that have changed, and records that there is an autoreject file. It blocks.
     fn catch_up(&self) {
         self.reject.iter().for_each(|file| drop(file.read(Effort::Full)));
         self.record.save();
@@ -85,7 +85,7 @@ impl Files {
 }
 
 impl Autosign {
-    /// For a command: each question reads what it needs, and nothing is written.
+    /// For a command: each call reads the files that it needs, and nothing is written.
     ///
     /// Files of the user `key_owner` are believed, besides root's and ours.
     pub fn new(settings: &AutosignSettings, key_owner: u32, state_dir: &Path) -> Self {
@@ -112,7 +112,7 @@ impl Autosign {
         }
     }
 
-    /// For a gate: reads the files now, which blocks, and from then on follows them on a thread.
+    /// For a running node: reads the files now, which blocks, and from then on follows them on a thread.
     pub fn watch(settings: &AutosignSettings, key_owner: u32, state_dir: &Path) -> Self {
         let this = Self::new(settings, key_owner, state_dir);
         let files = Arc::clone(&this.files);
@@ -155,34 +155,6 @@ impl Autosign {
         all.into_iter().filter_map(|(setting, digest)| Some((setting, digest?))).collect()
     }
 
-    /// Whether the autoreject file gives a sure answer for `id`.
-    pub fn can_screen(&self, id: &MinionId) -> bool {
-        self.rejects(id).is_some()
-    }
-
-    /// Whether a stock master, which reads the same files more widely, might accept a minion that
-    /// these rules do not. `disk` is its key folder.
-    pub fn master_is_wider(
-        &self,
-        disk: Option<&Disk>,
-        id: &MinionId,
-        offered: Option<&Map<'_>>,
-    ) -> bool {
-        let has_skipped_stub = |disk: &Disk| {
-            is_leftover(id.as_str()) && !matches!(disk.stat(&Stub::path(id)), Ok(None))
-        };
-        let grains = self.files.grains.as_ref().zip(offered);
-        let is_in_doubt = self.matches(&self.files.accept, id) != Some(false)
-            || self.loose_accept_line().is_some()
-            || disk.is_some_and(has_skipped_stub)
-            || grains.is_some_and(|(dir, offered)| dir.salt_might_admit(offered, self.effort));
-        let is_vouched_for = || {
-            let stub = disk.and_then(|disk| self.stub(disk, id).ok()?);
-            stub.is_some_and(|stub| stub.valid) || offered.is_some_and(|it| self.grains_admit(it))
-        };
-        is_in_doubt && self.rejects(id) != Some(true) && !self.admits(id, is_vouched_for())
-    }
-
     /// Whether one of the offered grains admits the minion.
     pub fn grains_admit(&self, offered: &Map<'_>) -> bool {
         self.files.grains.as_ref().is_some_and(|grains| grains.admits(offered, self.effort))
@@ -196,26 +168,9 @@ impl Autosign {
             Stub { path, made, valid: self.stub_lifetime.is_none_or(|lifetime| age <= lifetime) }
         }))
     }
+}
 
-    /// What the rules say of `id`. It is `vouched` for if a stub or a grain admits it.
-    pub fn rule(&self, id: &MinionId, vouched: bool) -> RuleAction {
-        match self.rejects(id) {
-            Some(true) => RuleAction::Reject,
-            // Without a sure answer on whom to keep out, nobody is let in.
-            None => RuleAction::Hold,
-            _ if self.admits(id, vouched) => RuleAction::Accept,
-            _ => RuleAction::Hold,
-        }
-    }
-
-    fn admits(&self, id: &MinionId, vouched: bool) -> bool {
-        let admits = |file: &RuleFile<Patterns>| {
-            file.read(self.effort).rules().is_some_and(|rules| rules.admits(id.as_str()))
-        };
-        self.auto_accept || vouched || self.files.accept.iter().any(admits)
-    }
-
-    /// Whether the autoreject file names `id`, if that is sure.
+impl RuleFiles for Autosign {
     fn rejects(&self, id: &MinionId) -> Option<bool> {
         let Some(file) = &self.files.reject else { return Some(false) };
         let reading = file.read(self.effort);
@@ -223,10 +178,9 @@ impl Autosign {
         rules.matches(id.as_str()).filter(|&matches| matches || rules.foreign_line.is_none())
     }
 
-    /// Whether a line matches as Salt reads it, if that is sure.
-    fn matches(&self, file: &Option<RuleFile<Patterns>>, id: &MinionId) -> Option<bool> {
-        let Some(file) = file else { return Some(false) };
-        file.read(self.effort).rules()?.matches(id.as_str())
+    fn admits(&self, id: &MinionId) -> bool {
+        let reading = self.files.accept.as_ref().map(|file| file.read(self.effort));
+        reading.is_some_and(|it| it.rules().is_some_and(|rules| rules.admits(id.as_str())))
     }
 }
 
@@ -235,7 +189,7 @@ impl Stub {
         [AUTOSIGN_STUBS, id.as_str()].join("/")
     }
 
-    /// Spends the stub of an id that `change` has accepted. Its sign-in may not live to do that.
+    /// Spends the stub of an id that `change` has accepted. Its sign-in may have timed out by then.
     pub fn spend_after(change: &Change, disk: &Disk) -> Result<(), StoreError> {
         let path = Self::path(&change.id);
         if change.action.target() != Some(Folder::Accepted) || disk.stat_file(&path)?.is_none() {

@@ -16,7 +16,7 @@ use crate::os::files::{self, Identity};
 const MAX_RULE_FILE_BYTES: usize = 16 << 20;
 /// A file of this size is compiled in about the time of a sign-in's RSA.
 const SMALL_FILE_BYTES: usize = 4096;
-/// A file that is saved in place is empty for a moment. This long after, it is meant to be.
+/// A file that is saved in place is empty for a moment. If it stays empty this long, it is believed.
 const SAVING_NANOSECONDS: i64 = 1_000_000_000;
 
 const GONE: &str = "the autoreject file is missing, and there was one before, so no new key is \
@@ -55,7 +55,7 @@ pub(super) fn version_of(path: &Path) -> Version {
     rustix::fs::stat(path).map(|stat| Identity::from(&stat)).map_err(|errno| errno.kind())
 }
 
-/// Running out of descriptors says nothing of a file, so it is tried again.
+/// Whether an error may go away with no change to the file, as a lack of descriptors does.
 pub(super) fn is_passing(error: &io::Error) -> bool {
     error.raw_os_error().is_some() && error.kind() != ErrorKind::PermissionDenied
 }

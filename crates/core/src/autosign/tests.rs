@@ -1,13 +1,14 @@
-//! What a gate sees between an edit and the watcher's next look.
+//! What a sign-in sees between an edit and the watcher's next look.
 
 use std::fs;
 use std::io::Write;
 
+use saltgate_proto::policy::{Facts, RuleAction, evaluate};
 use tempfile::{NamedTempFile, TempDir};
 
 use super::*;
 
-/// Rules as a gate has them, but only the test catches up with the files.
+/// Rules as a running node has them, but only the test catches up with the files.
 struct Rig(Autosign, TempDir);
 
 impl Rig {
@@ -37,7 +38,8 @@ impl Rig {
     }
 
     fn rule(&self, id: &str) -> RuleAction {
-        self.0.rule(&MinionId::offered(id.as_bytes()).unwrap(), false)
+        let id = MinionId::offered(id.as_bytes()).unwrap();
+        evaluate(&Facts { files: Some(&self.0), ..Facts::new(&id, [0; 4].into(), &[]) }).action
     }
 
     fn known_digests(&self) -> Vec<bool> {

@@ -4,24 +4,31 @@ use std::net::IpAddr;
 use std::path::Path;
 
 use saltgate_proto::id::MinionId;
-use saltgate_proto::policy::RuleAction;
+use saltgate_proto::policy::{DecidedBy, Facts, KeyState, RuleAction, Stored, evaluate};
 use serde::{Deserialize, Serialize};
 
-use super::screening::Advice;
 use super::{Auth, Policy, Rules};
-use crate::audit::By;
 use crate::autosign::Autosign;
 use crate::state::{Folder, StoreError};
 use crate::store::{KeyCount, Store};
 
+/// A [`RuleAction`], or no room for the key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ForecastAction {
+    Accept,
+    Reject,
+    Hold,
+    Full,
+}
+
 /// The answer, and its cause.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Forecast {
-    /// `accept`, `reject`, `hold` or `full`.
-    pub action: String,
+    pub action: ForecastAction,
     /// The setting, or the stored key, that decides.
-    pub decided_by: String,
-    /// The number of the rule that does.
+    pub decided_by: DecidedBy,
+    /// The number of the ordered rule that decides.
     pub rule: Option<usize>,
     /// Whether the hook is asked first.
     pub asks_hook: bool,
@@ -30,8 +37,7 @@ pub struct Forecast {
 }
 
 impl Forecast {
-    fn new(action: &str, decided_by: &str) -> Self {
-        let (action, decided_by) = (action.into(), decided_by.into());
+    fn new(action: ForecastAction, decided_by: DecidedBy) -> Self {
         Self { action, decided_by, rule: None, asks_hook: false, note: None }
     }
 
@@ -39,7 +45,7 @@ impl Forecast {
         Self { note: Some(note.into()), ..self }
     }
 
-    /// Notes that a stock master gives this answer, for this `reason`.
+    /// Notes that the master behind this node gives this answer, for this `reason`.
     pub fn by_master(self, reason: &str) -> Self {
         self.noting(format!(
             "Only the master's own settings apply, since the master answers: {reason}."
@@ -62,7 +68,7 @@ impl Forecast {
 }
 
 impl Auth {
-    /// It blocks.
+    /// What would become of `id` if it signed in from `address`. It blocks.
     pub fn forecast(&self, id: &MinionId, address: IpAddr) -> Result<Forecast, StoreError> {
         let policy = self.policy();
         policy.forecast(Some(self.store()), self.disagreement(&policy), id, address)
@@ -70,7 +76,7 @@ impl Auth {
 }
 
 impl Policy {
-    /// It asks [`Advice`], as a sign-in does.
+    /// `disagreement` says why this node's policy is not the fleet's.
     pub(super) fn forecast(
         &self,
         keys: Option<&Store>,
@@ -78,65 +84,67 @@ impl Policy {
         id: &MinionId,
         address: IpAddr,
     ) -> Result<Forecast, StoreError> {
-        let state = keys.map(|keys| keys.current(id)).transpose()?.flatten().map(|it| it.folder);
-        let is_open = self.rules.open_mode && disagreement.is_none();
-        let forecast = match (state, disagreement) {
-            _ if is_open => Forecast::new("accept", "open_mode"),
-            (Some(Folder::Accepted), _) => Forecast::new("accept", "accepted_key")
-                .noting("That is for its accepted key. Any other key is denied."),
-            (Some(Folder::Rejected), _) => Forecast::new("reject", "rejected_key"),
-            (_, Some(why)) => Forecast::new("hold", "fleet_policy").noting(why),
-            _ => self.forecast_by_rule(keys, id, address)?,
-        };
-        let grows = match forecast.action.as_str() {
-            "accept" => state != Some(Folder::Accepted),
-            action => action == "hold" && state.is_none(),
-        };
-        if let Some((keys, cap)) = keys.zip(self.rules.caps.accepted).filter(|_| grows)
-            && KeyCount::new(Folder::Accepted).count(keys)? >= cap
-        {
-            return Ok(Forecast::new("full", "max_accepted_keys"));
+        use ForecastAction::{Accept, Full, Hold};
+        let found = keys.map(|keys| keys.current(id)).transpose()?.flatten();
+        let state = found.and_then(|found| found.folder.state());
+        let mut facts = self.facts(id, address);
+        facts.stored = state.map(|state| Stored { state, same_key: true });
+        facts.differs_from_fleet = disagreement.is_some();
+        if let Some(keys) = keys.filter(|_| facts.settled().is_none()) {
+            facts.is_vouched_for = self.autosign.stub(keys.disk(), id)?.is_some_and(|it| it.valid);
         }
-        if let Some(keys) = keys.filter(|_| grows && forecast.action == "hold")
-            && KeyCount::new(Folder::Pending).count(keys)? >= self.rules.caps.waiting
+        let mut forecast = self.forecast_without_caps(&facts, keys);
+        if forecast.decided_by == DecidedBy::FleetPolicy {
+            forecast.note = disagreement;
+        }
+        let adds_key = match forecast.action {
+            Accept => !facts.is(KeyState::Accepted),
+            action => action == Hold && state.is_none(),
+        };
+        let Some(keys) = keys.filter(|_| adds_key) else { return Ok(forecast) };
+        let (caps, count) = (self.rules.caps, |folder| KeyCount::new(folder).count(keys));
+        if let Some(cap) = caps.accepted
+            && count(Folder::Accepted)? >= cap
         {
+            return Ok(Forecast::new(Full, DecidedBy::MaxAcceptedKeys));
+        }
+        if forecast.action == Hold && count(Folder::Pending)? >= caps.waiting {
             let note = "Its key is listed only if a flood's keys can be pushed out.";
-            return Ok(Forecast { decided_by: "max_pending_keys".into(), ..forecast }.noting(note));
+            return Ok(Forecast { decided_by: DecidedBy::MaxPendingKeys, ..forecast }.noting(note));
         }
         Ok(forecast)
     }
 
-    fn forecast_by_rule(
-        &self,
-        keys: Option<&Store>,
-        id: &MinionId,
-        address: IpAddr,
-    ) -> Result<Forecast, StoreError> {
-        let stub = keys.map(|keys| self.autosign.stub(keys.disk(), id)).transpose()?.flatten();
-        let vouched = stub.is_some_and(|stub| stub.valid);
-        let advice = Advice { vouched, ..Advice::of_rules(id, address, self) };
-        let is_passed = self.rules.hook.is_none()
-            && self.rules.caps.accepted.is_none()
-            && !self.autosign.master_is_wider(keys.map(Store::disk), id, None);
-        if let Some(doubt) = self.doubt(id, address, &advice, None).filter(|_| is_passed) {
+    fn forecast_without_caps(&self, facts: &Facts<'_>, keys: Option<&Store>) -> Forecast {
+        let (judgement, is_undecided) = (evaluate(facts), facts.settled().is_none());
+        if is_undecided
+            && let Some(doubt) = self.doubt(facts.id, facts.address, judgement, None)
+            && !self.needs_saltgate()
+            && !self.autosign.master_is_wider(keys.map(Store::disk), facts.id, None)
+        {
             let note = format!("The master decides, and may accept or reject it: {doubt}.");
-            return Ok(Forecast::new("hold", "master").noting(note));
+            return Forecast::new(ForecastAction::Hold, DecidedBy::Master).noting(note);
         }
-        let (action, actor) = (advice.rule(id, self), advice.said.as_ref().map(|(_, it)| it));
-        let decided_by = match actor.map(|actor| actor.by) {
-            Some(By::Rule) => "rule",
-            Some(_) => "autoreject_file",
-            None if action != RuleAction::Accept => "default",
-            None if self.rules.autosign.auto_accept => "auto_accept",
-            None if vouched => "stub",
-            None => "autosign_file",
+        let action = match judgement.action {
+            RuleAction::Accept => ForecastAction::Accept,
+            RuleAction::Reject => ForecastAction::Reject,
+            RuleAction::Hold => ForecastAction::Hold,
         };
-        let unstored = "That depends on the address, so the key is refused and not stored.";
-        Ok(Forecast {
-            rule: actor.and_then(|actor| actor.name.as_ref()?.parse().ok()),
-            asks_hook: (self.rules.hook.is_some() || self.host_rule.is_some()) && !advice.stops(),
-            note: advice.verdict.is_some().then(|| unstored.into()),
-            ..Forecast::new(action.name(), decided_by)
-        })
+        let note = match (judgement.by, judgement.rejects_address()) {
+            (DecidedBy::AcceptedKey, _) => {
+                Some("That is for its accepted key. Any other key is denied.")
+            }
+            (_, rule) => {
+                rule.map(|_| "That depends on the address, so the key is refused and not stored.")
+            }
+        };
+        let has_hook = self.rules.hook.is_some() || self.host_rule.is_some();
+        Forecast {
+            action,
+            decided_by: judgement.by,
+            rule: judgement.rule.map(|rule| rule.number),
+            asks_hook: has_hook && is_undecided && !judgement.stops(),
+            note: note.map(String::from),
+        }
     }
 }

@@ -1,22 +1,21 @@
-//! A sign-in that the gate cannot judge is left to the stock master behind it, if there is one.
+//! A sign-in that saltgate cannot judge is left to the master behind this node, if there is one.
 
 use std::net::IpAddr;
 
 use saltgate_proto::fault::{PassCause, PassReason};
 use saltgate_proto::id::MinionId;
 use saltgate_proto::outcome::ShedCause;
-use saltgate_proto::policy::RuleAction;
-use saltgate_proto::policy::ordered::Ruling;
+use saltgate_proto::policy::{Facts, Judgement, RuleAction, evaluate};
 
-use super::screening::{Advice, KeyMatch};
+use super::screening::Advice;
 use super::verdict::Applicant;
 use super::{Auth, Policy};
 use crate::state::StoreError;
 
-/// Hears why the gate cannot judge a sign-in, and says whether the master may have it.
+/// Hears why saltgate cannot judge a sign-in, and says whether the master may have it.
 pub type MasterFallback = Box<dyn Fn(PassReason) -> bool + Send + Sync>;
 
-/// Why the gate has no answer for a sign-in.
+/// Why saltgate has no answer for a sign-in.
 pub(super) enum Unanswered {
     Shed(ShedCause),
     LeftToMaster,
@@ -32,35 +31,41 @@ impl Applicant {
     /// Whether the master is to decide, since it can read a rule that saltgate cannot.
     pub(super) fn is_left_for_rules(
         &self,
-        standing: KeyMatch,
         advice: &Advice,
         address: IpAddr,
         policy: &Policy,
     ) -> bool {
-        let fallback = self.fallback.as_ref().filter(|_| standing == KeyMatch::Undecided);
-        fallback.is_some_and(|fallback| {
-            let doubt = policy.doubt(&self.id, address, advice, self.odd_grain.as_deref());
+        self.fallback.as_ref().filter(|_| advice.is_undecided).is_some_and(|fallback| {
+            let doubt =
+                policy.doubt(&self.id, address, advice.judgement, self.odd_grain.as_deref());
             doubt.is_some_and(|what| fallback(PassCause::RuleFile.because(what)))
         })
     }
 }
 
 impl Policy {
+    /// Whether each new key must pass a check that the master would skip.
+    pub(super) fn needs_saltgate(&self) -> bool {
+        self.rules.hook.is_some() || self.rules.caps.accepted.is_some()
+    }
+
+    /// Whether an ordered rule rejects or holds the key. The master knows nothing of those rules.
+    pub(super) fn rule_stops(&self, id: &MinionId, address: IpAddr) -> bool {
+        evaluate(&Facts::new(id, address, &self.rules.ordered)).stops()
+    }
+
     /// The rule that only the master can apply, if it could change what becomes of a key that is
     /// new or pending.
     pub(super) fn doubt(
         &self,
         id: &MinionId,
         address: IpAddr,
-        advice: &Advice,
+        judgement: Judgement,
         odd_grain: Option<&str>,
     ) -> Option<String> {
-        if advice.rule(id, self) != RuleAction::Hold {
-            return None;
-        }
-        let doubt = self.autosign.doubt(id, odd_grain)?;
-        let ruling = Ruling::first(&self.rules.ordered, id, address);
-        ruling.is_none_or(|ruling| ruling.action == RuleAction::Accept).then_some(doubt)
+        let doubt =
+            (judgement.action == RuleAction::Hold).then(|| self.autosign.doubt(id, odd_grain))?;
+        doubt.filter(|_| !self.rule_stops(id, address))
     }
 }
 

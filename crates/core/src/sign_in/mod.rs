@@ -31,7 +31,7 @@ use saltgate_proto::outcome::Outcome;
 pub use custody::Credentials;
 use faults::RecentFault;
 pub use faults::unwritable;
-pub use forecast::Forecast;
+pub use forecast::{Forecast, ForecastAction};
 pub use host_rule::{HostRule, Offer, PolicyHook, TextGrains};
 pub use key_changes::KeyFault;
 pub use leaving::MasterFallback;

@@ -1,4 +1,4 @@
-//! What a gate would do with a sign-in that a stock master is going to answer. Nothing is changed.
+//! What saltgate would do with a sign-in that the master behind this node is going to answer.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -10,12 +10,10 @@ use saltgate_proto::crypto::{MAX_KEY_FILE_BYTES, Pem, PublicKey, is_other_key};
 use saltgate_proto::fault::{Cause, Fault};
 use saltgate_proto::id::{IdError, MinionId};
 use saltgate_proto::outcome::Outcome;
-use saltgate_proto::policy::RuleAction;
-use saltgate_proto::policy::ordered::Ruling;
 use saltgate_proto::wire::request::SignIn;
 
 use super::pending_room::PendingRoom;
-use super::screening::{Advice, KeyMatch};
+use super::screening::Advice;
 use super::verdict::{Applicant, Next, Verdict};
 use super::{Auth, AuthSettings, Forecast, Parts, Policy, Rules};
 use crate::limits::Class;
@@ -23,14 +21,14 @@ use crate::state::{Folder, StoreError};
 use crate::store::NodeStore;
 use crate::telemetry::Telemetry;
 
-/// A gate's rules and keys, without its secrets or threads.
+/// The rules and keys of an [`Auth`], without its secrets or threads.
 pub struct Preview {
     keys: Option<Arc<dyn NodeStore>>,
     policy: Arc<Policy>,
     /// The master is in open mode, and the rules are not.
     overrules_open_mode: bool,
     pending_room: Option<Arc<PendingRoom>>,
-    /// For the pending keys, and then the rejected ones.
+    /// Whether the pending keys, and the rejected ones, have reached `max_pending_keys`.
     crowded: [AtomicBool; 2],
     /// Where the latest key came from that there was no room for.
     wants_room: Mutex<Option<IpAddr>>,
@@ -63,8 +61,8 @@ impl Preview {
         Auth::assemble(parts, settings, (Arc::clone(&self.policy), pending_room), telemetry, None)
     }
 
-    /// The outcome that a gate would give, short of its caps, rates, tokens and hook. There is
-    /// none if the gate would leave the sign-in to the master.
+    /// The outcome that [`Auth`] would give, apart from its caps, rates, tokens and hook. There is
+    /// none if it would leave the sign-in to the master.
     pub fn foresee(&self, request: &SignIn<'_>, address: IpAddr) -> Option<Outcome> {
         let keys = self.keys.as_ref()?;
         if request.version < self.policy.rules.minimum_version {
@@ -87,7 +85,7 @@ impl Preview {
 
     /// Why a rule that is saltgate's own, and that the master would not apply, stops this sign-in.
     pub fn objection(&self, request: &SignIn<'_>, address: IpAddr) -> Option<(Outcome, String)> {
-        // An unknown name can stop one of the master's workers for good.
+        // An unknown algorithm can stop one of the master's workers for good.
         let unchecked = self.policy.rules.algorithms.as_ref().filter(|it| !it.are_checked);
         if let Some((_, reason)) = unchecked.and_then(|it| it.refusal(request)) {
             return Some((Outcome::Malformed, reason));
@@ -119,7 +117,6 @@ impl Preview {
         if let (None, Some(Err(fault))) = (folder, key.map(|key| rules.new_keys.check(&key))) {
             return Some((Outcome::Refused, fault.to_string()));
         }
-        let ruling = || Ruling::first(&rules.ordered, &id, address).map(|ruling| ruling.action);
         // An open master stores whatever is offered, and might read another key in the rest of it.
         let is_key_alone = || {
             let offered = request.public_key.trim_ascii().iter().filter(|&&byte| byte != b'\r');
@@ -132,9 +129,7 @@ impl Preview {
         let held = match folder {
             Some(Folder::Accepted) if !self.overrules_open_mode || is_key_alone() => return None,
             _ if self.overrules_open_mode => "the master's open_mode would accept any key",
-            _ if matches!(ruling(), Some(RuleAction::Reject | RuleAction::Hold)) => {
-                "a rule rejects or holds it"
-            }
+            _ if self.policy.rule_stops(&id, address) => "a rule rejects or holds it",
             _ if rules.hook.is_some() => "the master would not ask the policy hook",
             None if !is_new && token.is_some() => "the master would deny it despite its join token",
             _ if rules.caps.accepted.is_some() => "the master would not keep to max_accepted_keys",
@@ -158,7 +153,7 @@ impl Preview {
         if let Some(address) =
             address.filter(|_| pending_room.count(&**keys, Folder::Pending) >= cap)
         {
-            // After an error there is still no room, which is a fault of its own.
+            // After an error there is still no room, and `faults` reports that.
             let _ = pending_room.push_out(address, cap);
         }
         for (folder, crowded) in [Folder::Pending, Folder::Rejected].into_iter().zip(&self.crowded)
@@ -167,7 +162,7 @@ impl Preview {
         }
     }
 
-    /// What keeps new minions out while the master stands in for a gate. It blocks.
+    /// What keeps new minions out while the master answers sign-ins. It blocks.
     pub fn faults(&self) -> Vec<Fault> {
         let files = self.keys.as_ref().zip(self.pending_room.as_ref());
         let mut faults = files
@@ -192,13 +187,12 @@ impl Preview {
         self.crowded.iter().any(|crowded| crowded.load(Ordering::Relaxed))
     }
 
-    /// Whether [`Preview::objection`] has one against each key that is not accepted.
+    /// Whether [`Preview::objection`] stops every key that is not accepted.
     pub fn keeps_new_keys_back(&self) -> bool {
-        let rules = &self.policy.rules;
-        rules.hook.is_some() || rules.caps.accepted.is_some() || self.overrules_open_mode
+        self.policy.needs_saltgate() || self.overrules_open_mode
     }
 
-    /// As [`Auth::forecast`](super::Gate::forecast).
+    /// As [`Auth::forecast`].
     pub fn forecast(&self, id: &MinionId, address: IpAddr) -> Result<Forecast, StoreError> {
         self.policy.forecast(self.keys.as_ref().map(|keys| keys.store()), None, id, address)
     }
@@ -262,19 +256,18 @@ impl Preview {
         address: IpAddr,
         keys: &dyn NodeStore,
     ) -> Result<Option<Outcome>, StoreError> {
-        let stub = self.policy.autosign.stub(keys.store().disk(), &applicant.id)?;
+        let (id, policy) = (&applicant.id, &*self.policy);
+        let stub = policy.autosign.stub(keys.store().disk(), id)?;
         let vouched = applicant.grains_admit || stub.is_some_and(|stub| stub.valid);
-        let found = keys.lookup(&applicant.id)?;
-        let ruled = (KeyMatch::of(applicant, found.as_ref(), &self.policy) == KeyMatch::Undecided)
-            .then(|| Advice::of_rules(&applicant.id, address, &self.policy));
-        let is_undecided = ruled.is_some();
-        let advice = &mut Advice { vouched, ..ruled.unwrap_or_default() };
-        let odd_grain = applicant.odd_grain.as_deref();
-        if is_undecided && self.policy.doubt(&applicant.id, address, advice, odd_grain).is_some() {
+        let found = keys.lookup(id)?;
+        let facts = applicant.facts(found.as_deref(), vouched, address, policy);
+        let mut advice = Advice::new(applicant, &facts, policy);
+        let doubt = || policy.doubt(id, address, advice.judgement, applicant.odd_grain.as_deref());
+        if advice.is_undecided && doubt().is_some() {
             return Ok(None);
         }
         Ok(Some(
-            match applicant.next(keys, found.as_ref(), advice, Class::Other, &self.policy)? {
+            match applicant.next(keys, found.as_deref(), &mut advice, Class::Other, policy)? {
                 Next::Done(Verdict::Accept { .. }) => Outcome::Accepted,
                 Next::Done(Verdict::Decline { outcome, .. }) => outcome,
                 Next::Change(action) => match action.target() {

@@ -1,31 +1,24 @@
-//! What the ordered rules, the hook and a join token make of a key that is not accepted yet.
-//!
-//! The autoreject file, the rules and the hook can each stop it, in that order. If none does, one
-//! voice for it is enough.
+//! Gathers the facts about an offered key for [`evaluate`]: it checks the join token, and asks
+//! the hook.
 
 use std::net::IpAddr;
-use std::sync::Arc;
 
 use saltgate_proto::id::MinionId;
-use saltgate_proto::policy::RuleAction;
-use saltgate_proto::policy::ordered::Ruling;
+use saltgate_proto::policy::{DecidedBy, Facts, Judgement, KeyState, RuleAction, evaluate};
 
+use super::host_rule::{HostRule, RuleAnswer};
 use super::verdict::{Applicant, Verdict};
 use super::{Auth, Policy};
 use crate::audit::{Actor, By};
 use crate::state::{Folder, StoreError};
-use crate::store::StoredKey;
+use crate::store::Action;
 use crate::tokens::{Ticket, TokenRefusal};
 
-/// What speaks for or against an applicant, besides the rule files.
-#[derive(Default)]
+/// The judgement of an offered key, and what goes with it.
 pub(super) struct Advice {
-    /// A stub or a grain admits it.
-    pub vouched: bool,
-    /// What is to become of it, whatever autosigning says, and who says so.
-    pub said: Option<(RuleAction, Actor)>,
-    /// This node may accept no key, not even in open mode.
-    pub is_barred: bool,
+    pub judgement: Judgement,
+    /// The key is new or pending, and the rules have a say.
+    pub is_undecided: bool,
     /// The token that admits it, in place of any stored key.
     pub ticket: Option<Ticket>,
     /// What an operator should know if it does not get in.
@@ -34,82 +27,76 @@ pub(super) struct Advice {
     pub verdict: Option<Verdict>,
 }
 
-/// How an offered key relates to the stored one.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum KeyMatch {
-    /// It is accepted, its id is rejected, or it could never be stored.
-    Settled,
-    /// It is new or pending.
-    Undecided,
-    /// The id has another key, in this folder. What is said of a rival must not touch that key.
-    Rival(Folder),
-}
-
-/// One sign-in's questions, which may come up again after a change or a lost race.
+/// What a sign-in remembers of its token and the hook. Its key is judged again after each change
+/// and each lost race.
 pub(super) struct Screening<'a> {
     auth: &'a Auth,
     policy: &'a Policy,
     applicant: &'a Applicant,
     address: IpAddr,
     refusal: Option<TokenRefusal>,
-    /// The hook's answer, and whether it was told of a token.
-    answer: Option<(bool, Result<Option<RuleAction>, String>)>,
+    /// Whether the hook was told of a token, and its answer.
+    answer: Option<(bool, RuleAnswer)>,
+}
+
+impl Policy {
+    /// The facts that the settings give.
+    pub(super) fn facts<'a>(&'a self, id: &'a MinionId, address: IpAddr) -> Facts<'a> {
+        Facts {
+            open_mode: self.rules.open_mode,
+            auto_accept: self.rules.autosign.auto_accept,
+            files: Some(&self.autosign),
+            ..Facts::new(id, address, &self.rules.ordered)
+        }
+    }
+}
+
+impl Applicant {
+    /// Whether the rules, the hook and a token have a say. They have none on a key that could
+    /// never be stored.
+    fn is_screened(&self, facts: &Facts<'_>, policy: &Policy) -> bool {
+        let is_stored = facts.stored.is_some_and(|stored| stored.same_key);
+        facts.settled().is_none() && (is_stored || policy.rules.new_keys.check(&self.key).is_ok())
+    }
 }
 
 impl Advice {
-    pub(super) fn rule(&self, id: &MinionId, policy: &Policy) -> RuleAction {
-        let said = self.said.as_ref().map(|(rule, _)| *rule);
-        said.unwrap_or_else(|| policy.autosign.rule(id, self.vouched))
+    pub(super) fn new(applicant: &Applicant, facts: &Facts<'_>, policy: &Policy) -> Self {
+        let judgement = evaluate(facts);
+        let is_undecided = applicant.is_screened(facts, policy) && !facts.is_rival();
+        let verdict = judgement.rejects_address().filter(|_| is_undecided).map(|number| {
+            Verdict::refused(format_args!("rule {number} rejects it from this address"))
+        });
+        Self { judgement, is_undecided, ticket: None, remark: None, verdict }
     }
 
-    /// What can be said without a token or the hook.
-    pub(super) fn of_rules(id: &MinionId, address: IpAddr, policy: &Policy) -> Self {
-        let screened = policy.autosign.rule(id, true);
-        if screened != RuleAction::Accept {
-            let (by, who) = match screened {
-                RuleAction::Reject => (By::Autosign, "the autoreject file"),
-                _ => (By::Minion, "a fault in the autoreject file"),
-            };
-            return Self::saying(screened, Actor::sign_in(by, address), who);
-        }
-        let Some(Ruling { number, action, by_address }) =
-            Ruling::first(&policy.rules.ordered, id, address)
-        else {
-            return Self::default();
+    /// Whom the audit log names for `action`.
+    pub(super) fn actor(&self, action: &Action, address: IpAddr) -> Actor {
+        let (by, name) = match (action.target(), self.judgement.by) {
+            (None | Some(Folder::Denied), _) => (By::Minion, None),
+            (_, DecidedBy::Rule) => (By::Rule, self.judgement.rule.map(|it| it.number.to_string())),
+            (_, DecidedBy::Hook) => (By::Hook, None),
+            (_, DecidedBy::Token) => {
+                (By::Token, self.ticket.as_ref().map(|it| it.name().to_string()))
+            }
+            (_, DecidedBy::OpenMode) => (By::OpenMode, None),
+            (Some(Folder::Pending), _) => (By::Minion, None),
+            (Some(Folder::Accepted | Folder::Rejected), _) => (By::Autosign, None),
         };
-        // A stored rejection would let anyone at that address shut out an id for good.
-        let verdict = (action == RuleAction::Reject && by_address)
-            .then(|| Verdict::refused(format_args!("rule {number} rejects it from this address")));
-        let actor = Actor::sign_in(By::Rule, address).named(number.to_string());
-        Self { verdict, ..Self::saying(action, actor, format_args!("rule {number}")) }
-    }
-
-    fn saying(rule: RuleAction, actor: Actor, who: impl std::fmt::Display) -> Self {
-        let remark = (rule != RuleAction::Accept).then(|| format!("{who} {}s it", rule.name()));
-        Self { said: Some((rule, actor)), remark, ..Self::default() }
-    }
-
-    pub(super) fn stops(&self) -> bool {
-        matches!(self.said, Some((RuleAction::Reject | RuleAction::Hold, _)))
+        Actor { name, ..Actor::sign_in(by, address) }
     }
 }
 
-impl KeyMatch {
-    pub(super) fn of(
-        applicant: &Applicant,
-        found: Option<&Arc<StoredKey>>,
-        policy: &Policy,
-    ) -> Self {
-        let is_same =
-            found.is_some_and(|it| matches!(&it.key, Some(Ok(key)) if *key == applicant.key));
-        match (found.map(|found| found.seen.folder), is_same) {
-            _ if policy.rules.open_mode => Self::Settled,
-            (Some(Folder::Pending), true) => Self::Undecided,
-            (Some(Folder::Rejected), _) | (_, true) => Self::Settled,
-            _ if policy.rules.new_keys.check(&applicant.key).is_err() => Self::Settled,
-            (folder, _) => folder.map_or(Self::Undecided, Self::Rival),
-        }
-    }
+/// Says what stops a key, if the autoreject file, a rule or the hook does.
+fn explain(judgement: Judgement) -> Option<String> {
+    let who = match (judgement.by, judgement.action) {
+        (_, RuleAction::Accept) => return None,
+        (DecidedBy::AutorejectFile, RuleAction::Hold) => "a fault in the autoreject file".into(),
+        (DecidedBy::AutorejectFile, _) => "the autoreject file".into(),
+        (DecidedBy::Hook, _) => "the policy hook".into(),
+        _ => format!("rule {}", judgement.rule?.number),
+    };
+    Some(format!("{who} {}s it", judgement.action.name()))
 }
 
 impl<'a> Screening<'a> {
@@ -122,84 +109,59 @@ impl<'a> Screening<'a> {
         Self { auth, policy, applicant, address, refusal: None, answer: None }
     }
 
-    pub(super) async fn advise(
-        &mut self,
-        found: Option<&Arc<StoredKey>>,
-    ) -> Result<Advice, StoreError> {
-        if let Some(advice) = self.barred(found) {
-            return Ok(advice);
+    /// Adds the fleet's policy, the token and the hook to `facts`, and judges the key.
+    pub(super) async fn advise(&mut self, mut facts: Facts<'_>) -> Result<Advice, StoreError> {
+        let (applicant, policy) = (self.applicant, self.policy);
+        let is_accepted = facts.is(KeyState::Accepted) && !facts.is_rival();
+        if !is_accepted && let Some(why) = self.auth.disagreement(policy) {
+            return Ok(self.barred(facts, why));
         }
-        let standing = KeyMatch::of(self.applicant, found, self.policy);
-        if standing == KeyMatch::Settled {
-            return Ok(Advice::default());
+        if !applicant.is_screened(&facts, policy) {
+            return Ok(Advice::new(applicant, &facts, policy));
         }
-        let ticket = self.ticket(standing == KeyMatch::Rival(Folder::Accepted)).await?;
-        let is_screened = standing == KeyMatch::Undecided
-            && (!self.policy.rules.ordered.is_empty() || self.policy.host_rule.is_some());
-        let mut advice = match ticket.is_some() || is_screened {
-            true => Box::pin(self.screen(ticket)).await,
-            false => Advice::default(),
-        };
-        if standing != KeyMatch::Undecided && advice.stops() {
-            // A denial would make it exit, and a hold may be over at its next sign-in.
-            let is_held = advice.said.take().is_some_and(|(rule, _)| rule == RuleAction::Hold);
-            advice.verdict = advice.remark.as_ref().filter(|_| is_held).map(Verdict::retry);
-        }
-        advice.remark = advice.remark.or(self.refusal.map(|refusal| refusal.to_string()));
-        Ok(advice)
+        let ticket = self.ticket(facts.is(KeyState::Accepted)).await?;
+        facts.has_token = ticket.is_some();
+        // Boxed, so that the sign-in of an accepted key does not pay for its size.
+        Ok(Box::pin(self.screen(facts, ticket)).await)
     }
 
-    /// On a node whose policy is not the fleet's, none of its rules applies.
-    fn barred(&self, found: Option<&Arc<StoredKey>>) -> Option<Advice> {
-        let folder = found.map(|found| found.seen.folder);
-        let is_same =
-            found.is_some_and(|it| matches!(&it.key, Some(Ok(key)) if *key == self.applicant.key));
-        if is_same && folder == Some(Folder::Accepted) {
-            return None;
+    /// For a node whose policy is not the fleet's.
+    fn barred(&self, facts: Facts<'_>, why: String) -> Advice {
+        let facts = Facts { differs_from_fleet: true, ..facts };
+        let mut advice = Advice::new(self.applicant, &facts, self.policy);
+        let may_displace = self.applicant.token.is_some() || facts.open_mode;
+        if !facts.is_rival() {
+            advice.remark = Some(why);
+        } else if may_displace && advice.judgement.by == DecidedBy::FleetPolicy {
+            // A denial would make the minion exit, although another node may let it in.
+            advice.verdict = Some(Verdict::retry(why));
         }
-        let why = self.auth.disagreement(self.policy)?;
-        // A denial would make it exit, although its token or open mode may let it in elsewhere.
-        let is_rival = !is_same && matches!(folder, Some(Folder::Accepted | Folder::Pending));
-        let may_displace = self.applicant.token.is_some() || self.policy.rules.open_mode;
-        Some(Advice {
-            said: Some((RuleAction::Hold, Actor::sign_in(By::Minion, self.address))),
-            is_barred: true,
-            verdict: (is_rival && may_displace).then(|| Verdict::retry(&why)),
-            remark: (folder.is_none() || is_same).then_some(why),
-            ..Advice::default()
-        })
+        advice
     }
 
-    async fn screen(&mut self, ticket: Option<Ticket>) -> Advice {
-        let ruled = Advice::of_rules(&self.applicant.id, self.address, self.policy);
-        if ruled.stops() {
-            return ruled;
+    async fn screen(&mut self, mut facts: Facts<'_>, ticket: Option<Ticket>) -> Advice {
+        let (applicant, policy) = (self.applicant, self.policy);
+        let (mut advice, mut failure) = (Advice::new(applicant, &facts, policy), None);
+        // Only the hook's answer may undo this advice. A rule file can change at any moment, and
+        // a second look without that answer could let a key past the hook.
+        if let Some(hook) = policy.host_rule.as_ref().filter(|_| !advice.judgement.stops()) {
+            facts.hook = self.ask(hook, ticket.as_ref()).await.unwrap_or_else(|error| {
+                failure = Some(format!("the policy hook failed: {error}"));
+                Some(RuleAction::Hold)
+            });
+            advice = Advice::new(applicant, &facts, policy);
         }
-        let hook = Actor::sign_in(By::Hook, self.address);
-        let asked = match self.ask(ticket.as_ref()).await {
-            Ok(None) => Advice::default(),
-            Ok(Some(rule)) => Advice::saying(rule, hook, "the policy hook"),
-            Err(failure) => Advice {
-                said: Some((RuleAction::Hold, hook)),
-                remark: Some(format!("the policy hook failed: {failure}")),
-                ..Advice::default()
-            },
-        };
-        match ticket {
-            _ if asked.stops() => asked,
-            // A token that has travelled is spent, even if something else would admit its minion.
-            Some(ticket) => {
-                let actor =
-                    Actor::sign_in(By::Token, self.address).named(ticket.name().to_string());
-                Advice {
-                    said: Some((RuleAction::Accept, actor)),
-                    ticket: Some(ticket),
-                    ..Advice::default()
-                }
-            }
-            None if ruled.said.is_some() => ruled,
-            None => asked,
+        let judgement = advice.judgement;
+        // Where only Salt's own files decide, the outcome needs no remark.
+        let has_more = policy.host_rule.is_some() || !facts.rules.is_empty();
+        let is_explained = facts.has_token || (advice.is_undecided && has_more);
+        let stop = failure.or_else(|| explain(judgement).filter(|_| is_explained));
+        if facts.is_rival() && judgement.action == RuleAction::Hold {
+            // A denial would make the minion exit, and the hold may be over at its next sign-in.
+            advice.verdict = stop.as_ref().map(Verdict::retry);
         }
+        advice.remark = stop.or(self.refusal.map(|refusal| refusal.to_string()));
+        Advice { ticket: ticket.filter(|_| judgement.by == DecidedBy::Token), ..advice }
     }
 
     async fn ticket(&mut self, displaces: bool) -> Result<Option<Ticket>, StoreError> {
@@ -226,15 +188,14 @@ impl<'a> Screening<'a> {
         Ok(checked.ok())
     }
 
-    /// An answer that rested on a token does not outlive the loss of that token to a rival.
-    async fn ask(&mut self, ticket: Option<&Ticket>) -> Result<Option<RuleAction>, String> {
-        let Some(host_rule) = &self.policy.host_rule else { return Ok(None) };
+    /// Asks the hook once, and again only if another minion has taken the token meanwhile.
+    async fn ask(&mut self, hook: &HostRule, ticket: Option<&Ticket>) -> RuleAnswer {
         if let Some((_, answer)) =
             self.answer.as_ref().filter(|(told, _)| *told == ticket.is_some())
         {
             return answer.clone();
         }
-        let answer = host_rule(self.applicant.offer(self.address, ticket.map(Ticket::name))).await;
+        let answer = hook(self.applicant.offer(self.address, ticket.map(Ticket::name))).await;
         let counts = &self.auth.metrics().enrolment;
         match &answer {
             Ok(_) => {

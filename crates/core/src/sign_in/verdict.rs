@@ -1,12 +1,11 @@
 //! Decides a sign-in against the store, and makes the change that the decision calls for.
 
 use std::net::IpAddr;
-use std::sync::Arc;
 
 use saltgate_proto::crypto::{KeyError, Pem, PublicKey};
 use saltgate_proto::id::MinionId;
 use saltgate_proto::outcome::{Outcome, ShedCause};
-use saltgate_proto::policy::{Decision, KeyState, Stored, decide};
+use saltgate_proto::policy::{Decision, Facts, KeyState, Stored, decide};
 use saltgate_proto::text;
 use saltgate_proto::wire::Peer;
 use saltgate_proto::wire::reply::Ret;
@@ -14,9 +13,8 @@ use saltgate_proto::wire::request::SignIn;
 
 use super::host_rule::{Offer, TextGrains, text_grains};
 use super::leaving::{MasterFallback, Unanswered};
-use super::screening::{Advice, KeyMatch, Screening};
+use super::screening::{Advice, Screening};
 use super::{Auth, Policy};
-use crate::audit::{Actor, By};
 use crate::limits::Class;
 use crate::state::{Folder, Layout, StoreError};
 use crate::store::{
@@ -35,11 +33,11 @@ pub(super) struct Applicant {
     pub text: Vec<u8>,
     pub grains_admit: bool,
     pub token: Option<TokenHash>,
-    /// Kept only for a host's rule.
+    /// Kept only for the hook.
     grains: TextGrains,
     /// A grain whose value only Python can compare.
     pub odd_grain: Option<String>,
-    /// There in front of a stock master.
+    /// There if a master is behind this node.
     pub fallback: Option<MasterFallback>,
 }
 
@@ -86,6 +84,22 @@ impl Applicant {
             odd_grain: request.grains.as_ref().and_then(|it| policy.autosign.odd_grain(it)),
             fallback: None,
         })
+    }
+
+    /// The facts about this key, but for the fleet's policy, the token and the hook.
+    pub(super) fn facts<'a>(
+        &'a self,
+        found: Option<&StoredKey>,
+        is_vouched_for: bool,
+        address: IpAddr,
+        policy: &'a Policy,
+    ) -> Facts<'a> {
+        Facts { stored: self.compare(found), is_vouched_for, ..policy.facts(&self.id, address) }
+    }
+
+    fn compare(&self, found: Option<&StoredKey>) -> Option<Stored> {
+        let same_key = matches!(&found?.key, Some(Ok(key)) if *key == self.key);
+        Some(Stored { state: found?.seen.folder.state()?, same_key })
     }
 
     pub(super) fn claim(&self, address: IpAddr) -> Option<Claim<'_>> {
@@ -171,18 +185,19 @@ impl Auth {
 
         let mut screening = Screening::new(self, policy, applicant, peer.address);
         for _ in 0..ROUNDS {
-            let mut advice = Advice { vouched, ..screening.advise(found.as_ref()).await? };
-            let standing = KeyMatch::of(applicant, found.as_ref(), policy);
+            let mut advice = screening
+                .advise(applicant.facts(found.as_deref(), vouched, peer.address, policy))
+                .await?;
             // The master would believe a stub that is older than the key's revocation.
             if (stub.is_none() || vouched)
-                && applicant.is_left_for_rules(standing, &advice, peer.address, policy)
+                && applicant.is_left_for_rules(&advice, peer.address, policy)
             {
                 let is_too_fast = found.is_none() && policy.new_keys.take().is_err();
                 let shed = is_too_fast.then_some(Unanswered::Shed(ShedCause::RateLimited));
                 return Ok(Err(shed.unwrap_or(Unanswered::LeftToMaster)));
             }
             let action =
-                match applicant.next(&**keys, found.as_ref(), &mut advice, class, policy)? {
+                match applicant.next(&**keys, found.as_deref(), &mut advice, class, policy)? {
                     Next::Change(action) => action,
                     Next::Done(verdict) => {
                         if let Some(stub) = stub.filter(|stub| !stub.valid || verdict.is_final()) {
@@ -198,8 +213,7 @@ impl Auth {
                 return Ok(Err(ShedCause::RateLimited.into()));
             }
             let denying = matches!(action, Action::Deny(_));
-            let usual = || Actor::sign_in(decider(&action, policy), peer.address);
-            let actor = advice.said.map_or_else(usual, |(_, actor)| actor);
+            let actor = advice.actor(&action, peer.address);
             let mut on_commit = None;
             if let Some(ticket) = advice.ticket {
                 // Rare steps are boxed, so that other sign-ins do not pay for their size.
@@ -223,7 +237,7 @@ impl Auth {
                 Err(_) => {}
             }
             found = match committed {
-                // The record is a courtesy: the refusal stands without it.
+                // The key is denied even if its copy could not be stored.
                 _ if denying => return Ok(Ok(denial().remarking(advice.remark))),
                 Ok(Some(found)) => Some(found),
                 Ok(None) | Err(CommitError::Change(ChangeError::Conflict)) => {
@@ -251,23 +265,20 @@ impl Applicant {
     pub(super) fn next(
         &self,
         keys: &dyn NodeStore,
-        found: Option<&Arc<StoredKey>>,
+        found: Option<&StoredKey>,
         advice: &mut Advice,
         class: Class,
         policy: &Policy,
     ) -> Result<Next, StoreError> {
         let Applicant { id, key, text, .. } = self;
-        let stored_key = found.and_then(|found| found.key.clone()).transpose()?;
-        let state = found.and_then(|found| found.seen.folder.state());
-        let stored =
-            state.map(|state| Stored { state, same_key: stored_key.as_ref() == Some(key) });
+        if let Some(Err(error)) = found.and_then(|found| found.key.as_ref()) {
+            return Err(error.clone());
+        }
         if let Some(verdict) = advice.verdict.take() {
             advice.remark = None;
             return Ok(Next::Done(verdict));
         }
-        // A token is given a ticket only for a key that it may displace.
-        let displaces = (policy.rules.open_mode && !advice.is_barred) || advice.ticket.is_some();
-        let decision = decide(stored, displaces, || advice.rule(id, policy));
+        let decision = decide(self.compare(found), advice.judgement);
         if matches!(decision, Decision::Create(_) | Decision::Replace | Decision::Deny)
             && let Err(fault) = policy.rules.new_keys.check(key)
         {
@@ -287,7 +298,7 @@ impl Applicant {
                 Next::Done(Verdict::Accept { id: id.clone(), key: key.clone(), seen, class })
             }
             (Decision::Keep(KeyState::Pending), _) => {
-                let is_held = advice.stops() || !policy.autosign.can_screen(id);
+                let is_held = advice.judgement.stops();
                 let (ret, outcome) = (Ret::Wait, Outcome::Pending);
                 Next::Done(Verdict::Decline { ret, outcome, reason: None, is_held })
             }
@@ -298,7 +309,7 @@ impl Applicant {
             (Decision::Replace, Some(found)) => {
                 Next::Change(Action::Replace(found.seen, KeyState::Accepted, text.clone()))
             }
-            // So that a minion in a loop writes nothing.
+            // The denied key is stored already. A minion that keeps trying causes no write.
             (Decision::Deny, Some(found)) if keys.has_denied(id, found, key) => {
                 Next::Done(denial())
             }
@@ -311,15 +322,6 @@ impl Applicant {
     fn leftover(&self, store: &Store) -> Option<KeyVersion> {
         let is_salts = store.disk().layout() == Layout::Flat;
         is_salts.then(|| store.copy_in(Folder::Pending, &self.id, &self.key))?
-    }
-}
-
-/// What the audit log gives as the cause of a sign-in's change.
-fn decider(action: &Action, policy: &Policy) -> By {
-    match action.target() {
-        Some(Folder::Accepted) if policy.rules.open_mode => By::OpenMode,
-        Some(Folder::Accepted | Folder::Rejected) => By::Autosign,
-        _ => By::Minion,
     }
 }
 

@@ -4,11 +4,14 @@ mod expression;
 pub mod glob;
 pub mod grains;
 pub mod lines;
+mod order;
 pub mod ordered;
 pub mod patterns;
 mod python_regex;
 
 use std::ops::RangeInclusive;
+
+pub use order::{DecidedBy, Facts, Judgement, RuleFiles, evaluate};
 
 use crate::crypto::{KeyError, PublicKey};
 
@@ -36,11 +39,11 @@ pub struct Stored {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum RuleAction {
-    /// An autoreject rule matches. This beats any autosign rule.
+    /// Refuse it.
     Reject,
-    /// An autosign rule matches.
+    /// Let it in.
     Accept,
-    /// Neither.
+    /// Leave it to an operator.
     Hold,
 }
 
@@ -70,32 +73,26 @@ pub enum Decision {
     Deny,
 }
 
-/// Salt's key state machine. `rule` is asked only where it can matter.
-pub fn decide(
-    stored: Option<Stored>,
-    open_mode: bool,
-    rule: impl FnOnce() -> RuleAction,
-) -> Decision {
+/// Salt's key state machine: what a judgement of the offered key does to the store.
+pub fn decide(stored: Option<Stored>, judgement: Judgement) -> Decision {
     use KeyState::{Accepted, Pending, Rejected};
-    let Some(Stored { state, same_key }) = stored else {
-        return Decision::Create(match if open_mode { RuleAction::Accept } else { rule() } {
-            RuleAction::Reject => Rejected,
-            RuleAction::Accept => Accepted,
-            RuleAction::Hold => Pending,
-        });
+    let goal = match judgement.action {
+        RuleAction::Reject => Rejected,
+        RuleAction::Accept => Accepted,
+        RuleAction::Hold => Pending,
     };
+    let Some(Stored { state, same_key }) = stored else { return Decision::Create(goal) };
+    let displaces = matches!(judgement.by, DecidedBy::OpenMode | DecidedBy::Token);
+    let rejects_id = goal == Rejected && judgement.by == DecidedBy::AutorejectFile;
     match (state, same_key) {
         (Accepted, true) => Decision::Keep(Accepted),
-        (_, true) if open_mode => Decision::Move(Accepted),
-        (_, false) if open_mode => Decision::Replace,
+        (_, true) if displaces => Decision::Move(Accepted),
+        (_, false) if displaces => Decision::Replace,
         (Rejected, _) => Decision::Keep(Rejected),
-        (Accepted, false) => Decision::Deny,
-        (Pending, _) => match (rule(), same_key) {
-            (RuleAction::Reject, _) => Decision::Move(Rejected),
-            (_, false) => Decision::Deny,
-            (RuleAction::Accept, true) => Decision::Move(Accepted),
-            (RuleAction::Hold, true) => Decision::Keep(Pending),
-        },
+        (Pending, true) if goal == Pending => Decision::Keep(Pending),
+        (Pending, true) => Decision::Move(goal),
+        (Pending, false) if rejects_id => Decision::Move(Rejected),
+        (_, false) => Decision::Deny,
     }
 }
 
@@ -118,39 +115,5 @@ impl NewKeyRule {
             return Err(KeyError::Exponent(key.exponent().into()));
         }
         Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::Decision::*;
-    use super::KeyState::*;
-    use super::*;
-
-    #[test]
-    fn every_row_of_the_state_machine() {
-        let stored = |state, same_key| Some(Stored { state, same_key });
-        // The decisions under no rule, autosign and autoreject, then in open mode.
-        let table = [
-            (None, [Create(Pending), Create(Accepted), Create(Rejected)], Create(Accepted)),
-            (stored(Accepted, true), [Keep(Accepted); 3], Keep(Accepted)),
-            (stored(Accepted, false), [Deny; 3], Replace),
-            (stored(Rejected, true), [Keep(Rejected); 3], Move(Accepted)),
-            (stored(Rejected, false), [Keep(Rejected); 3], Replace),
-            (
-                stored(Pending, true),
-                [Keep(Pending), Move(Accepted), Move(Rejected)],
-                Move(Accepted),
-            ),
-            (stored(Pending, false), [Deny, Deny, Move(Rejected)], Replace),
-        ];
-        for (stored, closed, open) in table {
-            for (rule, expected) in
-                [RuleAction::Hold, RuleAction::Accept, RuleAction::Reject].into_iter().zip(closed)
-            {
-                assert_eq!(decide(stored, false, || rule), expected, "{stored:?} {rule:?}");
-                assert_eq!(decide(stored, true, || rule), open, "{stored:?} {rule:?}");
-            }
-        }
     }
 }

@@ -22,7 +22,7 @@ use saltgate_core::limits::{ByteBudget, Rate};
 use saltgate_core::node::KeyHolder;
 use saltgate_core::relay::{Classified, Relay, RelayLimits, Resumed};
 use saltgate_core::requests::Keyring;
-use saltgate_core::sign_in::{AuthSettings, Forecast, Rules, unwritable};
+use saltgate_core::sign_in::{AuthSettings, Forecast, ForecastAction, Rules, unwritable};
 use saltgate_core::state::{Disk, SPOOL, StoreError};
 use saltgate_core::store::NodeStore;
 use saltgate_core::telemetry::{SignInRecord, Telemetry};
@@ -30,6 +30,7 @@ use saltgate_core::tls::SharedTls;
 use saltgate_proto::fault::{Cause, Fault};
 use saltgate_proto::id::MinionId;
 use saltgate_proto::outcome::Outcome;
+use saltgate_proto::policy::DecidedBy;
 use saltgate_proto::wire::Peer;
 use saltgate_proto::wire::reply::BAD_LOAD;
 use saltgate_proto::wire::request::SignIn;
@@ -290,16 +291,14 @@ impl KeyHolder for Front {
     fn forecast(&self, id: &MinionId, address: IpAddr) -> Result<Forecast, StoreError> {
         let run = self.run();
         let own = run.preview.forecast(id, address)?;
-        let reason = self.reason_to_pass();
-        let Some(reason) = reason.filter(|_| !own.decided_by.ends_with("ed_key")) else {
-            return Ok(own);
-        };
-        let is_stopped = own.rule.is_some() && own.action != "accept";
+        let is_stored = matches!(own.decided_by, DecidedBy::AcceptedKey | DecidedBy::RejectedKey);
+        let Some(reason) = self.reason_to_pass().filter(|_| !is_stored) else { return Ok(own) };
+        let is_stopped = own.rule.is_some() && own.action != ForecastAction::Accept;
         if run.mode == Mode::Answer && (is_stopped || run.preview.keeps_new_keys_back()) {
             let note =
                 format!("The master answers sign-ins, and this one is kept from it: {reason}.");
             return Ok(Forecast {
-                action: "hold".into(),
+                action: ForecastAction::Hold,
                 asks_hook: false,
                 note: Some(note),
                 ..own
