@@ -1,8 +1,9 @@
-//! Whether the master can stand in for a dead saltgate, without letting in whom saltgate stops.
+//! Whether the master can stand in for a dead saltgate, without accepting keys that saltgate stops.
 
 use std::fmt;
 
 use saltgate_core::sign_in::Rules;
+use saltgate_core::state::AUTOSIGN_STUBS;
 use saltgate_proto::policy::ordered::OrderedRule;
 
 use crate::engine::Engine;
@@ -10,7 +11,6 @@ use crate::settings::{AuthReactor, MasterSettings};
 
 /// The master's settings that make it accept a new key by itself.
 const ACCEPTS: [&str; 4] = ["open_mode", "auto_accept", "autosign_file", "autosign_grains_dir"];
-const STUBS: &str = "minions_autosign";
 const REACTOR: &str = "reactor on salt/auth";
 
 /// Something of saltgate's own that could stop a key which the master would accept by itself.
@@ -50,9 +50,10 @@ impl Conflict {
             Some(engine) => engine.hello.settings.get(*name).is_some_and(is_true),
             None => *written,
         };
-        let has_stubs = || master.pki_dir.join(STUBS).read_dir().is_ok_and(|it| it.count() > 0);
+        let has_stubs =
+            || master.pki_dir.join(AUTOSIGN_STUBS).read_dir().is_ok_and(|it| it.count() > 0);
         let accept = ACCEPTS.into_iter().zip(written).find(is_set).map(|(name, _)| name);
-        let accept = accept.or_else(|| has_stubs().then_some(STUBS));
+        let accept = accept.or_else(|| has_stubs().then_some(AUTOSIGN_STUBS));
         // The master fires `pend` for a key that saltgate holds, and the usual reactor accepts it.
         let reported = engine.and_then(|it| it.hello.settings.get("reactor"));
         let reactor = reported.map_or_else(|| master.auth_reactor.clone(), AuthReactor::reported);

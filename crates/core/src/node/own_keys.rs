@@ -28,7 +28,7 @@ impl KeyHolder for Auth {
         _: &[u8],
         entry: SignInRecord<'a>,
     ) -> Received<'a> {
-        match self.begin(request, entry) {
+        match self.begin(request, entry, None) {
             Ok(begun) => Received::SignIn(Box::pin(self.finish(begun))),
             Err(reply) => Received::Reply(reply),
         }

@@ -21,7 +21,7 @@ const LATELY: Duration = Duration::from_secs(60);
 pub(super) struct RecentFault {
     /// When, for whom, and what.
     latest: Mutex<Option<(Instant, MinionId, String)>>,
-    /// Spares a sign-in the lock.
+    /// Whether `latest` is set, so that a sign-in can skip the lock.
     is_set: AtomicBool,
 }
 
@@ -50,7 +50,7 @@ impl RecentFault {
 }
 
 impl Auth {
-    /// All but those of the state folder in front of a stock master. It blocks.
+    /// The faults that last now. In front of a master, the state folder is not checked. It blocks.
     pub fn faults(&self) -> Vec<Fault> {
         let (policy, keys) = (self.policy(), &self.replier.keys);
         if let Some(obstacle) = keys.obstacle() {
@@ -75,12 +75,12 @@ impl Policy {
         let mut faults = Vec::from_iter(keys.store().disk().check_writable().err().map(unwritable));
         faults.extend(self.autosign.faults().into_iter().map(|it| Cause::Rules.because(it)));
         let caps = self.rules.caps;
-        if caps.accepted.is_some_and(|cap| pending_room.count(keys, Folder::Accepted) >= cap) {
+        if caps.accepted.is_some_and(|cap| pending_room.count(Folder::Accepted) >= cap) {
             faults.push(
                 Cause::Full.because("max_accepted_keys is reached, so no new minion gets in"),
             );
         }
-        if pending_room.count(keys, Folder::Pending) >= caps.waiting
+        if pending_room.count(Folder::Pending) >= caps.waiting
             && !pending_room.has_flood(caps.waiting)
         {
             faults

@@ -1,4 +1,4 @@
-//! The admission rule of a program that embeds the gate. The daemon's is its policy hook.
+//! The admission rule of a program that embeds saltgate. The daemon's is its policy hook.
 
 use std::net::IpAddr;
 use std::pin::Pin;

@@ -12,7 +12,7 @@ use saltgate_proto::id::MinionId;
 use crate::audit::{Actor, By, Origins};
 use crate::limits::source;
 use crate::state::{Folder, StoreError};
-use crate::store::{Action, Change, KeyCount, NodeStore, Store};
+use crate::store::{Action, Change, KeyCount, NodeStore};
 use crate::telemetry::Telemetry;
 
 /// A source counts as a flood once it has more than 1/`SHARE` of the cap.
@@ -21,7 +21,7 @@ const SHARE: usize = 10;
 const BATCH: usize = 100;
 
 pub(super) struct PendingRoom {
-    store: Store,
+    keys: Arc<dyn NodeStore>,
     pushed_out: Counter,
     key_counts: Mutex<[KeyCount; 4]>,
     sources: Mutex<Sources>,
@@ -42,16 +42,16 @@ struct Sources {
 type Floods = HashMap<IpAddr, Vec<MinionId>>;
 
 impl PendingRoom {
-    pub(super) fn new(store: &Store, telemetry: &Telemetry) -> Arc<Self> {
-        let (store, pushed_out) = (store.clone(), telemetry.metrics.pushed_out.clone());
+    pub(super) fn new(keys: &Arc<dyn NodeStore>, telemetry: &Telemetry) -> Arc<Self> {
+        let (keys, pushed_out) = (Arc::clone(keys), telemetry.metrics.pushed_out.clone());
         let (sources, made_room, rounds) = Default::default();
         let key_counts = Folder::ALL.map(KeyCount::new).into();
-        Arc::new(Self { store, pushed_out, key_counts, sources, made_room, rounds })
+        Arc::new(Self { keys, pushed_out, key_counts, sources, made_room, rounds })
     }
 
     /// How many keys a folder has, or none if that is unknown. It blocks.
-    pub(super) fn count(&self, keys: &dyn NodeStore, folder: Folder) -> usize {
-        keys.count(&mut self.key_counts.lock()[folder as usize]).unwrap_or(0)
+    pub(super) fn count(&self, folder: Folder) -> usize {
+        self.keys.count(&mut self.key_counts.lock()[folder as usize]).unwrap_or(0)
     }
 
     /// Whether there are keys to push out. It blocks.
@@ -83,7 +83,7 @@ impl PendingRoom {
         let Some((from, ids)) = sources.who_pays(&floods, own) else { return Ok(false) };
         let oldest = &ids[..(cap / BATCH).clamp(1, ids.len() - share(cap))];
         let mut changes = Vec::new();
-        self.store.each(oldest, |store, id| {
+        self.keys.store().each(oldest, |store, id| {
             // The denied key goes too, or denied keys would pile up without end.
             if let Some(pending) = store.seen(Folder::Pending, id)? {
                 let files = [pending].into_iter().chain(store.seen(Folder::Denied, id)?);
@@ -93,7 +93,7 @@ impl PendingRoom {
             Ok::<_, StoreError>(())
         })?;
         let actor = Actor::sign_in(By::Minion, address).named("max_pending_keys");
-        let made = self.store.apply_by(&changes, |_| &actor).iter().any(Result::is_ok);
+        let made = self.keys.store().apply_by(&changes, |_| &actor).iter().any(Result::is_ok);
         self.pushed_out.inc_by(if made { oldest.len() as u64 } else { 0 });
         if from == own {
             *sources.turnover.entry(own).or_default() += oldest.len();
@@ -102,8 +102,9 @@ impl PendingRoom {
     }
 
     fn floods(&self, sources: &mut Sources, cap: usize) -> Result<Floods, StoreError> {
-        let Some(audit) = self.store.audit() else { return Ok(Floods::new()) };
-        let mut keys = sources.origins.of(audit, &self.store.list(Folder::Pending)?)?;
+        let store = self.keys.store();
+        let Some(audit) = store.audit() else { return Ok(Floods::new()) };
+        let mut keys = sources.origins.of(audit, &store.list(Folder::Pending)?)?;
         keys.sort_by_key(|(_, time, _)| *time);
         let (mut floods, latest) = (Floods::new(), keys.last().map(|(from, ..)| source(*from)));
         keys.into_iter().for_each(|(from, _, id)| floods.entry(source(from)).or_default().push(id));

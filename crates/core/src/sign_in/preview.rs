@@ -43,7 +43,7 @@ impl Preview {
         telemetry: &Telemetry,
     ) -> Self {
         let owner = keys.as_ref().map_or(0, |keys| keys.store().disk().owner());
-        let pending_room = keys.as_ref().map(|keys| PendingRoom::new(keys.store(), telemetry));
+        let pending_room = keys.as_ref().map(|keys| PendingRoom::new(keys, telemetry));
         let overrules_open_mode = master_is_open && !rules.open_mode;
         let policy = Policy::start(rules, None, owner, telemetry.audit.disk().path());
         let (crowded, wants_room) = Default::default();
@@ -65,15 +65,16 @@ impl Preview {
     /// none if it would leave the sign-in to the master.
     pub fn foresee(&self, request: &SignIn<'_>, address: IpAddr) -> Option<Outcome> {
         let keys = self.keys.as_ref()?;
-        if request.version < self.policy.rules.minimum_version {
+        let rules = &self.policy.rules;
+        if request.version < rules.minimum_version {
             return Some(Outcome::TooOld);
         }
         let id = MinionId::offered(request.id);
-        if matches!(id, Err(IdError::Nul | IdError::NotText)) || self.has_other_algorithms(request)
-        {
+        let refusal = rules.algorithms.as_ref().and_then(|it| it.refusal(request));
+        if matches!(id, Err(IdError::Nul | IdError::NotText)) || refusal.is_some() {
             return Some(Outcome::Malformed);
         }
-        Some(match self.applicant(request) {
+        Some(match Applicant::new(id, request, &self.policy) {
             Ok(applicant) => match self.first_step(&applicant, address, &**keys) {
                 Err(error) if error.is_of_layout() => return None,
                 step => step.unwrap_or(Some(Outcome::Retry))?,
@@ -90,8 +91,8 @@ impl Preview {
         if let Some((_, reason)) = unchecked.and_then(|it| it.refusal(request)) {
             return Some((Outcome::Malformed, reason));
         }
-        let (id, key, text, token) = match (self.applicant(request), MinionId::offered(request.id))
-        {
+        let id = MinionId::offered(request.id);
+        let (id, key, text, token) = match (Applicant::new(id.clone(), request, &self.policy), id) {
             (Ok(Applicant { id, key, text, token, .. }), _) => (id, Some(key), text, token),
             (_, Ok(id)) if self.has_other_key(request) => {
                 (id, None, request.public_key.into(), None)
@@ -146,28 +147,21 @@ impl Preview {
     /// Counts the keys that `max_pending_keys` caps, for [`Preview::objection`], and makes room
     /// among them if a flood has taken it. It blocks.
     pub fn count_waiting(&self) {
-        let Some((keys, pending_room)) = self.keys.as_ref().zip(self.pending_room.as_ref()) else {
-            return;
-        };
+        let Some(room) = &self.pending_room else { return };
         let (cap, address) = (self.policy.rules.caps.waiting, self.wants_room.lock().take());
-        if let Some(address) =
-            address.filter(|_| pending_room.count(&**keys, Folder::Pending) >= cap)
-        {
+        if let Some(address) = address.filter(|_| room.count(Folder::Pending) >= cap) {
             // After an error there is still no room, and `faults` reports that.
-            let _ = pending_room.push_out(address, cap);
+            let _ = room.push_out(address, cap);
         }
-        for (folder, crowded) in [Folder::Pending, Folder::Rejected].into_iter().zip(&self.crowded)
-        {
-            crowded.store(pending_room.count(&**keys, folder) >= cap, Ordering::Relaxed);
+        for (crowded, folder) in self.crowded.iter().zip([Folder::Pending, Folder::Rejected]) {
+            crowded.store(room.count(folder) >= cap, Ordering::Relaxed);
         }
     }
 
     /// What keeps new minions out while the master answers sign-ins. It blocks.
     pub fn faults(&self) -> Vec<Fault> {
-        let files = self.keys.as_ref().zip(self.pending_room.as_ref());
-        let mut faults = files
-            .map(|(keys, pending_room)| self.policy.faults(&**keys, pending_room))
-            .unwrap_or_default();
+        let files = self.keys.as_deref().zip(self.pending_room.as_deref());
+        let mut faults = files.map_or(Vec::new(), |(keys, room)| self.policy.faults(keys, room));
         if self.keeps_new_keys_back() {
             faults.push(Cause::Hook.because(
                 "no new minion gets in, since the master answers sign-ins and would not apply \
@@ -195,10 +189,6 @@ impl Preview {
     /// As [`Auth::forecast`].
     pub fn forecast(&self, id: &MinionId, address: IpAddr) -> Result<Forecast, StoreError> {
         self.policy.forecast(self.keys.as_ref().map(|keys| keys.store()), None, id, address)
-    }
-
-    fn has_other_algorithms(&self, request: &SignIn<'_>) -> bool {
-        self.policy.rules.algorithms.as_ref().is_some_and(|it| it.refusal(request).is_some())
     }
 
     /// A key that is not RSA, for a master that takes those. It can only be compared as text.
@@ -245,11 +235,6 @@ impl Preview {
         }
     }
 
-    fn applicant(&self, request: &SignIn<'_>) -> Result<Applicant, String> {
-        let id = MinionId::offered(request.id).map_err(|fault| fault.to_string())?;
-        Applicant::new(id, request, &self.policy).map_err(|fault| fault.to_string())
-    }
-
     fn first_step(
         &self,
         applicant: &Applicant,
@@ -266,18 +251,17 @@ impl Preview {
         if advice.is_undecided && doubt().is_some() {
             return Ok(None);
         }
-        Ok(Some(
-            match applicant.next(keys, found.as_deref(), &mut advice, Class::Other, policy)? {
-                Next::Done(Verdict::Accept { .. }) => Outcome::Accepted,
-                Next::Done(Verdict::Decline { outcome, .. }) => outcome,
-                Next::Change(action) => match action.target() {
-                    // A change with no target only tidies up for a key that is accepted.
-                    Some(Folder::Accepted) | None => Outcome::Accepted,
-                    Some(Folder::Pending) => Outcome::Pending,
-                    Some(Folder::Rejected) => Outcome::Rejected,
-                    Some(Folder::Denied) => Outcome::Denied,
-                },
+        let next = applicant.next(keys, found.as_deref(), &mut advice, Class::Other, policy)?;
+        Ok(Some(match next {
+            Next::Done(Verdict::Accept { .. }) => Outcome::Accepted,
+            Next::Done(Verdict::Decline { outcome, .. }) => outcome,
+            Next::Change(action) => match action.target() {
+                // A change with no target only tidies up for a key that is accepted.
+                Some(Folder::Accepted) | None => Outcome::Accepted,
+                Some(Folder::Pending) => Outcome::Pending,
+                Some(Folder::Rejected) => Outcome::Rejected,
+                Some(Folder::Denied) => Outcome::Denied,
             },
-        ))
+        }))
     }
 }

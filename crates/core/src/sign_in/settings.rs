@@ -1,4 +1,4 @@
-//! What a gate is told.
+//! The settings of sign-ins.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use crate::secrets::master_files::MasterKeySettings;
 use crate::state::DiskHook;
 use crate::store::Caps;
 
-/// Settings that hold for a gate's whole life.
+/// Settings that change only with a restart.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct AuthSettings {
     /// The state folder.
@@ -30,12 +30,12 @@ pub struct AuthSettings {
     pub cached_keys: u64,
 }
 
-/// Settings that can change while a gate runs.
+/// Settings that can change while a node runs.
 #[derive(Clone)]
 pub struct Rules {
     /// The oldest protocol version that may sign in.
     pub minimum_version: u8,
-    /// Those of a stock master. Without one, a minion may name any that saltgate has.
+    /// Those that the master behind this node takes. `None` allows all that saltgate has.
     pub algorithms: Option<saltgate_proto::handshake::Algorithms>,
     /// Accept any key for any id.
     pub open_mode: bool,

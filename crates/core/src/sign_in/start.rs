@@ -79,9 +79,9 @@ impl Auth {
         if hooks.rsa_fault {
             parts.master.key.inject_fault();
         }
-        let store = parts.keys.store();
-        let policy = Policy::start(rules, host_rule, store.disk().owner(), &settings.state_dir);
-        let pending_room = PendingRoom::new(store, &telemetry);
+        let owner = parts.keys.store().disk().owner();
+        let policy = Policy::start(rules, host_rule, owner, &settings.state_dir);
+        let pending_room = PendingRoom::new(&parts.keys, &telemetry);
         let auth = Self::assemble(parts, settings, (policy, pending_room), telemetry, hooks.work)?;
         let auth = Self { _claim: Some(claim), ..auth };
         auth.offer_policy();

@@ -29,22 +29,14 @@ pub struct CheckedSignIn<'a> {
     entry: SignInRecord<'a>,
 }
 
-impl CheckedSignIn<'_> {
-    /// Lets the gate leave this sign-in to a stock master, if it cannot judge it.
-    pub fn with_fallback(mut self, fallback: MasterFallback) -> Self {
-        if let Ok(applicant) = &mut self.applicant {
-            applicant.fallback = Some(fallback);
-        }
-        self
-    }
-}
-
 impl Auth {
     /// Does those checks, and keeps only what the rest will need. An error is the reply.
+    /// With a `fallback`, a sign-in that cannot be judged here may be left to the master.
     pub fn begin<'a>(
         &self,
         request: &SignIn<'_>,
         mut entry: SignInRecord<'a>,
+        fallback: Option<MasterFallback>,
     ) -> Result<CheckedSignIn<'a>, Vec<u8>> {
         let policy = self.policy();
         let id = MinionId::offered(request.id);
@@ -75,9 +67,8 @@ impl Auth {
                 return Err(ret.plain());
             }
         };
-        let applicant = id
-            .map_err(Verdict::refused)
-            .and_then(|id| Applicant::new(id, request, &policy).map_err(Verdict::refused));
+        let applicant = Applicant::new(id, request, &policy).map_err(Verdict::refused);
+        let applicant = applicant.map(|applicant| Applicant { fallback, ..applicant });
         Ok(CheckedSignIn { applicant, challenge, policy, entry })
     }
 

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use saltgate_proto::crypto::{KeyError, Pem, PublicKey};
-use saltgate_proto::id::MinionId;
+use saltgate_proto::id::{IdError, MinionId};
 use saltgate_proto::outcome::{Outcome, ShedCause};
 use saltgate_proto::policy::{Decision, Facts, KeyState, Stored, decide};
 use saltgate_proto::text;
@@ -34,7 +34,7 @@ pub(super) struct Applicant {
     pub grains_admit: bool,
     pub token: Option<TokenHash>,
     /// Kept only for the hook.
-    grains: TextGrains,
+    pub grains: TextGrains,
     /// A grain whose value only Python can compare.
     pub odd_grain: Option<String>,
     /// There if a master is behind this node.
@@ -61,14 +61,16 @@ pub(super) enum Next {
 }
 
 impl Applicant {
+    /// Fails with what is wrong with the id or the key.
     pub(super) fn new(
-        id: MinionId,
+        id: Result<MinionId, IdError>,
         request: &SignIn<'_>,
         policy: &Policy,
-    ) -> Result<Self, KeyError> {
-        let key = PublicKey::from_pem(request.public_key)?;
+    ) -> Result<Self, String> {
+        let id = id.map_err(|fault| fault.to_string())?;
+        let key = PublicKey::from_pem(request.public_key).map_err(|fault| fault.to_string())?;
         let offered = text::decode(request.public_key);
-        let mut text = Pem::find(&offered).ok_or(KeyError::NotPem)?.text();
+        let mut text = Pem::find(&offered).ok_or_else(|| KeyError::NotPem.to_string())?.text();
         text.extend(offered.ends_with('\n').then_some('\n'));
         let grains_admit = request.grains.as_ref().is_some_and(|g| policy.autosign.grains_admit(g));
         let grains = request.grains.as_ref().filter(|_| policy.host_rule.is_some());

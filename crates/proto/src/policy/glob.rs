@@ -2,9 +2,6 @@
 //!
 //! There is no escape character, `[!...]` negates, and an unclosed `[` is literal.
 
-use std::convert::Infallible;
-use std::str::FromStr;
-
 use super::expression::{Member, Node};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -80,14 +77,6 @@ impl Glob {
                 (tokens, rest) = (after_star.clone(), resume.clone());
             }
         }
-    }
-}
-
-impl FromStr for Glob {
-    type Err = Infallible;
-
-    fn from_str(pattern: &str) -> Result<Self, Infallible> {
-        Ok(Self::new(pattern))
     }
 }
 

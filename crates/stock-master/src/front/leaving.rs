@@ -1,4 +1,4 @@
-//! Single sign-ins that the gate cannot judge go to the master, while it answers the others.
+//! Single sign-ins that saltgate cannot judge go to the master, while saltgate answers the others.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -8,13 +8,14 @@ use saltgate_core::answering::Received;
 use saltgate_core::sign_in::{Auth, MasterFallback};
 use saltgate_core::telemetry::SignInRecord;
 use saltgate_proto::fault::{PassCause, PassReason};
-use saltgate_proto::wire::request::{Request, SignIn};
+use saltgate_proto::wire::request::SignIn;
 
 use super::master_run::MasterRun;
+use super::passing::{reply_to, sign_in};
 use super::{Front, Mode};
 
-/// A cause that only sign-ins meet is shown for this long. An accepted minion signs in seldom, so
-/// that is longer than an alert waits.
+/// A cause that only a sign-in can find is shown for this long. Accepted minions sign in seldom,
+/// so the cause must stay until an alert has had time to fire.
 const LATELY: Duration = Duration::from_secs(3600);
 
 /// For each cause, the latest sign-in that was left to the master.
@@ -61,7 +62,7 @@ impl Front {
         }
     }
 
-    /// Has `gate` answer the sign-in that `body` holds, or else the master.
+    /// Has `auth` answer the sign-in that `body` holds, or else the master.
     pub(super) fn answer<'a>(
         &'a self,
         run: Arc<MasterRun>,
@@ -70,7 +71,7 @@ impl Front {
         entry: SignInRecord<'a>,
     ) -> Received<'a> {
         let address = entry.peer.address;
-        // Without room for its bytes, the gate still answers it, but cannot leave it to the master.
+        // Without room for its bytes, saltgate still answers it, but cannot leave it to the master.
         let charge = self.keep(body, 1);
         let body: Arc<[u8]> = if charge.is_some() { body } else { &[] }.into();
         let fallback: MasterFallback = {
@@ -85,11 +86,11 @@ impl Front {
                 may
             })
         };
-        let begun = match auth.begin(request, entry) {
-            Ok(begun) => begun.with_fallback(fallback),
+        let begun = match auth.begin(request, entry, Some(fallback)) {
+            Ok(begun) => begun,
             Err(reply) => return Received::Reply(reply),
         };
-        // The future owns its gate, which may be replaced while the sign-in waits.
+        // The future owns its `Auth`, since a new run of the master may begin while the sign-in waits.
         Received::SignIn(Box::pin(async move {
             let entry = match auth.finish_or_leave(begun).await {
                 Ok(reply) => return reply,
@@ -97,15 +98,7 @@ impl Front {
             };
             let passed = self.pass(&run, &sign_in(&body)?, &body, entry);
             drop((body, charge));
-            match passed {
-                Received::Reply(reply) => Some(reply),
-                Received::SignIn(answering) => answering.await,
-                _ => None,
-            }
+            reply_to(passed).await
         }))
     }
-}
-
-fn sign_in(body: &[u8]) -> Option<SignIn<'_>> {
-    if let Ok(Request::SignIn(request)) = Request::parse(body) { Some(request) } else { None }
 }

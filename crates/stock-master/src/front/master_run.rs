@@ -27,7 +27,7 @@ pub(super) struct MasterRun {
     pub backend: Backend,
     pub settings: MasterSettings,
     pub terms: Terms,
-    /// saltgate's own.
+    /// saltgate's own rules, without the master's settings.
     pub rules: Rules,
     pub engine: Option<Arc<Engine>>,
     /// The master's keys and sessions, if they are plain files that can be opened.
@@ -37,7 +37,7 @@ pub(super) struct MasterRun {
     pub auth: Option<Arc<Auth>>,
     /// Why it cannot answer them, whatever the mode.
     pub obstacle: Option<String>,
-    /// Why the gate has left single sign-ins to the master.
+    /// Why saltgate has left single sign-ins to the master.
     pub lately: RecentReasons,
 }
 
@@ -80,7 +80,7 @@ impl MasterRun {
         run
     }
 
-    /// The master keeps to no cap on waiting keys, so they are counted while it stands in.
+    /// The master keeps to no cap on waiting keys, so they are counted while it answers sign-ins.
     pub(super) fn count_if_passing(&self) {
         let passes_some = || {
             self.preview.is_crowded()
@@ -99,7 +99,7 @@ impl MasterRun {
         }
     }
 
-    /// The gate, for as long as the master that it was set up for is running.
+    /// What answers sign-ins, for as long as this run of the master lasts.
     pub(super) fn live_auth(&self) -> Option<&Arc<Auth>> {
         self.auth.as_ref().filter(|_| self.is_live())
     }
@@ -212,7 +212,7 @@ impl MasterSettings {
         let lifetime = Duration::from_secs(self.publish_session.into());
         Rules {
             minimum_version: self.minimum_auth_version,
-            // It would let in whomever the rules and the hook are there to keep out.
+            // Open mode would let in those whom the rules and the hook should keep out.
             open_mode: self.open_mode && own.ordered.is_empty() && own.hook.is_none(),
             autosign,
             publish_port: self.publish_port,

@@ -108,7 +108,7 @@ impl FrontSettings {
     }
 }
 
-/// What lasts through every era.
+/// What lasts through every run of the master.
 struct Shared {
     telemetry: Arc<Telemetry>,
     metrics: FrontMetrics,
@@ -117,11 +117,11 @@ struct Shared {
     trial: trial::Trial,
 }
 
-/// The service before a master.
+/// A node in front of a master.
 pub struct Front {
     shared: Shared,
     run: ArcSwap<MasterRun>,
-    /// Past eras that are still in use. Ending one joins threads, which no I/O thread may do.
+    /// Past runs that are still in use. Ending one joins threads, which no I/O thread may do.
     past: Mutex<Vec<Arc<MasterRun>>>,
     watcher: Mutex<MasterWatcher>,
     /// The pace of sign-ins that are passed on.
@@ -169,7 +169,7 @@ impl Front {
         })
     }
 
-    /// The queue before the master.
+    /// The queue in front of the master.
     pub fn relay(&self) -> &Arc<Relay> {
         &self.shared.relay
     }
@@ -236,7 +236,7 @@ impl KeyHolder for Front {
         mut entry: SignInRecord<'a>,
     ) -> Received<'a> {
         let run = self.run();
-        // A minion with `transport: detect` keeps what is answered, for the publish port too.
+        // A minion with `transport: detect` keeps a transport that answers, also to get jobs.
         if entry.peer.transport != run.settings.transport {
             entry.describe(request, None);
             let reason = format!("the master's transport is {}", run.settings.transport.name());
@@ -258,7 +258,7 @@ impl KeyHolder for Front {
     }
 
     fn resume_returns(self: Arc<Self>, relay: &Relay, state: &Disk) -> anyhow::Result<()> {
-        // A refusal is the master's.
+        // A return that fails the check is queued too: only the master refuses it.
         let sort = |body: &[u8]| pollster::block_on(Classified::of(&*self.run(), body)).ok();
         let resume = |body: &[u8]| Resumed::Queued(sort(body), body.into());
         relay.open_spool(state, SPOOL, Box::new(|body| Some(body.clone())), resume)
@@ -278,7 +278,7 @@ impl KeyHolder for Front {
                 ))
             }));
         }
-        // The master's own rules apply then.
+        // In the other modes only the master's own rules apply.
         faults.retain(|fault| run.mode == Mode::Answer || fault.cause == Cause::Disk);
         let cache = Disk::open_shared(&run.settings.cachedir).ok();
         let sessions = cache.map(|cache| cache.check_folder_writable("sessions"));

@@ -1,19 +1,16 @@
 //! Sign-ins that the master answers: paced, kept while their minions wait, and in shadow mode compared.
 
-use std::net::IpAddr;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use saltgate_core::answering::{Answering, Received};
+use saltgate_core::answering::Received;
 use saltgate_core::limits::{Charge, FREE_BYTES, source};
 use saltgate_core::node::KeyHolder;
 use saltgate_core::relay::{Class, QueuedRequest};
 use saltgate_core::telemetry::SignInRecord;
-use saltgate_core::telemetry::events::Event;
 use saltgate_core::tokens::TOKEN_GRAIN;
 use saltgate_proto::id::MinionId;
 use saltgate_proto::outcome::{Outcome, ShedCause};
-use saltgate_proto::text::Escaped;
 use saltgate_proto::wire::Peer;
 use saltgate_proto::wire::reply::{BAD_LOAD, ReplyKind};
 use saltgate_proto::wire::request::{Request, SignIn};
@@ -27,7 +24,7 @@ use super::{Front, Mode};
 const ROUND: Duration = Duration::from_millis(5500);
 /// What all waiting sign-ins may keep beyond [`FREE_BYTES`] each. A minion's has about 1 KiB.
 pub(super) const KEPT_BYTES: usize = 64 << 20;
-/// Of a sign-in that is passed on: as it came, in its parcel, and in a trial's sample.
+/// The copies of a sign-in that is passed on: as it came, in the queue, and in a trial's sample.
 const COPIES: usize = 3;
 
 /// A sign-in that may go to the master.
@@ -77,15 +74,11 @@ impl Front {
         peer: Peer,
     ) -> Result<Cleared, (Outcome, String)> {
         let minion = MinionId::offered(request.id).ok();
-        if let Some(objection) = (run.mode == Mode::Answer)
-            .then(|| run.preview.objection(request, peer.address))
-            .flatten()
-        {
-            return Err(objection);
-        }
-        let foreseen = (run.mode == Mode::Shadow)
-            .then(|| run.preview.foresee(request, peer.address))
-            .flatten();
+        let foreseen = match run.mode {
+            Mode::Answer => run.preview.objection(request, peer.address).map_or(Ok(None), Err)?,
+            Mode::Shadow => run.preview.foresee(request, peer.address),
+            Mode::Pass => None,
+        };
         minion.iter().for_each(|id| self.shared.telemetry.revoker.passed(id, peer.address));
         let sender = self.shared.relay.sender(source(peer.address));
         let body = without_token(request, body);
@@ -132,24 +125,15 @@ impl Front {
             let Some(run) = run.upgrade().filter(|run| Arc::ptr_eq(run, &self.run())) else {
                 // saltgate may be the one to answer now, so it starts over like a resend.
                 drop((entry, charge));
-                return timeout_at(deadline, self.start_over(body, peer)).await.ok()?;
+                let entry = SignInRecord::open(&self.shared.telemetry, peer);
+                let received = self.sign_in(&sign_in(&body)?, &body, entry);
+                drop(body);
+                return timeout_at(deadline, reply_to(received)).await.ok()?;
             };
-            let Ok(Request::SignIn(request)) = Request::parse(&body) else { return None };
-            cleared = match self.clear(&run, &request, &body, peer) {
+            cleared = match self.clear(&run, &sign_in(&body)?, &body, peer) {
                 Ok(cleared) => cleared,
                 Err(objection) => return Some(refuse(entry, objection)),
             };
-        }
-    }
-
-    fn start_over(&self, body: Vec<u8>, peer: Peer) -> Answering<'_> {
-        let Ok(Request::SignIn(request)) = Request::parse(&body) else {
-            return Box::pin(async { None });
-        };
-        match self.sign_in(&request, &body, SignInRecord::open(&self.shared.telemetry, peer)) {
-            Received::SignIn(answering) => answering,
-            Received::Reply(reply) => Box::pin(async { Some(reply) }),
-            _ => Box::pin(async { None }),
         }
     }
 
@@ -167,40 +151,29 @@ impl Front {
         let receipt = self.shared.relay.submit(queued).ok_or(ShedCause::QueueFull)?;
         Ok(receipt.reply(Some(deadline)).await)
     }
+}
 
-    fn compare(&self, ours: Outcome, masters: ReplyKind, id: &[u8], address: IpAddr) {
-        let expected = match ours {
-            Outcome::Accepted => ReplyKind::Accepted,
-            Outcome::Pending | Outcome::Retry => ReplyKind::Pending,
-            Outcome::Rejected | Outcome::Denied | Outcome::Refused => ReplyKind::Refused,
-            _ => ReplyKind::Complaint,
-        };
-        self.count_comparison(id, ours, masters, expected == masters);
-        if expected == masters {
-            return;
-        }
-        let (telemetry, saltgate, master) = (&self.shared.telemetry, ours.name(), masters.name());
-        self.shared.metrics.disagreements.inc();
-        telemetry.events.publish(|| Event::Disagreement {
-            id: String::from_utf8_lossy(id).into(),
-            address,
-            saltgate,
-            master,
-        });
-        if let Some(repeats) = telemetry.is_news((id, saltgate, master), Outcome::Passed) {
-            let id = Escaped(id).to_string();
-            tracing::warn!(id, %address, saltgate, master, repeats, "the master disagrees");
-        }
+/// The sign-in that `body` holds.
+pub(super) fn sign_in(body: &[u8]) -> Option<SignIn<'_>> {
+    if let Ok(Request::SignIn(request)) = Request::parse(body) { Some(request) } else { None }
+}
+
+/// Waits for the reply to a sign-in.
+pub(super) async fn reply_to(received: Received<'_>) -> Option<Vec<u8>> {
+    match received {
+        Received::Reply(reply) => Some(reply),
+        Received::SignIn(answering) => answering.await,
+        _ => None,
     }
 }
 
-/// The master's key may be out of reach, and this is the one reply that needs none.
+/// Answers `bad load`: the master's key may be out of reach, and no other reply can do without it.
 fn refuse(entry: SignInRecord<'_>, (outcome, reason): (Outcome, String)) -> Vec<u8> {
     entry.close(outcome, Some(&reason));
     BAD_LOAD.into()
 }
 
-/// The master may log a sign-in's grains, or put them on its bus. No other byte changes.
+/// Overwrites the join token, since the master may log a sign-in's grains or put them on its bus.
 fn without_token(request: &SignIn<'_>, body: &[u8]) -> Vec<u8> {
     let mut blanked = body.to_vec();
     if let Some(token) = request.grains.as_ref().and_then(|grains| grains.bytes(TOKEN_GRAIN)) {

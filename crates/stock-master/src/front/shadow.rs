@@ -1,7 +1,9 @@
 //! What shadow mode has shown, from which an operator decides whether saltgate should answer.
 
 use std::collections::{HashSet, VecDeque};
+use std::net::IpAddr;
 
+use saltgate_core::telemetry::events::Event;
 use saltgate_proto::outcome::Outcome;
 use saltgate_proto::text::Escaped;
 use saltgate_proto::wire::reply::ReplyKind;
@@ -50,14 +52,30 @@ impl Shadow {
 }
 
 impl Tally {
-    /// What was compared under other settings says nothing of these.
+    /// Starts from nothing, since comparisons under other settings do not count.
     pub(super) fn begin(shared: &Shared, own: &FrontSettings) -> Self {
         for (place, gauge) in shared.metrics.modes.iter().enumerate() {
             gauge.set((place == own.mode as usize).into());
         }
-        // A gate shows its own back end, but only the mode `answer` has a gate.
+        // `Auth` shows the back end that it uses, but only the mode `answer` has an `Auth`.
         shared.telemetry.metrics.show_backend(own.auth.master_key.backend.resolved());
         Self::default()
+    }
+
+    fn agreed(&mut self, outcome: Outcome, id: &[u8]) {
+        self.shadow.compared += 1;
+        if outcome == Outcome::Accepted && self.accepted.len() < ENOUGH_MINIONS {
+            self.accepted.insert(id.into());
+            self.shadow.accepted_by_both = self.accepted.len();
+        }
+    }
+
+    fn disagreed(&mut self, latest: Disagreement) {
+        self.shadow.compared += 1;
+        self.shadow.disagreed += 1;
+        self.shadow.disagreements.retain(|earlier| *earlier != latest);
+        self.shadow.disagreements.push_front(latest);
+        self.shadow.disagreements.truncate(NAMED);
     }
 }
 
@@ -69,26 +87,28 @@ impl Front {
         Some(Shadow { obstacle: run.obstacle.clone(), ..shadow })
     }
 
-    pub(super) fn count_comparison(
-        &self,
-        id: &[u8],
-        ours: Outcome,
-        masters: ReplyKind,
-        agree: bool,
-    ) {
+    /// Compares saltgate's outcome with the master's reply, and reports a difference.
+    pub(super) fn compare(&self, ours: Outcome, masters: ReplyKind, id: &[u8], address: IpAddr) {
+        let expected = match ours {
+            Outcome::Accepted => ReplyKind::Accepted,
+            Outcome::Pending | Outcome::Retry => ReplyKind::Pending,
+            Outcome::Rejected | Outcome::Denied | Outcome::Refused => ReplyKind::Refused,
+            _ => ReplyKind::Complaint,
+        };
         self.shared.metrics.comparisons.inc();
-        let Tally { shadow, accepted } = &mut *self.tally.lock();
-        shadow.compared += 1;
-        if !agree {
-            let (saltgate, master) = (ours.name().into(), masters.name().into());
-            let latest = Disagreement { id: Escaped(id).to_string(), saltgate, master };
-            shadow.disagreed += 1;
-            shadow.disagreements.retain(|earlier| *earlier != latest);
-            shadow.disagreements.push_front(latest);
-            shadow.disagreements.truncate(NAMED);
-        } else if ours == Outcome::Accepted && accepted.len() < ENOUGH_MINIONS {
-            accepted.insert(id.into());
-            shadow.accepted_by_both = accepted.len();
+        if expected == masters {
+            return self.tally.lock().agreed(ours, id);
+        }
+        let (telemetry, saltgate, master) = (&self.shared.telemetry, ours.name(), masters.name());
+        let shown = Escaped(id).to_string();
+        let latest =
+            Disagreement { id: shown.clone(), saltgate: saltgate.into(), master: master.into() };
+        self.tally.lock().disagreed(latest);
+        self.shared.metrics.disagreements.inc();
+        let text = || String::from_utf8_lossy(id).into();
+        telemetry.events.publish(|| Event::Disagreement { id: text(), address, saltgate, master });
+        if let Some(repeats) = telemetry.is_news((id, saltgate, master), Outcome::Passed) {
+            tracing::warn!(id = shown, %address, saltgate, master, repeats, "the master disagrees");
         }
     }
 }
@@ -96,7 +116,7 @@ impl Front {
 impl std::fmt::Display for Disagreement {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let [saltgate, master] = [&self.saltgate, &self.master].map(|it| Escaped(it.as_bytes()));
-        // The id is escaped already, but it has come over a socket.
+        // The id should be escaped already, but it has come over a socket. Its backslashes stay.
         let id = Vec::from_iter(self.id.split('\\').map(|it| Escaped(it.as_bytes()).to_string()));
         write!(f, "{}: the master said {master}, and saltgate would say {saltgate}", id.join("\\"))
     }

@@ -12,11 +12,12 @@ use saltgate_proto::id::MinionId;
 use saltgate_proto::outcome::Outcome;
 use saltgate_proto::text::Escaped;
 use saltgate_proto::wire::reply::ReplyKind;
-use saltgate_proto::wire::request::{Request, SignIn};
+use saltgate_proto::wire::request::SignIn;
 use saltgate_proto::wire::sealed;
 use saltgate_proto::wire::value::Map;
 
 use super::master_run::MasterRun;
+use super::passing::sign_in;
 use crate::engine::Hello;
 
 /// How many sign-ins the master must accept just as saltgate would have.
@@ -81,7 +82,7 @@ impl Trial {
         }
     }
 
-    /// Whether there is a result that the last call did not tell of.
+    /// Whether the trial has ended since the last call.
     pub(super) fn has_just_ended(&self) -> bool {
         self.just_ended.swap(false, Ordering::Relaxed)
     }
@@ -107,7 +108,7 @@ impl Trial {
     }
 
     pub(super) fn compare(&self, run: &MasterRun, sample: &Sample, reply: &[u8]) {
-        let Ok(Request::SignIn(request)) = Request::parse(&sample.body) else { return };
+        let Some(request) = sign_in(&sample.body) else { return };
         let mut case = self.case.lock();
         let Some(case) = case.as_mut().filter(|case| case.is_open()) else { return };
         let (ours, theirs) = (sample.foreseen, ReplyKind::of(reply));
