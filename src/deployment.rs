@@ -23,7 +23,7 @@ const USUAL_SALT_CONFIG: &str = "/etc/salt";
 pub struct Deployment {
     /// Its `state_dir` is set, and so is its `salt_config` in front of a stock master.
     pub config: Config,
-    /// A fault waits here for a command that needs the master. `status` does not.
+    /// An error is kept until a command needs the master's settings, since `status` does not.
     master: Option<Result<MasterSettings, String>>,
 }
 
@@ -98,7 +98,7 @@ impl Deployment {
         self.open_state()
     }
 
-    /// Fails if nothing was ever kept where the keys should be, as after a mistyped name.
+    /// Fails if the state folder has never held keys, as after a mistyped name.
     fn ensure_folder_set_up(&self) -> anyhow::Result<()> {
         let path = self.state_dir();
         let context =

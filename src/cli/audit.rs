@@ -56,7 +56,7 @@ fn plain(line: &Line) -> serde_json::Result<String> {
             _ if value.is_null() => None,
             "format" => None,
             "time" | "event" => Some(text),
-            // Or an id could pass for further fields.
+            // Quoted, or an id could pass for further fields.
             _ if text.contains([' ', '"']) => {
                 Some(format!("{name}=\"{}\"", text.replace('"', "\\\"")))
             }

@@ -91,7 +91,7 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     ensure!(!arguments.unseen().is_zero(), "--unseen must be longer than zero");
     let others = other_masters(&fleet, arguments)?;
     let shown = survey(&fleet, arguments, &others)?;
-    // A reader that has left saw no list, so that must not end as a success.
+    // If the output is closed, nobody saw the list. That must not end as a success.
     let asked = || {
         show(&shown, arguments)?;
         std::io::Result::Ok(
@@ -171,8 +171,8 @@ impl Survey {
     }
 }
 
-/// A minion that came back while the question was open stays. The plan is made before the look
-/// that confirms it, so it never names a key that was accepted after that look.
+/// Leaves out each minion that came back while the question was open. The plan is made first and
+/// confirmed by a new survey, so it never names a key that was accepted after that survey.
 fn plan(
     fleet: &Fleet,
     arguments: &Arguments,
@@ -211,7 +211,7 @@ fn survey(
     for ((id, key), (tried, got_in)) in keys.into_iter().zip(known) {
         let signs = others.iter().filter_map(|other| other.last_seen(&id)).chain(tried);
         let last_sign = signs.fold(last_file_change(fleet, &id, &key)?, Ord::max);
-        // A file that is no key holds its id against all comers, on purpose.
+        // A file that is no key reserves its id on purpose, so it stays.
         if watch.since(last_sign) < arguments.unseen() || key.fingerprint.is_none() {
             continue;
         }

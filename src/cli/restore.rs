@@ -14,7 +14,7 @@ use super::export::counts;
 use super::print::word;
 use super::salt_setup::confirmed;
 use super::{Location, note, print_json, say};
-use crate::ops::backup::{FleetMatch, KeptOut, Request, Restore, Review, Why};
+use crate::ops::backup::{FleetMatch, KeptOut, KeptOutReason, Request, Restore, Review};
 
 /// How many ids of each list are named.
 const EXAMPLES: usize = 10;
@@ -86,7 +86,7 @@ impl Arguments {
             (true, false) => say(UNSIGNED),
             _ => {}
         }
-        // Or a script would restore a signed backup whose signature someone has taken off.
+        // Without this, a script would restore a signed backup whose signature someone has taken off.
         ensure!(
             !(*yes && is_unsigned && review.signs) || self.unsigned,
             "nothing changed: this state folder signs its backups, so someone may have taken the \
@@ -137,7 +137,7 @@ impl Arguments {
             );
             say(format_args!("  {command}"));
         }
-        if review.kept_out.iter().any(|key| key.why == Why::Replaced) {
+        if review.kept_out.iter().any(|key| key.why == KeptOutReason::Replaced) {
             say("To take back an id that has another key now, name it in full after --bring-back.");
         }
         show_gap(review);
@@ -178,7 +178,7 @@ impl Arguments {
     }
 
     fn bring_back_command(&self, review: &Review) -> Option<String> {
-        let can = review.kept_out.iter().any(|key| key.why != Why::Blocked);
+        let can = review.kept_out.iter().any(|key| key.why != KeptOutReason::Blocked);
         can.then(|| format!("{} --bring-back '*'", self.command()))
     }
 
@@ -219,10 +219,10 @@ fn show_gap(review: &Review) {
 
 fn line(KeptOut { id, state, why, time }: &KeptOut) -> String {
     let why = match why {
-        Why::Deleted => "deleted",
-        Why::Rejected => "rejected",
-        Why::Replaced => "replaced by another key",
-        Why::Blocked => {
+        KeptOutReason::Deleted => "deleted",
+        KeptOutReason::Rejected => "rejected",
+        KeptOutReason::Replaced => "replaced by another key",
+        KeptOutReason::Blocked => {
             return format!("{id} ({state} then; move away the folder that has its name)");
         }
     };

@@ -79,7 +79,8 @@ impl Manifest {
     }
 }
 
-/// What writing and reading both keep count of, so that whatever is written can be read.
+/// The hash and the totals. The writer and the reader share these limits, so that every backup that
+/// is written can be read.
 #[derive(Default)]
 struct Tally {
     hash: Sha256,

@@ -1,4 +1,5 @@
-//! Merging a backup's minion keys into a store. Later decisions stand, and damage is mended.
+//! Merging a backup's minion keys into a store. Decisions made since the backup stay in force,
+//! and damage is mended.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -7,12 +8,11 @@ use anyhow::{Context, bail};
 use saltgate_core::audit::KeyEvent;
 use saltgate_core::state::{Disk, Folder, Placeholder, StoreError};
 use saltgate_core::store::{Action, Change, KeyVersion, Selection, Store, Surveyed};
-use saltgate_postgres::InDatabase;
 use saltgate_proto::crypto::{Fingerprint, PublicKey};
 use saltgate_proto::id::MinionId;
 use serde::Serialize;
 
-use super::later::{Entry, Later};
+use super::later_changes::{KeyEntry, LaterChanges};
 use super::swap::Step;
 
 /// If damage leaves an id in two states, the first of these counts.
@@ -33,7 +33,7 @@ pub enum FleetMatch {
 /// The keys of a backup.
 #[derive(Default)]
 pub(super) struct SavedKeys {
-    states: BTreeMap<MinionId, Entry>,
+    states: BTreeMap<MinionId, KeyEntry>,
     denied: Vec<MinionId>,
 }
 
@@ -78,7 +78,7 @@ pub struct KeptOut {
     pub id: MinionId,
     /// Its state in the backup.
     pub state: &'static str,
-    pub why: Why,
+    pub why: KeptOutReason,
     /// When that was done, if an audit log says.
     pub time: Option<String>,
 }
@@ -86,7 +86,7 @@ pub struct KeptOut {
 /// What has happened to a key since the backup.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Why {
+pub enum KeptOutReason {
     Deleted,
     Rejected,
     /// The id has another key now, or had one.
@@ -98,9 +98,9 @@ pub enum Why {
 /// What a restore does to one id.
 pub(super) struct KeyChange {
     pub id: MinionId,
-    pub before: Option<Entry>,
-    /// The key is the backup's. Without one, a placeholder holds the id.
-    pub after: Option<Entry>,
+    pub before: Option<KeyEntry>,
+    /// Its key comes from the backup. If it has no key, a placeholder reserves the id.
+    pub after: Option<KeyEntry>,
     /// The operator asked for it with `--bring-back`.
     pub is_asked: bool,
     /// The id's files, the one that counts first.
@@ -115,25 +115,25 @@ pub(super) struct KeyPlan {
     pub changes: Vec<KeyChange>,
     pub kept_out: Vec<KeptOut>,
     /// Keys that were accepted since, and that neither the store nor the backup has.
-    pub lost: Vec<(MinionId, Entry)>,
+    pub lost: Vec<(MinionId, KeyEntry)>,
     /// The denied records, and the folders to mend.
     other_steps: Vec<Step>,
 }
 
-/// All that is known of the keys.
-pub(super) struct Merge<'a> {
+/// What a merge of the keys goes by.
+pub(super) struct KeyMerge<'a> {
     pub store: &'a Store,
-    pub kinship: FleetMatch,
+    pub fleet_match: FleetMatch,
     pub saved: &'a SavedKeys,
-    pub later: &'a Later,
+    pub later: &'a LaterChanges,
     pub bring_back: &'a [Selection],
 }
 
-impl Merge<'_> {
+impl KeyMerge<'_> {
     pub(super) fn plan(&self) -> anyhow::Result<KeyPlan> {
         let mut ids = BTreeSet::from_iter(self.saved.states.keys().cloned());
         ids.extend(self.later.decisions.keys().cloned());
-        if self.kinship == FleetMatch::Other {
+        if self.fleet_match == FleetMatch::Other {
             ids.extend(self.store.list(Folder::Accepted)?);
         }
         let mut plan = KeyPlan::default();
@@ -158,7 +158,7 @@ impl Merge<'_> {
             (after, why) = (saved, None);
         }
         if after != before && self.is_blocked(id, after) {
-            (after, why, is_asked) = (before, Some(Why::Blocked), false);
+            (after, why, is_asked) = (before, Some(KeptOutReason::Blocked), false);
         }
 
         if let (Some((state, _)), Some(why)) = (saved, why) {
@@ -167,25 +167,25 @@ impl Merge<'_> {
         }
         if let Some(entry @ (Folder::Accepted, _)) = logged
             && after.is_none_or(|(folder, _)| folder == Folder::Pending)
-            && !self.stands(Folder::Accepted, id)?
+            && !self.folder_is_intact(Folder::Accepted, id)?
         {
             plan.lost.push((id.clone(), entry));
         }
         if after != before {
-            let has_key = |(_, key): &Entry| after.is_some_and(|after| after.1 == *key);
+            let has_key = |(_, key): &KeyEntry| after.is_some_and(|after| after.1 == *key);
             let source = saved.filter(has_key).map(|(folder, _)| folder);
             plan.changes.push(KeyChange { id: id.clone(), before, after, is_asked, files, source });
         }
         Ok(())
     }
 
-    /// The id's state after a restore that brings nothing back.
+    /// The id's state after a restore without `--bring-back`.
     fn merged(
         &self,
         id: &MinionId,
-        saved: Option<Entry>,
-        now: Option<Entry>,
-    ) -> anyhow::Result<Option<Entry>> {
+        saved: Option<KeyEntry>,
+        now: Option<KeyEntry>,
+    ) -> anyhow::Result<Option<KeyEntry>> {
         let decision = self.later.decisions.get(id);
         let saved_key = saved.and_then(|(_, key)| key);
         let expected = match decision {
@@ -204,7 +204,7 @@ impl Merge<'_> {
             Some((_, key)) if key.is_some() && key == saved_key => Some((Folder::Pending, key)),
             _ => None,
         };
-        let is_ours = self.kinship != FleetMatch::Other;
+        let is_ours = self.fleet_match != FleetMatch::Other;
         Ok(match now {
             Some((folder, None))
                 if saved_key.is_some() && expected == Some((folder, saved_key)) =>
@@ -212,7 +212,7 @@ impl Merge<'_> {
                 expected
             }
             Some((Folder::Rejected, _)) => now,
-            // An earlier restore brought it in without the log that the operator has now.
+            // An earlier restore brought this key in, and did not have the log that is given now.
             Some((Folder::Accepted, _))
                 if now == saved && decision.is_some_and(|it| it.is_news) =>
             {
@@ -230,24 +230,24 @@ impl Merge<'_> {
             Some((Folder::Accepted, _)) => rebuilt,
             // Anyone can make a key pending, so that is no decision.
             _ => match rebuilt {
-                Some((folder, _)) if !self.stands(folder, id)? => rebuilt,
+                Some((folder, _)) if !self.folder_is_intact(folder, id)? => rebuilt,
                 _ => now,
             },
         })
     }
 
-    /// Whether the place for the id's file is still there, so that a missing file was removed.
-    fn stands(&self, folder: Folder, id: &MinionId) -> anyhow::Result<bool> {
+    /// Whether the folder for the id's file has survived. If so, a missing file was removed on
+    /// purpose. If not, it may have been lost.
+    fn folder_is_intact(&self, folder: Folder, id: &MinionId) -> anyhow::Result<bool> {
         let disk = self.store.disk();
-        Ok(match self.store.database() {
-            Some(_) => true,
-            None if self.kinship != FleetMatch::Same => false,
-            None if self.later.lost_with.get(id) == Some(&folder) => false,
-            None => is_folder(disk, &disk.layout().shard(id).folder(folder))?,
-        })
+        let was_lost = self.later.lost_with.get(id) == Some(&folder);
+        Ok(self.store.is_shared()
+            || (self.fleet_match == FleetMatch::Same
+                && !was_lost
+                && is_folder(disk, &disk.layout().shard(id).folder(folder))?))
     }
 
-    fn is_blocked(&self, id: &MinionId, entry: Option<Entry>) -> bool {
+    fn is_blocked(&self, id: &MinionId, entry: Option<KeyEntry>) -> bool {
         let disk = self.store.disk();
         let path = entry.map(|(folder, _)| disk.layout().shard(id).file(folder, id));
         let is_folder =
@@ -259,7 +259,9 @@ impl Merge<'_> {
         let (disk, mut steps) = (self.store.disk(), Vec::new());
         for id in &self.saved.denied {
             let path = disk.layout().shard(id).file(Folder::Denied, id);
-            if !self.stands(Folder::Denied, id)? && !matches!(disk.stat(&path), Ok(Some(_))) {
+            if !self.folder_is_intact(Folder::Denied, id)?
+                && !matches!(disk.stat(&path), Ok(Some(_)))
+            {
                 steps.push(Step::Bring(path));
             }
         }
@@ -271,7 +273,7 @@ impl Merge<'_> {
         for path in folders {
             // A shard is made with its first key. A store that starts from a backup gets them all, so
             // that a later restore does not take a missing one for damage.
-            let is_needed = self.kinship != FleetMatch::Same
+            let is_needed = self.fleet_match != FleetMatch::Same
                 || !path.contains('/')
                 || matches!(disk.stat(&path), Ok(Some(_)));
             if is_needed && !is_folder(disk, &path)? {
@@ -283,21 +285,27 @@ impl Merge<'_> {
 }
 
 /// Why the `saved` key counts as kept out, if it does.
-fn why_out(saved: Option<Entry>, after: Option<Entry>, logged: Option<Entry>) -> Option<Why> {
+fn why_out(
+    saved: Option<KeyEntry>,
+    after: Option<KeyEntry>,
+    logged: Option<KeyEntry>,
+) -> Option<KeptOutReason> {
     let (saved_in, key) = saved.filter(|(_, key)| key.is_some() && saved != after)?;
     let is_replaced = |entry| matches!(entry, Some((Folder::Accepted, other)) if other != key);
     match (saved_in, after.map(|(folder, _)| folder)) {
-        (Folder::Accepted, Some(Folder::Rejected)) => Some(Why::Rejected),
-        (Folder::Accepted, _) if is_replaced(after) || is_replaced(logged) => Some(Why::Replaced),
+        (Folder::Accepted, Some(Folder::Rejected)) => Some(KeptOutReason::Rejected),
+        (Folder::Accepted, _) if is_replaced(after) || is_replaced(logged) => {
+            Some(KeptOutReason::Replaced)
+        }
         (Folder::Accepted, _) | (Folder::Rejected, Some(Folder::Pending)) | (_, None) => {
-            Some(Why::Deleted)
+            Some(KeptOutReason::Deleted)
         }
         _ => None,
     }
 }
 
 /// The id's files, and the state that they give it.
-fn look_up(store: &Store, id: &MinionId) -> anyhow::Result<(Vec<KeyVersion>, Option<Entry>)> {
+fn look_up(store: &Store, id: &MinionId) -> anyhow::Result<(Vec<KeyVersion>, Option<KeyEntry>)> {
     let mut files = Vec::new();
     for folder in STATES {
         match store.seen(folder, id) {
@@ -344,11 +352,11 @@ impl KeyPlan {
     /// Whether it does nothing that the operator has not seen in `reviewed`. Minions may have made
     /// their keys pending meanwhile.
     pub(super) fn is_within(&self, reviewed: &Self) -> bool {
-        let reply_kind = |change: &KeyChange| {
+        let effect = |change: &KeyChange| {
             (change.before.filter(|(folder, _)| *folder != Folder::Pending), change.after)
         };
-        let shown = BTreeMap::from_iter(reviewed.changes.iter().map(|it| (&it.id, reply_kind(it))));
-        self.changes.iter().all(|change| shown.get(&change.id) == Some(&reply_kind(change)))
+        let shown = BTreeMap::from_iter(reviewed.changes.iter().map(|it| (&it.id, effect(it))));
+        self.changes.iter().all(|change| shown.get(&change.id) == Some(&effect(change)))
     }
 }
 
@@ -371,7 +379,7 @@ impl KeyChange {
 }
 
 /// The audit line of a change.
-pub(super) fn event(id: &MinionId, old: Option<Entry>, new: Option<Entry>) -> KeyEvent {
+pub(super) fn event(id: &MinionId, old: Option<KeyEntry>, new: Option<KeyEntry>) -> KeyEvent {
     let [from, to] = [old, new].map(|entry| entry.map(|(folder, _)| folder));
     let fingerprint = new.or(old).and_then(|(_, fingerprint)| fingerprint);
     let replaced = old.and_then(|(_, old)| old).filter(|&old| Some(old) != fingerprint);

@@ -74,7 +74,7 @@ impl MasterFiles<'_> {
         let (known, saved) = (self.known_key(), self.saved_key());
         let stays = saved.is_none() || plan.kept.iter().any(|name| name == MASTER.private);
         plan.changes_key = known.is_some() && known != saved && !stays;
-        // What belongs to the key that goes would not match the one that comes.
+        // Files that belong to the old key would not match the backup's key.
         for name in master_file_names(self.current)? {
             let is_of_key = name.ends_with(".pem") || name.ends_with(".pub");
             let goes = name == SIGNATURE_FILE || name == MASTER.public || (replaces && is_of_key);

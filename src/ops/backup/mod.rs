@@ -1,18 +1,18 @@
 //! One file that holds all state: taking it while a daemon serves, and mending the state from it.
 
 mod archive;
+mod audit_log;
 mod encryption;
 mod keys;
-mod later;
-mod log;
+mod later_changes;
 mod master;
 mod members;
-mod older;
 mod plan;
 mod records;
 mod restore;
 mod review;
 mod signing;
+mod stale_store;
 mod swap;
 mod take;
 mod tokens;
@@ -23,7 +23,7 @@ use saltgate_core::secrets::master_files::MasterKeySettings;
 use saltgate_core::sign_in::KeyLocation;
 use saltgate_stock_master::settings::MasterSettings;
 
-pub use keys::{FleetMatch, KeptOut, Why};
+pub use keys::{FleetMatch, KeptOut, KeptOutReason};
 pub use restore::{Request, Restore};
 pub use review::Review;
 pub use signing::SIGNING_KEY;

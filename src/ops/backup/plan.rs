@@ -9,14 +9,14 @@ use saltgate_core::store::Store;
 use saltgate_core::tokens::Tokens;
 use saltgate_stock_master::key_folder::master_file_names;
 
-use super::keys::{FleetMatch, KeyPlan, Merge, SavedKeys};
-use super::later::Later;
-use super::log::{Log, SavedLog};
+use super::audit_log::{Log, SavedLog};
+use super::keys::{FleetMatch, KeyMerge, KeyPlan, SavedKeys};
+use super::later_changes::LaterChanges;
 use super::master::{MasterFiles, MasterPlan};
-use super::older::Age;
 use super::records::{Records, revocation_marks};
+use super::stale_store::StaleStoreCheck;
 use super::swap::Step;
-use super::tokens::{Since, TokenPlan};
+use super::tokens::{TokenMerge, TokenPlan};
 use super::{Request, Site};
 
 /// A backup, unpacked and checked.
@@ -40,9 +40,9 @@ pub(super) struct Target {
 }
 
 pub(super) struct RestorePlan {
-    pub kinship: FleetMatch,
-    pub later: Later,
-    /// Why `later` may lack something.
+    pub fleet_match: FleetMatch,
+    pub later: LaterChanges,
+    /// Why `later` may be incomplete.
     pub gap: Option<String>,
     /// Whether there was any state before.
     pub has_state: bool,
@@ -73,51 +73,60 @@ impl RestorePlan {
         };
         let (current, settings) = (store.disk(), site.master_key);
         let master = MasterFiles { current, saved: saved.key_folder.disk(), settings };
-        let descends = !in_files || saved.is_own || own.lines.iter().any(|it| saved.log.has(it));
-        let is_told = given.flaw.is_none() && saved.log.is_continued_by(given);
+        // Whether this is the store that was backed up, at a later time.
+        let is_descendant =
+            !in_files || saved.is_own || own.lines.iter().any(|it| saved.log.has(it));
+        let given_log_continues = given.flaw.is_none() && saved.log.is_continued_by(given);
         let has_any = |folder| !store.list(folder).is_ok_and(|ids| ids.is_empty());
         let has_decisions = [Folder::Accepted, Folder::Rejected].into_iter().any(has_any);
         let has_master = !master_file_names(current)?.is_empty();
         let has_state = has_master || has_decisions || !own.lines.is_empty();
-        let kinship = match (master.known_key(), master.saved_key()) {
-            _ if descends => FleetMatch::Same,
+        let fleet_match = match (master.known_key(), master.saved_key()) {
+            _ if is_descendant => FleetMatch::Same,
             (Some(one), Some(other)) if one != other && !saved.keys.share_one_with(store) => {
                 FleetMatch::Other
             }
-            _ if !has_decisions && (!has_master || is_told) => FleetMatch::New,
+            _ if !has_decisions && (!has_master || given_log_continues) => FleetMatch::New,
             _ => FleetMatch::Same,
         };
-        if kinship == FleetMatch::Other {
+        if fleet_match == FleetMatch::Other {
             own = Log::default();
         }
 
-        let has_own_log = descends && own.flaw.is_none() && saved.log.is_continued_by(&own);
-        let gap = (!is_told && !has_own_log).then(|| match (&given.flaw, given.lines.is_empty()) {
-            (Some(flaw), _) => flaw.clone(),
-            (None, false) => "the audit log that you gave does not reach back to the backup".into(),
-            (None, true) => "no audit log here reaches back to the backup".into(),
+        let has_own_log = is_descendant && own.flaw.is_none() && saved.log.is_continued_by(&own);
+        let gap = (!given_log_continues && !has_own_log).then(|| {
+            match (&given.flaw, given.lines.is_empty()) {
+                (Some(flaw), _) => flaw.clone(),
+                (None, false) => {
+                    "the audit log that you gave does not reach back to the backup".into()
+                }
+                (None, true) => "no audit log here reaches back to the backup".into(),
+            }
         });
-        let later = Later::new(&saved.log, &own, given);
+        let later = LaterChanges::new(&saved.log, &own, given);
         let bring_back = &request.bring_back;
-        let keys =
-            Merge { store, kinship, saved: &saved.keys, later: &later, bring_back }.plan()?;
-        if kinship == FleetMatch::Same {
-            Age { saved, target, own: &own, later: &later, keys: &keys }.ensure_not_older()?;
+        let keys = KeyMerge { store, fleet_match, saved: &saved.keys, later: &later, bring_back }
+            .plan()?;
+        if fleet_match == FleetMatch::Same {
+            StaleStoreCheck { saved, target, own: &own, later: &later, keys: &keys }
+                .ensure_not_older()?;
         }
-        let master = master.plan(kinship == FleetMatch::Other || request.brings_back_master_key)?;
+        let master =
+            master.plan(fleet_match == FleetMatch::Other || request.brings_back_master_key)?;
         let (marks, has_all_marks) = revocation_marks(&later, &saved.key_folder)?;
-        let since = Since { kinship, later: &later, is_complete: gap.is_none() && has_all_marks };
-        let tokens = since.tokens(target, &saved.state)?;
+        let merge =
+            TokenMerge { fleet_match, later: &later, is_complete: gap.is_none() && has_all_marks };
+        let tokens = merge.tokens(target, &saved.state)?;
 
         let (mut state_steps, mut key_steps) = (Vec::new(), master.steps.clone());
         let (mut doubtful_stubs, mut rebuilds_log) = (0, false);
         if in_files {
             let stubs;
-            (stubs, doubtful_stubs) = since.stubs(store, saved.key_folder.disk())?;
+            (stubs, doubtful_stubs) = merge.stubs(store, saved.key_folder.disk())?;
             key_steps.extend(keys.steps(current).into_iter().chain(stubs));
 
-            let is_unrelated = !descends && (!saved.log.is_empty() || own.lines.is_empty());
-            let starts_over = kinship != FleetMatch::Same || is_unrelated;
+            let is_unrelated = !is_descendant && (!saved.log.is_empty() || own.lines.is_empty());
+            let starts_over = fleet_match != FleetMatch::Same || is_unrelated;
             let records = Records { current: &target.state, saved: &saved.state, starts_over };
             state_steps.extend(records.steps()?.into_iter().chain(tokens.steps.clone()));
             if site.master.is_some() {
@@ -130,12 +139,12 @@ impl RestorePlan {
                 state_steps.push(Step::SetAside(AUDIT.into()));
                 state_steps.extend(saved.state.stat(AUDIT)?.map(|_| Step::Bring(AUDIT.into())));
             }
-            if kinship == FleetMatch::Other {
+            if fleet_match == FleetMatch::Other {
                 state_steps.push(Step::SetAside(AUDITED_KEYS.into()));
             }
         }
         Ok(Self {
-            kinship,
+            fleet_match,
             later,
             gap,
             has_state,

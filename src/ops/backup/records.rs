@@ -14,7 +14,7 @@ use saltgate_core::store::Store;
 use saltgate_proto::crypto::{Fingerprint, PublicKey};
 use saltgate_proto::text;
 
-use super::later::Later;
+use super::later_changes::LaterChanges;
 use super::members::{RECORDS, REVOKED};
 use super::swap::{Step, has_folder};
 use crate::history::{self, DATABASE, HISTORY};
@@ -39,7 +39,8 @@ impl Records<'_> {
         for name in RECORDS {
             let brings = match (name, self.current.stat(name)?) {
                 (IMPORTED, None) => true,
-                // The daemon acts on a key or a file that these name, and that is gone.
+                // These stay. The backup's may name keys or files that are gone, and the daemon
+                // would act on their loss.
                 (KEY_RECORD | RULE_FILES, Some(_)) => false,
                 _ => self.starts_over,
             };
@@ -54,7 +55,8 @@ impl Records<'_> {
         Ok(steps)
     }
 
-    /// In front of the master whose settings are in `etc`, where the keys that count are not here.
+    /// The further steps in front of the master whose settings are in `etc`. The keys in use are in
+    /// that master's folder.
     pub(super) fn steps_in_front(&self, etc: &Path) -> anyhow::Result<Vec<Step>> {
         let mut steps = Vec::new();
         let is_missing = |name| self.current.stat(name).map(|found| found.is_none());
@@ -116,8 +118,11 @@ impl Records<'_> {
 }
 
 /// The steps that put the `later` revocations on record, so that no older token or stub admits those
-/// keys. That takes the key itself, so it also says whether the backup has each of them.
-pub(super) fn revocation_marks(later: &Later, saved: &Store) -> anyhow::Result<(Vec<Step>, bool)> {
+/// keys. A record needs the key itself, so this also says whether the backup has all those keys.
+pub(super) fn revocation_marks(
+    later: &LaterChanges,
+    saved: &Store,
+) -> anyhow::Result<(Vec<Step>, bool)> {
     let (mut steps, mut has_all) = (Vec::new(), true);
     for (id, fingerprint, time) in &later.revoked {
         let text = |folder| Some(saved.read(folder, id).ok()??.1);

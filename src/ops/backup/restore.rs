@@ -20,9 +20,9 @@ use saltgate_stock_master::user::user_ids;
 use saltgate_stock_master::{Engine, key_folder};
 
 use super::archive::{self, Manifest, Member};
+use super::audit_log::{self, Log, SavedLog};
 use super::keys::{FleetMatch, SavedKeys, event};
-use super::later::VIA;
-use super::log::{self, Log, SavedLog};
+use super::later_changes::VIA;
 use super::members::{Part, REVOKED};
 use super::plan::{RestorePlan, Saved, Target};
 use super::review::Review;
@@ -145,7 +145,7 @@ impl<'a> Restore<'a> {
             |plan: &RestorePlan| Vec::from_iter(plan.keys.kept_out.iter().map(|it| it.id.clone()));
         ensure!(
             plan.keys.is_within(&reviewed.keys)
-                && (plan.kinship, &plan.master) == (reviewed.kinship, &reviewed.master)
+                && (plan.fleet_match, &plan.master) == (reviewed.fleet_match, &reviewed.master)
                 && kept_out(&plan) == kept_out(reviewed),
             CHANGED
         );
@@ -158,7 +158,7 @@ impl<'a> Restore<'a> {
                 _ => self.swaps[0].prepare(&[&plan.state_steps[..], &plan.key_steps].concat())?,
             };
             if plan.rebuilds_log {
-                log::append(&new, &plan.later.lines)?;
+                audit_log::append(&new, &plan.later.lines)?;
             }
             let audit = if plan.rebuilds_log { Audit::new(new) } else { self.target.audit.clone() };
             self.record(&plan, &audit)?;
@@ -177,7 +177,7 @@ impl<'a> Restore<'a> {
         RestorePlan::new(self.site, self.request, &self.saved, &self.given, &self.target)
     }
 
-    /// `saltgate key` does not claim the folder.
+    /// Locks every shard, because the claim on the folder does not stop `saltgate key`.
     fn keep_commands_out(&self) -> anyhow::Result<Vec<File>> {
         let (keys, mut locks) = (&self.target.keys, Vec::new());
         for shard in keys.disk().layout().shards().into_iter().filter(|_| !keys.is_shared()) {
@@ -209,7 +209,7 @@ impl<'a> Restore<'a> {
             let decision = plan.later.decisions.get(&change.id);
             let differs = decision.is_some_and(|it| it.entry != change.after);
             let has_line = differs || change.before.is_some();
-            if change.is_asked || has_line || plan.kinship != FleetMatch::New {
+            if change.is_asked || has_line || plan.fleet_match != FleetMatch::New {
                 let line = AuditEvent::Key(event(&change.id, change.before, change.after));
                 batch.write(if change.is_asked { &asking } else { &user }, line)?;
             }
@@ -254,7 +254,8 @@ impl<'a> Restore<'a> {
     }
 }
 
-/// A daemon that starts later makes a new publish key, which no key that leaves now can have.
+/// Keeps a daemon out. One that starts later makes a new publish key, so no minion whose key is
+/// removed now can know it.
 fn claim_folder(state: &Disk) -> anyhow::Result<File> {
     let folder = state.open_folder(".")?;
     match folder.try_lock() {
@@ -288,7 +289,7 @@ fn ensure_same_kind(manifest: &Manifest, folders: &[Arc<Disk>]) -> anyhow::Resul
     }
 }
 
-/// Only the database that a backup is from is mended in place.
+/// A backup is restored into a database only if it was taken from that database.
 fn ensure_same_fleet(site: &Site<'_>, saved: &Saved, keys: &Store) -> anyhow::Result<()> {
     if let Some(database) = keys.database() {
         let pair = SavedPair::in_folder(MASTER, saved.state.path(), site.master_key)?;

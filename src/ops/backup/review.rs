@@ -7,9 +7,9 @@ use saltgate_proto::id::MinionId;
 use serde::Serialize;
 
 use super::archive::Manifest;
+use super::audit_log::Log;
 use super::keys::{FleetMatch, KeptOut, KeyChange};
-use super::later::Entry;
-use super::log::Log;
+use super::later_changes::KeyEntry;
 use super::plan::{RestorePlan, Saved};
 use super::swap::Step;
 
@@ -72,7 +72,7 @@ impl Review {
         let ids = |wanted: fn(&KeyChange) -> bool| {
             plan.keys.changes.iter().filter(|it| wanted(it)).map(|it| it.id.clone()).collect()
         };
-        let reversals = (plan.kinship != FleetMatch::New).then(|| Reversals {
+        let reversals = (plan.fleet_match != FleetMatch::New).then(|| Reversals {
             accepted_again: ids(|it| has_key(it.after, Folder::Accepted)),
             no_longer_accepted: ids(|it| has_key(it.before, Folder::Accepted)),
             no_longer_rejected: ids(|it| {
@@ -85,7 +85,7 @@ impl Review {
         Self {
             manifest,
             keys: Folder::ALL.map(|folder| (folder.name(), saved.keys.count(folder))).into(),
-            store: plan.kinship,
+            store: plan.fleet_match,
             replaces_state: plan.has_state,
             changes_master_key: plan.master.changes_key,
             master_files: plan.master.steps.iter().filter_map(brought).collect(),
@@ -109,6 +109,6 @@ impl Review {
     }
 }
 
-fn has_key(entry: Option<Entry>, folder: Folder) -> bool {
+fn has_key(entry: Option<KeyEntry>, folder: Folder) -> bool {
     matches!(entry, Some((state, Some(_))) if state == folder)
 }

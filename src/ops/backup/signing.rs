@@ -14,7 +14,7 @@ use zeroize::Zeroizing;
 /// The key's file, in the state folder: a line that names the format, and the seed in hex.
 pub const SIGNING_KEY: &str = "backup.key";
 const FORMAT: &str = "saltgate backup key 1";
-/// Comes before the seal in what is signed.
+/// Stands in front of the seal in what is signed.
 const PURPOSE: &[u8] = b"saltgate backup 2\n";
 
 type Seed = Zeroizing<[u8; 32]>;

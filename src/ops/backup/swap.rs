@@ -25,7 +25,7 @@ const LEAVING: &str = "leaving";
 const MAX_LEAVING_BYTES: usize = 1 << 30;
 /// What has been set aside so far.
 const ASIDE: &str = "aside";
-/// The same in format 1, which set all state aside before it moved any in.
+/// What a swap of format 1 set aside. It set all state aside before it moved any in.
 const OLD: &str = "old";
 
 /// One thing that a swap does. Whatever is in the way is set aside.
@@ -142,7 +142,7 @@ impl Swap {
         Ok(staged.into())
     }
 
-    /// After this there is no way but forward. What was prepared must be synced by now.
+    /// After this the swap cannot be undone, only finished. What was prepared must be synced by now.
     pub(super) fn commit(&self) -> anyhow::Result<()> {
         self.current.rename_over(&self.staged, &self.name(UNFINISHED_RESTORE))?;
         Ok(self.current.sync(".")?)
@@ -230,7 +230,7 @@ impl Swap {
         format!("{}/{path}", self.name(UNFINISHED_RESTORE))
     }
 
-    /// In a master's folder, what is saltgate's is marked as such.
+    /// In a master's folder, saltgate's own names get a prefix.
     fn name(&self, name: &str) -> String {
         if self.part == Part::Pki { format!(".saltgate-{name}") } else { name.into() }
     }
@@ -238,7 +238,7 @@ impl Swap {
 
 impl Drop for Swap {
     fn drop(&mut self) {
-        // It is gone after a commit, and only an empty folder can be removed.
+        // Neither step harms a committed swap: `staged` is renamed, and the folders are not empty.
         let _ = self.current.remove_tree(&self.staged);
         self.made.iter().rev().for_each(|folder| drop(fs::remove_dir(folder)));
     }

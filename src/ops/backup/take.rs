@@ -58,7 +58,7 @@ pub fn take(site: &Site<'_>, target: &Path, recipients: &[String]) -> anyhow::Re
     ensure!(target.symlink_metadata().is_err(), "{} exists; name a new file", target.display());
     let draft = Draft::beside(target, draft::BACKUP).with_context(context)?;
     let output = Output::new(create(&draft).with_context(context)?, recipients)?;
-    // A killed restore leaves the master's key there.
+    // A killed restore may have left a copy of the master's key in the staging folder.
     let _ = state.disk().sweep_staging();
 
     let mut warnings = Vec::new();
@@ -74,7 +74,7 @@ pub fn take(site: &Site<'_>, target: &Path, recipients: &[String]) -> anyhow::Re
     let writer = Writer::start(output, &manifest)?;
     let (keys, encrypted) = (Folder::ALL.map(|it| (it.name(), 0)).into(), !recipients.is_empty());
     let taken = Taken { manifest, keys, tokens: 0, history: false, encrypted, warnings };
-    let mut run = Run { writer, taken };
+    let mut run = Collector { writer, taken };
     if finger.is_none() {
         run.warn("there is no master key; in front of a stock master, give --salt-config");
     }
@@ -89,7 +89,7 @@ pub fn take(site: &Site<'_>, target: &Path, recipients: &[String]) -> anyhow::Re
     run.logs(files.disk())?;
     run.history(files.disk(), &scratch)?;
 
-    let Run { writer, taken } = run;
+    let Collector { writer, taken } = run;
     let save = || {
         let file = writer.finish(&key)?.finish()?;
         file.sync_all()?;
@@ -117,12 +117,12 @@ fn publish(draft: &Draft, file: &File, target: &Path) -> io::Result<()> {
     Ok(rustix::fs::linkat(CWD, unnamed, CWD, target, AtFlags::SYMLINK_FOLLOW)?)
 }
 
-struct Run {
+struct Collector {
     writer: Writer<Output>,
     taken: Taken,
 }
 
-impl Run {
+impl Collector {
     fn warn(&mut self, warning: impl Into<String>) {
         self.taken.warnings.push(warning.into());
     }
@@ -205,7 +205,7 @@ impl Run {
         Ok(())
     }
 
-    /// These are only ever appended to, or replaced whole.
+    /// These files only grow or are replaced whole, so an open one can be copied without a lock.
     fn logs(&mut self, state: &Disk) -> anyhow::Result<()> {
         // No file of the audit log is renamed while its folder is locked.
         let lock = |_| state.lock(state.open_folder(AUDIT)?, AUDIT, File::try_lock);
@@ -220,7 +220,7 @@ impl Run {
         opened.iter().try_for_each(|(path, file)| self.add_file(path, file))
     }
 
-    /// Nothing is decided by it, so a fault here does not cost the backup of the keys.
+    /// No decision rests on the history, so a fault in it is only a warning.
     fn history(&mut self, state: &Disk, scratch: &Path) -> anyhow::Result<()> {
         if state.stat(DATABASE)?.is_none() {
             return Ok(());

@@ -12,7 +12,7 @@ use saltgate_proto::id::MinionId;
 use saltgate_stock_master::key_folder;
 
 use super::keys::FleetMatch;
-use super::later::Later;
+use super::later_changes::LaterChanges;
 use super::plan::Target;
 use super::swap::{Step, has_folder};
 use super::take::token_files;
@@ -29,20 +29,20 @@ pub(super) struct TokenPlan {
     pub doubtful: Vec<TokenName>,
 }
 
-/// What is known of the time since the backup.
-pub(super) struct Since<'a> {
-    pub kinship: FleetMatch,
-    pub later: &'a Later,
+/// What a merge of the tokens and the stubs goes by.
+pub(super) struct TokenMerge<'a> {
+    pub fleet_match: FleetMatch,
+    pub later: &'a LaterChanges,
     /// Whether `later` is all that has happened.
     pub is_complete: bool,
 }
 
-impl Since<'_> {
+impl TokenMerge<'_> {
     pub(super) fn tokens(&self, target: &Target, saved: &Arc<Disk>) -> anyhow::Result<TokenPlan> {
         let (disk, mut plan) = (&*target.state, TokenPlan::default());
         let in_files = !target.keys.is_shared();
         let keeps_own =
-            !in_files || (self.kinship != FleetMatch::Other && has_folder(disk, TOKENS)?);
+            !in_files || (self.fleet_match != FleetMatch::Other && has_folder(disk, TOKENS)?);
         let own = if keeps_own { target.tokens.list()? } else { Vec::new() };
         if !keeps_own {
             // Even if it stays empty, it tells the next restore that tokens are known here.
@@ -52,14 +52,14 @@ impl Since<'_> {
         for token in Tokens::in_folder(Audit::new(Arc::clone(saved))).list()? {
             let folder = format!("{TOKENS}/{}", token.name);
             match own.binary_search_by_key(&token.name, |own| own.name).map(|place| &own[place]) {
-                // Its uses are files of their own, which stay.
+                // Only the damaged record is replaced. The token's uses are other files, which stay.
                 Ok(own) if in_files && own.facts.is_err() && token.facts.is_ok() => {
                     if has_folder(disk, &folder)? {
                         plan.steps.push(Step::Bring(format!("{folder}/{TOKEN_RECORD}")));
                     }
                 }
                 Ok(_) => {}
-                Err(_) if keeps_own && self.kinship == FleetMatch::Same => plan.removed += 1,
+                Err(_) if keeps_own && self.fleet_match == FleetMatch::Same => plan.removed += 1,
                 Err(_) if self.is_safe(saved, &token)? => {
                     plan.live.extend(is_live(&token).then(|| token.name.to_string()));
                     plan.steps.push(Step::Bring(folder));
@@ -75,7 +75,7 @@ impl Since<'_> {
         let Ok((terms, used)) = &token.facts else { return Ok(false) };
         let (name, files) = (token.name.to_string(), token_files(saved, token.name)?);
         let spent = Vec::from_iter(files.iter().filter(|(path, _)| path.ends_with(".spent")));
-        // A use that was taken and not yet spent leaves no line when it is.
+        // A use that was reserved at the time of the backup may be spent now, without an audit line.
         let is_settled = spent.len() == *used as usize;
         let knows = |id: &String| spent.iter().any(|(_, content)| content == id.as_bytes());
         let is_unchanged = self.is_complete
@@ -88,7 +88,7 @@ impl Since<'_> {
     /// The steps for the stubs beside `keys`, and how many stay out for lack of a log.
     pub(super) fn stubs(&self, keys: &Store, saved: &Disk) -> anyhow::Result<(Vec<Step>, usize)> {
         let mut steps = vec![Step::MakeFolder(AUTOSIGN_STUBS.into())];
-        if self.kinship == FleetMatch::Same && keys.disk().short_path(AUTOSIGN_STUBS).is_dir() {
+        if self.fleet_match == FleetMatch::Same && keys.disk().short_path(AUTOSIGN_STUBS).is_dir() {
             return Ok((steps, 0));
         }
         let stubs = key_folder::stubs(saved)?;

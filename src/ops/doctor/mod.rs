@@ -1,4 +1,5 @@
-//! Looks this host over for what would trouble a fleet. It mends nothing, and dials only its database.
+//! Checks this host for what would trouble a fleet. It changes nothing, and the only other host that
+//! it connects to is the database.
 
 mod database;
 mod keys;
@@ -148,7 +149,7 @@ fn daemon(notes: &mut Notes, state: &Disk) -> anyhow::Result<Option<Status>> {
             notes.problem(Escaped(what.as_bytes()), cause.remedy());
         }
     }
-    // The check of the engine tells of that cause.
+    // A fault of the engine is left out, since the check of the engine reports it.
     let left =
         status.master.iter().flat_map(|it| &it.left).filter(|it| it.cause != PassCause::Engine);
     for PassReason { cause, what } in left {

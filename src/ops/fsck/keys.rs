@@ -52,7 +52,7 @@ impl Check<'_> {
         };
         self.owner(path, entry);
         let mut health = self.health(folder, &id)?;
-        // A key that moves under the first look can seem damaged. Under the lock nothing moves.
+        // A key that is moved meanwhile can seem damaged, so look again with the shard locked.
         let suspect = matches!(health, Health::Outranked(_) | Health::Holds(Content::Unusable(_)));
         let _lock = suspect.then(|| self.store.disk().lock_shard(shard)).transpose()?;
         if suspect {

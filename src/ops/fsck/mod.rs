@@ -126,7 +126,7 @@ fn repair_event(path: &Path, problem: &str, kept_at: &Path) -> AuditEvent {
 struct Check<'a> {
     store: &'a Store,
     user: Actor,
-    /// There only in a repair.
+    /// `None` unless this is a repair.
     quarantine: Option<Quarantine<'a>>,
     report: Report,
 }

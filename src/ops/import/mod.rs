@@ -99,8 +99,13 @@ pub fn import(
         ));
     }
     let ledger = Ledger::load(&store)?;
-    let mut run =
-        Run { store: &store, keys: &keys, ledger, is_marked: false, summary: Summary::default() };
+    let mut run = Import {
+        store: &store,
+        keys: &keys,
+        ledger,
+        is_marked: false,
+        summary: Summary::default(),
+    };
     let mut copy = || {
         run.copy_minion_keys(pki, &Vec::from_iter(ids.iter().cloned()), observer)?;
         run.copy_stubs(&pki.join(AUTOSIGN_STUBS), observer)?;
@@ -146,7 +151,7 @@ fn held_master_key(
     Ok(held)
 }
 
-struct Run<'a> {
+struct Import<'a> {
     store: &'a Store,
     keys: &'a MasterKeys,
     ledger: Ledger,
@@ -154,8 +159,8 @@ struct Run<'a> {
     summary: Summary,
 }
 
-impl Run<'_> {
-    /// Comes before every change, and only then, so that a second run writes nothing.
+impl Import<'_> {
+    /// Is called before each change. A run that changes nothing writes no marker either.
     fn mark_unfinished(&mut self) -> anyhow::Result<()> {
         if std::mem::replace(&mut self.is_marked, true) {
             return Ok(());
@@ -221,7 +226,8 @@ impl Run<'_> {
         self.summary.reserved += usize::from(action.text().and_then(Placeholder::of).is_some());
     }
 
-    /// What the store lacks of `wanted`. What it holds, or once held, is the operator's decision.
+    /// What the store lacks of `wanted`. A key that it holds, or once held, is left as the operator
+    /// has decided.
     fn actions(
         &mut self,
         store: &Store,

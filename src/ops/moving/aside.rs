@@ -17,7 +17,7 @@ pub(super) fn prepare(state: &Disk) -> Result<String, StoreError> {
     Ok(folder)
 }
 
-/// What there is to set aside. The keys come last, since they are what stops a node's start.
+/// What there is to set aside. The keys come last, so that no node starts until all is done.
 pub(super) fn entries(state: &Disk) -> Result<Vec<String>, StoreError> {
     // A shard at a time, because a state folder without its `keys` cannot be opened.
     let shards = Shard::all().map(Shard::path);

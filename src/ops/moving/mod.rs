@@ -4,8 +4,8 @@
 //! daemon serves such a folder. So a move that is cut short can simply be run again.
 
 mod aside;
-mod inward;
-mod outward;
+mod move_in;
+mod move_out;
 
 use std::path::PathBuf;
 
@@ -18,8 +18,8 @@ use saltgate_proto::crypto::PublicKey;
 use saltgate_stock_master::key_folder;
 use serde::Serialize;
 
-pub use inward::move_in;
-pub use outward::{copy_out, move_out};
+pub use move_in::move_in;
+pub use move_out::{copy_out, move_out};
 
 /// While this empty file and the mark are both there, the folder's key files are half a copy.
 const UNFINISHED_MOVE_OUT: &str = "unfinished-move-out";

@@ -1,4 +1,4 @@
-//! Telling a store that is older than the backup, such as a snapshot or the restore of an earlier
+//! Recognising a store that is older than the backup, such as a snapshot or the restore of an earlier
 //! backup. A merge would take its stale keys and tokens for later decisions.
 
 use std::sync::Arc;
@@ -10,27 +10,27 @@ use saltgate_core::tokens::{ListedToken, Tokens};
 use saltgate_proto::id::MinionId;
 use saltgate_proto::text::Escaped;
 
-use super::keys::{KeyPlan, Why};
-use super::later::Later;
-use super::log::Log;
+use super::audit_log::Log;
+use super::keys::{KeptOutReason, KeyPlan};
+use super::later_changes::LaterChanges;
 use super::plan::{Saved, Target};
 use super::tokens::is_live;
 
 /// A store, and what a merge would do to it.
-pub(super) struct Age<'a> {
+pub(super) struct StaleStoreCheck<'a> {
     pub saved: &'a Saved,
     pub target: &'a Target,
     /// The store's own audit log.
     pub own: &'a Log,
-    pub later: &'a Later,
+    pub later: &'a LaterChanges,
     pub keys: &'a KeyPlan,
 }
 
-impl Age<'_> {
+impl StaleStoreCheck<'_> {
     /// A log that lacks lines may only be damaged, so the store must also have failed to follow one.
     pub(super) fn ensure_not_older(&self) -> anyhow::Result<()> {
         let lines = self.saved.log.missing_from(self.own);
-        let missed = Later::of(lines.iter().copied());
+        let missed = LaterChanges::of(lines.iter().copied());
         let sign = self.revoked_key(&missed).or(self.used_token(&missed)?);
         if let Some(sign) = sign.or_else(|| self.missing_key(&lines)) {
             bail!(
@@ -47,7 +47,7 @@ impl Age<'_> {
         self.later.decisions.get(id).is_none_or(|it| it.time.as_str() <= time)
     }
 
-    fn revoked_key(&self, missed: &Later) -> Option<String> {
+    fn revoked_key(&self, missed: &LaterChanges) -> Option<String> {
         let (id, _, time) = missed.revoked.iter().find(|(id, key, time)| {
             self.target.keys.fingerprint(Folder::Accepted, id) == Some(*key)
                 && !self.saved.keys.accepts(id, *key)
@@ -57,7 +57,7 @@ impl Age<'_> {
         Some(format!("it still accepts the key of {id}, which was revoked at {time}"))
     }
 
-    fn used_token(&self, missed: &Later) -> anyhow::Result<Option<String>> {
+    fn used_token(&self, missed: &LaterChanges) -> anyhow::Result<Option<String>> {
         if missed.changed_tokens.is_empty() {
             return Ok(None);
         }
@@ -87,9 +87,9 @@ impl Age<'_> {
         let first = starts.into_iter().flatten().min().filter(|_| self.own.flaw.is_none())?;
         let is_covered =
             |line: &&Line| line.time >= *starts[line.stream() as usize].unwrap_or(first);
-        let missed = Later::of(lines.iter().copied().filter(is_covered));
+        let missed = LaterChanges::of(lines.iter().copied().filter(is_covered));
         let key = self.keys.kept_out.iter().find(|key| {
-            key.why == Why::Deleted
+            key.why == KeptOutReason::Deleted
                 && missed.decisions.get(&key.id).is_some_and(|it| self.is_last(&key.id, &it.time))
         })?;
         let id = Escaped(key.id.as_str().as_bytes());

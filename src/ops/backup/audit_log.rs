@@ -15,7 +15,7 @@ use sha2::{Digest, Sha256};
 /// Of one file. All files of a state folder's log together have under 400 MiB.
 const MAX_BYTES: usize = 1 << 30;
 
-/// Stands for a line, however its file was saved.
+/// A hash of a line. It does not depend on the encoding or the spacing of the line's file.
 pub(super) type Mark = [u8; 16];
 
 pub(super) fn mark(line: &Line) -> Mark {
@@ -32,7 +32,7 @@ pub(super) struct Log {
 }
 
 impl Log {
-    /// A state folder's. Damage to it is what a restore is for, and does not stop one.
+    /// A state folder's log. Damage to it is no error, since a restore is there to mend damage.
     pub(super) fn of_folder(state: &Disk) -> anyhow::Result<Self> {
         let mut log = Self::default();
         for path in oldest_first() {
@@ -154,8 +154,8 @@ impl SavedLog {
         wanted.is_empty() && !log.lines.is_empty()
     }
 
-    /// Whether a line that the backup lacks came after it. The clock may have been set back, so
-    /// only a line from before the backup's log starts is taken for an earlier one.
+    /// Whether a line that the backup lacks was written after the backup. The clock may have been
+    /// set back, so a line counts as earlier only if it is older than the backup's whole log.
     pub(super) fn precedes(&self, line: &Line) -> bool {
         let start = self.starts[line.stream() as usize].as_ref();
         line.time >= self.taken || start.is_none_or(|start| line.time >= *start)

@@ -7,30 +7,31 @@ use saltgate_core::state::Folder;
 use saltgate_proto::crypto::Fingerprint;
 use saltgate_proto::id::MinionId;
 
-use super::log::{Log, SavedLog, mark};
+use super::audit_log::{Log, SavedLog, mark};
 
 /// The `via` of a restore's own lines, unless the operator asked for that key.
 pub(super) const VIA: &str = "saltgate restore";
 
 /// An id's state, and its key unless the file is no key.
-pub(super) type Entry = (Folder, Option<Fingerprint>);
+pub(super) type KeyEntry = (Folder, Option<Fingerprint>);
 
 /// The last decision about an id.
 pub(super) struct Decision {
     /// `None` after a deletion.
-    pub entry: Option<Entry>,
+    pub entry: Option<KeyEntry>,
     pub time: String,
     /// Only the operator's copy of the log has it, so the store may not have followed it.
     pub is_news: bool,
-    /// The keys that this decision, or one on the way to it, took from the id.
+    /// The keys that this decision, or an earlier one since the backup, took from the id.
     pub revoked: Vec<Fingerprint>,
 }
 
+/// What has happened to keys and tokens since the backup.
 #[derive(Default)]
-pub(super) struct Later {
+pub(super) struct LaterChanges {
     pub decisions: BTreeMap<MinionId, Decision>,
     pub deleted_while_pending: BTreeSet<MinionId>,
-    /// The ids whose files went with this folder, which may have been made again.
+    /// The ids whose files were lost with a whole folder. That folder may have been made again.
     pub lost_with: BTreeMap<MinionId, Folder>,
     /// Each accepted key that was taken away, and when.
     pub revoked: Vec<(MinionId, Fingerprint, String)>,
@@ -46,7 +47,7 @@ pub(super) struct Later {
     pub has_news: bool,
 }
 
-impl Later {
+impl LaterChanges {
     pub(super) fn new(saved: &SavedLog, own: &Log, given: &Log) -> Self {
         let mut met = HashSet::new();
         let all = (own.lines.iter().map(|line| (line, false)))
@@ -99,10 +100,10 @@ impl Later {
         let is_decided = |folder| matches!(folder, Some(Folder::Accepted | Folder::Rejected));
         let is_accepted = to == Some(Folder::Accepted);
         let via = line.actor.via.as_deref();
-        // A file that gets damaged or lost has a line too.
+        // A file that gets damaged or lost has a line too, but that is no decision.
         let is_damage = (fingerprint.is_none() && (is_accepted || from == to))
             || matches!(via, Some(FOLDER_IS_GONE | FILE_IS_DAMAGED));
-        // That restore may have been blind to a revocation.
+        // Nor is an accept by a restore, which may not have known of a revocation.
         let is_restored = is_accepted && via == Some(VIA);
         if via == Some(FOLDER_IS_GONE) && is_decided(from) {
             self.lost_with.extend(from.map(|folder| (id.clone(), folder)));
