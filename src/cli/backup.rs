@@ -6,8 +6,7 @@ use clap::Args;
 
 use super::export::counts;
 use super::{Location, note, print_json, say};
-use crate::deployment::Deployment;
-use crate::ops::backup::{self, Site};
+use crate::ops::backup;
 
 #[derive(Args)]
 pub(super) struct Arguments {
@@ -30,7 +29,7 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     deployment.open_keys()?.ensure_in_use()?;
     let (given, set) = (&arguments.recipient, &deployment.config.backup_recipients);
     let recipients = if given.is_empty() { set } else { given };
-    let taken = with_site(&deployment, |site| backup::take(site, &arguments.file, recipients))?;
+    let taken = backup::take(&deployment, &arguments.file, recipients)?;
     if arguments.json {
         return print_json(&taken);
     }
@@ -48,21 +47,4 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
         say("Keep that fingerprint apart from the backups. A restore on a new host asks for it.");
     }
     Ok(())
-}
-
-pub(super) fn with_site<T>(
-    deployment: &Deployment,
-    work: impl FnOnce(&Site<'_>) -> anyhow::Result<T>,
-) -> anyhow::Result<T> {
-    let (state_dir, master_key) = (&deployment.state_dir(), &deployment.config.master_key());
-    let location = deployment.config.key_location();
-    work(&Site {
-        state_dir,
-        master: deployment.master()?,
-        salt_config: deployment.config.salt_config.as_deref(),
-        location: &*location,
-        has_database: deployment.config.store.is_some(),
-        master_key,
-        rotates: deployment.config.rotate_aes_key,
-    })
 }

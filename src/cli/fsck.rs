@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 
 use anyhow::ensure;
 use clap::Args;
-use saltgate_postgres::InDatabase;
 use saltgate_proto::text::Escaped;
 
 use super::{Location, say};
@@ -33,18 +32,15 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let (mut left, mut set_aside) = (0_usize, 0_usize);
     for Finding { path, what, verdict } in &report.findings {
         let path = Escaped::path(path);
-        match verdict {
-            Verdict::Harmless => say(format_args!("note: {path}: {what}")),
-            Verdict::Repairable => say(format_args!(
-                "{path}: {what}\n  remedy: `saltgate fsck --repair` sets it aside"
-            )),
-            Verdict::Manual(remedy) => say(format_args!("{path}: {what}\n  remedy: {remedy}")),
-            Verdict::SetAside(kept_at) => {
-                say(format_args!("{path}: {what}\n  set aside as {}", Escaped::path(kept_at)));
-            }
+        if let Some(remedy) = verdict.remedy() {
+            left += 1;
+            say(format_args!("{path}: {what}\n  remedy: {remedy}"));
+        } else if let Verdict::SetAside(kept_at) = verdict {
+            set_aside += 1;
+            say(format_args!("{path}: {what}\n  set aside as {}", Escaped::path(kept_at)));
+        } else {
+            say(format_args!("note: {path}: {what}"));
         }
-        left += usize::from(matches!(verdict, Verdict::Repairable | Verdict::Manual(_)));
-        set_aside += usize::from(matches!(verdict, Verdict::SetAside(_)));
     }
     let reserved: BTreeSet<_> = report.reserved.iter().collect();
     reserved.iter().for_each(|id| say(format_args!("reserved: {id}")));
@@ -57,8 +53,8 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
         report.keys,
         reserved.len()
     ));
-    let or_keys = match (keys.database(), deployment.master()?) {
-        (Some(_), _) => " or its database",
+    let or_keys = match (keys.is_shared(), deployment.master()?) {
+        (true, _) => " or its database",
         (_, Some(_)) => " or the master's key folder",
         _ => "",
     };

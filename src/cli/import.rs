@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
 use saltgate_core::secrets::master_files::{PUB_SIG_NOTICE, SIGNATURE_FILE, SIGNING};
-use saltgate_core::state::Folder;
 use saltgate_proto::id::MinionId;
 
+use super::export::counts;
 use super::{Location, note, say};
 use crate::ops::import::{Observer, Summary, import};
 
@@ -37,11 +37,9 @@ impl Observer for ProgressBar {
 pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let deployment = arguments.location.resolve()?;
     deployment.ensure_alone("`saltgate import`")?;
-    let config = deployment.config;
     let style = ProgressStyle::with_template("importing {wide_bar} {pos}/{len} ids, {eta} left")?;
     let bar = ProgressBar::no_length().with_style(style);
-    let (state_dir, location) = (config.state_dir(), config.key_location());
-    let summary = import(&arguments.pki_dir, &state_dir, &*location, &config.master_key(), &bar);
+    let summary = import(&arguments.pki_dir, &deployment.config, &bar);
     bar.finish_and_clear();
     report(&summary?);
     Ok(())
@@ -49,9 +47,7 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
 
 fn report(summary: &Summary) {
     let Summary { added, reserved, unchanged, differing, stubs, carried, locked } = summary;
-    let counts =
-        Folder::ALL.map(|folder| format!("{} {}", added.get(&folder).unwrap_or(&0), folder.name()));
-    say(format_args!("Imported keys: {}.", counts.join(", ")));
+    say(format_args!("Imported keys: {}.", counts(added)));
     if *reserved > 0 {
         say(format_args!(
             "Reserved without a usable key: {reserved} of those. Mend the file and import again, \

@@ -144,11 +144,7 @@ fn other_masters(fleet: &Fleet, arguments: &Arguments) -> anyhow::Result<Vec<Sig
     let Some(reason) = reason else { return Ok(Vec::new()) };
     let glob = (arguments.glob != "*").then(|| format!(" {}", shell_word(&arguments.glob)));
     let (glob, flags) = (glob.unwrap_or_default(), arguments.location.flags());
-    let unseen = humantime::format_duration(arguments.unseen()).to_string().replace(' ', "");
-    let days = arguments.unseen().as_secs() / 86_400;
-    let is_days = arguments.unseen() == Duration::from_secs(days * 86_400);
-    let unseen = if is_days { format!("{days}d") } else { unseen };
-    let command = format!("saltgate prune{glob}{flags} --unseen {unseen}");
+    let command = format!("saltgate prune{glob}{flags} --unseen {}", as_flag(arguments.unseen()));
     bail!(
         "nothing is pruned until you say which masters there are: {reason}, so a minion that is \
          silent here may be alive on another master.\n\
@@ -157,6 +153,15 @@ fn other_masters(fleet: &Fleet, arguments: &Arguments) -> anyhow::Result<Vec<Sig
          saltgate prune --export > salt2.json\n\
          Then give each of those files here:\n  {command} --other-master salt2.json"
     )
+}
+
+/// A length of time as one word. Whole days stay days: `humantime` writes 90d with months and hours.
+fn as_flag(length: Duration) -> String {
+    let days = length.as_secs() / 86_400;
+    match length == Duration::from_secs(days * 86_400) {
+        true => format!("{days}d"),
+        false => humantime::format_duration(length).to_string().replace(' ', ""),
+    }
 }
 
 /// When the key came to its folder, or the master renewed its session, whichever was later.

@@ -9,7 +9,6 @@ use saltgate_core::store::Selection;
 use saltgate_proto::crypto::Fingerprint;
 use saltgate_proto::text::Escaped;
 
-use super::backup::with_site;
 use super::export::counts;
 use super::print::word;
 use super::salt_setup::confirmed;
@@ -69,9 +68,7 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
         bring_back: arguments.bring_back.iter().flat_map(both).collect(),
         brings_back_master_key: arguments.bring_back_master_key,
     };
-    with_site(&arguments.location.resolve()?, |site| {
-        arguments.carry_out(&Restore::prepare(site, &request)?)
-    })
+    arguments.carry_out(&Restore::prepare(&arguments.location.resolve()?, &request)?)
 }
 
 impl Arguments {

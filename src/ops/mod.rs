@@ -6,3 +6,4 @@ pub mod export;
 pub mod fsck;
 pub mod import;
 pub mod moving;
+mod state_files;

@@ -38,8 +38,7 @@ pub struct Status {
     pub listen: Vec<SocketAddr>,
     /// Why no minion can be served, if that is so.
     pub obstacle: Option<String>,
-    /// Why some cannot sign in, enrol or return jobs. An older daemon sends none.
-    #[serde(default)]
+    /// Why some cannot sign in, enrol or return jobs.
     pub faults: Vec<Fault>,
     pub master: Option<Master>,
     pub connections: usize,
@@ -74,11 +73,10 @@ pub struct Master {
     pub requests: i64,
     /// Why sign-ins are left to it, if they are.
     pub passing: Option<String>,
-    /// Why it gets some or all of them although the mode is `answer`. An older daemon sends none.
-    #[serde(default)]
+    /// Why it gets some or all of them although the mode is `answer`.
     pub left: Vec<PassReason>,
     /// The redirect, if the master has kept the port that minions use.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub lease: Option<crate::redirect::Lease>,
     /// Events that wait for its bus, if it is a stock one.
     pub event_backlog: Option<i64>,

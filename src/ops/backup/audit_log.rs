@@ -7,10 +7,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use rustix::fs::OFlags;
-use saltgate_core::audit::{GENERATIONS, Line, Stream};
+use saltgate_core::audit::{Line, Stream};
 use saltgate_core::state::{AUDIT, Disk};
 use saltgate_proto::text;
 use sha2::{Digest, Sha256};
+
+use super::members::audit_paths;
 
 /// Of one file. All files of a state folder's log together have under 400 MiB.
 const MAX_BYTES: usize = 1 << 30;
@@ -35,10 +37,10 @@ impl Log {
     /// A state folder's log. Damage to it is no error, since a restore is there to mend damage.
     pub(super) fn of_folder(state: &Disk) -> anyhow::Result<Self> {
         let mut log = Self::default();
-        for path in oldest_first() {
+        for path in audit_paths() {
             match state.as_owner(|| Ok(state.read(&path, MAX_BYTES)))? {
                 // A full disk may have torn a line long ago.
-                Ok(file) => _ = file.map(|file| log.add(&file.bytes)),
+                Ok(file) => _ = file.map(|file| log.add(&text::decode(&file.bytes))),
                 Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Err(error)?,
                 Err(error) => _ = log.flaw.get_or_insert(error.to_string()),
             }
@@ -50,7 +52,7 @@ impl Log {
     pub(super) fn of_paths(paths: &[PathBuf]) -> anyhow::Result<Self> {
         let mut log = Self::default();
         for path in paths {
-            let names = oldest_first().map(|name| path.join(&name[AUDIT.len() + 1..]));
+            let names = audit_paths().map(|name| path.join(&name[AUDIT.len() + 1..]));
             let files: Vec<_> = match path.is_dir() {
                 true => names.filter(|file| file.exists()).collect(),
                 false => vec![path.clone()],
@@ -73,8 +75,7 @@ impl Log {
         let mut bytes = Vec::new();
         File::open(path)?.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
         ensure!(bytes.len() <= MAX_BYTES, "it has over {MAX_BYTES} bytes");
-        text::decode_strictly(&bytes)?;
-        if let Some(number) = self.add(&bytes) {
+        if let Some(number) = self.add(&text::decode_strictly(&bytes)?) {
             self.flaw
                 .get_or_insert(format!("line {number} of {} is no audit line", path.display()));
         }
@@ -82,9 +83,9 @@ impl Log {
     }
 
     /// Gives the number of the first line that it could not read.
-    fn add(&mut self, bytes: &[u8]) -> Option<usize> {
+    fn add(&mut self, text: &str) -> Option<usize> {
         let mut unread = None;
-        for (number, text) in (1..).zip(text::decode(bytes).lines().map(str::trim)) {
+        for (number, text) in (1..).zip(text.lines().map(str::trim)) {
             match serde_json::from_str::<Line>(text) {
                 Ok(line) if humantime::parse_rfc3339(&line.time).is_ok() => self.lines.push(line),
                 _ if text.is_empty() || text.starts_with('#') => {}
@@ -182,8 +183,4 @@ pub(super) fn append(state: &Disk, lines: &[Line]) -> anyhow::Result<()> {
         }
     }
     Ok(())
-}
-
-fn oldest_first() -> impl Iterator<Item = String> {
-    Stream::ALL.into_iter().flat_map(|it| (0..GENERATIONS).rev().map(move |older| it.path(older)))
 }

@@ -7,16 +7,13 @@ use std::io;
 use anyhow::{Context, bail};
 use saltgate_core::audit::KeyEvent;
 use saltgate_core::state::{Disk, Folder, Placeholder, StoreError};
-use saltgate_core::store::{Action, Change, KeyVersion, Selection, Store, Surveyed};
+use saltgate_core::store::{Action, Change, KeyVersion, PRECEDENCE, Selection, Store, Surveyed};
 use saltgate_proto::crypto::{Fingerprint, PublicKey};
 use saltgate_proto::id::MinionId;
 use serde::Serialize;
 
 use super::later_changes::{KeyEntry, LaterChanges};
 use super::swap::Step;
-
-/// If damage leaves an id in two states, the first of these counts.
-const STATES: [Folder; 3] = [Folder::Rejected, Folder::Accepted, Folder::Pending];
 
 /// How the store that is restored into is related to the one that was backed up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -307,7 +304,7 @@ fn why_out(
 /// The id's files, and the state that they give it.
 fn look_up(store: &Store, id: &MinionId) -> anyhow::Result<(Vec<KeyVersion>, Option<KeyEntry>)> {
     let mut files = Vec::new();
-    for folder in STATES {
+    for folder in PRECEDENCE {
         match store.seen(folder, id) {
             Err(error) if error.kind() == io::ErrorKind::NotADirectory => {}
             seen => files.extend(seen?),

@@ -1,45 +1,18 @@
 //! The paths that a backup can hold, and the size of each. No other is written or unpacked.
 
-use saltgate_core::audit::{AUDITED_KEYS, GENERATIONS, Stream};
-use saltgate_core::autosign::RULE_FILES;
+use saltgate_core::audit::{GENERATIONS, Stream};
 use saltgate_core::secrets::master_files::{self, MAX_FILE_BYTES};
 use saltgate_core::state::{
-    AUDIT, AUTOSIGN_STUBS, Disk, FORMAT_FILE, Folder, IMPORTED, JOINED, KEY_RECORD, KEYS, Layout,
-    MASTER_RECORD, REPLACED, ROTATE, SEEN_REVOCATIONS, SPOOL, STAGING, TOKENS, UNFINISHED_IMPORT,
-    UNFINISHED_RESTORE, UPSTREAM_SPOOL,
+    AUDIT, AUTOSIGN_STUBS, Disk, FORMAT_FILE, Folder, Layout, REVOKED, TOKENS,
 };
 use saltgate_core::tokens::TokenName;
 use saltgate_proto::crypto::MAX_KEY_FILE_BYTES;
 use saltgate_proto::id::MinionId;
 
-pub(super) use saltgate_core::state::REVOKED;
-
-use super::signing::SIGNING_KEY;
 use crate::daemon::admin::control::SOCKET;
-use crate::history::{DATABASE, HISTORY};
-use crate::ops::fsck::QUARANTINE;
+use crate::history::DATABASE;
+use crate::ops::state_files::{RECORDS, is_saltgates};
 
-/// Files at the top of the state folder that say what saltgate has seen.
-pub(super) const RECORDS: [&str; 4] = [IMPORTED, KEY_RECORD, AUDITED_KEYS, RULE_FILES];
-/// The folders that a backup takes files from.
-const FOLDERS: [&str; 6] = [KEYS, TOKENS, AUDIT, HISTORY, AUTOSIGN_STUBS, REVOKED];
-/// What is saltgate's, and in no backup.
-const LOCAL: &[&str] = &[
-    JOINED,
-    MASTER_RECORD,
-    QUARANTINE,
-    REPLACED,
-    ROTATE,
-    SEEN_REVOCATIONS[0],
-    SEEN_REVOCATIONS[1],
-    SIGNING_KEY,
-    SOCKET,
-    SPOOL,
-    STAGING,
-    UNFINISHED_IMPORT,
-    UNFINISHED_RESTORE,
-    UPSTREAM_SPOOL,
-];
 const SMALL: u64 = MAX_FILE_BYTES as u64;
 const LARGE: u64 = 2 << 30;
 
@@ -97,9 +70,7 @@ impl Part {
         match self {
             Self::Pki if name.starts_with(".saltgate-") || is_key_folder(name) => false,
             Self::Pki => self.limit(name).is_none() || disk.short_path(name).is_dir(),
-            Self::State => {
-                self.limit(name).is_none() && !FOLDERS.contains(&name) && !LOCAL.contains(&name)
-            }
+            Self::State => self.limit(name).is_none() && !is_saltgates(name) && name != SOCKET,
         }
     }
 }
@@ -109,6 +80,7 @@ fn is_key_folder(name: &str) -> bool {
     name == AUTOSIGN_STUBS || Folder::ALL.map(Folder::salt_name).contains(&name)
 }
 
+/// The files of an audit log, the oldest of each stream first.
 pub(super) fn audit_paths() -> impl Iterator<Item = String> {
-    Stream::ALL.into_iter().flat_map(|it| (0..GENERATIONS).map(move |older| it.path(older)))
+    Stream::ALL.into_iter().flat_map(|it| (0..GENERATIONS).rev().map(move |older| it.path(older)))
 }

@@ -1,33 +1,39 @@
 //! All that a restore would do, worked out from the unpacked backup and the state as it is.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::Context;
 use saltgate_core::audit::{AUDITED_KEYS, Audit};
 use saltgate_core::state::{AUDIT, Disk, Folder};
-use saltgate_core::store::Store;
+use saltgate_core::store::{Selection, Store};
 use saltgate_core::tokens::Tokens;
+use saltgate_proto::crypto::Fingerprint;
 use saltgate_stock_master::key_folder::master_file_names;
 
-use super::audit_log::{Log, SavedLog};
-use super::keys::{FleetMatch, KeyMerge, KeyPlan, SavedKeys};
+use super::audit_log::Log;
+use super::keys::{FleetMatch, KeyMerge, KeyPlan};
 use super::later_changes::LaterChanges;
 use super::master::{MasterFiles, MasterPlan};
 use super::records::{Records, revocation_marks};
 use super::stale_store::StaleStoreCheck;
 use super::swap::Step;
 use super::tokens::{TokenMerge, TokenPlan};
-use super::{Request, Site};
+use super::unpack::Saved;
+use crate::deployment::Deployment;
 
-/// A backup, unpacked and checked.
-pub(super) struct Saved {
-    pub state: Arc<Disk>,
-    /// The folder whose keys count: the state folder, or a stock master's key folder.
-    pub key_folder: Store,
-    pub keys: SavedKeys,
-    pub log: SavedLog,
-    /// The state folder that it is restored into has signed it.
-    pub is_own: bool,
+/// What the operator asks of a restore.
+pub struct Request {
+    pub file: PathBuf,
+    pub dry_run: bool,
+    /// The key that must have signed it, in place of the state folder's own.
+    pub signed_by: Option<Fingerprint>,
+    /// The age key that opens it.
+    pub identity_file: Option<PathBuf>,
+    /// Copies of the audit log that go on after the backup.
+    pub audit_logs: Vec<PathBuf>,
+    /// The ids that get the backup's key although they were revoked since.
+    pub bring_back: Vec<Selection>,
+    pub brings_back_master_key: bool,
 }
 
 /// What a backup is restored into.
@@ -37,6 +43,16 @@ pub(super) struct Target {
     /// Where the audit log and the tokens are.
     pub audit: Arc<Audit>,
     pub tokens: Tokens,
+}
+
+/// What a plan is made from.
+pub(super) struct Inputs<'a> {
+    pub deployment: &'a Deployment,
+    pub request: &'a Request,
+    pub saved: Saved,
+    /// The operator's copy of the audit log.
+    pub given: Log,
+    pub target: Target,
 }
 
 pub(super) struct RestorePlan {
@@ -58,20 +74,15 @@ pub(super) struct RestorePlan {
 }
 
 impl RestorePlan {
-    /// `given` is the operator's copy of the audit log. Nothing is changed.
-    pub(super) fn new(
-        site: &Site<'_>,
-        request: &Request,
-        saved: &Saved,
-        given: &Log,
-        target: &Target,
-    ) -> anyhow::Result<Self> {
+    /// Nothing is changed.
+    pub(super) fn new(inputs: &Inputs<'_>) -> anyhow::Result<Self> {
+        let Inputs { deployment, request, saved, given, target } = inputs;
         let (store, in_files) = (&target.keys, !target.keys.is_shared());
         let mut own = match in_files {
             true => Log::of_folder(&target.state)?,
             false => Log { lines: target.audit.read(0, |_| true)?, flaw: None },
         };
-        let (current, settings) = (store.disk(), site.master_key);
+        let (current, settings) = (store.disk(), &deployment.config.master_key());
         let master = MasterFiles { current, saved: saved.key_folder.disk(), settings };
         // Whether this is the store that was backed up, at a later time.
         let is_descendant =
@@ -129,8 +140,7 @@ impl RestorePlan {
             let starts_over = fleet_match != FleetMatch::Same || is_unrelated;
             let records = Records { current: &target.state, saved: &saved.state, starts_over };
             state_steps.extend(records.steps()?.into_iter().chain(tokens.steps.clone()));
-            if site.master.is_some() {
-                let etc = site.salt_config.context("the master's settings are in no folder")?;
+            if let Some(etc) = &deployment.config.salt_config {
                 state_steps.extend(records.steps_in_front(etc)?);
             }
             state_steps.extend(marks);

@@ -7,17 +7,17 @@ use anyhow::ensure;
 use saltgate_core::autosign::RULE_FILES;
 use saltgate_core::secrets::master_files::{self, MASTER};
 use saltgate_core::state::{
-    AUTOSIGN_STUBS, Disk, FORMAT_FILE, Folder, IMPORTED, KEY_RECORD, KEYS, MASTER_RECORD, ROTATE,
-    master_record,
+    AUTOSIGN_STUBS, Disk, FORMAT_FILE, Folder, IMPORTED, KEY_RECORD, KEYS, MASTER_RECORD, REVOKED,
+    ROTATE, master_record,
 };
 use saltgate_core::store::Store;
 use saltgate_proto::crypto::{Fingerprint, PublicKey};
 use saltgate_proto::text;
 
 use super::later_changes::LaterChanges;
-use super::members::{RECORDS, REVOKED};
 use super::swap::{Step, has_folder};
 use crate::history::{self, DATABASE, HISTORY};
+use crate::ops::state_files::{RECORDS, paths_in};
 
 /// A state folder, and its backup.
 pub(super) struct Records<'a> {
@@ -100,11 +100,8 @@ impl Records<'_> {
 
     /// Each file's time says when its key was revoked, and the later one holds.
     fn revocations(&self) -> anyhow::Result<Vec<Step>> {
-        let (mut paths, mut steps) = (Vec::new(), Vec::new());
-        self.saved.list(REVOKED, |name| {
-            paths.push(format!("{REVOKED}/{}", String::from_utf8_lossy(name)));
-        })?;
-        for path in paths {
+        let mut steps = Vec::new();
+        for path in paths_in(self.saved, REVOKED)? {
             let time = self.saved.short_path(&path).symlink_metadata()?.modified()?;
             // A backup has whole seconds, rounded up.
             let own =

@@ -1,36 +1,33 @@
 //! Restoring a backup: unpack it aside, check it, say what will change, and only then change it.
 
 use std::fs::File;
-use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, bail, ensure};
-use rustix::fs::OFlags;
 use saltgate_core::audit::{Actor, Audit, AuditEvent};
-use saltgate_core::secrets::master_files::MASTER;
+use saltgate_core::secrets::master_files::{MASTER, MasterKeySettings};
 use saltgate_core::secrets::saved::SavedPair;
-use saltgate_core::state::{AUTOSIGN_STUBS, Disk, FORMAT_FILE, KEYS, UNFINISHED_IMPORT};
-use saltgate_core::store::{ChangeError, Selection, Store};
+use saltgate_core::state::{Disk, UNFINISHED_IMPORT};
+use saltgate_core::store::{ChangeError, Store};
 use saltgate_postgres::InDatabase;
-use saltgate_proto::crypto::Fingerprint;
-use saltgate_proto::text::Escaped;
 use saltgate_stock_master::settings::MasterSettings;
 use saltgate_stock_master::user::user_ids;
 use saltgate_stock_master::{Engine, key_folder};
 
-use super::archive::{self, Manifest, Member};
-use super::audit_log::{self, Log, SavedLog};
-use super::keys::{FleetMatch, SavedKeys, event};
+use super::audit_log::{self, Log};
+use super::keys::{FleetMatch, event};
 use super::later_changes::VIA;
-use super::members::{Part, REVOKED};
-use super::plan::{RestorePlan, Saved, Target};
+use super::members::Part;
+use super::plan::{Inputs, Request, RestorePlan, Target};
 use super::review::Review;
-use super::signing::{SIGNING_KEY, check_signer};
-use super::swap::{Swap, has_folder, make_parents};
-use super::{Site, encryption};
-use crate::history::{self, DATABASE};
+use super::signing::check_signer;
+use super::swap::{Swap, has_folder};
+use super::unpack::{Saved, check, unpack};
+use super::{archive, encryption};
+use crate::deployment::Deployment;
 use crate::host::sockets::PortUse;
+use crate::ops::state_files::SIGNING_KEY;
 
 const UNFINISHED: &str = "the restore is unfinished; mend that, and run it again";
 const CHANGED: &str = "the keys changed meanwhile, so nothing is restored; run it again";
@@ -41,29 +38,10 @@ const GROUP: usize = 1000;
 /// How often a database's keys are merged, while sign-ins get in the way.
 const ROUNDS: usize = 5;
 
-/// What the operator asks of a restore.
-pub struct Request {
-    pub file: PathBuf,
-    pub dry_run: bool,
-    /// The key that must have signed it, in place of the state folder's own.
-    pub signed_by: Option<Fingerprint>,
-    /// The age key that opens it.
-    pub identity_file: Option<PathBuf>,
-    /// Copies of the audit log that go on after the backup.
-    pub audit_logs: Vec<PathBuf>,
-    /// The ids that get the backup's key although they were revoked since.
-    pub bring_back: Vec<Selection>,
-    pub brings_back_master_key: bool,
-}
-
 /// A backup that has passed every check, and has changed nothing yet.
 pub struct Restore<'a> {
     pub review: Review,
-    site: &'a Site<'a>,
-    request: &'a Request,
-    saved: Saved,
-    given: Log,
-    target: Target,
+    inputs: Inputs<'a>,
     reviewed: RestorePlan,
     /// The state folder's, and then any of a stock master's key folder.
     swaps: Vec<Swap>,
@@ -74,17 +52,18 @@ pub struct Restore<'a> {
 
 impl<'a> Restore<'a> {
     /// Unpacks and checks the backup. While a daemon serves keys from files, it must be a dry run.
-    pub fn prepare(site: &'a Site<'a>, request: &'a Request) -> anyhow::Result<Self> {
+    pub fn prepare(deployment: &'a Deployment, request: &'a Request) -> anyhow::Result<Self> {
+        let (config, master) = (&deployment.config, deployment.master()?);
         let (file, is_real) = (request.file.display(), !request.dry_run);
         let input = File::open(&request.file).with_context(|| format!("cannot read {file}"))?;
         let given = Log::of_paths(&request.audit_logs)?;
-        let owner = site.master.map(|master| user_ids(&master.user)).transpose()?;
-        let mut swaps = vec![Swap::open(Part::State, site.state_dir, owner)?];
+        let owner = master.map(|master| user_ids(&master.user)).transpose()?;
+        let mut swaps = vec![Swap::open(Part::State, &config.state_dir(), owner)?];
         let state = Arc::clone(&swaps[0].current);
         // Nodes go on serving, since a database's keys change as they do under `saltgate key`.
-        let needs_claim = is_real && (!site.has_database || swaps[0].is_unfinished()?);
+        let needs_claim = is_real && (config.store.is_none() || swaps[0].is_unfinished()?);
         let mut claim = needs_claim.then(|| claim_folder(&state)).transpose()?;
-        if let Some(master) = site.master {
+        if let Some(master) = master {
             is_real.then(|| ensure_stopped(master)).transpose()?;
             swaps.push(Swap::open(Part::Pki, key_folder::plain_pki_dir(master)?, owner)?);
         }
@@ -97,50 +76,39 @@ impl<'a> Restore<'a> {
             "an import into {} is unfinished; run `saltgate import` again, or restore into a new folder",
             state.path().display()
         );
-        let own = site.location.store_of(Arc::clone(&state))?.rotating(site.rotates);
+        let own =
+            config.key_location().store_of(Arc::clone(&state))?.rotating(config.rotate_aes_key);
         let audit = Arc::clone(own.audit().context("the state folder has no audit log")?);
         let tokens = own.backend().tokens(Arc::clone(&audit));
         let keys = swaps.get(1).map_or(own, |pki| Store::in_files(Arc::clone(&pki.current)));
-        let target = Target { state, keys, audit, tokens };
+        let target = Target { state: Arc::clone(&state), keys, audit, tokens };
 
         let unpacked: Vec<_> = swaps.iter_mut().map(Swap::stage).collect::<Result<_, _>>()?;
         let examine = || {
             let input = encryption::open(input, request.identity_file.as_deref())?;
             let manifest =
                 archive::read(input, |manifest, member| unpack(&unpacked, manifest, member))?;
-            let is_own = check_signer(&target.state, manifest.signed_by, request.signed_by)?;
-            let saved = check(site, &manifest, &unpacked, is_own)?;
-            ensure_same_fleet(site, &saved, &target.keys)?;
-            anyhow::Ok((RestorePlan::new(site, request, &saved, &given, &target)?, manifest, saved))
+            let is_own = check_signer(&state, manifest.signed_by, request.signed_by)?;
+            let saved = check(&config.master_key(), &manifest, &unpacked, is_own)?;
+            ensure_same_fleet(&config.master_key(), &saved, &target.keys)?;
+            let inputs = Inputs { deployment, request, saved, given, target };
+            anyhow::Ok((RestorePlan::new(&inputs)?, manifest, inputs))
         };
-        let (reviewed, manifest, saved) =
+        let (reviewed, manifest, inputs) =
             examine().with_context(|| format!("{file} is not restored"))?;
         if is_real && claim.is_none() && !reviewed.key_steps.is_empty() {
-            claim = Some(claim_folder(&target.state)?);
+            claim = Some(claim_folder(&state)?);
         }
-        let signs = target.state.stat(SIGNING_KEY)?.is_some();
-        let review = Review::new(manifest, &saved, &given, &reviewed, signs);
-        let _claim = claim;
-        Ok(Self {
-            review,
-            site,
-            request,
-            saved,
-            given,
-            target,
-            reviewed,
-            swaps,
-            _claim,
-            kept_earlier,
-        })
+        let review = Review::new(manifest, &inputs, &reviewed, state.stat(SIGNING_KEY)?.is_some());
+        Ok(Self { review, inputs, reviewed, swaps, _claim: claim, kept_earlier })
     }
 
     /// Makes the changes, and says where the files that they replaced are.
     pub fn apply(&self) -> anyhow::Result<Vec<PathBuf>> {
-        ensure!(!self.request.dry_run, "a dry run changes nothing");
+        ensure!(!self.inputs.request.dry_run, "a dry run changes nothing");
         let _locks = self.keep_commands_out()?;
         // Something may have been revoked while the question was open.
-        let (plan, reviewed) = (self.plan()?, &self.reviewed);
+        let (plan, reviewed) = (RestorePlan::new(&self.inputs)?, &self.reviewed);
         let kept_out =
             |plan: &RestorePlan| Vec::from_iter(plan.keys.kept_out.iter().map(|it| it.id.clone()));
         ensure!(
@@ -150,7 +118,7 @@ impl<'a> Restore<'a> {
             CHANGED
         );
         let mut kept = self.kept_earlier.clone();
-        if !self.target.keys.is_shared() {
+        if !self.inputs.target.keys.is_shared() {
             let new = match &self.swaps[..] {
                 [state, pki] => {
                     pki.prepare(&plan.key_steps).and(state.prepare(&plan.state_steps))?
@@ -160,7 +128,8 @@ impl<'a> Restore<'a> {
             if plan.rebuilds_log {
                 audit_log::append(&new, &plan.later.lines)?;
             }
-            let audit = if plan.rebuilds_log { Audit::new(new) } else { self.target.audit.clone() };
+            let audit =
+                if plan.rebuilds_log { Audit::new(new) } else { self.inputs.target.audit.clone() };
             self.record(&plan, &audit)?;
             kept.extend(self.swap()?);
         } else {
@@ -173,13 +142,9 @@ impl<'a> Restore<'a> {
         Ok(kept)
     }
 
-    fn plan(&self) -> anyhow::Result<RestorePlan> {
-        RestorePlan::new(self.site, self.request, &self.saved, &self.given, &self.target)
-    }
-
     /// Locks every shard, because the claim on the folder does not stop `saltgate key`.
     fn keep_commands_out(&self) -> anyhow::Result<Vec<File>> {
-        let (keys, mut locks) = (&self.target.keys, Vec::new());
+        let (keys, mut locks) = (&self.inputs.target.keys, Vec::new());
         for shard in keys.disk().layout().shards().into_iter().filter(|_| !keys.is_shared()) {
             if has_folder(keys.disk(), &shard.path()).unwrap_or(false) {
                 locks.push(keys.disk().lock_shard(shard)?);
@@ -228,14 +193,15 @@ impl<'a> Restore<'a> {
     fn change_database(&self, mut plan: RestorePlan) -> anyhow::Result<()> {
         let [user, asking] = [VIA, VIA_BRING_BACK].map(Actor::this_user);
         let taken = self.review.manifest.taken.clone();
-        self.target.audit.record(&user, AuditEvent::Restore { taken })?;
+        self.inputs.target.audit.record(&user, AuditEvent::Restore { taken })?;
         for _ in 0..ROUNDS {
             let mut has_conflict = false;
             for group in plan.keys.changes.chunks(GROUP) {
-                let changes = group.iter().map(|change| change.in_database(&self.saved.key_folder));
+                let changes =
+                    group.iter().map(|change| change.in_database(&self.inputs.saved.key_folder));
                 let changes = changes.collect::<Result<Vec<_>, _>>()?;
                 let actor = |place: usize| if group[place].is_asked { &asking } else { &user };
-                for result in self.target.keys.apply_by(&changes, actor) {
+                for result in self.inputs.target.keys.apply_by(&changes, actor) {
                     match result {
                         Err(ChangeError::Conflict) => has_conflict = true,
                         result => _ = result?,
@@ -245,7 +211,7 @@ impl<'a> Restore<'a> {
             if !has_conflict {
                 return Ok(());
             }
-            plan = self.plan()?;
+            plan = RestorePlan::new(&self.inputs)?;
             if !plan.keys.is_within(&self.reviewed.keys) {
                 break;
             }
@@ -278,21 +244,14 @@ fn ensure_stopped(master: &MasterSettings) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn ensure_same_kind(manifest: &Manifest, folders: &[Arc<Disk>]) -> anyhow::Result<()> {
-    match (manifest.stock_master, folders.len() > 1) {
-        (true, false) => bail!("it holds a stock master's keys, so give --salt-config"),
-        (false, true) => bail!(
-            "it holds saltgate's own keys; restore it into a new --state-dir without --salt-config, \
-             and `saltgate export` it for a stock master"
-        ),
-        _ => Ok(()),
-    }
-}
-
 /// A backup is restored into a database only if it was taken from that database.
-fn ensure_same_fleet(site: &Site<'_>, saved: &Saved, keys: &Store) -> anyhow::Result<()> {
+fn ensure_same_fleet(
+    settings: &MasterKeySettings,
+    saved: &Saved,
+    keys: &Store,
+) -> anyhow::Result<()> {
     if let Some(database) = keys.database() {
-        let pair = SavedPair::in_folder(MASTER, saved.state.path(), site.master_key)?;
+        let pair = SavedPair::in_folder(MASTER, saved.state.path(), settings)?;
         let is_pinned = pair.map(|pair| database.is_pinned_to(&pair.key)).transpose()?;
         ensure!(
             is_pinned.flatten() == Some(true),
@@ -303,47 +262,4 @@ fn ensure_same_fleet(site: &Site<'_>, saved: &Saved, keys: &Store) -> anyhow::Re
         database.check_filled()?;
     }
     Ok(())
-}
-
-fn unpack(folders: &[Arc<Disk>], manifest: &Manifest, member: Member<'_>) -> anyhow::Result<()> {
-    ensure_same_kind(manifest, folders)?;
-    let Member { part, path, modified, content } = member;
-    let disk =
-        folders.get(part as usize).context("it has files that its manifest does not name")?;
-    make_parents(disk, path)?;
-    let mut write = || {
-        let new = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL;
-        let mut file = disk.as_owner(|| disk.open_at(path, new))?;
-        io::copy(content, &mut file)?;
-        // These files hold nothing but their time.
-        let is_dated = [AUTOSIGN_STUBS, REVOKED].iter().any(|folder| path.starts_with(folder));
-        if is_dated { file.set_modified(modified) } else { Ok(()) }
-    };
-    write().with_context(|| format!("cannot unpack {}", Escaped(path.as_bytes())))
-}
-
-/// Checks all that is in the unpacked folders.
-fn check(
-    site: &Site<'_>,
-    manifest: &Manifest,
-    folders: &[Arc<Disk>],
-    is_own: bool,
-) -> anyhow::Result<Saved> {
-    ensure_same_kind(manifest, folders)?;
-    let state = Arc::clone(&folders[0]);
-    ensure!(state.stat(FORMAT_FILE)?.is_some(), "it holds no state folder");
-    state.make_folder(KEYS)?;
-    // This checks its format.
-    Disk::open_state(&state.short_path("."))?;
-    state.stat(DATABASE)?.map(|_| history::check_copy(&state.path().join(DATABASE))).transpose()?;
-    // The last folder is the one whose keys count.
-    let (mut key_folder, mut keys, mut finger) = (Store::in_files(Arc::clone(&state)), None, None);
-    for folder in folders {
-        key_folder = Store::in_files(Arc::clone(folder));
-        finger = key_folder::master_finger(folder, site.master_key)?;
-        keys = Some(SavedKeys::read(&key_folder)?);
-    }
-    ensure!(finger == manifest.master_finger, "it lacks the master key that its manifest names");
-    let log = SavedLog::new(Log::of_folder(&state)?, &manifest.taken)?;
-    Ok(Saved { state, key_folder, keys: keys.unwrap_or_default(), log, is_own })
 }

@@ -7,10 +7,9 @@ use saltgate_proto::id::MinionId;
 use serde::Serialize;
 
 use super::archive::Manifest;
-use super::audit_log::Log;
 use super::keys::{FleetMatch, KeptOut, KeyChange};
 use super::later_changes::KeyEntry;
-use super::plan::{RestorePlan, Saved};
+use super::plan::{Inputs, RestorePlan};
 use super::swap::Step;
 
 /// What a restore would do.
@@ -64,11 +63,11 @@ pub struct Reversals {
 impl Review {
     pub(super) fn new(
         manifest: Manifest,
-        saved: &Saved,
-        given: &Log,
+        inputs: &Inputs<'_>,
         plan: &RestorePlan,
         signs: bool,
     ) -> Self {
+        let Inputs { saved, given, .. } = inputs;
         let ids = |wanted: fn(&KeyChange) -> bool| {
             plan.keys.changes.iter().filter(|it| wanted(it)).map(|it| it.id.clone()).collect()
         };

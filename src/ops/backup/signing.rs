@@ -11,8 +11,8 @@ use saltgate_proto::text;
 use sha2::{Digest, Sha256};
 use zeroize::Zeroizing;
 
-/// The key's file, in the state folder: a line that names the format, and the seed in hex.
-pub const SIGNING_KEY: &str = "backup.key";
+use crate::ops::state_files::SIGNING_KEY;
+
 const FORMAT: &str = "saltgate backup key 1";
 /// Stands in front of the seal in what is signed.
 const PURPOSE: &[u8] = b"saltgate backup 2\n";

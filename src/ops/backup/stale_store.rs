@@ -13,8 +13,9 @@ use saltgate_proto::text::Escaped;
 use super::audit_log::Log;
 use super::keys::{KeptOutReason, KeyPlan};
 use super::later_changes::LaterChanges;
-use super::plan::{Saved, Target};
+use super::plan::Target;
 use super::tokens::is_live;
+use super::unpack::Saved;
 
 /// A store, and what a merge would do to it.
 pub(super) struct StaleStoreCheck<'a> {

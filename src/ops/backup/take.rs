@@ -12,21 +12,24 @@ use anyhow::{Context, ensure};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 use saltgate_core::os::files;
 use saltgate_core::secrets::master_files::MAX_FILE_BYTES;
-use saltgate_core::state::{AUDIT, Disk, FORMAT_FILE, Folder, TOKENS};
+use saltgate_core::state::{AUDIT, Disk, FORMAT_FILE, Folder, REVOKED, TOKENS};
 use saltgate_core::store::{Store, Surveyed};
 use saltgate_core::tokens::{TOKEN_RECORD, TokenName};
+use saltgate_proto::id::MinionId;
 use saltgate_proto::text::Escaped;
 use saltgate_stock_master::key_folder;
 use serde::Serialize;
 
-use super::Site;
 use super::archive::{Manifest, Writer};
 use super::encryption::Output;
-use super::members::{Part, RECORDS, REVOKED, audit_paths};
+use super::members::{Part, audit_paths};
 use super::signing::SigningKey;
 use crate::daemon::admin::control;
+use crate::deployment::Deployment;
 use crate::history::{self, DATABASE};
 use crate::host::draft::{self, Draft};
+use crate::ops::moving;
+use crate::ops::state_files::{RECORDS, paths_in};
 
 /// The backup in its draft, if it has a name there.
 const FILE: &str = "backup";
@@ -45,13 +48,17 @@ pub struct Taken {
 }
 
 /// Writes all state to `target`, which must not exist. With `recipients`, it is encrypted to them.
-pub fn take(site: &Site<'_>, target: &Path, recipients: &[String]) -> anyhow::Result<Taken> {
-    let state = site.location.store_of(Disk::open_state(site.state_dir)?.into())?;
-    let pki = site.master.map(|master| Disk::open_shared(key_folder::plain_pki_dir(master)?));
-    let pki = pki.transpose()?.map(Store::in_files);
-    let own_finger = key_folder::master_finger(state.disk(), site.master_key)?;
+pub fn take(
+    deployment: &Deployment,
+    target: &Path,
+    recipients: &[String],
+) -> anyhow::Result<Taken> {
+    let (config, settings) = (&deployment.config, &deployment.config.master_key());
+    let state = config.key_location().store_of(Disk::open_state(&config.state_dir())?.into())?;
+    let pki = deployment.master()?.map(|_| deployment.open_keys()).transpose()?;
+    let own_finger = key_folder::master_finger(state.disk(), settings)?;
     let finger = match &pki {
-        Some(pki) => key_folder::master_finger(pki.disk(), site.master_key)?,
+        Some(pki) => key_folder::master_finger(pki.disk(), settings)?,
         None => own_finger,
     };
     let context = || format!("cannot write {}", target.display());
@@ -79,9 +86,14 @@ pub fn take(site: &Site<'_>, target: &Path, recipients: &[String]) -> anyhow::Re
         run.warn("there is no master key; in front of a stock master, give --salt-config");
     }
     let scratch = draft.path("");
-    let copy = run.copy_of_database(&state, site, &scratch)?;
-    let files = copy.as_ref().unwrap_or(&state);
-    run.key_folder(Part::State, state.disk(), files)?;
+    let files = if state.is_shared() {
+        // One snapshot of the database is copied to files, and those are backed up.
+        run.flush_history(state.disk());
+        moving::copy_out(&state, settings, &scratch.join("state"))?
+    } else {
+        state.clone()
+    };
+    run.key_folder(Part::State, state.disk(), &files)?;
     pki.iter().try_for_each(|pki| run.key_folder(Part::Pki, pki.disk(), pki))?;
     // After the keys, so that whatever admitted one of them is in the backup too.
     run.tokens(files.disk())?;
@@ -125,21 +137,6 @@ struct Collector {
 impl Collector {
     fn warn(&mut self, warning: impl Into<String>) {
         self.taken.warnings.push(warning.into());
-    }
-
-    /// What a node's database holds at one moment, as files.
-    fn copy_of_database(
-        &mut self,
-        state: &Store,
-        site: &Site<'_>,
-        scratch: &Path,
-    ) -> anyhow::Result<Option<Store>> {
-        if state.is_shared() {
-            self.flush_history(state.disk());
-            return crate::ops::moving::copy_out(state, site.master_key, &scratch.join("state"))
-                .map(Some);
-        }
-        Ok(None)
     }
 
     fn flush_history(&mut self, state: &Disk) {
@@ -191,11 +188,7 @@ impl Collector {
     }
 
     fn revocations(&mut self, state: &Disk) -> anyhow::Result<()> {
-        let mut paths = Vec::new();
-        state.list(REVOKED, |name| {
-            paths.push(format!("{REVOKED}/{}", String::from_utf8_lossy(name)));
-        })?;
-        for path in paths.iter().filter(|path| Part::State.limit(path).is_some()) {
+        for path in paths_in(state, REVOKED)?.iter().filter(|it| Part::State.limit(it).is_some()) {
             if let Some(file) = files::optional(state.short_path(path).symlink_metadata())? {
                 // Rounded up, or a token from earlier in that second would admit the key.
                 let time = file.modified()? + Duration::from_nanos(999_999_999);
@@ -249,7 +242,7 @@ impl Collector {
 /// The path and content of each of a token's files, or none if it is revoked.
 pub(super) fn token_files(state: &Disk, name: TokenName) -> anyhow::Result<Vec<(String, Vec<u8>)>> {
     let (folder, mut entries, mut files) = (format!("{TOKENS}/{name}"), Vec::new(), Vec::new());
-    state.list(&folder, |entry| entries.extend(saltgate_proto::id::MinionId::stored(entry)))?;
+    state.list(&folder, |entry| entries.extend(MinionId::stored(entry)))?;
     let uses = entries.iter().map(|entry| entry.as_str()).filter(|&entry| entry != TOKEN_RECORD);
     // A revocation removes the record first. Read last, it never comes without its uses.
     for path in uses.chain([TOKEN_RECORD]).map(|entry| format!("{folder}/{entry}")) {

@@ -7,7 +7,7 @@ use saltgate_stock_master::settings::MasterSettings;
 
 use super::Notes;
 use crate::config::Config;
-use crate::ops::fsck::{self, Finding, Verdict};
+use crate::ops::fsck::{self, Finding};
 
 /// Gives the number of minions that may connect.
 pub(super) fn check(
@@ -51,11 +51,8 @@ pub(super) fn check(
 
 fn tell(notes: &mut Notes, report: fsck::Report) {
     for Finding { path, what, verdict } in report.findings {
-        let what = format!("{}: {what}", Escaped::path(&path));
-        match verdict {
-            Verdict::Repairable => notes.problem(what, "`saltgate fsck --repair` sets it aside"),
-            Verdict::Manual(remedy) => notes.problem(what, remedy),
-            Verdict::Harmless | Verdict::SetAside(_) => {}
+        if let Some(remedy) = verdict.remedy() {
+            notes.problem(format_args!("{}: {what}", Escaped::path(&path)), remedy);
         }
     }
     for id in report.reserved {

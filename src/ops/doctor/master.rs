@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use saltgate_proto::text::{Escaped, shell_word};
+use saltgate_proto::text::Escaped;
 use saltgate_stock_master::settings::MasterSettings;
 use saltgate_stock_master::{Engine, Terms};
 
@@ -10,10 +10,7 @@ use super::Notes;
 use crate::setup::SetupPlan;
 
 pub(super) fn engine(notes: &mut Notes, etc: &Path, state_dir: &Path, settings: &MasterSettings) {
-    let set_up = format!(
-        "run `saltgate salt-setup --salt-config {}`, and restart the master",
-        shell_word(&etc.to_string_lossy())
-    );
+    let set_up = format!("run `{}`, and restart the master", super::ports::set_up(etc));
     let engine = Engine::connect(&settings.sock_dir);
     match &engine {
         Err(error) => notes.problem(

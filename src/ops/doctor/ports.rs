@@ -257,6 +257,7 @@ fn listed(addresses: &[SocketAddr]) -> String {
     addresses.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
 }
 
-fn set_up(etc: &Path) -> String {
+/// The command that prepares the master in `etc`.
+pub(super) fn set_up(etc: &Path) -> String {
     format!("saltgate salt-setup --salt-config {}", shell_word(&etc.to_string_lossy()))
 }

@@ -14,14 +14,13 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use saltgate_core::audit::{AUDITED_KEYS, Actor, AuditEvent};
+use saltgate_core::audit::{Actor, AuditEvent};
 use saltgate_core::os::files;
 use saltgate_core::secrets::master_files::{self, MASTER, MasterKeySettings};
 use saltgate_core::secrets::saved::SavedPair;
 use saltgate_core::state::{
-    AUDIT, AUTOSIGN_STUBS, Disk, FORMAT_FILE, Folder, IMPORTED, JOINED, KEY_RECORD, KEYS, Layout,
-    MASTER_RECORD, Placeholder, REPLACED, REVOKED, ROTATE, SEEN_REVOCATIONS, SPOOL, STAGING,
-    TOKENS, UNFINISHED_IMPORT, UPSTREAM_SPOOL,
+    AUDIT, Disk, FORMAT_FILE, Folder, KEYS, Layout, Placeholder, REVOKED, STAGING, TOKENS,
+    UNFINISHED_IMPORT,
 };
 use saltgate_core::store::{KeyCount, Store};
 use saltgate_core::tokens::ListedToken;
@@ -30,10 +29,10 @@ use saltgate_proto::crypto::PublicKey;
 use saltgate_proto::id::MinionId;
 use saltgate_proto::text::{Escaped, shell_word};
 
-pub use quarantine::QUARANTINE;
 use quarantine::Quarantine;
 pub use stock_master::add_stock_master;
 
+use super::state_files::is_saltgates;
 use crate::history::HISTORY;
 
 /// Something worth telling about one path.
@@ -61,6 +60,15 @@ pub enum Verdict {
 }
 
 impl Verdict {
+    /// What the operator has to do, if the damage is still there.
+    pub fn remedy(&self) -> Option<&str> {
+        match self {
+            Self::Repairable => Some("`saltgate fsck --repair` sets it aside"),
+            Self::Manual(remedy) => Some(remedy),
+            Self::Harmless | Self::SetAside(_) => None,
+        }
+    }
+
     /// `outcome` is there if a repair was tried.
     fn of_repair(outcome: Option<anyhow::Result<PathBuf>>) -> Self {
         match outcome {
@@ -136,7 +144,6 @@ impl Check<'_> {
         match path.to_str().unwrap_or_default() {
             KEYS if self.store.is_shared() => return self.hidden_keys(path),
             KEYS => self.folder(path, entry, Self::shard),
-            AUDITED_KEYS | saltgate_core::autosign::RULE_FILES => self.owner(path, entry),
             name @ (AUDIT | HISTORY | REVOKED | TOKENS) => {
                 self.folder(path, entry, |check, path, entry| {
                     check.owner(path, entry);
@@ -147,15 +154,12 @@ impl Check<'_> {
                 }
             }
             STAGING => self.folder(path, entry, Self::staged_file),
-            AUTOSIGN_STUBS | QUARANTINE | REPLACED | FORMAT_FILE | ROTATE | IMPORTED | JOINED
-            | KEY_RECORD | MASTER_RECORD | SPOOL | UPSTREAM_SPOOL => self.owner(path, entry),
-            crate::ops::backup::SIGNING_KEY => self.owner(path, entry),
-            name if SEEN_REVOCATIONS.contains(&name) => self.owner(path, entry),
             UNFINISHED_IMPORT => self.manual(
                 path,
                 "an import was cut short, and the daemon will not start",
                 "run `saltgate import` again",
             ),
+            name if is_saltgates(name) => self.owner(path, entry),
             name if master_files::FILES.contains(&name) || entry.file_type().is_socket() => {}
             // It may be a certificate or a rule file that the daemon needs.
             _ => self.add(path, "not one of saltgate's files; left alone", Verdict::Harmless),
@@ -229,10 +233,11 @@ impl Check<'_> {
         // Tools such as Git keep dot files among the keys.
         let is_foreign = |name: &OsString| folder.starts_with(KEYS) && name.as_bytes()[0] == b'.';
         for path in names.into_iter().filter(|it| !is_foreign(it)).map(|name| folder.join(name)) {
-            let visited = self.metadata(&path).and_then(|entry| match entry {
-                Some(entry) => visit(self, &path, &entry),
-                None => Ok(()),
-            });
+            let visited =
+                match files::optional(self.store.disk().path().join(&path).symlink_metadata()) {
+                    Ok(entry) => entry.map_or(Ok(()), |entry| visit(self, &path, &entry)),
+                    Err(error) => Err(error.into()),
+                };
             visited.unwrap_or_else(|error| self.unreadable(&path, &error));
         }
     }
@@ -244,10 +249,6 @@ impl Check<'_> {
         self.store.disk().list(folder.to_str().context("its name is not UTF-8")?, visit)?;
         names.sort();
         Ok(names)
-    }
-
-    fn metadata(&self, path: &Path) -> anyhow::Result<Option<Metadata>> {
-        Ok(files::optional(self.store.disk().path().join(path).symlink_metadata())?)
     }
 
     fn owner(&mut self, path: &Path, entry: &Metadata) {

@@ -9,8 +9,7 @@ use rustix::fs::{CWD, RenameFlags, renameat_with};
 use rustix::io::Errno;
 use saltgate_core::state::Disk;
 
-/// Its folder, in the state folder.
-pub const QUARANTINE: &str = "quarantine";
+use crate::ops::state_files::QUARANTINE;
 
 /// One run's folder. It is made when first needed. Unlike `Disk`, it takes names that are no text.
 pub(super) struct Quarantine<'a> {

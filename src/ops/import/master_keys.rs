@@ -26,7 +26,7 @@ impl MasterKeys {
     pub(super) fn read(
         pki: &Path,
         settings: &MasterKeySettings,
-        observer: &impl Observer,
+        observer: &dyn Observer,
     ) -> anyhow::Result<Self> {
         let list = || pki.read_dir()?.map(|entry| Ok(entry?.path())).collect();
         let paths: std::io::Result<BTreeSet<PathBuf>> = list();

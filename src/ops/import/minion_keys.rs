@@ -27,10 +27,7 @@ struct KeyFile {
 
 /// The ids that have a file in one of the master's folders. A missing folder is an empty one.
 /// Folders and dot files are no keys.
-pub(super) fn ids_in(
-    folder: &Path,
-    observer: &impl Observer,
-) -> anyhow::Result<BTreeSet<MinionId>> {
+pub(super) fn ids_in(folder: &Path, observer: &dyn Observer) -> anyhow::Result<BTreeSet<MinionId>> {
     let context = || format!("cannot list {}", folder.display());
     let mut ids = BTreeSet::new();
     // Not for a broken link: behind that there may be ids, which would be left open.
@@ -55,11 +52,7 @@ pub(super) fn ids_in(
 }
 
 /// Reads an id's files. Rejected beats accepted, which beats pending, as at a sign-in.
-pub(super) fn wanted(
-    pki: &Path,
-    id: &MinionId,
-    observer: &impl Observer,
-) -> anyhow::Result<Wanted> {
+pub(super) fn wanted(pki: &Path, id: &MinionId, observer: &dyn Observer) -> anyhow::Result<Wanted> {
     let path = |folder: Folder| pki.join(folder.salt_name()).join(id.as_str());
     let warn =
         |folder, problem: &str| observer.warn(format!("{}: {problem}", shown(&path(folder))));

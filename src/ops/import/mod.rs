@@ -17,10 +17,10 @@ use saltgate_core::secrets::master_files::{
     KeyPair, MASTER, MAX_FILE_BYTES, MasterKeySettings, SIGNATURE_FILE, SIGNING,
 };
 use saltgate_core::secrets::saved::SavedPair;
-use saltgate_core::sign_in::KeyLocation;
 use saltgate_core::state::{AUTOSIGN_STUBS, Disk, Folder, Placeholder, UNFINISHED_IMPORT};
 use saltgate_core::store::{Action, Change, ChangeError, Store};
 use saltgate_postgres::InDatabase;
+use saltgate_postgres::tables::fleet::check_master;
 use saltgate_proto::crypto::{PublicKey, pub_key_text};
 use saltgate_proto::id::MinionId;
 
@@ -28,6 +28,8 @@ use ledger::{Ledger, Role};
 pub use ledger::{MAX_BYTES as MAX_LEDGER_BYTES, note_shared_master_key, sign_of_other_masters};
 use master_keys::MasterKeys;
 use minion_keys::Wanted;
+
+use crate::config::Config;
 
 /// How many ids share a sync.
 const GROUP: usize = 2048;
@@ -44,7 +46,7 @@ pub trait Observer {
 #[derive(Debug, Default)]
 pub struct Summary {
     /// Files written to each folder, placeholders among them.
-    pub added: BTreeMap<Folder, usize>,
+    pub added: BTreeMap<&'static str, usize>,
     /// Placeholders written.
     pub reserved: usize,
     /// Ids that the store held already, with the same key and state.
@@ -61,13 +63,8 @@ pub struct Summary {
 
 /// Copies the key folder `pki` into the state folder and its database. The folder is made
 /// first if it is missing.
-pub fn import(
-    pki: &Path,
-    state_dir: &Path,
-    location: &dyn KeyLocation,
-    settings: &MasterKeySettings,
-    observer: &impl Observer,
-) -> anyhow::Result<Summary> {
+pub fn import(pki: &Path, config: &Config, observer: &dyn Observer) -> anyhow::Result<Summary> {
+    let (state_dir, settings) = (&config.state_dir(), &config.master_key());
     let keys = MasterKeys::read(pki, settings, observer)?;
     ensure_apart(pki, state_dir)?;
     let mut ids = BTreeSet::new();
@@ -82,10 +79,13 @@ pub fn import(
     }
     held_master_key(state_dir, &keys.master, settings)?;
 
-    let store = location.store_of(Disk::create_state(state_dir, None)?.into())?.rotating(false);
+    let store = config
+        .key_location()
+        .store_of(Disk::create_state(state_dir, None)?.into())?
+        .rotating(false);
     if let Some(database) = store.database() {
         database.check_joinable(&store)?;
-        saltgate_postgres::tables::fleet::check_master(database, &keys.master.key)?;
+        check_master(database, &keys.master.key)?;
     }
     let disk = store.disk();
     // A daemon that is just starting would make a master key of its own.
@@ -99,17 +99,12 @@ pub fn import(
         ));
     }
     let ledger = Ledger::load(&store)?;
-    let mut run = Import {
-        store: &store,
-        keys: &keys,
-        ledger,
-        is_marked: false,
-        summary: Summary::default(),
-    };
+    let (store, keys, summary) = (&store, &keys, Summary::default());
+    let mut run = Import { store, keys, observer, ledger, is_marked: false, summary };
     let mut copy = || {
-        run.copy_minion_keys(pki, &Vec::from_iter(ids.iter().cloned()), observer)?;
-        run.copy_stubs(&pki.join(AUTOSIGN_STUBS), observer)?;
-        run.copy_master_files(settings, observer)?;
+        run.copy_minion_keys(pki, &Vec::from_iter(ids.iter().cloned()))?;
+        run.copy_stubs(&pki.join(AUTOSIGN_STUBS))?;
+        run.copy_master_files(settings)?;
         run.finish()
     };
     copy().context("the import is unfinished; run it again")?;
@@ -154,6 +149,7 @@ fn held_master_key(
 struct Import<'a> {
     store: &'a Store,
     keys: &'a MasterKeys,
+    observer: &'a dyn Observer,
     ledger: Ledger,
     is_marked: bool,
     summary: Summary,
@@ -192,18 +188,14 @@ impl Import<'_> {
         Ok(())
     }
 
-    fn copy_minion_keys(
-        &mut self,
-        pki: &Path,
-        ids: &[MinionId],
-        observer: &impl Observer,
-    ) -> anyhow::Result<()> {
+    fn copy_minion_keys(&mut self, pki: &Path, ids: &[MinionId]) -> anyhow::Result<()> {
         let user = Actor::this_user("saltgate import");
         for (number, group) in ids.chunks(GROUP).enumerate() {
-            observer.progress(number * GROUP, ids.len());
+            self.observer.progress(number * GROUP, ids.len());
             let mut changes = Vec::new();
             self.store.each(group, |store, id| {
-                let actions = self.actions(store, id, minion_keys::wanted(pki, id, observer)?)?;
+                let actions =
+                    self.actions(store, id, minion_keys::wanted(pki, id, self.observer)?)?;
                 changes.extend(actions.into_iter().map(|action| Change { id: id.clone(), action }));
                 anyhow::Ok(())
             })?;
@@ -222,7 +214,7 @@ impl Import<'_> {
     }
 
     fn count(&mut self, action: &Action, folder: Option<Folder>) {
-        folder.into_iter().for_each(|folder| *self.summary.added.entry(folder).or_default() += 1);
+        folder.iter().for_each(|it| *self.summary.added.entry(it.name()).or_default() += 1);
         self.summary.reserved += usize::from(action.text().and_then(Placeholder::of).is_some());
     }
 
@@ -265,9 +257,9 @@ impl Import<'_> {
     }
 
     /// A stub keeps its age, so it runs out when it would have on the master.
-    fn copy_stubs(&mut self, folder: &Path, observer: &impl Observer) -> anyhow::Result<()> {
+    fn copy_stubs(&mut self, folder: &Path) -> anyhow::Result<()> {
         let disk = self.store.disk();
-        for id in minion_keys::ids_in(folder, observer)? {
+        for id in minion_keys::ids_in(folder, self.observer)? {
             let Some(stub) = files::optional(folder.join(id.as_str()).symlink_metadata())? else {
                 continue;
             };
@@ -286,16 +278,13 @@ impl Import<'_> {
         Ok(())
     }
 
-    fn copy_master_files(
-        &mut self,
-        settings: &MasterKeySettings,
-        observer: &impl Observer,
-    ) -> anyhow::Result<()> {
+    fn copy_master_files(&mut self, settings: &MasterKeySettings) -> anyhow::Result<()> {
         let MasterKeys { master, signing, signature } = self.keys;
         if signing.is_some() || signature.is_some() {
             let held = SavedPair::in_folder(SIGNING, self.store.disk().path(), settings)?;
             if held.zip(signing.as_ref()).is_some_and(|(held, ours)| held.key != ours.key) {
-                observer.warn("the state folder has another signing key, which it keeps".into());
+                self.observer
+                    .warn("the state folder has another signing key, which it keeps".into());
             } else {
                 signing.iter().try_for_each(|pair| self.copy_pair(pair))?;
                 signature.iter().try_for_each(|file| self.copy_file(SIGNATURE_FILE, file))?;

@@ -14,6 +14,7 @@ use saltgate_postgres::{Database, DatabaseSettings, InDatabase};
 use super::{Moved, UNFINISHED_MOVE_OUT, aside, master_key};
 use crate::history;
 use crate::ops::import::MAX_LEDGER_BYTES;
+use crate::ops::state_files::paths_in;
 
 /// Moves the state folder's keys, tokens, audit log and history into the database.
 pub fn move_in(
@@ -53,12 +54,7 @@ pub fn move_in(
 /// The folder for the old files, if the database holds this state folder's keys already.
 fn earlier_move(state: &Disk, database: &Database) -> anyhow::Result<Option<String>> {
     let Some(named) = database.document(MOVED_IN)? else { return Ok(None) };
-    let mut folder = None;
-    state.list(REPLACED, |name| {
-        let path = format!("{}/{}", REPLACED, String::from_utf8_lossy(name));
-        folder = folder.take().or((path.as_bytes() == named).then_some(path));
-    })?;
-    Ok(folder)
+    Ok(paths_in(state, REPLACED)?.into_iter().find(|path| path.as_bytes() == named))
 }
 
 /// `key` and `token` do not claim the folder, and what they revoked after the copy would be lost.

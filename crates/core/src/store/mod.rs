@@ -37,7 +37,7 @@ use crate::state::{Disk, Folder, StoreError};
 use crate::tokens::Tokens;
 
 /// If damage leaves an id in two states, the first of these counts.
-pub(crate) const PRECEDENCE: [Folder; 3] = [Folder::Rejected, Folder::Accepted, Folder::Pending];
+pub const PRECEDENCE: [Folder; 3] = [Folder::Rejected, Folder::Accepted, Folder::Pending];
 /// How many ids' keys are read ahead at once.
 const READ_AHEAD: usize = 2048;
 
