@@ -1,14 +1,13 @@
 //! `saltgate minions`.
 
 use std::net::IpAddr;
-use std::num::NonZero;
 use std::time::Duration;
 
+use clap::Args;
 use clap::builder::PossibleValuesParser;
-use clap::{Args, ValueEnum};
 use saltgate_core::os::clock;
-use saltgate_core::state::{Folder, StoreError};
-use saltgate_core::store::{Selection, Store};
+use saltgate_core::state::Folder;
+use saltgate_core::store::Selection;
 use saltgate_proto::crypto::Fingerprint;
 use saltgate_proto::id::MinionId;
 use saltgate_proto::outcome::Outcome;
@@ -19,7 +18,7 @@ use serde::Serialize;
 use super::Location;
 use super::fleet::Fleet;
 use super::print::{cell, print_json, print_table, timestamp};
-use crate::history::{KeyFile, MinionSummary, map_attempts};
+use crate::history::{KeyFile, MinionSummary, key_files, map_attempts};
 
 #[derive(Args)]
 pub(super) struct Arguments {
@@ -39,8 +38,8 @@ pub(super) struct Arguments {
 #[command(next_help_heading = "Filters")]
 struct Filters {
     /// Only keys in these states
-    #[arg(long, value_delimiter = ',')]
-    state: Vec<State>,
+    #[arg(long, value_delimiter = ',', value_parser = Folder::ALL.map(Folder::name))]
+    state: Vec<String>,
     /// Only the key with this fingerprint
     #[arg(long, value_name = "FINGERPRINT")]
     with_finger: Option<Fingerprint>,
@@ -73,15 +72,6 @@ struct Filters {
     clones: bool,
 }
 
-/// In the order of `Folder::ALL`.
-#[derive(Clone, Copy, ValueEnum)]
-enum State {
-    Accepted,
-    Pending,
-    Rejected,
-    Denied,
-}
-
 #[derive(Serialize)]
 struct Minion {
     id: MinionId,
@@ -105,10 +95,10 @@ fn outcome_names() -> PossibleValuesParser {
 
 pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let (fleet, filters) = (Fleet::open(&arguments.location)?, &arguments.filters);
-    let folders = Vec::from_iter(filters.state.iter().map(|&state| Folder::ALL[state as usize]));
-    let mut folders = if folders.is_empty() { Folder::ALL.into() } else { folders };
-    folders.sort();
-    folders.dedup();
+    let mut folders = Vec::from(Folder::ALL);
+    folders.retain(|it| {
+        filters.state.is_empty() || filters.state.iter().any(|name| name == it.name())
+    });
     let keys = key_files(&fleet.store, &Selection::patterns(&arguments.glob), &folders)?;
     let summaries = map_attempts(&*fleet.history_at_hand(), &keys, KeyFile::summary)?;
     let chosen =
@@ -141,38 +131,6 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
         "LAST OUTCOME",
     ];
     Ok(print_table(headings, &Vec::from_iter(minions.map(Minion::row)))?)
-}
-
-/// The chosen files, in order of id. Opening them is most of the work, so all cores share it.
-pub(super) fn key_files(
-    store: &Store,
-    selection: &Selection,
-    folders: &[Folder],
-) -> Result<Vec<(MinionId, KeyFile)>, StoreError> {
-    let mut names = Vec::new();
-    for &folder in folders {
-        names.extend(selection.ids(store, folder)?.into_iter().map(|id| (id, folder)));
-    }
-    names.sort();
-    let read = |names: &[(MinionId, Folder)]| {
-        let (ids, folders): (Vec<_>, Vec<_>) = names.iter().cloned().unzip();
-        let (mut folders, mut found) = (folders.into_iter(), Vec::new());
-        let read = store.each(&ids, |store, id| {
-            let key = folders.next().map(|folder| KeyFile::read(store, folder, id)).transpose()?;
-            found.extend(key.flatten().map(|key| (id.clone(), key)));
-            Ok(())
-        });
-        read.map(|()| found)
-    };
-    let share = names.len().div_ceil(std::thread::available_parallelism().map_or(1, NonZero::get));
-    std::thread::scope(|scope| {
-        let parts =
-            Vec::from_iter(names.chunks(share.max(1024)).map(|part| scope.spawn(|| read(part))));
-        let parts = parts
-            .into_iter()
-            .map(|part| part.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
-        parts.collect::<Result<Vec<_>, _>>().map(|parts| parts.into_iter().flatten().collect())
-    })
 }
 
 impl Filters {

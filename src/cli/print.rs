@@ -6,7 +6,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use saltgate_core::os::clock::{self, Time};
-use saltgate_proto::text::{inert_json, shell_word};
+use saltgate_proto::text::inert_json;
+pub(super) use saltgate_proto::text::shell_path as word;
 use serde::Serialize;
 
 /// Prints a line. An error is ignored, so that the work goes on even if nobody is reading.
@@ -19,12 +20,7 @@ pub(super) fn note(line: impl Display) {
     let _ = writeln!(io::stderr(), "{line}");
 }
 
-/// A path as one word of a command that the user may paste.
-pub(super) fn word(path: &Path) -> String {
-    shell_word(&path.to_string_lossy())
-}
-
-/// A flag for such a command, after a space. It is empty if there is no `path`.
+/// A flag for a command that the user may paste, after a space. It is empty if there is no `path`.
 pub(super) fn flag(name: &str, path: Option<&Path>) -> String {
     path.map(|path| format!(" --{name} {}", word(path))).unwrap_or_default()
 }

@@ -20,10 +20,9 @@ use serde_json::json;
 
 use super::fleet::Fleet;
 use super::key::{ask, carry_out};
-use super::minions::key_files;
 use super::print::{cell, print_json, print_table, roughly, timestamp};
 use super::{Location, say};
-use crate::history::{KeyFile, SightingsExport, map_attempts};
+use crate::history::{KeyFile, SightingsExport, key_files, map_attempts};
 use crate::ops::import::sign_of_other_masters;
 
 #[derive(Args)]

@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use saltgate_core::os::files::{self, Contents};
-use saltgate_proto::text::{Escaped, shell_word};
+use saltgate_proto::text::{Escaped, shell_path};
 use uzers::os::unix::GroupExt;
 
 use super::Config;
@@ -28,7 +28,7 @@ pub(super) fn check(
     file: &Contents,
     named: Option<&Path>,
 ) -> Result<Config, Untrusted> {
-    let (shown, word) = (Escaped::path(path), shell_word(&path.to_string_lossy()));
+    let (shown, word) = (Escaped::path(path), shell_path(path));
     let is_for_one = || path.metadata().is_ok_and(|it| is_private_group(it.gid(), file.owner));
     let (who, remedy) = if !is_trusted(file.owner, &settings, path, named) {
         (format!("user {} owns", file.owner), format!("chown root {word}"))

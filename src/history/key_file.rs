@@ -1,11 +1,12 @@
 //! A stored key, and what the history knows of the minion that holds it.
 
 use std::net::IpAddr;
+use std::num::NonZero;
 
 use saltgate_core::history::{Attempt, History};
 use saltgate_core::os::clock::Time;
 use saltgate_core::state::{Folder, StoreError};
-use saltgate_core::store::Store;
+use saltgate_core::store::{Selection, Store};
 use saltgate_proto::crypto::Fingerprint;
 use saltgate_proto::id::MinionId;
 use saltgate_proto::outcome::Outcome;
@@ -101,6 +102,38 @@ impl KeyFile {
             ),
         }
     }
+}
+
+/// The chosen files, in order of id. Opening them is most of the work, so all cores share it.
+pub fn key_files(
+    store: &Store,
+    selection: &Selection,
+    folders: &[Folder],
+) -> Result<Vec<(MinionId, KeyFile)>, StoreError> {
+    let mut names = Vec::new();
+    for &folder in folders {
+        names.extend(selection.ids(store, folder)?.into_iter().map(|id| (id, folder)));
+    }
+    names.sort();
+    let read = |names: &[(MinionId, Folder)]| {
+        let (ids, folders): (Vec<_>, Vec<_>) = names.iter().cloned().unzip();
+        let (mut folders, mut found) = (folders.into_iter(), Vec::new());
+        let read = store.each(&ids, |store, id| {
+            let key = folders.next().map(|folder| KeyFile::read(store, folder, id)).transpose()?;
+            found.extend(key.flatten().map(|key| (id.clone(), key)));
+            Ok(())
+        });
+        read.map(|()| found)
+    };
+    let share = names.len().div_ceil(std::thread::available_parallelism().map_or(1, NonZero::get));
+    std::thread::scope(|scope| {
+        let parts =
+            Vec::from_iter(names.chunks(share.max(1024)).map(|part| scope.spawn(|| read(part))));
+        let parts = parts
+            .into_iter()
+            .map(|part| part.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+        parts.collect::<Result<Vec<_>, _>>().map(|parts| parts.into_iter().flatten().collect())
+    })
 }
 
 /// What `conclude` makes of each key and its id's attempts, the latest first. `keys` are in order.

@@ -10,7 +10,7 @@ mod similar;
 mod sqlite;
 
 pub use diagnosis::{Diagnosis, diagnose};
-pub use key_file::{KeyFile, MinionSummary, map_attempts};
+pub use key_file::{KeyFile, MinionSummary, key_files, map_attempts};
 pub use location::HistoryLocation;
 pub use locked_out::LockedOut;
 pub use recorder::Recorder;

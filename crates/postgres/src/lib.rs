@@ -5,19 +5,21 @@ mod audit;
 pub mod checks;
 mod connection;
 pub mod history;
-pub mod keys;
+mod keys;
 mod location;
 pub mod moving;
 mod overview;
 mod pages;
 mod replays;
 mod secrets;
-pub mod tables;
-pub mod tokens;
+mod tables;
+mod tokens;
 
 pub use connection::{
     Database, DatabaseSettings, Listener, PASSWORD_VARIABLE, PATIENCE, StoreUrl, VERSION,
 };
 /// For the part of a move that the caller makes. It only passes this on.
 pub use deadpool_postgres::Transaction;
+pub use keys::UNFINISHED_MOVE_IN;
 pub use location::InDatabase;
+pub use tables::fleet::{check_master, master_pin, pinned_master};

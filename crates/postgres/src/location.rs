@@ -4,7 +4,7 @@ use std::any::Any;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use saltgate_core::secrets::master_files::{self, MASTER, MasterKeySettings};
 use saltgate_core::sign_in::{AuthSettings, KeyLocation, Parts};
 use saltgate_core::state::{Disk, FORMAT_FILE, JOINED, Joined};
@@ -59,7 +59,7 @@ impl KeyLocation for DatabaseSettings {
         settings: &AuthSettings,
         telemetry: &Arc<Telemetry>,
     ) -> anyhow::Result<Parts> {
-        let database = anyhow::Context::context(store.database(), "there is no database")?.clone();
+        let database = store.database().context("there is no database")?.clone();
         let master = join(&store, &database, &settings.master_key)?;
         let (public, capacity) = (master.key.public(), settings.cached_keys);
         let keys =

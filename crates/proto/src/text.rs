@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::fmt::{self, Write};
+use std::path::Path;
 
 /// A file that is neither UTF-8 nor marked as UTF-16.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -67,6 +68,11 @@ pub fn shell_word(text: &str) -> String {
         // No quote is left inside, so a shell that lacks this form runs nothing either.
         format!("$'{}'", text.as_bytes().escape_ascii().to_string().replace(r"\'", r"\x27"))
     }
+}
+
+/// A path as such a word.
+pub fn shell_path(path: &Path) -> String {
+    shell_word(&path.to_string_lossy())
 }
 
 /// The same JSON in printable ASCII. JSON's own escaping lets C1 controls and direction marks

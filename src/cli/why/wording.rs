@@ -5,6 +5,7 @@ use saltgate_core::os::clock::Time;
 use saltgate_proto::id::MinionId;
 use saltgate_proto::outcome::ShedCause;
 use saltgate_proto::text::Escaped;
+use saltgate_proto::wire::request::NEWEST_VERSION;
 use serde::Serialize;
 
 use crate::cli::print::{ago, cell, timestamp};
@@ -196,7 +197,7 @@ impl Case<'_> {
             ],
             Diagnosis::TooOld(_) => vec![(
                 "Upgrade Salt on the minion, or lower minimum_auth_version. To list all such minions",
-                saltgate(&format!("minions --protocol-below {}", saltgate_proto::wire::request::NEWEST_VERSION)),
+                saltgate(&format!("minions --protocol-below {NEWEST_VERSION}")),
             )],
             Diagnosis::Shed(_) if self.has_nodes => vec![(
                 "If it goes on, add a node, or raise rsa_threads or [limits]. To watch the load, on each node",

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
 use saltgate_core::net::Port;
 use saltgate_core::node::Node;
+use saltgate_core::os::files::Identity;
 use saltgate_core::state::{Folder, StoreError};
 use saltgate_core::store::{KeyCount, PendingKey, Store};
 use saltgate_core::telemetry::activity::{Latency, Source};
@@ -200,7 +201,7 @@ impl Reporter {
             found.extend(store.seen(Folder::Pending, &id)?.map(|seen| (seen.identity, id)));
         }
         found.sort_by_key(|(file, _)| std::cmp::Reverse(file.modified));
-        let describe = |(file, id): (saltgate_core::os::files::Identity, MinionId)| PendingKey {
+        let describe = |(file, id): (Identity, MinionId)| PendingKey {
             age_seconds: file.age().as_secs(),
             address: self.node.telemetry().activity.waiting_at(&id),
             fingerprint: store.fingerprint(Folder::Pending, &id),

@@ -161,11 +161,11 @@ impl<W: Write> Writer<W> {
         added.with_context(|| format!("cannot add {}", Escaped(path.as_bytes())))
     }
 
-    pub(super) fn finish(mut self, key: &SigningKey) -> io::Result<W> {
+    pub(super) fn finish(mut self, key: &SigningKey) -> io::Result<()> {
         let seal = self.tally.seal();
         self.append_text(SEAL, &seal)?;
         self.append_text(SIGNATURE, &key.sign(seal.as_bytes()))?;
-        self.tar.into_inner()?.finish()
+        self.tar.into_inner()?.finish().map(drop)
     }
 
     fn append_text(&mut self, name: &str, text: &str) -> io::Result<()> {

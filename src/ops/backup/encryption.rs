@@ -38,21 +38,11 @@ impl Output {
         Ok(file.into_inner()?)
     }
 
-    fn inner(&mut self) -> &mut dyn Write {
+    pub(super) fn writer(&mut self) -> &mut dyn Write {
         match self {
             Self::Plain(file) => file,
             Self::Encrypted(stream) => stream,
         }
-    }
-}
-
-impl Write for Output {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.inner().write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        self.inner().flush()
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
@@ -64,7 +64,7 @@ pub fn take(
     let context = || format!("cannot write {}", target.display());
     ensure!(target.symlink_metadata().is_err(), "{} exists; name a new file", target.display());
     let draft = Draft::beside(target, draft::BACKUP).with_context(context)?;
-    let output = Output::new(create(&draft).with_context(context)?, recipients)?;
+    let mut output = Output::new(create(&draft).with_context(context)?, recipients)?;
     // A killed restore may have left a copy of the master's key in the staging folder.
     let _ = state.disk().sweep_staging();
 
@@ -78,7 +78,7 @@ pub fn take(
         SigningKey::for_one_backup()
     })?;
     let manifest = Manifest::now(pki.is_some(), finger, &key);
-    let writer = Writer::start(output, &manifest)?;
+    let writer = Writer::start(output.writer(), &manifest)?;
     let (keys, encrypted) = (Folder::ALL.map(|it| (it.name(), 0)).into(), !recipients.is_empty());
     let taken = Taken { manifest, keys, tokens: 0, history: false, encrypted, warnings };
     let mut run = Collector { writer, taken };
@@ -101,9 +101,9 @@ pub fn take(
     run.logs(files.disk())?;
     run.history(files.disk(), &scratch)?;
 
-    let Collector { writer, taken } = run;
+    let taken = run.finish(&key).with_context(context)?;
     let save = || {
-        let file = writer.finish(&key)?.finish()?;
+        let file = output.finish()?;
         file.sync_all()?;
         publish(&draft, &file, target)?;
         File::open(files::parent(target))?.sync_all()
@@ -129,12 +129,17 @@ fn publish(draft: &Draft, file: &File, target: &Path) -> io::Result<()> {
     Ok(rustix::fs::linkat(CWD, unnamed, CWD, target, AtFlags::SYMLINK_FOLLOW)?)
 }
 
-struct Collector {
-    writer: Writer<Output>,
+/// Adds each kind of state to a backup.
+struct Collector<'a> {
+    writer: Writer<&'a mut dyn Write>,
     taken: Taken,
 }
 
-impl Collector {
+impl Collector<'_> {
+    fn finish(self, key: &SigningKey) -> io::Result<Taken> {
+        self.writer.finish(key).map(|()| self.taken)
+    }
+
     fn warn(&mut self, warning: impl Into<String>) {
         self.taken.warnings.push(warning.into());
     }

@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::Context;
 use saltgate_core::autosign::Autosign;
 use saltgate_core::os::files;
-use saltgate_proto::text::{Escaped, shell_word};
+use saltgate_proto::text::{Escaped, shell_path};
 use saltgate_stock_master::settings::MasterSettings;
 use saltgate_stock_master::user::user_ids;
 
@@ -76,7 +76,7 @@ pub(super) fn check(
                             "{} does not belong to the master's user",
                             Escaped::path(path)
                         ),
-                        format_args!("chown -h {uid} {}", word(path)),
+                        format_args!("chown -h {uid} {}", shell_path(path)),
                     );
                 }
                 if depth > 0 {
@@ -99,7 +99,7 @@ fn writers(notes: &mut Notes, path: &Path, entry: &Metadata) {
     if (entry.is_file() || entry.is_dir()) && entry.mode() & 0o002 != 0 {
         notes.problem(
             format_args!("anyone can write to {shown}"),
-            format_args!("chmod go-w {}", word(path)),
+            format_args!("chmod go-w {}", shell_path(path)),
         );
     }
 }
@@ -109,13 +109,9 @@ fn readers(notes: &mut Notes, path: &Path, entry: &Metadata) {
     if entry.is_file() && entry.mode() & 0o004 != 0 {
         notes.problem(
             format_args!("anyone can read {shown}"),
-            format_args!("chmod o-rwx {}", word(path)),
+            format_args!("chmod o-rwx {}", shell_path(path)),
         );
     }
-}
-
-fn word(path: &Path) -> String {
-    shell_word(&path.to_string_lossy())
 }
 
 /// Visits `root` and what lies within `depth` steps of it. Only `root` may be a link.

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
 use anyhow::Context;
-use saltgate_proto::text::{Escaped, shell_word};
+use saltgate_proto::text::{Escaped, shell_path};
 use saltgate_stock_master::front::Mode;
 use saltgate_stock_master::settings::OtherTransport;
 use saltgate_stock_master::settings::paths::is_set_up;
@@ -111,7 +111,7 @@ fn redirected(
             format!(
                 "start it with `systemctl enable --now saltgate-redirect`, or as root with \
                  `saltgate redirect --salt-config {}`",
-                shell_word(&etc.to_string_lossy())
+                shell_path(etc)
             ),
         ),
     };
@@ -259,5 +259,5 @@ fn listed(addresses: &[SocketAddr]) -> String {
 
 /// The command that prepares the master in `etc`.
 pub(super) fn set_up(etc: &Path) -> String {
-    format!("saltgate salt-setup --salt-config {}", shell_word(&etc.to_string_lossy()))
+    format!("saltgate salt-setup --salt-config {}", shell_path(etc))
 }

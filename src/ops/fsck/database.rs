@@ -5,9 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use saltgate_core::secrets::master_files::MASTER;
 use saltgate_core::state::{Folder, UNFINISHED_IMPORT};
-use saltgate_postgres::Database;
-use saltgate_postgres::keys::UNFINISHED_MOVE_IN;
-use saltgate_postgres::tables::fleet::{master_pin, pinned_master};
+use saltgate_postgres::{Database, UNFINISHED_MOVE_IN, master_pin, pinned_master};
 use saltgate_proto::crypto::PublicKey;
 use saltgate_proto::id::MinionId;
 

@@ -19,7 +19,7 @@ use saltgate_core::os::files;
 use saltgate_core::secrets::master_files::{self, MASTER, MasterKeySettings};
 use saltgate_core::secrets::saved::SavedPair;
 use saltgate_core::state::{
-    AUDIT, Disk, FORMAT_FILE, Folder, KEYS, Layout, Placeholder, REVOKED, STAGING, TOKENS,
+    AUDIT, Disk, FORMAT_FILE, Folder, KEYS, Placeholder, REVOKED, STAGING, TOKENS,
     UNFINISHED_IMPORT,
 };
 use saltgate_core::store::{KeyCount, Store};
@@ -27,7 +27,7 @@ use saltgate_core::tokens::ListedToken;
 use saltgate_postgres::InDatabase;
 use saltgate_proto::crypto::PublicKey;
 use saltgate_proto::id::MinionId;
-use saltgate_proto::text::{Escaped, shell_word};
+use saltgate_proto::text::{Escaped, shell_path};
 
 use quarantine::Quarantine;
 pub use stock_master::add_stock_master;
@@ -169,7 +169,7 @@ impl Check<'_> {
 
     /// With a database, no lookup reads key files.
     fn hidden_keys(&mut self, path: &Path) -> anyhow::Result<()> {
-        let files = Store::in_files(Disk::open_as_it_is(self.store.disk().path(), Layout::Hashed)?);
+        let files = Store::in_files(self.store.shared_disk());
         let count = |folder| KeyCount::new(folder).count(&files);
         let states = [Folder::Accepted, Folder::Pending, Folder::Rejected];
         if let hidden @ 1.. = states.into_iter().map(count).sum::<Result<usize, _>>()? {
@@ -255,7 +255,7 @@ impl Check<'_> {
         let disk = self.store.disk();
         if entry.uid() != disk.owner() {
             let what = format!("belongs to user {}, not to the state folder's owner", entry.uid());
-            let word = shell_word(&disk.path().join(path).to_string_lossy());
+            let word = shell_path(&disk.path().join(path));
             self.manual(path, what, format!("chown -h {} {word}", disk.owner()));
         }
     }

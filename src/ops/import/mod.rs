@@ -19,8 +19,7 @@ use saltgate_core::secrets::master_files::{
 use saltgate_core::secrets::saved::SavedPair;
 use saltgate_core::state::{AUTOSIGN_STUBS, Disk, Folder, Placeholder, UNFINISHED_IMPORT};
 use saltgate_core::store::{Action, Change, ChangeError, Store};
-use saltgate_postgres::InDatabase;
-use saltgate_postgres::tables::fleet::check_master;
+use saltgate_postgres::{InDatabase, check_master};
 use saltgate_proto::crypto::{PublicKey, pub_key_text};
 use saltgate_proto::id::MinionId;
 

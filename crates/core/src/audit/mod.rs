@@ -6,7 +6,6 @@ mod line;
 mod origins;
 mod reader;
 
-use std::any::Any;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -30,7 +29,7 @@ const REPEATS: (u32, Duration) = (3, Duration::from_secs(3600));
 const REPEAT_SLOTS: usize = 16_384;
 
 /// Where the lines are kept.
-pub trait AuditLog: Any + Send + Sync {
+pub trait AuditLog: Send + Sync {
     /// Writes one line, and waits until it is durable.
     fn append(&self, line: &Line) -> Result<(), StoreError>;
 
@@ -74,7 +73,7 @@ impl Audit {
     }
 
     /// Another `log`, for the node or the command whose state folder is `disk`.
-    pub fn with(disk: Arc<Disk>, log: impl AuditLog) -> Arc<Self> {
+    pub fn with(disk: Arc<Disk>, log: impl AuditLog + 'static) -> Arc<Self> {
         let (repeats, unfinished, left_out) = Default::default();
         Arc::new(Self { disk, log: Box::new(log), repeats, unfinished, left_out })
     }

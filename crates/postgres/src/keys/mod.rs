@@ -17,7 +17,7 @@ use saltgate_core::store::{Applied, Backend, Change, KeyCount, KeyText, KeyVersi
 use saltgate_core::tokens::Tokens;
 use saltgate_proto::id::MinionId;
 
-pub use follower::{Follower, TRUST};
+pub use follower::Follower;
 pub use joining::UNFINISHED_MOVE_IN;
 pub(crate) use node_store::FollowedKeys;
 
