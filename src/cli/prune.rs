@@ -154,7 +154,8 @@ fn other_masters(fleet: &Fleet, arguments: &Arguments) -> anyhow::Result<Vec<Sig
     )
 }
 
-/// A length of time as one word. Whole days stay days: `humantime` writes 90d with months and hours.
+/// A length of time as one word. Whole days stay days: `humantime` writes 90d with months and
+/// hours.
 fn as_flag(length: Duration) -> String {
     let days = length.as_secs() / 86_400;
     match length == Duration::from_secs(days * 86_400) {
@@ -195,7 +196,8 @@ fn plan(
     }
 }
 
-/// Time counts only while saltgate was recording on every master, and only since the key was accepted.
+/// Time counts only while saltgate was recording on every master, and only since the key was
+/// accepted.
 fn survey(
     fleet: &Fleet,
     arguments: &Arguments,

@@ -1,5 +1,6 @@
-//! Keys, tokens, the audit log, the history and the seeds of the secrets in one PostgreSQL database,
-//! which several nodes share. It has no stable interface of its own: use the crate `saltgate`.
+//! Keys, tokens, the audit log, the history and the seeds of the secrets in one PostgreSQL
+//! database, which several nodes share. It has no stable interface of its own: use the crate
+//! `saltgate`.
 
 mod audit;
 pub mod checks;

@@ -1,4 +1,5 @@
-//! Quick looks at the keys, for a node's status and for suggestions. They do not read the whole table.
+//! Quick looks at the keys, for a node's status and for suggestions. They do not read the whole
+//! table.
 
 use std::collections::BTreeMap;
 use std::time::Duration;

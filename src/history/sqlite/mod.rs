@@ -1,4 +1,5 @@
-//! The history in a state folder, as an SQLite file: its format, and opening, copying and checking it.
+//! The history in a state folder, as an SQLite file: its format, and opening, copying and checking
+//! it.
 
 mod moving;
 mod reader;

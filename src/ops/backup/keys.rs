@@ -268,8 +268,8 @@ impl KeyMerge<'_> {
             folders.extend(Folder::ALL.map(|folder| shard.folder(folder)));
         }
         for path in folders {
-            // A shard is made with its first key. A store that starts from a backup gets them all, so
-            // that a later restore does not take a missing one for damage.
+            // A shard is made with its first key. A store that starts from a backup gets them all,
+            // so that a later restore does not take a missing one for damage.
             let is_needed = self.fleet_match != FleetMatch::Same
                 || !path.contains('/')
                 || matches!(disk.stat(&path), Ok(Some(_)));

@@ -114,8 +114,9 @@ impl Records<'_> {
     }
 }
 
-/// The steps that put the `later` revocations on record, so that no older token or stub admits those
-/// keys. A record needs the key itself, so this also says whether the backup has all those keys.
+/// The steps that put the `later` revocations on record, so that no older token or stub admits
+/// those keys. A record needs the key itself, so this also says whether the backup has all those
+/// keys.
 pub(super) fn revocation_marks(
     later: &LaterChanges,
     saved: &Store,

@@ -1,5 +1,5 @@
-//! Recognising a store that is older than the backup, such as a snapshot or the restore of an earlier
-//! backup. A merge would take its stale keys and tokens for later decisions.
+//! Recognising a store that is older than the backup, such as a snapshot or the restore of an
+//! earlier backup. A merge would take its stale keys and tokens for later decisions.
 
 use std::sync::Arc;
 
@@ -28,7 +28,8 @@ pub(super) struct StaleStoreCheck<'a> {
 }
 
 impl StaleStoreCheck<'_> {
-    /// A log that lacks lines may only be damaged, so the store must also have failed to follow one.
+    /// A log that lacks lines may only be damaged, so the store must also have failed to follow
+    /// one.
     pub(super) fn ensure_not_older(&self) -> anyhow::Result<()> {
         let lines = self.saved.log.missing_from(self.own);
         let missed = LaterChanges::of(lines.iter().copied());

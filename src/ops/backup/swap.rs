@@ -142,7 +142,8 @@ impl Swap {
         Ok(staged.into())
     }
 
-    /// After this the swap cannot be undone, only finished. What was prepared must be synced by now.
+    /// After this the swap cannot be undone, only finished. What was prepared must be synced by
+    /// now.
     pub(super) fn commit(&self) -> anyhow::Result<()> {
         self.current.rename_over(&self.staged, &self.name(UNFINISHED_RESTORE))?;
         Ok(self.current.sync(".")?)

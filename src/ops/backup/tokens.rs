@@ -52,7 +52,8 @@ impl TokenMerge<'_> {
         for token in Tokens::in_folder(Audit::new(Arc::clone(saved))).list()? {
             let folder = format!("{TOKENS}/{}", token.name);
             match own.binary_search_by_key(&token.name, |own| own.name).map(|place| &own[place]) {
-                // Only the damaged record is replaced. The token's uses are other files, which stay.
+                // Only the damaged record is replaced. The token's uses are other files, which
+                // stay.
                 Ok(own) if in_files && own.facts.is_err() && token.facts.is_ok() => {
                     if has_folder(disk, &folder)? {
                         plan.steps.push(Step::Bring(format!("{folder}/{TOKEN_RECORD}")));
@@ -75,7 +76,8 @@ impl TokenMerge<'_> {
         let Ok((terms, used)) = &token.facts else { return Ok(false) };
         let (name, files) = (token.name.to_string(), token_files(saved, token.name)?);
         let spent = Vec::from_iter(files.iter().filter(|(path, _)| path.ends_with(".spent")));
-        // A use that was reserved at the time of the backup may be spent now, without an audit line.
+        // A use that was reserved at the time of the backup may be spent now, without an audit
+        // line.
         let is_settled = spent.len() == *used as usize;
         let knows = |id: &String| spent.iter().any(|(_, content)| content == id.as_bytes());
         let is_unchanged = self.is_complete

@@ -1,5 +1,5 @@
-//! Checks this host for what would trouble a fleet. It changes nothing, and the only other host that
-//! it connects to is the database.
+//! Checks this host for what would trouble a fleet. It changes nothing, and the only other host
+//! that it connects to is the database.
 
 mod database;
 mod keys;

@@ -7,7 +7,8 @@ use saltgate_stock_master::key_folder;
 
 use super::{Finding, Report, Verdict};
 
-/// Adds the master's `keys` to the report on the state folder of the saltgate in front of that master.
+/// Adds the master's `keys` to the report on the state folder of the saltgate in front of that
+/// master.
 pub fn add_stock_master(report: &mut Report, keys: &Store, settings: &MasterKeySettings) {
     let mut found = Vec::new();
     match key_folder::master_finger(keys.disk(), settings) {

@@ -65,7 +65,8 @@ pub fn note_shared_master_key(store: &Store) -> Result<(), StoreError> {
     }
 }
 
-/// Why the minions of a store of saltgate's own may have other masters too, if there is a sign of it.
+/// Why the minions of a store of saltgate's own may have other masters too, if there is a sign of
+/// it.
 pub fn sign_of_other_masters(store: &Store) -> Result<Option<&'static str>, StoreError> {
     if store.document(IMPORTED, MAX_BYTES)?.is_some() {
         return Ok(Some("the master key was imported from a Salt master, or exported to one"));

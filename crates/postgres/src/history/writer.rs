@@ -24,8 +24,9 @@ const NEW_WATCH_DELAY: Duration = Duration::from_secs(2);
 
 const EVICTION_PATIENCE: Duration = Duration::from_secs(120);
 
-/// Takes the writers' lock. The commit need not be durable, since a crash loses a batch and its part
-/// of the watch together. Table scans are off, since in a storm the planner's statistics are stale.
+/// Takes the writers' lock. The commit need not be durable, since a crash loses a batch and its
+/// part of the watch together. Table scans are off, since in a storm the planner's statistics are
+/// stale.
 const TAKE_TURN: &str = "SET LOCAL synchronous_commit = off; SET LOCAL enable_seqscan = off; SELECT FROM history FOR UPDATE";
 
 /// Drops the stalest rows of the ids that have grown too many. Gives the new totals of both kinds.
@@ -148,7 +149,8 @@ impl Writer {
     }
 }
 
-/// The batch's rows, with their times converted. They are sorted, so that each page is fetched once.
+/// The batch's rows, with their times converted. They are sorted, so that each page is fetched
+/// once.
 fn additions(batch: &Batch, convert: impl Fn(Time) -> Time) -> Vec<(&str, Attempt)> {
     let mut rows = Vec::from_iter(batch.sightings.iter().map(|(what, tally)| {
         let attempt = Attempt::of(what, tally);
@@ -198,8 +200,8 @@ async fn evict(transaction: &Transaction<'_>, admitted: bool) -> anyhow::Result<
     Ok(transaction.batch_execute(&evict).await?)
 }
 
-/// Starts a new watch. It first cuts off those in the future, so that no time counts twice after the
-/// clock is set back.
+/// Starts a new watch. It first cuts off those in the future, so that no time counts twice after
+/// the clock is set back.
 fn new_watch() -> String {
     let delay = clock::micros(NEW_WATCH_DELAY);
     format!(

@@ -69,7 +69,8 @@ pub fn copy_in(
             .execute(note, &[&MOVED_IN, &folder.as_bytes(), &UNFINISHED_MOVE_IN])
             .await?;
         ensure!(noted == 1, "another move into the database got there first");
-        // The mark comes before the commit, but no sooner, so a refused move leaves the folder in use.
+        // The mark comes before the commit, but no sooner, so a refused move leaves the folder in
+        // use.
         may_be_marked = true;
         database.mark_in(state)?;
         transaction.commit().await?;
