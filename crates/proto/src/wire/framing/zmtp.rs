@@ -19,7 +19,7 @@ pub const GREETING: [u8; 64] = {
 const MECHANISM: std::ops::Range<usize> = 12..32;
 const READY: &[u8] = b"\x05READY";
 const SERVER_READY: &[u8] = b"\x05READY\x0bSocket-Type\0\0\0\x06ROUTER\x08Identity\0\0\0\0";
-const CLIENT_READY: &[u8] = b"\x05READY\x0bSocket-Type\0\0\0\x03REQ";
+const CLIENT_READY: &[u8] = b"\x05READY\x0bSocket-Type\0\0\0\x03REQ\x08Identity\0\0\0\0";
 const PING: &[u8] = b"\x04PING";
 
 /// The largest command. READY with the longest identity is under 400 bytes.
