@@ -154,3 +154,14 @@ fn policy_test_knows_that_the_master_answers_while_the_engine_is_away() {
     rig.reload(&format!("max_accepted_keys = 9\n{rules}"));
     told().says(": hold").says("kept from it");
 }
+
+#[test]
+fn policy_test_knows_what_is_kept_from_a_master_that_reads_a_line_more_widely() {
+    let mut site = Site::new(Wire::ZeroMq, json!({}));
+    let file = site.state.write("autosign", "web9.example.com\n");
+    site.set(json!({ "autosign_file": file }));
+    let rig = site.run_with(None, "");
+    let told = |id| command(&rig.site.state, &format!("policy test {id} --from 127.0.0.1")).ok();
+    told("web9.example.com").says(": accept");
+    told("web9-example.com").says(": hold").says("kept from it");
+}

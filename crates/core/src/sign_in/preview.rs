@@ -10,7 +10,9 @@ use saltgate_proto::crypto::{MAX_KEY_FILE_BYTES, Pem, PublicKey, is_other_key};
 use saltgate_proto::fault::{Cause, Fault};
 use saltgate_proto::id::{IdError, MinionId};
 use saltgate_proto::outcome::Outcome;
+use saltgate_proto::policy::DecidedBy;
 use saltgate_proto::wire::request::SignIn;
+use saltgate_proto::wire::value::Map;
 
 use super::pending_room::PendingRoom;
 use super::screening::Advice;
@@ -123,25 +125,43 @@ impl Preview {
             let offered = request.public_key.trim_ascii().iter().filter(|&&byte| byte != b'\r');
             offered.eq(text.trim_ascii())
         };
-        let master_is_wider = || {
-            let disk = self.keys.as_ref().map(|keys| keys.store().disk());
-            self.policy.autosign.master_is_wider(disk, &id, request.grains.as_ref())
-        };
         let held = match folder {
             Some(Folder::Accepted) if !self.overrules_open_mode || is_key_alone() => return None,
-            _ if self.overrules_open_mode => "the master's open_mode would accept any key",
-            _ if self.policy.rule_stops(&id, address) => "a rule rejects or holds it",
-            _ if rules.hook.is_some() => "the master would not ask the policy hook",
-            None if !is_new && token.is_some() => "the master would deny it despite its join token",
-            _ if rules.caps.accepted.is_some() => "the master would not keep to max_accepted_keys",
-            _ if !self.policy.autosign.master_can_screen(&id) => {
-                "the autoreject file cannot be used"
+            _ => {
+                let is_rival_with_token = folder.is_none() && !is_new && token.is_some();
+                self.why_held(&id, address, request.grains.as_ref())
+                    .or(is_rival_with_token
+                        .then_some("the master would deny it despite its join token"))
+                    .or_else(|| {
+                        (is_new && self.lacks_room(request, address))
+                            .then_some("max_pending_keys is reached")
+                    })?
             }
-            _ if master_is_wider() => "the master reads the autosign files more widely",
-            _ if is_new && self.lacks_room(request, address) => "max_pending_keys is reached",
-            _ => return None,
         };
         Some((Outcome::Retry, format!("not passed to the master: {held}")))
+    }
+
+    /// Why a key of `id` that is not accepted must not reach the master, if that is so.
+    fn why_held(&self, id: &MinionId, address: IpAddr, grains: Option<&Map<'_>>) -> Option<&str> {
+        let (policy, disk) = (&self.policy, self.keys.as_ref().map(|keys| keys.store().disk()));
+        Some(match &policy.rules {
+            _ if self.overrules_open_mode => "the master's open_mode would accept any key",
+            _ if policy.rule_stops(id, address) => "a rule rejects or holds it",
+            Rules { hook: Some(_), .. } => "the master would not ask the policy hook",
+            rules if rules.caps.accepted.is_some() => {
+                "the master would not keep to max_accepted_keys"
+            }
+            _ if !policy.autosign.master_can_screen(id) => "the autoreject file cannot be used",
+            _ if policy.autosign.master_is_wider(disk, id, grains) => {
+                "the master reads the autosign files more widely"
+            }
+            _ => return None,
+        })
+    }
+
+    /// Whether [`Preview::objection`] stops a minion with no grains, for which `own` is foreseen.
+    pub fn holds_back(&self, id: &MinionId, address: IpAddr, own: &Forecast) -> bool {
+        own.decided_by == DecidedBy::MaxPendingKeys || self.why_held(id, address, None).is_some()
     }
 
     /// Counts the keys that `max_pending_keys` caps, for [`Preview::objection`], and makes room

@@ -293,8 +293,7 @@ impl KeyHolder for Front {
         let own = run.preview.forecast(id, address)?;
         let is_stored = matches!(own.decided_by, DecidedBy::AcceptedKey | DecidedBy::RejectedKey);
         let Some(reason) = self.reason_to_pass().filter(|_| !is_stored) else { return Ok(own) };
-        let is_stopped = own.rule.is_some() && own.action != ForecastAction::Accept;
-        if run.mode == Mode::Answer && (is_stopped || run.preview.keeps_new_keys_back()) {
+        if run.mode == Mode::Answer && run.preview.holds_back(id, address, &own) {
             let note =
                 format!("The master answers sign-ins, and this one is kept from it: {reason}.");
             return Ok(Forecast {
