@@ -3,3 +3,4 @@
 pub mod clock;
 pub mod core_dumps;
 pub mod files;
+pub mod thread;
