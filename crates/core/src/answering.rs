@@ -17,7 +17,6 @@ pub enum Received<'a> {
     /// It is on its way to a master, but the queue has no room for it. So it counts against its
     /// connection, which takes no other request until this one has ended.
     Overflow {
-        /// Gives the reply.
         answering: Answering<'a>,
         /// Whether it stays in the queue when its minion hangs up, as a job return does.
         outlives_minion: bool,

@@ -24,24 +24,18 @@ pub enum By {
     Minion,
     /// `auto_accept`, a rule file, a stub or a grain.
     Autosign,
-    /// `open_mode`.
     OpenMode,
-    /// An ordered rule.
     Rule,
-    /// A join token.
     Token,
     /// The policy hook, or the admission rule of a program that embeds the node.
     Hook,
 }
 
-/// Who made a change, and from where.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Actor {
-    /// What kind of thing it is.
     pub by: By,
     /// Which user, rule or token. Never a secret.
     pub name: Option<String>,
-    /// A user's number.
     pub uid: Option<u32>,
     /// Who ran sudo, according to the environment.
     pub sudo_user: Option<String>,
@@ -52,7 +46,6 @@ pub struct Actor {
 }
 
 impl Actor {
-    /// One of whom only the kind is known.
     pub fn new(by: By) -> Self {
         Self { by, name: None, uid: None, sudo_user: None, via: None, address: None }
     }
@@ -62,12 +55,10 @@ impl Actor {
         Self { address: Some(address), ..Self::new(by) }
     }
 
-    /// The same, with the name of the rule or token.
     pub fn named(self, name: impl Into<String>) -> Self {
         Self { name: Some(name.into()), ..self }
     }
 
-    /// The user `uid`, working through `via`.
     pub fn user(uid: u32, via: &str) -> Self {
         let name = uzers::get_user_by_uid(uid).map(|user| user.name().to_string_lossy().into());
         Self { name, uid: Some(uid), via: Some(via.into()), ..Self::new(By::User) }

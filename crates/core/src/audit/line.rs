@@ -11,7 +11,6 @@ use crate::state::Folder;
 
 const FORMAT: u32 = 1;
 
-/// What was changed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum AuditEvent {
@@ -27,14 +26,11 @@ pub enum AuditEvent {
     Restore { taken: String },
     /// The admission policy of several nodes was changed to this one.
     Policy { policy: String },
-    /// The publish key changed.
     Rotation { cause: String },
 }
 
-/// A change to one id's key.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct KeyEvent {
-    /// Whose key.
     pub id: MinionId,
     /// Where the id's file was, if it had one.
     pub from: Option<Folder>,
@@ -57,14 +53,11 @@ impl KeyEvent {
 /// An event, with who caused it and when.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Line {
-    /// The version of the format.
     pub format: u32,
     /// RFC 3339 in UTC, to the microsecond, so that it sorts as text.
     pub time: String,
-    /// What was changed.
     #[serde(flatten)]
     pub event: AuditEvent,
-    /// By whom.
     #[serde(flatten)]
     pub actor: Actor,
     /// How many like it were left out since the last one.
@@ -84,7 +77,6 @@ pub enum Stream {
 }
 
 impl Stream {
-    /// Every stream.
     pub const ALL: [Self; 3] = [Self::Operators, Self::Admissions, Self::Attempts];
 
     pub fn name(self) -> &'static str {
@@ -105,7 +97,6 @@ impl Stream {
     }
 }
 
-/// A time as a line has it.
 pub fn timestamp(time: Time) -> String {
     humantime::format_rfc3339_micros(clock::system_time(time)).to_string()
 }
@@ -137,7 +128,6 @@ impl Line {
         }
     }
 
-    /// Which files it goes to.
     pub fn stream(&self) -> Stream {
         let by_sign_in = match (self.actor.by, self.key()) {
             (By::User | By::Saltgate, _) | (By::Outside, None) => false,

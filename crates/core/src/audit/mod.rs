@@ -28,7 +28,6 @@ pub const AUDITED_KEYS: &str = "audited-keys.json";
 const REPEATS: (u32, Duration) = (3, Duration::from_secs(3600));
 const REPEAT_SLOTS: usize = 16_384;
 
-/// Where the lines are kept.
 pub trait AuditLog: Send + Sync {
     /// Writes one line, and waits until it is durable.
     fn append(&self, line: &Line) -> Result<(), StoreError>;
@@ -78,12 +77,10 @@ impl Audit {
         Arc::new(Self { disk, log: Box::new(log), repeats, unfinished, left_out })
     }
 
-    /// Where the lines are kept.
     pub fn log(&self) -> &dyn AuditLog {
         &*self.log
     }
 
-    /// The state folder.
     pub fn disk(&self) -> &Disk {
         &self.disk
     }

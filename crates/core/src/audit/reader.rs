@@ -24,7 +24,6 @@ pub struct Reader {
 }
 
 impl Reader {
-    /// Starts at the first line written at `since` or later.
     pub fn since(since: Time) -> Self {
         Self { since, places: Default::default() }
     }

@@ -17,11 +17,9 @@ use super::leftovers::is_leftover;
 use super::rule_file::{Effort, RuleFile, Trust, is_passing, version_of};
 use crate::os::files::{self, Identity};
 
-/// The most grains in the folder.
 const MAX_GRAIN_FILES: usize = 256;
 /// The most names in it, with those that are skipped.
 const MAX_NAMES: usize = 1024;
-/// The most bytes in all its grain files.
 const MAX_TOTAL_BYTES: i64 = 32 << 20;
 
 /// File names come from the folder and never from a minion, so no grain name can be a path.
@@ -45,7 +43,6 @@ impl GrainsDir {
         Self { path, trust, last: Mutex::default() }
     }
 
-    /// Whether any one of the offered grains has a listed value.
     pub(super) fn admits(&self, grains: &Map<'_>, effort: Effort) -> bool {
         self.listing(effort).files.iter().any(|(grain, file)| {
             let is_listed = |value| file.read(effort).rules().is_some_and(|it| it.admits(value));

@@ -32,13 +32,9 @@ pub type RulesDigest = [u8; 32];
 /// Salt's settings for automatic decisions.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct AutosignSettings {
-    /// Accept every new key.
     pub auto_accept: bool,
-    /// Patterns of ids to accept.
     pub autosign_file: Option<PathBuf>,
-    /// Patterns of ids to reject.
     pub autoreject_file: Option<PathBuf>,
-    /// Grain values to accept.
     pub grains_dir: Option<PathBuf>,
     /// How long a file in `minions_autosign` is good for.
     pub stub_lifetime: Option<Duration>,
@@ -155,12 +151,10 @@ impl Autosign {
         all.into_iter().filter_map(|(setting, digest)| Some((setting, digest?))).collect()
     }
 
-    /// Whether one of the offered grains admits the minion.
     pub fn grains_admit(&self, offered: &Map<'_>) -> bool {
         self.files.grains.as_ref().is_some_and(|grains| grains.admits(offered, self.effort))
     }
 
-    /// The id's stub, if it has one.
     pub fn stub(&self, disk: &Disk, id: &MinionId) -> Result<Option<Stub>, StoreError> {
         let path = Stub::path(id);
         Ok(disk.stat_file(&path)?.filter(|_| !is_leftover(id.as_str())).map(|file| {

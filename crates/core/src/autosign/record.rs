@@ -9,7 +9,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use crate::os::files;
 use crate::state::{Disk, Layout};
 
-/// The file's name in the state folder.
 pub const RULE_FILES: &str = "rule-files";
 const CONTENT: &str = "saltgate rule files 1\nautoreject_file\n";
 

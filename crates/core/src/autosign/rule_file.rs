@@ -36,11 +36,9 @@ pub(super) struct Trust {
 pub(super) enum Effort {
     /// It is serving minions: it reads a small file, and leaves a large one to the watcher.
     Slight,
-    /// It reads any file.
     Full,
 }
 
-/// What a file holds now.
 pub(super) enum Reading<T> {
     Rules(Arc<T>, RulesDigest),
     /// It has changed, and is not compiled yet.

@@ -9,7 +9,6 @@ use crate::store::{Action, Backend, Change, ChangeError, KeyVersion, PRECEDENCE}
 /// A change that is visible, and not yet synced.
 #[derive(Debug)]
 pub(super) struct Made {
-    /// The file that the change left.
     pub result: Option<KeyVersion>,
     /// The file that it took away, and where that file is now.
     pub displaced: Option<(Folder, String)>,

@@ -28,10 +28,8 @@ pub trait History {
     /// Up to `reach` ids on either side of `id`, in the order of the alphabet.
     fn neighbours(&self, id: &str, reach: u32) -> anyhow::Result<Vec<MinionId>>;
 
-    /// The time of every id's latest attempt.
     fn last_sightings(&self) -> anyhow::Result<BTreeMap<String, Time>>;
 
-    /// When saltgate has been watching.
     fn watch(&self) -> anyhow::Result<Watch>;
 
     /// A name that is the same on every host, if several hosts share this history.
@@ -71,7 +69,6 @@ pub struct Attempt {
 }
 
 impl Attempt {
-    /// One entry of a [`Batch`].
     pub fn of(what: &Sighting, tally: &Tally) -> Self {
         Self {
             address: what.address,
@@ -86,7 +83,6 @@ impl Attempt {
         }
     }
 
-    /// Whether it ended in `outcome`.
     pub fn was(&self, outcome: Outcome) -> bool {
         self.outcome == outcome.name()
     }

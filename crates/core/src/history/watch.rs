@@ -31,7 +31,6 @@ impl Watch {
         Self(self.0.iter().flat_map(overlaps).collect())
     }
 
-    /// When watching began.
     pub fn start(&self) -> Option<Time> {
         self.0.first().map(|&(start, _)| start.min(clock::now()))
     }

@@ -50,7 +50,6 @@ pub struct ConnectionSlot {
 }
 
 impl Connections {
-    /// Room for `capacity` connections.
     pub fn new(capacity: usize) -> Arc<Self> {
         Arc::new(Self {
             capacity,
@@ -61,12 +60,10 @@ impl Connections {
         })
     }
 
-    /// How many are open.
     pub fn open(&self) -> usize {
         self.capacity - self.slots.available_permits()
     }
 
-    /// How many may be open.
     pub fn capacity(&self) -> usize {
         self.capacity
     }
@@ -106,7 +103,6 @@ impl Connections {
         longest.map(|entry| entry.remove().dismissal.notify_one()).is_some()
     }
 
-    /// Whether [`Connections::drain`] has begun.
     pub fn is_draining(&self) -> bool {
         self.draining.load(Ordering::Relaxed)
     }
@@ -186,7 +182,6 @@ pub struct Charge<'a> {
 }
 
 impl ByteBudget {
-    /// A budget of `bytes`.
     pub fn new(bytes: usize) -> Self {
         Self(AtomicUsize::new(bytes))
     }

@@ -15,7 +15,6 @@ const TURNS: u32 = 10;
 pub enum Class {
     /// Its key was accepted before it came.
     Known,
-    /// Everything else.
     Other,
 }
 

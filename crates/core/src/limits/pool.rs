@@ -19,7 +19,6 @@ pub trait JobSource: Send + Sync + 'static {
     fn next(&self) -> Option<Box<dyn FnOnce() + Send>>;
     /// Makes every present and future call of `next` give `None`.
     fn close(&self);
-    /// Hears that a job panicked.
     fn panicked(&self);
 }
 
@@ -34,7 +33,6 @@ struct Shared {
 pub struct Pool(Arc<Shared>);
 
 impl Pool {
-    /// Starts `size` threads.
     pub fn start(size: usize, source: impl JobSource) -> io::Result<Self> {
         let threads = Mutex::new((0..size).map(|_| None).collect());
         let niceness = getpriority_process(Some(getpid()))? + GIVE_WAY;

@@ -17,7 +17,6 @@ pub struct Rate<C: Clock = DefaultClock>(
 );
 
 impl Rate {
-    /// A limit on the system's clock.
     pub fn new(per_second: u32, burst: u32) -> Self {
         Self::with_clock(per_second, burst, DefaultClock::default())
     }

@@ -37,7 +37,6 @@ impl Drop for Waiter<'_> {
     }
 }
 
-/// The room of all connections together.
 pub struct ReadRoom([Pool; 2]);
 
 struct Share<'a> {
@@ -60,7 +59,6 @@ impl ReadRoom {
         }))
     }
 
-    /// Whether any connection waits for room.
     pub fn is_wanted(&self) -> bool {
         self.0.iter().any(|pool| pool.waiters.load(Ordering::Relaxed) > 0)
     }

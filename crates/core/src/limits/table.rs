@@ -15,7 +15,6 @@ pub struct FixedTable<V> {
 }
 
 impl<V> FixedTable<V> {
-    /// A table of `slots` slots.
     pub fn new(slots: usize) -> Self {
         Self {
             slots: (0..slots.max(1)).map(|_| Mutex::new(None)).collect(),

@@ -14,7 +14,6 @@ use super::{Rate, source};
 pub struct QueueLimits {
     /// Requests with an accepted key.
     pub known: usize,
-    /// All others.
     pub other: usize,
 }
 
@@ -24,7 +23,6 @@ struct State<Job> {
     closed: bool,
 }
 
-/// Jobs that wait for a thread.
 pub struct WorkQueue<Job> {
     state: Mutex<State<Job>>,
     arrival: Condvar,
@@ -101,7 +99,6 @@ impl<Job> WorkQueue<Job> {
         None
     }
 
-    /// How many jobs are waiting.
     pub fn depth(&self) -> usize {
         self.state.lock().len()
     }

@@ -24,7 +24,6 @@ use crate::tls::Tls;
 /// The most bytes taken from a socket at once.
 pub(super) const READ_BYTES: usize = 16 * 1024;
 
-/// Why a connection is over.
 #[derive(Debug, thiserror::Error)]
 pub(super) enum End {
     #[error("the peer left")]
@@ -141,7 +140,6 @@ async fn open(
     }
 }
 
-/// Takes a PROXY header off `input`.
 async fn take_header(
     stream: &mut TcpStream,
     input: &mut Vec<u8>,

@@ -21,15 +21,12 @@ use crate::limits::{ByteBudget, Connections, FixedTable, Rate, ReadRoom};
 use crate::node::Node;
 use crate::tls::SharedTls;
 
-/// Slots in the table of sources that send junk.
 const JUNK_SLOTS: usize = 4096;
 
 /// What connections may cost.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PortLimits {
-    /// Open connections.
     pub connections: usize,
-    /// The largest request.
     pub message_bytes: usize,
     /// Unfinished messages, on all connections together.
     pub buffered_bytes: usize,
@@ -63,7 +60,6 @@ pub struct Port {
 }
 
 impl Port {
-    /// Serves `node` to the listeners at `addresses`.
     pub fn new(
         node: Node,
         limits: PortLimits,
@@ -93,7 +89,6 @@ impl Port {
         *self.balancers.write() = subnets.into();
     }
 
-    /// The open connections.
     pub fn connections(&self) -> &Connections {
         &self.connections
     }

@@ -29,9 +29,7 @@ pub struct Answer {
 /// Which of the host's addresses the listener that answered is bound to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reach {
-    /// All of them.
     Everywhere,
-    /// The one that was asked.
     OnlyHere,
 }
 

@@ -38,7 +38,6 @@ impl Repeat {
         (self.next.max(Instant::now()) < self.first_arrived + limit).then_some(self)
     }
 
-    /// The bytes that it holds.
     pub(super) fn size(&self) -> usize {
         self.route.len() + self.body.len()
     }

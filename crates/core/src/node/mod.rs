@@ -32,7 +32,6 @@ use crate::telemetry::{OutcomeSlot, SignInRecord, Telemetry};
 
 /// A store and its source of secrets: saltgate's own, or those of a master that it follows.
 pub trait KeyHolder: Send + Sync {
-    /// Where all that happens is written down.
     fn telemetry(&self) -> &Arc<Telemetry>;
 
     /// Takes the sign-in that `body` holds. Its `entry` must end with one outcome.
@@ -60,7 +59,6 @@ pub trait KeyHolder: Send + Sync {
     /// How many sign-ins wait for an RSA thread.
     fn queue_depth(&self) -> usize;
 
-    /// How long a sign-in may wait for its reply.
     fn sign_in_wait(&self) -> Duration;
 
     /// Why no minion can be served, if that is so.
@@ -87,7 +85,6 @@ pub trait KeyHolder: Send + Sync {
 /// Answers an opened request.
 pub type Handler = Arc<dyn Fn(Box<Opened>, Peer) -> Answering<'static> + Send + Sync>;
 
-/// Where requests other than sign-ins go.
 #[derive(Clone)]
 pub enum Destination {
     /// Nowhere: they get no reply.
@@ -106,7 +103,6 @@ pub struct Node {
 }
 
 impl Node {
-    /// A node that only signs minions in.
     pub fn alone(holder: Arc<dyn KeyHolder>) -> Self {
         Self { holder, destination: Destination::None }
     }
@@ -162,12 +158,10 @@ impl Node {
         })
     }
 
-    /// Where all that happens is written down.
     pub fn telemetry(&self) -> &Arc<Telemetry> {
         self.holder.telemetry()
     }
 
-    /// The queue in front of the master, if there is one.
     pub fn relay(&self) -> Option<&Arc<Relay>> {
         if let Destination::Relay(relay) = &self.destination { Some(relay) } else { None }
     }

@@ -13,12 +13,10 @@ use crate::telemetry::metrics::RelayMetrics;
 /// The window where none is set. This master has no number of workers that could be read.
 const DEFAULT_WINDOW: usize = 8;
 
-/// Where requests go, and how many.
 #[derive(Clone, Debug)]
 pub struct UpstreamSettings {
     /// `HOST:PORT`.
     pub address: String,
-    /// What the master speaks there.
     pub transport: Transport,
     /// A window of 0 is the default one.
     pub relay: RelayLimits,

@@ -5,7 +5,6 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 /// Microseconds since 1970.
 pub type Time = i64;
 
-/// The wall clock.
 pub fn now() -> Time {
     micros(UNIX_EPOCH.elapsed().unwrap_or_default())
 }

@@ -22,7 +22,6 @@ pub struct Identity {
     pub changed: i64,
     /// The last change of content, in nanoseconds since 1970.
     pub modified: i64,
-    /// In bytes.
     pub size: i64,
 }
 
@@ -58,13 +57,10 @@ impl Identity {
 
 /// A file's content, with the facts of the very handle that was read.
 pub struct Contents {
-    /// All of the file.
     pub bytes: Vec<u8>,
     /// Taken before the read, so a later change always shows.
     pub identity: Identity,
-    /// The owner's user id.
     pub owner: u32,
-    /// The permission bits.
     pub mode: u32,
 }
 
@@ -95,7 +91,6 @@ pub fn read_at(base: impl AsFd, path: &Path, flags: OFlags, limit: usize) -> io:
     })
 }
 
-/// A passphrase or a password.
 pub struct Secret {
     /// As given. Only a file that is marked as UTF-16 is converted, to UTF-8.
     pub bytes: Zeroizing<Vec<u8>>,
@@ -147,7 +142,6 @@ pub fn owner_of(folder: &Path) -> u32 {
     rustix::fs::stat(folder).map_or(0, |stat| stat.st_uid)
 }
 
-/// The folder that `path` is a name in.
 pub fn parent(path: &Path) -> &Path {
     path.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."))
 }

@@ -22,7 +22,6 @@ const PAUSE_AFTER_FAULT: Duration = Duration::from_secs(1);
 /// A write that takes longer than this is a fault, and holds up no stop.
 const WRITE_DEADLINE: Duration = Duration::from_secs(30);
 
-/// The spool, and how it is doing.
 #[derive(Default)]
 pub(super) struct SpoolState {
     spool: Mutex<Option<Spool>>,
@@ -37,7 +36,6 @@ pub enum Resumed {
     Queued(Option<Classified>, Vec<u8>),
     /// It stays on disk for the next start.
     Left,
-    /// It is removed.
     Dropped,
 }
 

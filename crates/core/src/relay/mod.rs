@@ -50,14 +50,12 @@ const SIGN_IN_REPLY_DEADLINE: Duration = Duration::from_secs(10);
 /// How often a request that has no reply yet is checked for being stuck.
 const REVIEW_PAUSE: Duration = Duration::from_millis(50);
 
-/// How much the relay holds and sends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RelayLimits {
     /// How many requests of one class may be with the master at once. 0 follows its workers.
     pub window: usize,
     /// The size of all requests that wait.
     pub queued_bytes: usize,
-    /// The largest reply.
     pub message_bytes: usize,
 }
 
@@ -71,7 +69,6 @@ pub struct Relay {
     outage: outage::Outage,
     /// A return got no reply, and no request has had one since.
     in_doubt: AtomicBool,
-    /// How many replies the master has given.
     answers: AtomicU64,
     keeping: SpoolState,
     limits: RelayLimits,
@@ -127,7 +124,6 @@ impl Relay {
         2 * self.window.places()
     }
 
-    /// Sends further requests to this target.
     pub fn set_target(&self, target: Target) {
         *self.target.lock() = target.into();
     }
@@ -138,7 +134,6 @@ impl Relay {
         *target = Target { address: target.address, transport: target.transport, tls: None }.into();
     }
 
-    /// Where requests are sent.
     pub fn address(&self) -> std::net::SocketAddr {
         self.target.lock().address
     }
@@ -148,7 +143,6 @@ impl Relay {
         self.metrics.waiting.get()
     }
 
-    /// How many replies the master has given.
     pub fn answers(&self) -> u64 {
         self.answers.load(Ordering::Relaxed)
     }

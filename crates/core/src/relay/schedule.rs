@@ -63,9 +63,7 @@ impl Class {
 /// A SHA-256 digest.
 pub type Name = [u8; 32];
 
-/// A request for the master.
 pub struct QueuedRequest {
-    /// What it is for.
     pub class: Class,
     /// Who sent it. Senders take turns.
     pub sender: u64,
@@ -96,7 +94,6 @@ struct Entry {
     sent: Option<(Number, Instant)>,
 }
 
-/// What became of a request that was handed in.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Admitted {
     Queued,
@@ -114,7 +111,6 @@ pub(super) struct Trip {
     minion: Option<MinionId>,
 }
 
-/// What the end of a trip means for its request.
 pub(super) enum TripEnd {
     /// It is over, and these wait for its reply.
     Ended(Vec<oneshot::Sender<Reply>>),
@@ -322,7 +318,6 @@ impl Schedule {
         Some(Taken { trip, set_aside, body: Arc::clone(&entry.body), tries: entry.tries })
     }
 
-    /// Ends a trip.
     pub(super) fn land(&mut self, trip: &Trip, is_answered: bool, now: Instant) -> TripEnd {
         self.window.leave(trip.class, trip.number, is_answered, now);
         if let Some((minion, count)) =

@@ -15,13 +15,10 @@ const READ_BYTES: usize = 256 * 1024;
 /// A dying master, or a proxy with no master behind it, closes a connection within this time.
 const PROBATION: Duration = Duration::from_millis(200);
 
-/// Where the master is.
 pub struct Target {
     /// Its request port.
     pub address: SocketAddr,
-    /// What it speaks there.
     pub transport: Transport,
-    /// How to open TLS, if it wants that.
     pub tls: Option<TlsConnector>,
 }
 

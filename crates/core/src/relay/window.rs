@@ -91,7 +91,6 @@ impl Window {
         self.lanes[class as usize].set_aside(number)
     }
 
-    /// Sets aside the requests that are stuck.
     pub(super) fn review(&mut self, now: Instant) {
         let Size::Workers(places) = self.size else { return };
         for (lane, class) in self.lanes.iter_mut().zip(Class::ALL) {

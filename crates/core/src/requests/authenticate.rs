@@ -14,7 +14,6 @@ use sha2::{Digest, Sha256};
 
 use super::senders::{Proof, Senders};
 
-/// The keys that a request is checked with.
 pub trait Keyring: Send + Sync {
     /// The id, if it has an accepted key, and that key if it can be read.
     fn sender<'a>(
@@ -22,20 +21,16 @@ pub trait Keyring: Send + Sync {
         id: &'a [u8],
     ) -> BoxFuture<'a, Result<(MinionId, Option<PublicKey>), Refusal>>;
 
-    /// The session key of the id that holds `key`, if it is known.
     fn session_key(
         &self,
         id: &MinionId,
         key: Option<&PublicKey>,
     ) -> Result<Option<KeyString>, Refusal>;
 
-    /// The publish key, if it is known.
     fn publish_key(&self) -> BoxFuture<'_, Result<Option<KeyString>, Refusal>>;
 
-    /// The oldest protocol version that may be used.
     fn minimum_version(&self) -> u8;
 
-    /// What verifies a `tok`.
     fn backend(&self) -> Backend;
 
     /// Whether minions get their keys from this node. If not, they may rightly use others.
@@ -74,7 +69,6 @@ pub enum Checked<T> {
 pub struct Proven<'a> {
     /// Older minions fetch files without naming themselves.
     pub id: Option<MinionId>,
-    /// The decrypted load.
     pub load: Map<'a>,
     /// There unless it came under the publish key.
     pub(super) session: Option<Session<'a>>,

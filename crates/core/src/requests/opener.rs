@@ -46,7 +46,6 @@ pub enum Unopened {
 }
 
 impl Unopened {
-    /// What its sender is told.
     pub fn reply(self) -> Option<Vec<u8>> {
         match self {
             Self::Ping => Some(PONG.into()),
@@ -57,7 +56,6 @@ impl Unopened {
     }
 }
 
-/// Opens the requests to one node.
 pub struct Opener {
     auth: Arc<Auth>,
     senders: Senders,

@@ -58,7 +58,6 @@ impl Auth {
         check_token(self, key.as_ref(), load.bytes("tok").unwrap_or_default()).map(|()| id)
     }
 
-    /// Checks that `token` is the `tok` of `key`.
     pub fn check_token(&self, key: &PublicKey, token: &[u8]) -> Result<(), Refusal> {
         check_token(self, Some(key), token)
     }

@@ -38,7 +38,6 @@ struct Record {
 pub(super) struct Audited {
     telemetry: Arc<Telemetry>,
     keys_at: PathBuf,
-    /// The folders that are followed.
     folders: &'static [Folder],
     log: Reader,
     /// Just before the log was last read.

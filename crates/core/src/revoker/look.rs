@@ -48,7 +48,6 @@ pub(super) struct FolderScanner {
     tidying: Pace,
 }
 
-/// What one look has found so far.
 #[derive(Default)]
 struct Findings {
     /// Each id that lost a key, with the key itself if a sign-in had read it.

@@ -41,7 +41,6 @@ use crate::telemetry::{Inbox, Telemetry};
 
 /// The folders whose files say whether an id gets in.
 const DECIDED: [Folder; 2] = [Folder::Accepted, Folder::Rejected];
-/// The time between two looks.
 const TICK: Duration = Duration::from_millis(250);
 /// The same while sign-ins wait for a look. One look serves them all.
 const SHORT_TICK: Duration = Duration::from_millis(10);

@@ -55,7 +55,6 @@ pub(super) struct KeyWatch {
     has_warned: bool,
 }
 
-/// One key folder.
 struct Place {
     shard: Shard,
     folder: Folder,

@@ -29,9 +29,7 @@ pub const PUB_SIG_NOTICE: &str = "With a signing key or a signature in its state
 /// The files of one key pair, and the ways to give its passphrase.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct KeyPair {
-    /// The private key's file.
     pub private: &'static str,
-    /// The public key's file.
     pub public: &'static str,
     setting: &'static str,
     /// The environment variable that may hold its passphrase.
@@ -57,16 +55,12 @@ pub const SIGNING: KeyPair = KeyPair {
 pub const FILES: [&str; 5] =
     [MASTER.private, MASTER.public, SIGNING.private, SIGNING.public, SIGNATURE_FILE];
 
-/// How the master's keys are made and opened.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct MasterKeySettings {
     /// The size of a key that has to be made.
     pub bits: usize,
-    /// Who does the arithmetic.
     pub backend: Backend,
-    /// Holds the master key's passphrase.
     pub passphrase_file: Option<PathBuf>,
-    /// Holds the signing key's passphrase.
     pub signing_passphrase_file: Option<PathBuf>,
     /// Whether to send `pub_sig`. Unset, it is sent if there is a signing key or a signature.
     pub sign_pubkey: Option<bool>,
@@ -75,7 +69,6 @@ pub struct MasterKeySettings {
 }
 
 impl MasterKeySettings {
-    /// The file that holds a pair's passphrase.
     pub fn passphrase_file_of(&self, pair: KeyPair) -> Option<&Path> {
         if pair == SIGNING { &self.signing_passphrase_file } else { &self.passphrase_file }
             .as_deref()

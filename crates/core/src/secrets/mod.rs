@@ -27,12 +27,10 @@ use crate::state::StoreError;
 /// What it takes to keep the publish key current.
 #[derive(Clone, Copy)]
 pub struct PublishTerms<'a> {
-    /// Signs each new key.
     pub master: &'a PrivateKey,
     pub rotation: RotationSettings,
 }
 
-/// A signed publish key, or why there is none.
 pub type KeyResult = Result<Arc<PublishKey>, SecretError>;
 
 /// Where the keys that accepted minions get come from. Its calls may block.
@@ -40,7 +38,6 @@ pub trait Secrets: Send + Sync {
     /// The publish key as it has been at some moment since `asked`.
     fn publish_key(&self, terms: PublishTerms<'_>, asked: Instant) -> KeyResult;
 
-    /// The session key of `id`, which holds `key`.
     fn session_key(
         &self,
         id: &MinionId,
@@ -71,16 +68,13 @@ pub trait Secrets: Send + Sync {
     }
 }
 
-/// Why a secret cannot be had.
 #[derive(Debug, thiserror::Error)]
 pub enum SecretError {
-    /// The kernel gave no random bytes.
     #[error("no random bytes: {0}")]
     Random(#[from] rand::rngs::SysError),
     /// Whoever holds the secret did not give it. The minion is told to try again.
     #[error("{0}")]
     Unavailable(String),
-    /// The secret could not be signed.
     #[error(transparent)]
     Rsa(#[from] RsaError),
 }
@@ -104,7 +98,6 @@ pub fn random<const N: usize>() -> Result<Zeroizing<[u8; N]>, SecretError> {
     Ok(bytes)
 }
 
-/// A new key string.
 pub fn random_key() -> Result<KeyString, SecretError> {
     Ok(KeyString::new(&*random()?))
 }

@@ -10,7 +10,6 @@ use crate::os::files::{self, Secret};
 /// The longest passphrase that OpenSSL and AWS-LC open a key with.
 const MAX_BYTES: usize = 1023;
 
-/// The passphrase of a private key.
 pub struct Passphrase {
     secret: Secret,
     is_from_file: bool,
@@ -29,7 +28,6 @@ pub(super) enum Protection {
 }
 
 impl Passphrase {
-    /// From `file`, which `setting` names, or else from `variable`.
     pub(super) fn read(
         setting: &str,
         file: Option<&Path>,

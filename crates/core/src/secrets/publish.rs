@@ -7,7 +7,6 @@ use saltgate_proto::crypto::{PrivateKey, PublishKey};
 
 use super::{SecretError, random_key};
 
-/// When the publish key changes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RotationSettings {
     /// The longest that one key is used.
@@ -39,7 +38,6 @@ impl RotationSettings {
     }
 }
 
-/// Why the publish key changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RotationCause {
     /// It had served its time.
@@ -53,7 +51,6 @@ pub enum RotationCause {
 }
 
 impl RotationCause {
-    /// The name used in logs and events.
     pub fn name(self) -> &'static str {
         match self {
             Self::Timer => "timer",
@@ -77,7 +74,6 @@ pub(super) struct PublishKeys {
 }
 
 impl PublishKeys {
-    /// Makes a first key.
     pub fn new(master: &PrivateKey, now: Instant) -> Result<Self, SecretError> {
         let current = Arc::new(PublishKey::sign(random_key()?, master)?);
         Ok(Self { current, made_at: now, made_for: None, owed: false, demanded: false })

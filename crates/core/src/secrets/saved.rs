@@ -17,20 +17,16 @@ pub type Bytes = Zeroizing<Vec<u8>>;
 
 /// A key pair whose halves, as far as they can be opened, belong together.
 pub struct SavedPair {
-    /// Which pair it is.
     pub names: KeyPair,
-    /// Its public key.
     pub key: PublicKey,
     /// The public file, or what it would hold.
     pub public: Bytes,
-    /// The private file.
     pub private: Option<Bytes>,
     /// The private key has a passphrase, and that is not at hand.
     pub locked: bool,
 }
 
 impl SavedPair {
-    /// Reads a pair under its usual names, if either half is there.
     pub fn in_folder(
         names: KeyPair,
         folder: &Path,

@@ -14,7 +14,6 @@ use super::{SecretError, random};
 pub struct SessionKeys(Hkdf<Sha256>);
 
 impl SessionKeys {
-    /// Starts from a fresh secret.
     pub fn new() -> Result<Self, SecretError> {
         Ok(Self::from_secret(random::<32>()?.as_ref()))
     }

@@ -15,7 +15,6 @@ use crate::store::StoredKey;
 /// What an accepted minion has.
 #[derive(Debug)]
 pub struct Credentials {
-    /// Its accepted key.
     pub key: PublicKey,
     /// The session key that a sign-in would give it now.
     pub session: KeyString,

@@ -80,7 +80,6 @@ impl Auth {
         self.store_policy(Some(actor))
     }
 
-    /// Logs why this node accepts no new key, if that is so.
     pub fn log_disagreement(&self) {
         if let Some(why) = self.disagreement(&self.policy()) {
             self.telemetry.trouble("new keys stay pending on this node", &why);

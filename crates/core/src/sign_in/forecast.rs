@@ -22,7 +22,6 @@ pub enum ForecastAction {
     Full,
 }
 
-/// The answer, and its cause.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Forecast {
     pub action: ForecastAction,
@@ -30,9 +29,7 @@ pub struct Forecast {
     pub decided_by: DecidedBy,
     /// The number of the ordered rule that decides.
     pub rule: Option<usize>,
-    /// Whether the hook is asked first.
     pub asks_hook: bool,
-    /// What else an operator should know.
     pub note: Option<String>,
 }
 

@@ -16,7 +16,6 @@ pub type HostRule =
 /// After a failure, the key stays pending.
 pub type RuleAnswer = Result<Option<RuleAction>, String>;
 
-/// The daemon's policy hook.
 #[derive(Clone)]
 pub struct PolicyHook {
     /// Who is asked. Nodes compare it, so it holds no secret.
@@ -25,7 +24,6 @@ pub struct PolicyHook {
     pub start: Arc<dyn Fn(u32) -> HostRule + Send + Sync>,
 }
 
-/// The names and values of the grains that are text.
 pub type TextGrains = Vec<(String, String)>;
 
 /// What a minion claims.

@@ -8,7 +8,6 @@ use crate::audit::Actor;
 use crate::state::{Folder, StoreError};
 use crate::store::{ChangeError, OperatorPlan, Selection, SkipReason, Verb};
 
-/// Why a key was not changed.
 #[derive(Debug, thiserror::Error)]
 pub enum KeyFault {
     #[error("{0}")]

@@ -15,7 +15,6 @@ use crate::state::StoreError;
 /// Hears why saltgate cannot judge a sign-in, and says whether the master may have it.
 pub type MasterFallback = Box<dyn Fn(PassReason) -> bool + Send + Sync>;
 
-/// Why saltgate has no answer for a sign-in.
 pub(super) enum Unanswered {
     Shed(ShedCause),
     LeftToMaster,

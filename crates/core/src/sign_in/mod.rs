@@ -51,7 +51,6 @@ use crate::telemetry::Telemetry;
 use crate::telemetry::metrics::Metrics;
 use crate::tokens::Tokens;
 
-/// Slots in the table of minions whose token did not decrypt.
 const THROTTLE_SLOTS: usize = 16_384;
 /// How many ids a program can be changing the keys of at once.
 const CHANGE_SLOTS: usize = 256;
@@ -71,11 +70,8 @@ pub enum BusNews {
 
 /// What [`Auth`] works on: this node's own, or those of the master behind this node.
 pub struct Parts {
-    /// The minion keys.
     pub keys: Arc<dyn NodeStore>,
-    /// The key that signs replies.
     pub master: MasterKey,
-    /// The keys to hand out.
     pub secrets: Arc<dyn Secrets>,
     /// Who else is told of sign-ins.
     pub announce: Option<Announce>,
@@ -115,7 +111,6 @@ pub struct Auth {
     _claim: Option<FolderLock>,
 }
 
-/// The lock on the state folder.
 struct FolderLock(File);
 
 impl Drop for FolderLock {
@@ -198,27 +193,22 @@ impl Auth {
         self.replier.secrets.keep_up(self.publish_terms());
     }
 
-    /// The key store.
     pub fn store(&self) -> &Store {
         self.replier.keys.store()
     }
 
-    /// The master's key.
     pub fn master(&self) -> &MasterKey {
         &self.replier.master
     }
 
-    /// The rules in force.
     pub fn rules(&self) -> Rules {
         self.policy().rules.clone()
     }
 
-    /// The keys, as sign-ins read them.
     pub fn keys(&self) -> &Arc<dyn NodeStore> {
         &self.replier.keys
     }
 
-    /// Where all that happens is written down.
     pub fn telemetry(&self) -> &Arc<Telemetry> {
         &self.telemetry
     }
@@ -233,12 +223,10 @@ impl Auth {
         self.policy().rules.sign_in_wait
     }
 
-    /// The counters.
     pub fn metrics(&self) -> &Metrics {
         &self.telemetry.metrics
     }
 
-    /// How many sign-ins wait for an RSA thread.
     pub fn queue_depth(&self) -> usize {
         self.queue.depth()
     }

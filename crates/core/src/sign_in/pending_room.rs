@@ -27,7 +27,6 @@ pub(super) struct PendingRoom {
     sources: Mutex<Sources>,
     /// Whether the last round made room. Sign-ins wait for this lock, and not on a thread each.
     made_room: Arc<tokio::sync::Mutex<bool>>,
-    /// How many rounds have ended.
     rounds: AtomicU64,
 }
 

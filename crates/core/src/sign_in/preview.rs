@@ -206,7 +206,6 @@ impl Preview {
         self.policy.needs_saltgate() || self.overrules_open_mode
     }
 
-    /// As [`Auth::forecast`].
     pub fn forecast(&self, id: &MinionId, address: IpAddr) -> Result<Forecast, StoreError> {
         self.policy.forecast(self.keys.as_ref().map(|keys| keys.store()), None, id, address)
     }

@@ -22,7 +22,6 @@ const BAD_TOKEN: &str = "the minion knows another master key, so its sign-in tok
     (this is not about a join token); if this master is the right one, delete the minion's \
     minion_master.pub";
 
-/// A reply and what it means.
 pub(super) struct Answer {
     pub reply: Option<Vec<u8>>,
     pub outcome: Outcome,

@@ -18,40 +18,30 @@ use crate::store::Caps;
 /// Settings that change only with a restart.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct AuthSettings {
-    /// The state folder.
     pub state_dir: PathBuf,
-    /// How the master's keys are made and opened.
     pub master_key: MasterKeySettings,
-    /// How many threads do RSA.
     pub rsa_threads: usize,
     /// How many sign-ins may wait.
     pub queue: QueueLimits,
-    /// How many keys the LRU holds.
     pub cached_keys: u64,
 }
 
 /// Settings that can change while a node runs.
 #[derive(Clone)]
 pub struct Rules {
-    /// The oldest protocol version that may sign in.
     pub minimum_version: u8,
     /// Those that the master behind this node takes. `None` allows all that saltgate has.
     pub algorithms: Option<saltgate_proto::handshake::Algorithms>,
     /// Accept any key for any id.
     pub open_mode: bool,
-    /// Who is accepted or rejected without an operator.
     pub autosign: AutosignSettings,
     /// The `[[rule]]` tables.
     pub ordered: Vec<OrderedRule>,
-    /// Whom to ask about new keys.
     pub hook: Option<PolicyHook>,
-    /// What a new key must be like.
     pub new_keys: NewKeyRule,
-    /// How many keys sign-ins may store.
     pub caps: Caps,
     /// The port that accepted minions are sent to for jobs.
     pub publish_port: u16,
-    /// When the publish key and the session keys change.
     pub rotation: RotationSettings,
     /// How long a sign-in may wait for its turn, if its minion stays.
     pub sign_in_wait: std::time::Duration,

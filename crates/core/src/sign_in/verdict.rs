@@ -41,7 +41,6 @@ pub(super) struct Applicant {
     pub fallback: Option<MasterFallback>,
 }
 
-/// What the reply will say.
 pub(super) enum Verdict {
     /// The key is accepted in the file `seen`, which is safely on disk.
     Accept { id: MinionId, key: PublicKey, seen: KeyVersion, class: Class },
@@ -54,7 +53,6 @@ pub(super) enum Verdict {
     },
 }
 
-/// What a decision calls for next.
 pub(super) enum Next {
     Done(Verdict),
     Change(Action),

@@ -36,7 +36,6 @@ pub enum Step<'a> {
 /// Sees each step before it is taken, and can fail it. Tests inject faults through this.
 pub type DiskHook = Arc<dyn Fn(Step<'_>) -> io::Result<()> + Send + Sync>;
 
-/// A failed step, and the file that it failed on.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{}: {cause}", Escaped(.path.as_os_str().as_encoded_bytes()))]
 pub struct StoreError {
@@ -53,7 +52,6 @@ impl StoreError {
         Self { path: place.into(), cause: Arc::new(cause) }
     }
 
-    /// The kind of the underlying error.
     pub fn kind(&self) -> io::ErrorKind {
         self.cause.kind()
     }
@@ -75,7 +73,6 @@ impl StoreError {
     }
 }
 
-/// An open state folder.
 pub struct Disk {
     path: PathBuf,
     /// `None` if there is no such folder.
@@ -133,12 +130,10 @@ impl Disk {
         }
     }
 
-    /// How the key files in it are arranged.
     pub fn layout(&self) -> Layout {
         self.layout
     }
 
-    /// Where the folder is.
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -151,12 +146,10 @@ impl Disk {
         self.root().map_or_else(|_| self.path.join(name), short)
     }
 
-    /// The user id of the folder's owner.
     pub fn owner(&self) -> u32 {
         self.owner.0.as_raw()
     }
 
-    /// An error about the file at `path`.
     pub fn error(&self, path: &str, cause: impl Into<io::Error>) -> StoreError {
         StoreError { path: self.path.join(path), cause: Arc::new(cause.into()) }
     }
@@ -326,7 +319,6 @@ impl Disk {
         })
     }
 
-    /// Renames a file over whatever has the new name.
     pub fn rename_over(&self, from: &str, to: &str) -> Result<(), StoreError> {
         self.change(Step::Rename(from, to), to, || {
             let root = self.root()?;
@@ -348,7 +340,6 @@ impl Disk {
         folders.any(|(folder, _)| self.links.cover(folder))
     }
 
-    /// Gives a file a second name.
     pub fn link(&self, from: &str, to: &str) -> Result<(), StoreError> {
         self.change(Step::Link(from, to), from, || {
             let root = self.root()?;
@@ -393,7 +384,6 @@ impl Disk {
         self.change(Step::Sync(path), path, || self.open_at(path, OFlags::RDONLY)?.sync_all())
     }
 
-    /// Syncs the whole file system.
     pub fn sync_all(&self) -> Result<(), StoreError> {
         self.change(Step::SyncAll, ".", || Ok(fs::syncfs(self.root()?)?))
     }

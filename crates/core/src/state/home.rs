@@ -45,7 +45,6 @@ pub fn recorded_master(state_dir: &Path) -> anyhow::Result<Option<PathBuf>> {
     }
 }
 
-/// What [`JOINED`] says.
 pub struct Joined {
     /// The random name that the database got with its schema.
     pub identity: String,
@@ -54,7 +53,6 @@ pub struct Joined {
 }
 
 impl Disk {
-    /// The database that this folder has joined, if any.
     pub fn joined(&self) -> anyhow::Result<Option<Joined>> {
         let Some(file) = self.read(JOINED, 64 * 1024)? else { return Ok(None) };
         match Vec::from_iter(text::decode(&file.bytes).trim().lines().map(str::trim))[..] {

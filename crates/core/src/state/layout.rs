@@ -4,7 +4,6 @@ use saltgate_proto::id::MinionId;
 use saltgate_proto::policy::KeyState;
 use sha2::{Digest, Sha256};
 
-/// The folder that holds the shards.
 pub const KEYS: &str = "keys";
 /// How many shards there are: one for each first byte of a hash.
 pub const SHARDS: usize = 256;
@@ -15,18 +14,14 @@ pub const SHARDS: usize = 256;
 )]
 #[serde(rename_all = "lowercase")]
 pub enum Folder {
-    /// Keys that sign in.
     Accepted,
-    /// Keys that wait for an operator.
     Pending,
-    /// Keys that are refused.
     Rejected,
     /// The latest other key offered for an id. A side record, never consulted.
     Denied,
 }
 
 impl Folder {
-    /// Every folder.
     pub const ALL: [Self; 4] = [Self::Accepted, Self::Pending, Self::Rejected, Self::Denied];
 
     /// The name on disk, in logs and in metrics.
@@ -49,7 +44,6 @@ impl Folder {
         }
     }
 
-    /// The state of a key in this folder.
     pub fn state(self) -> Option<KeyState> {
         match self {
             Self::Accepted => Some(KeyState::Accepted),
@@ -70,7 +64,6 @@ impl From<KeyState> for Folder {
     }
 }
 
-/// How a folder's key files are arranged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Layout {
     /// saltgate's own: `keys/<shard>/<folder>/<id>`.
@@ -80,17 +73,14 @@ pub enum Layout {
 }
 
 impl Layout {
-    /// The shard that an id falls in.
     pub fn shard(self, id: &MinionId) -> Shard {
         if self == Self::Hashed { Shard::of(id) } else { Shard(None) }
     }
 
-    /// Every shard.
     pub fn shards(self) -> Vec<Shard> {
         if self == Self::Hashed { Shard::all().collect() } else { vec![Shard(None)] }
     }
 
-    /// The folder that holds the shards.
     pub fn root(self) -> &'static str {
         if self == Self::Hashed { KEYS } else { "." }
     }
@@ -115,12 +105,10 @@ impl Shard {
         self.0.unwrap_or_default().into()
     }
 
-    /// The shard's own folder.
     pub fn path(self) -> String {
         self.0.map_or_else(|| ".".into(), |byte| format!("{KEYS}/{byte:02x}"))
     }
 
-    /// One of its four folders.
     pub fn folder(self, folder: Folder) -> String {
         match self.0 {
             Some(byte) => format!("{KEYS}/{byte:02x}/{}", folder.name()),
@@ -128,7 +116,6 @@ impl Shard {
         }
     }
 
-    /// The file of an id in this shard.
     pub fn file(self, folder: Folder, id: &MinionId) -> String {
         [&self.folder(folder), id.as_str()].join("/")
     }

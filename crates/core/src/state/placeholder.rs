@@ -13,7 +13,6 @@ pub enum Placeholder {
 }
 
 impl Placeholder {
-    /// The file's content.
     pub fn text(self) -> &'static [u8] {
         match self {
             Self::Import => b"Reserved by saltgate import. `saltgate key -d` releases this id.\n",
@@ -21,7 +20,6 @@ impl Placeholder {
         }
     }
 
-    /// The placeholder that a file is, if it is one.
     pub fn of(file: &[u8]) -> Option<Self> {
         [Self::Import, Self::Repair].into_iter().find(|placeholder| placeholder.text() == file)
     }

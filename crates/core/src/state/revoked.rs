@@ -34,12 +34,10 @@ impl Disk {
         [REVOKED, "."].into_iter().try_for_each(|folder| self.sync(folder))
     }
 
-    /// When the key was last revoked, if that is on record.
     pub fn revoked_at(&self, key: KeyMark) -> Result<Option<Time>, StoreError> {
         Ok(self.stat(&file(key))?.map(|file| file.modified / 1000))
     }
 
-    /// Every key that is on record.
     pub fn all_revoked(&self) -> Result<Vec<(KeyMark, Time)>, StoreError> {
         let mut keys = Vec::new();
         self.list(REVOKED, |name| keys.extend(<KeyMark as hex::FromHex>::from_hex(name)))?;

@@ -18,12 +18,9 @@ const MAX_BYTES: usize = 32 << 20;
 #[derive(Debug)]
 pub struct RotationRequest(File, char);
 
-/// What the requests that have ended say.
 #[derive(Debug)]
 pub struct RotationRequests {
-    /// The ids that lost their accepted keys.
     pub revoked: Vec<MinionId>,
-    /// Whether a rotation is asked for.
     pub rotate: bool,
 }
 

@@ -18,9 +18,7 @@ use crate::os::files::Identity;
 pub const STAGING: &str = "staging";
 /// The same, in Salt's folders. In a key folder, Salt would take each for a minion.
 const SHARED_STAGING: &str = ".saltgate-staging";
-/// The folder of the audit log.
 pub const AUDIT: &str = "audit";
-/// The folder of all join tokens.
 pub const TOKENS: &str = "tokens";
 /// Where an empty file named like an id admits that id once.
 pub const AUTOSIGN_STUBS: &str = "minions_autosign";
@@ -187,7 +185,6 @@ impl Disk {
         if self.layout() == Layout::Hashed { STAGING } else { SHARED_STAGING }
     }
 
-    /// Makes the staging folder, unless it is there.
     pub fn make_staging(&self) -> Result<(), StoreError> {
         self.make_folder(self.staging())
     }

@@ -8,12 +8,9 @@ use super::KeyVersion;
 use crate::audit::{Actor, By, KeyEvent};
 use crate::state::{Folder, StoreError};
 
-/// A change to one id's files.
 #[derive(Clone, Debug)]
 pub struct Change {
-    /// Whose files.
     pub id: MinionId,
-    /// What happens to them.
     pub action: Action,
 }
 
@@ -28,13 +25,11 @@ pub enum Action {
     Replace(KeyVersion, KeyState, Vec<u8>),
     /// Writes the id's denied record, over any older one.
     Deny(Vec<u8>),
-    /// Removes a file.
     Delete(KeyVersion),
     /// Changes nothing, but makes sure that the id's current file would survive a power cut.
     Confirm(KeyVersion),
 }
 
-/// Why a change was not made.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum ChangeError {
     /// Someone else got there first. Look again and decide again.
@@ -72,7 +67,6 @@ impl Action {
         }
     }
 
-    /// The key text to write, if there is one.
     pub fn text(&self) -> Option<&[u8]> {
         match self {
             Self::Create(_, text) | Self::Replace(_, _, text) | Self::Deny(text) => Some(text),

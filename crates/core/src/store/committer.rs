@@ -17,7 +17,6 @@ const GROUP: usize = 512;
 /// How many keys sign-ins may bring the store to. Operators are not held to these.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Caps {
-    /// Accepted keys.
     pub accepted: Option<usize>,
     /// Pending keys, and separately rejected ones.
     pub waiting: usize,
@@ -54,19 +53,14 @@ impl Action {
     }
 }
 
-/// Why a sign-in's change was not made.
 #[derive(Debug, thiserror::Error)]
 pub enum CommitError {
-    /// Too many changes are waiting.
     #[error("the queue of key changes is full")]
     Busy,
-    /// The cap on accepted keys is reached.
     #[error("max_accepted_keys is reached")]
     Full,
-    /// The cap on pending or rejected keys is reached.
     #[error("there are too many {} keys; delete some, or raise max_pending_keys", .0.name())]
     Crowded(Folder),
-    /// The store refused or failed.
     #[error(transparent)]
     Change(#[from] ChangeError),
     /// The thread panicked on this group.

@@ -13,12 +13,10 @@ pub struct KeyCount {
 }
 
 impl KeyCount {
-    /// Counts nothing yet.
     pub fn new(folder: Folder) -> Self {
         Self { folder, shards: Vec::new() }
     }
 
-    /// Which folder it counts.
     pub fn folder(&self) -> Folder {
         self.folder
     }

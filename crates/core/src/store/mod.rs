@@ -44,9 +44,7 @@ const READ_AHEAD: usize = 2048;
 /// One version of one key file. A change names it, and fails if the file has changed since.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct KeyVersion {
-    /// Where the file is.
     pub folder: Folder,
-    /// Which version it is.
     pub identity: Identity,
 }
 
@@ -129,7 +127,6 @@ impl Store {
         Self { node: Some(revocations), ..self }
     }
 
-    /// Where the keys are kept.
     pub fn backend(&self) -> &dyn Backend {
         &*self.backend
     }
@@ -145,7 +142,6 @@ impl Store {
         pollster::block_on(tokio::task::unconstrained(lookup))
     }
 
-    /// The same keys, with their changes going to `audit`.
     pub fn with_audit(self, audit: Arc<Audit>) -> Self {
         Self { audit: Some(audit), ..self }
     }
@@ -155,12 +151,10 @@ impl Store {
         self.audit.as_ref()
     }
 
-    /// The state folder.
     pub fn disk(&self) -> &Disk {
         &self.disk
     }
 
-    /// The same, to keep.
     pub fn shared_disk(&self) -> Arc<Disk> {
         Arc::clone(&self.disk)
     }

@@ -15,7 +15,6 @@ use crate::state::{Lookup, StoreError};
 /// An id's current key, parsed.
 #[derive(Debug)]
 pub struct StoredKey {
-    /// The version that was read.
     pub seen: KeyVersion,
     /// The key, or what is wrong with it. A rejected key is not read.
     pub key: Option<Result<PublicKey, StoreError>>,
@@ -28,7 +27,6 @@ pub struct StoredKey {
 /// The keys that were used last.
 pub type KeyLru = moka::sync::Cache<MinionId, Arc<StoredKey>>;
 
-/// Room for so many keys.
 pub fn key_lru(capacity: u64) -> KeyLru {
     // The default policy may turn a new entry away, which would make warm sign-ins cold.
     KeyLru::builder().max_capacity(capacity).eviction_policy(EvictionPolicy::lru()).build()
@@ -36,7 +34,6 @@ pub fn key_lru(capacity: u64) -> KeyLru {
 
 /// What sign-ins and requests ask of a store. Those that give a [`Lookup`] never block on a network.
 pub trait NodeStore: Send + Sync {
-    /// The store behind the cache.
     fn store(&self) -> &Store;
 
     /// The id's state and key.

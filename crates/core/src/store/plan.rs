@@ -15,7 +15,6 @@ use crate::state::{Folder, Layout, StoreError};
 /// How many changes share a sync.
 const GROUP: usize = 1024;
 
-/// What an operator can do to keys.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verb {
     Accept,
@@ -23,10 +22,8 @@ pub enum Verb {
     Delete,
 }
 
-/// Why a chosen key stays as it is.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum SkipReason {
-    /// It is no usable key, for this reason.
     Invalid(String),
     /// Someone else changed it while it was looked at.
     Changed,

@@ -17,7 +17,6 @@ const COMMAND_PATIENCE: Duration = Duration::from_secs(2);
 pub struct Revocations {
     announce: Box<dyn Fn(&MinionId) + Send + Sync>,
     is_owed: Mutex<bool>,
-    /// How many [`Revoking`] there are.
     under_way: AtomicUsize,
     unfinished: Mutex<Unfinished>,
 }

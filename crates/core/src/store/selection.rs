@@ -40,7 +40,6 @@ impl Selection {
         selection
     }
 
-    /// Just these ids.
     pub fn of(ids: impl IntoIterator<Item = MinionId>) -> Self {
         Self { ids: ids.into_iter().collect(), ..Self::default() }
     }
@@ -52,7 +51,6 @@ impl Selection {
         self.ids.extend(MinionId::offered(name.as_bytes()));
     }
 
-    /// Keeps only the keys with `fingerprint`, if there is one.
     pub fn with_fingerprint(self, fingerprint: Option<Fingerprint>) -> Self {
         Self { fingerprint, ..self }
     }

@@ -5,7 +5,6 @@ use saltgate_proto::id::MinionId;
 
 use crate::state::{Folder, Placeholder};
 
-/// What a survey meets.
 pub enum Surveyed<'a> {
     /// An id's one state, or its denied record. The text is a sound key or a placeholder.
     Key(Folder, &'a MinionId, &'a [u8]),
@@ -13,7 +12,6 @@ pub enum Surveyed<'a> {
     Flaw(String),
 }
 
-/// Is called with each.
 pub type Visit<'a> = dyn FnMut(Surveyed<'_>) -> anyhow::Result<()> + 'a;
 
 /// What is stored for an id, or why that is no key.

@@ -28,7 +28,6 @@ static BOUNDS: LazyLock<[Duration; BUCKETS]> = LazyLock::new(|| {
     std::array::from_fn(|at| Duration::from_micros(100).mul_f64((at as f64 / 4.0).exp2()))
 });
 
-/// Counts sign-ins as they end.
 pub struct Activity {
     started: Instant,
     tables: Mutex<Tables>,
@@ -126,7 +125,6 @@ impl Activity {
         }
     }
 
-    /// Notes where a pending key was offered from.
     pub fn note_waiting(&self, id: &MinionId, from: IpAddr) {
         self.waiting.with(id, |last| *last = Some(from));
     }

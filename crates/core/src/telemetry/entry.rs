@@ -86,7 +86,6 @@ impl<'a> SignInRecord<'a> {
         self.is_with_master.store(true, Relaxed);
     }
 
-    /// Closes a sign-in that the master answered.
     pub fn close_passed(mut self, answer: ReplyKind) {
         self.passed_as = match answer {
             ReplyKind::Accepted => Some(Outcome::Accepted),

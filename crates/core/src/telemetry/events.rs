@@ -46,20 +46,15 @@ pub enum Event {
     Key { id: MinionId, state: Folder },
     /// An id lost its accepted key.
     Revocation { id: MinionId },
-    /// The publish key changed.
     Rotation { cause: &'static str },
-    /// The settings were read again.
     Reload { applied: bool },
     /// From here on this reader is sent every event, or told that it missed some.
     Subscribed,
-    /// This reader fell behind.
     Missed { count: u64 },
 }
 
-/// An event and its time.
 #[derive(Debug, Serialize)]
 pub struct Stamped {
-    /// What happened.
     #[serde(flatten)]
     pub event: Event,
     /// Seconds since 1970.
@@ -72,7 +67,6 @@ impl From<Event> for Stamped {
     }
 }
 
-/// The sending end.
 #[derive(Clone)]
 pub struct Events(broadcast::Sender<Arc<Stamped>>);
 

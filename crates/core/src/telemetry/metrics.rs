@@ -66,7 +66,6 @@ pub struct EnrolmentMetrics {
 }
 
 impl Metrics {
-    /// Registers every metric, at zero.
     pub fn register(registry: &mut Registry) -> Self {
         let r = registry.sub_registry_with_prefix("saltgate");
         let outcome =
@@ -140,28 +139,24 @@ impl Metrics {
         }
     }
 
-    /// Shows which of the `causes` are among the `faults`.
     pub fn show_faults(&self, causes: &[Cause], faults: &[Fault]) {
         for &cause in causes {
             self.faults[cause as usize].set(faults.iter().any(|it| it.cause == cause).into());
         }
     }
 
-    /// Shows which RSA back end is in use.
     pub fn show_backend(&self, backend: Backend) {
         for (each, gauge) in Backend::ALL.into_iter().zip(&self.rsa_backends) {
             gauge.set((each == backend).into());
         }
     }
 
-    /// Counts one finished request.
     pub fn count(&self, outcome: Outcome) {
         let (total, by_cause) = &self.outcomes[outcome.index()];
         total.inc();
         by_cause.as_ref().map(Counter::inc);
     }
 
-    /// How many requests have had this outcome.
     pub fn counted(&self, outcome: Outcome) -> u64 {
         let (total, by_cause) = &self.outcomes[outcome.index()];
         by_cause.as_ref().unwrap_or(total).get()
@@ -176,7 +171,6 @@ pub struct RequestMetrics {
 }
 
 impl RequestMetrics {
-    /// Registers every metric, at zero.
     pub fn register(registry: &mut Registry) -> Self {
         let r = registry.sub_registry_with_prefix("saltgate");
         let refused = labelled(r, "unopened_requests", "cause", "Requests that were not believed");
@@ -186,7 +180,6 @@ impl RequestMetrics {
         }
     }
 
-    /// Counts one request that was not believed.
     pub fn count(&self, refusal: Refusal) {
         self.refused[refusal as usize].inc();
     }
@@ -230,7 +223,6 @@ pub struct RelayMetrics {
 }
 
 impl RelayMetrics {
-    /// Registers every metric, at zero.
     pub fn register(registry: &mut Registry) -> Self {
         let r = registry.sub_registry_with_prefix("saltgate");
         let relayed = labelled(r, "relayed", "class", "Requests sent to the master");

@@ -39,7 +39,6 @@ const QUIET: Duration = Duration::from_secs(60);
 const LINE_RATE: (u32, u32) = (5, 100);
 const TABLE_SLOTS: usize = 16_384;
 
-/// Where all that happens is written down.
 pub struct Telemetry {
     pub metrics: Arc<Metrics>,
     pub events: Events,
@@ -47,7 +46,6 @@ pub struct Telemetry {
     pub audit: Arc<Audit>,
     /// Hears of every accepted key that an id loses.
     pub revocations: Arc<Revocations>,
-    /// What sign-ins tell the revoker, and ask of it.
     pub revoker: Arc<Inbox>,
     /// There once a history is kept.
     pub sightings: OnceLock<Arc<Sightings>>,

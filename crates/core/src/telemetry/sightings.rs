@@ -28,13 +28,10 @@ const MAX_REASON_BYTES: usize = 200;
 /// What makes two sightings the same but for their time.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Sighting {
-    /// The id that was claimed.
     pub id: MinionId,
-    /// Where the request came from.
     pub address: IpAddr,
     /// The name of an [`Outcome`], or [`REQUEST`].
     pub outcome: &'static str,
-    /// Of the key that was offered.
     pub fingerprint: Option<Fingerprint>,
 }
 
@@ -62,7 +59,6 @@ pub type Barrier = oneshot::Sender<Result<(), String>>;
 pub struct Batch {
     /// Repeats are merged, so a minion in a loop takes one place.
     pub sightings: HashMap<Sighting, Tally>,
-    /// How many found no room.
     pub dropped: u64,
     /// Whether one of those was of a minion that got in.
     pub dropped_admitted: bool,
@@ -155,7 +151,6 @@ impl Sightings {
         batch.was_blind |= is_blind;
     }
 
-    /// Makes the next batch the last.
     pub fn close(&self) {
         self.batch.lock().is_last = true;
         self.urgent.notify_one();

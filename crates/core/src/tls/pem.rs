@@ -14,10 +14,8 @@ use crate::os::files;
 /// The largest certificate or key file. A system's whole bundle is a quarter of this.
 pub const MAX_PEM_FILE_BYTES: usize = 1 << 20;
 
-/// What to do with a certificate that cannot be parsed.
 #[derive(Clone, Copy)]
 pub enum BadCertificate {
-    /// Refuse the whole file.
     Fail,
     /// Use the others. An indented certificate is skipped too.
     Skip,
@@ -44,7 +42,6 @@ pub fn authorities(file: &[u8], bad: BadCertificate) -> anyhow::Result<RootCertS
     Ok(roots)
 }
 
-/// The private key in the file that `setting` names.
 pub fn private_key(path: &Path, setting: &str) -> anyhow::Result<PrivateKeyDer<'static>> {
     // The parser's own error may quote the file.
     let key = PrivateKeyDer::from_pem_slice(unindented(&read(path, setting)?).as_bytes()).ok();

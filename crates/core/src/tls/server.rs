@@ -11,16 +11,13 @@ use tokio_rustls::TlsAcceptor;
 
 use super::pem::{BadCertificate, authorities, certificates, named, private_key, read};
 
-/// Whether minions show a certificate.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ClientCertificates {
-    /// None is asked for.
     #[default]
     None,
     /// One that is shown must be valid.
     Optional,
-    /// Every minion must show a valid one.
     Required,
 }
 
@@ -30,18 +27,14 @@ pub enum ClientCertificates {
 pub struct TlsSettings {
     /// The server's certificate, then any intermediates.
     pub certfile: PathBuf,
-    /// The server's private key.
     pub keyfile: PathBuf,
     /// The authorities that sign minions' certificates.
     pub ca_certs: Option<PathBuf>,
-    /// Whether minions show a certificate.
     #[serde(default)]
     pub client_certificates: ClientCertificates,
-    /// Whether the port also serves connections without TLS.
     pub allow_plain: Option<bool>,
 }
 
-/// Loaded certificates.
 #[derive(Clone)]
 pub struct Tls {
     pub(crate) acceptor: TlsAcceptor,
@@ -51,7 +44,6 @@ pub struct Tls {
 }
 
 impl Tls {
-    /// Reads and checks the files.
     pub fn load(settings: &TlsSettings) -> anyhow::Result<Self> {
         let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
         let mut terms = DefaultHasher::new();

@@ -53,10 +53,8 @@ pub trait TokenStore: Send + Sync {
     }
 }
 
-/// Every token.
 pub struct Tokens(pub Box<dyn TokenStore>);
 
-/// A token as an operator sees it.
 pub struct ListedToken {
     pub name: TokenName,
     /// Its terms and how many uses are taken, unless it is damaged.
@@ -73,7 +71,6 @@ pub struct Ticket {
     pub is_for_replacing: bool,
 }
 
-/// What an attempt to take a use has come to.
 pub enum Taken {
     /// The use is on disk, and is to be spent once the key is accepted.
     Bound(TakenUse),
@@ -102,7 +99,6 @@ impl Tokens {
         Ok((name, text))
     }
 
-    /// Every token, in the order of their names.
     pub fn list(&self) -> Result<Vec<ListedToken>, StoreError> {
         self.0.list()
     }
@@ -116,7 +112,6 @@ impl Tokens {
         Ok(self.list()?.into_iter().filter_map(made).min())
     }
 
-    /// Removes a token durably, and says whether there was one.
     pub fn revoke(&self, name: TokenName, by: &Actor) -> Result<bool, StoreError> {
         self.0.revoke(name, by, event("revoke", name, None))
     }
@@ -158,7 +153,6 @@ impl Ticket {
     }
 }
 
-/// The audit line for something that is done to a token.
 pub fn event(action: &str, name: TokenName, detail: Option<String>) -> AuditEvent {
     AuditEvent::Token { action: action.into(), token: name.to_string(), detail }
 }

@@ -16,7 +16,6 @@ use zeroize::Zeroizing;
 
 use crate::os::clock::Time;
 
-/// The grain that carries a token.
 pub const TOKEN_GRAIN: &str = "saltgate_token";
 /// Each use counts the ones before it.
 pub const MAX_USES: u32 = 10_000;
@@ -39,7 +38,6 @@ pub struct Terms {
     pub created: u64,
     /// The same.
     pub expires: u64,
-    /// How many minions it admits.
     pub uses: u32,
     /// A glob that their ids must match.
     pub id: Option<String>,
@@ -60,7 +58,6 @@ pub struct Claim<'a> {
     pub address: IpAddr,
 }
 
-/// Why a token does not admit a minion.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum TokenRefusal {
     #[error("its join token is unknown or revoked")]
@@ -105,7 +102,6 @@ impl TokenHash {
 }
 
 impl TokenName {
-    /// Reads a name as it is shown.
     pub fn parse(text: &[u8]) -> Option<Self> {
         let mut bytes = [0; 8];
         hex::decode_to_slice(text, &mut bytes).ok().map(|()| Self(bytes))

@@ -22,7 +22,6 @@ const ANSWERED: u8 = b'A';
 const FIELD_BYTES: usize = 18;
 const SUM_BYTES: usize = 16;
 
-/// What a file holds.
 #[derive(Default)]
 pub(super) struct Contents {
     pub returns: BTreeMap<Serial, Kept>,
@@ -32,7 +31,6 @@ pub(super) struct Contents {
     pub is_damaged: bool,
 }
 
-/// The size of a record.
 pub(super) fn size(kept: Option<&Kept>) -> u64 {
     (FIELD_BYTES + SUM_BYTES + kept.map_or(0, |kept| kept.body.len())) as u64
 }
