@@ -6,7 +6,6 @@ use std::task::{Context, Poll, Waker};
 /// A request under way. It gives the reply, or `None` if it was shed. Dropping it cancels it.
 pub type Answering<'a> = Pin<Box<dyn Future<Output = Option<Vec<u8>>> + Send + 'a>>;
 
-/// What was made of a request.
 pub enum Received<'a> {
     /// The reply needed no work.
     Reply(Vec<u8>),

@@ -10,7 +10,6 @@ pub const FOLDER_IS_GONE: &str = "its folder is gone";
 /// The same for a key whose file is still there, and is no key any more.
 pub const FILE_IS_DAMAGED: &str = "its file is damaged";
 
-/// The kind of thing that decided on a change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum By {

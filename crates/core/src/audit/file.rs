@@ -14,7 +14,6 @@ use crate::state::{AUDIT, Disk, Step, StoreError};
 
 /// A file this large is set aside before the next group of changes.
 pub const MAX_FILE_BYTES: u64 = 16 << 20;
-/// How many files a stream has at most.
 pub const GENERATIONS: u32 = 8;
 
 /// The log in a state folder.

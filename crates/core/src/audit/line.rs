@@ -26,6 +26,7 @@ pub enum AuditEvent {
     Restore { taken: String },
     /// The admission policy of several nodes was changed to this one.
     Policy { policy: String },
+    /// The publish key changed.
     Rotation { cause: String },
 }
 
@@ -121,10 +122,9 @@ impl Line {
 
     /// The change to a key that it tells of, made or undone.
     pub fn key(&self) -> Option<&KeyEvent> {
-        if let AuditEvent::Key(key) | AuditEvent::KeyUndone(key) = &self.event {
-            Some(key)
-        } else {
-            None
+        match &self.event {
+            AuditEvent::Key(key) | AuditEvent::KeyUndone(key) => Some(key),
+            _ => None,
         }
     }
 

@@ -3,7 +3,6 @@
 mod actor;
 mod file;
 mod line;
-mod origins;
 mod reader;
 
 use std::sync::{Arc, OnceLock};
@@ -15,8 +14,7 @@ pub use actor::{Actor, By, FILE_IS_DAMAGED, FOLDER_IS_GONE};
 use file::{Appender, LogFiles};
 pub use file::{GENERATIONS, MAX_FILE_BYTES};
 pub use line::{AuditEvent, KeyEvent, Line, Stream, timestamp};
-pub use origins::Origins;
-pub use reader::{Reader, read_file};
+pub use reader::{Origins, Reader, read_file};
 
 use crate::limits::FixedTable;
 use crate::os::clock::Time;
@@ -75,10 +73,6 @@ impl Audit {
     pub fn with(disk: Arc<Disk>, log: impl AuditLog + 'static) -> Arc<Self> {
         let (repeats, unfinished, left_out) = Default::default();
         Arc::new(Self { disk, log: Box::new(log), repeats, unfinished, left_out })
-    }
-
-    pub fn log(&self) -> &dyn AuditLog {
-        &*self.log
     }
 
     pub fn disk(&self) -> &Disk {

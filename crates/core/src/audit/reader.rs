@@ -1,21 +1,25 @@
 //! Reading the log back, through its rotations.
 
+use std::cell::RefCell;
+use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
+use std::net::IpAddr;
 use std::os::unix::fs::MetadataExt;
 
 use rustix::fs::OFlags;
+use saltgate_proto::id::MinionId;
 
-use super::{GENERATIONS, Line, Stream};
-use crate::os::clock::Time;
+use super::{Audit, AuditEvent, GENERATIONS, KeyEvent, Line, Stream};
+use crate::os::clock::{self, Time};
 use crate::os::files;
-use crate::state::{Disk, StoreError};
+use crate::state::{Disk, Folder, StoreError};
 
 /// No line that saltgate writes is nearly so long.
 const MAX_LINE_BYTES: u64 = 64 * 1024;
 
-/// A place in the log.
-#[derive(Clone)]
+/// A place in the log. The default is its start.
+#[derive(Clone, Default)]
 pub struct Reader {
     /// Lines before this time are left out.
     pub since: Time,
@@ -93,5 +97,45 @@ pub fn read_file(
         }
         offset += length;
         serde_json::from_slice(&line).into_iter().for_each(|parsed| visit(parsed, &line));
+    }
+}
+
+/// A line is written a little before its key shows, and nodes' clocks differ. In microseconds.
+const SLACK: Time = 60_000_000;
+
+/// Where each pending key was first offered from. The first reading goes through the whole log,
+/// and later ones through what is new.
+#[derive(Default)]
+pub struct Origins {
+    place: Reader,
+    /// When each was stored, and for whom.
+    by_id: HashMap<MinionId, (Time, Option<IpAddr>)>,
+}
+
+impl Origins {
+    /// Each of the `pending` ids whose address is known, with the time of its key. It blocks.
+    pub fn of(
+        &mut self,
+        audit: &Audit,
+        pending: &BTreeSet<MinionId>,
+    ) -> Result<Vec<(IpAddr, Time, MinionId)>, StoreError> {
+        let (by_id, now) = (RefCell::new(&mut self.by_id), clock::now());
+        // It keeps no line, since a flood leaves very many.
+        let note = |line: &Line| {
+            if let AuditEvent::Key(KeyEvent { id, to: Some(Folder::Pending), .. }) = &line.event
+                && (pending.contains(id) || line.micros() > now - SLACK)
+            {
+                let (origin, mut by_id) = ((line.micros(), line.actor.address), by_id.borrow_mut());
+                let latest = by_id.entry(id.clone()).or_insert(origin);
+                *latest = origin.max(*latest);
+            }
+            false
+        };
+        audit.log.read(&mut self.place, &note)?;
+        self.by_id.retain(|id, (time, _)| pending.contains(id) || *time > now - SLACK);
+        let known = self.by_id.iter().filter(|(id, _)| pending.contains(id));
+        Ok(known
+            .filter_map(|(id, (time, address))| Some(((*address)?, *time, id.clone())))
+            .collect())
     }
 }

@@ -5,10 +5,10 @@ mod grains_dir;
 mod leftovers;
 mod record;
 mod rule_file;
-mod watcher;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::mpsc::{RecvTimeoutError, SyncSender, sync_channel};
 use std::time::Duration;
 
 use saltgate_proto::id::MinionId;
@@ -21,10 +21,11 @@ use leftovers::is_leftover;
 pub use record::RULE_FILES;
 use record::Record;
 use rule_file::{Effort, RuleFile, Trust};
-use watcher::Watcher;
 
 use crate::state::{AUTOSIGN_STUBS, Disk, Folder, StoreError};
 use crate::store::Change;
+
+const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 
 /// A SHA-256 of the rules in a file or a folder.
 pub type RulesDigest = [u8; 32];
@@ -51,7 +52,8 @@ pub struct Autosign {
     stub_lifetime: Option<Duration>,
     /// Whether a caller reads a large file that has changed, or leaves that to the watcher.
     effort: Effort,
-    _watcher: Option<Watcher>,
+    /// Dropping it ends the watcher without waiting for it, since a sign-in may be the last holder.
+    _watcher: Option<SyncSender<()>>,
 }
 
 struct Files {
@@ -119,10 +121,17 @@ impl Autosign {
             return this;
         }
         files.catch_up();
-        let watcher = Watcher::start(move || files.catch_up()).inspect_err(|error| {
-            tracing::error!(%error, "no thread follows the rule files; reload after each edit");
+        let (alive, ended) = sync_channel(0);
+        // The watcher, so that no sign-in waits for a large file.
+        let started = std::thread::Builder::new().name("rule-files".into()).spawn(move || {
+            while ended.recv_timeout(WATCH_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+                files.catch_up();
+            }
         });
-        Self { effort: Effort::Slight, _watcher: watcher.ok(), ..this }
+        if let Err(error) = started {
+            tracing::error!(%error, "no thread follows the rule files; reload after each edit");
+        }
+        Self { effort: Effort::Slight, _watcher: Some(alive), ..this }
     }
 
     /// Names the first rule file that cannot be used.
@@ -194,10 +203,7 @@ impl Stub {
 
     /// Removes the file, so that it cannot admit the id again after a later deletion.
     pub fn spend(self, disk: &Disk) -> Result<(), StoreError> {
-        match disk.remove(&self.path) {
-            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(()),
-            result => result,
-        }
+        disk.remove(&self.path).or_else(|error| error.unless(std::io::ErrorKind::NotFound))
     }
 }
 

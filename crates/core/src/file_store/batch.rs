@@ -6,30 +6,16 @@ use saltgate_proto::crypto::PublicKey;
 
 use super::FileStore;
 use super::change::Made;
-use super::notice::Notice;
-use super::recording::Recording;
+use super::recording::{Notice, Recording};
 use crate::audit::Actor;
 use crate::os::clock;
-use crate::state::{Disk, Folder, Layout, StoreError};
+use crate::os::thread::OnPanic;
+use crate::state::{Folder, Layout, StoreError};
 use crate::store::{Action, Applied, Backend, Change, ChangeError, Store};
 
 /// Past this many paths, one sync of the file system is cheaper than one for each. Below it,
 /// a change does not have to wait for what other programs have written.
 const MOST_SINGLE_SYNCS: usize = 48;
-
-/// Removes a group's staged files after a panic, or each retry would leave another behind.
-struct PanicSweeper<'a> {
-    disk: &'a Disk,
-    names: &'a [[String; 2]],
-}
-
-impl Drop for PanicSweeper<'_> {
-    fn drop(&mut self) {
-        if std::thread::panicking() {
-            self.names.iter().flatten().for_each(|name| drop(self.disk.remove(name)));
-        }
-    }
-}
 
 impl FileStore {
     pub(super) fn apply_group<'a>(
@@ -40,7 +26,8 @@ impl FileStore {
     ) -> Vec<Applied> {
         let names: Vec<_> =
             changes.iter().map(|_| [(); 2].map(|()| self.disk.staging_name())).collect();
-        let _sweeper = PanicSweeper { disk: &self.disk, names: &names };
+        // After a panic the staged files must go, or each retry would leave more behind.
+        let _sweeper = OnPanic(|| names.iter().flatten().for_each(|it| drop(self.disk.remove(it))));
         let staged = self.stage(changes, &names);
         let owes = changes.iter().enumerate().map(|(place, it)| it.owes_rotation(actor(place)));
         let owes = Vec::from_iter(owes);

@@ -82,7 +82,9 @@ impl FileStore {
         self.disk.link(&from, spare)?;
         if old == Folder::Accepted {
             // The other order would let the new key sign in for a moment.
-            return self.move_then_swap(&from, &to, staged);
+            self.disk.rename_over(&from, &to)?;
+            let swapped = self.disk.rename_over(staged, &to);
+            return swapped.inspect_err(|_| drop(self.disk.rename_over(&to, &from)));
         }
         self.disk.rename_over(staged, &from)?;
         // Synced first, or a power cut could keep the move, lose the swap and accept the old key.
@@ -90,11 +92,6 @@ impl FileStore {
             .sync(&shard.folder(old))
             .and_then(|()| self.disk.rename_over(&from, &to))
             .inspect_err(|_| drop(self.disk.rename_over(spare, &from)))
-    }
-
-    fn move_then_swap(&self, from: &str, to: &str, staged: &str) -> Result<(), StoreError> {
-        self.disk.rename_over(from, to)?;
-        self.disk.rename_over(staged, to).inspect_err(|_| drop(self.disk.rename_over(to, from)))
     }
 
     /// Takes back a change that could not be synced, unless someone has built on it since.

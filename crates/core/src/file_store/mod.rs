@@ -5,10 +5,8 @@
 mod batch;
 mod cache;
 mod change;
-mod notice;
 mod recording;
 mod survey;
-mod tallies;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -83,7 +81,7 @@ impl Backend for FileStore {
 
     /// Costs one `stat` for each shard, and lists only the folders that have changed.
     fn count(&self, key_count: &mut KeyCount) -> Result<usize, StoreError> {
-        let (shards, folder) = (self.disk.layout().shards(), key_count.folder());
+        let (shards, folder) = (self.disk.layout().shards(), key_count.folder);
         key_count.shards.resize(shards.len(), (None, 0));
         for (shard, (counted, count)) in shards.into_iter().zip(&mut key_count.shards) {
             let path = shard.folder(folder);

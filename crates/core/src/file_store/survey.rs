@@ -90,10 +90,9 @@ impl FileStore {
             let place = || self.shown(&shard.file(folder, id));
             match counts.filter(|&counts| ![counts, Folder::Denied].contains(&folder)) {
                 Some(other) => {
-                    let (place, other) = (place(), other.name());
-                    visit(Surveyed::Flaw(format!(
-                        "{place}: left out, since the id is also {other}"
-                    )))?;
+                    let flaw =
+                        format!("{}: left out, since the id is also {}", place(), other.name());
+                    visit(Surveyed::Flaw(flaw))?;
                 }
                 None => text.pass_on(folder, id, place, visit)?,
             }

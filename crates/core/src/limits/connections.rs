@@ -186,7 +186,6 @@ impl ByteBudget {
         Self(AtomicUsize::new(bytes))
     }
 
-    /// A share of nothing, to begin with.
     pub fn charge(&self) -> Charge<'_> {
         Charge { budget: self, bytes: 0 }
     }

@@ -18,7 +18,6 @@ pub enum Class {
     Other,
 }
 
-/// Where a request waits.
 #[derive(Clone, Copy, Debug)]
 pub struct Place {
     class: Class,

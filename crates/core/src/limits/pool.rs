@@ -16,14 +16,14 @@ const GIVE_WAY: i32 = 10;
 /// Where a pool's jobs come from.
 pub trait JobSource: Send + Sync + 'static {
     /// Blocks until there is a job, or gives `None` once closed.
-    fn next(&self) -> Option<Box<dyn FnOnce() + Send>>;
+    fn next(self: Arc<Self>) -> Option<Box<dyn FnOnce() + Send>>;
     /// Makes every present and future call of `next` give `None`.
     fn close(&self);
     fn panicked(&self);
 }
 
 struct Shared {
-    source: Box<dyn JobSource>,
+    source: Arc<dyn JobSource>,
     niceness: i32,
     /// The newest thread in each place. A thread joins the one that it replaces.
     threads: Mutex<Vec<Option<JoinHandle<()>>>>,
@@ -33,10 +33,10 @@ struct Shared {
 pub struct Pool(Arc<Shared>);
 
 impl Pool {
-    pub fn start(size: usize, source: impl JobSource) -> io::Result<Self> {
+    pub fn start(size: usize, source: Arc<impl JobSource>) -> io::Result<Self> {
         let threads = Mutex::new((0..size).map(|_| None).collect());
         let niceness = getpriority_process(Some(getpid()))? + GIVE_WAY;
-        let pool = Self(Arc::new(Shared { source: Box::new(source), niceness, threads }));
+        let pool = Self(Arc::new(Shared { source, niceness, threads }));
         (0..size).try_for_each(|place| spawn(&pool.0, place))?;
         Ok(pool)
     }
@@ -57,7 +57,7 @@ fn spawn(shared: &Arc<Shared>, place: usize) -> io::Result<()> {
 }
 
 fn work(shared: &Arc<Shared>, place: usize) {
-    while let Some(job) = shared.source.next() {
+    while let Some(job) = Arc::clone(&shared.source).next() {
         if catch_unwind(AssertUnwindSafe(job)).is_err() {
             shared.source.panicked();
             // A panic may have left this thread's own state half-changed, so a new one takes

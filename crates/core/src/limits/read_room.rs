@@ -21,15 +21,8 @@ struct Pool {
     waiters: AtomicUsize,
 }
 
-/// Counts a waiter until it is dropped.
+/// Takes a waiter off the count when it is dropped.
 struct Waiter<'a>(&'a AtomicUsize);
-
-impl<'a> Waiter<'a> {
-    fn of(pool: &'a Pool) -> Self {
-        pool.waiters.fetch_add(1, Ordering::Relaxed);
-        Self(&pool.waiters)
-    }
-}
 
 impl Drop for Waiter<'_> {
     fn drop(&mut self) {
@@ -63,7 +56,6 @@ impl ReadRoom {
         self.0.iter().any(|pool| pool.waiters.load(Ordering::Relaxed) > 0)
     }
 
-    /// A claim to nothing, to begin with.
     pub fn claim(&self) -> Claim<'_> {
         Claim(self.0.each_ref().map(|pool| Share { pool, bytes: 0, overdraft: None }))
     }
@@ -86,7 +78,8 @@ impl Claim<'_> {
             if share.covers(part) {
                 continue;
             }
-            let _waiter = Waiter::of(share.pool);
+            share.pool.waiters.fetch_add(1, Ordering::Relaxed);
+            let _waiter = Waiter(&share.pool.waiters);
             tokio::select! {
                 biased;
                 Ok(permit) = share.pool.bytes.acquire_many(share.lack(part)) => share.add(permit),

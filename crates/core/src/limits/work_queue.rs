@@ -103,7 +103,7 @@ impl<Job> WorkQueue<Job> {
         self.state.lock().len()
     }
 
-    /// Sends every waiting thread home.
+    /// Makes every call of `next` give `None`, also those that wait.
     pub fn close(&self) {
         self.state.lock().closed = true;
         self.arrival.notify_all();

@@ -8,7 +8,6 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Poll, ready};
 
-use prometheus_client::metrics::counter::Counter;
 use saltgate_proto::wire::framing::{TLS_FIRST_BYTE, Transport};
 use saltgate_proto::wire::proxy::Header;
 use saltgate_proto::wire::{Malformed, Peer};
@@ -19,9 +18,9 @@ use tokio::time::{Instant, timeout_at};
 use super::request_loop::RequestLoop;
 use super::{Port, probe};
 use crate::limits::{ConnectionSlot, FREE_BYTES};
+use crate::os::thread::OnPanic;
 use crate::tls::Tls;
 
-/// The most bytes taken from a socket at once.
 pub(super) const READ_BYTES: usize = 16 * 1024;
 
 #[derive(Debug, thiserror::Error)]
@@ -58,17 +57,6 @@ impl From<tokio::time::error::Elapsed> for End {
     }
 }
 
-/// Counts a panic, which tokio confines to this connection's task.
-struct PanicCounter<'a>(&'a Counter);
-
-impl Drop for PanicCounter<'_> {
-    fn drop(&mut self) {
-        if std::thread::panicking() {
-            self.0.inc();
-        }
-    }
-}
-
 pub(super) async fn serve(
     stream: TcpStream,
     mut address: IpAddr,
@@ -76,7 +64,8 @@ pub(super) async fn serve(
     port: Arc<Port>,
 ) {
     let metrics = &port.node.telemetry().metrics;
-    let _panics = PanicCounter(&metrics.connection_panics);
+    // tokio confines a panic to this connection's task.
+    let _panics = OnPanic(|| _ = metrics.connection_panics.inc());
     let Err(end) = tokio::select! {
         biased;
         () = slot.dismissed() => Err(End::Dismissed),

@@ -27,6 +27,7 @@ const JUNK_SLOTS: usize = 4096;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PortLimits {
     pub connections: usize,
+    /// The largest request.
     pub message_bytes: usize,
     /// Unfinished messages, on all connections together.
     pub buffered_bytes: usize,
@@ -66,6 +67,7 @@ impl Port {
         tls: SharedTls,
         addresses: &[SocketAddr],
     ) -> Arc<Self> {
+        let handshakes = limits.tls_handshakes_per_second;
         Arc::new(Self {
             node,
             limits,
@@ -75,10 +77,7 @@ impl Port {
             budget: ByteBudget::new(limits.buffered_bytes),
             read_room: ReadRoom::new(limits.buffered_bytes),
             tls,
-            tls_handshakes: Rate::new(
-                limits.tls_handshakes_per_second,
-                limits.tls_handshakes_per_second,
-            ),
+            tls_handshakes: Rate::new(handshakes, handshakes),
             junk_rates: FixedTable::new(JUNK_SLOTS),
             complaints: Rate::new(1, 20),
         })

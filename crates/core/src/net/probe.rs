@@ -18,7 +18,6 @@ const ONLY_HERE: &[u8; 13] = b"saltgate one\n";
 /// Follows either, from a daemon that the master must not stand in for.
 const CLOSE_ON_LAPSE: &[u8] = b"close\n";
 
-/// What a daemon says of itself.
 #[derive(Clone, Copy, Debug)]
 pub struct Answer {
     pub reach: Reach,

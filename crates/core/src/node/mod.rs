@@ -82,7 +82,6 @@ pub trait KeyHolder: Send + Sync {
     fn stop(&self) {}
 }
 
-/// Answers an opened request.
 pub type Handler = Arc<dyn Fn(Box<Opened>, Peer) -> Answering<'static> + Send + Sync>;
 
 #[derive(Clone)]

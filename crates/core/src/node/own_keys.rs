@@ -51,7 +51,7 @@ impl KeyHolder for Auth {
     }
 
     fn sign_in_wait(&self) -> Duration {
-        self.sign_in_wait()
+        self.policy().rules.sign_in_wait
     }
 
     fn obstacle(&self) -> Option<&'static str> {

@@ -2,13 +2,13 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::mpsc::{RecvTimeoutError, SyncSender, sync_channel};
-use std::thread::JoinHandle;
+use std::sync::mpsc::{RecvTimeoutError, sync_channel};
 use std::time::Duration;
 
 use saltgate_proto::fault::Cause;
 
 use super::Node;
+use crate::os::thread::OwnedThread;
 use crate::requests::Opener;
 
 /// How often a rotation is looked for.
@@ -17,7 +17,9 @@ const TICKS_PER_CHECK: u64 = 20;
 const TICKS_PER_SWEEP: u64 = 40;
 
 /// Dropping it stops the thread, and waits for it.
-pub struct Timekeeper(Option<(SyncSender<()>, JoinHandle<()>)>);
+pub struct Timekeeper {
+    _thread: OwnedThread,
+}
 
 impl Timekeeper {
     /// Calls the tick of the node's key holder a few times a second.
@@ -26,8 +28,8 @@ impl Timekeeper {
     /// slow, and must not delay the tick that notices a restart of the master.
     pub fn start(node: &Node, opener: Option<Arc<Opener>>) -> std::io::Result<Self> {
         let (holder, shows_faults) = (Arc::clone(&node.holder), node.relay().is_none());
-        let (stop, stopped) = sync_channel(0);
-        let thread = std::thread::Builder::new().name("timekeeper".into()).spawn(move || {
+        let (stop, stopped) = sync_channel::<()>(0);
+        let keep_time = move || {
             let metrics = &holder.telemetry().metrics;
             for tick in 1.. {
                 let work = || {
@@ -44,16 +46,7 @@ impl Timekeeper {
                     return;
                 }
             }
-        })?;
-        Ok(Self(Some((stop, thread))))
-    }
-}
-
-impl Drop for Timekeeper {
-    fn drop(&mut self) {
-        if let Some((stop, thread)) = self.0.take() {
-            drop(stop);
-            let _ = thread.join();
-        }
+        };
+        Ok(Self { _thread: OwnedThread::start("timekeeper", move || drop(stop), keep_time)? })
     }
 }

@@ -91,6 +91,17 @@ pub fn read_at(base: impl AsFd, path: &Path, flags: OFlags, limit: usize) -> io:
     })
 }
 
+/// A locked file, which is unlocked when this is dropped. Closing is not enough while a child that
+/// is being started holds a copy of the descriptor.
+#[derive(Debug)]
+pub struct FileLock(pub File);
+
+impl Drop for FileLock {
+    fn drop(&mut self) {
+        let _ = self.0.unlock();
+    }
+}
+
 pub struct Secret {
     /// As given. Only a file that is marked as UTF-16 is converted, to UTF-8.
     pub bytes: Zeroizing<Vec<u8>>,

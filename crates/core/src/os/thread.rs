@@ -1,4 +1,4 @@
-//! A thread that lasts as long as its handle.
+//! What happens when a thread ends: with its handle, or in a panic.
 
 use std::thread::JoinHandle;
 
@@ -24,6 +24,17 @@ impl Drop for OwnedThread {
         if let Some((stop, thread)) = self.0.take() {
             stop();
             let _ = thread.join();
+        }
+    }
+}
+
+/// Calls its function if it is dropped by a panic.
+pub struct OnPanic<F: Fn()>(pub F);
+
+impl<F: Fn()> Drop for OnPanic<F> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            (self.0)();
         }
     }
 }

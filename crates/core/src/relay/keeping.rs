@@ -64,7 +64,7 @@ impl Relay {
                 }
             });
         }
-        self.set_spool_fault(spool.unreadable().map(ToString::to_string));
+        self.set_spool_fault(spool.unreadable.as_ref().map(ToString::to_string));
         *self.keeping.spool.lock() = Some(spool);
         Ok(())
     }
@@ -104,7 +104,7 @@ impl Relay {
         };
         let _ = timeout(patience, delivered()).await;
         // A return that is with the master at the stop would reach it twice.
-        self.schedule.lock().hold_returns();
+        self.schedule.lock().returns_are_held = true;
         let _ = timeout(patience, delivered()).await;
         let saved = timeout(WRITE_DEADLINE, self.save_aside(Instant::now())).await;
         let fault = saved.map_or_else(|_| Some(unfinished_write()), |()| self.spool_fault());
@@ -148,9 +148,7 @@ impl Relay {
 
     fn request_of_return(&self, classified: Option<Classified>, body: Vec<u8>) -> QueuedRequest {
         let classified = classified.filter(|classified| classified.class == Class::Return);
-        let (minion, content) = classified
-            .map(|classified| (classified.minion, classified.content))
-            .unwrap_or_default();
+        let (minion, content) = classified.map(|it| (it.minion, it.content)).unwrap_or_default();
         QueuedRequest { class: Class::Return, sender: self.sender(&minion), minion, content, body }
     }
 }

@@ -5,11 +5,9 @@ mod backlog;
 mod intake;
 mod keeping;
 mod outage;
-mod presence;
 mod reply;
 mod schedule;
 mod spool;
-mod triage;
 mod upstream;
 mod window;
 
@@ -27,13 +25,13 @@ use tokio::sync::{Notify, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
+pub use intake::Classified;
 pub use keeping::Resumed;
 use keeping::SpoolState;
 pub use outage::RESTART_TIME;
 use reply::{Reply, ReplyRoom};
 use schedule::{Admitted, Schedule, Taken, Trip, TripEnd, name_of};
 pub use schedule::{Class, Name, QueuedRequest};
-pub use triage::Classified;
 pub use upstream::Target;
 use upstream::Upstream;
 use window::Size;
@@ -56,6 +54,7 @@ pub struct RelayLimits {
     pub window: usize,
     /// The size of all requests that wait.
     pub queued_bytes: usize,
+    /// The largest reply.
     pub message_bytes: usize,
 }
 
@@ -254,11 +253,8 @@ impl Relay {
         };
         self.unreachable.store(dialled.is_err(), Ordering::Relaxed);
         if let Err(error) = &dialled {
-            self.outage.note(
-                &self.telemetry,
-                "cannot reach the master",
-                &format_args!("{address}: {error}"),
-            );
+            let cause = format!("{address}: {error}");
+            self.outage.note(&self.telemetry, "cannot reach the master", &cause);
             sleep(PAUSE_AFTER_FAILED_DIAL).await;
         }
         dialled.ok()

@@ -148,7 +148,7 @@ pub(super) struct Schedule {
     pub window: Window,
     byte_limit: usize,
     /// No more returns are sent, since the daemon is stopping.
-    returns_are_held: bool,
+    pub returns_are_held: bool,
     pub backlog: Backlog,
 }
 
@@ -171,16 +171,15 @@ impl Schedule {
             bytes: 0,
             overflow_bytes: 0,
         });
-        let (entries, unsent_returns, upstream, returns_are_held, backlog) = Default::default();
         Self {
-            entries,
-            unsent_returns,
-            upstream,
+            entries: HashMap::new(),
+            unsent_returns: HashMap::new(),
+            upstream: HashMap::new(),
             lanes,
             window: Window::new(window),
             byte_limit,
-            returns_are_held,
-            backlog,
+            returns_are_held: false,
+            backlog: Backlog::default(),
         }
     }
 
@@ -299,10 +298,9 @@ impl Schedule {
         let with_turn = ready().find(|&class| self.lanes[class as usize].turns_left > 0);
         let class = with_turn.or_else(|| ready().next());
         if with_turn.is_none() {
-            self.lanes
-                .iter_mut()
-                .zip(Class::ALL)
-                .for_each(|(lane, class)| lane.turns_left = class.share());
+            for (lane, class) in self.lanes.iter_mut().zip(Class::ALL) {
+                lane.turns_left = class.share();
+            }
         }
         let lane = &mut self.lanes[class? as usize];
         let name = lane.queue.pop(now)?;
@@ -320,9 +318,8 @@ impl Schedule {
 
     pub(super) fn land(&mut self, trip: &Trip, is_answered: bool, now: Instant) -> TripEnd {
         self.window.leave(trip.class, trip.number, is_answered, now);
-        if let Some((minion, count)) =
-            trip.minion.as_ref().and_then(|id| self.upstream.remove_entry(id))
-        {
+        let upstream = trip.minion.as_ref().and_then(|id| self.upstream.remove_entry(id));
+        if let Some((minion, count)) = upstream {
             self.upstream.extend((count > 1).then_some((minion, count - 1)));
         }
         let is_latest = |entry: &Entry| {
@@ -361,11 +358,6 @@ impl Schedule {
         true
     }
 
-    /// From now on no return is sent.
-    pub(super) fn hold_returns(&mut self) {
-        self.returns_are_held = true;
-    }
-
     /// Whether a return is with the master, or will be sent to it.
     pub(super) fn delivers_returns(&self) -> bool {
         let lane = &self.lanes[Class::Return as usize];
@@ -397,20 +389,18 @@ impl Schedule {
 
 impl Entry {
     fn new(QueuedRequest { class, sender, minion, content, body }: QueuedRequest) -> Self {
-        let (is_overflow, serial, tries, waiters, place, sent) = Default::default();
-        let body = body.into();
         Self {
             class,
             sender,
             minion,
             content,
-            body,
-            is_overflow,
-            serial,
-            tries,
-            waiters,
-            place,
-            sent,
+            body: body.into(),
+            is_overflow: false,
+            serial: None,
+            tries: 0,
+            waiters: Vec::new(),
+            place: None,
+            sent: None,
         }
     }
 
@@ -425,10 +415,8 @@ impl Entry {
     /// Takes an older copy's place in the spool, so that one of the two is on disk at each moment.
     fn succeed(&mut self, older: &Self, backlog: &mut Backlog) {
         self.tries = self.tries.max(older.tries);
-        older
-            .serial
-            .and_then(|older| self.serial.replace(older))
-            .inspect(|&own| backlog.remove(own));
+        let own = older.serial.and_then(|older| self.serial.replace(older));
+        own.inspect(|&own| backlog.remove(own));
         self.serial.inspect(|&serial| backlog.update(serial, self.kept()));
     }
 }

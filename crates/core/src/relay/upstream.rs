@@ -16,7 +16,6 @@ const READ_BYTES: usize = 256 * 1024;
 const PROBATION: Duration = Duration::from_millis(200);
 
 pub struct Target {
-    /// Its request port.
     pub address: SocketAddr,
     pub transport: Transport,
     pub tls: Option<TlsConnector>,
@@ -101,11 +100,8 @@ impl Upstream {
     /// Sends what is owed, and then takes one frame or waits for more bytes. Can be cancelled.
     async fn advance(&mut self) -> io::Result<Option<Message>> {
         self.send().await?;
-        let (used, message) = match self
-            .framing
-            .step(&self.input, &mut self.output)
-            .map_err(io::Error::other)?
-        {
+        let step = self.framing.step(&self.input, &mut self.output).map_err(io::Error::other)?;
+        let (used, message) = match step {
             Step::Used(used) => (used, None),
             Step::Message(used, message) => (used, Some(message)),
             Step::Closed => return Err(io::ErrorKind::UnexpectedEof.into()),

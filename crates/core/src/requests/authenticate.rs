@@ -145,7 +145,6 @@ pub async fn authenticate<T>(
     }
 }
 
-/// Checks that `token` is the `tok` of `key`.
 pub(super) fn check_token(
     keys: &dyn Keyring,
     key: Option<&PublicKey>,

@@ -38,7 +38,6 @@ impl Opened {
     }
 }
 
-/// A request that the program does not get.
 #[derive(Clone, Copy)]
 pub enum Unopened {
     Ping,

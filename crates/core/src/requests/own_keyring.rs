@@ -39,7 +39,7 @@ impl Keyring for Auth {
     }
 
     fn minimum_version(&self) -> u8 {
-        self.minimum_version()
+        self.policy().rules.minimum_version
     }
 
     fn backend(&self) -> Backend {

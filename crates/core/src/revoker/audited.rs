@@ -121,10 +121,8 @@ impl Audited {
             let is_offer = (event.from, event.to) == (None, Some(Folder::Pending));
             let address = self.telemetry.revoker.passed_from(id).filter(|_| is_offer);
             let via = damage(&event).map(Into::into);
-            batch.write(
-                &Actor { address, via, ..Actor::new(By::Outside) },
-                AuditEvent::Key(event),
-            )?;
+            let actor = Actor { address, via, ..Actor::new(By::Outside) };
+            batch.write(&actor, AuditEvent::Key(event))?;
         }
         self.expect(id, found);
         Ok(())
@@ -206,9 +204,8 @@ fn load(state: &Disk) -> Option<Record> {
 /// The fewest changes that lead from `before` to `after`.
 fn events(id: &MinionId, before: Files, after: Files) -> Vec<KeyEvent> {
     let only_in = |one: Files, other: Files| {
-        let differing = Folder::ALL
-            .into_iter()
-            .filter(|&folder| one[folder as usize] != other[folder as usize]);
+        let differs = |&folder: &Folder| one[folder as usize] != other[folder as usize];
+        let differing = Folder::ALL.into_iter().filter(differs);
         Vec::from_iter(differing.filter_map(|folder| Some((folder, one[folder as usize]?))))
     };
     let event = |from, to, fingerprint, replaced| KeyEvent {

@@ -104,11 +104,8 @@ impl FolderScanner {
             self.watch.look(self.keys.disk(), self.master.as_ref().map(|it| it.request_file()));
         let mut findings = Findings::default();
         if self.is_first {
-            findings.note(dating::learn_from_log(
-                &self.telemetry.audit,
-                &self.state,
-                &mut self.unrecorded,
-            ));
+            let audit = &self.telemetry.audit;
+            findings.note(dating::learn_from_log(audit, &self.state, &mut self.unrecorded));
         }
         self.widen(&mut heard, served, &mut findings);
         let (touched, began) = (Vec::from_iter(std::mem::take(&mut heard.touched)), Instant::now());

@@ -28,7 +28,6 @@ mod watch;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::{Arc, mpsc};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use saltgate_proto::id::MinionId;
@@ -36,13 +35,14 @@ use saltgate_proto::id::MinionId;
 pub use holders::Owed;
 use look::FolderScanner;
 
+use crate::os::thread::OwnedThread;
 use crate::state::{Disk, Folder, Layout};
-use crate::telemetry::{Inbox, Telemetry};
+use crate::telemetry::Telemetry;
 
 /// The folders whose files say whether an id gets in.
 const DECIDED: [Folder; 2] = [Folder::Accepted, Folder::Rejected];
 const TICK: Duration = Duration::from_millis(250);
-/// The same while sign-ins wait for a look. One look serves them all.
+/// The time between two looks while sign-ins wait for one. One look serves them all.
 const SHORT_TICK: Duration = Duration::from_millis(10);
 /// How long a first start waits until the keys are on record.
 const FIRST_LOOK: Duration = Duration::from_secs(1);
@@ -61,8 +61,7 @@ pub trait MasterBehind: Send {
 
 /// A handle on the thread. Dropping it waits for one last look.
 pub struct Revoker {
-    inbox: Arc<Inbox>,
-    thread: Option<JoinHandle<()>>,
+    _thread: OwnedThread,
 }
 
 impl Revoker {
@@ -79,7 +78,8 @@ impl Revoker {
             (open(keys_at, layout)?, open(telemetry.audit.disk().path(), Layout::Hashed)?);
         let (starting, started) = mpsc::sync_channel::<()>(0);
         let (inbox, mailbox) = (Arc::clone(&telemetry.revoker), Arc::clone(&telemetry.revoker));
-        let thread = std::thread::Builder::new().name("revoker".into()).spawn(move || {
+        let stop = move || inbox.stop();
+        let _thread = OwnedThread::start("revoker", stop, move || {
             let mut scanner = FolderScanner::new(keys, state, telemetry, master);
             let mut starting = (!scanner.has_baseline()).then_some(starting);
             let mut mail = mailbox.next(Duration::ZERO, Duration::ZERO);
@@ -97,14 +97,7 @@ impl Revoker {
             }
         })?;
         let _ = started.recv_timeout(FIRST_LOOK);
-        Ok(Self { inbox, thread: Some(thread) })
-    }
-}
-
-impl Drop for Revoker {
-    fn drop(&mut self) {
-        self.inbox.stop();
-        let _ = self.thread.take().map(JoinHandle::join);
+        Ok(Self { _thread })
     }
 }
 

@@ -72,9 +72,7 @@ impl Secrets for LocalSecrets {
         let (mut publish, revocations) = (self.publish.lock(), &self.telemetry.revocations);
         revocations.read_requests(&self.state)?;
         publish.owed |= revocations.are_under_way(&self.state)?;
-        self.keep_current(
-            &mut publish,
-            PublishTerms { rotation: terms.rotation.at_once(), ..terms },
-        )
+        let terms = PublishTerms { rotation: terms.rotation.at_once(), ..terms };
+        self.keep_current(&mut publish, terms)
     }
 }

@@ -15,7 +15,6 @@ use super::passphrase::{Passphrase, Protection};
 use crate::os::files::{self, Contents};
 use crate::state::{Disk, Layout, REPLACED, UNFINISHED_IMPORT};
 
-/// The largest key, signature or passphrase file.
 pub const MAX_FILE_BYTES: usize = 64 * 1024;
 /// The mode bits that a private key's file must not have.
 pub const NOT_PRIVATE: u32 = 0o027;
@@ -51,7 +50,6 @@ pub const SIGNING: KeyPair = KeyPair {
     variable: "SALTGATE_SIGNING_KEY_PASS",
 };
 
-/// Every file of the master's own.
 pub const FILES: [&str; 5] =
     [MASTER.private, MASTER.public, SIGNING.private, SIGNING.public, SIGNATURE_FILE];
 
@@ -120,7 +118,6 @@ fn pub_sig(
 }
 
 impl KeyPair {
-    /// The passphrase from `file`, or else from the environment.
     pub fn passphrase(self, file: Option<&Path>) -> anyhow::Result<Option<Passphrase>> {
         Passphrase::read(self.setting, file, self.variable)
     }

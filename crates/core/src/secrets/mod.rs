@@ -24,7 +24,6 @@ pub use session::SessionKeys;
 use crate::audit::Actor;
 use crate::state::StoreError;
 
-/// What it takes to keep the publish key current.
 #[derive(Clone, Copy)]
 pub struct PublishTerms<'a> {
     pub master: &'a PrivateKey,

@@ -12,7 +12,6 @@ use crate::secrets::{KeyResult, PublishTerms, SecretError};
 use crate::state::Folder;
 use crate::store::StoredKey;
 
-/// What an accepted minion has.
 #[derive(Debug)]
 pub struct Credentials {
     pub key: PublicKey,

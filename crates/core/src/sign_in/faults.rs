@@ -19,7 +19,6 @@ const LATELY: Duration = Duration::from_secs(60);
 /// A fault that only sign-ins meet.
 #[derive(Default)]
 pub(super) struct RecentFault {
-    /// When, for whom, and what.
     latest: Mutex<Option<(Instant, MinionId, String)>>,
     /// Whether `latest` is set, so that a sign-in can skip the lock.
     is_set: AtomicBool,
@@ -75,16 +74,14 @@ impl Policy {
         let mut faults = Vec::from_iter(keys.store().disk().check_writable().err().map(unwritable));
         faults.extend(self.autosign.faults().into_iter().map(|it| Cause::Rules.because(it)));
         let caps = self.rules.caps;
+        let full = |why| Cause::Full.because(why);
         if caps.accepted.is_some_and(|cap| pending_room.count(Folder::Accepted) >= cap) {
-            faults.push(
-                Cause::Full.because("max_accepted_keys is reached, so no new minion gets in"),
-            );
+            faults.push(full("max_accepted_keys is reached, so no new minion gets in"));
         }
         if pending_room.count(Folder::Pending) >= caps.waiting
             && !pending_room.has_flood(caps.waiting)
         {
-            faults
-                .push(Cause::Full.because("max_pending_keys is reached, so no new key is listed"));
+            faults.push(full("max_pending_keys is reached, so no new key is listed"));
         }
         faults
     }

@@ -32,10 +32,8 @@ impl Policy {
         ];
         let set = settings.into_iter().filter_map(|(name, value)| Some(Ok((name.into(), value?))));
         let files = self.autosign.digests().into_iter().map(|(name, digest)| {
-            Ok((
-                name.into(),
-                hex::encode(digest.ok_or_else(|| format!("its {name} cannot be used"))?),
-            ))
+            let digest = digest.ok_or_else(|| format!("its {name} cannot be used"))?;
+            Ok((name.into(), hex::encode(digest)))
         });
         set.chain(files).collect()
     }

@@ -33,7 +33,7 @@ impl Auth {
         };
         let telemetry = Arc::clone(&self.telemetry);
         Ok(Some(Box::new(move || {
-            telemetry.metrics.enrolment.admitted.inc();
+            telemetry.metrics.admitted_tokens.inc();
             report(&telemetry, binding.map_or(Ok(()), |binding| binding.spend()));
             replacement.into_iter().for_each(|on_commit| on_commit());
         })))

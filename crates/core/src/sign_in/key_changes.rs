@@ -34,33 +34,24 @@ impl Auth {
         let selection = Selection::literal(id.as_str()).with_fingerprint(fingerprint);
         // A change is visible before it is synced, and before its rotation is owed. A caller that
         // gave up and asks again must not be told in between that there is nothing left to do.
-        self.changing.with(id, |_| self.change_in_turn(actor, verb, id, &selection, folders))
-    }
-
-    fn change_in_turn(
-        &self,
-        actor: Actor,
-        verb: Verb,
-        id: &MinionId,
-        selection: &Selection,
-        folders: &[Folder],
-    ) -> Result<(), KeyFault> {
-        let goal = match verb {
-            Verb::Accept => Some(Folder::Accepted),
-            Verb::Reject => Some(Folder::Rejected),
-            Verb::Delete => None,
-        };
-        let there = goal.map(|goal| selection.ids(self.store(), goal)).transpose()?;
-        if there.is_some_and(|ids| !ids.is_empty()) {
-            return Ok(());
-        }
-        let plan = OperatorPlan::new(self.store(), verb, selection, folders)?;
-        match plan.refused.first() {
-            Some((_, SkipReason::Invalid(cause))) => Err(invalid(cause)),
-            Some(_) => Err(KeyFault::Conflict(id.clone())),
-            None if plan.listed.is_empty() => Err(KeyFault::NotFound(id.clone())),
-            None => self.carry_out(id, &plan.by(actor)),
-        }
+        self.changing.with(id, |_| {
+            let goal = match verb {
+                Verb::Accept => Some(Folder::Accepted),
+                Verb::Reject => Some(Folder::Rejected),
+                Verb::Delete => None,
+            };
+            let there = goal.map(|goal| selection.ids(self.store(), goal)).transpose()?;
+            if there.is_some_and(|ids| !ids.is_empty()) {
+                return Ok(());
+            }
+            let plan = OperatorPlan::new(self.store(), verb, &selection, folders)?;
+            match plan.refused.first() {
+                Some((_, SkipReason::Invalid(cause))) => Err(invalid(cause)),
+                Some(_) => Err(KeyFault::Conflict(id.clone())),
+                None if plan.listed.is_empty() => Err(KeyFault::NotFound(id.clone())),
+                None => self.carry_out(id, &plan.by(actor)),
+            }
+        })
     }
 
     /// Accepts a key for an id that has none, if a new minion could offer both. It blocks.

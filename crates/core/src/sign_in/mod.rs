@@ -17,10 +17,8 @@ mod start;
 mod steps;
 mod verdict;
 
-use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Context;
 use arc_swap::ArcSwap;
@@ -37,13 +35,14 @@ pub use key_changes::KeyFault;
 pub use leaving::MasterFallback;
 use pending_room::PendingRoom;
 pub use preview::Preview;
-use replier::{Jobs, Replier, Task};
+use replier::Replier;
 pub use settings::{AuthSettings, Rules, TestHooks, WorkHook};
 pub use start::{KeyLocation, StateFolder};
 
 use crate::autosign::{Autosign, Stub};
 use crate::limits::pool::Pool;
 use crate::limits::{FixedTable, Rate, WorkQueue};
+use crate::os::files::FileLock;
 use crate::revoker::Revoker;
 use crate::secrets::Secrets;
 use crate::store::{Committer, NodeStore, Store};
@@ -80,8 +79,8 @@ pub struct Parts {
 }
 
 /// The rules in force, and the state that goes with them.
-struct Policy {
-    rules: Rules,
+pub(crate) struct Policy {
+    pub rules: Rules,
     autosign: Autosign,
     new_keys: Rate,
     host_rule: Option<HostRule>,
@@ -92,7 +91,6 @@ pub struct Auth {
     policy: ArcSwap<Policy>,
     state_dir: PathBuf,
     replier: Arc<Replier>,
-    queue: Arc<WorkQueue<Box<Task>>>,
     telemetry: Arc<Telemetry>,
     throttled: FixedTable<Arc<Rate>>,
     /// An id's slot is held while a program changes its keys.
@@ -108,16 +106,7 @@ pub struct Auth {
     /// There if the keys are in its own files.
     _revoker: Option<Revoker>,
     /// Last, so that the folder stays ours until the threads have stopped.
-    _claim: Option<FolderLock>,
-}
-
-struct FolderLock(File);
-
-impl Drop for FolderLock {
-    /// Closing is not enough while a child that is being started holds a copy of the descriptor.
-    fn drop(&mut self) {
-        let _ = self.0.unlock();
-    }
+    _claim: Option<FileLock>,
 }
 
 impl Auth {
@@ -132,6 +121,7 @@ impl Auth {
         let Parts { keys, master, secrets, announce, revoker } = parts;
         let tokens = keys.store().tokens().context("there is no place for join tokens")?;
         let replier = Arc::new(Replier {
+            queue: WorkQueue::new(settings.queue),
             master,
             secrets,
             keys: Arc::clone(&keys),
@@ -140,8 +130,7 @@ impl Auth {
         });
         replier.master.key.self_test();
         replier.report_backend();
-        let queue = Arc::new(WorkQueue::new(settings.queue));
-        queue.set_pace(policy.rules.sign_ins_per_second);
+        replier.queue.set_pace(policy.rules.sign_ins_per_second);
         let (changes, panics) = (Arc::clone(&telemetry), Arc::clone(&telemetry));
         let committer = Committer::start(
             Arc::clone(&keys),
@@ -154,12 +143,10 @@ impl Auth {
             },
             move || _ = panics.metrics.key_writer_restarts.inc(),
         );
-        let jobs = Jobs { queue: Arc::clone(&queue), replier: Arc::clone(&replier) };
         Ok(Self {
             policy: ArcSwap::new(policy),
             state_dir: settings.state_dir.clone(),
-            replier,
-            queue,
+            replier: Arc::clone(&replier),
             tokens,
             telemetry,
             throttled: FixedTable::new(THROTTLE_SLOTS),
@@ -170,7 +157,7 @@ impl Auth {
             writes: RecentFault::default(),
             hook_calls: RecentFault::default(),
             committer: committer.context("cannot start the key writer")?,
-            _pool: Pool::start(settings.rsa_threads, jobs)
+            _pool: Pool::start(settings.rsa_threads, replier)
                 .context("cannot start the RSA threads")?,
             _revoker: revoker,
             _claim: None,
@@ -179,7 +166,7 @@ impl Auth {
 
     /// Puts new rules in force. Sign-ins under way keep the old ones.
     pub fn set_rules(&self, rules: Rules) {
-        self.queue.set_pace(rules.sign_ins_per_second);
+        self.replier.queue.set_pace(rules.sign_ins_per_second);
         let old = self.policy();
         let hosts_own = old.host_rule.clone().filter(|_| old.rules.hook.is_none());
         let owner = self.store().disk().owner();
@@ -213,25 +200,15 @@ impl Auth {
         &self.telemetry
     }
 
-    /// The oldest protocol version that may be used.
-    pub fn minimum_version(&self) -> u8 {
-        self.policy().rules.minimum_version
-    }
-
-    /// How long a sign-in may wait for its reply.
-    pub fn sign_in_wait(&self) -> Duration {
-        self.policy().rules.sign_in_wait
-    }
-
     pub fn metrics(&self) -> &Metrics {
         &self.telemetry.metrics
     }
 
     pub fn queue_depth(&self) -> usize {
-        self.queue.depth()
+        self.replier.queue.depth()
     }
 
-    fn policy(&self) -> Arc<Policy> {
+    pub(crate) fn policy(&self) -> Arc<Policy> {
         self.policy.load_full()
     }
 }

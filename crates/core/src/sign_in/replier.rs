@@ -68,6 +68,7 @@ impl Prepared {
 
 /// What the RSA threads share.
 pub(super) struct Replier {
+    pub queue: WorkQueue<Box<Task>>,
     pub master: MasterKey,
     pub secrets: Arc<dyn Secrets>,
     pub keys: Arc<dyn NodeStore>,
@@ -168,17 +169,10 @@ impl Replier {
     }
 }
 
-/// The queue, as the pool sees it.
-pub(super) struct Jobs {
-    pub queue: Arc<WorkQueue<Box<Task>>>,
-    pub replier: Arc<Replier>,
-}
-
-impl JobSource for Jobs {
-    fn next(&self) -> Option<Box<dyn FnOnce() + Send>> {
-        let tasks = self.queue.next(self.replier.master.key.backend().batch_size())?;
-        let replier = Arc::clone(&self.replier);
-        Some(Box::new(move || replier.answer_all(tasks.into_iter())))
+impl JobSource for Replier {
+    fn next(self: Arc<Self>) -> Option<Box<dyn FnOnce() + Send>> {
+        let tasks = self.queue.next(self.master.key.backend().batch_size())?;
+        Some(Box::new(move || self.answer_all(tasks.into_iter())))
     }
 
     fn close(&self) {
@@ -186,6 +180,6 @@ impl JobSource for Jobs {
     }
 
     fn panicked(&self) {
-        self.replier.telemetry.metrics.rsa_restarts.inc();
+        self.telemetry.metrics.rsa_restarts.inc();
     }
 }

@@ -165,11 +165,9 @@ impl<'a> Screening<'a> {
     }
 
     async fn ticket(&mut self, displaces: bool) -> Result<Option<Ticket>, StoreError> {
-        let Some(claim) = self.applicant.claim(self.address).filter(|_| self.refusal.is_none())
-        else {
-            return Ok(None);
-        };
-        let counts = &self.auth.metrics().enrolment;
+        let claim = self.applicant.claim(self.address).filter(|_| self.refusal.is_none());
+        let Some(claim) = claim else { return Ok(None) };
+        let metrics = &self.auth.metrics();
         let mut checked = Box::pin(self.auth.tokens.check(claim, displaces)).await?;
         // A key file may have been removed by hand a moment ago. Junk tokens cause no such wait.
         if checked.is_ok() && !self.auth.store().is_shared() {
@@ -179,10 +177,10 @@ impl<'a> Screening<'a> {
         let checked = checked.inspect_err(|&refusal| {
             self.refusal = Some(refusal);
             match refusal {
-                TokenRefusal::Unknown => counts.unknown_tokens.inc(),
-                TokenRefusal::Expired(_) => counts.expired_tokens.inc(),
-                TokenRefusal::Spent(_) | TokenRefusal::UsedBefore(_) => counts.spent_tokens.inc(),
-                _ => counts.mismatched_tokens.inc(),
+                TokenRefusal::Unknown => metrics.unknown_tokens.inc(),
+                TokenRefusal::Expired(_) => metrics.expired_tokens.inc(),
+                TokenRefusal::Spent(_) | TokenRefusal::UsedBefore(_) => metrics.spent_tokens.inc(),
+                _ => metrics.mismatched_tokens.inc(),
             };
         });
         Ok(checked.ok())
@@ -190,24 +188,22 @@ impl<'a> Screening<'a> {
 
     /// Asks the hook once, and again only if another minion has taken the token meanwhile.
     async fn ask(&mut self, hook: &HostRule, ticket: Option<&Ticket>) -> RuleAnswer {
-        if let Some((_, answer)) =
-            self.answer.as_ref().filter(|(told, _)| *told == ticket.is_some())
-        {
+        let earlier = self.answer.as_ref().filter(|(told, _)| *told == ticket.is_some());
+        if let Some((_, answer)) = earlier {
             return answer.clone();
         }
         let answer = hook(self.applicant.offer(self.address, ticket.map(Ticket::name))).await;
-        let counts = &self.auth.metrics().enrolment;
+        let metrics = &self.auth.metrics();
         match &answer {
             Ok(_) => {
-                counts.answered_calls.inc();
+                metrics.hook_answers.inc();
                 self.auth.hook_calls.succeeded(None);
             }
             Err(failure) => {
-                counts.failed_calls.inc();
+                metrics.hook_failures.inc();
                 self.auth.hook_calls.failed(&self.applicant.id, failure);
-                self.auth
-                    .telemetry
-                    .trouble("the policy hook fails, so new keys stay pending", failure);
+                let what = "the policy hook fails, so new keys stay pending";
+                self.auth.telemetry.trouble(what, failure);
             }
         }
         self.answer = Some((ticket.is_some(), answer.clone()));

@@ -21,7 +21,6 @@ pub struct AuthSettings {
     pub state_dir: PathBuf,
     pub master_key: MasterKeySettings,
     pub rsa_threads: usize,
-    /// How many sign-ins may wait.
     pub queue: QueueLimits,
     pub cached_keys: u64,
 }
@@ -54,12 +53,10 @@ pub struct Rules {
 /// Runs on an RSA thread before it builds a reply for an id.
 pub type WorkHook = Arc<dyn Fn(Option<&MinionId>) + Send + Sync>;
 
-/// Where tests inject faults and delays.
 #[derive(Clone, Default)]
 pub struct TestHooks {
     /// Sees each step on the disk.
     pub disk: Option<DiskHook>,
-    /// Sees each job.
     pub work: Option<WorkHook>,
     /// Spoils a result of the start-up test of vector RSA.
     pub rsa_fault: bool,

@@ -4,8 +4,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::pending_room::PendingRoom;
-use super::{Auth, AuthSettings, FolderLock, HostRule, Parts, Policy, Rules, TestHooks};
+use super::{Auth, AuthSettings, HostRule, Parts, Policy, Rules, TestHooks};
 use crate::audit::{Actor, Audit, By};
+use crate::os::files::FileLock;
 use crate::revoker::Revoker;
 use crate::secrets::{LocalSecrets, master_files};
 use crate::state::Disk;
@@ -70,7 +71,7 @@ impl Auth {
         let disk = Disk::create_state(&settings.state_dir, hooks.disk)?;
         disk.ensure_no_master()?;
         let disk = Arc::new(disk.following_its_name()?);
-        let claim = FolderLock(disk.claim()?);
+        let claim = FileLock(disk.claim()?);
         disk.sweep_staging()?;
         let store = location.store_of(Arc::clone(&disk))?;
         let audit = store.audit().map_or_else(|| Audit::new(disk), Arc::clone);

@@ -18,7 +18,7 @@ use super::{Auth, BusNews, Policy};
 use crate::limits::{Rate, source};
 use crate::telemetry::{BRIEF_WAIT, SignInRecord};
 
-/// The pace for a minion whose token did not decrypt: a second's worth, and a first burst.
+/// For a minion whose token did not decrypt: sign-ins a second, and the first burst.
 const BAD_TOKEN_RATE: (u32, u32) = (1, 5);
 
 /// A sign-in that has passed the checks that need no waiting.
@@ -52,14 +52,13 @@ impl Auth {
             entry.close(Outcome::Refused, Some(&fault));
             return Err(BAD_LOAD.into());
         }
-        if let Some((ret, reason)) =
-            policy.rules.algorithms.as_ref().and_then(|it| it.refusal(request))
-        {
+        let algorithms = policy.rules.algorithms.as_ref();
+        if let Some((ret, reason)) = algorithms.and_then(|it| it.refusal(request)) {
             entry.close(Outcome::Malformed, Some(&reason));
             return Err(ret.plain());
         }
-        let challenge = match Challenge::new(request, entry.peer.transport.dialect(), self.master())
-        {
+        let dialect = entry.peer.transport.dialect();
+        let challenge = match Challenge::new(request, dialect, self.master()) {
             Ok(challenge) => challenge,
             Err(ret) => {
                 let field = if ret == Ret::BadEncAlgo { "enc_algo" } else { "sig_algo" };
@@ -156,7 +155,7 @@ impl Auth {
         let (sender, mut receiver) = oneshot::channel();
         let (class, arrived, queued) = (verdict.class(), entry.arrived.into_std(), Instant::now());
         let task = Task { verdict, challenge, policy, arrived, queued, deadline, sender };
-        let ticket = self.queue.push(class, entry.peer.address, arrived, Box::new(task));
+        let ticket = self.replier.queue.push(class, entry.peer.address, arrived, Box::new(task));
         let ticket = ticket.ok_or(ShedCause::QueueFull)?;
         let answered = match timeout_at(deadline, &mut receiver).await {
             Ok(answered) => answered,

@@ -110,6 +110,69 @@ impl Applicant {
         let (id, text, grains) = (self.id.clone(), self.text.clone(), self.grains.clone());
         Offer { id, text, address, grains, token }
     }
+
+    /// The next step, given what is stored. It changes nothing.
+    pub(super) fn next(
+        &self,
+        keys: &dyn NodeStore,
+        found: Option<&StoredKey>,
+        advice: &mut Advice,
+        class: Class,
+        policy: &Policy,
+    ) -> Result<Next, StoreError> {
+        let Applicant { id, key, text, .. } = self;
+        if let Some(Err(error)) = found.and_then(|found| found.key.as_ref()) {
+            return Err(error.clone());
+        }
+        if let Some(verdict) = advice.verdict.take() {
+            advice.remark = None;
+            return Ok(Next::Done(verdict));
+        }
+        let decision = decide(self.compare(found), advice.judgement);
+        if matches!(decision, Decision::Create(_) | Decision::Replace | Decision::Deny)
+            && let Err(fault) = policy.rules.new_keys.check(key)
+        {
+            return Ok(Next::Done(Verdict::refused(fault)));
+        }
+        Ok(match (decision, found) {
+            (Decision::Create(state), _) => Next::Change(Action::Create(state, text.clone())),
+            (_, None) => Next::Done(Verdict::retry("the key is gone")),
+            (Decision::Keep(KeyState::Accepted), Some(found)) => {
+                let seen = found.seen;
+                if !keys.is_durable(id, found) {
+                    return Ok(Next::Change(Action::Confirm(seen)));
+                }
+                if let Some(leftover) = self.leftover(keys.store()) {
+                    return Ok(Next::Change(Action::Delete(leftover)));
+                }
+                Next::Done(Verdict::Accept { id: id.clone(), key: key.clone(), seen, class })
+            }
+            (Decision::Keep(KeyState::Pending), _) => {
+                let is_held = advice.judgement.stops();
+                let (ret, outcome) = (Ret::Wait, Outcome::Pending);
+                Next::Done(Verdict::Decline { ret, outcome, reason: None, is_held })
+            }
+            (Decision::Keep(KeyState::Rejected), _) => {
+                Next::Done(Verdict::plain(Ret::Refuse, Outcome::Rejected))
+            }
+            (Decision::Move(state), Some(found)) => Next::Change(Action::Move(found.seen, state)),
+            (Decision::Replace, Some(found)) => {
+                Next::Change(Action::Replace(found.seen, KeyState::Accepted, text.clone()))
+            }
+            // The denied key is stored already. A minion that keeps trying causes no write.
+            (Decision::Deny, Some(found)) if keys.has_denied(id, found, key) => {
+                Next::Done(denial())
+            }
+            (Decision::Deny, _) => Next::Change(Action::Deny(text.clone())),
+        })
+    }
+
+    /// A pending copy of an accepted key. Salt 3008 accepts in three unlocked steps, a sign-in
+    /// between them leaves one, and 3008 then serves the minion nothing.
+    fn leftover(&self, store: &Store) -> Option<KeyVersion> {
+        let is_salts = store.disk().layout() == Layout::Flat;
+        is_salts.then(|| store.copy_in(Folder::Pending, &self.id, &self.key))?
+    }
 }
 
 impl Verdict {
@@ -257,71 +320,6 @@ impl Auth {
             };
         }
         Ok(Ok(Verdict::retry("the key keeps changing")))
-    }
-}
-
-impl Applicant {
-    /// The next step, given what is stored. It changes nothing.
-    pub(super) fn next(
-        &self,
-        keys: &dyn NodeStore,
-        found: Option<&StoredKey>,
-        advice: &mut Advice,
-        class: Class,
-        policy: &Policy,
-    ) -> Result<Next, StoreError> {
-        let Applicant { id, key, text, .. } = self;
-        if let Some(Err(error)) = found.and_then(|found| found.key.as_ref()) {
-            return Err(error.clone());
-        }
-        if let Some(verdict) = advice.verdict.take() {
-            advice.remark = None;
-            return Ok(Next::Done(verdict));
-        }
-        let decision = decide(self.compare(found), advice.judgement);
-        if matches!(decision, Decision::Create(_) | Decision::Replace | Decision::Deny)
-            && let Err(fault) = policy.rules.new_keys.check(key)
-        {
-            return Ok(Next::Done(Verdict::refused(fault)));
-        }
-        Ok(match (decision, found) {
-            (Decision::Create(state), _) => Next::Change(Action::Create(state, text.clone())),
-            (_, None) => Next::Done(Verdict::retry("the key is gone")),
-            (Decision::Keep(KeyState::Accepted), Some(found)) => {
-                let seen = found.seen;
-                if !keys.is_durable(id, found) {
-                    return Ok(Next::Change(Action::Confirm(seen)));
-                }
-                if let Some(leftover) = self.leftover(keys.store()) {
-                    return Ok(Next::Change(Action::Delete(leftover)));
-                }
-                Next::Done(Verdict::Accept { id: id.clone(), key: key.clone(), seen, class })
-            }
-            (Decision::Keep(KeyState::Pending), _) => {
-                let is_held = advice.judgement.stops();
-                let (ret, outcome) = (Ret::Wait, Outcome::Pending);
-                Next::Done(Verdict::Decline { ret, outcome, reason: None, is_held })
-            }
-            (Decision::Keep(KeyState::Rejected), _) => {
-                Next::Done(Verdict::plain(Ret::Refuse, Outcome::Rejected))
-            }
-            (Decision::Move(state), Some(found)) => Next::Change(Action::Move(found.seen, state)),
-            (Decision::Replace, Some(found)) => {
-                Next::Change(Action::Replace(found.seen, KeyState::Accepted, text.clone()))
-            }
-            // The denied key is stored already. A minion that keeps trying causes no write.
-            (Decision::Deny, Some(found)) if keys.has_denied(id, found, key) => {
-                Next::Done(denial())
-            }
-            (Decision::Deny, _) => Next::Change(Action::Deny(text.clone())),
-        })
-    }
-
-    /// A pending copy of an accepted key. Salt 3008 accepts in three unlocked steps, a sign-in
-    /// between them leaves one, and 3008 then serves the minion nothing.
-    fn leftover(&self, store: &Store) -> Option<KeyVersion> {
-        let is_salts = store.disk().layout() == Layout::Flat;
-        is_salts.then(|| store.copy_in(Folder::Pending, &self.id, &self.key))?
     }
 }
 

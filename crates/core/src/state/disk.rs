@@ -10,11 +10,11 @@ use std::time::SystemTime;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags, Stat};
 use rustix::io::Errno;
 use rustix::process::{Gid, Uid};
+use saltgate_proto::crypto::MAX_KEY_FILE_BYTES;
 use saltgate_proto::text::Escaped;
 
-use super::Layout;
-use super::links::Links;
 use super::root::Root;
+use super::{AUTOSIGN_STUBS, Folder, Layout};
 use crate::os::files::{self, Contents, Identity};
 
 /// A step that reads a file or changes the disk.
@@ -54,6 +54,11 @@ impl StoreError {
 
     pub fn kind(&self) -> io::ErrorKind {
         self.cause.kind()
+    }
+
+    /// Takes an error of the `harmless` kind for success.
+    pub(crate) fn unless(self, harmless: io::ErrorKind) -> Result<(), Self> {
+        if self.kind() == harmless { Ok(()) } else { Err(self) }
     }
 
     /// Whether a read met something that is no small regular file, as opposed to a failing disk.
@@ -114,7 +119,7 @@ impl Disk {
         Self { links: Links::Folders, ..self }
     }
 
-    pub(super) fn root(&self) -> io::Result<Arc<OwnedFd>> {
+    fn root(&self) -> io::Result<Arc<OwnedFd>> {
         self.root.as_ref().ok_or(Errno::NOENT)?.folder()
     }
 
@@ -169,10 +174,7 @@ impl Disk {
     fn facts(&self, path: &str) -> Result<Option<Stat>, StoreError> {
         let facts = self.facts_with(path, AtFlags::SYMLINK_NOFOLLOW).map(|own| {
             let is_followed = is_link(&own) && self.links.cover(path);
-            is_followed
-                .then(|| self.facts_with(path, AtFlags::empty()).ok())
-                .flatten()
-                .unwrap_or(own)
+            if is_followed { self.facts_with(path, AtFlags::empty()).unwrap_or(own) } else { own }
         });
         files::optional(facts).map_err(|cause| self.error(path, cause))
     }
@@ -334,6 +336,30 @@ impl Disk {
         })
     }
 
+    /// Puts a copy of a key file at `to`, where a rename cannot: on another file system, or for a
+    /// link that might lead nowhere from there. The copy is on disk when this returns.
+    fn copy_key(&self, from: &str, to: &str, replaces: bool) -> io::Result<()> {
+        let (root, folder) = (self.root()?, to.rsplit_once('/').map_or(".", |(folder, _)| folder));
+        let key = files::read_at(&root, Path::new(from), OFlags::empty(), MAX_KEY_FILE_BYTES)?;
+        // Neither Salt nor saltgate lists a dot file.
+        let draft = format!("{folder}/.saltgate-{:032x}", rand::random::<u128>());
+        let mut file = self.open_at(&draft, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;
+        let placed = file.write_all(&key.bytes).and_then(|()| file.sync_all()).and_then(|()| {
+            Ok(match replaces {
+                true => fs::renameat(&root, &draft, &root, to),
+                false => fs::linkat(&root, &draft, &root, to, AtFlags::empty()),
+            }?)
+        });
+        let _ = fs::unlinkat(&root, &draft, AtFlags::empty());
+        placed.and_then(|()| self.open_at(folder, OFlags::DIRECTORY)?.sync_all())
+    }
+
+    /// The same, and then removes the file or the link at `from`.
+    fn carry_key(&self, from: &str, to: &str, replaces: bool) -> io::Result<()> {
+        self.copy_key(from, to, replaces)?;
+        Ok(fs::unlinkat(self.root()?, from, AtFlags::empty())?)
+    }
+
     /// Whether either path is in a key folder that may be a link to another file system.
     fn is_among_keys(&self, from: &str, to: &str) -> bool {
         let mut folders = [from, to].into_iter().filter_map(|path| path.split_once('/'));
@@ -441,4 +467,27 @@ impl Disk {
 
 fn is_link(facts: &Stat) -> bool {
     FileType::from_raw_mode(facts.st_mode).is_symlink()
+}
+
+/// Which symbolic links are followed, such as a `minions` that leads to a checkout. None is outside
+/// Salt's key folders. They are followed as the folder's owner, so root fetches no secret for them.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Links {
+    /// In saltgate's own store, a link is damage.
+    None,
+    /// A key folder may be one, as from Salt 3008 on.
+    Folders,
+    /// A key file may be one too.
+    FoldersAndFiles,
+}
+
+impl Links {
+    fn cover(self, path: &str) -> bool {
+        let (folder, is_covered) = match path.split_once('/') {
+            Some((folder, _)) => (folder, self == Self::FoldersAndFiles),
+            None => (path, self != Self::None),
+        };
+        is_covered
+            && (folder == AUTOSIGN_STUBS || Folder::ALL.map(Folder::salt_name).contains(&folder))
+    }
 }

@@ -94,9 +94,8 @@ impl Disk {
     /// For a writer that holds a lock: fails if the files have been moved in since it opened them.
     pub fn check_still_home(&self) -> Result<(), StoreError> {
         if self.layout() == Layout::Hashed && self.stat(JOINED)?.is_some() {
-            return Err(
-                self.error(JOINED, io::Error::other("the keys have moved to this database"))
-            );
+            let cause = io::Error::other("the keys have moved to this database");
+            return Err(self.error(JOINED, cause));
         }
         Ok(())
     }

@@ -96,7 +96,6 @@ impl Shard {
         Self(Some(Sha256::digest(id.as_str())[0]))
     }
 
-    /// Every shard of the hashed layout.
     pub fn all() -> impl Iterator<Item = Self> {
         (0..=u8::MAX).map(Some).map(Self)
     }

@@ -4,9 +4,7 @@
 mod disk;
 mod home;
 mod layout;
-mod links;
 mod placeholder;
-mod probe;
 mod revoked;
 mod root;
 mod rotation_request;

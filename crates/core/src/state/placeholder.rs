@@ -3,7 +3,6 @@
 //! The id has a state, so nobody can claim it. The file is no key, so unless that state is
 //! "rejected" its minion is told to retry, and stays alive until an operator has acted.
 
-/// Who reserved an id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Placeholder {
     /// `saltgate import`, for a file that it could not use.

@@ -7,7 +7,6 @@ use saltgate_proto::crypto::KeyMark;
 use super::{Disk, StoreError, TOKENS};
 use crate::os::clock::{self, Time};
 
-/// Their folder, in the state folder.
 pub const REVOKED: &str = "revoked";
 /// A file stays this much longer than it is needed, in microseconds, in case a clock is set back.
 const MARGIN: Time = 86_400_000_000;

@@ -10,13 +10,14 @@ use rustix::fs::{OFlags, fcntl_setfl};
 use saltgate_proto::id::{MAX_ID_BYTES, MinionId};
 
 use super::{Disk, ROTATE, StoreError};
+use crate::os::files::FileLock;
 
 /// Past this, ids are left out. No reader of events could keep up with so many at once.
 const MAX_BYTES: usize = 32 << 20;
 
 /// A request under way. The node takes it once this is dropped.
 #[derive(Debug)]
-pub struct RotationRequest(File, char);
+pub struct RotationRequest(FileLock, char);
 
 #[derive(Debug)]
 pub struct RotationRequests {
@@ -28,16 +29,10 @@ impl RotationRequest {
     /// Names an id that lost its accepted key. On a full disk only the rotation is asked for.
     pub fn name(&self, id: &MinionId) {
         let room = (MAX_BYTES - 64 * MAX_ID_BYTES) as u64;
-        if self.0.metadata().is_ok_and(|file| file.len() < room) {
-            let _ = (&self.0).write_all(format!("{0}{1}{0}", self.1, id.as_str()).as_bytes());
+        let mut marker = &self.0.0;
+        if marker.metadata().is_ok_and(|file| file.len() < room) {
+            let _ = marker.write_all(format!("{0}{1}{0}", self.1, id.as_str()).as_bytes());
         }
-    }
-}
-
-impl Drop for RotationRequest {
-    /// Closing is not enough while a child that is being started holds a copy of the descriptor.
-    fn drop(&mut self) {
-        let _ = self.0.unlock();
     }
 }
 
@@ -51,12 +46,12 @@ impl Disk {
         // A hole needs no block, so a full disk cannot stand in the way.
         let hole = |_| marker.set_len(marker.metadata()?.len() + 1);
         (&marker).write_all(b"\0").or_else(hole).map_err(|cause| self.error(ROTATE, cause))?;
-        Ok(RotationRequest(marker, '\0'))
+        Ok(RotationRequest(FileLock(marker), '\0'))
     }
 
     /// The same, but the daemon only hears which ids were revoked.
     pub(crate) fn tell_without_rotation(&self) -> Result<RotationRequest, StoreError> {
-        Ok(RotationRequest(self.open_request()?, '/'))
+        Ok(RotationRequest(FileLock(self.open_request()?), '/'))
     }
 
     fn open_request(&self) -> Result<File, StoreError> {

@@ -1,11 +1,14 @@
 //! The state folder as a whole: its format mark, its locks and its single files.
 
 use std::fs::{DirBuilder, File, TryLockError};
+use std::io::Write;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, bail, ensure};
+use rustix::fs::{Access, AtFlags, OFlags};
+use rustix::io::Errno;
 use saltgate_proto::text;
 
 use super::Shard;
@@ -175,7 +178,7 @@ impl Disk {
         humantime::format_rfc3339_micros(SystemTime::now()).to_string().replace([':', '-'], "")
     }
 
-    /// Whether a path has the form of those names.
+    /// Whether a path has the form of a [`Disk::staging_name`].
     pub fn is_staging_name(path: &str) -> bool {
         let name = path.strip_prefix(STAGING).and_then(|rest| rest.strip_prefix('/'));
         name.is_some_and(|name| hex::decode_to_slice(name, &mut [0; 16]).is_ok())
@@ -236,5 +239,37 @@ impl Disk {
             .and_then(|()| rename(self, &staged, name))
             .inspect_err(|_| drop(self.remove(&staged)))?;
         self.sync(name.rsplit_once('/').map_or(".", |(folder, _)| folder))
+    }
+
+    /// Fails if a folder that enrolment writes to is full, read-only or closed to this user. The
+    /// check leaves no file there.
+    pub fn check_writable(&self) -> Result<(), StoreError> {
+        let folders = match self.layout() {
+            Layout::Hashed => [STAGING, KEYS, AUDIT],
+            Layout::Flat => [".", Folder::Pending.salt_name(), Folder::Accepted.salt_name()],
+        };
+        folders.into_iter().try_for_each(|folder| self.check_folder_writable(folder))
+    }
+
+    /// The same for one folder. One that is missing passes.
+    pub fn check_folder_writable(&self, folder: &str) -> Result<(), StoreError> {
+        let probe = || {
+            let error = match self.open_at(folder, OFlags::WRONLY | OFlags::TMPFILE) {
+                // Too long to fit into the inode.
+                Ok(mut nameless) => return nameless.write_all(&[0; 4096]),
+                Err(error) => error,
+            };
+            if Errno::from_io_error(&error) != Some(Errno::OPNOTSUPP) {
+                return Err(error);
+            }
+            // NFS has no files without a name.
+            let folder = self.open_at(folder, OFlags::DIRECTORY)?;
+            rustix::fs::accessat(&folder, ".", Access::WRITE_OK, AtFlags::EACCESS)?;
+            let room = rustix::fs::fstatvfs(&folder)?;
+            let is_full = room.f_bavail == 0 || (room.f_files > 0 && room.f_favail == 0);
+            if is_full { Err(Errno::NOSPC.into()) } else { Ok(()) }
+        };
+        let probed = crate::os::files::optional(self.as_owner(probe));
+        probed.map(drop).map_err(|cause| self.error(folder, cause))
     }
 }

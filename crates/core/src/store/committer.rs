@@ -2,13 +2,13 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::thread::JoinHandle;
 
 use tokio::sync::{mpsc, oneshot};
 
 use super::{Action, Change, ChangeError, NodeStore, StoredKey};
 use crate::audit::Actor;
 use crate::os::files::Identity;
+use crate::os::thread::OwnedThread;
 use crate::state::{Folder, StoreError};
 
 /// The most changes that share a sync. More would only make the first of them wait.
@@ -90,8 +90,9 @@ struct Request {
 
 /// A handle on the thread. Dropping it finishes the group in hand and stops the thread.
 pub struct Committer {
-    requests: Option<mpsc::Sender<Request>>,
-    thread: Option<JoinHandle<()>>,
+    /// Must be dropped first, since that is what ends the thread.
+    requests: mpsc::Sender<Request>,
+    _thread: OwnedThread,
 }
 
 impl Committer {
@@ -103,7 +104,7 @@ impl Committer {
         on_panic: impl Fn() + Send + 'static,
     ) -> std::io::Result<Self> {
         let (requests, mut inbox) = mpsc::channel::<Request>(capacity);
-        let thread = std::thread::Builder::new().name("key-writer".into()).spawn(move || {
+        let write = move || {
             let mut group = Vec::new();
             while inbox.blocking_recv_many(&mut group, GROUP) > 0 {
                 let group = std::mem::take(&mut group);
@@ -112,8 +113,8 @@ impl Committer {
                     on_panic();
                 }
             }
-        })?;
-        Ok(Self { requests: Some(requests), thread: Some(thread) })
+        };
+        Ok(Self { requests, _thread: OwnedThread::start("key-writer", || {}, write)? })
     }
 
     /// Makes one change durably. If the future is dropped before its turn, nothing is written.
@@ -125,18 +126,9 @@ impl Committer {
         on_commit: Option<OnCommit>,
     ) -> Committed {
         let (reply, result) = oneshot::channel();
-        let requests = self.requests.as_ref().ok_or(CommitError::Lost)?;
-        requests
-            .try_send(Request { change, actor, caps, on_commit, reply })
-            .map_err(|_| CommitError::Busy)?;
+        let request = Request { change, actor, caps, on_commit, reply };
+        self.requests.try_send(request).map_err(|_| CommitError::Busy)?;
         result.await.map_err(|_| CommitError::Lost)?
-    }
-}
-
-impl Drop for Committer {
-    fn drop(&mut self) {
-        self.requests = None;
-        self.thread.take().map(JoinHandle::join);
     }
 }
 

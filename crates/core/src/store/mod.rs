@@ -4,9 +4,7 @@
 
 mod change;
 mod committer;
-mod key_count;
 mod node_store;
-mod pending_key;
 mod plan;
 mod revocations;
 mod selection;
@@ -14,17 +12,17 @@ mod survey;
 
 use std::any::Any;
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::ops::Deref;
 use std::sync::Arc;
 
 use saltgate_proto::crypto::{Fingerprint, PublicKey};
 use saltgate_proto::id::MinionId;
+use serde::{Deserialize, Serialize};
 
 pub use change::{Action, Change, ChangeError};
 pub use committer::{Caps, CommitError, Committer, OnCommit};
-pub use key_count::KeyCount;
 pub use node_store::{KeyLru, NodeStore, SharedReplays, StoredKey, key_lru};
-pub use pending_key::PendingKey;
 pub use plan::{OperatorPlan, SkipReason, Verb};
 pub use revocations::Revocations;
 pub(crate) use revocations::Revoking;
@@ -122,11 +120,6 @@ impl Store {
         Self { rotates, ..self }
     }
 
-    /// The same keys, for the running node that `revocations` belongs to.
-    pub(crate) fn in_node(self, revocations: Arc<Revocations>) -> Self {
-        Self { node: Some(revocations), ..self }
-    }
-
     pub fn backend(&self) -> &dyn Backend {
         &*self.backend
     }
@@ -211,4 +204,32 @@ impl Deref for Store {
     fn deref(&self) -> &Self::Target {
         &*self.backend
     }
+}
+
+/// The size of one folder. Keep it, and the next count is quicker.
+#[derive(Debug)]
+pub struct KeyCount {
+    pub folder: Folder,
+    /// With files: each shard's count, and the version of its folder for which that count is sure.
+    pub(crate) shards: Vec<(Option<Identity>, usize)>,
+}
+
+impl KeyCount {
+    pub fn new(folder: Folder) -> Self {
+        Self { folder, shards: Vec::new() }
+    }
+
+    /// The number of keys now, whoever wrote them.
+    pub fn count(&mut self, store: &Store) -> Result<usize, StoreError> {
+        store.backend.count(self)
+    }
+}
+
+/// A pending key, as a daemon's status shows it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct PendingKey {
+    pub id: MinionId,
+    pub age_seconds: u64,
+    pub address: Option<IpAddr>,
+    pub fingerprint: Option<Fingerprint>,
 }

@@ -76,7 +76,6 @@ pub struct Latency {
     pub max: f64,
 }
 
-/// What the tables held at one moment.
 pub struct Reading {
     now: usize,
     tables: Tables,

@@ -51,18 +51,16 @@ pub struct SignInRecord<'a> {
 impl<'a> SignInRecord<'a> {
     pub fn open(telemetry: &'a Telemetry, peer: Peer) -> Self {
         telemetry.metrics.requests.inc();
-        let arrived = Instant::now();
-        let (id, bad_id, version, fingerprint, passed_as, outcome_slot) = Default::default();
         Self {
             telemetry,
             peer,
-            arrived,
-            id,
-            bad_id,
-            version,
-            fingerprint,
-            passed_as,
-            outcome_slot,
+            arrived: Instant::now(),
+            id: None,
+            bad_id: None,
+            version: None,
+            fingerprint: None,
+            passed_as: None,
+            outcome_slot: None,
             is_held: false,
             is_with_master: false.into(),
             closed: false,
@@ -141,12 +139,8 @@ impl<'a> SignInRecord<'a> {
         let id = self.id.clone().or_else(|| MinionId::stored(self.bad_id.as_ref()?).ok())?;
         let (address, outcome, fingerprint) = (self.peer.address, outcome.name(), self.fingerprint);
         let (transport, reason) = (self.peer.transport.name(), reason.map(ToString::to_string));
-        sightings.add(
-            Sighting { id, address, outcome, fingerprint },
-            transport,
-            self.version,
-            reason,
-        );
+        let what = Sighting { id, address, outcome, fingerprint };
+        sightings.add(what, transport, self.version, reason);
         Some(())
     }
 

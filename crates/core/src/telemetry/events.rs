@@ -46,10 +46,13 @@ pub enum Event {
     Key { id: MinionId, state: Folder },
     /// An id lost its accepted key.
     Revocation { id: MinionId },
+    /// The publish key changed.
     Rotation { cause: &'static str },
+    /// The settings were read again.
     Reload { applied: bool },
     /// From here on this reader is sent every event, or told that it missed some.
     Subscribed,
+    /// This reader fell behind.
     Missed { count: u64 },
 }
 
@@ -70,7 +73,6 @@ impl From<Event> for Stamped {
 #[derive(Clone)]
 pub struct Events(broadcast::Sender<Arc<Stamped>>);
 
-/// One reader's place in the stream.
 pub struct Subscription(broadcast::Receiver<Arc<Stamped>>);
 
 impl Default for Events {

@@ -51,18 +51,13 @@ pub struct Metrics {
     pub history_dropped: Counter,
     pub reloads_applied: Counter,
     pub reloads_refused: Counter,
-    pub enrolment: EnrolmentMetrics,
-}
-
-/// The metrics of join tokens and the policy hook.
-pub struct EnrolmentMetrics {
-    pub admitted: Counter,
+    pub admitted_tokens: Counter,
     pub unknown_tokens: Counter,
     pub expired_tokens: Counter,
     pub spent_tokens: Counter,
     pub mismatched_tokens: Counter,
-    pub answered_calls: Counter,
-    pub failed_calls: Counter,
+    pub hook_answers: Counter,
+    pub hook_failures: Counter,
 }
 
 impl Metrics {
@@ -127,15 +122,13 @@ impl Metrics {
             ),
             reloads_applied: reloads("applied"),
             reloads_refused: reloads("refused"),
-            enrolment: EnrolmentMetrics {
-                admitted: tokens("admitted"),
-                unknown_tokens: tokens("unknown"),
-                expired_tokens: tokens("expired"),
-                spent_tokens: tokens("spent"),
-                mismatched_tokens: tokens("mismatched"),
-                answered_calls: calls("answered"),
-                failed_calls: calls("failed"),
-            },
+            admitted_tokens: tokens("admitted"),
+            unknown_tokens: tokens("unknown"),
+            expired_tokens: tokens("expired"),
+            spent_tokens: tokens("spent"),
+            mismatched_tokens: tokens("mismatched"),
+            hook_answers: calls("answered"),
+            hook_failures: calls("failed"),
         }
     }
 
@@ -208,7 +201,6 @@ where
     move |value| family.get_or_create_owned(&[(label, value)])
 }
 
-/// The metrics of a daemon that relays requests to a master.
 #[derive(Clone)]
 pub struct RelayMetrics {
     /// In the order of `relay::Class::ALL`.

@@ -81,8 +81,8 @@ impl Telemetry {
     /// A cache over the key files of `store`, whose changes, hits and misses are recorded here.
     pub fn file_cache(&self, store: Store, capacity: u64) -> Arc<dyn NodeStore> {
         let (hits, misses) = (self.metrics.cache_hits.clone(), self.metrics.cache_misses.clone());
-        let store =
-            store.with_audit(Arc::clone(&self.audit)).in_node(Arc::clone(&self.revocations));
+        let mut store = store.with_audit(Arc::clone(&self.audit));
+        store.node = Some(Arc::clone(&self.revocations));
         let revoker = Arc::clone(&self.revoker);
         let cache = FileCache::new(store, capacity, hits, misses);
         Arc::new(cache.telling(move |id, key| revoker.served(id, key)))
@@ -102,12 +102,8 @@ impl Telemetry {
     /// Notes a request that `id` has been proven to have sent: a sign of life between sign-ins.
     pub fn relayed(&self, id: &MinionId, peer: Peer) {
         if let Some(sightings) = self.sightings.get() {
-            let what = Sighting {
-                id: id.clone(),
-                address: peer.address,
-                outcome: REQUEST,
-                fingerprint: None,
-            };
+            let (id, address) = (id.clone(), peer.address);
+            let what = Sighting { id, address, outcome: REQUEST, fingerprint: None };
             sightings.add(what, peer.transport.name(), None, None);
         }
     }

@@ -33,9 +33,8 @@ pub fn authorities(file: &[u8], bad: BadCertificate) -> anyhow::Result<RootCertS
         }
         BadCertificate::Skip => {
             let pem = text::decode(file);
-            roots.add_parsable_certificates(
-                CertificateDer::pem_slice_iter(pem.as_bytes()).flatten(),
-            );
+            let certificates = CertificateDer::pem_slice_iter(pem.as_bytes()).flatten();
+            roots.add_parsable_certificates(certificates);
         }
     }
     ensure!(!roots.is_empty(), "it holds no PEM certificate");

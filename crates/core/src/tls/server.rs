@@ -21,7 +21,6 @@ pub enum ClientCertificates {
     Required,
 }
 
-/// The `[tls]` table.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct TlsSettings {

@@ -12,7 +12,7 @@ use std::time::SystemTime;
 use saltgate_proto::id::MinionId;
 
 use super::record::{KEPT_AFTER_EXPIRY, MAX_RECORD_BYTES, MAX_TOKENS, Record, ensure_room};
-use super::token::{Claim, Terms, TokenName, TokenRefusal};
+use super::token::{Claim, Terms, TokenName, TokenRefusal, digest};
 use super::{ListedToken, Taken, Ticket, TokenStore, event};
 use crate::audit::{Actor, Audit, AuditEvent};
 use crate::state::{Disk, Lookup, StoreError, TOKENS};
@@ -36,6 +36,12 @@ pub struct TakenUse {
     tokens: TokenFolder,
     name: TokenName,
     digest: String,
+}
+
+pub struct Use {
+    pub digest: String,
+    pub id: MinionId,
+    pub is_spent: bool,
 }
 
 impl TokenStore for TokenFolder {
@@ -104,7 +110,7 @@ impl TokenStore for TokenFolder {
 
     fn catch_up<'a>(&'a self, claim: Claim<'a>) -> Lookup<'a, ()> {
         Box::pin(async move {
-            let (name, digest) = (claim.token.name(), claim.digest());
+            let (name, digest) = (claim.token.name(), digest(claim.id, claim.key));
             if !self.has(name, &digest)? || self.has(name, &spent(&digest))? {
                 return Ok(());
             }
@@ -228,16 +234,7 @@ impl TokenFolder {
         let done = tokio::task::spawn_blocking(work).await;
         done.map_err(|error| self.disk().error(TOKENS, error))?
     }
-}
 
-/// One use of a token, for copying.
-pub struct Use {
-    pub digest: String,
-    pub id: MinionId,
-    pub is_spent: bool,
-}
-
-impl TokenFolder {
     pub fn uses(&self, name: TokenName) -> anyhow::Result<Vec<Use>> {
         let mut digests = Vec::new();
         self.disk().list(&folder(name), |entry| {
@@ -275,20 +272,16 @@ impl TakenUse {
     pub fn spend(self) -> Result<(), StoreError> {
         let disk = self.tokens.disk();
         let marked = mark(disk, self.name, &self.digest, &spent(&self.digest));
-        match marked.and_then(|()| disk.sync(&folder(self.name))) {
-            // The token has been revoked.
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            result => result,
-        }
+        let synced = marked.and_then(|()| disk.sync(&folder(self.name)));
+        // The folder is gone if the token has been revoked.
+        synced.or_else(|error| error.unless(io::ErrorKind::NotFound))
     }
 }
 
 /// A mark is a second name for a file, so it needs no block and cannot be torn.
 fn mark(disk: &Disk, name: TokenName, existing: &str, mark: &str) -> Result<(), StoreError> {
-    match disk.link(&file(name, existing), &file(name, mark)) {
-        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
-        result => result,
-    }
+    let linked = disk.link(&file(name, existing), &file(name, mark));
+    linked.or_else(|error| error.unless(io::ErrorKind::AlreadyExists))
 }
 
 fn is_use(entry: &[u8]) -> bool {

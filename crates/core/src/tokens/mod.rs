@@ -126,7 +126,7 @@ impl Tokens {
         let ticket = Ticket {
             token,
             id: id.clone(),
-            digest: claim.digest(),
+            digest: digest(id, key),
             marks: marks(key, text),
             is_for_replacing: false,
         };
@@ -145,11 +145,8 @@ impl Ticket {
 
     /// Why no use is left for it: its own is gone, or all are.
     pub fn spent(&self, is_own_use: bool) -> TokenRefusal {
-        if is_own_use {
-            TokenRefusal::UsedBefore(self.name())
-        } else {
-            TokenRefusal::Spent(self.name())
-        }
+        let name = self.name();
+        if is_own_use { TokenRefusal::UsedBefore(name) } else { TokenRefusal::Spent(name) }
     }
 }
 

@@ -30,7 +30,6 @@ pub struct TokenHash(pub(super) [u8; 32]);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct TokenName([u8; 8]);
 
-/// What a token is good for.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Terms {
@@ -47,7 +46,6 @@ pub struct Terms {
     pub replace: Option<String>,
 }
 
-/// A minion that offers a token.
 #[derive(Clone, Copy)]
 pub struct Claim<'a> {
     pub token: TokenHash,
@@ -143,12 +141,6 @@ impl Terms {
 /// The names under which a key may be on record as revoked.
 pub fn marks(key: &PublicKey, text: &[u8]) -> [KeyMark; 2] {
     [key.mark(), Fingerprint::of_file(text).map_or_else(|| key.mark(), Fingerprint::mark)]
-}
-
-impl Claim<'_> {
-    pub(super) fn digest(self) -> String {
-        digest(self.id, self.key)
-    }
 }
 
 /// Stands for this id with this key, however the key is spelled.

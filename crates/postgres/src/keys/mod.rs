@@ -81,7 +81,7 @@ impl Backend for KeyTable {
     }
 
     fn count(&self, key_count: &mut KeyCount) -> Result<usize, StoreError> {
-        Ok(self.fleet()?.counts[key_count.folder() as usize])
+        Ok(self.fleet()?.counts[key_count.folder as usize])
     }
 
     fn survey(&self, visit: &mut Visit<'_>) -> anyhow::Result<()> {

@@ -74,7 +74,7 @@ impl NodeStore for FollowedKeys {
     }
 
     fn count(&self, key_count: &mut KeyCount) -> Option<usize> {
-        self.follower.latest().map(|fleet| fleet.counts[key_count.folder() as usize])
+        self.follower.latest().map(|fleet| fleet.counts[key_count.folder as usize])
     }
 
     fn obstacle(&self) -> Option<&'static str> {

@@ -36,7 +36,7 @@ pub(super) struct Spool {
     /// The file's inode and the end of its last whole record, if records can be added there.
     tail: Option<(u64, u64)>,
     /// Why the file could not be read at the start. It is then never written over.
-    unreadable: Option<StoreError>,
+    pub unreadable: Option<StoreError>,
 }
 
 impl Spool {
@@ -67,10 +67,6 @@ impl Spool {
     /// The returns that wait, oldest first and as they are on disk.
     pub(super) fn returns(&self) -> &BTreeMap<Serial, Kept> {
         &self.returns
-    }
-
-    pub(super) fn unreadable(&self) -> Option<&StoreError> {
-        self.unreadable.as_ref()
     }
 
     /// Takes note of changes, and says how many returns cannot be kept.
