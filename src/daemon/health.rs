@@ -125,7 +125,7 @@ impl Probe for Health {
             passing: front.and_then(Front::reason_to_pass),
             left: front.map(Front::left_to_master).unwrap_or_default(),
             lease: self.lease(),
-            event_backlog: front.map(Front::event_backlog),
+            event_backlog: front.map(|front| front.metrics().bus_backlog.get()),
         });
         (master, faults)
     }

@@ -3,8 +3,7 @@
 use rand::RngExt;
 use rand::rngs::StdRng;
 use rmpv::Value;
-use saltgate_proto::wire::other::Other;
-use saltgate_proto::wire::request::{MAX_NONCE_BYTES, MAX_SIGN_IN_BYTES};
+use saltgate_proto::wire::request::{MAX_NONCE_BYTES, MAX_SIGN_IN_BYTES, Other};
 use saltgate_proto::wire::value::MAX_MAP_ENTRIES;
 
 use super::checks::decision::FrozenGate;

@@ -9,9 +9,8 @@ use saltgate_core::audit::{Actor, Audit, AuditEvent};
 use saltgate_core::state::{Placeholder, StoreError};
 use saltgate_proto::crypto::PublicKey;
 
-use crate::audit::WriteIn;
-use crate::connection::Database;
-use crate::pages::each_result;
+use crate::audit::write_in;
+use crate::connection::{Database, each_result, in_transaction};
 use crate::tables::fleet::{master_pin, pinned_master};
 
 const COUNTS: &str = "SELECT count(*) FILTER (WHERE state = 'accepted'),
@@ -111,17 +110,15 @@ impl Database {
 
     /// Calls `visit` with every row of the table of keys and its text, whatever they hold.
     pub fn each_key_row(&self, mut visit: impl FnMut(KeyRow, &[u8])) -> Result<(), StoreError> {
-        self.run_slow(async |client| {
-            let transaction = client.transaction().await?;
+        self.run_slow(in_transaction(async |transaction| {
             let all = "SELECT id, state, version, pem FROM keys ORDER BY id, state";
-            each_result(&transaction, all, &[], |row| {
+            each_result(transaction, all, &[], |row| {
                 let (id, state, version) = (row.try_get(0)?, row.try_get(1)?, row.try_get(2)?);
                 visit(KeyRow { id, state, version }, row.try_get(3)?);
                 Ok(())
             })
-            .await?;
-            Ok(transaction.commit().await?)
-        })
+            .await
+        }))
     }
 
     /// Moves a row to the quarantine, and says where it is now. With `reserve`, a placeholder takes
@@ -135,8 +132,7 @@ impl Database {
     ) -> Result<PathBuf, StoreError> {
         let take = "WITH gone AS (DELETE FROM keys WHERE id = $1 AND version = $2 RETURNING *)
             INSERT INTO quarantine (id, state, pem) SELECT id, state, pem FROM gone RETURNING number";
-        self.run(async |client| {
-            let transaction = client.transaction().await?;
+        self.run(in_transaction(async |transaction| {
             let taken = transaction.query_opt(take, &[id, version]).await?;
             let number: i64 = taken.context("the row changed meanwhile")?.try_get(0)?;
             if reserve {
@@ -144,9 +140,8 @@ impl Database {
                 transaction.execute(hold, &[id, state, &Placeholder::Repair.text()]).await?;
             }
             let kept_at = PathBuf::from(format!("saltgate.quarantine/{number}"));
-            audit.write_in(&transaction, [(actor, event(&kept_at))]).await?;
-            transaction.commit().await?;
+            write_in(audit, transaction, [(actor, event(&kept_at))]).await?;
             Ok(kept_at)
-        })
+        }))
     }
 }

@@ -10,7 +10,6 @@ mod keys;
 mod location;
 pub mod moving;
 mod overview;
-mod pages;
 mod replays;
 mod secrets;
 mod tables;
@@ -21,6 +20,5 @@ pub use connection::{
 };
 /// For the part of a move that the caller makes. It only passes this on.
 pub use deadpool_postgres::Transaction;
-pub use keys::UNFINISHED_MOVE_IN;
-pub use location::InDatabase;
+pub use location::{InDatabase, UNFINISHED_MOVE_IN};
 pub use tables::fleet::{check_master, master_pin, pinned_master};

@@ -1,4 +1,4 @@
-//! The database as the place of a state folder's keys.
+//! The database as the place of a state folder's keys, and what a folder must be like to join it.
 
 use std::any::Any;
 use std::path::Path;
@@ -7,15 +7,19 @@ use std::sync::Arc;
 use anyhow::{Context, ensure};
 use saltgate_core::secrets::master_files::{self, MASTER, MasterKeySettings};
 use saltgate_core::sign_in::{AuthSettings, KeyLocation, Parts};
-use saltgate_core::state::{Disk, FORMAT_FILE, JOINED, Joined};
-use saltgate_core::store::Store;
+use saltgate_core::state::{Disk, FORMAT_FILE, Folder, JOINED, Joined, UNFINISHED_IMPORT};
+use saltgate_core::store::{KeyCount, Store};
 use saltgate_core::telemetry::Telemetry;
-use saltgate_proto::crypto::MasterKey;
+use saltgate_proto::crypto::{MasterKey, PublicKey};
 use saltgate_proto::text::Escaped;
 
-use crate::connection::{Database, DatabaseSettings};
+use crate::connection::{Database, DatabaseSettings, in_transaction};
 use crate::keys::{FollowedKeys, KeyTable};
 use crate::secrets::DerivedSecrets;
+use crate::tables::fleet::{Fleet, pin_master, pinned_master};
+
+/// The document that is there from when a move into the database begins until it stands.
+pub const UNFINISHED_MOVE_IN: &str = "unfinished-move-in";
 
 /// For the commands that do more with a database than a store's methods allow.
 pub trait InDatabase {
@@ -36,7 +40,7 @@ impl KeyLocation for DatabaseSettings {
         };
         let database = Database::open_existing(self)?;
         ensure!(
-            identity == database.identity(),
+            identity == database.identity,
             "{} is not the database that this state folder joined ({}), or has been made anew; \
              restore that one, or delete {} to join this one",
             database.url(),
@@ -89,4 +93,58 @@ fn join(
     database.check_filled()?;
     database.join(store, master.key.public())?;
     Ok(master)
+}
+
+impl Database {
+    /// Fails if the database lacks keys that this folder has, or once had. Says whether the
+    /// database has a master key.
+    pub fn check_joinable(&self, store: &Store) -> anyhow::Result<bool> {
+        let (files, folder) = (Store::in_files(store.shared_disk()), store.disk().path().display());
+        for state in [Folder::Accepted, Folder::Pending, Folder::Rejected] {
+            ensure!(
+                KeyCount::new(state).count(&files)? == 0,
+                "the state folder {folder} holds minion keys in files, which the database would \
+                 hide; run `saltgate store move-in`, or give this node a new folder with just \
+                 master.pem and master.pub"
+            );
+        }
+        let is_pinned = pinned_master(self)?.is_some();
+        ensure!(
+            is_pinned || store.disk().joined()?.is_none(),
+            "the move of {folder} into the database is unfinished; run `saltgate store move-in` again"
+        );
+        Ok(is_pinned)
+    }
+
+    /// Fails while another host's import, move or restore may have left ids open to anyone.
+    pub fn check_filled(&self) -> anyhow::Result<()> {
+        self.run(async |client| Fleet::fetch(client, "").await)?;
+        ensure!(
+            self.document(UNFINISHED_IMPORT)?.is_none(),
+            "an import into {} is unfinished, so some ids may be open to anyone; run `saltgate \
+             import` again",
+            self.url()
+        );
+        ensure!(
+            self.document(UNFINISHED_MOVE_IN)?.is_none(),
+            "a move into {} is unfinished, so its ids are open to anyone; run `saltgate store move-in` \
+             again, or drop the schema `saltgate`",
+            self.url()
+        );
+        Ok(())
+    }
+
+    /// Ties the database to `master` and this folder to the database, unless they are already.
+    pub fn join(&self, store: &Store, master: &PublicKey) -> anyhow::Result<()> {
+        self.run(in_transaction(async |transaction| pin_master(transaction, master).await))?;
+        if store.disk().joined()?.is_none() {
+            self.mark_in(store.disk())?;
+        }
+        Ok(())
+    }
+
+    /// Notes, durably, that the keys of a state folder are in this database from now on.
+    pub fn mark_in(&self, state: &Disk) -> anyhow::Result<()> {
+        state.mark_joined(&Joined { identity: self.identity.clone(), url: self.url().to_string() })
+    }
 }

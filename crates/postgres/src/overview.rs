@@ -42,11 +42,10 @@ impl Database {
             }
             let id = row.try_get::<_, Option<&str>>("id")?.unwrap_or_default();
             let Ok(id) = MinionId::stored(id.as_bytes()) else { continue };
+            let age = Duration::try_from_secs_f64(row.try_get("age")?).unwrap_or_default();
             pending.push(PendingKey {
                 id,
-                age_seconds: Duration::try_from_secs_f64(row.try_get("age")?)
-                    .unwrap_or_default()
-                    .as_secs(),
+                age_seconds: age.as_secs(),
                 address: row.try_get("address")?,
                 fingerprint: Fingerprint::of_file(row.try_get("pem")?),
             });

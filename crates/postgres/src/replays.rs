@@ -12,9 +12,9 @@ use saltgate_core::store::SharedReplays;
 use saltgate_proto::id::MinionId;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 
-use crate::connection::{Database, PATIENCE};
+use crate::connection::{Database, PATIENCE, ask_task};
 
 /// The most requests that share a commit.
 const GROUP: usize = 1024;
@@ -59,16 +59,10 @@ impl SharedReplays for OpenedAnywhere {
             let fresh = || Arc::new(Rate::new(PACE.0, PACE.1));
             let pace = self.paces.with(id, |pace| Arc::clone(pace.get_or_insert_with(fresh)));
             if !pace.turn_before(Instant::now() + PATIENCE).await {
-                return Err(self
-                    .database
-                    .error(anyhow!("{} sends too many requests", id.as_str())));
+                let error = anyhow!("{} sends too many requests", id.as_str());
+                return Err(self.database.error(error));
             }
-            let (answer, answered) = oneshot::channel();
-            let asking = async {
-                self.claims.send((mark, answer)).await.ok()?;
-                answered.await.ok()
-            };
-            let answer = timeout(PATIENCE, asking).await.ok().flatten();
+            let answer = ask_task(&self.claims, mark, PATIENCE).await;
             answer.unwrap_or_else(|| Err(self.database.error(anyhow!("it cannot keep up"))))
         })
     }
@@ -78,16 +72,12 @@ async fn write(database: Arc<Database>, mut inbox: mpsc::Receiver<Claim>, kept_f
     let mut group = Vec::new();
     while inbox.recv_many(&mut group, GROUP).await > 0 {
         let marks = Vec::from_iter(group.iter().map(|(mark, _)| mark.to_vec()));
-        let mut added = database
-            .call(async move |client| {
-                let rows =
-                    client.query(&client.prepare_cached(ADD).await?, &[&marks, &kept_for]).await?;
-                Ok(rows
-                    .iter()
-                    .map(|row| row.try_get(0))
-                    .collect::<Result<HashSet<Vec<u8>>, _>>()?)
-            })
-            .await;
+        let add = database.call(async move |client| {
+            let add = client.prepare_cached(ADD).await?;
+            let rows = client.query(&add, &[&marks, &kept_for]).await?;
+            rows.iter().map(|row| Ok(row.try_get(0)?)).collect()
+        });
+        let mut added: Result<HashSet<Vec<u8>>, _> = add.await;
         for (mark, answer) in group.drain(..) {
             let is_first = added.as_mut().map(|added| added.remove(mark.as_slice()));
             let _ = answer.send(is_first.map_err(|error| error.clone()));

@@ -65,7 +65,6 @@ pub struct Grant {
     pub publish_key: Arc<PublishKey>,
     /// The minion's own key.
     pub session_key: KeyString,
-    /// Where the master publishes jobs.
     pub publish_port: u16,
 }
 
@@ -75,7 +74,6 @@ pub type Order<'a> = (&'a Challenge, Result<&'a Grant, Ret>);
 /// A reply, or its load before that is signed.
 #[derive(Debug)]
 pub struct Built {
-    /// The reply.
     pub bytes: Vec<u8>,
     /// The request had a token that could not be returned, so the minion will not go on.
     pub bad_token: bool,

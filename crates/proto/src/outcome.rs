@@ -1,7 +1,9 @@
 //! What became of a sign-in. Logs, metrics and events share this closed set.
 
 /// The one result recorded for each sign-in request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, strum::IntoStaticStr)]
+#[serde(into = "&str")]
+#[strum(serialize_all = "snake_case")]
 pub enum Outcome {
     /// The minion got the publish key and its session key.
     Accepted,
@@ -32,7 +34,8 @@ pub enum Outcome {
 }
 
 /// Why a request was dropped.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum ShedCause {
     /// No room in the queue.
     QueueFull,
@@ -86,39 +89,14 @@ impl Outcome {
 
     /// The name used in logs, metrics and events.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Accepted => "accepted",
-            Self::BadToken => "bad_token",
-            Self::Pending => "pending",
-            Self::Rejected => "rejected",
-            Self::Denied => "denied",
-            Self::Full => "full",
-            Self::Refused => "refused",
-            Self::TooOld => "too_old",
-            Self::Malformed => "malformed",
-            Self::Retry => "retry",
-            Self::Shed(_) => "shed",
-            Self::Failed => "failed",
-            Self::Passed => "passed",
-        }
+        self.into()
     }
 }
 
 impl ShedCause {
     /// The name used in logs, metrics and events.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::QueueFull => "queue_full",
-            Self::Expired => "expired",
-            Self::Abandoned => "abandoned",
-            Self::RateLimited => "rate_limited",
-        }
-    }
-}
-
-impl serde::Serialize for Outcome {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(self.name())
+        self.into()
     }
 }
 

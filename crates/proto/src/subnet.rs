@@ -24,7 +24,6 @@ impl Subnet {
         subnets.is_empty() || subnets.iter().any(|subnet| subnet.contains(address.to_canonical()))
     }
 
-    /// Whether it holds IPv4 addresses.
     pub fn is_ipv4(self) -> bool {
         self.0.addr().is_ipv4()
     }

@@ -71,7 +71,6 @@ impl BusQueue {
         Ok(Self { shared, dropped, backlog, thread: Some(thread) })
     }
 
-    /// Queues an event.
     pub fn send(&self, event: BusEvent) {
         let events = &mut self.shared.waiting.lock().events;
         if events.len() == BACKLOG {

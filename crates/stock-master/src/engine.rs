@@ -30,7 +30,6 @@ pub struct Hello {
     version: u32,
     /// The release, such as `3008.7`.
     pub salt: String,
-    /// The master's id.
     pub id: String,
     /// The settings that the master is running with.
     pub settings: serde_json::Map<String, serde_json::Value>,
@@ -51,7 +50,6 @@ impl Hello {
     }
 }
 
-/// A connection to the engine.
 pub struct Engine {
     /// What it said first.
     pub hello: Hello,

@@ -67,13 +67,9 @@ impl KeyAdmin {
             .and_then(|folder| store.read(folder, id).ok()?);
         let key = key.map(|(_, text)| saltgate_proto::text::decode(&text).into_owned());
         let is_3008 = self.hello.as_ref().is_some_and(Hello::is_3008);
+        let event = BusEvent::key_change(id, verb, key.as_ref().map(String::as_bytes), is_3008);
         // A master that is not running has nobody to tell.
-        let _ = self.bus.send(&BusEvent::key_change(
-            id,
-            verb,
-            key.as_ref().map(String::as_bytes),
-            is_3008,
-        ));
+        let _ = self.bus.send(&event);
         if folder.is_some()
             || store.seen(Folder::Denied, id)?.is_some()
             || self.settings.preserve_minion_cache
@@ -81,10 +77,8 @@ impl KeyAdmin {
             return Ok(());
         }
         let cache = &self.settings.cachedir;
-        store
-            .disk()
-            .as_owner(|| purge(cache, id))
-            .with_context(|| format!("cannot clear it from {}", cache.display()))
+        let purged = store.disk().as_owner(|| purge(cache, id));
+        purged.with_context(|| format!("cannot clear it from {}", cache.display()))
     }
 
     /// When an id's session key was last made, which its minion causes even if it bypasses saltgate.

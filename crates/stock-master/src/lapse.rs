@@ -1,7 +1,5 @@
 //! Whether the master can stand in for a dead saltgate, without accepting keys that saltgate stops.
 
-use std::fmt;
-
 use saltgate_core::sign_in::Rules;
 use saltgate_core::state::AUTOSIGN_STUBS;
 use saltgate_proto::policy::ordered::OrderedRule;
@@ -14,6 +12,8 @@ const ACCEPTS: [&str; 4] = ["open_mode", "auto_accept", "autosign_file", "autosi
 const REACTOR: &str = "reactor on salt/auth";
 
 /// Something of saltgate's own that could stop a key which the master would accept by itself.
+#[derive(Debug, thiserror::Error)]
+#[error("saltgate's {stop} could stop a key that the master would accept by its {accept}")]
 pub struct Conflict {
     stop: &'static str,
     accept: &'static str,
@@ -64,11 +64,4 @@ impl Conflict {
 /// As Python judges a value.
 fn is_true(value: &serde_json::Value) -> bool {
     !(value.is_null() || *value == false || *value == 0 || *value == "")
-}
-
-impl fmt::Display for Conflict {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { stop, accept } = self;
-        write!(f, "saltgate's {stop} could stop a key that the master would accept by its {accept}")
-    }
 }

@@ -13,9 +13,7 @@ use saltgate_core::store::NodeStore;
 use saltgate_core::telemetry::Telemetry;
 use saltgate_proto::crypto::{KeyString, PublicKey};
 use saltgate_proto::id::MinionId;
-use sha2::{Digest, Sha256};
 
-use crate::release::Release;
 use crate::sessions::SessionFiles;
 
 const FOLDER: &str = ".saltgate-session-holders";
@@ -34,19 +32,12 @@ pub struct SessionHolders {
 }
 
 impl SessionHolders {
-    /// `None` for a release of Salt whose workers would keep the old key, and refuse the new one.
-    pub fn for_release(
-        release: &str,
-        sessions: &Arc<SessionFiles>,
-        keys: &Arc<dyn NodeStore>,
-        telemetry: &Arc<Telemetry>,
-    ) -> Option<Self> {
-        Release::parse(release).is_some_and(Release::notices_session_files).then(|| Self {
-            sessions: Arc::clone(sessions),
-            keys: Arc::clone(keys),
-            telemetry: Arc::clone(telemetry),
-            known: FixedTable::new(REMEMBERED),
-        })
+    pub fn new(
+        sessions: Arc<SessionFiles>,
+        keys: Arc<dyn NodeStore>,
+        telemetry: Arc<Telemetry>,
+    ) -> Self {
+        Self { sessions, keys, telemetry, known: FixedTable::new(REMEMBERED) }
     }
 
     /// Gives what `current` reads, after renewing the session if another key may have had it.
@@ -56,8 +47,7 @@ impl SessionHolders {
         key: &PublicKey,
         current: impl FnOnce() -> Result<KeyString, SecretError>,
     ) -> Result<KeyString, SecretError> {
-        let digest = Sha256::new().chain_update(key.exponent().to_be_bytes());
-        let holder: Holder = digest.chain_update(key.modulus()).finalize().into();
+        let holder = key.digest();
         // Under the lock, so that a sign-in of the last holder cannot read the next one's key.
         self.known.with(id, |known| {
             if known.take() != Some(holder) {
@@ -69,7 +59,7 @@ impl SessionHolders {
     }
 
     fn change_holder(&self, id: &MinionId, holder: &Holder) -> Result<(), SecretError> {
-        let (disk, path) = (self.sessions.disk(), [FOLDER, id.as_str()].join("/"));
+        let (disk, path) = (&self.sessions.disk, [FOLDER, id.as_str()].join("/"));
         let record = format!("{FORMAT}\n{}\n", hex::encode(holder));
         let found = disk.read(&path, 1024);
         let may_be_anothers = match &found {

@@ -3,34 +3,35 @@
 //! The master's workers cache them, and on 3006 never look again. So a live file is never
 //! removed, is replaced only where they notice, and no worker may ever see one half-written.
 
+use std::collections::HashMap;
 use std::io;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use parking_lot::Mutex;
+use saltgate_core::os::files::Identity;
 use saltgate_core::secrets::{SecretError, random_key};
 use saltgate_core::state::{Disk, Folder, StoreError};
 use saltgate_core::store::Store;
 use saltgate_proto::crypto::KeyString;
 use saltgate_proto::id::MinionId;
 
-use crate::session_memory::SessionMemory;
-
 const FOLDER: &str = "sessions";
 const MAX_FILE_BYTES: usize = 1024;
+const MAX_REMEMBERED: usize = 250_000;
 /// A worker writes in place, so a file that is no key may be one in a moment. After this long it
 /// is what a crash left.
 const SETTLING: Duration = Duration::from_secs(10);
 
 /// The files in a master's `cachedir`.
 pub struct SessionFiles {
-    disk: Disk,
+    pub(super) disk: Disk,
     memory: OnceLock<Arc<SessionMemory>>,
 }
 
 /// A session file's key, if it holds one, and its age.
 pub struct Session {
-    /// The key.
     pub key: Option<KeyString>,
     age: Duration,
 }
@@ -38,10 +39,8 @@ pub struct Session {
 impl SessionFiles {
     /// Writes nothing yet.
     pub fn open(cachedir: &Path) -> anyhow::Result<Self> {
-        Ok(Self {
-            disk: Disk::open_shared(cachedir)?.following_its_name()?,
-            memory: OnceLock::new(),
-        })
+        let disk = Disk::open_shared(cachedir)?.following_its_name()?;
+        Ok(Self { disk, memory: OnceLock::new() })
     }
 
     /// Notes every session in `memory`, now and whenever one is read. A second call does nothing.
@@ -51,11 +50,6 @@ impl SessionFiles {
         }
         // A file that cannot be read is reported when its minion signs in.
         self.disk.list(FOLDER, |name| drop(MinionId::stored(name).map(|id| self.read(&id))))
-    }
-
-    /// The master's `cachedir`.
-    pub(super) fn disk(&self) -> &Disk {
-        &self.disk
     }
 
     /// Makes the folders that writing needs.
@@ -95,10 +89,7 @@ impl SessionFiles {
     }
 
     /// Which version of the id's file is there, if any.
-    pub fn identity(
-        &self,
-        id: &MinionId,
-    ) -> Result<Option<saltgate_core::os::files::Identity>, StoreError> {
+    pub fn identity(&self, id: &MinionId) -> Result<Option<Identity>, StoreError> {
         self.disk.stat(&path(id))
     }
 
@@ -154,10 +145,8 @@ impl SessionFiles {
         self.disk.make_folder(FOLDER)?;
         self.disk.make_staging()?;
         let staged = self.disk.staging_name();
-        let placed = self
-            .disk
-            .create_as_of(&staged, key.expose(), time)
-            .and_then(|()| place(&self.disk, &staged, &path(id)));
+        let created = self.disk.create_as_of(&staged, key.expose(), time);
+        let placed = created.and_then(|()| place(&self.disk, &staged, &path(id)));
         match placed.inspect_err(|_| drop(self.disk.remove(&staged))) {
             // Whoever won the race has the key to use.
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
@@ -176,4 +165,37 @@ fn path(id: &MinionId) -> String {
 
 fn unavailable(problem: &str) -> SecretError {
     SecretError::Unavailable(format!("no session key from its file: {problem}"))
+}
+
+/// Each id's latest key and the time of its file, in case the file is removed.
+///
+/// Before 3007.15 and 3008.3, a worker keeps a key for `publish_session` and never looks at the
+/// file again. It would refuse a new key. This lasts for one run of the master, as its workers do.
+pub struct SessionMemory {
+    sessions: Mutex<HashMap<MinionId, (KeyString, SystemTime)>>,
+    lifetime: Duration,
+}
+
+impl SessionMemory {
+    /// For a master whose `publish_session` is `lifetime`.
+    pub fn new(lifetime: Duration) -> Self {
+        Self { sessions: Mutex::default(), lifetime }
+    }
+
+    fn note(&self, id: &MinionId, key: &KeyString, written: SystemTime) {
+        let mut sessions = self.sessions.lock();
+        let has_room = sessions.len() < MAX_REMEMBERED;
+        match sessions.get_mut(id) {
+            Some(known) if known.1 == written && known.0.expose() == key.expose() => {}
+            Some(known) => *known = (key.clone(), written),
+            None if has_room => drop(sessions.insert(id.clone(), (key.clone(), written))),
+            None => {}
+        }
+    }
+
+    /// The id's key, unless it has expired.
+    fn get(&self, id: &MinionId) -> Option<(KeyString, SystemTime)> {
+        let is_live = |written: &SystemTime| written.elapsed().unwrap_or_default() <= self.lifetime;
+        self.sessions.lock().get(id).filter(|(_, written)| is_live(written)).cloned()
+    }
 }

@@ -1,8 +1,7 @@
 //! Our request reader against the same rules, written on top of rmpv.
 
 use rmpv::Value;
-use saltgate_proto::wire::other::Other;
-use saltgate_proto::wire::request::{MAX_NONCE_BYTES, MAX_SIGN_IN_BYTES, Request};
+use saltgate_proto::wire::request::{MAX_NONCE_BYTES, MAX_SIGN_IN_BYTES, Other, Request};
 use saltgate_proto::wire::value;
 
 use super::msgpack::{entries, integer};

@@ -53,7 +53,8 @@ pub(super) struct Connector {
     favourite: Arc<AtomicUsize>,
     /// Why each host last failed, unless it said nothing.
     failures: Arc<Mutex<Vec<Option<String>>>>,
-    attempts: Arc<AtomicUsize>,
+    /// How often a connection has been asked for.
+    pub attempts: Arc<AtomicUsize>,
     tls: MakeRustlsConnect,
     /// Drives every connection, so that none depends on a thread that may be waiting for it.
     pub runtime: Handle,
@@ -63,13 +64,13 @@ impl Connector {
     pub(super) fn new(settings: &DatabaseSettings, runtime: Handle) -> anyhow::Result<Self> {
         let file = settings.password_file.as_deref();
         let password = files::secret("store_password_file", file, PASSWORD_VARIABLE)?;
-        let urls = settings.url.for_driver();
+        let urls = &settings.url.for_driver;
         // However long the URL would wait, every host must get its turn.
         let longest = FIRST_CONNECTION / u32::try_from(urls.len().max(1))?;
         let hosts = urls.iter().map(|url| host(url, password.as_ref(), longest));
         let hosts = hosts.collect::<Result<Vec<_>, _>>()?;
         let ssl_mode = hosts.first().context("its URL names no host")?.get_ssl_mode();
-        let roots = match settings.ca_file.as_ref().or(settings.url.ca_file()) {
+        let roots = match settings.ca_file.as_ref().or(settings.url.ca_file.as_ref()) {
             _ if ssl_mode == SslMode::Disable => RootCertStore::empty(),
             Some(path) => {
                 let load = || {
@@ -91,11 +92,6 @@ impl Connector {
             hosts,
             runtime,
         })
-    }
-
-    /// How often a connection has been asked for.
-    pub(super) fn attempts(&self) -> usize {
-        self.attempts.load(Relaxed)
     }
 
     /// Names why each host took no connection. The driver's error is only about the last host.

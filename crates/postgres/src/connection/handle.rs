@@ -1,37 +1,43 @@
-//! The open database: a small pool, and a thread that drives its connections.
+//! The open database: a small pool, a thread that drives its connections, and ways to use them.
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
-use deadpool_postgres::{Client, Manager, ManagerConfig, Pool, PoolError};
+use deadpool_postgres::{Client, Manager, ManagerConfig, Pool, PoolError, Transaction};
 use saltgate_core::state::StoreError;
 use tokio::runtime::Handle;
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
-use tokio_postgres::AsyncMessage;
+use tokio_postgres::types::ToSql;
+use tokio_postgres::{AsyncMessage, Row};
 
 use super::connector::{Connector, FIRST_CONNECTION, SESSION_CHECK};
 use super::remedy::{NoHost, SETTINGS_LOST, explain};
-use super::schema;
-use super::{DatabaseSettings, StoreUrl};
+use super::{DatabaseSettings, StoreUrl, schema};
 
 /// How long ordinary work may take, with its wait for a connection.
 pub const PATIENCE: Duration = Duration::from_secs(5);
 const SLOW_PATIENCE: Duration = Duration::from_secs(3600);
+/// How many rows of a long result are in memory at once.
+const PAGE: i32 = 4096;
 /// The most pooled connections. A node has one more, which listens.
 const CONNECTIONS: usize = 6;
 /// The class of the advisory locks that the view `serving` shows.
 const SERVING: i32 = i32::from_be_bytes(*b"salt");
+pub const NO_ANSWER: &str = "the database does not answer";
 
 /// A database whose schema is this release's.
 pub struct Database {
     url: StoreUrl,
-    identity: String,
-    node: i32,
+    /// The random name that it got with its schema. A dump carries it along.
+    pub(crate) identity: String,
+    /// The random number under which this handle is in the view `serving`, while it listens.
+    pub(crate) node: i32,
     connector: Connector,
     pool: Pool,
     _driver: Driver,
@@ -39,7 +45,6 @@ pub struct Database {
 
 /// A connection of its own, since a pooled one would discard notifications.
 pub struct Listener {
-    /// For queries.
     pub client: tokio_postgres::Client,
     /// Rung at each notification, and when the connection ends.
     pub bell: Arc<Notify>,
@@ -56,15 +61,19 @@ impl Database {
 
     /// The same, but a database without the schema is an error, and stays empty for a restore.
     pub fn open_existing(settings: &DatabaseSettings) -> anyhow::Result<Arc<Self>> {
-        Self::connect(settings)?.with_schema(&[], false)
+        Self::connect(settings, &[], false)
     }
 
     /// As [`Database::open`] in a release whose schema has these `later` steps. Tests are that release.
     pub fn open_as_of(settings: &DatabaseSettings, later: &[&[&str]]) -> anyhow::Result<Arc<Self>> {
-        Self::connect(settings)?.with_schema(later, true)
+        Self::connect(settings, later, true)
     }
 
-    fn connect(settings: &DatabaseSettings) -> anyhow::Result<Self> {
+    fn connect(
+        settings: &DatabaseSettings,
+        later: &[&[&str]],
+        may_make: bool,
+    ) -> anyhow::Result<Arc<Self>> {
         let url = settings.url.clone();
         let (driver, runtime) = Driver::start().context("cannot start the database's thread")?;
         let connector = Connector::new(settings, runtime).with_context(|| url.to_string())?;
@@ -72,7 +81,7 @@ impl Database {
         let manager = Manager::from_connect(config, connector.clone(), ManagerConfig::default());
         let pool = Pool::builder(manager).max_size(CONNECTIONS).build()?;
         let node = rand::random_range(1..=i32::MAX);
-        let database =
+        let mut database =
             Self { url, identity: String::new(), node, connector, pool, _driver: driver };
         database.block_on(database.within(FIRST_CONNECTION, async |client| {
             let has_settings: bool =
@@ -80,28 +89,13 @@ impl Database {
             ensure!(has_settings, SETTINGS_LOST);
             Ok(())
         }))?;
-        Ok(database)
+        database.identity = database
+            .run_slow(async |client| schema::bring_up_to_date(client, later, may_make).await)?;
+        Ok(database.into())
     }
 
-    fn with_schema(mut self, later: &[&[&str]], may_make: bool) -> anyhow::Result<Arc<Self>> {
-        self.identity =
-            self.run_slow(async |client| schema::bring_up_to_date(client, later, may_make).await)?;
-        Ok(self.into())
-    }
-
-    /// Where it is.
     pub fn url(&self) -> &StoreUrl {
         &self.url
-    }
-
-    /// The random name that it got with its schema. A dump carries it along.
-    pub fn identity(&self) -> &str {
-        &self.identity
-    }
-
-    /// The random number under which this handle is in the view `serving`, while it listens.
-    pub fn node(&self) -> i32 {
-        self.node
     }
 
     /// Does `work` on a connection, within [`PATIENCE`]. After an error, a commit may still stand.
@@ -193,7 +187,7 @@ impl Database {
         patience: Duration,
         work: impl AsyncFnOnce(&mut Client) -> anyhow::Result<T>,
     ) -> Result<T, StoreError> {
-        let (mut held, attempts) = (None, self.connector.attempts());
+        let (mut held, attempts) = (None, self.connector.attempts.load(Relaxed));
         let attempt = async {
             let client = timeout(FIRST_CONNECTION, self.pool.get()).await.map_err(no_answer)?;
             let client = client.map_err(|error| match error {
@@ -204,7 +198,7 @@ impl Database {
         };
         let result = timeout(patience, attempt).await.map_err(no_answer).and_then(|result| result);
         result.map_err(|error| {
-            let is_connecting = held.is_none() && self.connector.attempts() != attempts;
+            let is_connecting = held.is_none() && self.connector.attempts.load(Relaxed) != attempts;
             let error = if is_connecting { self.connector.blame(error) } else { error };
             // It may be stuck, or inside a transaction.
             drop(held.map(Client::take));
@@ -213,8 +207,8 @@ impl Database {
     }
 }
 
-fn no_answer(_: tokio::time::error::Elapsed) -> anyhow::Error {
-    anyhow!("the database does not answer")
+pub fn no_answer(_: tokio::time::error::Elapsed) -> anyhow::Error {
+    anyhow!(NO_ANSWER)
 }
 
 impl Driver {
@@ -243,4 +237,47 @@ impl Drop for Driver {
             }
         }
     }
+}
+
+/// Calls `visit` with each row of a query, in order.
+pub async fn each_result(
+    transaction: &Transaction<'_>,
+    query: &str,
+    values: &[&(dyn ToSql + Sync)],
+    mut visit: impl FnMut(&Row) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
+    let portal = transaction.bind(query, values).await?;
+    loop {
+        let page = transaction.query_portal(&portal, PAGE).await?;
+        if page.is_empty() {
+            return Ok(());
+        }
+        page.iter().try_for_each(&mut visit)?;
+    }
+}
+
+/// Wraps `work` in a transaction, which is committed only if `work` succeeds.
+pub fn in_transaction<T>(
+    work: impl AsyncFnOnce(&Transaction<'_>) -> anyhow::Result<T>,
+) -> impl AsyncFnOnce(&mut Client) -> anyhow::Result<T> {
+    async move |client: &mut Client| {
+        let transaction = client.transaction().await?;
+        let result = work(&transaction).await?;
+        transaction.commit().await?;
+        Ok(result)
+    }
+}
+
+/// Puts `question` to the task that reads `inbox`. `None` if no answer comes within `patience`.
+pub async fn ask_task<Q, A>(
+    inbox: &mpsc::Sender<(Q, oneshot::Sender<A>)>,
+    question: Q,
+    patience: Duration,
+) -> Option<A> {
+    let (answer, answered) = oneshot::channel();
+    let asking = async {
+        inbox.send((question, answer)).await.ok()?;
+        answered.await.ok()
+    };
+    timeout(patience, asking).await.ok().flatten()
 }

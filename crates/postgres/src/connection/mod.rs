@@ -8,7 +8,9 @@ mod url;
 
 use std::path::PathBuf;
 
-pub use handle::{Database, Listener, PATIENCE};
+pub use handle::{
+    Database, Listener, NO_ANSWER, PATIENCE, ask_task, each_result, in_transaction, no_answer,
+};
 pub use schema::VERSION;
 pub use url::StoreUrl;
 
@@ -20,7 +22,6 @@ pub const PASSWORD_VARIABLE: &str = "SALTGATE_STORE_PASSWORD";
 pub struct DatabaseSettings {
     /// The server, the user and the database.
     pub url: StoreUrl,
-    /// Holds the password.
     pub password_file: Option<PathBuf>,
     /// The authorities that may vouch for the server, in place of the system's.
     pub ca_file: Option<PathBuf>,

@@ -28,8 +28,10 @@ const SSL_MODES: [&str; 6] = ["disable", "allow", "prefer", "require", "verify-c
 #[serde(try_from = "String")]
 pub struct StoreUrl {
     shown: String,
-    for_driver: Vec<String>,
-    ca_file: Option<PathBuf>,
+    /// One text for each host: with the password, and with TLS unless that was turned off.
+    pub(super) for_driver: Vec<String>,
+    /// The file that `sslrootcert` names.
+    pub(super) ca_file: Option<PathBuf>,
 }
 
 /// Why a text is no such URL. No message quotes it.
@@ -54,22 +56,11 @@ pub enum UrlError {
 }
 
 impl StoreUrl {
-    /// One text for each host: with the password, and with TLS unless that was turned off.
-    pub(super) fn for_driver(&self) -> &[String] {
-        &self.for_driver
-    }
-
-    /// Whether it holds a password.
     pub fn has_password(&self) -> bool {
         self.for_driver.iter().any(|url| {
             let login = url.split_once("://").and_then(|(_, rest)| rest.rsplit_once('@'));
             login.is_some_and(|(login, _)| login.contains(':')) || url.contains("password=")
         })
-    }
-
-    /// The file that `sslrootcert` names.
-    pub(super) fn ca_file(&self) -> Option<&PathBuf> {
-        self.ca_file.as_ref()
     }
 }
 

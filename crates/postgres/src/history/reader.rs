@@ -11,6 +11,7 @@ use saltgate_core::os::clock::Time;
 use saltgate_proto::id::MinionId;
 use saltgate_proto::outcome::Outcome;
 use saltgate_proto::text::Escaped;
+use tokio_postgres::Row;
 use tokio_postgres::types::Type;
 
 use super::NOW;
@@ -39,11 +40,10 @@ pub fn wait_for_nodes(database: &Database, hurry: impl FnOnce()) -> anyhow::Resu
     hurry();
     loop {
         let late_node = database.run(async |client| {
-            let row = client.query_typed_opt(LATE_NODE, &[(&moment, Type::INT8)]).await?;
-            Ok(row
-                .map(|row| (row.get::<_, bool>(0), row.get::<_, String>(1), row.get::<_, i32>(2))))
+            Ok(client.query_typed_opt(LATE_NODE, &[(&moment, Type::INT8)]).await?)
         })?;
-        let Some((records, address, pid)) = late_node else { return Ok(()) };
+        let Some(row) = late_node else { return Ok(()) };
+        let (records, address, pid): (bool, String, i32) = (row.get(0), row.get(1), row.get(2));
         let node = format!("the node at {} (server process {pid})", Escaped(address.as_bytes()));
         if records && began.elapsed() > PATIENCE {
             bail!("{node} has not written its history for {PATIENCE:?}; see its log, or stop it");
@@ -68,10 +68,8 @@ impl History for HistoryTables {
             let names = Vec::from_iter(group.iter().map(|id| id.as_str()));
             let (owners, attempts): (Vec<String>, Vec<_>) = self.0.run(async |client| {
                 let found = client.query_typed(&query, &[(&names, Type::TEXT_ARRAY)]).await?;
-                found
-                    .iter()
-                    .map(|row| Ok((row.try_get::<_, String>(0)?, rows::attempt(row)?)))
-                    .collect()
+                let read = |row: &Row| Ok((row.try_get::<_, String>(0)?, rows::attempt(row)?));
+                found.iter().map(read).collect()
             })?;
             for name in names {
                 let start = owners.partition_point(|owner| owner.as_str() < name);
@@ -104,7 +102,7 @@ impl History for HistoryTables {
     }
 
     fn shared_name(&self) -> Option<&str> {
-        Some(self.0.identity())
+        Some(&self.0.identity)
     }
 }
 

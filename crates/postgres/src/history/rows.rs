@@ -1,9 +1,14 @@
 //! Rows of `sightings`, on their way in and out.
 
 use deadpool_postgres::Transaction;
-use saltgate_core::history::Attempt;
+use saltgate_core::history::{Attempt, Watch};
 use tokio_postgres::Row;
+use tokio_postgres::types::ToSql;
 
+use super::reader::watch;
+use crate::connection::each_result;
+
+const ROWS_AT_ONCE: usize = 5000;
 pub(super) const COLUMNS: &str =
     "id, address, outcome, fingerprint, first, last, count, transport, version, reason";
 
@@ -35,24 +40,20 @@ pub(super) async fn merge(
             &Vec::from_iter(rows.iter().map(|(_, $row)| $value))
         };
     }
-    let new = transaction
-        .query_one(
-            &transaction.prepare_cached(MERGE).await?,
-            &[
-                &Vec::from_iter(rows.iter().map(|(id, _)| id.as_ref())),
-                column!(row => row.address),
-                column!(row => &row.outcome),
-                column!(row => row.fingerprint.as_ref().map_or(&[][..], |it| it.as_bytes())),
-                column!(row => row.first),
-                column!(row => row.last),
-                column!(row => row.count),
-                column!(row => &row.transport),
-                column!(row => row.version.map(i16::from)),
-                column!(row => row.reason.as_deref().map(str::as_bytes)),
-                column!(row => row.is_admitted()),
-            ],
-        )
-        .await?;
+    let columns: [&(dyn ToSql + Sync); _] = [
+        &Vec::from_iter(rows.iter().map(|(id, _)| id.as_ref())),
+        column!(row => row.address),
+        column!(row => &row.outcome),
+        column!(row => row.fingerprint.as_ref().map_or(&[][..], |it| it.as_bytes())),
+        column!(row => row.first),
+        column!(row => row.last),
+        column!(row => row.count),
+        column!(row => &row.transport),
+        column!(row => row.version.map(i16::from)),
+        column!(row => row.reason.as_deref().map(str::as_bytes)),
+        column!(row => row.is_admitted()),
+    ];
+    let new = transaction.query_one(&transaction.prepare_cached(MERGE).await?, &columns).await?;
     Ok((new.try_get(0)?, new.try_get(1)?))
 }
 
@@ -69,4 +70,40 @@ pub(super) fn attempt(row: &Row) -> anyhow::Result<Attempt> {
         version: row.try_get::<_, Option<i16>>(8)?.map(u8::try_from).transpose()?,
         reason: row.try_get::<_, Option<&[u8]>>(9)?.map(|it| String::from_utf8_lossy(it).into()),
     })
+}
+
+/// Replaces the history. Each of `attempts` comes with its id.
+pub async fn copy_in(
+    transaction: &Transaction<'_>,
+    watch: Watch,
+    mut attempts: impl Iterator<Item = anyhow::Result<(String, Attempt)>>,
+) -> anyhow::Result<()> {
+    let clear = "SELECT FROM history FOR UPDATE;
+        DELETE FROM sightings; DELETE FROM watches; DELETE FROM recorders";
+    transaction.batch_execute(clear).await?;
+    let (starts, ends): (Vec<_>, Vec<_>) = watch.0.into_iter().unzip();
+    let insert = "INSERT INTO watches SELECT * FROM unnest($1::bigint[], $2::bigint[])";
+    transaction.execute(insert, &[&starts, &ends]).await?;
+    loop {
+        let group = attempts.by_ref().take(ROWS_AT_ONCE).collect::<Result<Vec<_>, _>>()?;
+        if group.is_empty() {
+            break;
+        }
+        merge(transaction, &group).await?;
+    }
+    let count = "UPDATE history SET (others, admitted) = (
+        SELECT count(*) FILTER (WHERE NOT admitted), count(*) FILTER (WHERE admitted) FROM sightings)";
+    Ok(transaction.batch_execute(count).await?)
+}
+
+/// Calls `visit` with each attempt and its id, and gives the watch that goes with them.
+pub async fn copy_out(
+    transaction: &Transaction<'_>,
+    mut visit: impl FnMut(&str, Attempt) -> anyhow::Result<()>,
+) -> anyhow::Result<Watch> {
+    // Read first: a later watch would cover sign-ins that were not read.
+    let watch = watch(transaction).await?;
+    let all = format!("SELECT {COLUMNS} FROM sightings ORDER BY id");
+    each_result(transaction, &all, &[], |row| visit(row.try_get(0)?, attempt(row)?)).await?;
+    Ok(watch)
 }

@@ -137,7 +137,7 @@ impl Writer {
         let has_gap = batch.has_gap() || forgot_admitted;
         let previous = previous.filter(|it| !has_gap && it.leads_to(reached, LONGEST_SILENCE));
         let report = transaction.prepare_cached(REPORT).await?;
-        let (node, previous) = (self.database.node(), previous.map(|it| it.time));
+        let (node, previous) = (self.database.node, previous.map(|it| it.time));
         if transaction.query_one(&report, &[&node, &reached.time, &previous]).await?.try_get(0)? {
             transaction.execute(&transaction.prepare_cached(EXTEND).await?, &[]).await?;
         } else {
@@ -153,11 +153,8 @@ impl Writer {
 /// once.
 fn additions(batch: &Batch, convert: impl Fn(Time) -> Time) -> Vec<(&str, Attempt)> {
     let mut rows = Vec::from_iter(batch.sightings.iter().map(|(what, tally)| {
-        let attempt = Attempt::of(what, tally);
-        (
-            what.id.as_str(),
-            Attempt { first: convert(tally.first), last: convert(tally.last), ..attempt },
-        )
+        let (first, last) = (convert(tally.first), convert(tally.last));
+        (what.id.as_str(), Attempt { first, last, ..Attempt::of(what, tally) })
     }));
     rows.sort_unstable_by_key(|(id, _)| *id);
     rows

@@ -19,9 +19,10 @@ use saltgate_proto::id::MinionId;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
+use tokio_postgres::{Client, Row};
 
 use super::seen::SeenRevocations;
-use crate::connection::{Database, Listener};
+use crate::connection::{Database, Listener, NO_ANSWER, ask_task, no_answer};
 use crate::tables::fleet::{self, Fleet};
 use crate::tables::revocations::Revocation;
 use crate::tables::rows::{OF_IDS, RowsOfId};
@@ -38,11 +39,8 @@ const DISK_REST: Duration = Duration::from_secs(5);
 
 type Found = Option<Arc<StoredKey>>;
 
-/// A caller's question. It is answered by a round that begins after it was asked.
-struct Question {
-    id: Option<MinionId>,
-    answer: oneshot::Sender<(Arc<Fleet>, Found)>,
-}
+/// The id whose key is wanted, if any. It is answered by a round that begins after it was asked.
+type Question = (Option<MinionId>, oneshot::Sender<(Arc<Fleet>, Found)>);
 
 /// A time by both clocks, since the steady one stands still while the machine sleeps.
 #[derive(Clone, Copy)]
@@ -141,13 +139,9 @@ impl Follower {
         if let Some(fault) = self.fault() {
             return Err(fault);
         }
-        let (answer, answered) = oneshot::channel();
-        let asking = async {
-            self.questions.send(Question { id: id.cloned(), answer }).await.ok()?;
-            answered.await.ok()
-        };
-        let answer = timeout(ROUND_PATIENCE, asking).await.ok().flatten();
-        answer.ok_or_else(|| self.fault().unwrap_or_else(|| self.database.error(silence())))
+        let answer = ask_task(&self.questions, id.cloned(), ROUND_PATIENCE).await;
+        let silence = || self.database.error(anyhow!(NO_ANSWER));
+        answer.ok_or_else(|| self.fault().unwrap_or_else(silence))
     }
 
     /// A connection that is made again within the time of trust costs no minion its sign-in.
@@ -193,7 +187,7 @@ impl Task {
         );
         let prepare =
             async { anyhow::Ok((client.prepare(&news).await?, client.prepare(OF_IDS).await?)) };
-        let (news, keys) = timeout(ROUND_PATIENCE, prepare).await.map_err(|_| silence())??;
+        let (news, keys) = timeout(ROUND_PATIENCE, prepare).await.map_err(no_answer)??;
         // Rows that are still being copied to disk may be the very ones that the database has lost.
         while let Some(copied) = self.copying.join_next().await {
             self.seen = copied?.unwrap_or_else(|_| self.seen.clone());
@@ -201,8 +195,8 @@ impl Task {
         let (mut is_new_connection, mut has_put_back) = (true, false);
         loop {
             let known = self.last_round.read().latest.as_ref().map(|(fleet, _)| fleet.last_change);
-            self.in_hand.retain(|question| !question.answer.is_closed());
-            let wanted = self.in_hand.iter().filter_map(|question| question.id.as_ref());
+            self.in_hand.retain(|(_, answer)| !answer.is_closed());
+            let wanted = self.in_hand.iter().filter_map(|(id, _)| id.as_ref());
             let wanted = Vec::from_iter(wanted.map(MinionId::as_str));
             if let Some(copied) = self.copying.try_join_next() {
                 self.seen = copied?.unwrap_or_else(|error| {
@@ -223,7 +217,7 @@ impl Task {
                 };
                 anyhow::Ok((news, rows))
             };
-            let (news, rows) = timeout(ROUND_PATIENCE, round).await.map_err(|_| silence())??;
+            let (news, rows) = timeout(ROUND_PATIENCE, round).await.map_err(no_answer)??;
             let fleet = self.drop_changed(&news, known.filter(|_| !is_new_connection))?;
             // If the database lost changes, accepted keys may be gone although none was revoked.
             let has_lost_changes = known > Some(fleet.last_change) && !has_put_back;
@@ -234,9 +228,8 @@ impl Task {
                 continue;
             }
             if news.try_get::<_, Option<i64>>("latest_revocation")? > Some(seen) {
-                timeout(ROUND_PATIENCE, self.copy_after(seen, client))
-                    .await
-                    .map_err(|_| silence())??;
+                let copy = self.copy_after(seen, client);
+                timeout(ROUND_PATIENCE, copy).await.map_err(no_answer)??;
             }
             self.conclude(fleet.into(), &rows, began)?;
             (is_new_connection, has_put_back) = (false, false);
@@ -253,7 +246,7 @@ impl Task {
     }
 
     /// Whether the database lacks the latest revocation that this node has seen.
-    fn has_gone_back(&self, news: &tokio_postgres::Row) -> anyhow::Result<bool> {
+    fn has_gone_back(&self, news: &Row) -> anyhow::Result<bool> {
         let Some((number, uid)) = &self.seen.latest else { return Ok(false) };
         let is_dropped = news.try_get::<_, Option<i64>>("oldest_revocation")? > Some(*number);
         Ok(!is_dropped && news.try_get::<_, Option<&str>>("seen_uid")? != Some(uid))
@@ -272,11 +265,7 @@ impl Task {
         Ok(())
     }
 
-    async fn copy_after(
-        &mut self,
-        seen: i64,
-        client: &tokio_postgres::Client,
-    ) -> anyhow::Result<()> {
+    async fn copy_after(&mut self, seen: i64, client: &Client) -> anyhow::Result<()> {
         if !self.copying.is_empty() || Instant::now() < self.next_copy {
             return Ok(());
         }
@@ -291,14 +280,10 @@ impl Task {
 
     /// Unless every change since `known` is at hand, all is dropped. A new connection may have
     /// reached a database that was restored, and then no number means what it did.
-    fn drop_changed(
-        &self,
-        news: &tokio_postgres::Row,
-        known: Option<i64>,
-    ) -> anyhow::Result<Fleet> {
+    fn drop_changed(&self, news: &Row, known: Option<i64>) -> anyhow::Result<Fleet> {
         let fleet = Fleet::read(news)?;
         ensure!(
-            fleet.identity == self.database.identity() && fleet.master.as_ref() == Some(&self.pin),
+            fleet.identity == self.database.identity && fleet.master.as_ref() == Some(&self.pin),
             fleet::REPLACED
         );
         let ids: Vec<&str> = news.try_get::<_, Option<_>>("ids")?.unwrap_or_default();
@@ -316,21 +301,14 @@ impl Task {
         Ok(fleet)
     }
 
-    fn conclude(
-        &mut self,
-        fleet: Arc<Fleet>,
-        rows: &[tokio_postgres::Row],
-        began: Moment,
-    ) -> anyhow::Result<()> {
+    fn conclude(&mut self, fleet: Arc<Fleet>, rows: &[Row], began: Moment) -> anyhow::Result<()> {
         let mut found = std::collections::HashMap::new();
         for (id, RowsOfId { own, denied }) in RowsOfId::gather(rows)? {
             let Some(own) = own else { continue };
             let unusable = |cause| {
                 let cause = io::Error::new(io::ErrorKind::InvalidData, cause);
-                StoreError::at(
-                    format!("the {} key of {}", own.seen.folder.name(), id.as_str()),
-                    cause,
-                )
+                let place = format!("the {} key of {}", own.seen.folder.name(), id.as_str());
+                StoreError::at(place, cause)
             };
             let is_read = own.seen.folder != Folder::Rejected;
             let entry = Arc::new(StoredKey {
@@ -351,13 +329,9 @@ impl Task {
         if !began.is_within(TRUST) {
             return Ok(());
         }
-        for Question { id, answer } in self.in_hand.drain(..) {
+        for (id, answer) in self.in_hand.drain(..) {
             let _ = answer.send((Arc::clone(&fleet), id.and_then(|id| found.get(&id).cloned())));
         }
         Ok(())
     }
-}
-
-fn silence() -> anyhow::Error {
-    anyhow!("the database does not answer")
 }

@@ -1,8 +1,6 @@
-//! Minion keys in the database.
+//! Minion keys in the database, and the documents that stand for single files of a state folder.
 
-mod documents;
 mod follower;
-mod joining;
 mod node_store;
 mod seen;
 mod write;
@@ -11,6 +9,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::ensure;
+use deadpool_postgres::GenericClient;
 use saltgate_core::audit::{Actor, Audit};
 use saltgate_core::state::{Disk, Folder, StoreError};
 use saltgate_core::store::{Applied, Backend, Change, KeyCount, KeyText, KeyVersion, Store, Visit};
@@ -18,7 +17,6 @@ use saltgate_core::tokens::Tokens;
 use saltgate_proto::id::MinionId;
 
 pub use follower::Follower;
-pub use joining::UNFINISHED_MOVE_IN;
 pub(crate) use node_store::FollowedKeys;
 
 use crate::audit::AuditTable;
@@ -27,7 +25,6 @@ use crate::tables::fleet::Fleet;
 use crate::tables::rows::{RowsById, RowsOfId, each_row};
 use crate::tokens::TokenTable;
 
-/// The table of keys.
 pub(crate) struct KeyTable {
     pub database: Arc<Database>,
     ahead: RowsById,
@@ -136,4 +133,28 @@ impl Backend for KeyTable {
     fn runtime(&self) -> Option<&tokio::runtime::Handle> {
         Some(self.database.runtime())
     }
+}
+
+impl Database {
+    pub fn document(&self, name: &str) -> Result<Option<Vec<u8>>, StoreError> {
+        self.run_slow(async |client| document(client, name).await)
+    }
+
+    /// Writes a document durably over any older one, or removes it.
+    pub fn set_document(&self, name: &str, content: Option<&[u8]>) -> Result<(), StoreError> {
+        let write = "INSERT INTO documents VALUES ($1, $2)
+            ON CONFLICT (name) DO UPDATE SET content = excluded.content";
+        self.run_slow(async |client| {
+            match content {
+                Some(content) => client.execute(write, &[&name, &content]).await?,
+                None => client.execute("DELETE FROM documents WHERE name = $1", &[&name]).await?,
+            };
+            Ok(())
+        })
+    }
+}
+
+pub async fn document(client: &impl GenericClient, name: &str) -> anyhow::Result<Option<Vec<u8>>> {
+    let query = "SELECT content FROM documents WHERE name = $1";
+    Ok(client.query_opt(query, &[&name]).await?.map(|row| row.try_get(0)).transpose()?)
 }

@@ -14,8 +14,8 @@ use saltgate_core::state::{Disk, Folder, SEEN_REVOCATIONS, StoreError};
 use saltgate_proto::crypto::Fingerprint;
 use saltgate_proto::id::MinionId;
 
-use crate::audit::WriteIn;
-use crate::connection::Database;
+use crate::audit::write_in;
+use crate::connection::{Database, in_transaction};
 use crate::tables::revocations::{self, Revocation, Revoked, mark_of};
 use crate::tables::rows::RowsOfId;
 
@@ -36,7 +36,7 @@ pub(super) struct SeenRevocations {
 impl SeenRevocations {
     /// Files that are about another database are dropped.
     pub(super) fn open(audit: Arc<Audit>, database: Arc<Database>) -> anyhow::Result<Self> {
-        let first_line = format!("{FORMAT} {}", database.identity());
+        let first_line = format!("{FORMAT} {}", database.identity);
         let mut this = Self { audit, database, first_line, latest: None };
         this.latest = this.read()?.pop().map(|row| (row.number, row.uid));
         Ok(this)
@@ -96,25 +96,22 @@ impl SeenRevocations {
     /// `rotate` anyway, it asks for a new publish key. It blocks.
     pub(super) fn put_back(&mut self, rotate: bool) -> anyhow::Result<usize> {
         let seen = self.read()?;
-        let (count, latest) = self.database.run_slow(async |client| {
-            let transaction = client.transaction().await?;
-            revocations::take_turn(&transaction, &self.audit).await?;
-            let (missing, latest) = compare(&transaction, &seen).await?;
+        let (count, latest) = self.database.run_slow(in_transaction(async |transaction| {
+            revocations::take_turn(transaction, &self.audit).await?;
+            let (missing, latest) = compare(transaction, &seen).await?;
             let mut events = Vec::new();
             for row in &missing {
-                events.extend(apply(&transaction, row).await?);
+                events.extend(apply(transaction, row).await?);
             }
-            revocations::add(&transaction, &missing).await?;
+            revocations::add(transaction, &missing).await?;
             // The publish key is that of its time again, which the revoked minions know.
-            revocations::forget_removed(&transaction, rotate || !missing.is_empty()).await?;
+            revocations::forget_removed(transaction, rotate || !missing.is_empty()).await?;
             let via = Some("a database that went back in time".into());
             let actor = Actor { via, ..Actor::new(By::Saltgate) };
-            self.audit
-                .write_in(&transaction, events.into_iter().map(|event| (&actor, event)))
-                .await?;
-            transaction.commit().await?;
+            let lines = events.into_iter().map(|event| (&actor, event));
+            write_in(&self.audit, transaction, lines).await?;
             Ok((missing.len(), latest))
-        })?;
+        }))?;
         self.latest = latest;
         Ok(count)
     }

@@ -8,8 +8,8 @@ use saltgate_core::audit::{Actor, Audit, AuditEvent, By, KeyEvent};
 use saltgate_core::state::Folder;
 use saltgate_core::store::{Action, Change, ChangeError, KeyVersion, Store};
 
-use crate::audit::WriteIn;
-use crate::connection::Database;
+use crate::audit::write_in;
+use crate::connection::{Database, in_transaction};
 use crate::tables::fleet::{Fleet, REPLACED};
 use crate::tables::revocations::{self, Revocation};
 use crate::tables::rows::{COLUMNS, Row, RowsById, RowsOfId};
@@ -35,14 +35,12 @@ pub(crate) fn apply<'a, E: From<ChangeError>>(
     if changes.is_empty() {
         return Vec::new();
     }
-    let results = database.run(async |client| {
-        let transaction = client.transaction().await?;
+    let results = database.run(in_transaction(async |transaction| {
         let audit = store.audit().context("there is no audit log")?;
-        let Fleet { identity, mut counts, .. } =
-            revocations::take_turn(&transaction, audit).await?;
-        anyhow::ensure!(identity == database.identity(), REPLACED);
+        let Fleet { identity, mut counts, .. } = revocations::take_turn(transaction, audit).await?;
+        anyhow::ensure!(identity == database.identity, REPLACED);
         let ids = Vec::from_iter(changes.iter().map(|change| change.id.as_str()));
-        let mut held = RowsOfId::fetch(&transaction, &ids).await?;
+        let mut held = RowsOfId::fetch(transaction, &ids).await?;
 
         let (mut results, mut steps) = (Vec::new(), Vec::new());
         for (place, change) in changes.iter().enumerate() {
@@ -55,7 +53,7 @@ pub(crate) fn apply<'a, E: From<ChangeError>>(
                 None
             }));
         }
-        let lost = spend_tokens(&transaction, audit, &mut steps).await?;
+        let lost = spend_tokens(transaction, audit, &mut steps).await?;
         for (place, result) in results.iter_mut().enumerate().filter(|_| !lost.is_empty()) {
             // A refusal may rest on a count that held the lost ones, so it is decided again too.
             if result.is_err() || lost.contains(&place) {
@@ -63,7 +61,7 @@ pub(crate) fn apply<'a, E: From<ChangeError>>(
             }
         }
 
-        let left = write(&transaction, &steps).await?;
+        let left = write(transaction, &steps).await?;
         for Step { place, change, .. } in &steps {
             let row = change.action.target().and_then(|to| left.get(&change.id)?.clone().take(to));
             results[*place] = Ok(row.map(|row| row.seen));
@@ -71,14 +69,13 @@ pub(crate) fn apply<'a, E: From<ChangeError>>(
         let rotate =
             store.rotates && steps.iter().any(|step| step.change.owes_rotation(step.actor));
         if rotate || steps.iter().any(|step| step.change.action.revokes()) {
-            revocations::forget_removed(&transaction, rotate).await?;
+            revocations::forget_removed(transaction, rotate).await?;
         }
         let revoked = Vec::from_iter(steps.iter().filter_map(Step::revocation));
-        revocations::add(&transaction, &revoked).await?;
-        audit.write_in(&transaction, steps.iter().map(|step| (step.actor, step.event()))).await?;
-        transaction.commit().await?;
+        revocations::add(transaction, &revoked).await?;
+        write_in(audit, transaction, steps.iter().map(|step| (step.actor, step.event()))).await?;
         Ok(results)
-    });
+    }));
     results.unwrap_or_else(|error| {
         changes.iter().map(|_| Err(ChangeError::Store(error.clone()).into())).collect()
     })
@@ -136,19 +133,15 @@ async fn write(transaction: &Transaction<'_>, steps: &[Step<'_>]) -> anyhow::Res
         gone.extend(old.as_ref().map(|old| (id.as_str(), old.seen.folder.name())));
         let moved = old.as_ref().filter(|_| action.text().is_none());
         // Of two denied records for one id, the later stands.
-        new.extend(
-            action
-                .target()
-                .zip(step.text())
-                .map(|(to, text)| ((id.as_str(), to.name()), (text, moved.map(|old| old.written)))),
-        );
+        if let Some((to, text)) = action.target().zip(step.text()) {
+            new.insert((id.as_str(), to.name()), (text, moved.map(|old| old.written)));
+        }
     }
     if !gone.0.is_empty() {
         let delete = "DELETE FROM keys WHERE id = ANY($1)
             AND (id, state) IN (SELECT * FROM unnest($1::text[], $2::text[]))";
-        transaction
-            .execute(&transaction.prepare_cached(delete).await?, &[&gone.0, &gone.1])
-            .await?;
+        let delete = transaction.prepare_cached(delete).await?;
+        transaction.execute(&delete, &[&gone.0, &gone.1]).await?;
     }
     if new.is_empty() {
         return Ok(RowsById::new());

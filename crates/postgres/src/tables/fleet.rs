@@ -7,11 +7,10 @@ use deadpool_postgres::{GenericClient, Transaction};
 use saltgate_core::audit::{Actor, Audit, AuditEvent};
 use saltgate_core::state::StoreError;
 use saltgate_proto::crypto::PublicKey;
-use sha2::{Digest, Sha256};
 
 use super::revocations::{self, Revocation, Revoked};
-use crate::audit::WriteIn;
-use crate::connection::{Database, VERSION};
+use crate::audit::write_in;
+use crate::connection::{Database, VERSION, in_transaction};
 
 pub(crate) const COLUMNS: &str = "identity, master, session_seed, publish_seed, rotated_for,
     extract(epoch FROM clock_timestamp() - rotated_at)::float8, rotation_owed, last_change,
@@ -91,8 +90,7 @@ pub(crate) async fn lock(transaction: &Transaction<'_>) -> anyhow::Result<()> {
 
 /// Stands for a master key, however its file is spelled.
 pub fn master_pin(master: &PublicKey) -> String {
-    let exponent = Sha256::new().chain_update(master.exponent().to_be_bytes());
-    hex::encode(exponent.chain_update(master.modulus()).finalize())
+    hex::encode(master.digest())
 }
 
 /// The [`master_pin`] of the first node, if one has joined.
@@ -137,16 +135,14 @@ pub fn rotate(
     let update = "UPDATE fleet SET publish_seed = $1, rotated_for = $2, rotation_owed = false,
         rotated_at = clock_timestamp() WHERE publish_seed = coalesce($3, publish_seed)";
     let only = only.map(Vec::from);
-    database.run(async |client| {
-        let transaction = client.transaction().await?;
+    database.run(in_transaction(async |transaction| {
         if transaction.execute(update, &[&new_seed()?, &cause, &only]).await? > 0 {
-            audit
-                .write_in(&transaction, [(actor, AuditEvent::Rotation { cause: cause.into() })])
-                .await?;
+            let event = AuditEvent::Rotation { cause: cause.into() };
+            write_in(audit, transaction, [(actor, event)]).await?;
             transaction.batch_execute("NOTIFY saltgate").await?;
         }
-        Ok(transaction.commit().await?)
-    })
+        Ok(())
+    }))
 }
 
 /// Makes `policy` the fleet's. Only an `operator` replaces one.
@@ -157,17 +153,16 @@ pub fn set_policy(
     operator: Option<&Actor>,
 ) -> Result<(), StoreError> {
     let update = "UPDATE fleet SET policy = $1 WHERE policy IS NULL OR ($2 AND policy <> $1)";
-    database.run(async |client| {
-        let transaction = client.transaction().await?;
+    database.run(in_transaction(async |transaction| {
         if transaction.execute(update, &[&policy, &operator.is_some()]).await? > 0 {
             let row = operator.map(|_| Revocation::new(Revoked::Policy { policy: policy.into() }));
-            revocations::add(&transaction, row.as_slice()).await?;
+            revocations::add(transaction, row.as_slice()).await?;
             let line = operator.map(|actor| (actor, AuditEvent::Policy { policy: policy.into() }));
-            audit.write_in(&transaction, line).await?;
+            write_in(audit, transaction, line).await?;
             transaction.batch_execute("NOTIFY saltgate").await?;
         }
-        Ok(transaction.commit().await?)
-    })
+        Ok(())
+    }))
 }
 
 fn new_seed() -> anyhow::Result<Vec<u8>> {

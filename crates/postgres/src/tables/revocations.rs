@@ -11,15 +11,14 @@ use serde::{Deserialize, Serialize};
 
 use super::fleet::Fleet;
 use super::rows::RowsOfId;
-use crate::audit::WriteIn;
-use crate::connection::Database;
+use crate::audit::write_in;
+use crate::connection::{Database, in_transaction};
 
 /// How many rows stay, besides those that are younger than a token.
 const KEPT: i64 = 1_000_000;
 /// Old rows are dropped once in so many.
 const TRIM_STEP: i64 = 4096;
 
-/// One row.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Revocation {
     /// It has none before it is stored.
@@ -142,7 +141,7 @@ pub(crate) async fn take_turn(
     }
     add(transaction, &rows).await?;
     forget_removed(transaction, !rows.is_empty()).await?;
-    audit.write_in(transaction, lines).await?;
+    write_in(audit, transaction, lines).await?;
     Ok(fleet)
 }
 
@@ -161,11 +160,8 @@ pub(crate) async fn forget_removed(
 
 /// Gives the keys that were deleted by hand their effects. It blocks.
 pub fn settle_removed(database: &Database, audit: &Audit) -> Result<(), StoreError> {
-    database.run_slow(async |client| {
-        let transaction = client.transaction().await?;
-        take_turn(&transaction, audit).await?;
-        Ok(transaction.commit().await?)
-    })
+    let settle = in_transaction(async |transaction| take_turn(transaction, audit).await);
+    database.run_slow(settle).map(drop)
 }
 
 /// When the key was last revoked, by the database's clock.
@@ -199,9 +195,8 @@ pub async fn copy_out(transaction: &Transaction<'_>, state: &Disk) -> anyhow::Re
         UNION ALL SELECT NULL, pem, time FROM removed";
     let mut revoked = Vec::new();
     for row in transaction.query(query, &[]).await? {
-        let key = row
-            .try_get::<_, Option<String>>(0)?
-            .or(row.try_get::<_, Option<_>>(1)?.and_then(mark_of));
+        let (key, pem): (Option<String>, Option<&[u8]>) = (row.try_get(0)?, row.try_get(1)?);
+        let key = key.or(pem.and_then(mark_of));
         let key = key.and_then(|key| <KeyMark as hex::FromHex>::from_hex(key).ok());
         revoked.extend(key.zip(row.try_get::<_, Option<Time>>(2)?));
     }

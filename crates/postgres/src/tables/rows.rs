@@ -10,7 +10,7 @@ use saltgate_core::state::Folder;
 use saltgate_core::store::KeyVersion;
 use saltgate_proto::id::MinionId;
 
-use crate::pages::each_result;
+use crate::connection::each_result;
 
 pub(crate) const COLUMNS: &str = "id, state, pem, version, written, placed";
 pub(crate) const OF_IDS: &str =
@@ -21,7 +21,6 @@ pub(crate) const OF_IDS: &str =
 pub struct Row {
     /// Its state and its version.
     pub seen: KeyVersion,
-    /// The key.
     pub text: Vec<u8>,
     /// When that text was first stored.
     pub written: SystemTime,
@@ -83,10 +82,7 @@ impl RowsOfId {
         Ok(held)
     }
 
-    pub(crate) async fn fetch(
-        client: &impl GenericClient,
-        ids: &[&str],
-    ) -> anyhow::Result<RowsById> {
+    pub async fn fetch(client: &impl GenericClient, ids: &[&str]) -> anyhow::Result<RowsById> {
         Self::gather(&client.query(&client.prepare_cached(OF_IDS).await?, &[&ids]).await?)
     }
 }

@@ -2,15 +2,13 @@
 
 use std::sync::Arc;
 
-use anyhow::anyhow;
 use deadpool_postgres::GenericClient;
 use saltgate_core::state::StoreError;
 use saltgate_core::tokens::{Terms, TokenName};
 use saltgate_proto::crypto::KeyMark;
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::timeout;
 
-use crate::connection::{Database, PATIENCE};
+use crate::connection::Database;
 
 /// The most lookups in a query, and the most that are queued for the next.
 const GROUP: usize = 1024;
@@ -29,7 +27,7 @@ pub(super) struct Found {
 }
 
 /// A handle on the task that asks. The task ends with it.
-pub(super) struct Lookups(mpsc::Sender<(Wanted, oneshot::Sender<Answer>)>);
+pub(super) type Lookups = mpsc::Sender<(Wanted, oneshot::Sender<Answer>)>;
 
 impl Found {
     /// Whether no use is left for this minion, once `promised` more have gone to others.
@@ -38,34 +36,22 @@ impl Found {
     }
 }
 
-impl Lookups {
-    pub(super) fn start(database: Arc<Database>) -> Self {
-        let (requests, mut inbox) = mpsc::channel::<(_, oneshot::Sender<Answer>)>(GROUP);
-        database.runtime().clone().spawn(async move {
-            let mut group = Vec::new();
-            while inbox.recv_many(&mut group, GROUP).await > 0 {
-                group.retain(|(_, reply)| !reply.is_closed());
-                let (wanted, replies): (Vec<_>, Vec<_>) = group.drain(..).unzip();
-                let found = database.call(async move |client| look_up(&*client, &wanted).await);
-                let mut found = found.await.map(Vec::into_iter);
-                for reply in replies {
-                    let answer = found.as_mut().map(|found| found.next().flatten());
-                    let _ = reply.send(answer.map_err(|error| error.clone()));
-                }
+pub(super) fn start(database: Arc<Database>) -> Lookups {
+    let (requests, mut inbox) = mpsc::channel::<(_, oneshot::Sender<Answer>)>(GROUP);
+    database.runtime().clone().spawn(async move {
+        let mut group = Vec::new();
+        while inbox.recv_many(&mut group, GROUP).await > 0 {
+            group.retain(|(_, reply)| !reply.is_closed());
+            let (wanted, replies): (Vec<_>, Vec<_>) = group.drain(..).unzip();
+            let found = database.call(async move |client| look_up(&*client, &wanted).await);
+            let mut found = found.await.map(Vec::into_iter);
+            for reply in replies {
+                let answer = found.as_mut().map(|found| found.next().flatten());
+                let _ = reply.send(answer.map_err(|error| error.clone()));
             }
-        });
-        Self(requests)
-    }
-
-    pub(super) async fn ask(&self, database: &Database, wanted: Wanted) -> Answer {
-        let (reply, answer) = oneshot::channel();
-        let asked = async {
-            self.0.send((wanted, reply)).await.ok()?;
-            answer.await.ok()
-        };
-        let answer = timeout(PATIENCE, asked).await.ok().flatten();
-        answer.unwrap_or_else(|| Err(database.error(anyhow!("no answer about a join token"))))
-    }
+        }
+    });
+    requests
 }
 
 /// Gives an answer for each that is wanted, in order.

@@ -11,7 +11,7 @@ use saltgate_proto::crypto::PublicKey;
 use saltgate_proto::id::MinionId;
 
 use super::lookup::{Wanted, look_up};
-use crate::audit::WriteIn;
+use crate::audit::write_in;
 use crate::tables::revocations::{self, Revocation, Revoked};
 
 /// An id, the text of the key that it is about to have accepted, and who accepts it.
@@ -74,7 +74,7 @@ pub(crate) async fn spend_in(
     let spend = transaction.prepare_cached(spend).await?;
     transaction.execute(&spend, &[&names, &digests, &ids, &admitted]).await?;
     revocations::add(transaction, &uses).await?;
-    audit.write_in(transaction, lines).await?;
+    write_in(audit, transaction, lines).await?;
     Ok(allowed)
 }
 

@@ -13,9 +13,7 @@ pub enum Hash {
     Sha224,
     /// From Salt 3008.7, like the two that follow.
     Sha256,
-    /// SHA-384.
     Sha384,
-    /// SHA-512.
     Sha512,
 }
 
@@ -33,7 +31,6 @@ impl std::ops::Deref for Output {
 }
 
 impl Hash {
-    /// Every hash.
     pub const ALL: [Self; 5] = [Self::Sha1, Self::Sha224, Self::Sha256, Self::Sha384, Self::Sha512];
 
     /// The value of `enc_algo`.

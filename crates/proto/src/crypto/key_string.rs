@@ -25,7 +25,6 @@ impl KeyString {
     /// How many random bytes one takes.
     pub const RANDOM_BYTES: usize = 56;
 
-    /// Encodes random bytes.
     pub fn new(random: &[u8; Self::RANDOM_BYTES]) -> Self {
         Self(Zeroizing::new(BASE64_STANDARD.encode(random)))
     }
@@ -59,11 +58,8 @@ impl KeyString {
         let cipher = UnboundCipherKey::new(&AES_192, cipher_key).ok()?;
         let mut plain = ciphertext.to_vec();
         let context = DecryptionContext::Iv128(iv.into());
-        let length = PaddedBlockDecryptingKey::cbc_pkcs7(cipher)
-            .ok()?
-            .decrypt(&mut plain, context)
-            .ok()?
-            .len();
+        let cipher = PaddedBlockDecryptingKey::cbc_pkcs7(cipher).ok()?;
+        let length = cipher.decrypt(&mut plain, context).ok()?.len();
         plain.truncate(length);
         plain.starts_with(PLAIN_PREFIX).then(|| {
             plain.drain(..PLAIN_PREFIX.len());

@@ -9,7 +9,6 @@ use crate::text;
 /// What a master presents to minions.
 #[derive(Debug)]
 pub struct MasterKey {
-    /// The private key.
     pub key: PrivateKey,
     /// The public key as minions cache it; see [`pub_key_text`].
     pub pub_key: String,

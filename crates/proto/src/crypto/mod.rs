@@ -3,7 +3,6 @@
 pub mod backend;
 mod hash;
 mod key_string;
-mod letter;
 mod master_key;
 pub mod oaep;
 mod other_key;
@@ -15,12 +14,13 @@ mod signature;
 pub use backend::Backend;
 pub use hash::Hash;
 pub use key_string::KeyString;
-pub use letter::Plaintext;
 pub use master_key::{MasterKey, PubSig, PublishKey, pub_key_text};
 pub use other_key::{is_other_key, other_key_mark};
 pub use pem::{Fingerprint, Pem};
 pub use private_key::{PRIVATE_KEY_BITS, PrivateKey, PrivateKeyError};
-pub use public_key::{KeyError, KeyMark, MAX_KEY_FILE_BYTES, PUBLIC_KEY_BITS, PublicKey, ReadyKey};
+pub use public_key::{
+    KeyError, KeyMark, MAX_KEY_FILE_BYTES, PUBLIC_KEY_BITS, Plaintext, PublicKey, ReadyKey,
+};
 pub use signature::Signing;
 
 /// An RSA operation that gave no result. It says no more, so that failures look alike.

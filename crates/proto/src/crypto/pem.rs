@@ -93,7 +93,6 @@ pub(super) fn encode(label: &str, der: &[u8]) -> String {
 pub struct Fingerprint([u8; 32]);
 
 impl Fingerprint {
-    /// The digest itself.
     pub fn as_bytes(&self) -> &[u8] {
         &self.0
     }

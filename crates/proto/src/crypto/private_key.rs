@@ -45,24 +45,14 @@ pub struct PrivateKey {
 
 impl PrivateKey {
     /// Makes a key with exponent 65537, as the PKCS#1 PEM that Salt writes.
-    pub fn generate_pem(
-        bits: usize,
-        passphrase: Option<&[u8]>,
-    ) -> Result<Zeroizing<Vec<u8>>, RsaError> {
+    pub fn generate_pem(bits: usize, passphrase: Option<&[u8]>) -> Result<Secret, RsaError> {
         key_file::generate(bits, passphrase)
     }
 
     /// A saved key again, in that form, under a `new` passphrase.
-    pub fn encrypt_pem(
-        bytes: &[u8],
-        old: Option<&[u8]>,
-        new: &[u8],
-    ) -> Result<Zeroizing<Vec<u8>>, RsaError> {
-        key_file::encrypt(
-            pem_block(bytes).ok_or(RsaError)?.as_bytes(),
-            old.unwrap_or_default(),
-            new,
-        )
+    pub fn encrypt_pem(bytes: &[u8], old: Option<&[u8]>, new: &[u8]) -> Result<Secret, RsaError> {
+        let pem = pem_block(bytes).ok_or(RsaError)?;
+        key_file::encrypt(pem.as_bytes(), old.unwrap_or_default(), new)
     }
 
     /// Reads PKCS#1 or PKCS#8, plain or encrypted.
@@ -73,15 +63,13 @@ impl PrivateKey {
     ) -> Result<Self, PrivateKeyError> {
         let pem = pem_block(bytes).ok_or(PrivateKeyError::Damaged)?;
         let encrypted = pem.contains("BEGIN ENCRYPTED") || pem.contains("4,ENCRYPTED");
-        let der =
-            key_file::open(pem.as_bytes(), passphrase.unwrap_or_default()).map_err(|_| {
-                match (encrypted, passphrase) {
-                    (false, _) => PrivateKeyError::Damaged,
-                    (true, None) => PrivateKeyError::NeedsPassphrase,
-                    (true, Some(_)) => PrivateKeyError::WrongPassphrase,
-                }
-            })?;
-        Self::from_der(&der, backend)
+        let failure = match (encrypted, passphrase) {
+            (false, _) => PrivateKeyError::Damaged,
+            (true, None) => PrivateKeyError::NeedsPassphrase,
+            (true, Some(_)) => PrivateKeyError::WrongPassphrase,
+        };
+        let der = key_file::open(pem.as_bytes(), passphrase.unwrap_or_default());
+        Self::from_der(&der.map_err(|_| failure)?, backend)
     }
 
     /// Reads PKCS#1 DER.
@@ -112,7 +100,6 @@ impl PrivateKey {
         bytes
     }
 
-    /// The public half.
     pub fn public(&self) -> &PublicKey {
         &self.public
     }

@@ -34,7 +34,7 @@ pub enum KeyError {
     Exponent(u64),
 }
 
-/// Stands for a key: the first half of the SHA-256 of its exponent, in four bytes, and modulus.
+/// Stands for a key: the first half of its [`PublicKey::digest`].
 pub type KeyMark = [u8; 16];
 
 /// An RSA public key that is safe to encrypt to. Cloning is cheap.
@@ -64,10 +64,15 @@ impl PublicKey {
         Self::from_parts(key.modulus.as_bytes(), key.public_exponent.as_bytes())
     }
 
+    /// The SHA-256 of the exponent, in four bytes, and the modulus. Files and databases hold it.
+    pub fn digest(&self) -> [u8; 32] {
+        let exponent = Sha256::new().chain_update(self.exponent.to_be_bytes());
+        exponent.chain_update(&self.modulus).finalize().into()
+    }
+
     /// The same for each spelling of the key.
     pub fn mark(&self) -> KeyMark {
-        let digest = Sha256::new().chain_update(self.exponent.to_be_bytes());
-        let digest = digest.chain_update(&self.modulus).finalize();
+        let digest = self.digest();
         std::array::from_fn(|place| digest[place])
     }
 
@@ -95,7 +100,6 @@ impl PublicKey {
         &self.modulus
     }
 
-    /// The public exponent.
     pub fn exponent(&self) -> u32 {
         self.exponent
     }
@@ -170,10 +174,35 @@ impl ReadyKey {
 
     /// `block^e mod n`.
     pub(super) fn apply(&self, block: &[u8]) -> Result<Vec<u8>, RsaError> {
-        if block.len() == self.key.modulus.len() {
-            self.operation.apply(block)
-        } else {
-            Err(RsaError)
+        if block.len() != self.key.modulus.len() {
+            return Err(RsaError);
         }
+        self.operation.apply(block)
+    }
+}
+
+/// Messages for one key.
+pub struct Plaintext<'a> {
+    pub to: &'a PublicKey,
+    pub hash: Hash,
+    /// Each is encrypted on its own.
+    pub messages: Vec<&'a [u8]>,
+}
+
+impl Plaintext<'_> {
+    /// Each letter's ciphertexts. They end before the first message that is too long for the key.
+    pub fn encrypt_all(
+        letters: &[Self],
+        backend: Backend,
+        rng: &mut impl CryptoRng,
+    ) -> Vec<Vec<Result<Vec<u8>, RsaError>>> {
+        let pad = |letter: &Self| {
+            let pad =
+                |text: &&[u8]| oaep::encode(letter.hash, text, letter.to.modulus().len(), rng);
+            letter.messages.iter().map(pad).map_while(Result::ok).collect()
+        };
+        let blocks: Vec<Vec<_>> = letters.iter().map(pad).collect();
+        let work = letters.iter().zip(&blocks).map(|(letter, blocks)| (letter.to, &blocks[..]));
+        backend.public_all(&work.collect::<Vec<_>>())
     }
 }

@@ -66,12 +66,10 @@ impl Signing {
     pub(super) fn digest_block(self, digest: &[u8], bits: usize) -> Result<Vec<u8>, RsaError> {
         match self {
             _ if digest.len() != self.hash().size() => Err(RsaError),
-            Self::Pkcs1(hash) => padded(
-                &[0, 1],
-                0xff,
-                &[&[0], hash.digest_info(), digest].concat(),
-                bits.div_ceil(8),
-            ),
+            Self::Pkcs1(hash) => {
+                let end = [&[0], hash.digest_info(), digest].concat();
+                padded(&[0, 1], 0xff, &end, bits.div_ceil(8))
+            }
             Self::Pss(hash) => {
                 let mut salt = vec![0; pss_salt_size(hash, bits)?];
                 rand::rng().fill_bytes(&mut salt);

@@ -86,7 +86,6 @@ impl Node {
         Self::Sequence(joined.into())
     }
 
-    /// Any one of `branches`.
     pub(super) fn either(branches: Vec<Self>) -> Self {
         <[Self; 1]>::try_from(branches).map_or_else(|all| Self::Either(all.into()), |[one]| one)
     }

@@ -4,9 +4,7 @@ use std::ops::Range;
 
 use sha2::{Digest, Sha256};
 
-/// The longest line of a rule file, in bytes.
 pub const MAX_LINE_BYTES: usize = 4096;
-/// The most rules in a file.
 pub const MAX_RULES: usize = 1_000_000;
 
 /// A line that makes its rule file unusable.

@@ -29,19 +29,17 @@ pub enum KeyState {
 /// What the store holds for an id, compared with the key on offer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Stored {
-    /// The stored key's state.
     pub state: KeyState,
     /// Whether the offered key is the stored one.
     pub same_key: bool,
 }
 
 /// What the automatic rules say of a minion.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum RuleAction {
-    /// Refuse it.
     Reject,
-    /// Let it in.
     Accept,
     /// Leave it to an operator.
     Hold,
@@ -50,11 +48,7 @@ pub enum RuleAction {
 impl RuleAction {
     /// As the settings spell it.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Reject => "reject",
-            Self::Accept => "accept",
-            Self::Hold => "hold",
-        }
+        self.into()
     }
 }
 
@@ -99,7 +93,6 @@ pub fn decide(stored: Option<Stored>, judgement: Judgement) -> Decision {
 /// What a key must be like to enter the store. Keys already there are not held to it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NewKeyRule {
-    /// The allowed sizes.
     pub bits: RangeInclusive<usize>,
     /// Whether exponents other than 65537 are allowed.
     pub any_exponent: bool,

@@ -64,7 +64,6 @@ impl Display for OrderedRule {
 pub struct Ruling {
     /// Its place in the file, counted from 1.
     pub number: usize,
-    /// What it says.
     pub action: RuleAction,
     /// Whether the same id might meet another rule, or none, from another address.
     pub by_address: bool,

@@ -1,7 +1,6 @@
 //! Salt's messages and framings, as bytes. Nothing here touches a socket.
 
 pub mod framing;
-pub mod other;
 pub mod pack;
 pub mod proxy;
 pub mod reply;
@@ -21,8 +20,6 @@ pub const TOO_LARGE: Malformed = Malformed("the message is larger than the size 
 /// Where a request came from.
 #[derive(Clone, Copy, Debug)]
 pub struct Peer {
-    /// The sender's address.
     pub address: std::net::IpAddr,
-    /// The transport that it used.
     pub transport: framing::Transport,
 }

@@ -21,7 +21,6 @@ pub struct Packer {
 
 // A `ByteBuf` cannot fail, which is why the results of rmp's writers are dropped.
 impl Packer {
-    /// Starts an empty message.
     pub fn new(dialect: Dialect) -> Self {
         Self { out: ByteBuf::with_capacity(2048), dialect }
     }
@@ -38,12 +37,10 @@ impl Packer {
         self
     }
 
-    /// Appends nil.
     pub fn nil(&mut self) -> &mut Self {
         self.raw(&[Marker::Null.to_u8()])
     }
 
-    /// Appends text.
     pub fn text(&mut self, text: impl AsRef<[u8]>) -> &mut Self {
         let text = text.as_ref();
         match (self.dialect, u8::try_from(text.len())) {
@@ -55,7 +52,6 @@ impl Packer {
         self.raw(text)
     }
 
-    /// Appends binary data.
     pub fn binary(&mut self, data: &[u8]) -> &mut Self {
         if self.dialect == Dialect::Raw {
             return self.text(data);
@@ -64,13 +60,11 @@ impl Packer {
         self.raw(data)
     }
 
-    /// Appends an unsigned integer.
     pub fn uint(&mut self, value: u64) -> &mut Self {
         let _ = encode::write_uint(&mut self.out, value);
         self
     }
 
-    /// Appends a boolean.
     pub fn boolean(&mut self, value: bool) -> &mut Self {
         let _ = encode::write_bool(&mut self.out, value);
         self
@@ -82,7 +76,6 @@ impl Packer {
         self
     }
 
-    /// Takes the message.
     pub fn finish(&mut self) -> Vec<u8> {
         std::mem::take(self.out.as_mut_vec())
     }

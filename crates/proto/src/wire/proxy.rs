@@ -19,7 +19,6 @@ const LOCAL: u8 = 0x20;
 const INVALID: Malformed = Malformed("the header is not valid");
 const TOO_LARGE: Malformed = Malformed("the header is too large");
 
-/// A whole header.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Header {
     /// Its length in bytes.

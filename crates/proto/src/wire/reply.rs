@@ -28,7 +28,6 @@ pub struct Acceptance<'a> {
     pub pub_key: &'a str,
     /// The signing key's signature over `pub_key`.
     pub pub_sig: Option<&'a str>,
-    /// Where the master publishes jobs.
     pub publish_port: u16,
     /// The request's token, encrypted to the minion.
     pub token: Option<&'a [u8]>,
@@ -99,7 +98,8 @@ pub fn signed(dialect: Dialect, load: &[u8], signature: &[u8]) -> Vec<u8> {
 }
 
 /// What a reply to a sign-in tells the minion, whoever made it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum ReplyKind {
     Accepted,
     Pending,
@@ -130,12 +130,6 @@ impl ReplyKind {
 
     /// The name used in logs and events.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Accepted => "accepted",
-            Self::Pending => "pending",
-            Self::Refused => "refused",
-            Self::Full => "full",
-            Self::Complaint => "complaint",
-        }
+        self.into()
     }
 }

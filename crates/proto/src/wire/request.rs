@@ -1,4 +1,4 @@
-//! Tells a sign-in from other requests, and reads its fields.
+//! Tells a sign-in from other requests, and reads the fields of both.
 
 use super::Malformed;
 use super::scan::{MAX_ENVELOPE_VALUES, Scanner};
@@ -14,7 +14,6 @@ const FIRST_SIGNED_VERSION: u8 = 2;
 /// The newest protocol version. Anything higher is treated like it, as Salt does.
 pub const NEWEST_VERSION: u8 = 3;
 
-/// A well-formed request.
 #[derive(Debug)]
 pub enum Request<'a> {
     /// `_auth`.
@@ -28,7 +27,6 @@ pub enum Request<'a> {
 pub struct SignIn<'a> {
     /// The protocol version, from 0 to [`NEWEST_VERSION`].
     pub version: u8,
-    /// The claimed id.
     pub id: &'a [u8],
     /// The offered public key, as PEM.
     pub public_key: &'a [u8],
@@ -93,7 +91,7 @@ impl<'a> SignIn<'a> {
     }
 }
 
-pub(super) fn version(envelope: &Map<'_>) -> Result<u8, Malformed> {
+fn version(envelope: &Map<'_>) -> Result<u8, Malformed> {
     let Some(value) = envelope.get("version") else {
         return Ok(0);
     };
@@ -101,4 +99,33 @@ pub(super) fn version(envelope: &Map<'_>) -> Result<u8, Malformed> {
         .integer()
         .and_then(|version| u8::try_from(version.min(NEWEST_VERSION.into())).ok())
         .ok_or(Malformed("the version is not a whole number from 0 up"))
+}
+
+/// A request that takes a master to answer.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Other<'a> {
+    /// A command in clear text.
+    Clear(&'a [u8]),
+    /// Encrypted under the session key of this id.
+    UnderSessionKey(&'a [u8], &'a [u8]),
+    /// Encrypted under the publish key, by a minion of this older protocol version.
+    UnderPublishKey(u8, &'a [u8]),
+}
+
+impl<'a> Other<'a> {
+    /// Reads an envelope that `Request::parse` found to be no sign-in.
+    pub fn parse(bytes: &'a [u8]) -> Result<Self, Malformed> {
+        const ODD: Malformed = Malformed("the request is neither a clear command nor encrypted");
+        let envelope = Value::parse(bytes)?.map()?.ok_or(ODD)?;
+        let load = envelope.get("load").ok_or(ODD)?;
+        if envelope.bytes("enc") == Some(b"clear") {
+            return load.map()?.and_then(|load| load.bytes("cmd")).map(Self::Clear).ok_or(ODD);
+        }
+        // A load that is not encrypted would be believed for the sake of saltgate's certificate.
+        let sealed = load.bytes().ok_or(ODD)?;
+        Ok(match version(&envelope)? {
+            NEWEST_VERSION => Self::UnderSessionKey(envelope.bytes("id").ok_or(ODD)?, sealed),
+            older => Self::UnderPublishKey(older, sealed),
+        })
+    }
 }

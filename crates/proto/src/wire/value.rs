@@ -41,7 +41,6 @@ impl<'a> Value<'a> {
         &self.raw[self.head.size..]
     }
 
-    /// Whether the value is nil.
     pub fn is_nil(self) -> bool {
         self.head.marker == Marker::Null
     }
@@ -58,7 +57,6 @@ impl<'a> Value<'a> {
         rmp::decode::read_int(&mut { self.raw }).ok()
     }
 
-    /// The value of a boolean.
     pub fn boolean(self) -> Option<bool> {
         rmp::decode::read_bool(&mut { self.raw }).ok()
     }
@@ -93,7 +91,6 @@ impl<'a> Value<'a> {
 pub struct Map<'a>(Vec<(&'a [u8], Value<'a>)>);
 
 impl<'a> Map<'a> {
-    /// The value under `key`.
     pub fn get(&self, key: &str) -> Option<Value<'a>> {
         self.entries().find(|&(name, _)| name == key.as_bytes()).map(|(_, value)| value)
     }

@@ -45,9 +45,8 @@ impl Front {
             return Vec::new();
         }
         if let Some(reason) = self.reason_to_pass() {
-            return vec![
-                if run.is_live() { PassCause::Settings } else { PassCause::Engine }.because(reason),
-            ];
+            let cause = if run.is_live() { PassCause::Settings } else { PassCause::Engine };
+            return vec![cause.because(reason)];
         }
         let lines = run.preview.foreign_lines().into_iter();
         let lines = lines.filter(|_| !run.preview.keeps_new_keys_back());

@@ -4,22 +4,27 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
+use futures_util::future::BoxFuture;
+use saltgate_core::requests::Keyring;
 use saltgate_core::secrets::RotationSettings;
 use saltgate_core::sign_in::{Announce, Auth, BusNews, Parts, Preview, Rules};
-use saltgate_core::state::Disk;
+use saltgate_core::state::{Disk, Folder};
 use saltgate_core::store::{Caps, NodeStore, Store, Verb};
-use saltgate_proto::crypto::Backend;
+use saltgate_proto::crypto::{Backend, KeyString, PublicKey};
+use saltgate_proto::id::MinionId;
+use saltgate_proto::refusal::Refusal;
 
 use super::leaving::RecentReasons;
-use super::secrets::MasterSecrets;
-use super::{FrontSettings, Mode, Shared};
+use super::secrets::{MasterSecrets, load_master_key};
+use super::{FrontMetrics, FrontSettings, Mode, Shared};
 use crate::bus::{BusEvent, BusSocket};
 use crate::bus_queue::BusQueue;
 use crate::engine::Engine;
+use crate::release::Release;
 use crate::session_holders::SessionHolders;
 use crate::sessions::SessionFiles;
 use crate::settings::MasterSettings;
-use crate::{Terms, identity, key_folder};
+use crate::{Terms, key_folder};
 
 pub(super) struct MasterRun {
     pub began: Instant,
@@ -129,7 +134,7 @@ impl MasterRun {
         engine: Arc<Engine>,
         (keys, sessions): (Arc<dyn NodeStore>, Arc<SessionFiles>),
     ) -> anyhow::Result<Auth> {
-        let master = identity::load(&self.settings, &engine.hello, own.auth.master_key.backend);
+        let master = load_master_key(&self.settings, &engine.hello, own.auth.master_key.backend);
         let master = master.context("cannot use the master's key")?;
         keys.store().disk().sweep_staging()?;
         sessions.prepare()?;
@@ -137,7 +142,10 @@ impl MasterRun {
         shared.trial.allows(&engine.hello, &master)?;
         let announce = Some(self.announce(shared, engine.hello.is_3008())?);
         let (relay, telemetry) = (Arc::clone(&shared.relay), Arc::clone(&shared.telemetry));
-        let holders = SessionHolders::for_release(&engine.hello.salt, &sessions, &keys, &telemetry);
+        // Other releases' workers would keep the old session key, and refuse a renewed one.
+        let can_renew = engine.hello.release().is_some_and(Release::notices_session_files);
+        let holders = can_renew
+            .then(|| SessionHolders::new(sessions.clone(), keys.clone(), telemetry.clone()));
         let secrets = Arc::new(MasterSecrets {
             engine,
             keys: Arc::clone(&keys),
@@ -154,11 +162,8 @@ impl MasterRun {
     fn announce(&self, shared: &Shared, is_3008: bool) -> std::io::Result<Announce> {
         let socket = BusSocket::new(&self.settings.sock_dir)
             .for_release(self.engine.as_ref().and_then(|engine| engine.hello.release()));
-        let bus = BusQueue::start(
-            socket,
-            shared.metrics.dropped_bus_events.clone(),
-            shared.metrics.bus_backlog.clone(),
-        )?;
+        let FrontMetrics { dropped_bus_events, bus_backlog, .. } = &shared.metrics;
+        let bus = BusQueue::start(socket, dropped_bus_events.clone(), bus_backlog.clone())?;
         let auth_events = self.settings.auth_events;
         Ok(Arc::new(move |id, key, news| {
             let event = match news {
@@ -219,5 +224,61 @@ impl MasterSettings {
             rotation: RotationSettings { lifetime, ..own.rotation },
             ..own.clone()
         }
+    }
+}
+
+/// The master checks each request again, so what cannot be checked here is left to it: `bad load`
+/// would cost the minion a sign-in.
+impl Keyring for MasterRun {
+    /// The master would make a session file for any id, so strangers stop here.
+    fn sender<'a>(
+        &'a self,
+        id: &'a [u8],
+    ) -> BoxFuture<'a, Result<(MinionId, Option<PublicKey>), Refusal>> {
+        Box::pin(async {
+            let check =
+                if self.mode == Mode::Answer { MinionId::offered } else { MinionId::stored };
+            let id = check(id).map_err(|_| Refusal::Malformed)?;
+            let Some((keys, _)) = &self.files else { return Ok((id, None)) };
+            let found = keys.find(&id).await.ok().flatten();
+            match found.filter(|found| found.seen.folder == Folder::Accepted) {
+                Some(found) => Ok((id, found.key.clone().and_then(Result::ok))),
+                None if matches!(keys.store().seen(Folder::Accepted, &id), Ok(None)) => {
+                    Err(Refusal::NotAccepted)
+                }
+                None => Ok((id, None)),
+            }
+        })
+    }
+
+    /// Without a file, a worker may still have the key in memory.
+    fn session_key(
+        &self,
+        id: &MinionId,
+        _: Option<&PublicKey>,
+    ) -> Result<Option<KeyString>, Refusal> {
+        let files = self.files.as_ref();
+        Ok(files.and_then(|(keys, sessions)| sessions.recall(id, keys.store()).ok()??.key))
+    }
+
+    fn publish_key(&self) -> BoxFuture<'_, Result<Option<KeyString>, Refusal>> {
+        Box::pin(async { Ok(self.engine.as_ref().and_then(|engine| engine.last_key())) })
+    }
+
+    /// Without the engine the release is unknown.
+    fn minimum_version(&self) -> u8 {
+        self.engine.as_ref().map_or(0, |_| self.terms.minimum_version)
+    }
+
+    fn backend(&self) -> Backend {
+        self.backend
+    }
+
+    fn hands_out_keys(&self) -> bool {
+        self.live_auth().is_some()
+    }
+
+    fn is_checked_again(&self) -> bool {
+        true
     }
 }

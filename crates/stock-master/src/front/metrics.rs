@@ -6,7 +6,6 @@ use prometheus_client::registry::Registry;
 use saltgate_core::telemetry::metrics::{RelayMetrics, labelled, plain};
 use saltgate_proto::fault::PassCause;
 
-/// Handles on those metrics.
 pub struct FrontMetrics {
     pub relay: RelayMetrics,
     /// In the order of [`Mode`](super::Mode).

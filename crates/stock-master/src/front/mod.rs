@@ -1,6 +1,5 @@
 //! saltgate on a stock master's request port: it answers sign-ins, and relays the rest.
 
-mod keyring;
 mod leaving;
 mod master_run;
 mod metrics;
@@ -72,7 +71,6 @@ impl Mode {
 pub struct FrontSettings {
     /// The folder of the master's settings.
     pub etc: PathBuf,
-    /// Who answers sign-ins.
     pub mode: Mode,
     /// Threads and sizes.
     pub auth: AuthSettings,
@@ -144,13 +142,8 @@ impl Front {
         let target;
         (*tls.write(), target) = watcher::endpoints(&own, &settings, engine.as_deref().ok())?;
         let workers = settings.worker_threads.max(settings.pool_workers);
-        let relay = Arc::new(Relay::new(
-            target,
-            own.relay,
-            workers,
-            metrics.relay.clone(),
-            Arc::clone(&telemetry),
-        ));
+        let counts = metrics.relay.clone();
+        let relay = Arc::new(Relay::new(target, own.relay, workers, counts, telemetry.clone()));
         let shared = Shared { telemetry, metrics, relay, tls, trial: Default::default() };
         let tally = shadow::Tally::begin(&shared, &own).into();
         let run = MasterRun::new(&shared, &own, settings, engine);
@@ -184,12 +177,6 @@ impl Front {
         })
     }
 
-    /// How many events wait for the master's bus.
-    pub fn event_backlog(&self) -> i64 {
-        self.shared.metrics.bus_backlog.get()
-    }
-
-    /// The metrics of this mode.
     pub fn metrics(&self) -> &FrontMetrics {
         &self.shared.metrics
     }
@@ -296,12 +283,8 @@ impl KeyHolder for Front {
         if run.mode == Mode::Answer && run.preview.holds_back(id, address, &own) {
             let note =
                 format!("The master answers sign-ins, and this one is kept from it: {reason}.");
-            return Ok(Forecast {
-                action: ForecastAction::Hold,
-                asks_hook: false,
-                note: Some(note),
-                ..own
-            });
+            let action = ForecastAction::Hold;
+            return Ok(Forecast { action, asks_hook: false, note: Some(note), ..own });
         }
         let keys = run.files.as_ref().map(|(keys, _)| keys.store());
         let state_dir = self.shared.telemetry.audit.disk().path();

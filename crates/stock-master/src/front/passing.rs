@@ -153,12 +153,10 @@ impl Front {
     }
 }
 
-/// The sign-in that `body` holds.
 pub(super) fn sign_in(body: &[u8]) -> Option<SignIn<'_>> {
     if let Ok(Request::SignIn(request)) = Request::parse(body) { Some(request) } else { None }
 }
 
-/// Waits for the reply to a sign-in.
 pub(super) async fn reply_to(received: Received<'_>) -> Option<Vec<u8>> {
     match received {
         Received::Reply(reply) => Some(reply),

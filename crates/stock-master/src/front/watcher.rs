@@ -11,15 +11,15 @@ use saltgate_core::relay::{RESTART_TIME, Target};
 use saltgate_core::revoker::Revoker;
 use saltgate_core::secrets::RotationCause;
 use saltgate_core::state::Folder;
-use saltgate_core::tls::{ClientCertificates, Tls};
+use saltgate_core::tls::{ClientCertificates, Tls, client};
 use sha2::{Digest, Sha256};
 
 use super::master_run::MasterRun;
 use super::{FrontSettings, Mode, Shared};
 use crate::engine::Engine;
 use crate::rotation::{MasterRotation, RotationTerms};
-use crate::session_memory::SessionMemory;
-use crate::settings::MasterSettings;
+use crate::sessions::SessionMemory;
+use crate::settings::{MasterSettings, OtherTransport};
 
 /// How often to try again while the master runs and something else is in the way.
 const RETRY: Duration = Duration::from_secs(10);
@@ -63,10 +63,7 @@ pub(super) fn endpoints(
         };
         let vouches =
             tls.client_certificates == ClientCertificates::Required && !engine.is_some_and(differs);
-        saltgate_core::tls::client::connector(
-            &tls.certfile,
-            vouches.then_some((&certfile, &keyfile)),
-        )
+        client::connector(&tls.certfile, vouches.then_some((&certfile, &keyfile)))
     });
     let tls = master.tls.as_ref().map(Tls::load).transpose().context("the master's ssl setting")?;
     Ok((tls, Target { address, transport: master.transport, tls: connector.transpose()? }))
@@ -98,7 +95,9 @@ pub(super) fn connect(settings: &MasterSettings) -> Result<Arc<Engine>, String> 
 
 /// Says what saltgate does with sign-ins in this run of the master, and why.
 pub(super) fn announce(shared: &Shared, run: &MasterRun, last: Option<&MasterRun>) {
-    run.settings.log_other_transports();
+    for other in &run.settings.other_transports {
+        tracing::error!("{other}; {}", OtherTransport::REMEDY);
+    }
     shared.metrics.answering.set(run.auth.is_some().into());
     let salt = run.engine.as_ref().map(|engine| engine.hello.salt.as_str());
     let is_back = run.engine.is_some() && last.is_some_and(|last| !last.is_live());
@@ -132,17 +131,13 @@ impl MasterWatcher {
 
     /// Does whatever is due, and gives the master's next run if this one is over.
     pub(super) fn tick(&mut self, shared: &Shared, run: &MasterRun) -> Option<MasterRun> {
-        if let Some(engine) = &run.engine {
-            // This finds an engine that has hung, and keeps the key for older minions' requests.
-            if let Some(Ok(key)) =
-                run.terms.gives_publish_key.then(|| engine.publish_key(Instant::now()))
-            {
-                let digest = Sha256::digest(key.expose()).into();
-                if self.publish_key.replace(digest).is_some_and(|last| last != digest) {
-                    shared
-                        .telemetry
-                        .audit_rotation(RotationCause::Master.name(), &Actor::new(By::Outside));
-                }
+        // This finds an engine that has hung, and keeps the key for older minions' requests.
+        let engine = run.engine.as_ref().filter(|_| run.terms.gives_publish_key);
+        if let Some(Ok(key)) = engine.map(|engine| engine.publish_key(Instant::now())) {
+            let digest = Sha256::digest(key.expose()).into();
+            if self.publish_key.replace(digest).is_some_and(|last| last != digest) {
+                let actor = Actor::new(By::Outside);
+                shared.telemetry.audit_rotation(RotationCause::Master.name(), &actor);
             }
         }
         run.count_if_passing();

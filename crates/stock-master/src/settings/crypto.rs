@@ -6,7 +6,6 @@ use serde_json::{Map, Value as Json};
 
 use super::sources::Sources;
 
-/// A master's algorithms.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CryptoSettings {
     pub key_type: String,
@@ -50,15 +49,12 @@ impl CryptoSettings {
         let usual = Self::default();
         let encryption = Hash::named(Some(encryption_algorithm.as_bytes()), Hash::encryption_name);
         let signing = Signing::named(Some(signing_algorithm.as_bytes()));
+        let is_usual_cipher = *symmetric_algorithm == usual.symmetric_algorithm;
         let lacking: Vec<_> = [
             ("key_type", key_type, *key_type == usual.key_type),
             ("encryption_algorithm", encryption_algorithm, encryption.is_some()),
             ("signing_algorithm", signing_algorithm, signing.is_some()),
-            (
-                "symmetric_algorithm",
-                symmetric_algorithm,
-                *symmetric_algorithm == usual.symmetric_algorithm,
-            ),
+            ("symmetric_algorithm", symmetric_algorithm, is_usual_cipher),
         ]
         .into_iter()
         .filter(|(_, _, is_implemented)| !is_implemented)

@@ -1,10 +1,8 @@
 //! What saltgate needs from a stock master's own settings.
 
 mod crypto;
-mod differences;
 mod obstacles;
 pub mod paths;
-mod pools;
 mod reactor;
 mod read;
 mod running;

@@ -8,57 +8,50 @@ pub(super) struct Unsupported {
     pub harmless: fn(&Value) -> bool,
     /// What any other value does.
     pub effect: &'static str,
-    /// Whether the key folders are then no longer the whole truth.
-    pub moves_keys: bool,
 }
+
+/// With one of these in use, the key folders are no longer the whole truth.
+pub(super) const MOVE_THE_KEYS: [&str; 2] = ["cluster_id", "keys.cache_driver"];
 
 pub(super) const UNSUPPORTED: [Unsupported; 8] = [
     Unsupported {
         name: "cluster_id",
         harmless: |value| *value == Value::Null,
         effect: "makes the master part of a cluster, which has keys of its own",
-        moves_keys: true,
     },
     Unsupported {
         name: "keys.cache_driver",
         harmless: |value| value.text() == Some("localfs_key"),
         effect: "is not localfs_key, so the keys are not in the key folders",
-        moves_keys: true,
     },
     Unsupported {
         name: "max_minions",
         harmless: |value| matches!(value, Value::Integer(..=0)),
         effect: "limits connected minions, which only the master can count",
-        moves_keys: false,
     },
     Unsupported {
         name: "auth_mode",
         harmless: |value| *value == Value::Integer(1),
         effect: "is not 1, the only mode that saltgate implements",
-        moves_keys: false,
     },
     Unsupported {
         name: "ipc_mode",
         harmless: |value| value.text() == Some("ipc"),
         effect: "is not ipc, so the event bus has no Unix socket",
-        moves_keys: false,
     },
     Unsupported {
         name: "auth_events_autosign_grains",
         harmless: Value::is_blank,
         effect: "asks for grains in salt/auth events, which saltgate leaves out",
-        moves_keys: false,
     },
     Unsupported {
         name: "fips_mode",
         harmless: Value::is_blank,
         effect: "asks for validated cryptography, which saltgate's is not",
-        moves_keys: false,
     },
     Unsupported {
         name: "disable_aes_with_tls",
         harmless: Value::is_blank,
         effect: "ties requests to client certificates, which the master cannot see through a relay",
-        moves_keys: false,
     },
 ];

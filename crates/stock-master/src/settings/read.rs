@@ -9,12 +9,14 @@ use saltgate_core::autosign::AutosignSettings;
 use saltgate_core::tls::TlsSettings;
 use saltgate_proto::wire::framing::Transport;
 
-use super::obstacles::UNSUPPORTED;
+use super::obstacles::{MOVE_THE_KEYS, UNSUPPORTED};
 use super::sources::Sources;
 use super::value::Value;
 use super::{MasterSettings, OtherTransport, Passphrase, paths, tls};
 use crate::user;
 
+/// As for `relay.window`.
+const MOST_WORKERS: usize = 1024;
 pub(super) const DEFAULT_AUTOSIGN_MINUTES: i64 = 120;
 const DEFAULT_CACHEDIR: &str = "/var/cache/salt/master";
 const ANY_INTERFACE: &str = "0.0.0.0";
@@ -60,7 +62,7 @@ impl MasterSettings {
             transport,
             other_transports: Vec::new(),
             tls: read.tls(transport)?,
-            pool_workers: super::pools::workers(sources),
+            pool_workers: pool_workers(sources),
             worker_threads: if has_peers { workers.max(3) } else { workers },
             minimum_auth_version: read.integer("minimum_auth_version", 0..=3).unwrap_or(3),
             crypto: super::CryptoSettings::read(sources),
@@ -205,7 +207,7 @@ impl<'a> Reader<'a> {
         for setting in &UNSUPPORTED {
             if self.sources.value(setting.name).is_some_and(|value| !(setting.harmless)(value)) {
                 self.obstacles.push(self.sentence(setting.name, setting.effect));
-                plain_key_files &= !setting.moves_keys;
+                plain_key_files &= !MOVE_THE_KEYS.contains(&setting.name);
             }
         }
         plain_key_files
@@ -270,4 +272,17 @@ impl<'a> Reader<'a> {
             is_stock_masters: true,
         })
     }
+}
+
+/// Salt 3008's `worker_pools` only size the relay's window, so no form of them is an error.
+fn pool_workers(sources: &Sources) -> usize {
+    let is_off = sources.value("worker_pools_enabled").is_some_and(Value::is_blank);
+    let Some(Value::Map(pools)) = sources.value("worker_pools").filter(|_| !is_off) else {
+        return 0;
+    };
+    let count = |(_, pool): &(Value, Value)| match pool.get("worker_count") {
+        Some(&Value::Integer(count)) => usize::try_from(count).unwrap_or(0),
+        _ => 0,
+    };
+    pools.iter().map(count).fold(0, usize::saturating_add).min(MOST_WORKERS)
 }

@@ -97,8 +97,7 @@ impl Sources {
         let folder = etc.metadata().with_context(|| format!("cannot read {}", etc.display()))?;
         ensure!(folder.is_dir(), "{} is not a folder; name one such as /etc/salt", etc.display());
         let main = etc.join("master");
-        let (unread, has_doubtful_file) = (Vec::new(), false);
-        let mut reader = Reader { pretend, guesses, files: 0, bytes: 0, unread, has_doubtful_file };
+        let mut reader = Reader { pretend, guesses, ..Reader::default() };
         let exists = main.try_exists().with_context(|| format!("cannot read {}", main.display()));
         let mut settings = if exists? { reader.file(&main, false)? } else { Settings::new() };
         let drop_ins = match settings.get("default_include") {
@@ -156,6 +155,7 @@ fn patterns(setting: Option<&Setting>) -> anyhow::Result<Vec<PathBuf>> {
     all.with_context(|| format!("{}: an include is a path or a list of paths", setting.place()))
 }
 
+#[derive(Default)]
 struct Reader<'a> {
     pretend: Vec<Pretend<'a>>,
     guesses: bool,

@@ -7,7 +7,13 @@ use super::read::port;
 use super::value::Value;
 
 /// A transport other than the main one. saltgate is not in front of its request port.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "transport_opts opens request port {ret_port} on {} for the transport {}, where minions sign \
+     in without saltgate's rules",
+    Escaped(.interface.as_bytes()),
+    Escaped(.transport.as_bytes())
+)]
 pub struct OtherTransport {
     pub transport: String,
     pub interface: String,
@@ -16,7 +22,6 @@ pub struct OtherTransport {
 }
 
 impl OtherTransport {
-    /// What mends it.
     pub const REMEDY: &str =
         "move its minions to the main transport, remove transport_opts, and restart the master";
 
@@ -31,27 +36,5 @@ impl OtherTransport {
             publish_port: own.get("publish_port").and_then(port).unwrap_or(main.publish_port),
         };
         others.map(read).collect()
-    }
-}
-
-impl MasterSettings {
-    /// Logs each request port that saltgate is not in front of.
-    pub(crate) fn log_other_transports(&self) {
-        for other in &self.other_transports {
-            tracing::error!("{other}; {}", OtherTransport::REMEDY);
-        }
-    }
-}
-
-impl std::fmt::Display for OtherTransport {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(
-            f,
-            "transport_opts opens request port {} on {} for the transport {}, where minions sign \
-             in without saltgate's rules",
-            self.ret_port,
-            Escaped(self.interface.as_bytes()),
-            Escaped(self.transport.as_bytes())
-        )
     }
 }

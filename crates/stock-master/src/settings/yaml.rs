@@ -54,6 +54,8 @@ pub(super) fn parse(text: &str, wanted: fn(&str) -> bool) -> Result<Vec<Entry>, 
 type Place = usize;
 /// A key, its value, and the key's line.
 type Pair = (Place, Place, usize);
+/// The line of each key of a map, by the key's mark.
+type KeyLines = HashMap<u64, usize>;
 
 /// Stands for a node that nobody will ask for.
 const FORGOTTEN: Place = 0;
@@ -112,7 +114,8 @@ impl<'a> Reader<'a> {
                 Event::MappingStart { .. } => pairs = self.pairs(1, false)?,
                 other => {
                     let place = self.node(other, 0, true)?;
-                    if !self.expand(place, 0).is_ok_and(|value| value.is_blank()) {
+                    let value = expand(&self.nodes, place, 0, &mut self.weight);
+                    if !value.is_ok_and(|value| value.is_blank()) {
                         return self.refuse("expected `name: value` lines");
                     }
                 }
@@ -122,7 +125,7 @@ impl<'a> Reader<'a> {
         for (key, value, line) in pairs {
             if let Some(name) = self.wanted_name(key).map(String::from) {
                 self.line = line;
-                entries.push((name, self.expand(value, 1)?, line));
+                entries.push((name, expand(&self.nodes, value, 1, &mut self.weight)?, line));
             }
         }
         Ok(entries)
@@ -238,22 +241,10 @@ impl<'a> Reader<'a> {
         Ok(self.hasher.hash_one(key))
     }
 
-    fn note(
-        &mut self,
-        seen: &mut HashMap<u64, usize>,
-        key: u64,
-        line: usize,
-    ) -> anyhow::Result<()> {
+    fn note(&mut self, seen: &mut KeyLines, key: u64, line: usize) -> anyhow::Result<()> {
         let Some(first) = seen.insert(key, line) else { return Ok(()) };
         self.line = line;
         self.refuse(format_args!("this key is also set on line {first}, which Salt does not allow"))
-    }
-
-    fn expand(&mut self, place: Place, depth: usize) -> anyhow::Result<Value> {
-        let mut weight = self.weight;
-        let value = expand(&self.nodes, place, depth, &mut weight);
-        self.weight = weight;
-        value
     }
 }
 

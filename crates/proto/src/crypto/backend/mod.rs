@@ -17,8 +17,9 @@ pub(super) use self::vector::VectorKey;
 use super::{PublicKey, RsaError};
 
 /// Who does the arithmetic.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Backend {
     /// The fastest that this processor has.
     #[default]
@@ -54,14 +55,7 @@ impl Backend {
 
     /// The name used in settings and logs.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Auto => "auto",
-            Self::Avx512Ifma => "avx512-ifma",
-            Self::Avx2 => "avx2",
-            Self::AwsLc => "aws-lc",
-            Self::Portable => "portable",
-            Self::PlainLanes => "plain-lanes",
-        }
+        self.into()
     }
 
     /// Whether this processor can run it.

@@ -12,13 +12,15 @@ use super::pack::{Dialect, Packer};
 pub const TLS_FIRST_BYTE: u8 = 0x16;
 
 /// One of Salt's request transports.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum Transport {
     /// ZMTP 3 with the NULL mechanism.
     ZeroMq,
     /// Back-to-back msgpack maps.
     Tcp,
     /// RFC 6455 binary messages.
+    #[strum(serialize = "ws")]
     WebSocket,
 }
 
@@ -35,11 +37,7 @@ impl Transport {
 
     /// Salt's name for it.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::ZeroMq => "zeromq",
-            Self::Tcp => "tcp",
-            Self::WebSocket => "ws",
-        }
+        self.into()
     }
 
     /// The msgpack types that its replies use.

@@ -53,11 +53,8 @@ impl WebSocket {
     }
 
     fn write_header(&self, opcode: OpCode, length: usize, output: &mut Vec<u8>) {
-        let header = FrameHeader {
-            opcode,
-            mask: self.is_client.then_some([0; 4]),
-            ..FrameHeader::default()
-        };
+        let mask = self.is_client.then_some([0; 4]);
+        let header = FrameHeader { opcode, mask, ..FrameHeader::default() };
         // Writing to a vector cannot fail.
         let _ = header.format(length as u64, output);
     }
@@ -67,19 +64,14 @@ impl WebSocket {
         let unsearched = input.get(self.searched..).unwrap_or_default();
         let Some(end) = unsearched.windows(4).position(|bytes| bytes == b"\r\n\r\n") else {
             self.searched = input.len().saturating_sub(3);
-            return if input.len() < MAX_UPGRADE_BYTES {
-                Ok(Step::Incomplete)
-            } else {
-                Err(TOO_LARGE)
-            };
+            let has_room = input.len() < MAX_UPGRADE_BYTES;
+            return if has_room { Ok(Step::Incomplete) } else { Err(TOO_LARGE) };
         };
         let length = self.searched + end + 4;
         if self.is_client {
             self.open = input.starts_with(b"HTTP/1.1 101");
-            return self
-                .open
-                .then_some(Step::Used(length))
-                .ok_or(Malformed("the upgrade was refused"));
+            let refused = Malformed("the upgrade was refused");
+            return if self.open { Ok(Step::Used(length)) } else { Err(refused) };
         }
         let Some(accept) = accept_key(&input[..length]) else {
             output.extend(b"HTTP/1.1 400 Bad Request\r\nContent-Length: 0\r\n\r\n");
@@ -110,11 +102,8 @@ impl Framing for WebSocket {
         };
         let length = usize::try_from(length).ok().filter(|&n| n <= limit).ok_or(TOO_LARGE)?;
         let extended = header.rsv1 || header.rsv2 || header.rsv3;
-        let mask = header
-            .mask
-            .or(self.is_client.then_some([0; 4]))
-            .filter(|_| !extended)
-            .ok_or(BAD_FRAME)?;
+        let mask = header.mask.or(self.is_client.then_some([0; 4]));
+        let mask = mask.filter(|_| !extended).ok_or(BAD_FRAME)?;
         let start = usize::try_from(cursor.position()).map_err(|_| BAD_FRAME)?;
         let size = start + length;
         let Some(masked) = input.get(start..size) else {
@@ -130,11 +119,7 @@ impl Framing for WebSocket {
                 }
             }
             (OpCode::Control(Control::Ping), _) => {
-                self.write_frame(
-                    OpCode::Control(Control::Pong),
-                    &payload.collect::<Vec<_>>(),
-                    output,
-                );
+                self.write_frame(OpCode::Control(Control::Pong), &Vec::from_iter(payload), output);
             }
             (OpCode::Control(Control::Pong), _) => {}
             (OpCode::Control(Control::Close), _) => {

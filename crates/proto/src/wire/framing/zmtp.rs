@@ -32,7 +32,6 @@ const MAX_ROUTE_BYTES: usize = 1024;
 pub struct Frame<'a> {
     /// [`MORE`] and [`COMMAND`].
     pub flags: u8,
-    /// The content.
     pub body: &'a [u8],
     /// Bytes on the wire, header included.
     pub size: usize,
@@ -57,7 +56,6 @@ impl<'a> Frame<'a> {
         Ok(input.get(start..size).map(|body| Self { flags: flags & !LONG, body, size }))
     }
 
-    /// Appends a frame to `output`.
     pub fn write(flags: u8, body: &[u8], output: &mut Vec<u8>) {
         Self::write_header(flags, body.len(), output);
         output.extend_from_slice(body);

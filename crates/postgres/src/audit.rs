@@ -1,30 +1,28 @@
 //! The log in a database, which all nodes write.
 
-mod copy;
-
+use std::io::{BufWriter, Write};
 use std::sync::Arc;
 
 use deadpool_postgres::Transaction;
+use rustix::fs::OFlags;
 use saltgate_core::audit::{
     Actor, Audit, AuditEvent, AuditLog, GENERATIONS, Line, MAX_FILE_BYTES, Reader, Stream,
-    timestamp,
+    read_file, timestamp,
 };
 use saltgate_core::os::clock::{self, Time};
-use saltgate_core::state::StoreError;
+use saltgate_core::os::files;
+use saltgate_core::state::{AUDIT, Disk, StoreError};
 use tokio_postgres::Row;
 
-pub use copy::{copy_in, copy_out};
-
-use crate::connection::Database;
-use crate::pages::each_result;
+use crate::connection::{Database, each_result, in_transaction};
 
 /// How far another node's clock may be behind, in microseconds.
 const CLOCK_SLACK: Time = 60_000_000;
-pub(super) const GENERATION: i64 = MAX_FILE_BYTES.cast_signed();
+const GENERATION: i64 = MAX_FILE_BYTES.cast_signed();
 
 /// Lines on their way into the table, by column.
 #[derive(Default)]
-pub(super) struct Rows {
+struct Rows {
     streams: Vec<&'static str>,
     times: Vec<String>,
     texts: Vec<String>,
@@ -35,11 +33,8 @@ pub(crate) struct AuditTable(pub Arc<Database>);
 
 impl AuditLog for AuditTable {
     fn append(&self, line: &Line) -> Result<(), StoreError> {
-        self.0.run(async |client| {
-            let transaction = client.transaction().await?;
-            append(&transaction, vec![line.clone()]).await?;
-            Ok(transaction.commit().await?)
-        })
+        let lines = vec![line.clone()];
+        self.0.run(in_transaction(async |transaction| append(transaction, lines).await))
     }
 
     fn read(
@@ -48,54 +43,41 @@ impl AuditLog for AuditTable {
         wanted: &dyn Fn(&Line) -> bool,
     ) -> Result<Vec<Line>, StoreError> {
         let (since, began, mut lines) = (timestamp(place.since), clock::now(), Vec::new());
-        self.0.run_slow(async |client| {
-            let transaction = client.transaction().await?;
+        self.0.run_slow(in_transaction(async |transaction| {
             for stream in Stream::ALL {
-                each_text(&transaction, stream, &since, |_, text| {
+                each_text(transaction, stream, &since, |_, text| {
                     lines.extend(serde_json::from_str(text).ok().filter(wanted));
                     Ok(())
                 })
                 .await?;
             }
-            Ok(transaction.commit().await?)
-        })?;
+            Ok(())
+        }))?;
         lines.sort_by(|one, other| one.time.cmp(&other.time));
         *place = Reader::since(began - CLOCK_SLACK);
         Ok(lines)
     }
 }
 
-/// Writing to the log as a part of another change.
-pub trait WriteIn {
-    /// Writes lines that stand or fall with `transaction`. Take every other lock before this.
-    fn write_in<'a>(
-        &self,
-        transaction: &Transaction<'_>,
-        lines: impl IntoIterator<Item = (&'a Actor, AuditEvent)>,
-    ) -> impl Future<Output = anyhow::Result<()>>;
-}
-
-impl WriteIn for Audit {
-    async fn write_in<'a>(
-        &self,
-        transaction: &Transaction<'_>,
-        lines: impl IntoIterator<Item = (&'a Actor, AuditEvent)>,
-    ) -> anyhow::Result<()> {
-        let lines =
-            lines.into_iter().filter_map(|(actor, event)| self.line(actor, event)).collect();
-        append(transaction, lines).await
-    }
+/// Writes lines that stand or fall with `transaction`. Take every other lock before this.
+pub async fn write_in<'a>(
+    audit: &Audit,
+    transaction: &Transaction<'_>,
+    lines: impl IntoIterator<Item = (&'a Actor, AuditEvent)>,
+) -> anyhow::Result<()> {
+    let lines = lines.into_iter().filter_map(|(actor, event)| audit.line(actor, event)).collect();
+    append(transaction, lines).await
 }
 
 impl Rows {
-    pub(super) fn push(&mut self, stream: Stream, time: String, text: String) {
+    fn push(&mut self, stream: Stream, time: String, text: String) {
         self.streams.push(stream.name());
         self.times.push(time);
         self.texts.push(text);
     }
 
     /// Gives each stream that grew, with its lengths before and after.
-    pub(super) async fn insert(
+    async fn insert(
         self,
         transaction: &Transaction<'_>,
     ) -> anyhow::Result<Vec<(String, i64, i64)>> {
@@ -139,7 +121,7 @@ async fn append(transaction: &Transaction<'_>, lines: Vec<Line>) -> anyhow::Resu
 }
 
 /// Visits a stream's lines as they were written, with their places, oldest first.
-pub(super) async fn each_text(
+async fn each_text(
     transaction: &Transaction<'_>,
     stream: Stream,
     since: &str,
@@ -148,4 +130,45 @@ pub(super) async fn each_text(
     let query = "SELECT place, line FROM audit WHERE stream = $1 AND time >= $2 ORDER BY place";
     let visit = |row: &Row| visit(row.try_get(0)?, row.try_get(1)?);
     each_result(transaction, query, &[&stream.name(), &since], visit).await
+}
+
+/// Copies a state folder's log, line for line. Torn lines, which no reader shows, are passed over.
+pub async fn copy_in(state: &Disk, transaction: &Transaction<'_>) -> anyhow::Result<()> {
+    for stream in Stream::ALL {
+        for path in (0..GENERATIONS).rev().map(|generation| stream.path(generation)) {
+            let mut rows = Rows::default();
+            let mut keep = |line: Line, text: &[u8]| {
+                rows.push(stream, line.time, String::from_utf8_lossy(text.trim_ascii()).into());
+            };
+            let file = state.open_at(&path, OFlags::RDONLY);
+            let read = files::optional(file.and_then(|file| read_file(file, 0, &mut keep)));
+            read.map_err(|cause| state.error(&path, cause))?;
+            rows.insert(transaction).await?;
+        }
+    }
+    Ok(())
+}
+
+/// The other way, into a folder without a log. Nothing is synced.
+pub async fn copy_out(transaction: &Transaction<'_>, state: &Disk) -> anyhow::Result<()> {
+    for stream in Stream::ALL {
+        let query = "SELECT coalesce(max(place), 0) FROM audit WHERE stream = $1";
+        let newest: i64 = transaction.query_one(query, &[&stream.name()]).await?.try_get(0)?;
+        let mut generations: [Option<BufWriter<_>>; GENERATIONS as usize] = Default::default();
+        each_text(transaction, stream, "", |place, text| {
+            let age = u32::try_from(newest / GENERATION - place / GENERATION)?.min(GENERATIONS - 1);
+            let file = match &mut generations[age as usize] {
+                Some(file) => file,
+                none => {
+                    state.make_folder(AUDIT)?;
+                    none.insert(BufWriter::new(state.open_marker(&stream.path(age))?))
+                }
+            };
+            Ok(writeln!(file, "{text}").map_err(|cause| state.error(&stream.path(age), cause))?)
+        })
+        .await?;
+        let flushed = generations.iter_mut().flatten().try_for_each(Write::flush);
+        flushed.map_err(|cause| state.error(AUDIT, cause))?;
+    }
+    Ok(())
 }

@@ -2,23 +2,27 @@
 //!
 //! The caller copies the history, since this crate cannot open a state folder's file of it.
 
-mod keys;
-
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, ensure};
 use deadpool_postgres::Transaction;
-use saltgate_core::state::{Disk, IMPORTED, UNFINISHED_IMPORT};
+use saltgate_core::state::{Disk, Folder, IMPORTED, Shard, UNFINISHED_IMPORT};
 use saltgate_core::store::Store;
 use saltgate_proto::crypto::PublicKey;
+use saltgate_proto::id::MinionId;
 use tokio_postgres::IsolationLevel;
 
-use crate::connection::Database;
-use crate::keys::UNFINISHED_MOVE_IN;
-use crate::tables::fleet::{check_master, pin_master, renew_publish_seed};
-use crate::tables::revocations;
+use crate::connection::{Database, in_transaction};
+use crate::keys::document;
+use crate::location::UNFINISHED_MOVE_IN;
+use crate::tables::rows::each_row;
+use crate::tables::{fleet, revocations};
 use crate::{audit, tokens};
 
+const ROWS_AT_ONCE: usize = 2000;
+const MEND: &str = "run `saltgate fsck --repair` first";
 /// The document that names the folder for the old files. Only the state folder that was moved has
 /// a folder of that name, so a second run can tell that the first one's transaction stands.
 pub const MOVED_IN: &str = "moved-in";
@@ -26,11 +30,12 @@ pub const MOVED_IN: &str = "moved-in";
 pub const UNFINISHED: &str = "the move is unfinished; run it again";
 const NOTHING_MOVED: &str = "nothing is moved";
 
-/// How much was copied.
+type Counts = BTreeMap<&'static str, usize>;
+
 #[derive(Default, serde::Serialize)]
 pub struct Copied {
     /// By state, reserved ids among them.
-    pub keys: keys::Counts,
+    pub keys: Counts,
     pub tokens: usize,
 }
 
@@ -50,10 +55,10 @@ pub fn copy_in(
     let copied = database.run_slow(async |client| {
         let transaction = client.transaction().await?;
         ensure_empty(&transaction).await?;
-        pin_master(&transaction, master).await?;
-        renew_publish_seed(&transaction).await?;
+        fleet::pin_master(&transaction, master).await?;
+        fleet::renew_publish_seed(&transaction).await?;
 
-        let keys = keys::copy_in(&Store::in_files(Arc::clone(state)), &transaction).await?;
+        let keys = copy_keys_in(&Store::in_files(Arc::clone(state)), &transaction).await?;
         let tokens = tokens::copy_in(state, &transaction).await?;
         revocations::copy_in(state, &transaction).await?;
         audit::copy_in(state, &transaction).await?;
@@ -65,9 +70,8 @@ pub fn copy_in(
         let folder = finish(&transaction).await?;
 
         let note = "UPDATE documents SET name = $1, content = $2 WHERE name = $3";
-        let noted = transaction
-            .execute(note, &[&MOVED_IN, &folder.as_bytes(), &UNFINISHED_MOVE_IN])
-            .await?;
+        let content = folder.as_bytes();
+        let noted = transaction.execute(note, &[&MOVED_IN, &content, &UNFINISHED_MOVE_IN]).await?;
         ensure!(noted == 1, "another move into the database got there first");
         // The mark comes before the commit, but no sooner, so a refused move leaves the folder in
         // use.
@@ -81,22 +85,19 @@ pub fn copy_in(
 
 /// Until the move stands, no node may join the empty database and leave every id open to claim.
 fn close_to_nodes(database: &Database, master: &PublicKey) -> anyhow::Result<()> {
-    check_master(database, master).context("the database is another fleet's")?;
-    Ok(database.run(async |client| {
-        let transaction = client.transaction().await?;
-        ensure_empty(&transaction).await?;
+    fleet::check_master(database, master).context("the database is another fleet's")?;
+    Ok(database.run(in_transaction(async |transaction| {
+        ensure_empty(transaction).await?;
         let old = [MOVED_IN, UNFINISHED_MOVE_IN];
         transaction.execute("DELETE FROM documents WHERE name = ANY($1)", &[&&old[..]]).await?;
-        transaction
-            .execute("INSERT INTO documents VALUES ($1, '')", &[&UNFINISHED_MOVE_IN])
-            .await?;
-        Ok(transaction.commit().await?)
-    })?)
+        let close = "INSERT INTO documents VALUES ($1, '')";
+        Ok(transaction.execute(close, &[&UNFINISHED_MOVE_IN]).await.map(drop)?)
+    }))?)
 }
 
 /// Takes the lock on the keys too.
 async fn ensure_empty(transaction: &Transaction<'_>) -> anyhow::Result<()> {
-    transaction.batch_execute("SELECT FROM fleet FOR UPDATE").await?;
+    fleet::lock(transaction).await?;
     let look = "SELECT EXISTS (SELECT FROM keys) OR EXISTS (SELECT FROM tokens)";
     let is_in_use: bool = transaction.query_one(look, &[]).await?.try_get(0)?;
     ensure!(!is_in_use, "the database holds keys or tokens already; move into an empty one");
@@ -114,7 +115,7 @@ pub fn copy_out(
         let transaction = one_moment.read_only(true).start().await?;
         let is_whole = document(&transaction, UNFINISHED_IMPORT).await?.is_none();
         ensure!(is_whole, "an import into the database has begun meanwhile");
-        let keys = keys::copy_out(&transaction, state).await?;
+        let keys = copy_keys_out(&transaction, state).await?;
         let tokens = tokens::copy_out(&transaction, state).await?;
         revocations::copy_out(&transaction, state).await?;
         audit::copy_out(&transaction, state).await?;
@@ -127,11 +128,6 @@ pub fn copy_out(
     })?)
 }
 
-async fn document(transaction: &Transaction<'_>, name: &str) -> anyhow::Result<Option<Vec<u8>>> {
-    let query = "SELECT content FROM documents WHERE name = $1";
-    Ok(transaction.query_opt(query, &[&name]).await?.map(|row| row.try_get(0)).transpose()?)
-}
-
 /// After a move out, neither the copy nor a serving node would hear of what the other revokes.
 pub fn ensure_no_node_serves(database: &Database) -> anyhow::Result<()> {
     let count: i64 = database.run(async |client| {
@@ -139,4 +135,52 @@ pub fn ensure_no_node_serves(database: &Database) -> anyhow::Result<()> {
     })?;
     ensure!(count == 0, "nodes that still serve {}: {count}; stop them first", database.url());
     Ok(())
+}
+
+/// Each file keeps its times. One that is no key goes along as it is, and so still holds its id.
+async fn copy_keys_in(files: &Store, transaction: &Transaction<'_>) -> anyhow::Result<Counts> {
+    let insert = "INSERT INTO keys (state, id, pem, written, placed)
+        SELECT $1, * FROM unnest($2::text[], $3::bytea[], $4::timestamptz[], $5::timestamptz[])";
+    let (mut counts, mut with_state) = (Counts::new(), BTreeSet::<MinionId>::new());
+    for folder in Folder::ALL {
+        let all = Vec::from_iter(files.list(folder)?);
+        counts.insert(folder.name(), all.len());
+        for group in all.chunks(ROWS_AT_ONCE) {
+            let (mut ids, mut texts, mut written, mut placed) = (vec![], vec![], vec![], vec![]);
+            for id in group {
+                let is_once = folder == Folder::Denied || with_state.insert(id.clone());
+                ensure!(is_once, "{id} is in two states, so {MEND}");
+                let file = files.read(folder, id).context(MEND)?;
+                let (seen, text) = file.context("the keys changed meanwhile; run it again")?;
+                ids.push(id.as_str());
+                texts.push(text);
+                written.push(time(seen.identity.modified));
+                placed.push(time(seen.identity.changed));
+            }
+            transaction.execute(insert, &[&folder.name(), &ids, &texts, &written, &placed]).await?;
+        }
+    }
+    Ok(counts)
+}
+
+/// Into a folder without keys. Nothing is synced.
+async fn copy_keys_out(transaction: &Transaction<'_>, state: &Disk) -> anyhow::Result<Counts> {
+    let mut counts: Counts = Folder::ALL.map(|folder| (folder.name(), 0)).into();
+    let mut made = BTreeSet::new();
+    each_row(transaction, |id, row| {
+        let (shard, folder) = (Shard::of(&id), row.seen.folder);
+        if made.insert((shard, folder)) {
+            // The rejected folder is made too, so that a full disk cannot stop a rejection later.
+            let folders = [shard.path(), shard.folder(folder), shard.folder(Folder::Rejected)];
+            folders.iter().try_for_each(|path| state.make_folder(path))?;
+        }
+        *counts.entry(folder.name()).or_default() += 1;
+        Ok(state.create_as_of(&shard.file(folder, &id), &row.text, Some(row.written))?)
+    })
+    .await?;
+    Ok(counts)
+}
+
+fn time(nanoseconds: i64) -> SystemTime {
+    UNIX_EPOCH + Duration::from_nanos(nanoseconds.try_into().unwrap_or_default())
 }
