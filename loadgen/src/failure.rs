@@ -8,45 +8,54 @@ use saltgate_proto::wire::Malformed;
 /// The most of a server's text that is shown.
 const MAX_DETAIL_BYTES: usize = 200;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// Converted to text, it is the name in reports. Displayed, it is the meaning.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    strum::IntoStaticStr,
+    strum::VariantArray,
+    thiserror::Error,
+)]
+#[strum(serialize_all = "snake_case")]
 pub enum Kind {
+    #[error("no connection could be made")]
     Connect,
+    #[error("the TLS handshake failed")]
     Tls,
+    #[error("the server hung up")]
     Closed,
+    #[error("no reply in time")]
     Timeout,
+    #[error("the reply breaks the protocol")]
     Malformed,
+    #[error("the server turned the request away")]
     Declined,
+    #[error("the key waits to be accepted")]
     Pending,
+    #[error("the key is rejected or denied")]
     Refused,
+    #[error("the reply is for another nonce")]
     BadNonce,
+    #[error("the reply's signature is wrong")]
     BadSignature,
+    #[error("the token did not come back")]
     BadToken,
+    #[error("a secret in the reply does not decrypt")]
     BadSecret,
+    #[error("the signature of aes is wrong")]
     BadInnerSignature,
+    #[error("the master key is not the cached one")]
     MasterKeyChanged,
+    #[error("the reply has no session key")]
     NoSession,
 }
 
 impl Kind {
-    /// Every kind, with its name in reports and what it means.
-    pub const ALL: [(Self, &'static str, &'static str); 15] = [
-        (Self::Connect, "connect", "no connection could be made"),
-        (Self::Tls, "tls", "the TLS handshake failed"),
-        (Self::Closed, "closed", "the server hung up"),
-        (Self::Timeout, "timeout", "no reply in time"),
-        (Self::Malformed, "malformed", "the reply breaks the protocol"),
-        (Self::Declined, "declined", "the server turned the request away"),
-        (Self::Pending, "pending", "the key waits to be accepted"),
-        (Self::Refused, "refused", "the key is rejected or denied"),
-        (Self::BadNonce, "bad_nonce", "the reply is for another nonce"),
-        (Self::BadSignature, "bad_signature", "the reply's signature is wrong"),
-        (Self::BadToken, "bad_token", "the token did not come back"),
-        (Self::BadSecret, "bad_secret", "a secret in the reply does not decrypt"),
-        (Self::BadInnerSignature, "bad_inner_signature", "the signature of aes is wrong"),
-        (Self::MasterKeyChanged, "master_key_changed", "the master key is not the cached one"),
-        (Self::NoSession, "no_session", "the reply has no session key"),
-    ];
-
     /// A real minion exits or hangs after these, so a simulated one stops too.
     pub fn is_final(self) -> bool {
         matches!(self, Self::Refused | Self::NoSession)
@@ -84,8 +93,7 @@ impl From<Malformed> for Failure {
 
 impl Display for Failure {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let entry = Kind::ALL.iter().find(|(kind, ..)| *kind == self.kind);
-        f.write_str(entry.map_or("", |(_, _, meaning)| meaning))?;
+        write!(f, "{}", self.kind)?;
         self.detail.iter().try_for_each(|detail| write!(f, ": {detail}"))
     }
 }

@@ -81,7 +81,7 @@ fn ports() -> Option<usize> {
 pub struct Usage {
     /// While the meter ran.
     pub cpu_seconds: f64,
-    /// Since the process started.
+    /// Resident, since the process started.
     pub peak_memory_bytes: u64,
 }
 
@@ -98,8 +98,8 @@ impl Meter {
 
     pub fn read(self) -> Option<Usage> {
         let cpu = cpu_time(self.pid)?.saturating_sub(self.cpu_before);
-        let cpu_seconds = units::seconds(cpu);
-        Some(Usage { cpu_seconds, peak_memory_bytes: peak_memory(self.pid)? })
+        let peak_kib = Status::from_file(format!("/proc/{}/status", self.pid)).ok()?.vmhwm?;
+        Some(Usage { cpu_seconds: units::seconds(cpu), peak_memory_bytes: peak_kib * 1024 })
     }
 }
 
@@ -107,11 +107,6 @@ impl Meter {
 fn cpu_time(pid: u32) -> Option<Duration> {
     let Stat { utime, stime, .. } = Stat::from_file(format!("/proc/{pid}/stat")).ok()?;
     Some(Duration::from_millis((utime + stime) * 1000 / rustix::param::clock_ticks_per_second()))
-}
-
-/// The most resident memory that a process has had, in bytes.
-fn peak_memory(pid: u32) -> Option<u64> {
-    Some(Status::from_file(format!("/proc/{pid}/status")).ok()?.vmhwm? * 1024)
 }
 
 #[cfg(test)]

@@ -1,7 +1,6 @@
 //! Simulated Salt minions, for loading saltgate or a salt-master.
 
 mod backoff;
-mod certificates;
 mod client;
 mod failure;
 mod fleet;
@@ -12,9 +11,7 @@ mod plan;
 mod progress;
 mod report;
 mod run;
-mod schedule;
 mod seed;
-mod signals;
 mod tally;
 mod throwaway;
 mod units;

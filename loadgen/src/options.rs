@@ -4,14 +4,14 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Parser, ValueEnum, value_parser};
 use saltgate_proto::crypto::Hash;
 use saltgate_proto::wire::framing::Transport;
 
 use crate::backoff::Retry;
-use crate::client::tls::TlsFiles;
-use crate::plan::Plan;
-use crate::schedule::Schedule;
+use crate::client::dialer::TlsFiles;
+use crate::plan::{Plan, Schedule};
 use crate::seed::Seed;
 
 const DEFAULT_MINIONS: u32 = 1000;
@@ -22,6 +22,9 @@ const MAX_SECONDS: f64 = 604_800.0;
 const BASE_TIMEOUT: Duration = Duration::from_secs(60);
 const TIMEOUT_PER_SIGN_IN: Duration = Duration::from_millis(10);
 const TIMEOUT_PER_PILLAR: Duration = Duration::from_millis(250);
+const TRANSPORTS: &[(&str, Transport)] =
+    &[("zeromq", Transport::ZeroMq), ("tcp", Transport::Tcp), ("ws", Transport::WebSocket)];
+const HASHES: &[(&str, Hash)] = &[("sha1", Hash::Sha1), ("sha224", Hash::Sha224)];
 
 /// Signs a fleet of simulated Salt minions in, and reports how it went
 ///
@@ -75,8 +78,9 @@ pub struct Options {
     pub enrolled: bool,
 
     /// Salt's transport
-    #[arg(long, value_enum, default_value_t = TransportName::Zeromq, help_heading = "Minions")]
-    transport: TransportName,
+    #[arg(long, default_value = "zeromq", value_parser = one_of(TRANSPORTS))]
+    #[arg(help_heading = "Minions")]
+    transport: Transport,
     /// What a minion does after a failure
     #[arg(long, value_enum, default_value_t = Retry::Backoff, help_heading = "Minions")]
     retry: Retry,
@@ -85,8 +89,8 @@ pub struct Options {
     #[arg(help_heading = "Minions")]
     verify: f64,
     /// The hash in enc_algo and sig_algo
-    #[arg(long, value_enum, default_value_t = HashName::Sha1, help_heading = "Minions")]
-    hash: HashName,
+    #[arg(long, default_value = "sha1", value_parser = one_of(HASHES), help_heading = "Minions")]
+    hash: Hash,
     /// What every id starts with
     #[arg(long, default_value = "loadgen-", value_parser = prefix, help_heading = "Minions")]
     pub prefix: String,
@@ -131,24 +135,11 @@ pub enum Scenario {
     Steady,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-enum TransportName {
-    Zeromq,
-    Tcp,
-    Ws,
-}
-
-#[derive(Clone, Copy, Debug, ValueEnum)]
-enum HashName {
-    Sha1,
-    Sha224,
-}
-
 impl Options {
     /// The measured pass. Flags that contradict each other are refused here.
     pub fn plan(&self) -> Result<Plan> {
         ensure!(
-            !self.uses_tls() || self.transport != TransportName::Zeromq,
+            !self.uses_tls() || self.transport != Transport::ZeroMq,
             "Salt has no TLS on ZeroMQ; add --transport tcp or --transport ws"
         );
         ensure!(
@@ -171,16 +162,9 @@ impl Options {
             schedule,
             in_flight: self.in_flight.unwrap_or(minions).min(minions) as usize,
             in_waves: false,
-            transport: match self.transport {
-                TransportName::Zeromq => Transport::ZeroMq,
-                TransportName::Tcp => Transport::Tcp,
-                TransportName::Ws => Transport::WebSocket,
-            },
+            transport: self.transport,
             retry: self.retry,
-            hash: match self.hash {
-                HashName::Sha1 => Hash::Sha1,
-                HashName::Sha224 => Hash::Sha224,
-            },
+            hash: self.hash,
             verify: self.verify,
             seed: self.seed.map_or_else(Seed::random, Seed),
             fetches_pillar,
@@ -244,6 +228,11 @@ impl Options {
         ensure!(length <= MAX_SECONDS, "at this --rate, arrivals would take more than a week");
         Ok((minions, shape(Duration::from_secs_f64(length))))
     }
+}
+
+fn one_of<T: Copy + Send + Sync>(all: &'static [(&str, T)]) -> impl TypedValueParser<Value = T> {
+    let find = |name: String| all.iter().find(|it| it.0 == name).map(|it| it.1).ok_or("unknown");
+    PossibleValuesParser::new(all.iter().map(|(name, _)| *name)).try_map(find)
 }
 
 fn positive(text: &str) -> Result<f64, &'static str> {

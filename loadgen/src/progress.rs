@@ -19,11 +19,7 @@ pub fn say(message: impl Display) {
     let _ = writeln!(std::io::stderr(), "loadgen: {message}");
 }
 
-pub fn key_bar() -> ProgressBar {
-    bar("Making keys", "{percent:>3}%", 0)
-}
-
-fn bar(label: &'static str, figures: &str, length: u32) -> ProgressBar {
+pub fn bar(label: &'static str, figures: &str, length: u32) -> ProgressBar {
     let template = format!("{{prefix:>11.bold}} {{bar:24.green/dim}} {figures}");
     let style = ProgressStyle::with_template(&template);
     let style = style.unwrap_or_else(|_| ProgressStyle::default_bar()).progress_chars("━╸─");

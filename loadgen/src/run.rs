@@ -3,23 +3,21 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Error, Result};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::Instant;
 
 use crate::backoff::Retry;
-use crate::client::dialer::Dialer;
-use crate::client::tls::Tls;
+use crate::client::dialer::{Dialer, Tls};
 use crate::fleet::{self, Fleet};
 use crate::machine::{self, Limits, Meter};
 use crate::minion::attempt::MasterPub;
 use crate::minion::pass::{Pass, Stage};
 use crate::options::Options;
-use crate::plan::Plan;
+use crate::plan::{Plan, Schedule};
 use crate::progress::{self, say};
 use crate::report::{Ending, Findings, Report};
-use crate::schedule::Schedule;
-use crate::signals::Signals;
 use crate::throwaway::Throwaway;
-use crate::verifier::Verifier;
+use crate::verifier::{NICENESS, Pool};
 
 /// Few enough that a stock salt-master answers each well within its 5 s.
 const ENROLMENT_IN_FLIGHT: usize = 64;
@@ -73,8 +71,8 @@ impl Run<'_> {
             None => return Ok(None),
         };
 
-        let (prefix, bar) = (options.prefix.clone(), progress::key_bar());
-        let shown = bar.clone();
+        let bar = progress::bar("Making keys", "{percent:>3}%", 0);
+        let (prefix, shown) = (options.prefix.clone(), bar.clone());
         let generate = move || Fleet::generate(plan.seed, &prefix, plan.minions, &shown);
         let fleet = self.signals.unless_caught(tokio::task::spawn_blocking(generate)).await;
         bar.finish_and_clear();
@@ -84,7 +82,8 @@ impl Run<'_> {
             target,
             dialer,
             fleet: Arc::new(fleet??),
-            verifier: Verifier::start(machine::cores())?,
+            checks: Pool::start(machine::cores(), NICENESS)?,
+            urgent: Pool::start(machine::cores(), 0)?,
             deadline: Instant::now() + options.timeout(&plan),
         };
         self.passes(stage.into(), master).await.map(Some)
@@ -160,5 +159,32 @@ async fn death(server: &mut Option<Throwaway>) -> Error {
     match server {
         Some(server) => server.death().await,
         None => std::future::pending().await,
+    }
+}
+
+/// The signals that end a run early, caught so that it can still report and clean up.
+struct Signals {
+    interrupt: Signal,
+    terminate: Signal,
+    hangup: Signal,
+}
+
+impl Signals {
+    fn catch() -> Result<Self> {
+        Ok(Self {
+            interrupt: signal(SignalKind::interrupt())?,
+            terminate: signal(SignalKind::terminate())?,
+            hangup: signal(SignalKind::hangup())?,
+        })
+    }
+
+    /// Drops `work` and gives `None` if a signal comes first.
+    async fn unless_caught<T>(&mut self, work: impl Future<Output = T>) -> Option<T> {
+        tokio::select! {
+            result = work => Some(result),
+            _ = self.interrupt.recv() => None,
+            _ = self.terminate.recv() => None,
+            _ = self.hangup.recv() => None,
+        }
     }
 }

@@ -1,13 +1,15 @@
 //! A saltgate that lives for one run: this binary, started again as a separate process.
 
 use std::collections::VecDeque;
-use std::io::ErrorKind;
-use std::path::Path;
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
 use std::process::{ExitCode, Stdio};
 use std::time::Duration;
 use std::{env, fs};
 
 use anyhow::{Context, Error, Result, anyhow};
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use rustix::process::{Pid, Signal, getppid, set_parent_process_death_signal};
 use saltgate_proto::text::Escaped;
 use tempfile::TempDir;
@@ -17,8 +19,7 @@ use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
-use crate::certificates;
-use crate::client::tls::TlsFiles;
+use crate::client::dialer::TlsFiles;
 use crate::options::Options;
 
 /// Holds loadgen's process id, and tells the new process to be the server.
@@ -122,22 +123,41 @@ impl Throwaway {
 
 fn configure(folder: &Path, options: &Options) -> Result<Option<TlsFiles>> {
     let mut config = format!("keysize = {}\n\n[log]\nformat = \"json\"\n", options.keysize);
-    let mut client = None;
-    if options.uses_tls() {
-        let made = certificates::make(folder)?;
-        // A JSON string is a valid TOML one.
-        let quoted = serde_json::to_string::<Path>;
-        let (certificate, key) = (quoted(&made.server.0)?, quoted(&made.server.1)?);
-        config += &format!("\n[tls]\ncertfile = {certificate}\nkeyfile = {key}\n");
-        if options.mutual_tls {
-            let authority = quoted(&made.authority)?;
-            config += &format!("ca_certs = {authority}\nclient_certificates = \"required\"\n");
-        }
-        let identity = options.mutual_tls.then_some(made.client);
-        client = Some(TlsFiles { authority: made.authority, identity });
-    }
+    let client = options.uses_tls().then(|| set_up_tls(folder, options.mutual_tls, &mut config));
+    let client = client.transpose()?;
     fs::write(folder.join("saltgate.toml"), config)?;
     Ok(client)
+}
+
+/// Makes an authority for this run, with a certificate for the server and one for minions.
+fn set_up_tls(folder: &Path, is_mutual: bool, config: &mut String) -> Result<TlsFiles> {
+    let write = |name: String, pem: String| -> Result<PathBuf> {
+        let path = folder.join(name);
+        let mut file = fs::File::options().write(true).create_new(true).mode(0o600).open(&path)?;
+        file.write_all(pem.as_bytes())?;
+        Ok(path)
+    };
+    let mut params = CertificateParams::default();
+    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    params.distinguished_name.push(DnType::CommonName, "loadgen authority");
+    let authority = CertifiedIssuer::self_signed(params, KeyPair::generate()?)?;
+    let issue = |file: &str, name: &str| -> Result<_> {
+        let key = KeyPair::generate()?;
+        let certificate = CertificateParams::new([name.into()])?.signed_by(&key, &authority)?;
+        let certificate = write(format!("{file}.crt"), certificate.pem())?;
+        Ok((certificate, write(format!("{file}.key"), key.serialize_pem())?))
+    };
+    let (server, client) = (issue("server", "127.0.0.1")?, issue("client", "minion")?);
+    let authority = write("authority.crt".into(), authority.pem())?;
+    // A JSON string is a valid TOML one.
+    let quoted = serde_json::to_string::<Path>;
+    let (certificate, key) = (quoted(&server.0)?, quoted(&server.1)?);
+    *config += &format!("\n[tls]\ncertfile = {certificate}\nkeyfile = {key}\n");
+    if is_mutual {
+        let authority = quoted(&authority)?;
+        *config += &format!("ca_certs = {authority}\nclient_certificates = \"required\"\n");
+    }
+    Ok(TlsFiles { authority, identity: is_mutual.then_some(client) })
 }
 
 /// Reads the log to its end, so that the server never waits on the pipe. Gives the last lines.

@@ -10,29 +10,16 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
 /// Below a throwaway's RSA threads, which run at 10.
-const NICENESS: i32 = 17;
+pub const NICENESS: i32 = 17;
 const QUEUED_JOBS: usize = 256;
 
 type Job = Box<dyn FnOnce() + Send>;
 
 /// The threads end when it is dropped.
-pub struct Verifier {
-    /// For checking replies, at a low priority.
-    pub checks: Pool,
-    /// For work that a minion's next request waits for. A low priority would slow the load down.
-    pub urgent: Pool,
-}
-
-impl Verifier {
-    pub fn start(threads: usize) -> Result<Self> {
-        Ok(Self { checks: Pool::start(threads, NICENESS)?, urgent: Pool::start(threads, 0)? })
-    }
-}
-
 pub struct Pool(mpsc::Sender<Job>);
 
 impl Pool {
-    fn start(threads: usize, niceness: i32) -> Result<Self> {
+    pub fn start(threads: usize, niceness: i32) -> Result<Self> {
         let (sender, receiver) = mpsc::channel::<Job>(QUEUED_JOBS);
         let receiver = Arc::new(Mutex::new(receiver));
         for _ in 0..threads {

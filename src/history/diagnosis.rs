@@ -14,7 +14,8 @@ use super::KeyFile;
 const SUPERSEDED_AFTER: Time = 3600 * 1_000_000;
 
 /// One thing to tell of an id. An attempt in it is the latest that shows it.
-#[derive(Debug)]
+#[derive(Debug, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum Diagnosis<'a> {
     /// The key is accepted, and its minion got in.
     SignedIn(&'a Attempt),
@@ -53,24 +54,7 @@ pub enum Diagnosis<'a> {
 impl Diagnosis<'_> {
     /// The name in JSON.
     pub fn name(&self) -> &'static str {
-        match self {
-            Self::SignedIn(_) => "signed_in",
-            Self::Accepted => "accepted",
-            Self::Pending(_) => "pending",
-            Self::Rejected(_) => "rejected",
-            Self::DamagedKey => "damaged_key",
-            Self::Denied(..) => "denied",
-            Self::OutdatedMasterKey(_) => "outdated_master_key",
-            Self::TooOld(_) => "too_old",
-            Self::Shed(_) => "shed",
-            Self::MasterSilent(_) => "master_silent",
-            Self::Full(_) => "full",
-            Self::Refused(_) => "refused",
-            Self::Fault(_) => "fault",
-            Self::LikelyClone(_) => "likely_clone",
-            Self::Deleted => "deleted",
-            Self::NeverSeen => "never_seen",
-        }
+        self.into()
     }
 }
 

@@ -1,5 +1,6 @@
 //! A stored key, and what the history knows of the minion that holds it.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::num::NonZero;
 
@@ -10,19 +11,20 @@ use saltgate_core::store::{Selection, Store};
 use saltgate_proto::crypto::Fingerprint;
 use saltgate_proto::id::MinionId;
 use saltgate_proto::outcome::Outcome;
+use serde::{Deserialize, Serialize};
 
 const MINUTE: Time = 60_000_000;
 /// Minions sign in daily by default, so one that is silent for longer has gone.
 const CLONE_MEMORY: Time = 2 * 24 * 60 * MINUTE;
+const MOST_NAMED: usize = 20;
 
 /// The outcomes that trying again does not mend, although the key is accepted.
-pub(super) const LOCKING_OUT: [Outcome; 4] =
+const LOCKING_OUT: [Outcome; 4] =
     [Outcome::BadToken, Outcome::TooOld, Outcome::Refused, Outcome::Malformed];
 
 /// One of an id's files.
 #[derive(Clone, Copy, Debug)]
 pub struct KeyFile {
-    /// Where it is.
     pub folder: Folder,
     /// `None` if the file is no key.
     pub fingerprint: Option<Fingerprint>,
@@ -127,12 +129,12 @@ pub fn key_files(
     };
     let share = names.len().div_ceil(std::thread::available_parallelism().map_or(1, NonZero::get));
     std::thread::scope(|scope| {
-        let parts =
-            Vec::from_iter(names.chunks(share.max(1024)).map(|part| scope.spawn(|| read(part))));
-        let parts = parts
-            .into_iter()
-            .map(|part| part.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
-        parts.collect::<Result<Vec<_>, _>>().map(|parts| parts.into_iter().flatten().collect())
+        let spawn = |part| scope.spawn(move || read(part));
+        let mut found = Vec::new();
+        for thread in Vec::from_iter(names.chunks(share.max(1024)).map(spawn)) {
+            found.extend(thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
+        }
+        Ok(found)
     })
 }
 
@@ -155,16 +157,59 @@ fn clones<'a>(attempts: impl Iterator<Item = &'a Attempt> + Clone) -> Vec<IpAddr
     let newest = attempts.clone().next().map_or(0, |attempt| attempt.last);
     let recent = attempts.filter(|attempt| newest.saturating_sub(attempt.last) < CLONE_MEMORY);
     let meets = |one: &Attempt, other: &Attempt| one.first < other.last.saturating_add(MINUTE);
-    let has_twin = |one: &&Attempt| {
-        recent
-            .clone()
-            .any(|other| other.address != one.address && meets(one, other) && meets(other, one))
+    let is_twin = |one: &Attempt, other: &Attempt| {
+        other.address != one.address && meets(one, other) && meets(other, one)
     };
-    let mut addresses =
-        Vec::from_iter(recent.clone().filter(has_twin).map(|attempt| attempt.address));
-    addresses.sort();
-    addresses.dedup();
-    addresses
+    let twins = recent.clone().filter(|one| recent.clone().any(|other| is_twin(one, other)));
+    BTreeSet::from_iter(twins.map(|attempt| attempt.address)).into_iter().collect()
+}
+
+/// The minions whose key is accepted, and that cannot get in all the same: how many there are, and
+/// the first few by id.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct LockedOut {
+    pub count: usize,
+    pub minions: Vec<LockedOutMinion>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LockedOutMinion {
+    pub id: MinionId,
+    pub address: Option<IpAddr>,
+    /// Of its latest sign-in.
+    pub outcome: String,
+}
+
+impl LockedOut {
+    /// It opens only the key files of ids that have had such a failure.
+    pub fn find(store: &Store, history: &dyn History) -> anyhow::Result<Self> {
+        let suspects = history.ids_with(&LOCKING_OUT)?;
+        let (mut keys, mut found) = (Vec::new(), Self::default());
+        store.each(&suspects, |store, id| {
+            keys.extend(KeyFile::read(store, Folder::Accepted, id)?.map(|key| (id.clone(), key)));
+            anyhow::Ok(())
+        })?;
+        let summaries = map_attempts(history, &keys, KeyFile::summary)?;
+        for ((id, _), known) in keys.into_iter().zip(summaries).filter(|(_, it)| it.is_locked_out) {
+            found.count += 1;
+            if found.minions.len() < MOST_NAMED {
+                let (address, outcome) = (known.address, known.outcome.unwrap_or_default());
+                found.minions.push(LockedOutMinion { id, address, outcome });
+            }
+        }
+        Ok(found)
+    }
+}
+
+impl std::fmt::Display for LockedOutMinion {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let why = match Outcome::ALL.into_iter().find(|it| it.name() == self.outcome) {
+            Some(Outcome::BadToken) => "it knows another master key",
+            Some(Outcome::TooOld) => "its protocol version is too old",
+            _ => "its sign-in is refused",
+        };
+        write!(f, "{}: {why}", self.id)
+    }
 }
 
 #[cfg(test)]

@@ -2,10 +2,10 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use saltgate_core::history::HistoryWriter;
+use saltgate_core::os::thread::OwnedThread;
 use saltgate_core::telemetry::Telemetry;
 use saltgate_core::telemetry::sightings::{Batch, Sightings};
 use tokio::sync::watch;
@@ -19,14 +19,7 @@ const LAST_CHANCE: Duration = Duration::from_secs(2);
 
 /// A handle on the thread. Dropping it writes what is left and stops the thread.
 pub struct Recorder {
-    queue: Arc<Sightings>,
-    thread: Option<JoinHandle<()>>,
-    deadline: watch::Sender<Option<Instant>>,
-}
-
-struct WriterThread {
-    telemetry: Arc<Telemetry>,
-    writer: Box<dyn HistoryWriter>,
+    _thread: OwnedThread,
 }
 
 impl Recorder {
@@ -34,52 +27,49 @@ impl Recorder {
     pub fn start(telemetry: Arc<Telemetry>, location: &HistoryLocation) -> std::io::Result<Self> {
         let queue = Arc::clone(telemetry.sightings.get_or_init(Arc::default));
         let deadline = watch::Sender::new(None);
-        let mut work = WriterThread { telemetry, writer: location.writer(deadline.subscribe()) };
+        let mut writer = location.writer(deadline.subscribe());
         // The watch begins before the first sign-in. A failure is logged, and tried again.
-        let _ = work.record(&Batch::default());
+        let _ = record(&mut *writer, &Batch::default(), &telemetry);
         let inbox = Arc::clone(&queue);
-        let thread =
-            std::thread::Builder::new().name("history".into()).spawn(move || work.run(&inbox))?;
-        Ok(Self { queue, thread: Some(thread), deadline })
+        let stop = move || {
+            deadline.send_replace(Some(Instant::now() + LAST_CHANCE));
+            queue.close();
+        };
+        let work = move || run(&mut *writer, &inbox, &telemetry);
+        Ok(Self { _thread: OwnedThread::start("history", stop, work)? })
     }
 }
 
-impl Drop for Recorder {
-    fn drop(&mut self) {
-        self.deadline.send_replace(Some(Instant::now() + LAST_CHANCE));
-        self.queue.close();
-        self.thread.take().map(JoinHandle::join);
-    }
-}
-
-impl WriterThread {
-    fn run(mut self, queue: &Sightings) {
-        let mut written_at = Instant::now();
-        loop {
-            let batch = queue.next(INTERVAL);
-            let is_idle = batch.sightings.is_empty() && batch.barriers.is_empty() && !batch.is_last;
-            if is_idle && !batch.has_gap() && written_at.elapsed() < self.writer.heartbeat() {
-                continue;
-            }
-            let result = self.record(&batch);
-            written_at = Instant::now();
-            batch.barriers.into_iter().for_each(|barrier| drop(barrier.send(result.clone())));
-            if batch.is_last {
-                return;
-            }
+fn run(writer: &mut dyn HistoryWriter, queue: &Sightings, telemetry: &Telemetry) {
+    let mut written_at = Instant::now();
+    loop {
+        let batch = queue.next(INTERVAL);
+        let is_idle = batch.sightings.is_empty() && batch.barriers.is_empty() && !batch.is_last;
+        if is_idle && !batch.has_gap() && written_at.elapsed() < writer.heartbeat() {
+            continue;
+        }
+        let result = record(writer, &batch, telemetry);
+        written_at = Instant::now();
+        batch.barriers.into_iter().for_each(|barrier| drop(barrier.send(result.clone())));
+        if batch.is_last {
+            return;
         }
     }
+}
 
-    fn record(&mut self, batch: &Batch) -> Result<(), String> {
-        let written = catch_unwind(AssertUnwindSafe(|| self.writer.write(batch)));
-        let written = written.unwrap_or_else(|_| Err(anyhow::anyhow!("the writer panicked")));
-        let lost = &self.telemetry.metrics.history_dropped;
-        lost.inc_by(batch.dropped);
-        written.map_err(|error| {
-            lost.inc_by(batch.sightings.values().map(|tally| u64::from(tally.count)).sum());
-            let error = format!("{error:#}");
-            self.telemetry.trouble("cannot write the history; sign-ins go on", &error);
-            error
-        })
-    }
+fn record(
+    writer: &mut dyn HistoryWriter,
+    batch: &Batch,
+    telemetry: &Telemetry,
+) -> Result<(), String> {
+    let written = catch_unwind(AssertUnwindSafe(|| writer.write(batch)));
+    let written = written.unwrap_or_else(|_| Err(anyhow::anyhow!("the writer panicked")));
+    let lost = &telemetry.metrics.history_dropped;
+    lost.inc_by(batch.dropped);
+    written.map_err(|error| {
+        lost.inc_by(batch.sightings.values().map(|tally| u64::from(tally.count)).sum());
+        let error = format!("{error:#}");
+        telemetry.trouble("cannot write the history; sign-ins go on", &error);
+        error
+    })
 }

@@ -17,7 +17,6 @@ const MAX_BYTES: usize = 512 << 20;
 /// A minion may have come back since the export, so an older one proves too little.
 const MAX_AGE: Duration = Duration::from_secs(3600);
 
-/// One master's export.
 #[derive(Serialize, Deserialize)]
 pub struct SightingsExport {
     format: String,
@@ -46,7 +45,6 @@ impl SightingsExport {
         *last = time.max(*last);
     }
 
-    /// Reads an export.
     pub fn read(path: &Path) -> anyhow::Result<Self> {
         let read = || {
             let bytes = files::read(path, MAX_BYTES)?.bytes;

@@ -19,7 +19,6 @@ use serde::Serialize;
 
 use crate::host::draft::{self, Draft};
 
-/// What an export wrote.
 #[derive(Serialize)]
 pub struct Exported {
     pub master_finger: Fingerprint,

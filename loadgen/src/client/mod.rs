@@ -2,7 +2,6 @@
 
 mod codec;
 pub mod dialer;
-pub mod tls;
 
 use std::io;
 use std::pin::Pin;

@@ -1,26 +1,23 @@
 //! One simulated minion, from its planned start until it is in or has stopped.
 
 pub mod attempt;
-mod fetch;
 mod grains;
 mod line;
 pub mod pass;
 mod pillar;
-mod reply;
 #[cfg(test)]
 mod tests;
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use self::attempt::Attempt;
-use self::fetch::Fetch;
+use self::attempt::{Attempt, Reply};
 use self::line::Line;
 use self::pass::Pass;
-use self::reply::Reply;
+use self::pillar::{PillarReply, request};
 use crate::backoff::Errand;
 use crate::client::Dial;
 use crate::failure::{Failure, Kind};
@@ -44,8 +41,8 @@ impl<D: Dial> Minion<D> {
         let mut jitter = None;
         let (mut is_counted, mut has_hurried) = (false, false);
         for earlier in 0.. {
-            let (id, public_pem) =
-                (pass.stage.fleet.id(self.index), pass.stage.fleet.public_pem(self.index)?);
+            let id = pass.stage.fleet.id(self.index);
+            let public_pem = pass.stage.fleet.public_pem(self.index)?;
             let envelope = attempt.envelope(&id, &public_pem, pass.plan.transport.dialect());
             // Boxed, so that a minion that waits for the verifier holds little memory.
             let asking = Box::pin(timeout_at(deadline, line.ask(Errand::SignIn, envelope)));
@@ -115,7 +112,7 @@ impl<D: Dial> Minion<D> {
 
         let (fleet, master, index) = (pass.stage.fleet.clone(), pass.master.clone(), self.index);
         pass.tally.lock().being_verified += usize::from(accepted);
-        let verdict = pass.stage.verifier.checks.run(move || {
+        let verdict = pass.stage.checks.run(move || {
             let own = fleet.private_key(index)?;
             let reply = Reply::read(&bytes, &attempt, master.as_deref());
             anyhow::Ok(reply.and_then(|reply| reply.verify(&own)))
@@ -124,4 +121,56 @@ impl<D: Dial> Minion<D> {
         pass.tally.lock().being_verified -= usize::from(accepted);
         Ok(verdict?.map(|()| session))
     }
+
+    /// `session` is the key as the sign-in reply had it.
+    async fn fetch_pillar(&self, session: Vec<u8>, line: &mut Line<'_, D>) -> Result<Fetch> {
+        let (pass, index) = (&*self.pass, self.index);
+        let (fleet, plan) = (pass.stage.fleet.clone(), pass.plan);
+        let nonce = format!("{:032x}", rand::random::<u128>());
+        let (sent_nonce, dialect) = (nonce.clone(), plan.transport.dialect());
+        let making = pass.stage.urgent.run(move || {
+            let own = fleet.private_key(index)?;
+            request(&fleet.id(index), &own, &session, &sent_nonce, plan.hash, dialect)
+        });
+        let Some(envelope) = making.await?? else {
+            return Ok(self.failed(Kind::BadSecret.into()));
+        };
+        let asking = timeout_at(pass.stage.deadline, line.ask(Errand::Pillar, envelope));
+        let Ok(reply) = asking.await else { return Ok(Fetch::Over) };
+        let Some(reply) = reply else { return Ok(Fetch::Failed) };
+        let arrived = Instant::now();
+        line.hang_up();
+        if let Err(failure) = PillarReply::read(&reply) {
+            self.failed(failure);
+            return Ok(Fetch::TurnedAway);
+        }
+        if self.verifies {
+            let master = pass.master.clone().context("a cold start needs the master key")?;
+            let fleet = pass.stage.fleet.clone();
+            let verdict = pass.stage.checks.run(move || {
+                let own = fleet.private_key(index)?;
+                let read = PillarReply::read(&reply);
+                anyhow::Ok(read.and_then(|read| read.verify(&own, &master, &nonce, plan.hash)))
+            });
+            if let Err(failure) = verdict.await?? {
+                return Ok(self.failed(failure));
+            }
+        }
+        pass.pillars.lock().succeeded(self.planned_start, arrived, self.verifies);
+        Ok(Fetch::Over)
+    }
+
+    fn failed(&self, failure: Failure) -> Fetch {
+        self.pass.pillars.lock().failed(failure);
+        Fetch::Failed
+    }
+}
+
+/// How the second half of a cold start went, in which a minion asks for its pillar.
+enum Fetch {
+    /// It has its pillar, or the run is out of time.
+    Over,
+    /// The server refused it, as with `bad load`. A real minion then signs in again at once.
+    TurnedAway,
+    Failed,
 }

@@ -16,7 +16,7 @@ use crate::fleet::Fleet;
 use crate::plan::Plan;
 use crate::progress::say;
 use crate::tally::Tally;
-use crate::verifier::Verifier;
+use crate::verifier::Pool;
 
 const LAG_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -25,7 +25,10 @@ pub struct Stage<D> {
     pub target: String,
     pub dialer: D,
     pub fleet: Arc<Fleet>,
-    pub verifier: Verifier,
+    /// For checking replies, at a low priority.
+    pub checks: Pool,
+    /// For work that a minion's next request waits for. A low priority would slow the load down.
+    pub urgent: Pool,
     /// When minions stop sending and waiting. Replies that came before it are still verified.
     pub deadline: Instant,
 }

@@ -1,19 +1,18 @@
 //! The result of a run. Field names are the JSON report's, which scripts rely on: add, never
 //! rename.
 
-mod charts;
 mod series;
-mod summary;
 mod text;
 
 use std::time::Duration;
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
+use serde_json::json;
+use strum::VariantArray;
 
 use self::series::{Bin, Latency, Timeline};
-use self::summary::{Pillar, Summary};
 use crate::backoff::Retry;
-use crate::failure::Failure;
+use crate::failure::{Failure, Kind};
 use crate::machine::Usage;
 use crate::options::{Options, Scenario};
 use crate::plan::Plan;
@@ -93,10 +92,10 @@ pub struct Report {
     timeline: Timeline,
     histogram: Vec<Bin>,
     /// Null unless the scenario is a cold start.
-    pillar: Option<Pillar>,
+    pillar: Option<Summary>,
     waves: usize,
     #[serde(skip)]
-    examples: Vec<summary::Example>,
+    examples: Vec<(usize, Failure)>,
     #[serde(skip)]
     is_throwaway: bool,
 }
@@ -107,11 +106,11 @@ impl Report {
         let sign_ins = Summary::of(&tally, plan.minions, elapsed);
         Self {
             minions: plan.minions,
-            signed_in: tally.successes.len(),
-            seconds: units::seconds(sign_ins.length),
+            signed_in: sign_ins.served,
+            seconds: sign_ins.seconds,
             per_second: sign_ins.per_second,
             ended: ending,
-            latency_ms: Latency::of(&sign_ins.latencies),
+            latency_ms: sign_ins.latency_ms,
             requests: tally.requests,
             retries: tally.retries,
             failures: sign_ins.failures,
@@ -130,8 +129,8 @@ impl Report {
             loadgen,
             lag_ms: units::milliseconds(tally.lag),
             timeline: sign_ins.timeline,
-            histogram: series::histogram(&sign_ins.latencies),
-            pillar: plan.fetches_pillar.then(|| Pillar::of(&pillars, plan.minions, elapsed)),
+            histogram: sign_ins.histogram,
+            pillar: plan.fetches_pillar.then(|| Summary::of(&pillars, plan.minions, elapsed)),
             examples: sign_ins.examples,
             is_throwaway: options.target.is_none(),
         }
@@ -167,8 +166,62 @@ impl Report {
             Ending::EnrolmentFailed => "enrolment did not finish, so nothing was measured".into(),
         };
         Some(match examples.first() {
-            Some((_, _, commonest)) => format!("{what} ({commonest})"),
+            Some((_, commonest)) => format!("{what} ({commonest})"),
             None => what,
         })
     }
+}
+
+/// The figures of a tally. The JSON report has those of requests for pillar in this form. Their
+/// times run from the same moments as the sign-ins' do.
+#[derive(Serialize)]
+struct Summary {
+    served: usize,
+    /// To the last success, or to the end of the pass if some minion had none.
+    seconds: f64,
+    per_second: f64,
+    latency_ms: Option<Latency>,
+    requests: usize,
+    retries: usize,
+    failures: serde_json::Map<String, serde_json::Value>,
+    verified: usize,
+    #[serde(serialize_with = "as_served")]
+    timeline: Timeline,
+    #[serde(skip)]
+    histogram: Vec<Bin>,
+    /// Of each kind of failure that occurred, the number and the first one. Commonest first.
+    #[serde(skip)]
+    examples: Vec<(usize, Failure)>,
+}
+
+impl Summary {
+    fn of(tally: &Tally, minions: u32, elapsed: Duration) -> Self {
+        let times = || tally.successes.iter().map(|success| success.at);
+        let last = times().max().unwrap_or_default();
+        let length = if times().len() == minions as usize { last } else { elapsed.max(last) };
+        let mut latencies: Vec<_> = tally.successes.iter().map(|success| success.latency).collect();
+        latencies.sort_unstable();
+        let per_second = latencies.len() as f64 / length.as_secs_f64().max(1e-6);
+
+        let total = |kind: &Kind| (<&str>::from(kind).into(), tally.failures_of(*kind).into());
+        let mut examples: Vec<_> = tally.failures.values().cloned().collect();
+        examples.sort_by_key(|(number, _)| std::cmp::Reverse(*number));
+        Self {
+            served: latencies.len(),
+            seconds: units::seconds(length),
+            per_second: (per_second * 10.0).round() / 10.0,
+            latency_ms: Latency::of(&latencies),
+            requests: tally.requests,
+            retries: tally.retries,
+            failures: Kind::VARIANTS.iter().map(total).collect(),
+            verified: tally.verified,
+            timeline: Timeline::of(times(), length),
+            histogram: series::histogram(&latencies),
+            examples,
+        }
+    }
+}
+
+fn as_served<S: Serializer>(timeline: &Timeline, to: S) -> Result<S::Ok, S::Error> {
+    json!({"step_seconds": timeline.step_seconds, "served": timeline.signed_in}).serialize(to)
 }

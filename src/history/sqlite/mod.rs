@@ -1,7 +1,6 @@
 //! The history in a state folder, as an SQLite file: its format, and opening, copying and checking
 //! it.
 
-mod moving;
 mod reader;
 mod writer;
 
@@ -15,9 +14,11 @@ use rusqlite::config::DbConfig;
 use rusqlite::{Connection, OpenFlags, params};
 use saltgate_core::history::{Attempt, History};
 use saltgate_core::state::Disk;
+use saltgate_postgres::{Transaction, history as tables};
+use saltgate_proto::crypto::Fingerprint;
 
-pub use moving::{copy_in, copy_out};
 pub use reader::HistoryFile;
+use reader::{COLUMNS, attempt};
 pub use writer::Writer;
 
 /// The history's folder, in the state folder.
@@ -45,6 +46,8 @@ const SCHEMA: &str = "
     ) STRICT, WITHOUT ROWID;
     CREATE TABLE watches (start INTEGER PRIMARY KEY, end INTEGER NOT NULL) STRICT;
 ";
+/// Its first nine parameters are also those of the update of a row.
+const INSERT: &str = "INSERT INTO sightings VALUES (?1, ?2, ?3, ?4, ?11, ?10, ?5, ?6, ?7, ?8, ?9)";
 
 fn connect(path: &Path) -> anyhow::Result<Connection> {
     // Opening a FIFO would never return.
@@ -116,9 +119,8 @@ pub fn copy_to(state: &Disk, target: &Path) -> anyhow::Result<bool> {
         database.execute("VACUUM INTO ?1", [path.to_str().context("its name is not UTF-8")?])?;
         anyhow::Ok(file.sync_all()?)
     };
-    copy()
-        .map(|()| true)
-        .with_context(|| format!("cannot copy the history to {}", target.display()))
+    copy().with_context(|| format!("cannot copy the history to {}", target.display()))?;
+    Ok(true)
 }
 
 /// Checks that a copy is whole, and of a format that this release reads.
@@ -136,26 +138,42 @@ pub fn check_copy(copy: &Path) -> anyhow::Result<()> {
     check().with_context(|| format!("cannot use {} as the history", copy.display()))
 }
 
-/// Adds a row to the table of sightings.
-fn insert(database: &Connection, id: &str, attempt: &Attempt) -> rusqlite::Result<()> {
-    let insert = "INSERT INTO sightings VALUES (?1, ?2, ?3, ?4, ?11, ?10, ?5, ?6, ?7, ?8, ?9)";
-    execute_with_row(database, insert, id, attempt).map(drop)
+fn key_column(fingerprint: Option<&Fingerprint>) -> &[u8] {
+    fingerprint.map_or(&[], |finger| finger.as_bytes())
 }
 
-/// Runs a statement whose parameters are the columns of a row, as many of them as it uses.
-fn execute_with_row(
-    database: &Connection,
-    sql: &str,
-    id: &str,
-    attempt: &Attempt,
-) -> rusqlite::Result<usize> {
-    let Attempt { outcome, first, last, count, transport, version, reason, .. } = attempt;
-    let (address, admitted) = (attempt.address.to_string(), attempt.is_admitted());
-    let key = attempt.fingerprint.as_ref().map_or(&[][..], |finger| finger.as_bytes());
-    let row = params![
-        id, address, outcome, key, last, count, transport, version, reason, first, admitted
-    ];
-    let mut statement = database.prepare_cached(sql)?;
-    let used = statement.parameter_count();
-    statement.execute(&row[..used])
+/// Puts the folder's history in place of the database's.
+pub async fn copy_in(state: &Disk, transaction: &Transaction<'_>) -> anyhow::Result<()> {
+    let file = HistoryFile::open(state)?;
+    let unreadable = || format!("cannot read {DATABASE}; if it is damaged, delete it");
+    let (watch, all) = (file.watch()?, format!("SELECT {COLUMNS} FROM sightings ORDER BY id"));
+    let Some(file) = &file.0 else {
+        return tables::copy_in(transaction, watch, std::iter::empty()).await;
+    };
+    let mut query = file.prepare(&all).with_context(unreadable)?;
+    let rows = query.query_and_then([], |row| anyhow::Ok((row.get(0)?, attempt(row)?)))?;
+    tables::copy_in(transaction, watch, rows.map(|row| row.with_context(unreadable))).await
+}
+
+/// Puts the database's history in place of the folder's, durably. No daemon may serve the folder.
+pub async fn copy_out(transaction: &Transaction<'_>, state: &Disk) -> anyhow::Result<()> {
+    for name in ["-wal", "-shm", ""].map(|ending| format!("{DATABASE}{ending}")) {
+        state.stat(&name)?.map(|_| state.remove(&name)).transpose()?;
+    }
+    let file = open_for_writing(state)?;
+    file.execute_batch("PRAGMA synchronous = FULL; BEGIN IMMEDIATE")?;
+    let insert = |id: &str, attempt: Attempt| {
+        let Attempt { outcome, first, last, count, transport, version, reason, .. } = &attempt;
+        let (address, admitted) = (attempt.address.to_string(), attempt.is_admitted());
+        let key = key_column(attempt.fingerprint.as_ref());
+        let row = params![
+            id, address, outcome, key, last, count, transport, version, reason, first, admitted
+        ];
+        Ok(file.prepare_cached(INSERT)?.execute(row).map(drop)?)
+    };
+    let watch = tables::copy_out(transaction, insert).await?;
+    for (start, end) in watch.0 {
+        file.execute("INSERT INTO watches VALUES (?1, ?2)", [start, end])?;
+    }
+    Ok(file.execute_batch("COMMIT")?)
 }

@@ -46,21 +46,13 @@ impl History for HistoryFile {
     }
 
     fn last_sightings(&self) -> anyhow::Result<BTreeMap<String, Time>> {
-        let mut found = BTreeMap::new();
-        self.each_row("SELECT id, max(last) FROM sightings GROUP BY id", [], |row| {
-            found.insert(row.get(0)?, row.get(1)?);
-            Ok(())
-        })?;
-        Ok(found)
+        let query = "SELECT id, max(last) FROM sightings GROUP BY id";
+        self.collect(query, [], |row| Ok(Some((row.get(0)?, row.get(1)?))))
     }
 
     fn watch(&self) -> anyhow::Result<Watch> {
-        let mut watch = Watch::default();
-        self.each_row("SELECT start, end FROM watches ORDER BY start", [], |row| {
-            watch.0.push((row.get(0)?, row.get(1)?));
-            Ok(())
-        })?;
-        Ok(watch)
+        let query = "SELECT start, end FROM watches ORDER BY start";
+        self.collect(query, [], |row| Ok(Some((row.get(0)?, row.get(1)?)))).map(Watch)
     }
 }
 
@@ -88,23 +80,27 @@ impl HistoryFile {
         read().context("cannot read the history; if it is damaged, delete it to start afresh")
     }
 
-    fn ids(&self, condition: &str, values: impl rusqlite::Params) -> anyhow::Result<Vec<MinionId>> {
-        let mut found = Vec::new();
-        self.each_row(
-            &format!("SELECT DISTINCT id FROM sightings WHERE {condition}"),
-            values,
-            |row| {
-                found.extend(MinionId::stored(row.get_ref(0)?.as_bytes()?));
-                Ok(())
-            },
-        )?;
+    /// A row of which `read` makes nothing is left out.
+    fn collect<T, C: Default + Extend<T>>(
+        &self,
+        query: &str,
+        values: impl rusqlite::Params,
+        read: impl Fn(&Row<'_>) -> anyhow::Result<Option<T>>,
+    ) -> anyhow::Result<C> {
+        let mut found = C::default();
+        self.each_row(query, values, |row| read(row).map(|item| found.extend(item)))?;
         Ok(found)
     }
 
+    fn ids(&self, condition: &str, values: impl rusqlite::Params) -> anyhow::Result<Vec<MinionId>> {
+        let query = format!("SELECT DISTINCT id FROM sightings WHERE {condition}");
+        self.collect(&query, values, |row| Ok(MinionId::stored(row.get_ref(0)?.as_bytes()?).ok()))
+    }
+
     fn search(&self, id: &MinionId) -> anyhow::Result<Vec<Attempt>> {
-        let (query, mut found) =
-            (format!("SELECT {COLUMNS} FROM sightings WHERE id = ?1"), Vec::new());
-        self.each_row(&query, [id.as_str()], |row| attempt(row).map(|read| found.push(read)))?;
+        let query = format!("SELECT {COLUMNS} FROM sightings WHERE id = ?1");
+        let mut found: Vec<_> =
+            self.collect(&query, [id.as_str()], |row| attempt(row).map(Some))?;
         found.sort_by_key(|attempt| Reverse(attempt.last));
         Ok(found)
     }

@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use rusqlite::{Connection, ErrorCode, OptionalExtension};
+use rusqlite::{Connection, ErrorCode, OptionalExtension, params};
 use saltgate_core::history::bounds::{MOST_ROWS, MOST_WATCHES, ROWS_PER_ID, after_eviction};
-use saltgate_core::history::{Attempt, HistoryWriter, Moment};
+use saltgate_core::history::{HistoryWriter, Moment};
 use saltgate_core::os::clock::{self, Time};
 use saltgate_core::state::Disk;
-use saltgate_core::telemetry::sightings::Batch;
+use saltgate_core::telemetry::sightings::{Batch, Sighting, Tally, is_admitted};
 
-use super::{DATABASE, execute_with_row, insert, open_for_writing};
+use super::{DATABASE, INSERT, key_column, open_for_writing};
 
 const HEARTBEAT: Duration = Duration::from_secs(60);
 /// A reader that never finishes keeps SQLite from reusing its log.
@@ -113,22 +113,28 @@ impl OpenFile {
         sightings.sort_unstable_by_key(|(what, _)| &what.id);
         self.database.execute_batch("BEGIN IMMEDIATE")?;
         for (what, tally) in sightings {
-            self.add(what.id.as_str(), &Attempt::of(what, tally))?;
+            self.add(what, tally)?;
         }
         self.extend_watch(now, batch.has_gap())?;
         [false, true].into_iter().try_for_each(|admitted| self.evict(admitted))?;
         Ok(self.database.execute_batch("COMMIT")?)
     }
 
-    fn add(&mut self, id: &str, attempt: &Attempt) -> rusqlite::Result<()> {
+    fn add(&mut self, what: &Sighting, tally: &Tally) -> rusqlite::Result<()> {
+        let Tally { first, last, count, transport, version, reason } = tally;
+        let (id, address, outcome) = (what.id.as_str(), what.address.to_string(), what.outcome);
+        let (key, admitted) = (key_column(what.fingerprint.as_ref()), is_admitted(outcome));
+        let row = params![
+            id, address, outcome, key, last, count, transport, version, reason, first, admitted
+        ];
         let update = "UPDATE sightings
             SET last = ?5, count = count + ?6, transport = ?7, version = ?8, reason = ?9
             WHERE id = ?1 AND address = ?2 AND outcome = ?3 AND fingerprint = ?4";
-        if execute_with_row(&self.database, update, id, attempt)? > 0 {
+        if self.database.prepare_cached(update)?.execute(&row[..9])? > 0 {
             return Ok(());
         }
-        let (mut rows, admitted) = (self.rows()?, attempt.is_admitted());
-        insert(&self.database, id, attempt)?;
+        let mut rows = self.rows()?;
+        self.database.prepare_cached(INSERT)?.execute(row)?;
         let rows_of_kind = &mut rows[usize::from(admitted)];
         *rows_of_kind = (*rows_of_kind + 1).saturating_sub(self.trim(id, admitted)?);
         self.rows = Some(rows);
@@ -159,19 +165,15 @@ impl OpenFile {
     /// Drops the stalest rows of one kind, if there are too many of it.
     fn evict(&mut self, admitted: bool) -> rusqlite::Result<()> {
         let (kind, most) = (usize::from(admitted), self.most_rows[usize::from(admitted)]);
-        let Some(rows) =
-            self.rows.as_mut().map(|rows| &mut rows[kind]).filter(|rows| **rows > most)
-        else {
-            return Ok(());
-        };
+        let Some(rows) = self.rows.as_mut().filter(|it| it[kind] > most) else { return Ok(()) };
         let cutoff =
             "SELECT last FROM sightings WHERE admitted = ?1 ORDER BY last LIMIT 1 OFFSET ?2";
-        let surplus = *rows - after_eviction(most) - 1;
+        let surplus = rows[kind] - after_eviction(most) - 1;
         let cutoff: Option<Time> =
             self.database.query_row(cutoff, (admitted, surplus), |row| row.get(0)).optional()?;
         let delete = "DELETE FROM sightings WHERE admitted = ?1 AND last <= ?2";
         let deleted = self.database.execute(delete, (admitted, cutoff))?;
-        *rows = rows.saturating_sub(u32::try_from(deleted).unwrap_or(u32::MAX));
+        rows[kind] = rows[kind].saturating_sub(u32::try_from(deleted).unwrap_or(u32::MAX));
         if admitted {
             // Whoever got in before then may now look as if it never had.
             self.database.execute("DELETE FROM watches WHERE start <= ?1", [cutoff])?;
@@ -194,9 +196,8 @@ impl OpenFile {
             )?;
         }
         let start = unbroken.map_or(now, |watch| watch.start);
-        self.database
-            .prepare_cached("REPLACE INTO watches VALUES (?1, ?2)")?
-            .execute([start, now])?;
+        let replace = "REPLACE INTO watches VALUES (?1, ?2)";
+        self.database.prepare_cached(replace)?.execute([start, now])?;
         self.watch = Some(OpenWatch { start, end });
         Ok(())
     }
@@ -205,7 +206,6 @@ impl OpenFile {
 #[cfg(test)]
 mod tests {
     use saltgate_core::history::History;
-    use saltgate_core::telemetry::sightings::{Sighting, Tally};
     use saltgate_proto::id::MinionId;
 
     use super::super::HistoryFile;

@@ -48,19 +48,13 @@ pub struct Manifest {
 }
 
 impl Manifest {
-    pub(super) fn now(
-        stock_master: bool,
-        master_finger: Option<Fingerprint>,
-        key: &SigningKey,
-    ) -> Self {
-        let taken = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
-        let release = env!("CARGO_PKG_VERSION").into();
+    pub(super) fn now(stock_master: bool, finger: Option<Fingerprint>, key: &SigningKey) -> Self {
         Self {
             format: FORMAT,
-            release,
-            taken,
+            release: env!("CARGO_PKG_VERSION").into(),
+            taken: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
             stock_master,
-            master_finger,
+            master_finger: finger,
             signed_by: Some(key.fingerprint()),
         }
     }
@@ -128,7 +122,6 @@ impl<R: Read> Read for Content<'_, R> {
     }
 }
 
-/// Writes a backup.
 pub(super) struct Writer<W: Write> {
     tar: tar::Builder<GzEncoder<W>>,
     tally: Tally,

@@ -97,6 +97,7 @@ impl Log {
 }
 
 /// What is needed of the backup's own log.
+#[derive(Default)]
 pub(super) struct SavedLog {
     marks: HashSet<Mark>,
     /// When each stream starts.
@@ -115,8 +116,7 @@ pub(super) struct SavedLog {
 impl SavedLog {
     pub(super) fn new(log: Log, taken: &str) -> anyhow::Result<Self> {
         let taken = humantime::format_rfc3339_micros(humantime::parse_rfc3339(taken)?).to_string();
-        let (marks, starts, ends, meanwhile, decisions) = Default::default();
-        let mut saved = Self { marks, starts, ends, taken, meanwhile, decisions };
+        let mut saved = Self { taken, ..Self::default() };
         for line in log.lines {
             let (mark, stream) = (mark(&line), line.stream());
             saved.marks.insert(mark);
@@ -173,9 +173,8 @@ pub(super) fn append(state: &Disk, lines: &[Line]) -> anyhow::Result<()> {
         if !text.is_empty() {
             let path = stream.path(0);
             state.make_folder(AUDIT)?;
-            let is_torn = state
-                .read(&path, MAX_BYTES)?
-                .is_some_and(|it| it.bytes.last().is_some_and(|end| *end != b'\n'));
+            let old = state.read(&path, MAX_BYTES)?;
+            let is_torn = old.is_some_and(|it| it.bytes.last().is_some_and(|end| *end != b'\n'));
             text.insert_str(0, if is_torn { "\n" } else { "" });
             let open = || state.open_at(&path, OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE);
             let written = state.as_owner(open).and_then(|mut file| file.write_all(text.as_bytes()));

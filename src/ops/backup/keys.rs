@@ -361,9 +361,7 @@ impl KeyChange {
     /// For keys in a database.
     pub(super) fn in_database(&self, unpacked: &Store) -> anyhow::Result<Change> {
         let text = match self.source {
-            Some(folder) => {
-                unpacked.read(folder, &self.id)?.context("the backup's file is gone")?.1
-            }
+            Some(from) => unpacked.read(from, &self.id)?.context("the backup's file is gone")?.1,
             None => Placeholder::Repair.text().into(),
         };
         let action = match (self.files.first(), self.after.and_then(|(folder, _)| folder.state())) {

@@ -113,10 +113,8 @@ impl LaterChanges {
         if (is_decided(from) || is_decided(to)) && !is_damage && !is_restored {
             let mut revoked = self.decisions.remove(id).map(|it| it.revoked).unwrap_or_default();
             if let (AuditEvent::Key(key), Some(Folder::Accepted)) = (&line.event, from) {
-                let old = key
-                    .replaced
-                    .or(fingerprint)
-                    .filter(|old| !is_accepted || Some(*old) != fingerprint);
+                let old = key.replaced.or(fingerprint);
+                let old = old.filter(|old| !is_accepted || Some(*old) != fingerprint);
                 self.revoked.extend(old.map(|old| (id.clone(), old, line.time.clone())));
                 revoked.extend(old);
             }

@@ -37,7 +37,7 @@ impl MasterFiles<'_> {
 
     /// The master key that minions know now, though its private half may be lost.
     pub(super) fn known_key(&self) -> Option<PublicKey> {
-        let public = || PublicKey::from_pem(&self.read(self.current, MASTER.public)?).ok();
+        let public = || PublicKey::from_pem(&read(self.current, MASTER.public)?).ok();
         self.usable(self.current, MASTER, "master").or_else(public)
     }
 
@@ -66,7 +66,7 @@ impl MasterFiles<'_> {
                 None => !name.ends_with(".pem") && !plan.kept.is_empty(),
             };
             let is_missing = self.current.stat(name)?.is_none() && !is_of_old_key;
-            let differs = self.read(self.current, name) != self.read(self.saved, name);
+            let differs = read(self.current, name) != read(self.saved, name);
             if is_missing || (differs && (replaces || damaged.contains(name))) {
                 plan.steps.push(Step::Bring(name.clone()));
             }
@@ -87,10 +87,8 @@ impl MasterFiles<'_> {
 
     fn has_bad_signature(&self) -> bool {
         let check = || {
-            let (master, text) = (
-                self.pair(self.saved, MASTER, "master")?,
-                self.read(self.current, SIGNATURE_FILE)?,
-            );
+            let master = self.pair(self.saved, MASTER, "master")?;
+            let text = read(self.current, SIGNATURE_FILE)?;
             let signing =
                 SavedPair::in_folder(SIGNING, self.saved.path(), self.settings).ok()??;
             master.check_signature(&text, Some(&signing)).err()
@@ -107,12 +105,11 @@ impl MasterFiles<'_> {
 
     fn pair(&self, disk: &Disk, kind: KeyPair, stem: &str) -> Option<SavedPair> {
         let [private, public] = ["pem", "pub"].map(|end| disk.path().join(format!("{stem}.{end}")));
-        SavedPair::read(kind, &private, &public, self.settings)
-            .ok()?
-            .filter(|it| it.private.is_some())
+        let pair = SavedPair::read(kind, &private, &public, self.settings).ok()?;
+        pair.filter(|it| it.private.is_some())
     }
+}
 
-    fn read(&self, disk: &Disk, name: &str) -> Option<saved::Bytes> {
-        saved::read(&disk.path().join(name)).ok()?
-    }
+fn read(disk: &Disk, name: &str) -> Option<saved::Bytes> {
+    saved::read(&disk.path().join(name)).ok()?
 }

@@ -10,16 +10,13 @@ mod members;
 mod plan;
 mod records;
 mod restore;
-mod review;
 mod signing;
 mod stale_store;
 mod swap;
 mod take;
-mod tokens;
 mod unpack;
 
 pub use keys::{FleetMatch, KeptOut, KeptOutReason};
-pub use plan::Request;
+pub use plan::{Request, Review};
 pub use restore::Restore;
-pub use review::Review;
 pub use take::take;

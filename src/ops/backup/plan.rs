@@ -1,5 +1,7 @@
-//! All that a restore would do, worked out from the unpacked backup and the state as it is.
+//! All that a restore would do, worked out from the unpacked backup and the state as it is, and
+//! what the operator is shown of it.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -8,16 +10,18 @@ use saltgate_core::state::{AUDIT, Disk, Folder};
 use saltgate_core::store::{Selection, Store};
 use saltgate_core::tokens::Tokens;
 use saltgate_proto::crypto::Fingerprint;
+use saltgate_proto::id::MinionId;
 use saltgate_stock_master::key_folder::master_file_names;
+use serde::Serialize;
 
+use super::archive::Manifest;
 use super::audit_log::Log;
-use super::keys::{FleetMatch, KeyMerge, KeyPlan};
+use super::keys::{FleetMatch, KeptOut, KeyChange, KeyMerge, KeyPlan};
 use super::later_changes::LaterChanges;
 use super::master::{MasterFiles, MasterPlan};
-use super::records::{Records, revocation_marks};
+use super::records::{Records, TokenMerge, TokenPlan, revocation_marks};
 use super::stale_store::StaleStoreCheck;
 use super::swap::Step;
-use super::tokens::{TokenMerge, TokenPlan};
 use super::unpack::Saved;
 use crate::deployment::Deployment;
 
@@ -105,15 +109,14 @@ impl RestorePlan {
         }
 
         let has_own_log = is_descendant && own.flaw.is_none() && saved.log.is_continued_by(&own);
-        let gap = (!given_log_continues && !has_own_log).then(|| {
-            match (&given.flaw, given.lines.is_empty()) {
-                (Some(flaw), _) => flaw.clone(),
-                (None, false) => {
-                    "the audit log that you gave does not reach back to the backup".into()
-                }
-                (None, true) => "no audit log here reaches back to the backup".into(),
+        let gap = match &given.flaw {
+            _ if given_log_continues || has_own_log => None,
+            Some(flaw) => Some(flaw.clone()),
+            None if given.lines.is_empty() => {
+                Some("no audit log here reaches back to the backup".into())
             }
-        });
+            None => Some("the audit log that you gave does not reach back to the backup".into()),
+        };
         let later = LaterChanges::new(&saved.log, &own, given);
         let bring_back = &request.bring_back;
         let keys = KeyMerge { store, fleet_match, saved: &saved.keys, later: &later, bring_back }
@@ -166,5 +169,101 @@ impl RestorePlan {
             state_steps,
             key_steps,
         })
+    }
+}
+
+/// What a restore would do.
+#[derive(Serialize)]
+pub struct Review {
+    #[serde(flatten)]
+    pub manifest: Manifest,
+    /// The backup's, by state, reserved ids among them.
+    pub keys: BTreeMap<&'static str, usize>,
+    pub store: FleetMatch,
+    /// Whether there is state already.
+    pub replaces_state: bool,
+    /// Whether minions know another master key now.
+    pub changes_master_key: bool,
+    /// The master's files that come from the backup.
+    pub master_files: Vec<String>,
+    /// The master's private keys that were changed since, and stay.
+    pub kept_master_files: Vec<String>,
+    /// Absent if there are no keys to compare with.
+    pub reversals: Option<Reversals>,
+    pub kept_out: Vec<KeptOut>,
+    /// The ids that `--bring-back` brings back.
+    pub brought_back: Vec<MinionId>,
+    /// Accepted since, with a key that is neither here nor in the backup.
+    pub lost: Vec<MinionId>,
+    /// Why a later revocation may be unknown.
+    pub audit_gap: Option<String>,
+    /// The time of the last line in the operator's copy of the audit log.
+    pub audit_log_ends: Option<String>,
+    /// The tokens that will admit minions.
+    pub live_tokens: Vec<String>,
+    /// How many of the backup's tokens stay out.
+    pub withheld_tokens: usize,
+    /// How many stubs stay out because they may be spent.
+    pub withheld_stubs: usize,
+    /// Whether this state folder signs its backups.
+    #[serde(skip)]
+    pub signs: bool,
+}
+
+/// The ids whose state a restore changes.
+#[derive(Serialize)]
+pub struct Reversals {
+    /// They get the accepted key of the backup.
+    pub accepted_again: Vec<MinionId>,
+    /// They lose the key that is accepted now.
+    pub no_longer_accepted: Vec<MinionId>,
+    pub no_longer_rejected: Vec<MinionId>,
+}
+
+impl Review {
+    pub(super) fn new(
+        manifest: Manifest,
+        inputs: &Inputs<'_>,
+        plan: &RestorePlan,
+        signs: bool,
+    ) -> Self {
+        let Inputs { saved, given, .. } = inputs;
+        let ids = |wanted: fn(&KeyChange) -> bool| {
+            plan.keys.changes.iter().filter(|it| wanted(it)).map(|it| it.id.clone()).collect()
+        };
+        let reversals = (plan.fleet_match != FleetMatch::New).then(|| Reversals {
+            accepted_again: ids(|it| matches!(it.after, Some((Folder::Accepted, Some(_))))),
+            no_longer_accepted: ids(|it| matches!(it.before, Some((Folder::Accepted, Some(_))))),
+            no_longer_rejected: ids(|it| {
+                let is_rejected = |entry| matches!(entry, Some((Folder::Rejected, _)));
+                is_rejected(it.before) && !is_rejected(it.after)
+            }),
+        });
+        let brought =
+            |step: &Step| if let Step::Bring(name) = step { Some(name.clone()) } else { None };
+        Self {
+            manifest,
+            keys: Folder::ALL.map(|folder| (folder.name(), saved.keys.count(folder))).into(),
+            store: plan.fleet_match,
+            replaces_state: plan.has_state,
+            changes_master_key: plan.master.changes_key,
+            master_files: plan.master.steps.iter().filter_map(brought).collect(),
+            kept_master_files: plan.master.kept.clone(),
+            reversals,
+            kept_out: plan.keys.kept_out.clone(),
+            brought_back: ids(|it| it.is_asked),
+            lost: plan.keys.lost.iter().map(|(id, _)| id.clone()).collect(),
+            audit_gap: plan.gap.clone(),
+            audit_log_ends: given.lines.iter().map(|line| &line.time).max().cloned(),
+            live_tokens: plan.tokens.live.clone(),
+            withheld_tokens: plan.tokens.removed + plan.tokens.doubtful.len(),
+            withheld_stubs: plan.doubtful_stubs,
+            signs,
+        }
+    }
+
+    /// Only a signed backup, in an empty folder and with the later audit log, needs no answer.
+    pub fn needs_confirmation(&self) -> bool {
+        self.replaces_state || self.manifest.signed_by.is_none() || self.audit_gap.is_some()
     }
 }

@@ -19,8 +19,7 @@ use super::audit_log::{self, Log};
 use super::keys::{FleetMatch, event};
 use super::later_changes::VIA;
 use super::members::Part;
-use super::plan::{Inputs, Request, RestorePlan, Target};
-use super::review::Review;
+use super::plan::{Inputs, Request, RestorePlan, Review, Target};
 use super::signing::check_signer;
 use super::swap::{Swap, has_folder};
 use super::unpack::{Saved, check, unpack};
@@ -163,8 +162,8 @@ impl<'a> Restore<'a> {
 
     /// As everywhere, each line is written before its change.
     fn record(&self, plan: &RestorePlan, audit: &Audit) -> anyhow::Result<()> {
-        let ([user, asking], mut batch) =
-            ([VIA, VIA_BRING_BACK].map(Actor::this_user), audit.batch());
+        let [user, asking] = [VIA, VIA_BRING_BACK].map(Actor::this_user);
+        let mut batch = audit.batch();
         batch.write(&user, AuditEvent::Restore { taken: self.review.manifest.taken.clone() })?;
         for (id, entry) in &plan.keys.lost {
             batch.write(&user, AuditEvent::Key(event(id, Some(*entry), None)))?;
@@ -245,21 +244,15 @@ fn ensure_stopped(master: &MasterSettings) -> anyhow::Result<()> {
 }
 
 /// A backup is restored into a database only if it was taken from that database.
-fn ensure_same_fleet(
-    settings: &MasterKeySettings,
-    saved: &Saved,
-    keys: &Store,
-) -> anyhow::Result<()> {
-    if let Some(database) = keys.database() {
-        let pair = SavedPair::in_folder(MASTER, saved.state.path(), settings)?;
-        let is_pinned = pair.map(|pair| database.is_pinned_to(&pair.key)).transpose()?;
-        ensure!(
-            is_pinned.flatten() == Some(true),
-            "{} is empty, or another fleet's; restore the backup into a new folder, without `store` \
-             in the settings, and then `saltgate store move-in` that folder into an empty database",
-            database.url()
-        );
-        database.check_filled()?;
-    }
-    Ok(())
+fn ensure_same_fleet(key: &MasterKeySettings, saved: &Saved, store: &Store) -> anyhow::Result<()> {
+    let Some(database) = store.database() else { return Ok(()) };
+    let pair = SavedPair::in_folder(MASTER, saved.state.path(), key)?;
+    let is_pinned = pair.map(|pair| database.is_pinned_to(&pair.key)).transpose()?;
+    ensure!(
+        is_pinned.flatten() == Some(true),
+        "{} is empty, or another fleet's; restore the backup into a new folder, without `store` \
+         in the settings, and then `saltgate store move-in` that folder into an empty database",
+        database.url()
+    );
+    database.check_filled()
 }

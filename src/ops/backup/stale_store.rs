@@ -14,7 +14,7 @@ use super::audit_log::Log;
 use super::keys::{KeptOutReason, KeyPlan};
 use super::later_changes::LaterChanges;
 use super::plan::Target;
-use super::tokens::is_live;
+use super::records::is_live;
 use super::unpack::Saved;
 
 /// A store, and what a merge would do to it.

@@ -160,19 +160,16 @@ impl Swap {
         }
         let disk = &self.current;
         let format = disk.read(&self.marked(FORMAT_FILE), 1024)?;
-        ensure!(
-            format.is_none_or(|it| it.bytes == FORMAT),
-            "a newer saltgate began it; use that one"
-        );
+        let is_known = format.is_none_or(|it| it.bytes == FORMAT);
+        ensure!(is_known, "a newer saltgate began it; use that one");
         if disk.stat(&self.marked(OLD))?.is_some() {
             // Nothing has moved in, so the later decisions can still be kept.
             self.remove(&self.marked(NEW))?;
             self.move_in(OLD, "")?;
         }
         if let Some(list) = disk.read(&self.marked(LEAVING), MAX_LEAVING_BYTES)? {
-            String::from_utf8(list.bytes)?
-                .split_terminator('\0')
-                .try_for_each(|it| self.set_aside(it))?;
+            let paths = String::from_utf8(list.bytes)?;
+            paths.split_terminator('\0').try_for_each(|path| self.set_aside(path))?;
             disk.sync_all()?;
             self.remove(&self.marked(LEAVING))?;
         }

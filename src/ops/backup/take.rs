@@ -154,11 +154,8 @@ impl Collector<'_> {
     fn key_folder(&mut self, part: Part, disk: &Disk, store: &Store) -> anyhow::Result<()> {
         disk.list(".", |name| {
             if part.is_foreign(disk, name) {
-                let folder = Escaped::path(disk.path());
-                self.warn(format!(
-                    "{folder}/{}: not a file of saltgate's; left out",
-                    Escaped(name)
-                ));
+                let (folder, name) = (Escaped::path(disk.path()), Escaped(name));
+                self.warn(format!("{folder}/{name}: not a file of saltgate's; left out"));
             }
         })?;
         for (name, bytes) in key_folder::master_files(disk)? {

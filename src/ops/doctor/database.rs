@@ -24,10 +24,8 @@ pub(super) fn check(notes: &mut Notes, database: &Database) -> anyhow::Result<()
         );
     }
     if !facts.fsync {
-        notes.problem(
-            "fsync is off, so a power cut can lose keys",
-            "set fsync = on in postgresql.conf",
-        );
+        let remedy = "set fsync = on in postgresql.conf";
+        notes.problem("fsync is off, so a power cut can lose keys", remedy);
     }
     if !facts.waits_for_disk {
         notes.problem(
@@ -41,14 +39,14 @@ pub(super) fn check(notes: &mut Notes, database: &Database) -> anyhow::Result<()
             "name the standby in synchronous_standby_names",
         );
     }
-    if room < (nodes + 1) * CONNECTIONS_PER_NODE {
+    if let lacking @ 1.. = (nodes + 1) * CONNECTIONS_PER_NODE - room {
         notes.warn(
             format_args!(
                 "it has room for {room} connections, and a node takes up to {CONNECTIONS_PER_NODE}"
             ),
             format_args!(
-                "raise max_connections, or the CONNECTION LIMIT of the user or the database, by {}",
-                (nodes + 1) * CONNECTIONS_PER_NODE - room
+                "raise max_connections, or the CONNECTION LIMIT of the user or the database, \
+                 by {lacking}"
             ),
         );
     }

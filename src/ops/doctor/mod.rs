@@ -32,7 +32,6 @@ use crate::deployment::Deployment;
 /// One check names this many things at most.
 const MAX_FINDINGS: usize = 20;
 
-/// How bad a finding is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Level {
@@ -62,7 +61,7 @@ pub fn examine(deployment: &Deployment, config_file: Option<&Path>) -> Vec<Findi
         None => disk.map(Store::in_files),
     };
     let status = status.flatten();
-    let relayed = status.as_ref().and_then(|status| status.master.as_ref());
+    let relayed = status.as_ref().and_then(|it| Some(it.master.as_ref()?.address.to_string()));
     let stock = config.salt_config.as_ref().and_then(|etc| {
         report.check("engine", |notes| {
             let settings = deployment.master()?.cloned().context("there is no master")?;
@@ -91,9 +90,7 @@ pub fn examine(deployment: &Deployment, config_file: Option<&Path>) -> Vec<Findi
     if let Some((_, etc)) = &stock {
         report.check("front_port", |notes| ports::front(notes, config, etc, status.as_ref()));
         report.check("back_port", |notes| ports::back(notes, etc));
-    } else if let Some(address) =
-        relayed.map(|it| it.address.to_string()).or(config.upstream.clone())
-    {
+    } else if let Some(address) = relayed.or(config.upstream.clone()) {
         report.check("back_port", |notes| ports::upstream(notes, &address));
     }
     report.0
@@ -167,9 +164,8 @@ fn disks(
     master: Option<&MasterSettings>,
 ) -> anyhow::Result<()> {
     let keys = master.and_then(|master| Disk::open_shared(&master.pki_dir).ok());
-    for error in
-        state.map(Store::disk).into_iter().chain(&keys).filter_map(|it| it.check_writable().err())
-    {
+    let disks = state.map(Store::disk).into_iter().chain(&keys);
+    for error in disks.filter_map(|disk| disk.check_writable().err()) {
         notes.problem(unwritable(error).what, Cause::Disk.remedy());
     }
     Ok(())

@@ -71,20 +71,15 @@ pub(super) fn check(
             walk(folder, depth, &mut |path, entry| {
                 // Root can use anyone's files.
                 if uid != 0 && entry.uid() != uid {
-                    notes.problem(
-                        format_args!(
-                            "{} does not belong to the master's user",
-                            Escaped::path(path)
-                        ),
-                        format_args!("chown -h {uid} {}", shell_path(path)),
-                    );
+                    let shown = Escaped::path(path);
+                    let what = format!("{shown} does not belong to the master's user");
+                    notes.problem(what, format_args!("chown -h {uid} {}", shell_path(path)));
                 }
                 if depth > 0 {
                     writers(notes, path, entry);
                 }
-                if path.parent() == Some(&master.pki_dir)
-                    && path.extension() == Some("pem".as_ref())
-                {
+                let is_pem = path.extension() == Some("pem".as_ref());
+                if is_pem && path.parent() == Some(&master.pki_dir) {
                     readers(notes, path, entry);
                 }
             })?;
@@ -95,22 +90,16 @@ pub(super) fn check(
 }
 
 fn writers(notes: &mut Notes, path: &Path, entry: &Metadata) {
-    let shown = Escaped::path(path);
     if (entry.is_file() || entry.is_dir()) && entry.mode() & 0o002 != 0 {
-        notes.problem(
-            format_args!("anyone can write to {shown}"),
-            format_args!("chmod go-w {}", shell_path(path)),
-        );
+        let what = format!("anyone can write to {}", Escaped::path(path));
+        notes.problem(what, format_args!("chmod go-w {}", shell_path(path)));
     }
 }
 
 fn readers(notes: &mut Notes, path: &Path, entry: &Metadata) {
-    let shown = Escaped::path(path);
     if entry.is_file() && entry.mode() & 0o004 != 0 {
-        notes.problem(
-            format_args!("anyone can read {shown}"),
-            format_args!("chmod o-rwx {}", shell_path(path)),
-        );
+        let what = format!("anyone can read {}", Escaped::path(path));
+        notes.problem(what, format_args!("chmod o-rwx {}", shell_path(path)));
     }
 }
 
@@ -125,11 +114,8 @@ fn walk(root: &Path, depth: usize, visit: &mut impl FnMut(&Path, &Metadata)) -> 
         };
         visit(&path, &entry);
         if entry.is_dir() && left > 0 {
-            for inner in files::optional(path.read_dir())
-                .with_context(|| unreadable(&path))?
-                .into_iter()
-                .flatten()
-            {
+            let entries = files::optional(path.read_dir()).with_context(|| unreadable(&path))?;
+            for inner in entries.into_iter().flatten() {
                 next.push((inner?.path(), left - 1));
             }
         }

@@ -132,10 +132,8 @@ fn redirected(
         let is_now = lease.lapse_closes_port
             || config.mode == Mode::Answer && lease.state == LeaseState::Stopped;
         let when = if is_now { "" } else { "once saltgate answers sign-ins, " };
-        notes.warn(
-            format_args!("{when}a lapsed lease holds port {port} closed, because {why}"),
-            remedy,
-        );
+        let what = format!("{when}a lapsed lease holds port {port} closed, because {why}");
+        notes.warn(what, remedy);
     }
 }
 

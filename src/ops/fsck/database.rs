@@ -48,16 +48,11 @@ impl Check<'_> {
     fn counts(&mut self, database: &Database) -> anyhow::Result<()> {
         let repair = self.quarantine.is_some();
         let (path, what) = (Path::new(FLEET), "its counts of keys, on which the caps rest,");
+        let remedy = "`saltgate fsck --repair` counts again";
         match (database.check_counts(repair)?, repair) {
             (true, _) => {}
             (false, true) => self.add(path, format!("{what} are right again"), Verdict::Harmless),
-            (false, false) => {
-                self.manual(
-                    path,
-                    format!("{what} are wrong"),
-                    "`saltgate fsck --repair` counts again",
-                );
-            }
+            (false, false) => self.manual(path, format!("{what} are wrong"), remedy),
         }
         Ok(())
     }

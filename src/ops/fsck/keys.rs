@@ -72,7 +72,7 @@ impl Check<'_> {
                 let swapped = (self.quarantine.as_ref())
                     .map(|quarantine| quarantine.swap(path, Placeholder::Repair.text()));
                 self.report.reserved.extend(matches!(swapped, Some(Ok(_))).then_some(id));
-                self.add_repair(path, cause, swapped);
+                self.add_repair(path, &cause, swapped);
             }
         }
         Ok(())
@@ -110,10 +110,8 @@ impl Check<'_> {
             }
         }
         let home = Shard::of(id).folder(folder);
-        self.set_aside(
-            path,
-            format!("in the wrong shard, where no lookup finds it; not in {home}"),
-        );
+        let what = format!("in the wrong shard, where no lookup finds it; not in {home}");
+        self.set_aside(path, what);
         Ok(())
     }
 }

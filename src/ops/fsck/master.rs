@@ -1,4 +1,5 @@
-//! The check of the master's own files. Nothing here is ever moved or written.
+//! The check of the master's own files, and of a stock master's key folder. Nothing here is ever
+//! moved or written.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -7,10 +8,12 @@ use saltgate_core::secrets::master_files::{
     self, FILES, KeyPair, MASTER, MasterKeySettings, NOT_PRIVATE, SIGNATURE_FILE, SIGNING,
 };
 use saltgate_core::secrets::saved::{self, SavedPair};
-use saltgate_core::state::{JOINED, UNFINISHED_IMPORT};
+use saltgate_core::state::{JOINED, Placeholder, UNFINISHED_IMPORT};
+use saltgate_core::store::{Store, Surveyed};
+use saltgate_stock_master::key_folder;
 use zeroize::Zeroizing;
 
-use super::{Check, Verdict};
+use super::{Check, Finding, Report, Verdict};
 
 const RESTORE: &str = "restore it from a backup; minions would not accept a new key";
 
@@ -64,4 +67,33 @@ impl Check<'_> {
             self.owner(Path::new(name), &file);
         }
     }
+}
+
+/// Adds the master's `keys` to the report on the state folder of the saltgate in front of that
+/// master.
+pub fn add_stock_master(report: &mut Report, keys: &Store, settings: &MasterKeySettings) {
+    let mut found = Vec::new();
+    match key_folder::master_finger(keys.disk(), settings) {
+        Ok(Some(_)) => {}
+        Ok(None) => found.push(("the master has no key yet".into(), "start it once")),
+        Err(error) => found.push((format!("{error:#}"), "restore it from a backup")),
+    }
+    // Any keys in the state folder are left from another use, and let nobody in.
+    (report.keys, report.reserved) = Default::default();
+    let surveyed = keys.survey(&mut |surveyed| {
+        match surveyed {
+            Surveyed::Key(.., text) => report.keys += usize::from(Placeholder::of(text).is_none()),
+            Surveyed::Flaw(flaw) => {
+                found.push((flaw, "put the minion's key there, or remove the file"));
+            }
+        }
+        Ok(())
+    });
+    let unread = |error| (format!("cannot be checked: {error:#}"), "check its mode and the disk");
+    found.extend(surveyed.err().map(unread));
+    report.findings.extend(found.into_iter().map(|(what, remedy)| Finding {
+        path: keys.disk().path().into(),
+        what,
+        verdict: Verdict::Manual(remedy.into()),
+    }));
 }

@@ -5,7 +5,6 @@ mod database;
 mod keys;
 mod master;
 mod quarantine;
-mod stock_master;
 
 use std::ffi::{OsStr, OsString};
 use std::fs::Metadata;
@@ -29,8 +28,8 @@ use saltgate_proto::crypto::PublicKey;
 use saltgate_proto::id::MinionId;
 use saltgate_proto::text::{Escaped, shell_path};
 
+pub use master::add_stock_master;
 use quarantine::Quarantine;
-pub use stock_master::add_stock_master;
 
 use super::state_files::is_saltgates;
 use crate::history::HISTORY;
@@ -40,9 +39,7 @@ use crate::history::HISTORY;
 pub struct Finding {
     /// Within the state folder, or a table of the database and a row in it.
     pub path: PathBuf,
-    /// What was found.
     pub what: String,
-    /// What comes of it.
     pub verdict: Verdict,
 }
 
@@ -96,7 +93,6 @@ impl Content {
     }
 }
 
-/// What a check found.
 #[derive(Debug, Default)]
 pub struct Report {
     /// In the order of the walk.
@@ -262,19 +258,12 @@ impl Check<'_> {
 
     fn set_aside(&mut self, path: &Path, what: impl Into<String>) {
         let moved = self.quarantine.as_ref().map(|quarantine| quarantine.take(path));
-        self.add_repair(path, what, moved);
+        self.add_repair(path, &what.into(), moved);
     }
 
-    /// `outcome` is there if a repair was tried.
-    fn add_repair(
-        &mut self,
-        path: &Path,
-        what: impl Into<String>,
-        outcome: Option<anyhow::Result<PathBuf>>,
-    ) {
-        let what = what.into();
-        let outcome =
-            outcome.map(|moved| moved.and_then(|kept_at| self.record(path, &what, kept_at)));
+    /// `moved` is there if a repair was tried.
+    fn add_repair(&mut self, path: &Path, what: &str, moved: Option<anyhow::Result<PathBuf>>) {
+        let outcome = moved.map(|kept_at| self.record(path, what, kept_at?));
         self.add(path, what, Verdict::of_repair(outcome));
     }
 

@@ -4,8 +4,7 @@
 //! starting. So no crash leaves a folder that serves as the old master with ids open to claim.
 
 mod ledger;
-mod master_keys;
-mod minion_keys;
+mod source;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -25,8 +24,7 @@ use saltgate_proto::id::MinionId;
 
 use ledger::{Ledger, Role};
 pub use ledger::{MAX_BYTES as MAX_LEDGER_BYTES, note_shared_master_key, sign_of_other_masters};
-use master_keys::MasterKeys;
-use minion_keys::Wanted;
+use source::{MasterKeys, Wanted};
 
 use crate::config::Config;
 
@@ -41,7 +39,6 @@ pub trait Observer {
     fn progress(&self, done: usize, total: usize);
 }
 
-/// What an import did.
 #[derive(Debug, Default)]
 pub struct Summary {
     /// Files written to each folder, placeholders among them.
@@ -68,7 +65,7 @@ pub fn import(pki: &Path, config: &Config, observer: &dyn Observer) -> anyhow::R
     ensure_apart(pki, state_dir)?;
     let mut ids = BTreeSet::new();
     for folder in Folder::ALL {
-        ids.append(&mut minion_keys::ids_in(&pki.join(folder.salt_name()), observer)?);
+        ids.append(&mut source::ids_in(&pki.join(folder.salt_name()), observer)?);
     }
     if ids.is_empty() {
         observer.warn(format!(
@@ -78,10 +75,8 @@ pub fn import(pki: &Path, config: &Config, observer: &dyn Observer) -> anyhow::R
     }
     held_master_key(state_dir, &keys.master, settings)?;
 
-    let store = config
-        .key_location()
-        .store_of(Disk::create_state(state_dir, None)?.into())?
-        .rotating(false);
+    let state = Disk::create_state(state_dir, None)?;
+    let store = config.key_location().store_of(state.into())?.rotating(false);
     if let Some(database) = store.database() {
         database.check_joinable(&store)?;
         check_master(database, &keys.master.key)?;
@@ -193,8 +188,7 @@ impl Import<'_> {
             self.observer.progress(number * GROUP, ids.len());
             let mut changes = Vec::new();
             self.store.each(group, |store, id| {
-                let actions =
-                    self.actions(store, id, minion_keys::wanted(pki, id, self.observer)?)?;
+                let actions = self.actions(store, id, source::wanted(pki, id, self.observer)?)?;
                 changes.extend(actions.into_iter().map(|action| Change { id: id.clone(), action }));
                 anyhow::Ok(())
             })?;
@@ -258,7 +252,7 @@ impl Import<'_> {
     /// A stub keeps its age, so it runs out when it would have on the master.
     fn copy_stubs(&mut self, folder: &Path) -> anyhow::Result<()> {
         let disk = self.store.disk();
-        for id in minion_keys::ids_in(folder, self.observer)? {
+        for id in source::ids_in(folder, self.observer)? {
             let Some(stub) = files::optional(folder.join(id.as_str()).symlink_metadata())? else {
                 continue;
             };

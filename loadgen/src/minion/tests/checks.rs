@@ -10,8 +10,7 @@ use super::{ONE_MINION, cached_master, play};
 use crate::backoff::Retry;
 use crate::failure::{Failure, Kind};
 use crate::fleet::tests::FLEET;
-use crate::minion::attempt::Attempt;
-use crate::minion::reply::Reply;
+use crate::minion::attempt::{Attempt, Reply};
 use crate::plan::Plan;
 
 /// What a minion outside the sample finds wrong with an answer, and what one inside it does.

@@ -8,20 +8,19 @@ mod timing;
 use std::sync::Arc;
 use std::time::Duration;
 
-use self::master::{Act, MASTER, Master, Seen};
 use saltgate_proto::crypto::Hash;
 use saltgate_proto::wire::framing::Transport;
 use tokio::time::Instant;
 
+use self::master::{Act, MASTER, Master, Seen};
 use super::attempt::MasterPub;
 use crate::backoff::Retry;
 use crate::fleet::tests::FLEET;
 use crate::minion::pass::{Pass, Stage};
-use crate::plan::Plan;
-use crate::schedule::Schedule;
+use crate::plan::{Plan, Schedule};
 use crate::seed::Seed;
 use crate::tally::Tally;
-use crate::verifier::Verifier;
+use crate::verifier::{NICENESS, Pool};
 
 /// It verifies nothing, because a paused clock would jump while a verifier thread works.
 const ONE_MINION: Plan = Plan {
@@ -54,7 +53,8 @@ async fn run_pass(plan: Plan, script: &[Act], timeout_seconds: u64) -> Arc<Pass<
         target: "127.0.0.1:4506".into(),
         dialer: Master::new(plan.transport, script),
         fleet: FLEET.clone(),
-        verifier: Verifier::start(1).unwrap(),
+        checks: Pool::start(1, NICENESS).unwrap(),
+        urgent: Pool::start(1, 0).unwrap(),
         deadline: Instant::now() + Duration::from_secs(timeout_seconds),
     };
     let pass = Pass::new(stage.into(), plan, Some(cached_master().into()));

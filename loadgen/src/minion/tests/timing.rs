@@ -10,8 +10,7 @@ use super::master::{Act, Flaw, Seen};
 use super::{ONE_MINION, play};
 use crate::backoff::Retry;
 use crate::failure::Kind;
-use crate::plan::Plan;
-use crate::schedule::Schedule;
+use crate::plan::{Plan, Schedule};
 use crate::seed::Seed;
 
 fn on(transport: Transport) -> Plan {

@@ -3,18 +3,18 @@
 //! While either move is under way, the folder is marked as a node's and also holds key files. No
 //! daemon serves such a folder. So a move that is cut short can simply be run again.
 
-mod aside;
-
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, bail, ensure};
+use saltgate_core::audit::AUDITED_KEYS;
 use saltgate_core::secrets::master_files::{MASTER, MasterKeySettings};
 use saltgate_core::secrets::saved::SavedPair;
 use saltgate_core::sign_in::KeyLocation;
 use saltgate_core::state::{
-    Disk, FORMAT_FILE, Folder, IMPORTED, JOINED, Layout, REPLACED, Shard, TOKENS,
+    AUDIT, Disk, FORMAT_FILE, Folder, IMPORTED, JOINED, KEY_RECORD, KEYS, Layout, REPLACED,
+    REVOKED, Shard, StoreError, TOKENS,
 };
 use saltgate_core::store::Store;
 use saltgate_postgres::moving::{self, Copied, MOVED_IN, UNFINISHED};
@@ -25,12 +25,11 @@ use serde::Serialize;
 
 use super::import::MAX_LEDGER_BYTES;
 use super::state_files::paths_in;
-use crate::history;
+use crate::history::{self, HISTORY};
 
 /// While this empty file and the mark are both there, the folder's key files are half a copy.
 const UNFINISHED_MOVE_OUT: &str = "unfinished-move-out";
 
-/// What a move has done.
 #[derive(Serialize)]
 pub struct Moved {
     /// Its `keys` are empty if an earlier run copied everything.
@@ -60,7 +59,7 @@ pub fn move_in(
         state.remove(UNFINISHED_MOVE_OUT)?;
     }
     if is_marked && let Some(folder) = earlier_move(&state, database)? {
-        let kept_at = aside::set_aside(&state, &folder).context(UNFINISHED)?;
+        let kept_at = set_aside(&state, &folder).context(UNFINISHED)?;
         return Ok(Moved { copied: Copied::default(), kept_at: Some(kept_at) });
     }
 
@@ -70,9 +69,9 @@ pub fn move_in(
     let (copied, folder) =
         moving::copy_in(database, &state, &master, imported, async |transaction| {
             history::copy_in(&state, transaction).await?;
-            Ok(aside::prepare(&state)?)
+            Ok(make_aside_folder(&state)?)
         })?;
-    Ok(Moved { copied, kept_at: Some(aside::set_aside(&state, &folder).context(UNFINISHED)?) })
+    Ok(Moved { copied, kept_at: Some(set_aside(&state, &folder).context(UNFINISHED)?) })
 }
 
 /// The folder for the old files, if the database holds this state folder's keys already.
@@ -109,8 +108,8 @@ pub fn move_out(
     let copy = || {
         state.open_marker(UNFINISHED_MOVE_OUT)?;
         database.mark_in(&state)?;
-        let set_aside = || aside::set_aside(&state, &aside::prepare(&state)?);
-        let kept_at = (!aside::entries(&state)?.is_empty()).then(set_aside).transpose()?;
+        let clear = || set_aside(&state, &make_aside_folder(&state)?);
+        let kept_at = (!to_set_aside(&state)?.is_empty()).then(clear).transpose()?;
         let copied = moving::copy_out(database, &state, history::copy_out)?;
         state.sync_all()?;
         // In this order, or a second run would take the copied keys for the folder's own.
@@ -162,10 +161,33 @@ fn ensure_whole(node: &Store, database: &Database, master: &PublicKey) -> anyhow
 fn master_key(state: &Disk, settings: &MasterKeySettings) -> anyhow::Result<PublicKey> {
     key_folder::master_finger(state, settings)?;
     let pair = SavedPair::in_folder(MASTER, state.path(), settings)?;
-    pair.map(|pair| pair.key).with_context(|| {
-        format!(
-            "{} holds no master key; copy master.pem and master.pub there",
-            state.path().display()
-        )
-    })
+    let folder = state.path().display();
+    let missing = || format!("{folder} holds no master key; copy master.pem and master.pub there");
+    Ok(pair.with_context(missing)?.key)
+}
+
+/// Makes, durably, a new folder for the files that a move makes useless. None of them is deleted.
+fn make_aside_folder(state: &Disk) -> Result<String, StoreError> {
+    let folder = format!("{REPLACED}/{}", Disk::name_for_now());
+    [REPLACED, &folder].into_iter().try_for_each(|path| state.make_folder(path))?;
+    [REPLACED, "."].into_iter().try_for_each(|path| state.sync(path))?;
+    Ok(folder)
+}
+
+/// What there is to set aside. The keys come last, so that no node starts until all is done.
+fn to_set_aside(state: &Disk) -> Result<Vec<String>, StoreError> {
+    // A shard at a time, because a state folder without its `keys` cannot be opened.
+    let shards = Shard::all().map(Shard::path);
+    let whole = [TOKENS, REVOKED, AUDIT, AUDITED_KEYS, KEY_RECORD, HISTORY, IMPORTED];
+    let all = whole.map(String::from).into_iter().chain(shards);
+    all.filter_map(|path| state.stat(&path).map(|found| found.map(|_| path)).transpose()).collect()
+}
+
+fn set_aside(state: &Disk, folder: &str) -> Result<PathBuf, StoreError> {
+    state.make_folder(&format!("{folder}/{KEYS}"))?;
+    for path in to_set_aside(state)? {
+        state.rename_over(&path, &format!("{folder}/{path}"))?;
+    }
+    state.sync_all()?;
+    Ok(state.path().join(folder))
 }
