@@ -149,7 +149,10 @@ impl<'a> Screening<'a> {
                 failure = Some(format!("the policy hook failed: {error}"));
                 Some(RuleAction::Hold)
             });
-            advice = Advice::new(applicant, &facts, policy);
+            // A file that cannot be read just now must not turn the hook's rejection into a hold.
+            let files =
+                facts.files.filter(|_| facts.hook.is_none_or(|it| it == RuleAction::Accept));
+            advice = Advice::new(applicant, &Facts { files, ..facts }, policy);
         }
         let judgement = advice.judgement;
         // Where only Salt's own files decide, the outcome needs no remark.
