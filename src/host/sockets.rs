@@ -1,10 +1,13 @@
 //! What the kernel's tables say of one TCP port.
 
+use std::fs::File;
+use std::io::{self, BufRead, BufReader};
 use std::net::IpAddr;
 
 use anyhow::Context;
 use procfs_core::net::{TcpNetEntries, TcpState};
-use procfs_core::{ExplicitSystemInfo, FromReadSI, ProcError};
+use procfs_core::{ExplicitSystemInfo, FromReadSI};
+use saltgate_core::os::files;
 
 /// The parser of the tables uses only the byte order.
 const SYSTEM: ExplicitSystemInfo = ExplicitSystemInfo {
@@ -25,18 +28,25 @@ impl PortUse {
     pub fn of(port: u16) -> anyhow::Result<Self> {
         let mut usage = Self::default();
         for path in ["/proc/net/tcp", "/proc/net/tcp6"] {
-            match TcpNetEntries::from_file(path, &SYSTEM) {
-                // The kernel has no IPv6.
-                Err(ProcError::NotFound(_)) if path.ends_with('6') => {}
-                table => {
-                    usage.add(port, table.context("cannot read the socket tables in /proc/net")?)
-                }
-            }
+            let added = File::open(path).and_then(|table| usage.add(port, BufReader::new(table)));
+            // A kernel without IPv6 has no second table.
+            let added = if path.ends_with('6') { files::optional(added).map(drop) } else { added };
+            added.context("cannot read the socket tables in /proc/net")?;
         }
         Ok(usage)
     }
 
-    fn add(&mut self, port: u16, table: TcpNetEntries) {
+    fn add(&mut self, port: u16, table: impl BufRead) -> io::Result<()> {
+        // The parser keeps every line, and a master's host can have 200,000 sockets.
+        let (mark, mut wanted) = (format!(":{port:04X} "), String::new());
+        for (number, line) in table.lines().enumerate() {
+            let line = line?;
+            if number == 0 || line.contains(&mark) {
+                wanted.extend([&line, "\n"]);
+            }
+        }
+        let table =
+            TcpNetEntries::from_read(wanted.as_bytes(), &SYSTEM).map_err(io::Error::other)?;
         for socket in table.0.iter().filter(|socket| socket.local_address.port() == port) {
             let local = socket.local_address.ip().to_canonical();
             let peer = socket.remote_address.ip().to_canonical();
@@ -48,6 +58,7 @@ impl PortUse {
                 _ => {}
             }
         }
+        Ok(())
     }
 }
 
@@ -75,7 +86,7 @@ mod tests {
         let table =
             String::from_iter(table.lines().map(|line| format!("{line} 0:0 0:0 0 0 0 0\n")));
         let mut usage = PortUse::default();
-        usage.add(4516, TcpNetEntries::from_read(table.as_bytes(), &SYSTEM).unwrap());
+        usage.add(4516, table.as_bytes()).unwrap();
         let listeners = ["0.0.0.0", "::1"].map(|text| text.parse().unwrap()).into();
         assert_eq!(usage, PortUse { listeners, strangers: Some((2, [192, 0, 2, 7].into())) });
     }
