@@ -7,15 +7,17 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::task::{Context, Waker};
 
 use saltgate_core::answering::Received;
+use saltgate_core::audit::Actor;
 use saltgate_core::sign_in::TestHooks;
 use saltgate_core::state::{Disk, Folder, Step};
-use saltgate_core::store::{Action, Change, Store};
+use saltgate_core::store::{Action, Change, Store, Verb};
+use saltgate_core::telemetry::events::Event;
 use saltgate_proto::id::MinionId;
 use saltgate_proto::policy::KeyState::{self, Accepted, Rejected};
 use saltgate_proto::wire::Peer;
 use saltgate_proto::wire::framing::Transport;
 
-use crate::support::{Embedded, Minion, State, wait_until};
+use crate::support::{Embedded, Key, Minion, State, wait_until};
 
 type Answering<'a> = std::pin::Pin<Box<dyn Future<Output = Option<Vec<u8>>> + Send + 'a>>;
 
@@ -129,4 +131,58 @@ fn a_stub_is_spent_even_if_its_minion_hangs_up_while_the_key_is_written() {
     Minion::new("web2").sign_in(gate.daemon.address);
     assert_eq!(state.keys(), ["accepted/web1", "pending/web2"]);
     assert!(!stub.exists(), "it would admit any key once web1 is deleted");
+}
+
+/// A daemon with the accepted key `web1`. Once it has started, `at_sync` sees each sync of a folder
+/// of rejected keys.
+fn watching_rejections(
+    state: &State,
+    at_sync: impl Fn() -> io::Result<()> + Send + Sync + 'static,
+) -> Embedded {
+    state.put_key("accepted", "web1", &Key::nth(0).public_pem);
+    let hook = move |step: Step<'_>| match step {
+        Step::Sync(path) if path.ends_with("rejected") => at_sync(),
+        _ => Ok(()),
+    };
+    Embedded::start(state, TestHooks { disk: Some(Arc::new(hook)), ..TestHooks::default() })
+}
+
+fn reject_web1(daemon: &Embedded) -> bool {
+    let (auth, id) = (daemon.server.auth().unwrap(), MinionId::offered(b"web1").unwrap());
+    auth.change_key(Actor::this_user("test"), Verb::Reject, &id, None, &[Folder::Accepted]).is_ok()
+}
+
+#[test]
+fn jobs_that_are_published_during_a_revocation_share_its_one_rotation() {
+    let (state, is_syncing) = (State::new(""), Arc::new(AtomicBool::new(false)));
+    let flag = Arc::clone(&is_syncing);
+    let daemon = watching_rejections(&state, move || {
+        flag.store(true, SeqCst);
+        std::thread::sleep(std::time::Duration::from_millis(100));
+        Ok(())
+    });
+    std::thread::scope(|scope| {
+        scope.spawn(|| assert!(reject_web1(&daemon)));
+        wait_until("the sync", || is_syncing.load(SeqCst));
+        (0..5).for_each(|_| drop(daemon.server.auth().unwrap().key_for_publication().unwrap()));
+    });
+    // A disk that takes over two seconds costs one more.
+    assert!((1..=2).contains(&daemon.metrics().rotations.get()));
+}
+
+#[test]
+fn a_rejection_that_is_taken_back_is_no_revocation() {
+    let state = State::new("");
+    let daemon = watching_rejections(&state, || Err(io::Error::other("injected fault")));
+    let events = &daemon.server.node().telemetry().events;
+    let mut heard = events.subscribe();
+    assert!(!reject_web1(&daemon));
+    events.publish(|| Event::Subscribed);
+    while let Some(stamped) = pollster::block_on(heard.next()) {
+        match &stamped.event {
+            Event::Subscribed => break,
+            event => assert!(!matches!(event, Event::Revocation { .. })),
+        }
+    }
+    assert!(state.key_path("accepted", "web1").exists());
 }

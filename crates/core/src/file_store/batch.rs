@@ -11,7 +11,7 @@ use crate::audit::Actor;
 use crate::os::clock;
 use crate::os::thread::OnPanic;
 use crate::state::{Folder, Layout, StoreError};
-use crate::store::{Action, Applied, Backend, Change, ChangeError, Store};
+use crate::store::{Action, Applied, Backend, Change, ChangeError, KeyVersion, Store};
 
 /// Past this many paths, one sync of the file system is cheaper than one for each. Below it,
 /// a change does not have to wait for what other programs have written.
@@ -65,28 +65,28 @@ impl FileStore {
             }
         }
         if let Some(notice) = notice {
-            let all = changes.iter().zip(owes).zip(&made);
-            let revoked = all.filter(|((change, _), made)| self.has_revoked(change, made));
-            notice.end(&Vec::from_iter(revoked.map(|(revoked, _)| revoked)));
+            let (mut lost, mut is_owed) = (Vec::new(), false);
+            for (place, change) in changes.iter().enumerate().filter(|(_, it)| it.action.revokes())
+            {
+                let is_lost = match &made[place] {
+                    Err(ChangeError::Conflict) => false,
+                    _ => stands[place] || !self.still_has_source(change),
+                };
+                lost.extend(is_lost.then_some(&change.id));
+                // A change that was taken back has shown another key for a moment.
+                is_owed |= owes[place] && (is_lost || made[place].is_ok());
+            }
+            notice.end(&lost, is_owed);
         }
         let confirm = |made: Made| Ok(synced.clone().map(|()| made.result)?);
         made.into_iter().map(|made| made.and_then(confirm)).collect()
     }
 
-    /// Whether the id has lost its accepted key. After a fault of the disk, a change may stand.
-    fn has_revoked(
-        &self,
-        Change { id, action }: &Change,
-        made: &Result<Made, ChangeError>,
-    ) -> bool {
-        let is_still_there =
-            || self.seen(Folder::Accepted, id).is_ok_and(|it| it == action.source());
-        action.revokes()
-            && match made {
-                Ok(_) => true,
-                Err(ChangeError::Conflict) => false,
-                Err(ChangeError::Store(_)) => !is_still_there(),
-            }
+    /// Whether the accepted file is still the one that a failed change was to take away.
+    fn still_has_source(&self, Change { id, action }: &Change) -> bool {
+        // A link or a rename changes the file's times, but not its inode.
+        let inode = |version: Option<KeyVersion>| version.map(|it| it.identity.inode);
+        self.seen(Folder::Accepted, id).is_ok_and(|now| inode(now) == inode(action.source()))
     }
 
     /// Puts on record the accepted keys that are about to go, so that no older token admits them.

@@ -2,6 +2,8 @@
 //!
 //! A line is written just before its change, so a killed process leaves no change without one.
 
+use saltgate_proto::id::MinionId;
+
 use crate::audit::{Actor, AuditBatch, AuditEvent, By, KeyEvent};
 use crate::state::{Folder, Layout, RotationRequest, StoreError};
 use crate::store::{Action, Change, Revocations, Revoking, Store};
@@ -96,14 +98,11 @@ impl<'a> Notice<'a> {
         request.map(Self::InFile).map_err(note).ok()
     }
 
-    /// Names each change that took an accepted key away, and whether it owes a rotation.
-    pub(super) fn end(self, revoked: &[(&Change, bool)]) {
-        let ids = revoked.iter().map(|(change, _)| &change.id);
+    /// Names each id that has lost its accepted key.
+    pub(super) fn end(self, lost: &[&MinionId], owes_rotation: bool) {
         match &self {
-            Self::InMemory { node, .. } => {
-                node.keys_lost(ids, revoked.iter().any(|(_, owes)| *owes));
-            }
-            Self::InFile(request) => ids.for_each(|id| request.name(id)),
+            Self::InMemory { node, .. } => node.keys_lost(lost.iter().copied(), owes_rotation),
+            Self::InFile(request) => lost.iter().for_each(|id| request.name(id)),
         }
     }
 }

@@ -69,9 +69,11 @@ impl Secrets for LocalSecrets {
     }
 
     fn unexposed_key(&self, terms: PublishTerms<'_>) -> KeyResult {
-        let (mut publish, revocations) = (self.publish.lock(), &self.telemetry.revocations);
+        let revocations = &self.telemetry.revocations;
+        let (has_heard_all, mut publish) = (revocations.wait_for_own(), self.publish.lock());
         revocations.read_requests(&self.state)?;
-        publish.owed |= revocations.are_under_way(&self.state)?;
+        // While one command is at work, the requests of those that have ended cannot be read.
+        publish.owed |= !has_heard_all || self.state.size_of_rotation_requests()? > 0;
         let terms = PublishTerms { rotation: terms.rotation.at_once(), ..terms };
         self.keep_current(&mut publish, terms)
     }

@@ -70,9 +70,12 @@ impl Auth {
             made.extend(result.is_ok().then(|| change.clone()));
             outcome = outcome.clone().and(result);
         });
-        // First, so that a `revocation` event comes before the `key` event of the same change.
-        self.keys().catch_up();
+        // A `revocation` event comes before the `key` event of the same change.
+        if made.iter().any(|change| change.action.revokes()) {
+            self.keys().catch_up();
+        }
         made.iter().for_each(|change| self.telemetry.key_changed(change));
+        self.keys().catch_up();
         outcome.map_err(|error| match error {
             ChangeError::Conflict => KeyFault::Conflict(id.clone()),
             ChangeError::Store(error) => error.into(),

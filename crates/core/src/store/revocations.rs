@@ -2,22 +2,22 @@
 //!
 //! The module `revoker` describes the whole route.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use saltgate_proto::id::MinionId;
 
 use crate::state::{Disk, RotationRequests, StoreError};
 
-/// How long a rotation waits for a command that is still revoking keys.
+/// How long a rotation waits for a command or a thread that is still revoking keys.
 const COMMAND_PATIENCE: Duration = Duration::from_secs(2);
 
 /// Turns each lost key into an event, and remembers whether a rotation is owed.
 pub struct Revocations {
     announce: Box<dyn Fn(&MinionId) + Send + Sync>,
     is_owed: Mutex<bool>,
-    under_way: AtomicUsize,
+    /// Each thread that is revoking keys holds it for reading.
+    under_way: RwLock<()>,
     unfinished: Mutex<Unfinished>,
 }
 
@@ -31,7 +31,10 @@ struct Unfinished {
 }
 
 /// Exists while this process is revoking keys.
-pub(crate) struct Revoking<'a>(&'a Revocations);
+pub(crate) struct Revoking<'a> {
+    node: &'a Revocations,
+    _under_way: RwLockReadGuard<'a, ()>,
+}
 
 impl Revocations {
     /// `announce` publishes the `revocation` event of an id.
@@ -52,8 +55,7 @@ impl Revocations {
 
     /// Call it before this process revokes keys, and keep the result until after `keys_lost`.
     pub(crate) fn begin(&self) -> Revoking<'_> {
-        self.under_way.fetch_add(1, Ordering::SeqCst);
-        Revoking(self)
+        Revoking { node: self, _under_way: self.under_way.read() }
     }
 
     /// Takes in what commands have revoked, from the request file in the state folder.
@@ -75,10 +77,10 @@ impl Revocations {
         Ok(())
     }
 
-    /// Whether a key may be gone already that `keys_lost` has not heard of. While one command is
-    /// at work, the requests of those that have ended cannot be read either.
-    pub(crate) fn are_under_way(&self, state: &Disk) -> Result<bool, StoreError> {
-        Ok(self.under_way.load(Ordering::SeqCst) > 0 || state.size_of_rotation_requests()? > 0)
+    /// Waits until `keys_lost` has heard of each revocation that this process has begun. Gives
+    /// false if that takes too long.
+    pub(crate) fn wait_for_own(&self) -> bool {
+        self.under_way.try_write_for(COMMAND_PATIENCE).is_some()
     }
 
     /// Says whether a rotation has become owed since the last call.
@@ -90,7 +92,6 @@ impl Revocations {
 impl Drop for Revoking<'_> {
     fn drop(&mut self) {
         // After a panic, nobody knows which keys are gone.
-        self.0.keys_lost([], std::thread::panicking());
-        self.0.under_way.fetch_sub(1, Ordering::SeqCst);
+        self.node.keys_lost([], std::thread::panicking());
     }
 }
