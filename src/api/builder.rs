@@ -5,11 +5,16 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Context;
+use parking_lot::Mutex;
 use prometheus_client::registry::Registry;
-use saltgate_core::sign_in::HostRule;
+use saltgate_core::node::{Node, Timekeeper};
+use saltgate_core::requests::Opener;
+use saltgate_core::sign_in::{HostRule, TestHooks};
 use saltgate_core::tls::Tls;
+use tokio::sync::{Semaphore, watch};
 
-use super::gate::{StartSettings, blocking};
+use super::gate::{Shared, blocking};
 use super::metrics::HostMetrics;
 use super::{Admission, Applicant, Error, Gate};
 use crate::config::{Config, StoreUrl};
@@ -130,14 +135,15 @@ impl Builder {
     /// Opens the state folder, makes it and the master key if they are missing, and starts the
     /// gate's threads. It fails if another gate or a daemon has the folder.
     pub async fn build(self) -> Result<Gate, Error> {
-        blocking(move || Gate::start(self.plan()?).map_err(Error::unavailable)).await
+        blocking(move || self.start()).await
     }
 
-    fn plan(self) -> Result<StartSettings, Error> {
+    /// The settings, under what the builder's own methods have set.
+    fn config(&self) -> Result<Config, Error> {
         let mut config = Config::for_host(&self.settings).map_err(Error::invalid)?;
-        config.state_dir = Some(self.state_dir);
-        let store = self.store.map(StoreUrl::try_from).transpose().map_err(Error::invalid)?;
-        config.store = store.or(config.store);
+        config.state_dir = Some(self.state_dir.clone());
+        let store = self.store.clone().map(StoreUrl::try_from).transpose();
+        config.store = store.map_err(Error::invalid)?.or(config.store);
         config.auto_accept = self.auto_accept.unwrap_or(config.auto_accept);
         config.publish_port = self.publish_port.unwrap_or(config.publish_port);
         let faults = [
@@ -155,18 +161,37 @@ impl Builder {
                 "open_mode would accept every key without asking the admission rule; remove one",
             ),
         ];
-        if let Some((_, fault)) = faults.into_iter().find(|(applies, _)| *applies) {
-            return Err(Error::invalid(fault));
-        }
-        Ok(StartSettings {
-            tls: config.tls.as_ref().map(Tls::load).transpose().map_err(Error::invalid)?,
+        let fault = faults.into_iter().find(|(applies, _)| *applies);
+        fault.map_or(Ok(config), |(_, fault)| Err(Error::invalid(fault)))
+    }
+
+    fn start(self) -> Result<Gate, Error> {
+        let config = self.config()?;
+        let tls = config.tls.as_ref().map(Tls::load).transpose().map_err(Error::invalid)?;
+        let metrics =
+            self.metrics.unwrap_or_else(|| HostMetrics::register(&mut Registry::default()));
+        let auth = config.start_auth(self.admission, metrics.common.clone(), TestHooks::default());
+        let auth = auth.map_err(Error::unavailable)?;
+        let opener = Opener::new(Arc::clone(&auth), self.max_request_age, metrics.requests.clone());
+        let opener = Arc::new(opener);
+        let node = Node::alone(auth.clone());
+        let timekeeper = Timekeeper::start(&node, Some(Arc::clone(&opener)));
+        let timekeeper = timekeeper.context("cannot start the thread that rotates keys");
+        let shared = Arc::new(Shared {
+            _timekeeper: timekeeper.map_err(Error::unavailable)?,
+            node,
+            auth,
+            opener,
+            pillar_turns: Semaphore::new(config.auth().rsa_threads).into(),
             config,
-            max_request_age: self.max_request_age,
-            admission: self.admission,
-            metrics: self
-                .metrics
-                .unwrap_or_else(|| HostMetrics::register(&mut Registry::default())),
-        })
+            tls,
+            metrics,
+            ports: Mutex::default(),
+            serial: Arc::default(),
+            alive: watch::Sender::new(()),
+        });
+        shared.metrics.follow(&shared);
+        Ok(Gate(shared))
     }
 }
 

@@ -2,15 +2,13 @@
 
 use std::fmt;
 use std::sync::{Arc, Weak};
-use std::time::Duration;
 
-use anyhow::Context;
 use parking_lot::Mutex;
 use saltgate_core::audit::Actor;
 use saltgate_core::net::Port;
 use saltgate_core::node::{Node, Timekeeper};
 use saltgate_core::requests::Opener;
-use saltgate_core::sign_in::{Auth, HostRule, TestHooks};
+use saltgate_core::sign_in::Auth;
 use saltgate_core::tls::Tls;
 use saltgate_proto::crypto::Fingerprint;
 use tokio::sync::{Semaphore, watch};
@@ -33,7 +31,7 @@ pub struct Gate(pub(super) Arc<Shared>);
 
 /// The fields are dropped in this order, which stops each thread before what it uses.
 pub(super) struct Shared {
-    _timekeeper: Timekeeper,
+    pub(super) _timekeeper: Timekeeper,
     pub(super) node: Node,
     pub(super) auth: Arc<Auth>,
     pub(super) opener: Arc<Opener>,
@@ -45,16 +43,7 @@ pub(super) struct Shared {
     pub(super) pillar_turns: Arc<Semaphore>,
     /// The serial number of the last publication.
     pub(super) serial: Arc<tokio::sync::Mutex<u64>>,
-    alive: watch::Sender<()>,
-}
-
-/// All that a gate starts from.
-pub(super) struct StartSettings {
-    pub(super) config: Config,
-    pub(super) tls: Option<Tls>,
-    pub(super) max_request_age: Duration,
-    pub(super) admission: Option<HostRule>,
-    pub(super) metrics: HostMetrics,
+    pub(super) alive: watch::Sender<()>,
 }
 
 impl Gate {
@@ -79,32 +68,6 @@ impl Gate {
         let mut alive = self.0.alive.subscribe();
         tokio::task::spawn_blocking(|| drop(self));
         let _ = alive.changed().await;
-    }
-
-    pub(super) fn start(plan: StartSettings) -> anyhow::Result<Self> {
-        let StartSettings { config, tls, max_request_age, admission, metrics } = plan;
-        let auth =
-            config.start_auth(admission, Arc::clone(&metrics.common), TestHooks::default())?;
-        let rsa_threads = config.auth().rsa_threads;
-        let opener = Opener::new(Arc::clone(&auth), max_request_age, metrics.requests.clone());
-        let opener = Arc::new(opener);
-        let node = Node::alone(auth.clone());
-        let timekeeper = Timekeeper::start(&node, Some(Arc::clone(&opener)));
-        let shared = Arc::new(Shared {
-            _timekeeper: timekeeper.context("cannot start the thread that rotates keys")?,
-            node,
-            auth,
-            opener,
-            config,
-            tls,
-            metrics,
-            ports: Mutex::default(),
-            pillar_turns: Semaphore::new(rsa_threads).into(),
-            serial: Arc::default(),
-            alive: watch::Sender::new(()),
-        });
-        shared.metrics.follow(&shared);
-        Ok(Self(shared))
     }
 
     /// The part that signs minions in.

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::export::counts;
+use super::print::counts;
 use super::{Location, note, print_json, say};
 use crate::ops::backup;
 
@@ -33,8 +33,8 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     if arguments.json {
         return print_json(&taken);
     }
-    taken.warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
-    say(format_args!("Keys: {}. Join tokens: {}.", counts(&taken.keys), taken.tokens));
+    taken.warnings.iter().for_each(|warning| note(format!("warning: {warning}")));
+    say(format!("Keys: {}. Join tokens: {}.", counts(&taken.keys), taken.tokens));
     let file = arguments.file.display();
     say(match taken.encrypted {
         true => format!("Wrote {file}, encrypted with age."),
@@ -43,7 +43,7 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
         }
     });
     if let Some(key) = taken.manifest.signed_by {
-        say(format_args!("Signed by {key}"));
+        say(format!("Signed by {key}"));
         say("Keep that fingerprint apart from the backups. A restore on a new host asks for it.");
     }
     Ok(())

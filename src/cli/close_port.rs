@@ -39,7 +39,7 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let closer = PortCloser::of(etc)?;
     if !arguments.keep {
         let ports = block_on(closer.close())?;
-        ports.iter().for_each(|port| say(format_args!("Port {port} is closed to other hosts.")));
+        ports.iter().for_each(|port| say(format!("Port {port} is closed to other hosts.")));
         if ports.is_empty() {
             say("No port to close: it is not moved, is on loopback, or is left to your firewall.");
         }

@@ -22,8 +22,8 @@ pub(super) fn run(arguments: &Common) -> anyhow::Result<()> {
                 Level::Warning => "warning",
                 Level::Problem => "PROBLEM",
             };
-            say(format_args!("{level:<9}{check:<13}{what}"));
-            remedy.iter().for_each(|remedy| say(format_args!("{:22}remedy: {remedy}", "")));
+            say(format!("{level:<9}{check:<13}{what}"));
+            remedy.iter().for_each(|remedy| say(format!("{:22}remedy: {remedy}", "")));
         }
     }
     ensure!(is_healthy, "there is a problem to mend");

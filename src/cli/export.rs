@@ -1,13 +1,12 @@
 //! `saltgate export`.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use clap::Args;
 use saltgate_core::secrets::master_files::{SIGNATURE_FILE, SIGNING};
-use saltgate_core::state::Folder;
 
-use super::{Location, note, print_json, say};
+use super::print::counts;
+use super::{Common, note, print_json, say};
 use crate::ops::export::export;
 use crate::ops::import::note_shared_master_key;
 
@@ -16,14 +15,11 @@ pub(super) struct Arguments {
     /// A new or empty folder, to be the Salt master's pki_dir
     pki_dir: PathBuf,
     #[command(flatten)]
-    location: Location,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
+    common: Common,
 }
 
 pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
-    let deployment = arguments.location.resolve()?;
+    let deployment = arguments.common.location.resolve()?;
     let config = &deployment.config;
     let store = deployment.open_keys()?;
     let exported = export(&store, &config.master_key(), &arguments.pki_dir)?;
@@ -31,15 +27,15 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     if config.salt_config.is_none()
         && let Err(error) = note_shared_master_key(&store)
     {
-        note(format_args!("warning: prune will not know of the new master: {error}"));
+        note(format!("warning: prune will not know of the new master: {error}"));
     }
-    if arguments.json {
+    if arguments.common.json {
         return print_json(&exported);
     }
-    exported.warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
-    say(format_args!("Exported keys: {}.", counts(&exported.keys)));
-    say(format_args!("The master's fingerprint: {}", exported.master_finger));
-    say(format_args!(
+    exported.warnings.iter().for_each(|warning| note(format!("warning: {warning}")));
+    say(format!("Exported keys: {}.", counts(&exported.keys)));
+    say(format!("The master's fingerprint: {}", exported.master_finger));
+    say(format!(
         "Give {} to the master's user, and name it as pki_dir.",
         arguments.pki_dir.display()
     ));
@@ -50,17 +46,11 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
             say("If minions verify the master's signature, set master_sign_pubkey: True.");
         }
         if has(SIGNATURE_FILE) && !has(SIGNING.private) {
-            say(format_args!(
+            say(format!(
                 "Then also set master_use_pubkey_signature: True and master_pubkey_signature: \
                  {SIGNATURE_FILE}."
             ));
         }
     }
     Ok(())
-}
-
-/// How many keys each state has.
-pub(super) fn counts(keys: &BTreeMap<&str, usize>) -> String {
-    let count = |name| format!("{} {name}", keys.get(name).unwrap_or(&0));
-    Folder::ALL.map(Folder::name).map(count).join(", ")
 }

@@ -34,7 +34,7 @@ impl Fleet {
             }
             // A stock master's keys can be managed where saltgate was never set up.
             Err(error) => {
-                note(format_args!("There is no audit log or history: {error:#}"));
+                note(format!("There is no audit log or history: {error:#}"));
                 Ok(Self { store, master, history: None })
             }
         }
@@ -50,7 +50,7 @@ impl Fleet {
     /// The same for a command that only looks. It warns of a fault, and gives what can be read.
     pub(super) fn history_at_hand(&self) -> Box<dyn History> {
         self.history().unwrap_or_else(|error| {
-            note(format_args!("warning: {error:#}"));
+            note(format!("warning: {error:#}"));
             self.history.as_ref().and_then(|it| it.open().ok()).unwrap_or_else(empty_history)
         })
     }

@@ -34,21 +34,21 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
         let path = Escaped::path(path);
         if let Some(remedy) = verdict.remedy() {
             left += 1;
-            say(format_args!("{path}: {what}\n  remedy: {remedy}"));
+            say(format!("{path}: {what}\n  remedy: {remedy}"));
         } else if let Verdict::SetAside(kept_at) = verdict {
             set_aside += 1;
-            say(format_args!("{path}: {what}\n  set aside as {}", Escaped::path(kept_at)));
+            say(format!("{path}: {what}\n  set aside as {}", Escaped::path(kept_at)));
         } else {
-            say(format_args!("note: {path}: {what}"));
+            say(format!("note: {path}: {what}"));
         }
     }
     let reserved: BTreeSet<_> = report.reserved.iter().collect();
-    reserved.iter().for_each(|id| say(format_args!("reserved: {id}")));
+    reserved.iter().for_each(|id| say(format!("reserved: {id}")));
     if !reserved.is_empty() {
         say("Nobody can sign in under a reserved id. `saltgate key --literal -d ID` releases it, \
              and its minion then comes back as new.");
     }
-    say(format_args!(
+    say(format!(
         "Sound keys: {}. Reserved ids: {}. Set aside: {set_aside}. Problems left: {left}.",
         report.keys,
         reserved.len()

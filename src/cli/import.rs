@@ -5,9 +5,8 @@ use std::path::PathBuf;
 use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
 use saltgate_core::secrets::master_files::{PUB_SIG_NOTICE, SIGNATURE_FILE, SIGNING};
-use saltgate_proto::id::MinionId;
 
-use super::export::counts;
+use super::print::{counts, joined};
 use super::{Location, note, say};
 use crate::ops::import::{Observer, Summary, import};
 
@@ -25,7 +24,7 @@ pub(super) struct Arguments {
 /// The bar draws itself only on a terminal.
 impl Observer for ProgressBar {
     fn warn(&self, warning: String) {
-        self.suspend(|| note(format_args!("warning: {warning}")));
+        self.suspend(|| note(format!("warning: {warning}")));
     }
 
     fn progress(&self, done: usize, total: usize) {
@@ -47,33 +46,32 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
 
 fn report(summary: &Summary) {
     let Summary { added, reserved, unchanged, differing, stubs, carried, locked } = summary;
-    say(format_args!("Imported keys: {}.", counts(added)));
+    say(format!("Imported keys: {}.", counts(added)));
     if *reserved > 0 {
-        say(format_args!(
+        say(format!(
             "Reserved without a usable key: {reserved} of those. Mend the file and import again, \
              or release the id with `saltgate key -d ID`."
         ));
     }
     if *unchanged > 0 {
-        say(format_args!("Already there: {unchanged}."));
+        say(format!("Already there: {unchanged}."));
     }
     if !differing.is_empty() {
-        let named: Vec<_> = differing.iter().take(EXAMPLES).map(MinionId::to_string).collect();
-        say(format_args!(
+        say(format!(
             "Ids that differ in the state folder, and stay as they are there: {} ({}{}).",
             differing.len(),
-            named.join(", "),
+            joined(differing.iter().take(EXAMPLES)),
             if differing.len() > EXAMPLES { ", ..." } else { "" }
         ));
     }
     if *stubs > 0 {
-        say(format_args!("Autosign stubs, with their age: {stubs}."));
+        say(format!("Autosign stubs, with their age: {stubs}."));
     }
     if !carried.is_empty() {
-        say(format_args!("Master files: {}.", carried.join(", ")));
+        say(format!("Master files: {}.", carried.join(", ")));
     }
     for pair in locked {
-        say(format_args!(
+        say(format!(
             "{} has a passphrase, so it was not checked. `saltgate serve` needs that {}.",
             pair.private,
             pair.passphrase_sources()

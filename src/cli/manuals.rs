@@ -16,7 +16,7 @@ pub fn write_manuals_if_asked<C: CommandFactory>() -> Option<ExitCode> {
     Some(match write(C::command(), folder.as_ref()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            super::note(format_args!("cannot write manuals to {}: {error}", folder.display()));
+            super::note(format!("cannot write manuals to {}: {error}", folder.display()));
             ExitCode::FAILURE
         }
     })

@@ -15,7 +15,7 @@ use saltgate_proto::subnet::Subnet;
 use saltgate_proto::text::Escaped;
 use serde::Serialize;
 
-use super::Location;
+use super::Common;
 use super::fleet::Fleet;
 use super::print::{cell, print_json, print_table, timestamp};
 use crate::history::{KeyFile, MinionSummary, key_files, map_attempts};
@@ -26,10 +26,7 @@ pub(super) struct Arguments {
     #[arg(default_value = "*", hide_default_value = true)]
     glob: String,
     #[command(flatten)]
-    location: Location,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
+    common: Common,
     #[command(flatten)]
     filters: Filters,
 }
@@ -94,7 +91,7 @@ fn outcome_names() -> PossibleValuesParser {
 }
 
 pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
-    let (fleet, filters) = (Fleet::open(&arguments.location)?, &arguments.filters);
+    let (fleet, filters) = (Fleet::open(&arguments.common.location)?, &arguments.filters);
     let mut folders = Vec::from(Folder::ALL);
     folders.retain(|it| {
         filters.state.is_empty() || filters.state.iter().any(|name| name == it.name())
@@ -116,7 +113,7 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
         last_outcome: known.outcome,
         locked_out: known.is_locked_out,
     });
-    if arguments.json {
+    if arguments.common.json {
         return print_json(&Vec::from_iter(minions));
     }
     let headings = [

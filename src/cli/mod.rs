@@ -3,16 +3,13 @@
 mod audit;
 mod backup;
 mod close_port;
-mod cloud_init;
 mod config;
 mod doctor;
-mod events;
 mod export;
 mod fleet;
 mod fsck;
 mod import;
 mod key;
-mod log_queue;
 mod logging;
 mod manuals;
 mod minions;
@@ -64,7 +61,8 @@ enum Command {
     /// List, accept, reject and delete minion keys, as salt-key does
     Key(Box<key::Arguments>),
     /// Make, list and revoke the tokens that admit new minions
-    Token(Box<token::Arguments>),
+    #[command(subcommand)]
+    Token(Box<token::Command>),
     /// Try the rules that accept, reject or hold new minions
     #[command(subcommand)]
     Policy(policy::Command),
@@ -176,12 +174,12 @@ pub fn main() -> ExitCode {
     }
     // For every command, since each may have a passphrase in its environment.
     if let Err(error) = saltgate_core::os::core_dumps::forbid() {
-        note(format_args!("saltgate: cannot turn core dumps off: {error}"));
+        note(format!("saltgate: cannot turn core dumps off: {error}"));
     }
     let result = match Cli::parse().command {
         Command::Serve(arguments) => serve::run(&arguments),
         Command::Key(arguments) => key::run(&arguments),
-        Command::Token(arguments) => token::run(&arguments),
+        Command::Token(command) => token::run(&command),
         Command::Policy(command) => policy::run(&command),
         Command::Why(arguments) => why::run(&arguments),
         Command::Minions(arguments) => minions::run(&arguments),
@@ -198,7 +196,7 @@ pub fn main() -> ExitCode {
         Command::ClosePort(arguments) => close_port::run(&arguments),
         Command::Redirect(arguments) => redirect::run(&arguments),
         Command::Config(command) => config::run(&command),
-        Command::Events(location) => events::run(&location),
+        Command::Events(location) => status::events(&location),
         Command::Status(arguments) => status::run(&arguments),
         Command::Top(arguments) => top::run(&arguments),
     };

@@ -12,7 +12,7 @@ use saltgate_proto::policy::DecidedBy;
 use saltgate_stock_master::front::Mode;
 use serde_json::{Value, json};
 
-use super::{Common, Location, note, print_json};
+use super::{Common, note, print_json};
 use crate::daemon::admin::control;
 use crate::deployment::Deployment;
 
@@ -27,10 +27,7 @@ pub(super) enum Command {
         #[arg(long, value_name = "ADDRESS")]
         from: IpAddr,
         #[command(flatten)]
-        location: Location,
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
+        common: Common,
     },
     /// Make the admission settings of the node that runs here those of all nodes on its database
     Adopt(Common),
@@ -38,18 +35,19 @@ pub(super) enum Command {
 
 pub(super) fn run(command: &Command) -> anyhow::Result<()> {
     match command {
-        Command::Test { id, from, location, json } => test(&location.resolve()?, id, *from, *json),
-        Command::Adopt(common) => adopt(&common.location.resolve()?, common.json),
+        Command::Test { id, from, common } => test(id, *from, common),
+        Command::Adopt(common) => adopt(common),
     }
 }
 
-fn test(deployment: &Deployment, id: &MinionId, from: IpAddr, json: bool) -> anyhow::Result<()> {
+fn test(id: &MinionId, from: IpAddr, common: &Common) -> anyhow::Result<()> {
+    let deployment = &common.location.resolve()?;
     let state = Disk::open_as_it_is(&deployment.state_dir(), Layout::Hashed).ok();
     let answer = state.map(|state| control::test_policy(&state, id, from)).transpose()?.flatten();
     let is_daemons = answer.is_some();
     let forecast = answer.map_or_else(|| by_settings(deployment, id, from), Ok)?;
     let Forecast { action, decided_by, rule, asks_hook, note: remark } = forecast;
-    if json {
+    if common.json {
         return print_json(&json!({
             "id": id.as_str(),
             "address": from,
@@ -71,11 +69,8 @@ fn test(deployment: &Deployment, id: &MinionId, from: IpAddr, json: bool) -> any
     };
     let action = name(json!(action));
     let hook = asks_hook.then(|| "The hook is asked first, and may decide otherwise.".into());
-    for line in
-        [format!("{id} from {from}: {action}, {cause}")].into_iter().chain(remark).chain(hook)
-    {
-        writeln!(io::stdout(), "{line}")?;
-    }
+    writeln!(io::stdout(), "{id} from {from}: {action}, {cause}")?;
+    remark.into_iter().chain(hook).try_for_each(|line| writeln!(io::stdout(), "{line}"))?;
     if !is_daemons {
         note("No daemon is running, so this is what one would do with these settings.");
     }
@@ -99,7 +94,8 @@ fn by_settings(deployment: &Deployment, id: &MinionId, from: IpAddr) -> anyhow::
     })
 }
 
-fn adopt(deployment: &Deployment, json: bool) -> anyhow::Result<()> {
+fn adopt(common: &Common) -> anyhow::Result<()> {
+    let deployment = common.location.resolve()?;
     deployment.ensure_alone("policy adopt")?;
     let state = Disk::open_as_it_is(&deployment.state_dir(), Layout::Hashed)?;
     ensure!(
@@ -107,7 +103,7 @@ fn adopt(deployment: &Deployment, json: bool) -> anyhow::Result<()> {
         "no saltgate is serving {}; start this node with the new settings first",
         state.path().display()
     );
-    if json {
+    if common.json {
         return print_json(&json!({ "adopted": true }));
     }
     let done = "This node's admission policy is now the fleet's. Give each other node the same \

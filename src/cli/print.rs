@@ -1,14 +1,21 @@
-//! Lines, times, paths, tables and JSON, as every command prints them.
+//! Lines, questions, times, paths, tables and JSON, as every command prints them.
 
+use std::borrow::Borrow;
+use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufRead, BufWriter, Read, Write};
 use std::path::Path;
 use std::time::Duration;
 
 use saltgate_core::os::clock::{self, Time};
+use saltgate_core::state::Folder;
 use saltgate_proto::text::inert_json;
-pub(super) use saltgate_proto::text::shell_path as word;
 use serde::Serialize;
+
+pub(super) use saltgate_proto::text::shell_path as word;
+
+/// An answer is a word. This keeps an endless input from filling memory.
+const MAX_ANSWER_BYTES: u64 = 1024;
 
 /// Prints a line. An error is ignored, so that the work goes on even if nobody is reading.
 pub(super) fn say(line: impl Display) {
@@ -18,6 +25,22 @@ pub(super) fn say(line: impl Display) {
 /// The same, on standard error.
 pub(super) fn note(line: impl Display) {
     let _ = writeln!(io::stderr(), "{line}");
+}
+
+/// One line of standard input. It is empty only at the input's end.
+pub(super) fn read_answer() -> io::Result<Vec<u8>> {
+    let mut answer = Vec::new();
+    io::stdin().lock().take(MAX_ANSWER_BYTES).read_until(b'\n', &mut answer)?;
+    Ok(answer)
+}
+
+pub(super) fn confirmed() -> io::Result<bool> {
+    let _ = write!(io::stdout(), "Proceed? [N/y] ").and_then(|()| io::stdout().flush());
+    let answer = read_answer()?;
+    if answer.is_empty() {
+        say("");
+    }
+    Ok(matches!(answer.to_ascii_lowercase().trim_ascii(), b"y" | b"yes"))
 }
 
 /// A flag for a command that the user may paste, after a space. It is empty if there is no `path`.
@@ -74,4 +97,14 @@ pub(super) fn print_table<const N: usize>(
 /// A cell for what may be unknown.
 pub(super) fn cell(value: Option<impl ToString>) -> String {
     value.map_or_else(|| "-".into(), |value| value.to_string())
+}
+
+pub(super) fn joined(parts: impl IntoIterator<Item = impl Display>) -> String {
+    Vec::from_iter(parts.into_iter().map(|part| part.to_string())).join(", ")
+}
+
+/// How many keys each state has.
+pub(super) fn counts(keys: &BTreeMap<impl Borrow<str> + Ord, usize>) -> String {
+    let count = |name: &str| format!("{} {name}", keys.get(name).unwrap_or(&0));
+    joined(Folder::ALL.map(Folder::name).map(count))
 }

@@ -91,11 +91,9 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let others = other_masters(&fleet, arguments)?;
     let shown = survey(&fleet, arguments, &others)?;
     // If the output is closed, nobody saw the list. That must not end as a success.
-    let asked = || {
+    let asked = || -> std::io::Result<bool> {
         show(&shown, arguments)?;
-        std::io::Result::Ok(
-            arguments.yes || (!shown.unseen.is_empty() && !arguments.dry_run && ask(Verb::Delete)?),
-        )
+        Ok(arguments.yes || (!shown.unseen.is_empty() && !arguments.dry_run && ask(Verb::Delete)?))
     };
     let confirmed = match arguments.json {
         true => arguments.yes,
@@ -108,7 +106,7 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
             plan(&fleet, arguments, &others, shown.ids())?.by(Actor::this_user("saltgate prune"));
         result = carry_out(&mut fleet, &plan, Verb::Delete, true, |id| {
             if deleted.insert(id.clone()) && !arguments.json {
-                say(format_args!("Key for minion {id} deleted."));
+                say(format!("Key for minion {id} deleted."));
             }
         });
     }
@@ -239,15 +237,11 @@ fn show(survey: &Survey, arguments: &Arguments) -> std::io::Result<()> {
     let (unseen, watched) = (roughly(arguments.unseen()), roughly(survey.watched));
     if survey.watched < arguments.unseen() {
         let on_all = if arguments.other_master.is_empty() { "" } else { " on all masters at once" };
-        say(format_args!(
-            "Nothing to prune: saltgate has been watching for only {watched}{on_all}."
-        ));
+        say(format!("Nothing to prune: saltgate has been watching for only {watched}{on_all}."));
     } else if survey.unseen.is_empty() {
-        say(format_args!("Nothing to prune: no minion is known to be unseen for {unseen}."));
+        say(format!("Nothing to prune: no minion is known to be unseen for {unseen}."));
     } else {
-        say(format_args!(
-            "These minions are unseen for {unseen}, and their keys would be deleted:"
-        ));
+        say(format!("These minions are unseen for {unseen}, and their keys would be deleted:"));
         let row = |minion: &Unseen| {
             [
                 minion.id.to_string(),
@@ -260,7 +254,7 @@ fn show(survey: &Survey, arguments: &Arguments) -> std::io::Result<()> {
         print_table(["ID", "LAST SEEN", "ADDRESS", "FINGERPRINT"], &rows)?;
     }
     if survey.never_seen > 0 {
-        say(format_args!(
+        say(format!(
             "Kept, because never seen: {}. They may be reaching the master directly; --include-never-seen takes them too.",
             survey.never_seen
         ));

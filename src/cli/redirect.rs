@@ -59,7 +59,7 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let port = arguments.port.or(ports.as_ref().map(|it| it.own.ret_port)).unwrap_or(USUAL_PORT);
     if arguments.remove {
         block_on(redirect::remove(port))?;
-        say(format_args!("Port {port} has no redirect now, so minions reach the master."));
+        say(format!("Port {port} has no redirect now, so minions reach the master."));
         return Ok(());
     }
     let Some((etc, ports)) = etc.zip(ports) else {
@@ -76,7 +76,7 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
         return Err(give_up(error));
     }
     if terms == Terms::Over || is_loopback(&ports.own.interface) {
-        say(format_args!("Nothing to redirect: no other host finds the master on port {port}."));
+        say(format!("Nothing to redirect: no other host finds the master on port {port}."));
         notify::ready("Nothing to redirect");
         return if *dry_run { Ok(()) } else { redirect::release(port) };
     }
@@ -113,12 +113,12 @@ fn hold(
 }
 
 fn describe(plan: &RedirectPlan, closes: bool) {
-    say(format_args!("# At the start\n{}", plan.install(closes)));
+    say(format!("# At the start\n{}", plan.install(closes)));
     for route in &plan.routes {
-        say(format_args!("# Each second, while saltgate answers at {}", route.to));
+        say(format!("# Each second, while saltgate answers at {}", route.to));
         say(plan.renew(route));
     }
     if !closes {
-        say(format_args!("# At the end\n{}", plan.remove().trim_end()));
+        say(format!("# At the end\n{}", plan.remove().trim_end()));
     }
 }

@@ -9,9 +9,7 @@ use saltgate_core::store::Selection;
 use saltgate_proto::crypto::Fingerprint;
 use saltgate_proto::text::Escaped;
 
-use super::export::counts;
-use super::print::word;
-use super::salt_setup::confirmed;
+use super::print::{confirmed, counts, word};
 use super::{Location, note, print_json, say};
 use crate::ops::backup::{FleetMatch, KeptOut, KeptOutReason, Request, Restore, Review};
 
@@ -78,10 +76,8 @@ impl Arguments {
         if !json {
             self.show(review);
         }
-        match (is_unsigned, json) {
-            (true, true) => note(format_args!("warning: {UNSIGNED}")),
-            (true, false) => say(UNSIGNED),
-            _ => {}
+        if is_unsigned {
+            if *json { note(format!("warning: {UNSIGNED}")) } else { say(UNSIGNED) }
         }
         // Without this, a script would restore a signed backup whose signature someone has taken off.
         ensure!(
@@ -98,8 +94,7 @@ impl Arguments {
             report["bring_back_command"] = self.bring_back_command(review).into();
             print_json(&report)?;
         } else if goes_on {
-            kept.iter()
-                .for_each(|it| say(format_args!("What was replaced is in {}.", it.display())));
+            kept.iter().for_each(|it| say(format!("What was replaced is in {}.", it.display())));
             say("Restored.");
         } else if *dry_run {
             say("The backup is sound. This is a dry run, so nothing changed.");
@@ -109,12 +104,10 @@ impl Arguments {
     }
 
     fn show(&self, review: &Review) {
-        say(format_args!("Taken at {}. Keys: {}.", review.manifest.taken, counts(&review.keys)));
-        review.manifest.signed_by.inspect(|key| say(format_args!("Signed by {key}")));
+        say(format!("Taken at {}. Keys: {}.", review.manifest.taken, counts(&review.keys)));
+        review.manifest.signed_by.inspect(|key| say(format!("Signed by {key}")));
         review.audit_log_ends.iter().for_each(|time| {
-            say(format_args!(
-                "The audit log that you gave ends at {time}. Nothing later is known."
-            ));
+            say(format!("The audit log that you gave ends at {time}. Nothing later is known."));
         });
         self.show_master(review);
         if let Some(reversals) = &review.reversals {
@@ -132,7 +125,7 @@ impl Arguments {
             say(
                 "If that was a mistake, this brings them back. Name ids in place of '*' for only some:",
             );
-            say(format_args!("  {command}"));
+            say(format!("  {command}"));
         }
         if review.kept_out.iter().any(|key| key.why == KeptOutReason::Replaced) {
             say("To take back an id that has another key now, name it in full after --bring-back.");
@@ -140,15 +133,13 @@ impl Arguments {
         show_gap(review);
         let (live, withheld) = (review.live_tokens.len(), review.withheld_tokens);
         if live + withheld > 0 {
-            say(format_args!(
+            say(format!(
                 "Join tokens: {live} live. {withheld} of the backup's stay out, since they were or may \
                  have been used or revoked."
             ));
         }
         if let stubs @ 1.. = review.withheld_stubs {
-            say(format_args!(
-                "Autosign stubs that stay out, since they may have been used: {stubs}"
-            ));
+            say(format!("Autosign stubs that stay out, since they may have been used: {stubs}"));
         }
     }
 
@@ -161,16 +152,13 @@ impl Arguments {
         }
         let shown = |files: &[String]| Escaped(files.join(", ").as_bytes()).to_string();
         if review.store == FleetMatch::Same && !review.master_files.is_empty() {
-            say(format_args!(
-                "The master's files that come back: {}.",
-                shown(&review.master_files)
-            ));
+            say(format!("The master's files that come back: {}.", shown(&review.master_files)));
         }
         if !review.kept_master_files.is_empty() {
             let files = shown(&review.kept_master_files);
-            say(format_args!("The master's key was changed since, and stays: {files}."));
+            say(format!("The master's key was changed since, and stays: {files}."));
             say("If that was a mistake, this brings the old key back:");
-            say(format_args!("  {} --bring-back-master-key", self.command()));
+            say(format!("  {} --bring-back-master-key", self.command()));
         }
     }
 
@@ -194,22 +182,16 @@ impl Arguments {
 /// Says so if keys come back that may have been revoked.
 fn show_gap(review: &Review) {
     let Some(gap) = &review.audit_gap else { return };
+    let is_asked_for = |id| review.brought_back.binary_search(id).is_ok();
     match &review.reversals {
         None => say(
             "There are no keys here to compare with. Any that were deleted or rejected since then \
              are accepted again: revoke them before you start the daemon.",
         ),
-        Some(keys)
-            if keys
-                .accepted_again
-                .iter()
-                .all(|id| review.brought_back.binary_search(id).is_ok()) =>
-        {
-            return;
-        }
+        Some(keys) if keys.accepted_again.iter().all(is_asked_for) => return,
         Some(_) => say("A key that is accepted again may have been deleted or rejected since."),
     }
-    say(format_args!(
+    say(format!(
         "That is because {gap}. If you have a copy of the later audit log, give it with --audit-log."
     ));
 }
@@ -229,8 +211,8 @@ fn line(KeptOut { id, state, why, time }: &KeptOut) -> String {
 
 fn name(what: &str, ids: &[impl Display]) {
     if !ids.is_empty() {
-        say(format_args!("{what}: {}", ids.len()));
-        ids.iter().take(EXAMPLES).for_each(|id| say(format_args!("  {id}")));
+        say(format!("{what}: {}", ids.len()));
+        ids.iter().take(EXAMPLES).for_each(|id| say(format!("  {id}")));
     }
     if ids.len() > EXAMPLES {
         say("  ... (--dry-run --json names them all)");

@@ -151,14 +151,14 @@ fn announce(server: &Server, config: &Config) {
         store = config.store.as_ref().map(ToString::to_string),
         upstream = config.upstream,
         rsa_backend = master.map_or(config.rsa_backend.resolved(), |master| master.key.backend()).name(),
-        max_connections = server.port().connections().capacity(),
+        max_connections = server.port.connections().capacity(),
         "started"
     );
     warn_if_open(config);
-    if let Some(address) = server.metrics_address() {
+    if let Some(address) = server.metrics_address {
         tracing::info!(%address, "serving metrics");
     }
-    for address in server.addresses() {
+    for address in &server.addresses {
         tracing::info!(%address, "listening");
     }
 }

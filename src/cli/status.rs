@@ -1,21 +1,20 @@
-//! `saltgate status`, and the wording that `saltgate top` shares with it.
+//! `saltgate status` and `saltgate events`, which ask the running daemon. `top` shares the wording.
 
 use std::collections::BTreeMap;
-use std::fmt::Display;
-use std::io::{self, Write};
+use std::io::{self, BufRead, Write};
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use saltgate_core::state::{Disk, Folder, Layout};
+use saltgate_core::state::{Disk, Layout};
 use saltgate_core::store::PendingKey;
 use saltgate_core::telemetry::activity::{Latency, RECENT_SECONDS, Source};
 use saltgate_proto::text::Escaped;
 use saltgate_stock_master::front::Shadow;
 
-use super::print::roughly;
-use super::{Common, print_json};
-use crate::daemon::admin::control::ask_status;
+use super::print::{counts, joined, roughly};
+use super::{Common, Location, print_json};
+use crate::daemon::admin::control;
 use crate::daemon::admin::status::{Master, Status};
 use crate::history::LockedOut;
 
@@ -45,22 +44,19 @@ pub(super) fn run(arguments: &Common) -> anyhow::Result<()> {
     }
     let faults = Vec::from_iter(status.faults.iter().map(|fault| shown(&fault.what).to_string()));
     ensure!(faults.is_empty(), "{}", faults.join("; "));
-    if let Some(lease) = lease(&status).filter(|lease| lease.locks_minions_out()) {
+    let lease = status.master.and_then(|master| master.lease);
+    if let Some(lease) = lease.filter(|lease| lease.locks_minions_out()) {
         bail!("port {} is held closed, since it has no lease; run `saltgate doctor`", lease.port);
     }
     Ok(())
 }
 
-fn lease(status: &Status) -> Option<crate::redirect::Lease> {
-    status.master.as_ref()?.lease
-}
-
 pub(super) fn ask(state_dir: &Path) -> anyhow::Result<Status> {
-    ask_status(&Disk::open_as_it_is(state_dir, Layout::Hashed)?)?
+    control::ask_status(&Disk::open_as_it_is(state_dir, Layout::Hashed)?)?
         .with_context(|| not_served(state_dir))
 }
 
-pub(super) fn not_served(state_dir: &Path) -> String {
+fn not_served(state_dir: &Path) -> String {
     format!(
         "no saltgate is serving the state folder {}; a program built on the library has no control \
          socket to ask",
@@ -82,15 +78,11 @@ pub(super) fn summary(status: &Status) -> Vec<(&'static str, String)> {
         .map_or(ready.into(), |obstacle| format!("NOT READY: {}", shown(obstacle)));
     let (release, uptime) =
         (shown(release), roughly(Duration::from_secs(status.uptime_seconds as u64)));
-    let listen = joined(status.listen.iter());
+    let listen = joined(&status.listen);
     let rate: f64 = status.per_second.values().sum();
     let latency = status.latency_seconds.map(|Latency { p50, p90, p99, max }| {
-        let named = [("p50", p50), ("p90", p90), ("p99", p99), ("max", max)].into_iter();
+        let named = [("p50", p50), ("p90", p90), ("p99", p99), ("max", max)];
         joined(named.map(|(name, seconds)| format!("{name} {:.1} ms", seconds * 1000.0)))
-    });
-    let keys = status.keys.as_ref().map(|keys| {
-        let count = |name| format!("{} {name}", keys.get(name).unwrap_or(&0));
-        joined(Folder::ALL.map(Folder::name).into_iter().map(count))
     });
     let mut rows = vec![
         ("saltgate", format!("{ready}; release {release}, process {pid}, up {uptime}")),
@@ -102,7 +94,7 @@ pub(super) fn summary(status: &Status) -> Vec<(&'static str, String)> {
             let counts = status.sign_ins.iter().map(|(name, &n)| (name.clone(), n as f64));
             format!("{}{}", status.sign_ins.values().sum::<u64>(), shares(&counts.collect(), 0))
         }),
-        ("Keys", keys.unwrap_or("cannot be counted".into())),
+        ("Keys", status.keys.as_ref().map_or("cannot be counted".into(), counts)),
     ];
     if let Some(Master { address, unreachable, requests, passing, left, .. }) = &status.master {
         let reach = if *unreachable { ", UNREACHABLE" } else { "" };
@@ -122,7 +114,8 @@ pub(super) fn summary(status: &Status) -> Vec<(&'static str, String)> {
         rows.push(("Locked out", text));
         rows.extend(minions.iter().take(NAMED).map(|it| ("", it.to_string())));
     }
-    rows.extend(lease(status).map(|lease| ("Lease", lease.to_string())));
+    let lease = status.master.as_ref().and_then(|master| master.lease);
+    rows.extend(lease.map(|lease| ("Lease", lease.to_string())));
     rows.extend(status.faults.iter().map(|fault| ("Fault", shown(&fault.what).to_string())));
     rows
 }
@@ -139,10 +132,18 @@ pub(super) fn source_name(source: &Source) -> String {
     format!("{}{}", source.address, if source.address.is_ipv6() { "/64" } else { "" })
 }
 
-fn joined(parts: impl Iterator<Item = impl Display>) -> String {
-    parts.map(|part| part.to_string()).collect::<Vec<_>>().join(", ")
-}
-
 fn shown(text: &str) -> Escaped<'_> {
     Escaped(text.as_bytes())
+}
+
+pub(super) fn events(location: &Location) -> anyhow::Result<()> {
+    let state_dir = location.resolve()?.state_dir();
+    let events = control::subscribe(&Disk::open_state(&state_dir)?)?;
+    let (mut events, mut line) = (events.with_context(|| not_served(&state_dir))?, String::new());
+    // A daemon that stops may cut the last line short.
+    while events.read_line(&mut line)? > 0 && line.ends_with('\n') {
+        io::stdout().write_all(line.as_bytes())?;
+        line.clear();
+    }
+    bail!("the daemon stopped")
 }

@@ -3,7 +3,7 @@
 use anyhow::Context;
 use clap::Subcommand;
 
-use super::export::counts;
+use super::print::counts;
 use super::{Common, print_json, say};
 use crate::ops::moving;
 
@@ -27,16 +27,13 @@ pub(super) fn run(command: &Command) -> anyhow::Result<()> {
     if common.json {
         return print_json(&moved);
     }
-    match moved.copied.keys.is_empty() {
+    let (keys, tokens) = (&moved.copied.keys, moved.copied.tokens);
+    match keys.is_empty() {
         true => say("An earlier run has copied everything."),
-        false => say(format_args!(
-            "Keys: {}. Join tokens: {}.",
-            counts(&moved.copied.keys),
-            moved.copied.tokens
-        )),
+        false => say(format!("Keys: {}. Join tokens: {tokens}.", counts(keys))),
     }
     if let Some(path) = &moved.kept_at {
-        say(format_args!("The folder's old files are in {}.", path.display()));
+        say(format!("The folder's old files are in {}.", path.display()));
     }
     say(match is_inward {
         true => {

@@ -6,30 +6,29 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, ensure};
 use clap::{Args, Subcommand};
 use saltgate_core::audit::Actor;
-use saltgate_core::os::clock;
+use saltgate_core::os::{clock, files};
+use saltgate_core::secrets::master_files::{MASTER, MAX_FILE_BYTES};
 use saltgate_core::store::Store;
-use saltgate_core::tokens::{ListedToken, MAX_USES, Terms, TokenHash, TokenName, Tokens, millis};
+use saltgate_core::tokens::{
+    ListedToken, MAX_USES, TOKEN_GRAIN, Terms, TokenHash, TokenName, Tokens, millis,
+};
+use saltgate_proto::crypto::Fingerprint;
 use saltgate_proto::id::MinionId;
 use saltgate_proto::subnet::Subnet;
 use saltgate_proto::text::Escaped;
+use saltgate_proto::wire::framing::Transport;
 use saltgate_stock_master::front::Mode;
 use serde_json::{Value, json};
 
-use super::cloud_init::MinionConfig;
-use super::print::{print_json, timestamp};
+use super::print::{joined, print_json, timestamp};
 use super::{Common, note};
+use crate::deployment::Deployment;
 
 const COMMAND: &str = "saltgate token";
 const LONGEST_TTL: Duration = Duration::from_secs(366 * 86_400);
 
-#[derive(Args)]
-pub(super) struct Arguments {
-    #[command(subcommand)]
-    command: Command,
-}
-
 #[derive(Subcommand)]
-enum Command {
+pub(super) enum Command {
     /// Make a token, and print it alone. It cannot be shown again
     Create(Create),
     /// List the tokens, by name
@@ -44,7 +43,7 @@ enum Command {
 }
 
 #[derive(Args)]
-struct Create {
+pub(super) struct Create {
     #[command(flatten)]
     common: Common,
     /// How long it is good for, such as 90s, 10m or 7d
@@ -72,8 +71,8 @@ struct Create {
     master: Option<String>,
 }
 
-pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
-    match &arguments.command {
+pub(super) fn run(command: &Command) -> anyhow::Result<()> {
+    match command {
         Command::Create(wanted) => create(wanted),
         Command::List(common) => list(common),
         Command::Revoke { token, common } => revoke(token, common),
@@ -104,10 +103,10 @@ fn create(wanted: &Create) -> anyhow::Result<()> {
     let user_data = minion.map(|minion| minion.user_data(&token));
     if deployment.config.mode != Mode::Answer {
         let mode = deployment.config.mode.name();
-        note(format_args!("Join tokens have no effect in {mode} mode, since the master decides."));
+        note(format!("Join tokens have no effect in {mode} mode, since the master decides."));
     }
     if !wanted.common.json {
-        note(format_args!("Token {name} expires at {}.", time(terms.expires)));
+        note(format!("Token {name} expires at {}.", time(terms.expires)));
         return Ok(writeln!(io::stdout(), "{}", user_data.as_ref().unwrap_or(&token))?);
     }
     let mut described = describe(name, &terms, 0);
@@ -118,13 +117,12 @@ fn create(wanted: &Create) -> anyhow::Result<()> {
 
 fn list(common: &Common) -> anyhow::Result<()> {
     let (mut sound, mut damaged) = (Vec::new(), 0);
-    for ListedToken { name, facts } in
-        tokens_of(&common.location.resolve()?.open_state()?)?.list()?
-    {
+    let store = common.location.resolve()?.open_state()?;
+    for ListedToken { name, facts } in tokens_of(&store)?.list()? {
         match facts {
             Ok((terms, used)) => sound.push((name, terms, used)),
             Err(error) => {
-                note(format_args!("saltgate: {error}"));
+                note(format!("saltgate: {error}"));
                 damaged += 1;
             }
         }
@@ -153,7 +151,7 @@ fn revoke(token: &str, common: &Common) -> anyhow::Result<()> {
     let state = common.location.resolve()?.open_state()?;
     let existed = tokens_of(&state)?.revoke(name, &Actor::this_user(COMMAND))?;
     if let Some(error) = state.audit().and_then(|audit| audit.take_unrecorded()) {
-        note(format_args!("The token is revoked, but {error}"));
+        note(format!("The token is revoked, but {error}"));
     }
     ensure!(existed, "there is no such token; `saltgate token list` gives the names");
     match common.json {
@@ -189,8 +187,7 @@ fn whom(terms: &Terms) -> String {
         (Some(id), _) => format!("replacing {}", Escaped(id.as_bytes())),
         (_, pattern) => Escaped(pattern.as_deref().unwrap_or("*").as_bytes()).to_string(),
     };
-    let ranges: Vec<_> = terms.from.iter().map(Subnet::to_string).collect();
-    if ranges.is_empty() { ids } else { format!("{ids} from {}", ranges.join(", ")) }
+    if terms.from.is_empty() { ids } else { format!("{ids} from {}", joined(&terms.from)) }
 }
 
 fn time(millis: u64) -> String {
@@ -201,4 +198,51 @@ fn ttl(text: &str) -> Result<Duration, &'static str> {
     let ttl = humantime::parse_duration(text).ok();
     ttl.filter(|ttl| !ttl.is_zero() && *ttl <= LONGEST_TTL)
         .ok_or("write a time such as 90s, 10m or 7d, of a year at most")
+}
+
+/// All that cloud-init needs to set a minion up, besides its token.
+struct MinionConfig(Vec<(&'static str, String)>);
+
+impl MinionConfig {
+    fn new(
+        deployment: &Deployment,
+        master: Option<String>,
+        id: Option<MinionId>,
+    ) -> anyhow::Result<Self> {
+        let stock = deployment.master()?;
+        let folder = stock.map_or_else(|| deployment.state_dir(), |it| it.pki_dir.clone());
+        let path = folder.join(MASTER.public);
+        let file = files::read(&path, MAX_FILE_BYTES).ok();
+        let finger =
+            file.and_then(|file| Fingerprint::of_file(&file.bytes)).with_context(|| {
+                format!("no master_finger: cannot read {}; start the server once", path.display())
+            })?;
+        let own_name = || std::fs::read_to_string("/proc/sys/kernel/hostname");
+        let master = master.map_or_else(own_name, Ok).context("name this host with --master")?;
+        let mut settings =
+            vec![("master", master.trim().into()), ("master_finger", finger.to_string())];
+        let transport = stock.map(|it| it.transport).filter(|it| *it != Transport::ZeroMq);
+        settings.extend(transport.map(|transport| ("transport", transport.name().into())));
+        settings.extend(id.map(|id| ("id", id.as_str().into())));
+        Ok(Self(settings))
+    }
+
+    fn user_data(&self, token: &str) -> String {
+        let settings =
+            self.0.iter().map(|(name, value)| format!("    {name}: {}\n", quoted(value)));
+        let settings: String = settings.collect();
+        format!(
+            "#cloud-config\nsalt_minion:\n  conf:\n{settings}    autosign_grains: [{TOKEN_GRAIN}]\n    \
+             grains:\n      {TOKEN_GRAIN}: {token}"
+        )
+    }
+}
+
+/// A YAML string in printable ASCII. YAML would not join JSON's surrogate pairs.
+fn quoted(text: &str) -> String {
+    let spell = |c: char| match c {
+        ' '..='~' if c != '"' && c != '\\' => c.to_string(),
+        _ => format!("\\U{:08x}", u32::from(c)),
+    };
+    format!("\"{}\"", text.chars().map(spell).collect::<String>())
 }

@@ -1,41 +1,36 @@
 //! saltgate's TOML file, and the settings that it gives each part.
 
-mod host;
+#[cfg(feature = "server")]
+mod daemon;
+#[cfg(feature = "server")]
+mod file;
 mod parse;
 #[cfg(feature = "server")]
 pub mod recipients;
 mod settings;
 mod store;
-mod trust;
 mod validate;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::Context;
-use saltgate_core::os::files;
 use saltgate_core::tls::TlsSettings;
 use saltgate_proto::crypto::Backend;
 use saltgate_proto::policy::ordered::OrderedRule;
 use saltgate_proto::subnet::Subnet;
-use saltgate_proto::text;
 use saltgate_proto::wire::request::NEWEST_VERSION;
 use serde::Deserialize;
 
 #[cfg(feature = "server")]
-pub use parse::listen_address;
+pub use daemon::listen_address;
+#[cfg(feature = "server")]
+pub use file::{DEFAULT_FILE, Untrusted};
 #[cfg(feature = "server")]
 use saltgate_stock_master::front::Mode;
 #[cfg(feature = "server")]
 pub use settings::RESERVED_DESCRIPTORS;
 pub use store::StoreUrl;
-#[cfg(feature = "server")]
-pub use trust::Untrusted;
 
 use crate::hook::HookSettings;
-
-/// The file that is read, if it exists, when none is named.
-pub const DEFAULT_FILE: &str = "/etc/saltgate/saltgate.toml";
-const MAX_FILE_BYTES: usize = 1 << 20;
 
 /// Every setting. `config/saltgate.toml` describes each.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -142,13 +137,11 @@ pub enum UpstreamTransport {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Log {
-    /// The least severe lines that are written.
     pub level: LogLevel,
-    /// How they are written.
     pub format: LogFormat,
 }
 
-/// How much is logged.
+/// The least severe lines that are written.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[cfg_attr(feature = "server", derive(clap::ValueEnum))]
 #[serde(rename_all = "lowercase")]
@@ -162,7 +155,6 @@ pub enum LogLevel {
     Debug,
 }
 
-/// How the log is written.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[cfg_attr(feature = "server", derive(clap::ValueEnum))]
 #[serde(rename_all = "lowercase")]
@@ -238,62 +230,5 @@ impl Default for Limits {
             new_keys_per_second: 5000,
             tls_handshakes_per_second: 2000,
         }
-    }
-}
-
-impl Config {
-    /// The file to read: the one named, or else the default one if it exists.
-    pub fn locate(named: Option<&Path>) -> Option<&Path> {
-        named.or_else(|| Some(Path::new(DEFAULT_FILE)).filter(|path| path.exists()))
-    }
-
-    /// Reads and checks the file that [`Config::locate`] finds, or gives the defaults.
-    pub fn load(named: Option<&Path>) -> anyhow::Result<Self> {
-        Self::load_for(named, None)
-    }
-
-    /// The same, for a `state_dir` that a flag names. That folder's owner may own the file.
-    pub fn load_for(named: Option<&Path>, state_dir: Option<&Path>) -> anyhow::Result<Self> {
-        let Some(path) = Self::locate(named) else {
-            return Ok(Self { state_dir: state_dir.map(Into::into), ..Self::default() });
-        };
-        let file = files::read(path, MAX_FILE_BYTES);
-        let file = file.with_context(|| format!("cannot read {}", path.display()))?;
-        let shown = || path.display().to_string();
-        let text = text::decode_strictly(&file.bytes).with_context(shown)?;
-        let mut config = parse::parse(&text).with_context(shown)?;
-        config.anchor_paths(path.parent().unwrap_or(Path::new("")));
-        config.state_dir = state_dir.map(Into::into).or(config.state_dir);
-        Ok(trust::check(config, path, &file, state_dir)?)
-    }
-
-    /// A relative path starts at the file's folder, wherever the daemon was started.
-    fn anchor_paths(&mut self, base: &Path) {
-        let optional = [
-            &mut self.state_dir,
-            &mut self.store_password_file,
-            &mut self.store_ca_file,
-            &mut self.salt_config,
-            &mut self.relay.certfile,
-            &mut self.relay.keyfile,
-            &mut self.autosign_file,
-            &mut self.autoreject_file,
-            &mut self.autosign_grains_dir,
-            &mut self.key_pass_file,
-            &mut self.signing_key_pass_file,
-        ];
-        let tls = self.tls.iter_mut().flat_map(|tls| {
-            [&mut tls.certfile, &mut tls.keyfile].into_iter().chain(&mut tls.ca_certs)
-        });
-        let hook = self
-            .hook
-            .iter_mut()
-            .flat_map(|hook| [&mut hook.program, &mut hook.ca_certs, &mut hook.bearer_file]);
-        optional
-            .into_iter()
-            .chain(hook)
-            .flatten()
-            .chain(tls)
-            .for_each(|path| *path = base.join(&path));
     }
 }

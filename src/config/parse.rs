@@ -1,10 +1,11 @@
 //! Turns the file's text into a `Config`, or into a line number and a remedy.
 
+use anyhow::bail;
 use saltgate_proto::text::Escaped;
 use serde::{Deserialize, Deserializer};
 use toml::de::DeTable;
 
-use super::Config;
+use super::{Config, Limits};
 
 /// More than the file has boolean settings.
 const MAX_RESPELLINGS: usize = 32;
@@ -50,11 +51,6 @@ pub(super) fn parse(text: &str) -> Result<Config, Mistake> {
     }
 }
 
-/// Whether the text has a setting or a table of this name at its top level.
-pub(super) fn names(text: &str, name: &str) -> bool {
-    DeTable::parse(&respell_booleans(text)).is_ok_and(|table| table.get_ref().contains_key(name))
-}
-
 /// Salt's files say `True`. TOML refuses that, but the meaning is clear, so it becomes `true`.
 fn respell_booleans(text: &str) -> String {
     let mut text = text.to_owned();
@@ -86,12 +82,11 @@ fn explain(message: &str) -> String {
     let unknown = names.next().unwrap_or_default();
     let likeness = |name: &&str| strsim::normalized_damerau_levenshtein(unknown, name);
     let nearest = names.max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
-    let remedy = match SALT_NAMES.iter().find(|(name, _)| *name == unknown) {
-        Some((_, remedy)) => (*remedy).to_owned(),
-        None => match nearest.filter(|name| likeness(name) >= 0.6) {
-            Some(name) => format!("did you mean `{name}`?"),
-            None => "remove it, or move it: a setting belongs to the [table] above it".to_owned(),
-        },
+    let salts = SALT_NAMES.iter().find(|(name, _)| *name == unknown);
+    let remedy = match (salts, nearest.filter(|name| likeness(name) >= 0.6)) {
+        (Some((_, remedy)), _) => (*remedy).to_owned(),
+        (_, Some(name)) => format!("did you mean `{name}`?"),
+        _ => "remove it, or move it: a setting belongs to the [table] above it".to_owned(),
     };
     format!("unknown setting `{}`; {remedy}", Escaped(unknown.as_bytes()))
 }
@@ -120,15 +115,40 @@ pub(super) fn one_or_many<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Str
     })
 }
 
-/// A name's first address. IPv4 comes first, because minions use it unless told otherwise.
-#[cfg(feature = "server")]
-pub fn listen_address(text: &str) -> anyhow::Result<std::net::SocketAddr> {
-    use anyhow::Context;
-    use std::net::{SocketAddr, ToSocketAddrs};
+/// Settings for work that a host program does itself.
+const DAEMONS_OWN: [&str; 12] = [
+    "state_dir",
+    "listen",
+    "metrics_listen",
+    "io_threads",
+    "log",
+    "history",
+    "hook",
+    "salt_config",
+    "mode",
+    "relay",
+    "upstream",
+    "upstream_transport",
+];
 
-    let context = || format!("cannot listen on {text:?}; write HOST:PORT, such as 0.0.0.0:4506");
-    text.to_socket_addrs()
-        .with_context(context)?
-        .min_by_key(SocketAddr::is_ipv6)
-        .with_context(context)
+impl Config {
+    /// Reads the settings of saltgate as a library, with the defaults that suit a master.
+    pub fn for_host(text: &str) -> anyhow::Result<Self> {
+        let mut config = parse(text)?;
+        let text = respell_booleans(text);
+        let is_set =
+            |name: &&str| DeTable::parse(&text).is_ok_and(|it| it.get_ref().contains_key(*name));
+        if let Some(setting) = DAEMONS_OWN.into_iter().find(is_set) {
+            bail!("{setting}: only the daemon has this setting; remove it");
+        }
+        // The host needs a descriptor for each minion too, on its publish port.
+        let unlimited = Limits { connections: usize::MAX, ..Limits::default() };
+        let descriptors = Self { limits: unlimited, ..Self::default() }.port().connections;
+        let limits = &mut config.limits;
+        limits.connections = limits.connections.min(descriptors.div_ceil(2));
+        // Requests and replies carry files, pillar and job returns.
+        let buffered = *limits.buffered_bytes.get_or_insert(1 << 30);
+        limits.message_bytes.get_or_insert(buffered.min(512 << 20));
+        Ok(config)
+    }
 }

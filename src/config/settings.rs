@@ -1,6 +1,5 @@
 //! Builds each part's own settings. No part reads the `Config`.
 
-use std::net::SocketAddr;
 use std::num::NonZero;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -14,23 +13,13 @@ use saltgate_core::secrets::master_files::MasterKeySettings;
 use saltgate_core::sign_in::{AuthSettings, Rules};
 use saltgate_core::store::Caps;
 use saltgate_proto::policy::NewKeyRule;
-use saltgate_proto::wire::framing::Transport;
 
-#[cfg(feature = "server")]
-use saltgate_core::node::UpstreamSettings;
-#[cfg(feature = "server")]
-use saltgate_core::relay::RelayLimits;
-#[cfg(feature = "server")]
-use saltgate_stock_master::front::FrontSettings;
-
-use super::{Config, UpstreamTransport};
+use super::Config;
 
 const SYSTEM_STATE_DIR: &str = "/var/lib/saltgate";
 /// Descriptors that minions cannot take. They are for key files, listeners and operators'
 /// connections.
 pub const RESERVED_DESCRIPTORS: usize = 128;
-/// One I/O thread keeps about this many cores supplied with RSA work.
-const CORES_PER_IO_THREAD: usize = 8;
 
 impl Config {
     /// The state folder: the one set, or the system's, or for an ordinary user their own.
@@ -41,11 +30,6 @@ impl Config {
             let home = std::env::home_dir().filter(|_| !is_system);
             home.map_or(system, |home| home.join(".local/state/saltgate"))
         })
-    }
-
-    /// How many threads serve connections.
-    pub fn io_threads(&self) -> usize {
-        nonzero(self.io_threads).unwrap_or_else(|| cores().div_ceil(CORES_PER_IO_THREAD))
     }
 
     /// How the master's keys are made and opened.
@@ -117,44 +101,6 @@ impl Config {
         }
     }
 
-    /// The settings of a daemon that listens on `addresses`, if it is in front of a stock master.
-    #[cfg(feature = "server")]
-    pub fn front(&self, addresses: &[SocketAddr]) -> Option<FrontSettings> {
-        let relay = &self.relay;
-        Some(FrontSettings {
-            etc: self.salt_config.clone()?,
-            mode: self.mode,
-            auth: self.auth(),
-            rules: self.rules(),
-            relay: self.relay_limits(),
-            relay_identity: relay.certfile.clone().zip(relay.keyfile.clone()),
-            addresses: addresses.into(),
-        })
-    }
-
-    /// Where a daemon with keys of its own relays to, if it does.
-    #[cfg(feature = "server")]
-    pub fn upstream(&self) -> Option<UpstreamSettings> {
-        Some(UpstreamSettings {
-            address: self.upstream.clone()?,
-            transport: match self.upstream_transport {
-                UpstreamTransport::Zeromq => Transport::ZeroMq,
-                UpstreamTransport::Tcp => Transport::Tcp,
-                UpstreamTransport::Ws => Transport::WebSocket,
-            },
-            relay: self.relay_limits(),
-        })
-    }
-
-    #[cfg(feature = "server")]
-    fn relay_limits(&self) -> RelayLimits {
-        RelayLimits {
-            window: self.relay.window,
-            queued_bytes: self.relay.queued_bytes,
-            message_bytes: self.message_bytes(),
-        }
-    }
-
     fn relays(&self) -> bool {
         self.salt_config.is_some() || self.upstream.is_some()
     }
@@ -189,7 +135,7 @@ impl Config {
     }
 }
 
-fn nonzero(count: usize) -> Option<usize> {
+pub(super) fn nonzero(count: usize) -> Option<usize> {
     NonZero::new(count).map(NonZero::get)
 }
 
@@ -197,6 +143,6 @@ fn seconds(count: u32) -> Duration {
     Duration::from_secs(count.into())
 }
 
-fn cores() -> usize {
+pub(super) fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, NonZero::get)
 }

@@ -9,83 +9,10 @@ use super::Config;
 
 const MAX_THREADS: usize = 1024;
 const MAX_COUNT: usize = 10_000_000;
-const UPSTREAM: &str = "write the master's HOST:PORT with no scheme, such as \"127.0.0.1:4516\"";
+pub(super) const UPSTREAM: &str =
+    "write the master's HOST:PORT with no scheme, such as \"127.0.0.1:4516\"";
 
 impl Config {
-    /// Checks that each setting belongs to the way that the daemon is run.
-    #[cfg(feature = "server")]
-    pub fn check_role(&self) -> anyhow::Result<()> {
-        self.check_store()?;
-        let usual = Self::default();
-        if let Some(address) = &self.upstream {
-            anyhow::ensure!(is_upstream(address), "upstream: {UPSTREAM}");
-            anyhow::ensure!(
-                self.salt_config.is_none(),
-                "upstream and salt_config exclude each other: keep salt_config for a stock master, \
-                 or upstream for one that takes its keys from saltgate"
-            );
-            anyhow::ensure!(
-                self.mode == usual.mode && self.relay.certfile.is_none(),
-                "mode, relay.certfile and relay.keyfile are for a stock master, not for upstream"
-            );
-            return Ok(());
-        }
-        anyhow::ensure!(
-            self.upstream_transport == usual.upstream_transport,
-            "upstream_transport needs a master; name its address with --upstream"
-        );
-        if self.salt_config.is_none() {
-            let for_front = self.mode != usual.mode || self.relay != usual.relay;
-            anyhow::ensure!(
-                !for_front,
-                "mode and [relay] need a master; name its settings with --salt-config"
-            );
-            return Ok(());
-        }
-        let masters = [
-            ("publish_port", self.publish_port != usual.publish_port),
-            ("minimum_auth_version", self.minimum_auth_version != usual.minimum_auth_version),
-            ("open_mode", self.open_mode),
-            ("autosign_file", self.autosign_file.is_some()),
-            ("autoreject_file", self.autoreject_file.is_some()),
-            ("autosign_grains_dir", self.autosign_grains_dir.is_some()),
-            ("autosign_timeout", self.autosign_timeout != usual.autosign_timeout),
-            ("permissive_pki_access", self.permissive_pki_access),
-            ("key_pass_file", self.key_pass_file.is_some()),
-            ("signing_key_pass_file", self.signing_key_pass_file.is_some()),
-            ("master_sign_pubkey", self.master_sign_pubkey.is_some()),
-            ("master_use_pubkey_signature", self.master_use_pubkey_signature),
-            ("publish_session", self.publish_session != usual.publish_session),
-            ("rotate_aes_key", !self.rotate_aes_key),
-            ("[tls]", self.tls.is_some()),
-        ];
-        match masters.into_iter().find(|(_, is_set)| *is_set) {
-            Some((setting, _)) => anyhow::bail!(
-                "{setting}: before a master, the master's own setting holds; set it there, and remove it here"
-            ),
-            None => Ok(()),
-        }
-    }
-
-    /// Checks that a database is not asked for where it would be of no effect.
-    #[cfg(feature = "server")]
-    pub fn check_store(&self) -> anyhow::Result<()> {
-        anyhow::ensure!(
-            self.store.is_none() || self.salt_config.is_none(),
-            "store and salt_config exclude each other: a stock master reads its own key folders, \
-             and would never see the keys in a database"
-        );
-        Ok(())
-    }
-
-    /// Checks the hook's settings, and the files that they name.
-    #[cfg(feature = "server")]
-    pub fn check_hook(&self) -> anyhow::Result<()> {
-        let state_owner = saltgate_core::os::files::owner_of(&self.state_dir());
-        let check = |hook| crate::hook::Hook::new(hook, state_owner);
-        self.hook.as_ref().map(check).transpose().map(drop)
-    }
-
     /// The first setting whose value cannot be used, and the remedy.
     pub(super) fn first_fault(&self) -> Option<(&'static str, &'static str)> {
         const ADDRESS: &str = "write HOST:PORT, such as \"0.0.0.0:4506\" or \"[::]:4506\"";
@@ -187,15 +114,12 @@ impl Config {
                 "set certfile and keyfile together",
             ),
         ];
-        checks
-            .into_iter()
-            .find(|(_, holds, _)| !holds)
-            .map(|(setting, _, remedy)| (setting, remedy))
+        checks.into_iter().find_map(|(name, holds, remedy)| (!holds).then_some((name, remedy)))
     }
 }
 
 /// No scheme is allowed, because ZeroMQ's `tcp://` could be mistaken for Salt's TCP transport.
-fn is_upstream(text: &str) -> bool {
+pub(super) fn is_upstream(text: &str) -> bool {
     is_address(text) && !text.contains('/') && !text.ends_with(":0")
 }
 

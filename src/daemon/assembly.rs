@@ -25,13 +25,12 @@ use crate::host::sockets::PortUse;
 pub struct Assembly {
     pub node: Node,
     pub history: HistoryLocation,
-    keys: Keys,
-}
-
-#[derive(Clone)]
-enum Keys {
-    Own(Arc<Auth>),
-    StockMasters { front: Arc<Front>, _claim: Arc<File> },
+    /// What signs minions in, if the keys are saltgate's own.
+    pub auth: Option<Arc<Auth>>,
+    /// Otherwise, what follows the stock master.
+    pub front: Option<Arc<Front>>,
+    _claim: Option<Arc<File>>,
+    pub tls: SharedTls,
 }
 
 impl Assembly {
@@ -39,23 +38,23 @@ impl Assembly {
     pub(super) fn start(
         config: &Config,
         addresses: &[SocketAddr],
-        tls: &SharedTls,
         registry: &mut Registry,
         hooks: TestHooks,
     ) -> anyhow::Result<Self> {
         config.check_hook()?;
+        let tls = SharedTls::default();
         let metrics = Arc::new(Metrics::register(registry));
         if let Some(settings) = config.front(addresses) {
             let disk = Disk::create_state(&config.state_dir(), None)?;
             disk.ensure_not_joined()?;
-            let (_claim, disk) = (disk.claim()?.into(), Arc::new(disk.following_its_name()?));
+            let (_claim, disk) = (Some(disk.claim()?.into()), Arc::new(disk.following_its_name()?));
             let history = HistoryLocation::in_folder(Arc::clone(&disk));
             let telemetry = Telemetry::new(metrics, Audit::new(disk)).into();
             let metrics = FrontMetrics::register(registry);
-            let front = Arc::new(Front::start(settings, telemetry, metrics, Arc::clone(tls))?);
+            let front = Arc::new(Front::start(settings, telemetry, metrics, Arc::clone(&tls))?);
             let destination = Destination::Relay(Arc::clone(front.relay()));
             let node = Node { holder: front.clone(), destination };
-            return Ok(Self { node, history, keys: Keys::StockMasters { front, _claim } });
+            return Ok(Self { node, history, auth: None, front: Some(front), _claim, tls });
         }
         *tls.write() = config.tls.as_ref().map(Tls::load).transpose()?;
         let upstream = config.upstream();
@@ -66,34 +65,16 @@ impl Assembly {
             Destination::Relay(upstream.relay(target, metrics, auth.telemetry().clone()).into())
         });
         let history = HistoryLocation::with_keys(auth.keys().store());
-        Ok(Self {
-            node: Node { holder: auth.clone(), destination },
-            history,
-            keys: Keys::Own(auth),
-        })
-    }
-
-    /// What signs minions in, if the keys are saltgate's own.
-    pub fn auth(&self) -> Option<&Arc<Auth>> {
-        if let Keys::Own(auth) = &self.keys { Some(auth) } else { None }
-    }
-
-    /// What follows the stock master, if there is one.
-    pub fn front(&self) -> Option<&Front> {
-        if let Keys::StockMasters { front, .. } = &self.keys { Some(front) } else { None }
+        let node = Node { holder: auth.clone(), destination };
+        Ok(Self { node, history, auth: Some(auth), front: None, _claim: None, tls })
     }
 
     /// Puts new settings in force, or after an error none.
-    pub(super) fn reload(
-        &self,
-        config: &Config,
-        addresses: &[SocketAddr],
-        tls: &SharedTls,
-    ) -> anyhow::Result<()> {
+    pub(super) fn reload(&self, config: &Config, addresses: &[SocketAddr]) -> anyhow::Result<()> {
         config.check_hook()?;
-        let auth = match (&self.keys, config.front(addresses)) {
-            (Keys::Own(auth), None) => auth,
-            (Keys::StockMasters { front, .. }, Some(settings)) => return front.reload(settings),
+        let auth = match (&self.auth, &self.front, config.front(addresses)) {
+            (Some(auth), _, None) => auth,
+            (_, Some(front), Some(settings)) => return front.reload(settings),
             _ => bail!("setting or removing salt_config takes a restart"),
         };
         let target = config.upstream().map(|it| it.target(addresses)).transpose()?;
@@ -106,7 +87,7 @@ impl Assembly {
         let disk = auth.store().disk();
         Autosign::new(&rules.autosign, disk.owner(), disk.path()).check()?;
         auth.set_rules(rules);
-        *tls.write() = loaded;
+        *self.tls.write() = loaded;
         relay.zip(target).into_iter().for_each(|(relay, target)| relay.set_target(target));
         Ok(())
     }

@@ -1,20 +1,13 @@
 //! Where minions are served: the `listen` setting, inherited sockets, and the master's interface.
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpListener};
-use std::path::Path;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
+use listenfd::ListenFd;
+use rustix::net::sockopt;
 
 use crate::config::{Config, listen_address};
-use crate::redirect::Lease;
-use crate::setup::{Ports, USUAL_PORT, is_loopback};
-
-/// The redirect, if other hosts find the master in `etc` on its own port. It blocks.
-pub(super) fn lease(etc: &Path) -> Option<Lease> {
-    let ports = Ports::read(etc).ok()?;
-    (ports.moved_to.is_none() && !is_loopback(&ports.own.interface))
-        .then(|| Lease::of(ports.masters()))
-}
+use crate::setup::{Ports, USUAL_PORT};
 
 pub(super) struct Listen {
     /// The addresses to bind, or those of the inherited sockets. None means every address.
@@ -26,22 +19,18 @@ pub(super) struct Listen {
 impl Listen {
     pub(super) fn new(config: &Config, inherited: &[TcpListener]) -> anyhow::Result<Self> {
         let ports = config.salt_config.as_deref().map(Ports::read).transpose()?;
-        let named = || -> anyhow::Result<Vec<_>> {
-            match &ports {
-                Some(ports) => ports.listen(config),
-                None => config.listen.iter().map(|text| listen_address(text)).collect(),
-            }
+        let named = || match &ports {
+            Some(ports) => ports.listen(config),
+            None => config.listen.iter().map(|text| listen_address(text)).collect(),
         };
         let this = if inherited.is_empty() {
             Self { addresses: named()?, allowed: None }
         } else {
             tracing::info!(count = inherited.len(), "using inherited sockets");
             let allowed = ports.is_some().then(named).transpose()?;
+            let addresses = inherited.iter().map(TcpListener::local_addr);
             Self {
-                addresses: inherited
-                    .iter()
-                    .map(TcpListener::local_addr)
-                    .collect::<Result<_, _>>()?,
+                addresses: addresses.collect::<Result<_, _>>()?,
                 allowed: allowed.map(|all| all.iter().map(|it| it.ip().to_canonical()).collect()),
             }
         };
@@ -70,4 +59,25 @@ impl Listen {
         );
         Some(allowed.clone())
     }
+}
+
+const MAX_LISTENERS: i64 = 64;
+
+/// The listeners that systemd holds open from one run to the next, and has passed to this one.
+///
+/// Call it first of all: it changes the environment, and takes descriptors by their numbers.
+pub fn inherited_listeners() -> anyhow::Result<Vec<TcpListener>> {
+    const REMEDY: &str = "the socket unit must have only ListenStream ports, and Accept=no";
+    // The crate makes a list of whatever length the variable names.
+    let count = std::env::var("LISTEN_FDS").ok().and_then(|count| count.parse().ok());
+    ensure!(count.unwrap_or(0) <= MAX_LISTENERS, "LISTEN_FDS is over {MAX_LISTENERS}");
+    let mut passed = ListenFd::from_env();
+    let indices = 0..passed.len();
+    let take = |index| {
+        let listener = passed.take_tcp_listener(index).ok().flatten();
+        listener
+            .filter(|listener| sockopt::socket_acceptconn(listener) == Ok(true))
+            .with_context(|| format!("inherited socket {} is no TCP listener; {REMEDY}", index + 1))
+    };
+    indices.map(take).collect()
 }

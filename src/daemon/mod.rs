@@ -1,6 +1,5 @@
 //! The daemon: start the parts, keep them running, reload, drain.
 
-mod activation;
 pub mod admin;
 mod assembly;
 mod health;
@@ -23,22 +22,20 @@ use saltgate_core::relay::Relay;
 use saltgate_core::sign_in::{Auth, TestHooks};
 use saltgate_core::state::Disk;
 use saltgate_core::telemetry::events::Event;
-use saltgate_core::tls::SharedTls;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
-pub use activation::inherited_listeners;
 use admin::control::{self, Control};
 use admin::http::Monitor;
-use admin::status::Reporter;
 use assembly::Assembly;
 use health::Health;
 use listen::Listen;
+pub use listen::inherited_listeners;
 
 use crate::config::Config;
 use crate::history::Recorder;
+use crate::setup::USUAL_PORT;
 
-const DEFAULT_PORT: u16 = 4506;
 /// Longer than any sign-in waits.
 const DRAIN_DEADLINE: Duration = Duration::from_secs(6);
 /// How long a stopping daemon waits for the master to take job returns.
@@ -55,10 +52,10 @@ pub struct Server {
     timekeeper: Option<Timekeeper>,
     assembly: Assembly,
     state: Disk,
-    tls: SharedTls,
-    port: Arc<Port>,
-    addresses: Vec<SocketAddr>,
-    metrics_address: Option<SocketAddr>,
+    pub port: Arc<Port>,
+    /// Where minions connect.
+    pub addresses: Vec<SocketAddr>,
+    pub metrics_address: Option<SocketAddr>,
     listeners: JoinSet<()>,
     background: JoinSet<()>,
 }
@@ -75,17 +72,12 @@ impl Server {
         config: Config,
         hooks: TestHooks,
     ) -> anyhow::Result<Self> {
-        let (mut registry, tls) = (Registry::default(), SharedTls::default());
+        let mut registry = Registry::default();
         let listen = Listen::new(&config, &inherited)?;
         let wanted = &listen.addresses;
-        let everywhere = [(Ipv6Addr::UNSPECIFIED, DEFAULT_PORT).into()];
-        let assembly = Assembly::start(
-            &config,
-            if wanted.is_empty() { &everywhere } else { wanted },
-            &tls,
-            &mut registry,
-            hooks,
-        )?;
+        let everywhere = [(Ipv6Addr::UNSPECIFIED, USUAL_PORT).into()];
+        let planned = if wanted.is_empty() { &everywhere[..] } else { wanted };
+        let assembly = Assembly::start(&config, planned, &mut registry, hooks)?;
         let (node, state) = (&assembly.node, Disk::open_state(&config.state_dir())?);
         config.salt_config.iter().try_for_each(|etc| state.record_master(etc))?;
         let restarts = &node.telemetry().metrics.listener_restarts;
@@ -97,22 +89,19 @@ impl Server {
         };
         let addresses: Vec<_> =
             request_listeners.iter().map(TcpListener::local_addr).collect::<Result<_, _>>()?;
-        let port = Port::new(node.clone(), config.port(), Arc::clone(&tls), &addresses);
+        let port = Port::new(node.clone(), config.port(), Arc::clone(&assembly.tls), &addresses);
         port.set_balancers(&config.proxy_protocol_from);
 
-        let location = config.history.then(|| assembly.history.clone());
-        let history = location.as_ref().map(|it| Recorder::start(Arc::clone(node.telemetry()), it));
+        let location = config.history.then_some(&assembly.history);
+        let history = location.map(|it| Recorder::start(Arc::clone(node.telemetry()), it));
         let history = history.transpose().context("cannot start the history writer")?;
         let mut background = JoinSet::new();
         let socket = control::bind(&state).context("cannot make the control socket")?;
-        let health = Health::new(assembly.clone(), config.salt_config.as_deref());
+        let health = Health::new(assembly.clone(), &config, Arc::clone(&port), addresses.clone());
         if node.relay().is_some() {
             background.spawn(Arc::clone(&health).follow());
         }
-        let reporter =
-            Reporter::new(node.clone(), Arc::clone(&port), addresses.clone(), health, location);
-        let control = Control::new(node.clone(), assembly.auth().cloned(), reporter, state.owner());
-        let parts = (control, Arc::new(socket));
+        let parts = (Control::new(health, state.owner()), Arc::new(socket));
         background.spawn(supervise(restarts.clone(), parts, |(control, s)| control.serve(s)));
         let mut metrics_address = None;
         if let Some(address) = &config.metrics_listen {
@@ -128,7 +117,7 @@ impl Server {
         if let Some(relay) = node.relay() {
             Arc::clone(&node.holder).resume_returns(relay, &state)?;
             background.spawn(supervise(restarts.clone(), Arc::clone(relay), Relay::keep_returns));
-            let strangers = assembly.front().map(|_| assembly::strangers as _);
+            let strangers = assembly.front.as_ref().map(|_| assembly::strangers as _);
             let watch = move |relay: Arc<Relay>| relay.watch_master(strangers);
             background.spawn(supervise(restarts.clone(), Arc::clone(relay), watch));
             for _ in 0..relay.carriers() {
@@ -147,7 +136,6 @@ impl Server {
             timekeeper,
             assembly,
             state,
-            tls,
             port,
             addresses,
             metrics_address,
@@ -156,29 +144,14 @@ impl Server {
         })
     }
 
-    /// Where minions connect.
-    pub fn addresses(&self) -> &[SocketAddr] {
-        &self.addresses
-    }
-
-    /// Where metrics are served.
-    pub fn metrics_address(&self) -> Option<SocketAddr> {
-        self.metrics_address
-    }
-
     /// What signs minions in, if the keys are saltgate's own.
     pub fn auth(&self) -> Option<&Auth> {
-        self.assembly.auth().map(Arc::as_ref)
+        self.assembly.auth.as_deref()
     }
 
     /// What stands behind the request port.
     pub fn node(&self) -> &Node {
         &self.assembly.node
-    }
-
-    /// What all connections share.
-    pub fn port(&self) -> &Port {
-        &self.port
     }
 
     /// Puts new rules and certificates in force: all of them, or after any error none.
@@ -192,7 +165,7 @@ impl Server {
     }
 
     fn apply(&self, config: &Config) -> anyhow::Result<()> {
-        self.assembly.reload(config, &self.addresses, &self.tls)?;
+        self.assembly.reload(config, &self.addresses)?;
         self.port.set_balancers(&config.proxy_protocol_from);
         let fixed = |c: &Config| {
             (
@@ -218,11 +191,9 @@ impl Server {
     /// Stops accepting, answers the sign-ins that were taken in, and closes everything.
     pub async fn drain(mut self) {
         self.listeners.shutdown().await;
-        if tokio::time::timeout(DRAIN_DEADLINE, self.port.connections().drain()).await.is_err() {
-            tracing::warn!(
-                open = self.port.connections().open(),
-                "some connections did not finish"
-            );
+        let connections = self.port.connections();
+        if tokio::time::timeout(DRAIN_DEADLINE, connections.drain()).await.is_err() {
+            tracing::warn!(open = connections.open(), "some connections did not finish");
         }
         if let Some(relay) = self.node().relay() {
             relay.drain(RETURN_DEADLINE).await;
@@ -251,12 +222,10 @@ async fn supervise<P: Clone, F: Future<Output = ()>>(
 fn bind_request_port(addresses: &[SocketAddr]) -> anyhow::Result<Vec<TcpListener>> {
     if addresses.is_empty() {
         // Where the kernel has no IPv6, the second attempt serves; otherwise it names the fault.
-        let both = net::bind((Ipv6Addr::UNSPECIFIED, DEFAULT_PORT).into(), false);
-        return Ok(vec![
-            both.or_else(|_| bind((Ipv4Addr::UNSPECIFIED, DEFAULT_PORT).into(), false))?,
-        ]);
+        let both = net::bind((Ipv6Addr::UNSPECIFIED, USUAL_PORT).into(), false);
+        let ipv4_only = |_| bind((Ipv4Addr::UNSPECIFIED, USUAL_PORT).into(), false);
+        return Ok(vec![both.or_else(ipv4_only)?]);
     }
-
     let has_v4 = |port| addresses.iter().any(|other| other.is_ipv4() && other.port() == port);
     addresses.iter().map(|&address| bind(address, has_v4(address.port()))).collect()
 }

@@ -26,21 +26,15 @@ const LONGEST_WAIT: Duration = Duration::from_secs(1);
 
 /// What a hook is told.
 #[derive(Serialize)]
-pub struct Question<'a> {
-    pub id: &'a str,
-    pub address: IpAddr,
-    pub fingerprint: String,
-    pub public_key: &'a str,
-    pub grains: BTreeMap<&'a str, &'a str>,
-    /// The name of a join token that would admit the minion.
-    pub token: Option<String>,
-}
-
-#[derive(Serialize)]
-struct Versioned<'a> {
+struct Question<'a> {
     version: u32,
-    #[serde(flatten)]
-    question: &'a Question<'a>,
+    id: &'a str,
+    address: IpAddr,
+    fingerprint: String,
+    public_key: &'a str,
+    grains: BTreeMap<&'a str, &'a str>,
+    /// The name of a join token that would admit the minion.
+    token: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -70,10 +64,9 @@ impl Hook {
             (Some(path), None) => {
                 let for_http = settings.ca_certs.is_some() || settings.bearer_file.is_some();
                 ensure!(!for_http, "hook: ca_certs and bearer_file go with url; remove them");
+                let named = || format!("hook.program {}", path.display());
                 let program = Program::new(path, &settings.arguments, state_owner);
-                Callee::Program(
-                    program.with_context(|| format!("hook.program {}", path.display()))?,
-                )
+                Callee::Program(program.with_context(named)?)
             }
             (None, Some(url)) => {
                 ensure!(settings.arguments.is_empty(), "hook.arguments: they go with program");
@@ -90,13 +83,13 @@ impl Hook {
     }
 
     /// What the hook says, or `None` if it abstains.
-    pub async fn ask(&self, question: &Question<'_>) -> anyhow::Result<Option<RuleAction>> {
+    async fn ask(&self, question: &Question<'_>) -> anyhow::Result<Option<RuleAction>> {
         let busy = || anyhow!("too many calls are under way");
         let place = self.waiting.try_acquire().map_err(|_| busy())?;
         let turn = timeout(LONGEST_WAIT, Arc::clone(&self.running).acquire_owned()).await;
         let turn = turn.map_err(|_| busy())??;
         drop(place);
-        let mut input = serde_json::to_vec(&Versioned { version: 1, question })?;
+        let mut input = serde_json::to_vec(question)?;
         input.push(b'\n');
         let (callee, deadline) = (Arc::clone(&self.callee), self.deadline);
         // A task of its own, so that a minion that hangs up neither frees a turn nor leaves a
@@ -159,6 +152,7 @@ impl HookSettings {
 async fn ask(hook: Arc<Result<Hook, String>>, offer: Offer) -> Result<Option<RuleAction>, String> {
     let Offer { id, text, address, grains, token } = offer;
     let question = Question {
+        version: 1,
         id: id.as_str(),
         address,
         fingerprint: Fingerprint::of_file(&text).map(|it| it.to_string()).unwrap_or_default(),

@@ -1,14 +1,11 @@
 //! The policy hook, and its `[hook]` table. Only the daemon calls it.
 
 #[cfg(feature = "server")]
-mod call;
+pub mod call;
 #[cfg(feature = "server")]
 mod http;
 #[cfg(feature = "server")]
 mod program;
-
-#[cfg(feature = "server")]
-pub use call::Hook;
 
 use std::fmt;
 use std::path::PathBuf;

@@ -58,14 +58,11 @@ pub(super) fn end(port: u16, chosen: impl Fn(&Connection) -> bool) -> io::Result
     on_port[..2].copy_from_slice(&port.to_be_bytes());
     for family in [AF_INET, AF_INET6] {
         let mut found = Vec::new();
-        exchange(
-            &socket,
-            &request(SOCK_DIAG_BY_FAMILY, NLM_F_DUMP, family, &on_port),
-            |message| {
-                let has_room = ended + found.len() < MAX_ENDED;
-                found.extend(Connection::parse(message).filter(|it| has_room && chosen(it)));
-            },
-        )?;
+        let list = request(SOCK_DIAG_BY_FAMILY, NLM_F_DUMP, family, &on_port);
+        exchange(&socket, &list, |message| {
+            let has_room = ended + found.len() < MAX_ENDED;
+            found.extend(Connection::parse(message).filter(|it| has_room && chosen(it)));
+        })?;
         for Connection { id, .. } in found {
             match exchange(&socket, &request(SOCK_DESTROY, NLM_F_ACK, family, &id), |_| {}) {
                 Ok(()) => ended += 1,

@@ -95,13 +95,8 @@ pub(super) fn show(first: Lease) -> watch::Sender<Lease> {
     sender
 }
 
-async fn rules(port: u16) -> anyhow::Result<Rules> {
+pub(super) async fn rules(port: u16) -> anyhow::Result<Rules> {
     Ok(table(port).rules().await?.unwrap_or_default())
-}
-
-/// Whether the table in the kernel keeps minions from the master's port.
-pub(super) async fn table_closes(port: u16) -> anyhow::Result<bool> {
-    Ok(rules(port).await?.rejects())
 }
 
 /// Whether the table closes `port` and has no lease. Only root can tell. It blocks.

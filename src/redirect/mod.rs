@@ -57,7 +57,7 @@ pub async fn hold(
     let mut known = files.as_ref().map(|files| files.borrow().0);
     let closes = match known {
         Some(terms) => terms == Terms::Close,
-        None => lease::table_closes(plan.port).await?,
+        None => lease::rules(plan.port).await?.rejects(),
     };
     let mut planned = plan.clone();
     let mut renewer = Renewer::install(plan, closes).await?;
@@ -87,7 +87,7 @@ pub async fn hold(
         tokio::select! {
             biased;
             () = &mut stop => return renewer.finish().await,
-            () = rest(changes.as_ref().filter(|_| renewer.closes())) => {}
+            () = rest(changes.as_ref().filter(|_| renewer.closes)) => {}
         }
     }
 }

@@ -76,7 +76,7 @@ impl RedirectPlan {
 
     /// The table's family and name.
     pub fn table(&self) -> String {
-        format!("inet {}", table_name(self.port))
+        format!("inet {}", table(self.port).0)
     }
 
     /// Removes the table.
@@ -158,11 +158,7 @@ impl RedirectPlan {
 }
 
 pub(super) fn table(port: u16) -> Table {
-    Table::named(table_name(port))
-}
-
-fn table_name(port: u16) -> String {
-    format!("saltgate_{port}")
+    Table(format!("saltgate_{port}"))
 }
 
 impl Route {

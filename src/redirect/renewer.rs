@@ -1,6 +1,6 @@
 //! One round of the redirect: ask saltgate, tell the kernel, and move minions' connections.
 
-use std::io::ErrorKind;
+use std::io;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
@@ -9,7 +9,7 @@ use saltgate_core::net::probe::{self, Answer, Reach};
 use tokio::time::timeout;
 
 use super::connections::{self, Connection};
-use super::plan::{LEASE_SECONDS, RedirectPlan, Route};
+use super::plan::{LEASE_SECONDS, RedirectPlan};
 use super::{Lease, LeaseState};
 use crate::host::firewall::nft;
 
@@ -20,7 +20,7 @@ const LEASE: Duration = Duration::from_secs(LEASE_SECONDS as u64);
 pub(super) struct Renewer {
     plan: RedirectPlan,
     /// Whether the master's port is closed to the subnets, so that a lapse lets nobody reach it.
-    closes: bool,
+    pub(super) closes: bool,
     /// A new value for `closes` from the settings files, until it has been applied.
     pub(super) news: Option<bool>,
     /// For each route.
@@ -37,6 +37,27 @@ struct Track {
 impl Track {
     fn is_leased(&self) -> bool {
         self.renewed.is_some_and(|at| at.elapsed() < LEASE)
+    }
+
+    /// Logs the state of the route to `to`, if that has changed.
+    fn report(&mut self, port: u16, to: SocketAddr, state: Result<(), String>, closes: bool) {
+        let now = (state, closes);
+        match &now {
+            _ if self.reported.as_ref() == Some(&now) => {}
+            (Ok(()), lapse_closes_port) => {
+                tracing::info!(port, %to, lapse_closes_port, "redirecting");
+            }
+            (Err(reason), false) => {
+                tracing::warn!(%to, reason, "no lease; minions go to the master");
+            }
+            (Err(reason), true) => tracing::error!(
+                %to,
+                reason,
+                "no lease; the port is held closed, since the master would accept keys that saltgate \
+                 stops; start saltgate, or run `saltgate doctor`"
+            ),
+        }
+        self.reported = Some(now);
     }
 }
 
@@ -57,10 +78,6 @@ impl Renewer {
     pub(super) async fn change_to(&mut self, plan: RedirectPlan) -> anyhow::Result<()> {
         *self = Self { news: self.news, ..Self::install(plan, self.closes).await? };
         Ok(())
-    }
-
-    pub(super) fn closes(&self) -> bool {
-        self.closes
     }
 
     pub(super) fn lease(&self) -> Lease {
@@ -98,7 +115,7 @@ impl Renewer {
                 track.renewed = state.is_ok().then(Instant::now);
             }
             let state = state.map_err(|error| format!("{error:#}"));
-            report(&self.plan, route, track, state, self.closes);
+            track.report(self.plan.port, route.to, state, self.closes);
             self.move_connections(index, is_silent);
         }
     }
@@ -166,9 +183,7 @@ async fn ask(to: SocketAddr) -> anyhow::Result<Answer> {
 
 /// Whether nothing listens. Then the lease ends at once, while a slow daemon keeps it.
 fn is_refusal(error: &anyhow::Error) -> bool {
-    error
-        .downcast_ref::<std::io::Error>()
-        .is_some_and(|it| it.kind() == ErrorKind::ConnectionRefused)
+    error.downcast_ref().is_some_and(|it: &io::Error| it.kind() == io::ErrorKind::ConnectionRefused)
 }
 
 async fn apply(plan: &RedirectPlan, closes: bool, script: &str) -> anyhow::Result<()> {
@@ -178,30 +193,4 @@ async fn apply(plan: &RedirectPlan, closes: bool, script: &str) -> anyhow::Resul
         tracing::info!(table = plan.table(), "installed again");
     }
     Ok(())
-}
-
-fn report(
-    plan: &RedirectPlan,
-    route: &Route,
-    track: &mut Track,
-    state: Result<(), String>,
-    closes: bool,
-) {
-    let now = (state, closes);
-    match &now {
-        _ if track.reported.as_ref() == Some(&now) => {}
-        (Ok(()), lapse_closes_port) => {
-            tracing::info!(port = plan.port, to = %route.to, lapse_closes_port, "redirecting");
-        }
-        (Err(reason), false) => {
-            tracing::warn!(to = %route.to, reason, "no lease; minions go to the master");
-        }
-        (Err(reason), true) => tracing::error!(
-            to = %route.to,
-            reason,
-            "no lease; the port is held closed, since the master would accept keys that saltgate \
-             stops; start saltgate, or run `saltgate doctor`"
-        ),
-    }
-    track.reported = Some(now);
 }

@@ -82,28 +82,24 @@ WantedBy=multi-user.target salt-master.service
         let path = self.path();
         replace(&path, &self.text()?, Access::PUBLIC)
             .with_context(|| format!("cannot write {}", path.display()))?;
-        self.systemctl("enable")?;
-        self.systemctl("restart")
+        systemctl(&["enable", &self.name])?;
+        systemctl(&["restart", &self.name])
     }
 
     pub(super) fn remove(&self) -> anyhow::Result<()> {
         let path = self.path();
         if path.exists() {
-            self.systemctl("stop")?;
-            self.systemctl("disable")?;
+            systemctl(&["stop", &self.name])?;
+            systemctl(&["disable", &self.name])?;
             files::optional(std::fs::remove_file(&path))
                 .with_context(|| format!("cannot remove {}", path.display()))?;
             systemctl(&["daemon-reload"])?;
         }
         Ok(())
     }
-
-    fn systemctl(&self, verb: &str) -> anyhow::Result<()> {
-        systemctl(&[verb, &self.name])
-    }
 }
 
-pub(super) fn systemctl(words: &[&str]) -> anyhow::Result<()> {
+pub fn systemctl(words: &[&str]) -> anyhow::Result<()> {
     let mut command = Command::new("systemctl");
     let output = command.arg("--no-ask-password").args(words).stdin(Stdio::null()).output();
     let output = output.context("cannot run systemctl")?;

@@ -3,7 +3,7 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, anyhow, ensure};
 use saltgate_core::os::files;
 use saltgate_core::state::{MASTER_RECORD, master_record};
 use saltgate_stock_master::settings::paths::{self, RECORD_FILE};
@@ -61,15 +61,14 @@ impl SetupPlan {
         let blank = replaced.iter().map(|path| Pretend { path, text: "" });
         let sources = Sources::read(&etc, blank)?;
         let own = MasterSettings::from_sources(&sources)?;
-        if let [_, ..] = own.other_transports[..] {
-            let others: Vec<_> = own.other_transports.iter().map(ToString::to_string).collect();
-            bail!(
-                "saltgate can stand in front of request port {} only, and {}; {}",
-                own.ret_port,
-                others.join(", and "),
-                OtherTransport::REMEDY
-            );
-        }
+        let others = Vec::from_iter(own.other_transports.iter().map(ToString::to_string));
+        ensure!(
+            others.is_empty(),
+            "saltgate can stand in front of request port {} only, and {}; {}",
+            own.ret_port,
+            others.join(", and "),
+            OtherTransport::REMEDY
+        );
         let now = MasterSettings::load(&etc)?;
         // Such a `--master-port` would move nothing, so the port would stay open to other hosts.
         ensure!(

@@ -2,9 +2,7 @@
 
 mod boot_unit;
 mod change;
-mod clients;
 mod drop_in;
-mod firewall_step;
 mod forwarder;
 mod install;
 mod port_closer;
@@ -23,13 +21,12 @@ use saltgate_stock_master::settings::MasterSettings;
 use saltgate_stock_master::settings::paths::{self, RECORD_FILE};
 use saltgate_stock_master::settings::sources::Sources;
 
-pub use boot_unit::BootUnit;
+pub use boot_unit::{BootUnit, systemctl};
 use change::Change;
-pub use clients::Clients;
 use drop_in::DropIn;
-use firewall_step::FirewallStep;
 pub use forwarder::Forwarder;
 pub use install::{Firewall, Installation};
+use port_closer::FirewallStep;
 pub use port_closer::PortCloser;
 pub use ports::{Ports, USUAL_PORT, has_bus, is_loopback, running_port};
 use record::Record;

@@ -1,17 +1,20 @@
 //! Closing the master's moved port to other hosts, and keeping it closed.
 
 use std::collections::BTreeSet;
+use std::fmt;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use anyhow::Context;
 use saltgate_stock_master::settings::paths::{self, is_set_up};
 use sha2::{Digest, Sha256};
 use tokio::time::sleep;
 
 use super::record::Record;
-use super::{Ports, drop_in};
+use super::{BootUnit, Ports, drop_in, is_loopback};
 use crate::host::firewall::{self, Changes, Rules, Table};
+use crate::host::runtime::block_on;
 use crate::host::socket_name::SocketName;
 use crate::host::sockets::PortUse;
 
@@ -24,7 +27,7 @@ const PAUSE: Duration = Duration::from_millis(250);
 pub struct PortCloser {
     pub(super) etc: PathBuf,
     /// Makes the names of this master's table and unit unique. `/etc/salt` has none.
-    pub(super) tag: Option<String>,
+    pub tag: Option<String>,
     pub table: Table,
 }
 
@@ -35,7 +38,7 @@ impl PortCloser {
         let tag = (real(&etc) != real("/etc/salt".as_ref()))
             .then(|| hex::encode(&Sha256::digest(real(&etc).as_os_str().as_bytes())[..4]));
         let suffix = tag.as_ref().map(|tag| format!("_{tag}")).unwrap_or_default();
-        Ok(Self { etc, tag, table: Table::named(format!("saltgate_closed{suffix}")) })
+        Ok(Self { etc, tag, table: Table(format!("saltgate_closed{suffix}")) })
     }
 
     /// Makes the table agree with the master's files, and gives the ports that it then closes.
@@ -144,4 +147,74 @@ fn show_signs(signs: &mut Vec<(u16, tokio::task::JoinHandle<()>)>, closed: &BTre
 /// Anyone can take the name, so only root's sign counts.
 fn has_sign(port: u16) -> bool {
     sign(port).connect().is_ok_and(|(_, owner)| owner.is_root())
+}
+
+/// The last step of a plan: closing the moved port, or opening it again.
+pub(super) struct FirewallStep {
+    closer: PortCloser,
+    pub unit: Option<BootUnit>,
+    /// Without one, the table and the unit are removed.
+    port: Option<u16>,
+}
+
+impl FirewallStep {
+    /// The step that leads to the ports as they are `after` the plan, or `None` if there is
+    /// nothing to do. Call it while the files are unchanged.
+    pub(super) fn plan(etc: &Path, after: Option<&Ports>) -> anyhow::Result<Option<Self>> {
+        let (closer, port) = (PortCloser::of(etc)?, after.and_then(Ports::to_close));
+        let unit = BootUnit::of(&closer);
+        let rules = || block_on(closer.table.rules());
+        let is_needed = if let Some(port) = port {
+            !rules().is_ok_and(|rules| rules.is_some_and(|rules| rules.closes(port, true)))
+                || unit.as_ref().is_some_and(|unit| !unit.is_up_to_date())
+        } else if after.is_some_and(|it| it.moved_to.is_some() && !it.has_own_firewall) {
+            // The master is on loopback, but perhaps only from its next start.
+            false
+        } else {
+            let before = Ports::read(etc);
+            let was_closed = before.as_ref().is_ok_and(|it| it.to_close().is_some());
+            let is_local = before.is_ok_and(|it| is_loopback(&it.own.interface));
+            unit.as_ref().is_some_and(|unit| unit.path().exists())
+                || !is_local && rules().map_or(was_closed, |rules| rules.is_some())
+        };
+        Ok(is_needed.then_some(Self { closer, unit, port }))
+    }
+
+    pub(super) fn apply(&self) -> anyhow::Result<()> {
+        let table = &self.closer.table;
+        let Some(port) = self.port else {
+            let removed = self.unit.iter().try_for_each(BootUnit::remove);
+            return removed.and_then(|()| block_on(table.close(&BTreeSet::new()))).with_context(
+                || format!("the moved port may still be closed; as root, run `nft delete {table}`"),
+            );
+        };
+        block_on(self.closer.close()).with_context(|| {
+            format!(
+                "port {port} is NOT closed to other hosts, so they can go round saltgate, and \
+                 `saltgate doctor` fails until it is. If a firewall of yours closes it, say so \
+                 with `--firewall own`. The cause"
+            )
+        })?;
+        let installed = self.unit.iter().try_for_each(BootUnit::install);
+        installed
+            .with_context(|| format!("after a reboot, port {port} is open until saltgate starts"))
+    }
+}
+
+impl fmt::Display for FirewallStep {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (table, unit) = (&self.closer.table, self.unit.as_ref().map(BootUnit::path));
+        match self.port {
+            Some(port) => {
+                writeln!(f, "  close  port {port} to other hosts, with the nftables {table}")?;
+                let what = "and enable it, to keep that port closed";
+                unit.iter().try_for_each(|unit| writeln!(f, "  write  {} {what}", unit.display()))
+            }
+            None => {
+                let mut unit = unit.iter().filter(|unit| unit.exists());
+                unit.try_for_each(|unit| writeln!(f, "  remove {}", unit.display()))?;
+                writeln!(f, "  remove the nftables {table}, which closes the moved port")
+            }
+        }
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use saltgate_core::os::files;
 use saltgate_stock_master::settings::paths::RECORD_FILE;
 use serde::{Deserialize, Serialize};
@@ -27,10 +27,7 @@ impl Record {
         let read = || -> anyhow::Result<_> {
             let Some(file) = files::optional(files::read(&path, 1 << 20))? else { return Ok(None) };
             let stored: Self = serde_json::from_slice(&file.bytes)?;
-            anyhow::ensure!(
-                (1..=RECORD_VERSION).contains(&stored.version),
-                "it is from a newer saltgate"
-            );
+            ensure!((1..=RECORD_VERSION).contains(&stored.version), "it is from a newer saltgate");
             Ok(Some(stored.map(|path| etc.join(path))))
         };
         read().with_context(|| format!("cannot read {}", path.display()))

@@ -262,7 +262,7 @@ fn the_state_path_may_be_longer_than_a_socket_address() {
     let mut command = Command::new(env!("CARGO_BIN_EXE_saltgate"));
     command.args(["events", "--config"]).arg(state.config_file()).arg("--state-dir").arg(long);
     let mut subscriber = Subscriber::run(command);
-    Minion::new("web1").sign_in(server.addresses()[0]);
+    Minion::new("web1").sign_in(server.addresses[0]);
     assert_eq!(subscriber.next()["id"], "web1");
 }
 

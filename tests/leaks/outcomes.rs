@@ -152,7 +152,7 @@ pub fn timed_out_in_the_queue(rounds: u64) {
 
 pub fn hung_up_sending(rounds: u64) {
     let rig = Rig::new("", TestHooks::default());
-    let (open, seen) = (|| rig.server.server.port().connections().open(), std::cell::Cell::new(0));
+    let (open, seen) = (|| rig.server.server.port.connections().open(), std::cell::Cell::new(0));
     let batch = |size| {
         let mut clients = Vec::new();
         for client in rig.clients(size) {

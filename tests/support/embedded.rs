@@ -28,7 +28,7 @@ impl Embedded {
         let runtime = builder.worker_threads(1).enable_all().build().unwrap();
         let server = runtime.block_on(async { Server::start(config, hooks) });
         let server = server.unwrap();
-        Self { address: server.addresses()[0], server, runtime }
+        Self { address: server.addresses[0], server, runtime }
     }
 
     /// The state's settings, with a free loopback port.

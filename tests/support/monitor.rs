@@ -17,7 +17,7 @@ impl Daemon {
 
 impl Embedded {
     pub fn monitor(&self) -> Monitor {
-        Monitor(self.server.metrics_address().unwrap())
+        Monitor(self.server.metrics_address.unwrap())
     }
 }
 

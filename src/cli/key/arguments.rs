@@ -11,7 +11,6 @@ use clap::{ArgAction, Args, ValueEnum};
 use saltgate_core::audit::Origins;
 use saltgate_core::state::Folder;
 use saltgate_core::store::{Selection, Store, Verb};
-use saltgate_proto::crypto::Hash;
 use saltgate_proto::subnet::Subnet;
 use saltgate_proto::text::Escaped;
 
@@ -174,15 +173,6 @@ pub(super) enum SigningAlgorithm {
     Sha224,
 }
 
-impl From<SigningAlgorithm> for Hash {
-    fn from(algorithm: SigningAlgorithm) -> Self {
-        match algorithm {
-            SigningAlgorithm::Sha1 => Self::Sha1,
-            SigningAlgorithm::Sha224 => Self::Sha224,
-        }
-    }
-}
-
 /// The one thing that the flags ask for. No pattern means every key.
 pub(super) enum Task<'a> {
     List(&'static [Folder]),
@@ -213,7 +203,7 @@ impl Arguments {
         if let Some(stray) =
             stray.filter(|_| a.finger_all || a.print_all || a.list_all || a.list.is_some())
         {
-            note(format_args!("saltgate: '{stray}' is ignored, as it is by salt-key"));
+            note(format!("saltgate: '{stray}' is ignored, as it is by salt-key"));
         } else if let Some(stray) = stray {
             let problem = match chosen {
                 Some((flag, _, true, _)) => format!(

@@ -1,7 +1,7 @@
 //! Accept, reject and delete: show the plan, ask, and report.
 
 use std::collections::BTreeSet;
-use std::io::{self, BufRead, Read, Write};
+use std::io::{self, Write};
 
 use anyhow::{anyhow, bail, ensure};
 use saltgate_core::audit::Actor;
@@ -9,18 +9,14 @@ use saltgate_core::state::Folder;
 use saltgate_core::store::{Change, OperatorPlan, Selection, SkipReason, Store, Verb};
 use saltgate_proto::id::MinionId;
 use saltgate_proto::text::Escaped;
-use saltgate_stock_master::KeyAdmin;
 
 use super::Arguments;
 use super::finger::HashType;
 use super::output::{Group, Output};
 use crate::cli::fleet::Fleet;
-use crate::cli::print::{ago, cell};
+use crate::cli::print::{ago, cell, read_answer};
 use crate::cli::{note, say};
 use crate::history::KeyFile;
-
-/// An answer is a word. This keeps an endless input from filling memory.
-const MAX_ANSWER_BYTES: u64 = 1024;
 
 pub(super) fn run(
     mut fleet: Fleet,
@@ -31,11 +27,9 @@ pub(super) fn run(
 ) -> anyhow::Result<()> {
     fleet.store.ensure_in_use()?;
     let output = arguments.output.open()?;
-    fleet
-        .master
-        .iter_mut()
-        .filter(|_| arguments.preserve_minions)
-        .for_each(KeyAdmin::preserve_minions);
+    if let Some(master) = fleet.master.as_mut().filter(|_| arguments.preserve_minions) {
+        master.preserve_minions();
+    }
     let selection = arguments.selection(pattern, &fleet.store)?;
     let folders = arguments.folders(verb);
     let plan = OperatorPlan::new(&fleet.store, verb, &selection, &folders)?;
@@ -60,7 +54,7 @@ pub(super) fn run(
     };
     plan.refused.iter().for_each(|(id, refusal)| explain(verb, id, refusal));
     for (id, folder) in plan.replacements() {
-        note(format_args!("The denied key of {id} takes the place of its {} key.", folder.name()));
+        note(format!("The denied key of {id} takes the place of its {} key.", folder.name()));
     }
     if plan.listed.is_empty() {
         return Ok(());
@@ -76,12 +70,12 @@ pub(super) fn run(
     }
     carry_out(&mut fleet, &plan, verb, arguments.rotate_aes_key, |id| {
         if !silent {
-            say(format_args!("Key for minion {id} {}.", past_tense(verb)));
+            say(format!("Key for minion {id} {}.", past_tense(verb)));
         }
     })
 }
 
-/// Makes the changes, and tells a master if the keys are its own. `done` then hears of each that is on disk.
+/// Makes the changes, and tells a stock master. It then calls `done` for each that is on disk.
 ///
 /// Nothing is printed until all that is over, since a reader may stop reading for any time.
 pub(in crate::cli) fn carry_out(
@@ -121,7 +115,7 @@ fn note_still_accepted(store: &Store, selection: &Selection) -> anyhow::Result<(
         1 => format!("The key of {first} is accepted, and stays"),
         count => format!("{count} matching keys, such as that of {first}, are accepted, and stay"),
     };
-    note(format_args!("{who} so. To reject accepted keys, add --include-accepted."));
+    note(format!("{who} so. To reject accepted keys, add --include-accepted."));
     Ok(())
 }
 
@@ -156,14 +150,12 @@ fn show_origins(fleet: &Fleet, plan: &OperatorPlan, hash_type: HashType) -> anyh
                     origins.push(format!("{} ({})", attempt.address, ago(attempt.last)));
                 }
             }
-            let origins = if origins.is_empty() {
-                "an unknown address".into()
-            } else {
-                origins.join(" and ")
-            };
+            if origins.is_empty() {
+                origins.push("an unknown address".into());
+            }
             let file = store.read(folder, id).ok().flatten();
             let fingerprint = file.and_then(|(_, file)| hash_type.show(&file));
-            note(format_args!("  {id}: {} from {origins}", cell(fingerprint)));
+            note(format!("  {id}: {} from {}", cell(fingerprint), origins.join(" and ")));
             anyhow::Ok(())
         })?;
     }
@@ -176,8 +168,7 @@ pub(in crate::cli) fn ask(verb: Verb) -> io::Result<bool> {
     let mut out = io::stdout();
     write!(out, "Proceed? [{}] ", if by_default { "n/Y" } else { "N/y" })?;
     out.flush()?;
-    let mut answer = Vec::new();
-    io::stdin().lock().take(MAX_ANSWER_BYTES).read_until(b'\n', &mut answer)?;
+    let answer = read_answer()?;
     if answer.is_empty() {
         note("\nNo answer, so nothing changed. -y answers yes.");
         return Ok(false);

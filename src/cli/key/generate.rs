@@ -15,7 +15,7 @@ use saltgate_proto::crypto::{
 use saltgate_proto::id::MinionId;
 use zeroize::Zeroizing;
 
-use super::arguments::Generation;
+use super::arguments::{Generation, SigningAlgorithm};
 use crate::cli::say;
 use crate::config::Config;
 
@@ -34,8 +34,8 @@ pub(super) fn key_pair(name: &str, options: &Generation) -> anyhow::Result<()> {
     write_new(&private, &pem, 0o400)?;
     write_new(&public, text.as_bytes(), 0o644).inspect_err(|_| drop(fs::remove_file(&private)))?;
     let fingerprint = Fingerprint::of_file(text.as_bytes()).context("the new key is not PEM")?;
-    say(format_args!("Wrote {} and {}.", private.display(), public.display()));
-    say(format_args!("{name}.pub:  {fingerprint}"));
+    say(format!("Wrote {} and {}.", private.display(), public.display()));
+    say(format!("{name}.pub:  {fingerprint}"));
     Ok(())
 }
 
@@ -51,7 +51,11 @@ pub(super) fn signature(config: &Config, options: &Generation) -> anyhow::Result
 
     let signer = signing_key(config, options, &in_state(&options.private, SIGNING.private))?;
     let signatures = PubSig::sign(&signer, &pub_key)?;
-    let signature = signatures.text(Hash::from(options.signing_algorithm).into()).as_bytes();
+    let hash = match options.signing_algorithm {
+        SigningAlgorithm::Sha1 => Hash::Sha1,
+        SigningAlgorithm::Sha224 => Hash::Sha224,
+    };
+    let signature = signatures.text(hash.into()).as_bytes();
     if options.signature_path.is_some() {
         write_new(&target, signature, 0o644)?;
     } else {
@@ -59,7 +63,7 @@ pub(super) fn signature(config: &Config, options: &Generation) -> anyhow::Result
         keep_signer(&disk, signer.public())?;
         disk.add_file(SIGNATURE_FILE, signature)?;
     }
-    say(format_args!("Wrote {}.", target.display()));
+    say(format!("Wrote {}.", target.display()));
     say(master_files::PUB_SIG_NOTICE);
     Ok(())
 }

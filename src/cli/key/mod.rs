@@ -11,7 +11,6 @@ mod show;
 pub(super) use arguments::Arguments;
 use arguments::Task;
 pub(super) use change::{ask, carry_out};
-use show::Detail;
 
 use super::fleet::Fleet;
 use super::say;
@@ -25,12 +24,12 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     match task {
         Task::List(folders) => show::list(&deployment()?.open_keys()?, arguments, folders),
         Task::Print(pattern) => {
-            show::details(&deployment()?.open_keys()?, arguments, pattern, Detail::Text)
+            show::details(&deployment()?.open_keys()?, arguments, pattern, None)
         }
         Task::Finger(pattern) => {
             let deployment = deployment()?;
-            let detail = Detail::Fingerprint(arguments.hash_type(&deployment)?);
-            show::details(&deployment.open_keys()?, arguments, pattern, detail)
+            let hash_type = arguments.hash_type(&deployment)?;
+            show::details(&deployment.open_keys()?, arguments, pattern, Some(hash_type))
         }
         Task::Change(verb, pattern) => {
             // Only the question before an accept shows fingerprints, and any type will do there.

@@ -13,21 +13,6 @@ use super::finger::HashType;
 use super::output::{Group, Rows};
 use crate::cli::note;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Detail {
-    Text,
-    Fingerprint(HashType),
-}
-
-impl Detail {
-    fn of(self, file: &[u8]) -> String {
-        match self {
-            Self::Text => text::decode(file).replace("\r\n", "\n"),
-            Self::Fingerprint(hash_type) => hash_type.show(file).unwrap_or_default(),
-        }
-    }
-}
-
 pub(super) fn list(store: &Store, arguments: &Arguments, folders: &[Folder]) -> anyhow::Result<()> {
     let selection = arguments.selection(None, store)?;
     let mut groups = Vec::new();
@@ -37,23 +22,27 @@ pub(super) fn list(store: &Store, arguments: &Arguments, folders: &[Folder]) -> 
     Ok(arguments.output.open()?.print(&groups)?)
 }
 
-/// Prints what can be read. A file that cannot is named, and shown with an empty value.
+/// Prints each key, or its `finger`. A file that cannot be read is named, and has an empty value.
 pub(super) fn details(
     store: &Store,
     arguments: &Arguments,
     pattern: Option<&str>,
-    detail: Detail,
+    finger: Option<HashType>,
 ) -> anyhow::Result<()> {
     let selection = arguments.selection(pattern, store)?;
+    let detail = |file: &[u8]| match finger {
+        Some(hash_type) => hash_type.show(file).unwrap_or_default(),
+        None => text::decode(file).replace("\r\n", "\n"),
+    };
     let (mut groups, mut unreadable) = (Vec::new(), 0);
     for folder in Folder::ALL {
         let mut rows = Vec::new();
         store.each(&selection.ids(store, folder)?, |store, id| {
             let id = id.clone();
             match store.read(folder, &id) {
-                Ok(file) => rows.extend(file.map(|(_, file)| (id, detail.of(&file)))),
+                Ok(file) => rows.extend(file.map(|(_, file)| (id, detail(&file)))),
                 Err(error) => {
-                    note(format_args!("saltgate: {error}"));
+                    note(format!("saltgate: {error}"));
                     unreadable += usize::from(!error.is_odd_file());
                     rows.push((id, String::new()));
                 }
@@ -62,7 +51,7 @@ pub(super) fn details(
         })?;
         groups.extend(group(Some(folder), rows));
     }
-    if detail != Detail::Text {
+    if finger.is_some() {
         let mut rows = Vec::new();
         for name in [MASTER.private, MASTER.public, SIGNING.private, SIGNING.public] {
             let id = MinionId::stored(name.as_bytes())?;
@@ -73,10 +62,10 @@ pub(super) fn details(
                 Ok(file) => {
                     let file = file.map(|file| Zeroizing::new(file.bytes));
                     let file = file.filter(|file| selection.admits(file));
-                    rows.extend(file.map(|file| (id, detail.of(&file))));
+                    rows.extend(file.map(|file| (id, detail(&file))));
                 }
                 Err(error) => {
-                    note(format_args!("saltgate: {error:#}"));
+                    note(format!("saltgate: {error:#}"));
                     unreadable += 1;
                 }
             }

@@ -1,5 +1,4 @@
-//! What salt-setup does for running programs, after it has changed the master's port or been
-//! undone.
+//! What salt-setup does for running programs, once it has changed the master's port or is undone.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -9,12 +8,16 @@ use anyhow::Context;
 use crate::cli::say;
 use crate::host::runtime::block_on;
 use crate::redirect;
-use crate::setup::{Clients, Forwarder, Ports, USUAL_PORT, is_loopback};
+use crate::setup::{BootUnit, Forwarder, PortCloser, Ports, USUAL_PORT, is_loopback, systemctl};
+
+/// Salt's services that read the master's port once, when they start.
+const CLIENTS: [&str; 2] = ["salt-api.service", "salt-syndic.service"];
 
 pub(super) struct FollowUp {
     etc: PathBuf,
     changes_port: bool,
-    clients: Clients,
+    /// Those that are running, and so must be restarted.
+    clients: Vec<&'static str>,
     /// A port that a stopped redirect holds closed, and that will have no redirect any more.
     held_port: Option<u16>,
 }
@@ -26,7 +29,7 @@ impl FollowUp {
         let (etc, before) = (std::path::absolute(etc)?, Ports::read(etc).ok());
         let moved_to = after.and_then(|ports| ports.moved_to);
         let changes_port = before.as_ref().is_some_and(|ports| ports.moved_to != moved_to);
-        let clients = if changes_port { Clients::running(&etc)? } else { Clients::default() };
+        let clients = if changes_port { running_clients(&etc)? } else { Vec::new() };
         let is_local = before.as_ref().is_some_and(|ports| is_loopback(&ports.own.interface));
         let loses_redirect = !is_local && (after.is_none() || moved_to.is_some());
         // A redirect that is still running opens the port by itself.
@@ -44,7 +47,10 @@ impl FollowUp {
             start_forwarder(&self.etc)
                 .context("`salt` commands time out until the master is restarted")
         });
-        let steps = [opened, forwarded, Some(self.clients.restart())];
+        let restarted = self.clients.iter().try_for_each(|unit| {
+            systemctl(&["try-restart", unit]).with_context(|| format!("restart {unit} yourself"))
+        });
+        let steps = [opened, forwarded, Some(restarted)];
         steps.into_iter().flatten().filter_map(Result::err).collect()
     }
 }
@@ -54,8 +60,16 @@ impl fmt::Display for FollowUp {
         if let Some(port) = self.held_port {
             writeln!(f, "  open   port {port}, which a stopped `saltgate redirect` holds closed")?;
         }
-        self.clients.fmt(f)
+        self.clients.iter().try_for_each(|it| writeln!(f, "  restart {it}, which has the old port"))
     }
+}
+
+/// Salt's units are for the master in `/etc/salt`, so any other has none.
+fn running_clients(etc: &Path) -> anyhow::Result<Vec<&'static str>> {
+    let closer = PortCloser::of(etc)?;
+    let has_units = closer.tag.is_none() && BootUnit::of(&closer).is_some();
+    let is_running = |unit: &&str| has_units && systemctl(&["is-active", unit]).is_ok();
+    Ok(CLIENTS.into_iter().filter(is_running).collect())
 }
 
 fn start_forwarder(etc: &Path) -> anyhow::Result<()> {
@@ -64,7 +78,7 @@ fn start_forwarder(etc: &Path) -> anyhow::Result<()> {
         return Ok(());
     }
     let (from, to) = (forwarder.from.port(), forwarder.to.port());
-    say(format_args!(
+    say(format!(
         "Until the master is restarted, a small process passes `salt` commands from port {from} \
          to port {to}."
     ));

@@ -3,7 +3,6 @@
 mod advice;
 mod follow_up;
 
-use std::io::{self, BufRead, Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::ensure;
@@ -13,11 +12,10 @@ use saltgate_stock_master::settings::MasterSettings;
 use advice::Advice;
 use follow_up::FollowUp;
 
+use super::print::confirmed;
 use super::{note, say};
 use crate::config::Config;
 use crate::setup::{Firewall, Installation, SetupPlan};
-
-const MAX_ANSWER_BYTES: u64 = 1024;
 
 const AFTER_UNDO: &str = "
 Next:
@@ -81,7 +79,7 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     if arguments.undo {
         let plan = SetupPlan::undo(etc, state_dir.as_deref())?.with_firewall(None)?;
         if plan.is_empty() {
-            say(format_args!("Nothing to undo: salt-setup has not changed {}.", etc.display()));
+            say(format!("Nothing to undo: salt-setup has not changed {}.", etc.display()));
         } else if carry_out(&plan, &FollowUp::new(etc, None)?, arguments)? {
             say(AFTER_UNDO);
         }
@@ -107,7 +105,7 @@ fn carry_out(
     follow_up: &FollowUp,
     arguments: &Arguments,
 ) -> anyhow::Result<bool> {
-    say(format_args!("Changes:\n{plan}{follow_up}"));
+    say(format!("Changes:\n{plan}{follow_up}"));
     if arguments.dry_run {
         say("This is a dry run, so nothing changed.");
         return Ok(false);
@@ -115,32 +113,23 @@ fn carry_out(
     ensure!(arguments.yes || confirmed()?, "nothing changed; -y answers yes");
     let applied = plan.apply()?;
     for folder in applied.kept {
-        say(format_args!("Kept {}, which is not empty.", folder.display()));
+        say(format!("Kept {}, which is not empty.", folder.display()));
     }
     let mut faults = follow_up.apply();
     faults.extend(applied.firewall_fault);
-    faults.iter().for_each(|fault| note(format_args!("warning: {fault:#}")));
+    faults.iter().for_each(|fault| note(format!("warning: {fault:#}")));
     if faults.is_empty() {
         say("Done.");
     }
     Ok(true)
 }
 
-pub(super) fn confirmed() -> io::Result<bool> {
-    let _ = write!(io::stdout(), "Proceed? [N/y] ").and_then(|()| io::stdout().flush());
-    let mut answer = Vec::new();
-    if io::stdin().lock().take(MAX_ANSWER_BYTES).read_until(b'\n', &mut answer)? == 0 {
-        say("");
-    }
-    Ok(matches!(answer.to_ascii_lowercase().trim_ascii(), b"y" | b"yes"))
-}
-
 fn warn(installation: &Installation) {
     for obstacle in &installation.ports.own.obstacles {
-        note(format_args!("warning: saltgate will pass sign-ins to the master: {obstacle}"));
+        note(format!("warning: saltgate will pass sign-ins to the master: {obstacle}"));
     }
     if let Some(path) = &installation.exposed_drop_in {
-        note(format_args!(
+        note(format!(
             "warning: a state that cleans its folder, such as salt-formula's, would remove {}. \
              It cannot have a name that starts with `_` while a later drop-in overrides it; move \
              `ret_port` and `engines` to the main file, and run this again",
@@ -149,7 +138,7 @@ fn warn(installation: &Installation) {
     }
     if let Some(folder) = &installation.closed_folder {
         let (user, folder) = (&installation.ports.own.user, folder.display());
-        note(format_args!("warning: {user} must be able to enter {folder} to load the engine"));
+        note(format!("warning: {user} must be able to enter {folder} to load the engine"));
     }
 }
 

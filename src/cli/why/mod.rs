@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 
 use wording::Case;
 
-use super::Location;
+use super::Common;
 use super::fleet::Fleet;
 use super::print::{cell, print_json, print_table, timestamp};
 use crate::history::{KeyFile, diagnose, similar_ids};
@@ -25,14 +25,11 @@ pub(super) struct Arguments {
     /// The minion's id, as it is or as a listing shows it
     id: String,
     #[command(flatten)]
-    location: Location,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
+    common: Common,
 }
 
 pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
-    let fleet = Fleet::open(&arguments.location)?;
+    let fleet = Fleet::open(&arguments.common.location)?;
     let (store, id) = (&fleet.store, &resolve(&arguments.id, &fleet.store)?);
     let history = fleet.history_at_hand();
     let attempts = history.attempts(id)?;
@@ -43,7 +40,7 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let case = Case {
         id,
         key: key.as_ref(),
-        flags: arguments.location.flags(),
+        flags: arguments.common.location.flags(),
         has_master: fleet.master.is_some(),
         has_nodes: store.is_shared(),
         watching_since: history.watch()?.start(),
@@ -51,7 +48,7 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     };
     let found = diagnose(key.as_ref(), denied.as_ref(), &attempts);
     let findings = Vec::from_iter(found.iter().map(|diagnosis| case.explain(diagnosis)));
-    if arguments.json {
+    if arguments.common.json {
         return print_json(&json!({
             "id": id,
             "state": key.map(|key| key.folder),

@@ -1,7 +1,9 @@
 //! `/metrics`, `/healthz` and `/readyz`.
 
 use std::convert::Infallible;
+use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, UNIX_EPOCH};
 
 use hyper::header::{CONTENT_TYPE, HeaderValue};
@@ -10,14 +12,19 @@ use hyper::service::service_fn;
 use hyper::{Method, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
+use procfs_core::FromRead;
+use procfs_core::process::Stat;
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
+use prometheus_client::metrics::counter::ConstCounter;
+use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
+use rustix::process::{Resource, getrlimit};
 use saltgate_core::net::Port;
 use saltgate_core::node::Node;
 use saltgate_core::state::Folder;
 use saltgate_core::store::KeyCount;
 use tokio::net::{TcpListener, TcpStream};
-
-use super::process::Process;
 
 const MAX_CLIENTS: usize = 16;
 const MAX_REQUEST_BYTES: usize = 16 * 1024;
@@ -94,4 +101,49 @@ impl Monitor {
         let _ = prometheus_client::encoding::text::encode(&mut text, &self.registry);
         text
     }
+}
+
+/// A static, because the log starts before there is a registry of metrics.
+pub static LOG_LINES_DROPPED: AtomicU64 = AtomicU64::new(0);
+
+/// The standard `process_*` metrics, read from `/proc` at each scrape, and dropped log lines.
+#[derive(Debug)]
+struct Process {
+    /// Seconds since 1970.
+    started: f64,
+}
+
+impl Collector for Process {
+    fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
+        let stat = Stat::from_file("/proc/self/stat").ok();
+        // The listing's own descriptor is not counted.
+        let open = std::fs::read_dir("/proc/self/fd").ok().map(|all| all.count() as f64 - 1.0);
+        let most = getrlimit(Resource::Nofile).current.map(|limit| limit as f64);
+        let resident = stat.as_ref().map(|it| it.rss as f64 * rustix::param::page_size() as f64);
+        let gauges = [
+            ("process_open_fds", "Open file descriptors.", open),
+            ("process_max_fds", "The limit on open file descriptors.", most),
+            ("process_resident_memory_bytes", "Resident memory.", resident),
+            ("process_threads", "Threads.", stat.as_ref().map(|it| it.num_threads as f64)),
+            ("process_start_time_seconds", "When serving began, since 1970.", Some(self.started)),
+        ];
+        for (name, help, value) in gauges {
+            value.map(|value| put(&mut encoder, name, help, ConstGauge::new(value))).transpose()?;
+        }
+        if let Some(Stat { utime, stime, .. }) = stat {
+            let seconds = (utime + stime) as f64 / rustix::param::clock_ticks_per_second() as f64;
+            put(&mut encoder, "process_cpu_seconds", "CPU time used.", ConstCounter::new(seconds))?;
+        }
+        let dropped = ConstCounter::new(LOG_LINES_DROPPED.load(Ordering::Relaxed));
+        put(&mut encoder, "saltgate_log_lines_dropped", "Log lines that nothing read.", dropped)
+    }
+}
+
+fn put(
+    encoder: &mut DescriptorEncoder<'_>,
+    name: &str,
+    help: &str,
+    metric: impl EncodeMetric,
+) -> fmt::Result {
+    metric.encode(encoder.encode_descriptor(name, help, None, metric.metric_type())?)
 }

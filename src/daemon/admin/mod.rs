@@ -2,10 +2,7 @@
 
 pub mod control;
 pub mod http;
-mod process;
 pub mod status;
-
-pub use process::LOG_LINES_DROPPED;
 
 use std::io;
 use std::time::Duration;

@@ -91,15 +91,10 @@ impl Options {
     pub(super) fn open(&self) -> anyhow::Result<Output<'_>> {
         let append = self.out_file_append;
         let path = self.out_file.as_ref().filter(|path| !path.as_os_str().is_empty());
-        let file = path.map(|path| {
-            let file = File::options()
-                .create(true)
-                .write(true)
-                .append(append)
-                .truncate(!append)
-                .open(path);
-            file.with_context(|| format!("cannot write to --out-file {}", path.display()))
-        });
+        let mut options = File::options();
+        options.create(true).write(true).append(append).truncate(!append);
+        let unusable = |path: &PathBuf| format!("cannot write to --out-file {}", path.display());
+        let file = path.map(|path| options.open(path).with_context(|| unusable(path)));
         Ok(Output { options: self, file: file.transpose()? })
     }
 }
@@ -113,8 +108,8 @@ impl Output<'_> {
             Format::Key => text::key(groups, force_color),
             Format::Json => inert_json(&json(&data, indent(4))?),
             Format::Yaml => yaml::dump(&data.sorted(), indent(2)),
-            Format::Nested => text::nested(&data.sorted(), force_color),
-            Format::Pprint => python::pprint(&data.sorted(), indent(1).unwrap_or(1)),
+            Format::Nested => text::nested(&data.sorted(), 0, force_color),
+            Format::Pprint => python::pprint(&data.sorted(), 0, 0, indent(1).unwrap_or(1)),
             Format::Raw => python::repr(&data),
             Format::Txt => text::txt(groups),
             Format::NewlineValuesOnly => text::values_only(groups),

@@ -12,13 +12,9 @@ fn string(text: &str) -> String {
     quoted(text, if text.contains('\'') && !text.contains('"') { '"' } else { '\'' })
 }
 
-/// `step` is the indentation of each level.
-pub(super) fn pprint(data: &Data<'_>, step: usize) -> String {
-    layout(data, 0, 0, step)
-}
-
 /// The text of a value that starts at `column`, and that `trailing` characters will follow.
-fn layout(data: &Data<'_>, column: usize, trailing: usize, step: usize) -> String {
+/// `step` is the indentation of each level.
+pub(super) fn pprint(data: &Data<'_>, column: usize, trailing: usize, step: usize) -> String {
     let whole = repr(data);
     if fits(&whole, column + trailing) {
         return whole;
@@ -31,14 +27,14 @@ fn layout(data: &Data<'_>, column: usize, trailing: usize, step: usize) -> Strin
             return pieces(text, column, trailing).join(&format!("\n{:column$}", ""));
         }
         Data::List(items) => {
-            let item = |(place, it)| layout(it, inner, after(place, items.len()), step);
+            let item = |(place, it)| pprint(it, inner, after(place, items.len()), step);
             ('[', items.iter().enumerate().map(item).collect(), ']')
         }
         Data::Map(entries) => {
             let entry = |(place, (key, it)): (usize, &(&str, Data<'_>))| {
                 let key = string(key) + ": ";
                 let value =
-                    layout(it, inner + key.chars().count(), after(place, entries.len()), step);
+                    pprint(it, inner + key.chars().count(), after(place, entries.len()), step);
                 key + &value
             };
             ('{', entries.iter().enumerate().map(entry).collect(), '}')

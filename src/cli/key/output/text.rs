@@ -47,27 +47,22 @@ pub(super) fn key(groups: &[Group], has_color: bool) -> String {
     lines.join("\n")
 }
 
-pub(super) fn nested(data: &Data<'_>, has_color: bool) -> String {
-    let mut out = String::new();
-    nest(data, 0, has_color, &mut out);
-    out
-}
-
-fn nest(data: &Data<'_>, indent: usize, has_color: bool, out: &mut String) {
+pub(super) fn nested(data: &Data<'_>, indent: usize, has_color: bool) -> String {
     let line = |text: &str, color, end| {
         format!("{:indent$}{}{end}\n", "", paint(text, has_color.then_some(color), false))
     };
     match data {
-        Data::Text(text) => out.extend(text.lines().map(|it| line(&escape(it), GREEN, ""))),
+        Data::Text(text) => text.lines().map(|it| line(&escape(it), GREEN, "")).collect(),
         Data::List(ids) => {
-            out.extend(ids.iter().map(|id| line(&format!("- {}", id.inline(escape)), GREEN, "")))
+            ids.iter().map(|id| line(&format!("- {}", id.inline(escape)), GREEN, "")).collect()
         }
         Data::Map(entries) => {
-            out.extend((indent > 0).then(|| line("----------", CYAN, "")));
+            let mut out = if indent > 0 { line("----------", CYAN, "") } else { String::new() };
             for (key, value) in entries {
-                *out += &line(&escape(key), CYAN, ":");
-                nest(value, indent + 4, has_color, out);
+                out += &line(&escape(key), CYAN, ":");
+                out += &nested(value, indent + 4, has_color);
             }
+            out
         }
     }
 }

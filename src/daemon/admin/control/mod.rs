@@ -4,7 +4,6 @@
 mod client;
 mod commands;
 mod protocol;
-mod stream;
 
 use std::fs::Permissions;
 use std::io;
@@ -13,10 +12,10 @@ use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use saltgate_core::node::Node;
 use saltgate_core::os::files;
-use saltgate_core::sign_in::Auth;
 use saltgate_core::state::Disk;
+use saltgate_core::telemetry::Telemetry;
+use saltgate_core::telemetry::events::{Event, Stamped};
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
@@ -24,9 +23,9 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 pub use client::{adopt_policy, ask_status, flush_history, subscribe, test_policy};
-use protocol::{Code, Command, Failure, Id, Request, done};
+use protocol::{Code, Command, EventKind, Failure, Id, Request, done};
 
-use super::status::Reporter;
+use crate::daemon::health::Health;
 
 /// The socket's name in the state folder.
 pub const SOCKET: &str = "control.sock";
@@ -51,23 +50,15 @@ pub fn bind(disk: &Disk) -> io::Result<UnixListener> {
 
 /// What all clients share.
 pub struct Control {
-    node: Node,
-    /// Absent in front of a stock master, whose keys and secrets are its own.
-    auth: Option<Arc<Auth>>,
-    reporter: Arc<Reporter>,
+    health: Arc<Health>,
     owner: u32,
     subscribers: Semaphore,
 }
 
 impl Control {
-    /// Serves the events of `node`, and the keys of `auth`, to the user `owner`.
-    pub fn new(
-        node: Node,
-        auth: Option<Arc<Auth>>,
-        reporter: Arc<Reporter>,
-        owner: u32,
-    ) -> Arc<Self> {
-        Arc::new(Self { node, auth, reporter, owner, subscribers: Semaphore::new(MAX_SUBSCRIBERS) })
+    /// Serves the user `owner`.
+    pub fn new(health: Arc<Health>, owner: u32) -> Arc<Self> {
+        Arc::new(Self { health, owner, subscribers: Semaphore::new(MAX_SUBSCRIBERS) })
     }
 
     /// Answers clients until this future is dropped.
@@ -99,8 +90,8 @@ impl Control {
                 Ok(Request::Status {}) => self.status().await,
                 Ok(Request::Events { only }) => match self.subscribers.try_acquire() {
                     Ok(_seat) => {
-                        let telemetry = self.node.telemetry();
-                        return stream::events(stream.into_inner(), telemetry, only).await;
+                        let telemetry = self.health.assembly.node.telemetry();
+                        return send_events(stream.into_inner(), telemetry, only).await;
                     }
                     Err(_) => break Code::Busy.because("it takes no further subscriber"),
                 },
@@ -114,7 +105,7 @@ impl Control {
     }
 
     async fn run(&self, command: Command, uid: u32) -> Result<Value, Failure> {
-        let auth = self.auth.clone().ok_or_else(|| {
+        let auth = self.health.assembly.auth.clone().ok_or_else(|| {
             Code::Unsupported.because(
                 "a stock master holds its own keys, so only status and events are served here; \
                  use salt-key or `saltgate key`",
@@ -125,18 +116,19 @@ impl Control {
 
     async fn flush_history(&self) -> Result<Value, Failure> {
         let off = || Code::Unsupported.because("it runs with history = false");
-        let written = self.node.telemetry().sightings.get().ok_or_else(off)?.barrier().await;
+        let sightings = self.health.assembly.node.telemetry().sightings.get();
+        let written = sightings.ok_or_else(off)?.barrier().await;
         written.map(|()| done()).map_err(|error| Code::Failed.because(error))
     }
 
     async fn test_policy(&self, id: Id, address: IpAddr) -> Result<Value, Failure> {
-        let holder = Arc::clone(&self.node.holder);
+        let holder = Arc::clone(&self.health.assembly.node.holder);
         Ok(serde_json::json!(off_thread(move || holder.forecast(&id.0, address)).await??))
     }
 
     async fn status(&self) -> Result<Value, Failure> {
-        let reporter = Arc::clone(&self.reporter);
-        off_thread(move || serde_json::json!(reporter.status())).await
+        let health = Arc::clone(&self.health);
+        off_thread(move || serde_json::json!(health.status())).await
     }
 }
 
@@ -164,4 +156,61 @@ async fn read_request(
 
 async fn send(stream: &mut BufReader<UnixStream>, reply: &Value) -> io::Result<()> {
     timeout(DEADLINE, stream.write_all(&protocol::line(reply)?)).await?
+}
+
+/// Events that one subscriber has not taken yet. Past this it misses events.
+const MAX_UNSENT_BYTES: usize = 256 * 1024;
+
+/// Keeps taking events whether or not the client reads, so that a stalled one holds only
+/// its own bounded buffer.
+async fn send_events(
+    mut stream: UnixStream,
+    telemetry: &Telemetry,
+    only: Option<Vec<EventKind>>,
+) -> io::Result<()> {
+    let is_wanted = |event: &Event| {
+        only.as_ref().zip(kind(event)).is_none_or(|(wanted, kind)| wanted.contains(&kind))
+    };
+    let mut events = telemetry.events.subscribe();
+    let (mut reader, mut writer) = stream.split();
+    let (mut unsent, mut missed) = (protocol::line(&Stamped::from(Event::Subscribed))?, 0);
+    loop {
+        if missed > 0 && unsent.is_empty() {
+            unsent = protocol::line(&Stamped::from(Event::Missed {
+                count: std::mem::take(&mut missed),
+            }))?;
+        }
+        tokio::select! {
+            biased;
+            sent = writer.write(&unsent), if !unsent.is_empty() => drop(unsent.drain(..sent?)),
+            event = events.next() => {
+                let Some(event) = event else { return Ok(()) };
+                let lost = match event.event {
+                    Event::Missed { count } => count,
+                    _ if !is_wanted(&event.event) => 0,
+                    _ if missed > 0 || unsent.len() >= MAX_UNSENT_BYTES => 1,
+                    _ => {
+                        unsent.extend(protocol::line(&*event)?);
+                        0
+                    }
+                };
+                missed += lost;
+                telemetry.metrics.dropped_events.inc_by(lost);
+            }
+            // The client has nothing more to say, so this is it leaving.
+            _ = reader.read_u8() => return Ok(()),
+        }
+    }
+}
+
+fn kind(event: &Event) -> Option<EventKind> {
+    Some(match event {
+        Event::SignIn { .. } => EventKind::SignIn,
+        Event::Disagreement { .. } => EventKind::Disagreement,
+        Event::Key { .. } => EventKind::Key,
+        Event::Revocation { .. } => EventKind::Revocation,
+        Event::Rotation { .. } => EventKind::Rotation,
+        Event::Reload { .. } => EventKind::Reload,
+        Event::Subscribed | Event::Missed { .. } | Event::Unopened { .. } => return None,
+    })
 }
