@@ -59,7 +59,6 @@ impl Deployment {
         Ok(this)
     }
 
-    /// The state folder.
     pub fn state_dir(&self) -> PathBuf {
         self.config.state_dir()
     }

@@ -190,7 +190,7 @@ impl Builder {
             serial: Arc::default(),
             alive: watch::Sender::new(()),
         });
-        shared.metrics.follow(&shared);
+        let _ = shared.metrics.gauges.gate.set(Arc::downgrade(&shared));
         Ok(Gate(shared))
     }
 }

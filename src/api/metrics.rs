@@ -16,12 +16,12 @@ use super::gate::Shared;
 pub(super) struct HostMetrics {
     pub(super) common: Arc<Metrics>,
     pub(super) requests: RequestMetrics,
-    gauges: Arc<Gauges>,
+    pub(super) gauges: Arc<Gauges>,
 }
 
 /// Writes nothing itself. A registry asks it before its sub-registries, which hold the gauges.
-struct Gauges {
-    gate: OnceLock<Weak<Shared>>,
+pub(super) struct Gauges {
+    pub(super) gate: OnceLock<Weak<Shared>>,
     key_counts: Mutex<[KeyCount; 4]>,
 }
 
@@ -33,10 +33,6 @@ impl HostMetrics {
         let gauges = Arc::new(Gauges { gate: OnceLock::new(), key_counts });
         registry.register_collector(Box::new(Arc::clone(&gauges)));
         Self { common, requests, gauges }
-    }
-
-    pub(super) fn follow(&self, gate: &Arc<Shared>) {
-        let _ = self.gauges.gate.set(Arc::downgrade(gate));
     }
 }
 

@@ -24,8 +24,7 @@ static QUEUE: OnceLock<LogQueue> = OnceLock::new();
 pub(super) struct Logging(reload::Handle<LevelFilter, Registry>);
 
 impl Logging {
-    /// Queued lines wait for [`Logging::start_thread`], since no thread may run while the user
-    /// changes.
+    /// Queued lines wait for [`Logging::start_thread`]: no thread may run while the user changes.
     pub(super) fn start(settings: Log) -> anyhow::Result<Self> {
         let (level, handle) = reload::Layer::new(filter(settings.level));
         let stat = rustix::fs::fstat(std::io::stderr());

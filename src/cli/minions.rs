@@ -93,9 +93,8 @@ fn outcome_names() -> PossibleValuesParser {
 pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let (fleet, filters) = (Fleet::open(&arguments.common.location)?, &arguments.filters);
     let mut folders = Vec::from(Folder::ALL);
-    folders.retain(|it| {
-        filters.state.is_empty() || filters.state.iter().any(|name| name == it.name())
-    });
+    let states = &filters.state;
+    folders.retain(|it| states.is_empty() || states.iter().any(|name| name == it.name()));
     let keys = key_files(&fleet.store, &Selection::patterns(&arguments.glob), &folders)?;
     let summaries = map_attempts(&*fleet.history_at_hand(), &keys, KeyFile::summary)?;
     let chosen =
@@ -132,17 +131,12 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
 
 impl Filters {
     fn admit(&self, key: &KeyFile, known: &MinionSummary) -> bool {
-        let seen_within = |time| {
-            known
-                .last_seen
-                .is_some_and(|last| clock::now().saturating_sub(last) <= clock::micros(time))
-        };
+        let age = known.last_seen.map(|last| clock::now().saturating_sub(last));
+        let seen_within = |time| age.is_some_and(|age| age <= clock::micros(time));
         self.with_finger.is_none_or(|wanted| key.fingerprint == Some(wanted))
             && self.address.is_none_or(|subnet| known.address.is_some_and(|at| subnet.contains(at)))
             && (self.transport.is_none() || self.transport == known.transport)
-            && self
-                .protocol_below
-                .is_none_or(|minimum| known.version.is_some_and(|its| its < minimum))
+            && self.protocol_below.is_none_or(|least| known.version.is_some_and(|its| its < least))
             && self.seen_within.is_none_or(seen_within)
             && !self.unseen.is_some_and(seen_within)
             && (!self.never_seen || known.last_seen.is_none())

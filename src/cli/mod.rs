@@ -201,11 +201,8 @@ pub fn main() -> ExitCode {
         Command::Top(arguments) => top::run(&arguments),
     };
     // A reader such as `head` has all that it wants.
+    let is_broken_pipe = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
     let failure = result.err().filter(|error| !error.downcast_ref().is_some_and(is_broken_pipe));
     logging::finish(failure.as_ref().map(|error| format!("saltgate: {error:#}")));
     if failure.is_some() { ExitCode::FAILURE } else { ExitCode::SUCCESS }
-}
-
-fn is_broken_pipe(error: &io::Error) -> bool {
-    error.kind() == io::ErrorKind::BrokenPipe
 }

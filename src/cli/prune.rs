@@ -76,12 +76,6 @@ struct Survey {
     watched: Duration,
 }
 
-impl Arguments {
-    fn unseen(&self) -> Duration {
-        self.unseen.unwrap_or_default()
-    }
-}
-
 pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let mut fleet = Fleet::open(&arguments.location)?;
     if arguments.export {
@@ -89,7 +83,7 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     }
     ensure!(!arguments.unseen().is_zero(), "--unseen must be longer than zero");
     let others = other_masters(&fleet, arguments)?;
-    let shown = survey(&fleet, arguments, &others)?;
+    let shown = arguments.survey(&fleet, &others)?;
     // If the output is closed, nobody saw the list. That must not end as a success.
     let asked = || -> std::io::Result<bool> {
         show(&shown, arguments)?;
@@ -103,7 +97,7 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let mut result = Ok(());
     if confirmed && !shown.unseen.is_empty() {
         let plan =
-            plan(&fleet, arguments, &others, shown.ids())?.by(Actor::this_user("saltgate prune"));
+            arguments.plan(&fleet, &others, shown.ids())?.by(Actor::this_user("saltgate prune"));
         result = carry_out(&mut fleet, &plan, Verb::Delete, true, |id| {
             if deleted.insert(id.clone()) && !arguments.json {
                 say(format!("Key for minion {id} deleted."));
@@ -152,8 +146,7 @@ fn other_masters(fleet: &Fleet, arguments: &Arguments) -> anyhow::Result<Vec<Sig
     )
 }
 
-/// A length of time as one word. Whole days stay days: `humantime` writes 90d with months and
-/// hours.
+/// A length of time as one word. Whole days stay days, where `humantime` would write months.
 fn as_flag(length: Duration) -> String {
     let days = length.as_secs() / 86_400;
     match length == Duration::from_secs(days * 86_400) {
@@ -168,69 +161,70 @@ fn last_file_change(fleet: &Fleet, id: &MinionId, key: &KeyFile) -> anyhow::Resu
     Ok(session.flatten().map_or(key.placed, |renewed| renewed.max(key.placed)))
 }
 
+impl Arguments {
+    fn unseen(&self) -> Duration {
+        self.unseen.unwrap_or_default()
+    }
+
+    /// Time counts only since the key was accepted, and while saltgate recorded on every master.
+    fn survey(&self, fleet: &Fleet, others: &[SightingsExport]) -> anyhow::Result<Survey> {
+        let history = fleet.history().context("nothing is pruned without the history")?;
+        // Read first: a later watch would cover sign-ins that were not read.
+        let watch = SightingsExport::common_watch(&*history, others)?;
+        let mut survey = Survey { watched: watch.since(0), ..Survey::default() };
+        let keys = key_files(&fleet.store, &Selection::patterns(&self.glob), &[Folder::Accepted])?;
+        let known = map_attempts(&*history, &keys, |key, attempts| {
+            // A minion that tries and fails is alive. Only one with another key is someone else.
+            let tried = attempts.iter().find(|attempt| !attempt.was(Outcome::Denied));
+            let got_in = attempts.iter().find(|attempt| attempt.is_admitted() && key.made(attempt));
+            (tried.map(|it| it.last), got_in.map(|it| (it.last, it.address)))
+        })?;
+        for ((id, key), (tried, got_in)) in keys.into_iter().zip(known) {
+            let signs = others.iter().filter_map(|other| other.last_seen(&id)).chain(tried);
+            let last_sign = signs.fold(last_file_change(fleet, &id, &key)?, Ord::max);
+            // A file that is no key reserves its id on purpose, so it stays.
+            if watch.since(last_sign) < self.unseen() || key.fingerprint.is_none() {
+                continue;
+            }
+            if got_in.is_none() && !self.include_never_seen {
+                survey.never_seen += 1;
+                continue;
+            }
+            survey.unseen.push(Unseen {
+                id,
+                fingerprint: key.fingerprint,
+                last_seen: got_in.map(|(last, _)| timestamp(last)),
+                address: got_in.map(|(_, address)| address),
+            });
+        }
+        Ok(survey)
+    }
+
+    /// Leaves out each minion that came back while the question was open. The plan is made first
+    /// and confirmed by a new survey, so it never names a key that was accepted after that survey.
+    fn plan(
+        &self,
+        fleet: &Fleet,
+        others: &[SightingsExport],
+        mut agreed: BTreeSet<MinionId>,
+    ) -> anyhow::Result<OperatorPlan> {
+        loop {
+            let (selection, folders) =
+                (Selection::of(agreed.clone()), [Folder::Accepted, Folder::Denied]);
+            let plan = OperatorPlan::new(&fleet.store, Verb::Delete, &selection, &folders)?;
+            let unseen = self.survey(fleet, others)?.ids();
+            if agreed.is_subset(&unseen) {
+                return Ok(plan);
+            }
+            agreed.retain(|id| unseen.contains(id));
+        }
+    }
+}
+
 impl Survey {
     fn ids(&self) -> BTreeSet<MinionId> {
         self.unseen.iter().map(|minion| minion.id.clone()).collect()
     }
-}
-
-/// Leaves out each minion that came back while the question was open. The plan is made first and
-/// confirmed by a new survey, so it never names a key that was accepted after that survey.
-fn plan(
-    fleet: &Fleet,
-    arguments: &Arguments,
-    others: &[SightingsExport],
-    mut agreed: BTreeSet<MinionId>,
-) -> anyhow::Result<OperatorPlan> {
-    loop {
-        let (selection, folders) =
-            (Selection::of(agreed.clone()), [Folder::Accepted, Folder::Denied]);
-        let plan = OperatorPlan::new(&fleet.store, Verb::Delete, &selection, &folders)?;
-        let unseen = survey(fleet, arguments, others)?.ids();
-        if agreed.is_subset(&unseen) {
-            return Ok(plan);
-        }
-        agreed.retain(|id| unseen.contains(id));
-    }
-}
-
-/// Time counts only while saltgate was recording on every master, and only since the key was
-/// accepted.
-fn survey(
-    fleet: &Fleet,
-    arguments: &Arguments,
-    others: &[SightingsExport],
-) -> anyhow::Result<Survey> {
-    let history = fleet.history().context("nothing is pruned without the history")?;
-    // Read first: a later watch would cover sign-ins that were not read.
-    let watch = SightingsExport::common_watch(&*history, others)?;
-    let mut survey = Survey { watched: watch.since(0), ..Survey::default() };
-    let keys = key_files(&fleet.store, &Selection::patterns(&arguments.glob), &[Folder::Accepted])?;
-    let known = map_attempts(&*history, &keys, |key, attempts| {
-        // A minion that tries and fails is alive too. Only one with another key is someone else.
-        let tried = attempts.iter().find(|attempt| !attempt.was(Outcome::Denied));
-        let got_in = attempts.iter().find(|attempt| attempt.is_admitted() && key.made(attempt));
-        (tried.map(|it| it.last), got_in.map(|it| (it.last, it.address)))
-    })?;
-    for ((id, key), (tried, got_in)) in keys.into_iter().zip(known) {
-        let signs = others.iter().filter_map(|other| other.last_seen(&id)).chain(tried);
-        let last_sign = signs.fold(last_file_change(fleet, &id, &key)?, Ord::max);
-        // A file that is no key reserves its id on purpose, so it stays.
-        if watch.since(last_sign) < arguments.unseen() || key.fingerprint.is_none() {
-            continue;
-        }
-        if got_in.is_none() && !arguments.include_never_seen {
-            survey.never_seen += 1;
-            continue;
-        }
-        survey.unseen.push(Unseen {
-            id,
-            fingerprint: key.fingerprint,
-            last_seen: got_in.map(|(last, _)| timestamp(last)),
-            address: got_in.map(|(_, address)| address),
-        });
-    }
-    Ok(survey)
 }
 
 fn show(survey: &Survey, arguments: &Arguments) -> std::io::Result<()> {

@@ -106,9 +106,9 @@ impl Arguments {
     fn show(&self, review: &Review) {
         say(format!("Taken at {}. Keys: {}.", review.manifest.taken, counts(&review.keys)));
         review.manifest.signed_by.inspect(|key| say(format!("Signed by {key}")));
-        review.audit_log_ends.iter().for_each(|time| {
+        if let Some(time) = &review.audit_log_ends {
             say(format!("The audit log that you gave ends at {time}. Nothing later is known."));
-        });
+        }
         self.show_master(review);
         if let Some(reversals) = &review.reversals {
             name("Keys that are not accepted now, and will be again", &reversals.accepted_again);

@@ -87,8 +87,7 @@ fn create(wanted: &Create) -> anyhow::Result<()> {
     ensure!(wanted.replace.is_none() || wanted.uses == 1, "a token replaces once; drop --uses");
     let deployment = wanted.common.location.resolve()?;
     let tokens = tokens_of(&deployment.open_state()?)?;
-    let minion = || MinionConfig::new(&deployment, wanted.master.clone(), wanted.replace.clone());
-    let minion = wanted.cloud_init.then(minion).transpose()?;
+    let minion = wanted.cloud_init.then(|| MinionConfig::new(&deployment, wanted)).transpose()?;
     let now = SystemTime::now();
     let terms = Terms {
         created: millis(now),
@@ -204,11 +203,7 @@ fn ttl(text: &str) -> Result<Duration, &'static str> {
 struct MinionConfig(Vec<(&'static str, String)>);
 
 impl MinionConfig {
-    fn new(
-        deployment: &Deployment,
-        master: Option<String>,
-        id: Option<MinionId>,
-    ) -> anyhow::Result<Self> {
+    fn new(deployment: &Deployment, wanted: &Create) -> anyhow::Result<Self> {
         let stock = deployment.master()?;
         let folder = stock.map_or_else(|| deployment.state_dir(), |it| it.pki_dir.clone());
         let path = folder.join(MASTER.public);
@@ -218,12 +213,13 @@ impl MinionConfig {
                 format!("no master_finger: cannot read {}; start the server once", path.display())
             })?;
         let own_name = || std::fs::read_to_string("/proc/sys/kernel/hostname");
-        let master = master.map_or_else(own_name, Ok).context("name this host with --master")?;
+        let master = wanted.master.clone().map_or_else(own_name, Ok);
+        let master = master.context("name this host with --master")?;
         let mut settings =
             vec![("master", master.trim().into()), ("master_finger", finger.to_string())];
         let transport = stock.map(|it| it.transport).filter(|it| *it != Transport::ZeroMq);
         settings.extend(transport.map(|transport| ("transport", transport.name().into())));
-        settings.extend(id.map(|id| ("id", id.as_str().into())));
+        settings.extend(wanted.replace.as_ref().map(|id| ("id", id.as_str().into())));
         Ok(Self(settings))
     }
 

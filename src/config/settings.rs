@@ -17,8 +17,7 @@ use saltgate_proto::policy::NewKeyRule;
 use super::Config;
 
 const SYSTEM_STATE_DIR: &str = "/var/lib/saltgate";
-/// Descriptors that minions cannot take. They are for key files, listeners and operators'
-/// connections.
+/// Descriptors that are kept from minions, for key files, listeners and operators' connections.
 pub const RESERVED_DESCRIPTORS: usize = 128;
 
 impl Config {

@@ -91,8 +91,8 @@ impl Health {
                         this.lease();
                     }
                 }
-                metrics
-                    .show_faults(&Cause::OF_RELAY, &this.relay_faults(this.is_unreachable(false)));
+                let faults = this.relay_faults(this.is_unreachable(false));
+                metrics.show_faults(&Cause::OF_RELAY, &faults);
             };
             let _ = tokio::task::spawn_blocking(show).await;
             tokio::time::sleep(INTERVAL).await;
@@ -123,8 +123,7 @@ impl Health {
     /// dials only if there is cause for doubt, or if someone `is_asking` about an upstream.
     fn is_unreachable(&self, is_asking: bool) -> bool {
         let Some(relay) = self.assembly.node.relay() else { return false };
-        let is_in_doubt =
-            self.assembly.front.as_deref().map_or(is_asking, |front| !front.is_live());
+        let is_in_doubt = self.assembly.front.as_ref().map_or(is_asking, |it| !it.is_live());
         let refuses = || TcpStream::connect_timeout(&relay.address(), DIAL_DEADLINE).is_err();
         match relay.is_unreachable() {
             true => relay.requests() > 0 || refuses(),

@@ -43,7 +43,6 @@ const RETURN_DEADLINE: Duration = Duration::from_secs(5);
 /// Keeps a task that panics at once from spinning.
 const PAUSE_AFTER_PANIC: Duration = Duration::from_millis(50);
 
-/// A running daemon.
 pub struct Server {
     /// The settings that it started with.
     config: Config,

@@ -92,8 +92,7 @@ impl Hook {
         let mut input = serde_json::to_vec(question)?;
         input.push(b'\n');
         let (callee, deadline) = (Arc::clone(&self.callee), self.deadline);
-        // A task of its own, so that a minion that hangs up neither frees a turn nor leaves a
-        // child.
+        // A task of its own, so that a minion that hangs up frees no turn and leaves no child.
         let call = tokio::spawn(async move {
             let turn = Arc::new(turn);
             match &*callee {

@@ -74,8 +74,7 @@ impl Service {
         turn: &Arc<OwnedSemaphorePermit>,
     ) -> anyhow::Result<Vec<u8>> {
         let (name, turn) = ((self.host.clone(), self.port), Arc::clone(turn));
-        // A name lookup cannot be cancelled. It holds the call's turn, so that hung threads cannot
-        // pile up.
+        // A lookup cannot be cancelled. It holds the call's turn, so hung threads cannot pile up.
         let lookup = tokio::task::spawn_blocking(move || {
             let _turn = turn;
             name.to_socket_addrs()

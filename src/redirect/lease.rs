@@ -115,7 +115,6 @@ fn claim_name(port: u16) -> SocketName {
 
 /// Keeps two commands from changing the same table.
 pub(super) fn claim(port: u16) -> anyhow::Result<UnixDatagram> {
-    claim_name(port)
-        .claim()
-        .with_context(|| format!("cannot claim port {port}; stop the other `saltgate redirect`"))
+    let taken = || format!("cannot claim port {port}; stop the other `saltgate redirect`");
+    claim_name(port).claim().with_context(taken)
 }

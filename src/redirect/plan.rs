@@ -79,7 +79,6 @@ impl RedirectPlan {
         format!("inet {}", table(self.port).0)
     }
 
-    /// Removes the table.
     pub fn remove(&self) -> String {
         table(self.port).removal()
     }

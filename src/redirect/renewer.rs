@@ -86,8 +86,7 @@ impl Renewer {
         Lease { port: self.plan.port, state, lapse_closes_port: self.closes }
     }
 
-    /// `news` applies only in a round in which no daemon answers, since a daemon's answer outranks
-    /// it.
+    /// A daemon's answer outranks `news`, so that applies only if no daemon answers.
     pub(super) async fn round(&mut self) {
         let asked = Vec::from_iter(self.plan.routes.iter().map(|it| tokio::spawn(ask(it.to))));
         let mut answers = Vec::new();
@@ -120,8 +119,7 @@ impl Renewer {
         }
     }
 
-    /// Ends connections, because a minion never reconnects by itself, and only new ones are
-    /// redirected.
+    /// Ends connections: only new ones are redirected, and a minion never reconnects by itself.
     fn move_connections(&mut self, index: usize, is_silent: bool) {
         let (route, track) = (&self.plan.routes[index], &mut self.tracks[index]);
         let is_its = |it: &Connection| route.covers(it.peer, it.local);

@@ -83,9 +83,8 @@ impl SetupPlan {
         }
         if let Some(record) = record {
             changes.extend(our_drop_ins(&record.drop_in)?.into_iter().map(Change::Remove));
-            changes.extend(
-                Some(etc.join(PORT_NOTE_FILE)).filter(|it| it.exists()).map(Change::Remove),
-            );
+            let note = etc.join(PORT_NOTE_FILE);
+            changes.extend(note.exists().then_some(Change::Remove(note)));
             changes.push(Change::Remove(etc.join(ENGINE_FILE)));
             changes.extend(bytecode(&etc)?);
             // The record is removed as late as possible, so that a failed run can be repeated.
@@ -113,7 +112,6 @@ impl SetupPlan {
         self.changes.is_empty() && self.firewall.is_none()
     }
 
-    /// Makes the changes.
     pub fn apply(&self) -> anyhow::Result<Applied<'_>> {
         for change in &self.changes {
             change.apply().with_context(|| format!("cannot change {}", change.path().display()))?;

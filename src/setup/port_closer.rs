@@ -137,8 +137,7 @@ fn sign(port: u16) -> SocketName {
     SocketName::new("closed", port)
 }
 
-/// Serves a sign for each `closed` port. If another process has its name, the next round tries
-/// again.
+/// Serves a sign for each `closed` port. A name that another process has is tried in each round.
 fn show_signs(signs: &mut Vec<(u16, tokio::task::JoinHandle<()>)>, closed: &BTreeSet<u16>) {
     signs.extract_if(.., |(port, _)| !closed.contains(port)).for_each(|(_, task)| task.abort());
     signs.extend(closed.iter().filter_map(|&port| Some((port, sign(port).serve(Vec::new).ok()?))));

@@ -12,7 +12,7 @@ use saltgate_proto::text::Escaped;
 
 use super::Arguments;
 use super::finger::HashType;
-use super::output::{Group, Output};
+use super::output::Group;
 use crate::cli::fleet::Fleet;
 use crate::cli::print::{ago, cell, read_answer};
 use crate::cli::{note, say};
@@ -47,11 +47,12 @@ pub(super) fn run(
     if verb == Verb::Reject && pattern.is_some() && !folders.contains(&Folder::Accepted) {
         note_still_accepted(&fleet.store, &selection)?;
     }
-    let shown = if plan.listed.is_empty() || silent {
-        Ok(())
-    } else {
-        show(&plan, &folders, verb, &output)
+    let show = || {
+        writeln!(io::stdout(), "The following keys are going to be {}:", past_tense(verb))?;
+        let group = |folder| Some(Group::names(folder, plan.listed.get(&folder)?.iter().cloned()));
+        output.print(&Vec::from_iter(folders.iter().copied().filter_map(group)))
     };
+    let shown = if plan.listed.is_empty() || silent { Ok(()) } else { show() };
     plan.refused.iter().for_each(|(id, refusal)| explain(verb, id, refusal));
     for (id, folder) in plan.replacements() {
         note(format!("The denied key of {id} takes the place of its {} key.", folder.name()));
@@ -117,18 +118,6 @@ fn note_still_accepted(store: &Store, selection: &Selection) -> anyhow::Result<(
     };
     note(format!("{who} so. To reject accepted keys, add --include-accepted."));
     Ok(())
-}
-
-fn show(
-    plan: &OperatorPlan,
-    folders: &[Folder],
-    verb: Verb,
-    output: &Output<'_>,
-) -> io::Result<()> {
-    writeln!(io::stdout(), "The following keys are going to be {}:", past_tense(verb))?;
-    let group = |folder| Some(Group::names(folder, plan.listed.get(&folder)?.iter().cloned()));
-    let groups: Vec<_> = folders.iter().copied().filter_map(group).collect();
-    output.print(&groups)
 }
 
 /// Each key's fingerprint, and who offered it. On standard error, so that the rest is salt-key's.

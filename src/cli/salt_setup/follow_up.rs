@@ -23,8 +23,7 @@ pub(super) struct FollowUp {
 }
 
 impl FollowUp {
-    /// For the ports as they are `after` a plan, or for `--undo`. Call it before the plan is
-    /// applied.
+    /// For the ports as they will be `after` a plan, or for `--undo`. Call it before any change.
     pub(super) fn new(etc: &Path, after: Option<&Ports>) -> anyhow::Result<Self> {
         let (etc, before) = (std::path::absolute(etc)?, Ports::read(etc).ok());
         let moved_to = after.and_then(|ports| ports.moved_to);
@@ -33,11 +32,9 @@ impl FollowUp {
         let is_local = before.as_ref().is_some_and(|ports| is_loopback(&ports.own.interface));
         let loses_redirect = !is_local && (after.is_none() || moved_to.is_some());
         // A redirect that is still running opens the port by itself.
-        let held_port =
-            Some(before.map_or(USUAL_PORT, |ports| ports.own.ret_port)).filter(|port| {
-                loses_redirect && !redirect::is_running(*port) && redirect::is_left_closed(*port)
-            });
-        Ok(Self { etc, changes_port, clients, held_port })
+        let port = before.map_or(USUAL_PORT, |ports| ports.own.ret_port);
+        let opens = loses_redirect && !redirect::is_running(port) && redirect::is_left_closed(port);
+        Ok(Self { etc, changes_port, clients, held_port: opens.then_some(port) })
     }
 
     /// Takes every step, even after one has failed, and gives the errors.

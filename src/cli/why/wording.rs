@@ -119,13 +119,11 @@ impl Case<'_> {
             Diagnosis::Refused(latest) => {
                 format!("{id} tried {}, and was refused: {}.", came(latest), reason(latest))
             }
-            Diagnosis::Fault(latest) => {
-                format!(
-                    "{id} tried {}, and saltgate could not serve it: {}.",
-                    came(latest),
-                    reason(latest)
-                )
-            }
+            Diagnosis::Fault(latest) => format!(
+                "{id} tried {}, and saltgate could not serve it: {}.",
+                came(latest),
+                reason(latest)
+            ),
             Diagnosis::LikelyClone(ref addresses) => format!(
                 "{id} is a likely clone: one id and key are in use at {}. Each such host gets all of its jobs.{}",
                 Vec::from_iter(addresses.iter().map(ToString::to_string)).join(" and "),
@@ -139,16 +137,12 @@ impl Case<'_> {
     }
 
     fn never_seen(&self) -> String {
-        let mut text = match self.watching_since {
-            Some(start) => format!(
-                "{} was never seen; the history goes back to {}.",
-                self.id,
-                timestamp(start)
-            ),
+        let id = self.id;
+        let mut text = match self.watching_since.map(timestamp) {
+            Some(start) => format!("{id} was never seen; the history goes back to {start}."),
             None => format!(
-                "{} was never seen, but there is no history yet. The daemon keeps one, and a \
-                 program built on the library keeps none.",
-                self.id
+                "{id} was never seen, but there is no history yet. The daemon keeps one, and a \
+                 program built on the library keeps none."
             ),
         };
         if self.has_master {
@@ -165,9 +159,8 @@ impl Case<'_> {
         let saltgate = |command: &str| format!("saltgate {command}{}", self.flags);
         // The fingerprint pins the command to the key that was shown.
         let key = |action: &str, key: Option<&KeyFile>| {
-            let finger = key
-                .and_then(|key| key.fingerprint)
-                .map(|finger| format!(" --with-finger {finger}"));
+            let finger = key.and_then(|key| key.fingerprint);
+            let finger = finger.map(|finger| format!(" --with-finger {finger}"));
             let id = shell_word(&self.id.to_string());
             format!("{} --literal {action}={id}{}", saltgate("key"), finger.unwrap_or_default())
         };

@@ -6,18 +6,18 @@ use saltgate_core::audit::Actor;
 use saltgate_core::sign_in::{Auth, Credentials, KeyFault};
 use saltgate_core::state::Folder;
 use saltgate_core::store::{Store, Verb};
-use saltgate_proto::crypto::{Fingerprint, KeyString, RsaError, Signing};
+use saltgate_proto::crypto::{Fingerprint, KeyString, Signing};
 use saltgate_proto::id::MinionId;
 use saltgate_proto::text::decode;
 use serde_json::{Map, Value, json};
 
-use super::protocol::{Base64, Choice, Code, Command, Failure, Id, SignatureHash, done};
+use super::protocol::{Base64, Choice, Code, Command, Failure, SignatureHash, done};
 
 pub(super) fn run(auth: &Auth, command: Command, uid: u32) -> Result<Value, Failure> {
     let user = || Actor::user(uid, "control socket");
     // A change names exactly one id: no glob, and no list.
     let change = |verb, Choice { id, fingerprint }, folders: &[Folder]| {
-        auth.change_key(user(), verb, &id.0, fingerprint, folders)?;
+        auth.change_key(user(), verb, &id, fingerprint, folders).map_err(explain)?;
         Ok(done())
     };
     match command {
@@ -26,20 +26,20 @@ pub(super) fn run(auth: &Auth, command: Command, uid: u32) -> Result<Value, Fail
         Command::AdoptPolicy {} => {
             auth.adopt_policy(&user()).map(|()| done()).map_err(|error| Code::Failed.because(error))
         }
-        Command::SessionKey { id: Id(id) } => session_key(auth, &id),
-        Command::CheckToken { id: Id(id), token: Base64(token) } => check_token(auth, &id, &token),
+        Command::SessionKey { id } => session_key(auth, &id),
+        Command::CheckToken { id, token: Base64(token) } => check_token(auth, &id, &token),
         Command::Sign { algorithm: SignatureHash(hash), digest: Base64(digest) } => {
             sign(auth, hash, &digest)
         }
         Command::List {} => list(auth.store()),
-        Command::Show { id: Id(id) } => show(auth.store(), &id),
+        Command::Show { id } => show(auth.store(), &id),
         Command::Accept(choice) => change(Verb::Accept, choice, &[Folder::Pending]),
         Command::Reject(choice) => {
             change(Verb::Reject, choice, &[Folder::Pending, Folder::Accepted])
         }
         Command::Delete(choice) => change(Verb::Delete, choice, &Folder::ALL),
-        Command::Add { id: Id(id), public_key } => {
-            Ok(auth.add_key(user(), &id, &public_key).map(|()| done())?)
+        Command::Add { id, public_key } => {
+            auth.add_key(user(), &id, &public_key).map(|()| done()).map_err(explain)
         }
     }
 }
@@ -101,20 +101,12 @@ fn sign(auth: &Auth, scheme: Signing, digest: &[u8]) -> Result<Value, Failure> {
     Ok(json!({ "signature": BASE64_STANDARD.encode(signature) }))
 }
 
-impl From<KeyFault> for Failure {
-    fn from(fault: KeyFault) -> Self {
-        let code = match fault {
-            KeyFault::Invalid(_) => Code::Invalid,
-            KeyFault::NotFound(_) => Code::NotFound,
-            KeyFault::Conflict(_) => Code::Conflict,
-            KeyFault::Store(_) => Code::Failed,
-        };
-        code.because(fault)
-    }
-}
-
-impl From<RsaError> for Failure {
-    fn from(error: RsaError) -> Self {
-        Code::Failed.because(error)
-    }
+fn explain(fault: KeyFault) -> Failure {
+    let code = match fault {
+        KeyFault::Invalid(_) => Code::Invalid,
+        KeyFault::NotFound(_) => Code::NotFound,
+        KeyFault::Conflict(_) => Code::Conflict,
+        KeyFault::Store(_) => Code::Failed,
+    };
+    code.because(fault)
 }

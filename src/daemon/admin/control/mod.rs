@@ -16,6 +16,7 @@ use saltgate_core::os::files;
 use saltgate_core::state::Disk;
 use saltgate_core::telemetry::Telemetry;
 use saltgate_core::telemetry::events::{Event, Stamped};
+use saltgate_proto::id::MinionId;
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
@@ -23,7 +24,7 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 pub use client::{adopt_policy, ask_status, flush_history, subscribe, test_policy};
-use protocol::{Code, Command, EventKind, Failure, Id, Request, done};
+use protocol::{Code, Command, EventKind, Failure, Request, done};
 
 use crate::daemon::health::Health;
 
@@ -121,9 +122,9 @@ impl Control {
         written.map(|()| done()).map_err(|error| Code::Failed.because(error))
     }
 
-    async fn test_policy(&self, id: Id, address: IpAddr) -> Result<Value, Failure> {
+    async fn test_policy(&self, id: MinionId, address: IpAddr) -> Result<Value, Failure> {
         let holder = Arc::clone(&self.health.assembly.node.holder);
-        Ok(serde_json::json!(off_thread(move || holder.forecast(&id.0, address)).await??))
+        Ok(serde_json::json!(off_thread(move || holder.forecast(&id, address)).await??))
     }
 
     async fn status(&self) -> Result<Value, Failure> {

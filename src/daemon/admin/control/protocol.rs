@@ -4,8 +4,6 @@ use std::fmt::Display;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use saltgate_core::secrets::SecretError;
-use saltgate_core::state::StoreError;
 use saltgate_proto::crypto::{Fingerprint, Signing};
 use saltgate_proto::id::MinionId;
 use serde::de::Error;
@@ -26,7 +24,7 @@ pub(super) enum Request {
     /// How the daemon is.
     Status {},
     /// What would happen to a minion that signed in.
-    TestPolicy { id: Id, address: std::net::IpAddr },
+    TestPolicy { id: MinionId, address: std::net::IpAddr },
     /// Something about keys or secrets.
     #[serde(skip)]
     Command(Command),
@@ -39,22 +37,22 @@ pub(super) enum Command {
     PublishKey {},
     Rotate {},
     AdoptPolicy {},
-    SessionKey { id: Id },
-    CheckToken { id: Id, token: Base64 },
+    SessionKey { id: MinionId },
+    CheckToken { id: MinionId, token: Base64 },
     Sign { algorithm: SignatureHash, digest: Base64 },
     List {},
-    Show { id: Id },
+    Show { id: MinionId },
     Accept(Choice),
     Reject(Choice),
     Delete(Choice),
-    Add { id: Id, public_key: String },
+    Add { id: MinionId, public_key: String },
 }
 
 /// An id's keys, or only those with one fingerprint.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Choice {
-    pub id: Id,
+    pub id: MinionId,
     #[serde(default, deserialize_with = "fingerprint")]
     pub fingerprint: Option<Fingerprint>,
 }
@@ -71,7 +69,6 @@ pub(super) enum EventKind {
     Reload,
 }
 
-pub(super) struct Id(pub MinionId);
 pub(super) struct Base64(pub Vec<u8>);
 pub(super) struct SignatureHash(pub Signing);
 
@@ -103,12 +100,6 @@ fn parsed<'de, D: Deserializer<'de>, T, E: Display>(
 /// A null is an error too, since a client may send it when it failed to find the fingerprint.
 fn fingerprint<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Fingerprint>, D::Error> {
     parsed(input, str::parse).map(Some)
-}
-
-impl<'de> Deserialize<'de> for Id {
-    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        parsed(input, |text| MinionId::stored(text.as_bytes()).map(Self))
-    }
 }
 
 impl<'de> Deserialize<'de> for Base64 {
@@ -153,14 +144,8 @@ impl Code {
     }
 }
 
-impl From<StoreError> for Failure {
-    fn from(error: StoreError) -> Self {
-        Code::Failed.because(error)
-    }
-}
-
-impl From<SecretError> for Failure {
-    fn from(error: SecretError) -> Self {
+impl<E: std::error::Error> From<E> for Failure {
+    fn from(error: E) -> Self {
         Code::Failed.because(error)
     }
 }
