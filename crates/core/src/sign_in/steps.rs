@@ -22,8 +22,10 @@ use crate::telemetry::{BRIEF_WAIT, SignInRecord};
 const BAD_TOKEN_RATE: (u32, u32) = (1, 5);
 
 /// A sign-in that has passed the checks that need no waiting.
+///
+/// It is handed on in a box, since each async function keeps room for its arguments until it ends.
 pub struct CheckedSignIn<'a> {
-    applicant: Result<Applicant, Verdict>,
+    applicant: Result<Box<Applicant>, Verdict>,
     challenge: Challenge,
     policy: Arc<Policy>,
     entry: SignInRecord<'a>,
@@ -37,7 +39,7 @@ impl Auth {
         request: &SignIn<'_>,
         mut entry: SignInRecord<'a>,
         fallback: Option<MasterFallback>,
-    ) -> Result<CheckedSignIn<'a>, Vec<u8>> {
+    ) -> Result<Box<CheckedSignIn<'a>>, Vec<u8>> {
         let policy = self.policy();
         let id = MinionId::offered(request.id);
         entry.describe(request, id.as_ref().ok());
@@ -67,21 +69,21 @@ impl Auth {
             }
         };
         let applicant = Applicant::new(id, request, &policy).map_err(Verdict::refused);
-        let applicant = applicant.map(|applicant| Applicant { fallback, ..applicant });
-        Ok(CheckedSignIn { applicant, challenge, policy, entry })
+        let applicant = applicant.map(|applicant| Box::new(Applicant { fallback, ..applicant }));
+        Ok(Box::new(CheckedSignIn { applicant, challenge, policy, entry }))
     }
 
     /// Gives the reply, or `None` if the sign-in is shed.
-    pub async fn finish(&self, begun: CheckedSignIn<'_>) -> Option<Vec<u8>> {
+    pub async fn finish(&self, begun: Box<CheckedSignIn<'_>>) -> Option<Vec<u8>> {
         self.finish_or_leave(begun).await.unwrap_or_default()
     }
 
     /// The same, but a sign-in that is left to the master gives its entry back, still open.
     pub async fn finish_or_leave<'a>(
         &self,
-        begun: CheckedSignIn<'a>,
+        begun: Box<CheckedSignIn<'a>>,
     ) -> Result<Option<Vec<u8>>, SignInRecord<'a>> {
-        let CheckedSignIn { applicant, challenge, policy, mut entry } = begun;
+        let CheckedSignIn { applicant, challenge, policy, mut entry } = *{ begun };
         let announced = self.announce.as_ref().zip(applicant.as_ref().ok());
         let announced = announced
             .map(|(announce, applicant)| (announce, applicant.id.clone(), applicant.text.clone()));
@@ -102,7 +104,7 @@ impl Auth {
 
     async fn answer(
         &self,
-        applicant: Result<Applicant, Verdict>,
+        applicant: Result<Box<Applicant>, Verdict>,
         challenge: Challenge,
         policy: Arc<Policy>,
         entry: &mut SignInRecord<'_>,
@@ -121,7 +123,7 @@ impl Auth {
         let verdict = match applicant {
             Ok(applicant) => {
                 // Boxed, so that its memory is free while the reply waits for an RSA thread.
-                let judging = Box::pin(self.judge(applicant, entry.peer, &policy));
+                let judging = Box::pin(self.judge(&applicant, entry.peer, &policy));
                 timeout_at(judged_by, judging).await.unwrap_or(Err(ShedCause::Expired.into()))?
             }
             Err(refusal) => refusal,

@@ -70,6 +70,7 @@ impl Applicant {
         let offered = text::decode(request.public_key);
         let mut text = Pem::find(&offered).ok_or_else(|| KeyError::NotPem.to_string())?.text();
         text.extend(offered.ends_with('\n').then_some('\n'));
+        text.shrink_to_fit();
         let grains_admit = request.grains.as_ref().is_some_and(|g| policy.autosign.grains_admit(g));
         let grains = request.grains.as_ref().filter(|_| policy.host_rule.is_some());
         let grains = grains.map(text_grains).unwrap_or_default();
@@ -213,16 +214,16 @@ impl Auth {
     /// A store error never means "new minion": it ends in a retry.
     pub(super) async fn judge(
         &self,
-        applicant: Applicant,
+        applicant: &Applicant,
         peer: Peer,
         policy: &Policy,
     ) -> Result<Verdict, Unanswered> {
-        let settled = self.settle(&applicant, peer, policy).await;
+        let settled = self.settle(applicant, peer, policy).await;
         match &settled {
             Ok(_) => self.reads.succeeded(Some(&applicant.id)),
             // An obstacle is a fault for just as long as it lasts.
             Err(_) if self.replier.keys.obstacle().is_some() => {}
-            Err(error) if self.is_left_for_store(&applicant, policy, error) => {
+            Err(error) if self.is_left_for_store(applicant, policy, error) => {
                 return Err(Unanswered::LeftToMaster);
             }
             Err(error) => self.reads.failed(&applicant.id, error),
