@@ -161,7 +161,7 @@ impl Import<'_> {
         }
         if let Some(database) = self.store.database() {
             database.set_document(UNFINISHED_IMPORT, Some(&master.public))?;
-            database.join(&self.store, &master.key)?;
+            database.join(self.store, &master.key)?;
         }
         Ok(())
     }

@@ -45,7 +45,7 @@ pub struct FairQueue<T> {
 
 impl<T> FairQueue<T> {
     /// For sign-ins.
-    pub fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self::with_patience(NEWEST_FIRST_AFTER)
     }
 
