@@ -137,7 +137,7 @@ fn serve(
         Wire::ZeroMq => {
             stream.write_all(&[&b"\xff\0\0\0\0\0\0\0\0\x7f\x03\x01NULL"[..], &[0; 48]].concat())?;
             stream.read_exact(&mut [0; 64])?;
-            assert!(zmtp_frame(&mut stream)?.1.ends_with(b"REQ"));
+            assert!(zmtp_frame(&mut stream)?.1.ends_with(b"REQ\x08Identity\0\0\0\0"));
             stream.write_all(b"\x04\x1c\x05READY\x0bSocket-Type\0\0\0\x06ROUTER")?;
             loop {
                 assert_eq!(zmtp_frame(&mut stream)?, (1, Vec::new()), "3008 takes no other route");
