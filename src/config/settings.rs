@@ -73,7 +73,7 @@ impl Config {
                 stub_lifetime: (self.autosign_timeout > 0)
                     .then(|| seconds(self.autosign_timeout) * 60),
                 group_writable: self.permissive_pki_access,
-                is_stock_masters: false,
+                are_salts_files: false,
             },
             ordered: self.rule.clone(),
             #[cfg(feature = "server")]

@@ -42,7 +42,7 @@ pub struct AutosignSettings {
     /// Believe rule files that their group can write.
     pub group_writable: bool,
     /// The files belong to the master behind this node, which can apply rules that saltgate cannot.
-    pub is_stock_masters: bool,
+    pub are_salts_files: bool,
 }
 
 /// The rules, kept in step with their files.
@@ -89,9 +89,9 @@ impl Autosign {
     pub fn new(settings: &AutosignSettings, key_owner: u32, state_dir: &Path) -> Self {
         let strict = Trust { group_writable: settings.group_writable, owner: Some(key_owner) };
         // Salt does not ask who owns a file, and tools such as Foreman write theirs as another user.
-        let trust = Trust { owner: strict.owner.filter(|_| !settings.is_stock_masters), ..strict };
+        let trust = Trust { owner: strict.owner.filter(|_| !settings.are_salts_files), ..strict };
         let parse =
-            if settings.is_stock_masters { Patterns::parse_masters } else { Patterns::parse };
+            if settings.are_salts_files { Patterns::parse_masters } else { Patterns::parse };
         let record = Arc::new(Record::read(state_dir));
         let patterns = |path| RuleFile::new(path, trust, parse);
         let recorded = |path| RuleFile::new(path, strict, parse).recorded_in(Arc::clone(&record));

@@ -23,7 +23,7 @@ impl Rig {
             grains_dir: path("grains"),
             stub_lifetime: None,
             group_writable: false,
-            is_stock_masters: false,
+            are_salts_files: false,
         };
         let autosign = Autosign::new(&settings, 0, folder.path());
         Self(Autosign { effort: Effort::Slight, ..autosign }, folder)

@@ -269,7 +269,7 @@ impl<'a> Reader<'a> {
             grains_dir,
             stub_lifetime: stub_lifetime(minutes.unwrap_or(DEFAULT_AUTOSIGN_MINUTES)),
             group_writable: self.flag("permissive_pki_access", false),
-            is_stock_masters: true,
+            are_salts_files: true,
         })
     }
 }
