@@ -4,7 +4,7 @@ mod support;
 
 use std::hint::black_box;
 
-use saltgate_proto::crypto::{Backend, Hash, Plaintext, PrivateKey};
+use saltgate_proto::crypto::{Backend, Hash, Plaintext, PrivateJob, PrivateKey};
 
 use support::{in_turns, microseconds};
 
@@ -47,7 +47,7 @@ fn main() -> anyhow::Result<()> {
 }
 
 fn sign(key: &PrivateKey) {
-    black_box(key.sign_all(&[(Hash::Sha1, &[1; 76][..]); BATCH]));
+    black_box(key.do_all(&[PrivateJob::Sign(Hash::Sha1.into(), &[1; 76]); BATCH]));
 }
 
 fn encrypt(key: &PrivateKey) {
@@ -59,7 +59,7 @@ fn encrypt(key: &PrivateKey) {
 fn fewest_cycles(backend: Backend, bits: usize) -> Option<f64> {
     let (limb_bits, digit_bits, instructions) = match backend {
         Backend::Avx512Ifma => (52, 4.0, 2.0),
-        Backend::Avx2 => (29, 5.0, 1.0),
+        Backend::Avx512 | Backend::Avx2 => (29, 5.0, 1.0),
         _ => return None,
     };
     let limbs = (bits / 2).div_ceil(limb_bits) as f64;

@@ -15,8 +15,9 @@ use rand::RngExt;
 use rsa::pkcs1::RsaPrivateKeyRef;
 use rsa::pkcs1::der::Encode;
 use rsa::pkcs1::der::asn1::UintRef;
+use saltgate_lanes::PrivateParts;
 use saltgate_proto::crypto::backend::is_probable_prime;
-use saltgate_proto::crypto::{Backend, PrivateKey, PublicKey};
+use saltgate_proto::crypto::{Backend, Hash, PrivateKey, PublicKey, oaep};
 
 use crate::machine;
 use crate::seed::{Purpose, Seed};
@@ -28,6 +29,40 @@ const EXPONENT_LIMB: NonZero<Limb> = NonZero::<Limb>::new_unwrap(Limb::from_u32(
 pub struct Fleet {
     id_prefix: String,
     primes: Vec<Odd<BoxedUint>>,
+}
+
+/// Ciphertexts for one minion.
+pub struct Sealed {
+    pub minion: u32,
+    pub hash: Hash,
+    pub ciphertexts: Vec<Vec<u8>>,
+}
+
+/// Their messages. One that does not decrypt is `None`.
+pub type Opened = Vec<Option<Vec<u8>>>;
+
+/// A private key's numbers, big-endian.
+struct Numbers {
+    modulus: Box<[u8]>,
+    primes: [Box<[u8]>; 2],
+    exponents: [Box<[u8]>; 2],
+    coefficient: Box<[u8]>,
+}
+
+impl Numbers {
+    fn parts(&self) -> PrivateParts<'_> {
+        PrivateParts {
+            modulus: &self.modulus,
+            exponent: EXPONENT,
+            primes: self.primes.each_ref().map(AsRef::as_ref),
+            exponents: self.exponents.each_ref().map(AsRef::as_ref),
+            coefficient: &self.coefficient,
+        }
+    }
+
+    fn takes(&self, ciphertext: &[u8]) -> bool {
+        ciphertext.len() == self.modulus.len() && *ciphertext < *self.modulus
+    }
 }
 
 impl Fleet {
@@ -68,32 +103,61 @@ impl Fleet {
     }
 
     pub fn private_key(&self, minion: u32) -> Result<PrivateKey> {
-        let (p, q) = self.factors(minion);
-        let (p_order, q_order) = (p.wrapping_sub(Limb::ONE), q.wrapping_sub(Limb::ONE));
-        let q_inverse = q.rem_vartime(p.as_nz_ref()).invert_odd_mod_vartime(p).into_option();
-        let [n, e, d, p, q, dp, dq, q_inverse] = [
-            &p.as_ref().concatenating_mul(q.as_ref()),
-            &BoxedUint::from(EXPONENT),
-            &exponent_inverse(&p_order.concatenating_mul(&q_order)),
-            p,
-            q,
-            &exponent_inverse(&p_order),
-            &exponent_inverse(&q_order),
-            &q_inverse.context("two primes are equal")?,
-        ]
-        .map(BoxedUint::to_be_bytes);
+        let [p_order, q_order] = <[_; 2]>::from(self.factors(minion)).map(order);
+        let d = exponent_inverse(&p_order.concatenating_mul(&q_order)).to_be_bytes();
+        let Numbers { modulus, primes, exponents, coefficient } = self.numbers(minion)?;
+        let e = EXPONENT.to_be_bytes();
         let key = RsaPrivateKeyRef {
-            modulus: UintRef::new(&n)?,
+            modulus: UintRef::new(&modulus)?,
             public_exponent: UintRef::new(&e)?,
             private_exponent: UintRef::new(&d)?,
-            prime1: UintRef::new(&p)?,
-            prime2: UintRef::new(&q)?,
-            exponent1: UintRef::new(&dp)?,
-            exponent2: UintRef::new(&dq)?,
-            coefficient: UintRef::new(&q_inverse)?,
+            prime1: UintRef::new(&primes[0])?,
+            prime2: UintRef::new(&primes[1])?,
+            exponent1: UintRef::new(&exponents[0])?,
+            exponent2: UintRef::new(&exponents[1])?,
+            coefficient: UintRef::new(&coefficient)?,
             other_prime_infos: None,
         };
-        Ok(PrivateKey::from_der(&key.to_der()?, Backend::default())?)
+        Ok(PrivateKey::from_der(&key.to_der()?, Backend::AwsLc)?)
+    }
+
+    /// Decrypts for several minions. Where the processor has vectors, they share them.
+    pub fn decrypt_all(&self, work: &[Sealed]) -> Result<Vec<Opened>> {
+        let Some(kernel) = Backend::Auto.kernel() else {
+            return work.iter().map(|sealed| self.decrypt(sealed)).collect();
+        };
+        let keys = work.iter().map(|it| self.numbers(it.minion)).collect::<Result<Vec<_>>>()?;
+        let parts: Vec<_> = keys.iter().map(Numbers::parts).collect();
+        let mut jobs = Vec::new();
+        for ((sealed, key), parts) in work.iter().zip(&keys).zip(&parts) {
+            let taken = sealed.ciphertexts.iter().filter(|it| key.takes(it));
+            jobs.extend(taken.map(|ciphertext| (parts, &ciphertext[..])));
+        }
+        let mut blocks = kernel.private_unguarded(&jobs).into_iter();
+        let open = |(sealed, key): (&Sealed, &Numbers)| {
+            let open = |ciphertext: &Vec<u8>| {
+                let mut block = key.takes(ciphertext).then(|| blocks.next())??;
+                oaep::decode(sealed.hash, &mut block).map(<[u8]>::to_vec)
+            };
+            sealed.ciphertexts.iter().map(open).collect()
+        };
+        Ok(work.iter().zip(&keys).map(open).collect())
+    }
+
+    fn decrypt(&self, Sealed { minion, hash, ciphertexts }: &Sealed) -> Result<Opened> {
+        let key = self.private_key(*minion)?;
+        Ok(ciphertexts.iter().map(|it| Some(key.decrypt(*hash, it)?.to_vec())).collect())
+    }
+
+    fn numbers(&self, minion: u32) -> Result<Numbers> {
+        let (p, q) = self.factors(minion);
+        let q_inverse = q.rem_vartime(p.as_nz_ref()).invert_odd_mod_vartime(p).into_option();
+        Ok(Numbers {
+            modulus: p.as_ref().concatenating_mul(q.as_ref()).to_be_bytes(),
+            primes: [p, q].map(|prime| prime.to_be_bytes()),
+            exponents: [p, q].map(|it| exponent_inverse(&order(it)).to_be_bytes_trimmed_vartime()),
+            coefficient: q_inverse.context("two primes are equal")?.to_be_bytes(),
+        })
     }
 
     fn factors(&self, minion: u32) -> (&Odd<BoxedUint>, &Odd<BoxedUint>) {
@@ -125,6 +189,10 @@ fn find_prime(seed: Seed, index: u32) -> Option<Odd<BoxedUint>> {
     prime.ok()??.to_odd().into_option()
 }
 
+fn order(prime: &Odd<BoxedUint>) -> BoxedUint {
+    prime.wrapping_sub(Limb::ONE)
+}
+
 /// The exponent's inverse modulo `order`, as `(k * order + 1) / exponent` for the one small `k`
 /// that divides evenly. A general inversion would cost more than a decryption.
 fn exponent_inverse(order: &BoxedUint) -> BoxedUint {
@@ -141,8 +209,6 @@ fn exponent_inverse(order: &BoxedUint) -> BoxedUint {
 pub mod tests {
     use std::collections::HashSet;
     use std::sync::{Arc, LazyLock};
-
-    use saltgate_proto::crypto::Hash;
 
     use super::*;
 
@@ -161,16 +227,22 @@ pub mod tests {
     }
 
     #[test]
-    fn each_private_key_opens_what_its_public_key_seals() {
-        for minion in 0..6 {
-            let public = PublicKey::from_pem(FLEET.public_pem(minion).unwrap().as_bytes()).unwrap();
+    fn each_private_key_opens_what_its_public_key_seals_alone_and_together() {
+        let case = |minion: u8| {
+            let pem = FLEET.public_pem(minion.into()).unwrap();
+            let public = PublicKey::from_pem(pem.as_bytes()).unwrap();
             assert_eq!(public.bits(), 2048);
             // The portable back end is a second opinion on the key.
             let ready = public.ready(Backend::Portable).unwrap();
-            let sealed = ready.encrypt(Hash::Sha1, b"secret", &mut rand::rng()).unwrap();
-            let opened = FLEET.private_key(minion).unwrap().decrypt(Hash::Sha1, &sealed);
-            assert_eq!(opened.unwrap().as_slice(), b"secret");
-        }
+            let seal = |n| ready.encrypt(Hash::Sha1, &[minion, n], &mut rand::rng()).unwrap();
+            let bad = [vec![], vec![1; 256], vec![0xff; 256]][usize::from(minion % 3)].clone();
+            let ciphertexts = vec![seal(0), bad, seal(1)];
+            let opened = vec![Some(vec![minion, 0]), None, Some(vec![minion, 1])];
+            (Sealed { minion: minion.into(), hash: Hash::Sha1, ciphertexts }, opened)
+        };
+        let (sealed, opened): (Vec<_>, Vec<_>) = (0..6).map(case).unzip();
+        assert_eq!(FLEET.decrypt_all(&sealed).unwrap(), opened);
+        assert_eq!(Vec::from_iter(sealed.iter().map(|it| FLEET.decrypt(it).unwrap())), opened);
     }
 
     #[test]

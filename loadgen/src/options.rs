@@ -16,6 +16,9 @@ use crate::seed::Seed;
 
 const DEFAULT_MINIONS: u32 = 1000;
 const MAX_MINIONS: u32 = 1_000_000;
+/// The share of minions that decrypt their replies, and the fewest that do.
+const USUAL_SHARE: f64 = 0.01;
+const LEAST_SAMPLE: f64 = 100.0;
 const DEFAULT_DURATION: f64 = 10.0;
 /// A week, which keeps all arithmetic on times far from overflow.
 const MAX_SECONDS: f64 = 604_800.0;
@@ -84,10 +87,11 @@ pub struct Options {
     /// What a minion does after a failure
     #[arg(long, value_enum, default_value_t = Retry::Backoff, help_heading = "Minions")]
     retry: Retry,
-    /// The share of minions, 0 to 1, that decrypt and check signatures
-    #[arg(long, value_name = "SHARE", default_value_t = 1.0, value_parser = share)]
+    /// The share of minions, 0 to 1, that decrypt their replies. All check the signature and the
+    /// nonce [default: 0.01, but at least 100 minions]
+    #[arg(long, value_name = "SHARE", value_parser = share)]
     #[arg(help_heading = "Minions")]
-    verify: f64,
+    verify: Option<f64>,
     /// The hash in enc_algo and sig_algo
     #[arg(long, default_value = "sha1", value_parser = one_of(HASHES), help_heading = "Minions")]
     hash: Hash,
@@ -165,7 +169,9 @@ impl Options {
             transport: self.transport,
             retry: self.retry,
             hash: self.hash,
-            verify: self.verify,
+            verify: self
+                .verify
+                .unwrap_or((LEAST_SAMPLE / f64::from(minions)).clamp(USUAL_SHARE, 1.0)),
             seed: self.seed.map_or_else(Seed::random, Seed),
             fetches_pillar,
             announces: self.announce,

@@ -20,7 +20,7 @@ pub struct Plan {
     pub transport: Transport,
     pub retry: Retry,
     pub hash: Hash,
-    /// The share of minions that do a real minion's RSA.
+    /// The share of minions that decrypt their replies.
     pub verify: f64,
     pub seed: Seed,
     pub fetches_pillar: bool,

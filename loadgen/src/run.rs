@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Error, Result};
+use anyhow::{Error, Result};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::Instant;
 
@@ -17,7 +17,7 @@ use crate::plan::{Plan, Schedule};
 use crate::progress::{self, say};
 use crate::report::{Ending, Findings, Report};
 use crate::throwaway::Throwaway;
-use crate::verifier::{NICENESS, Pool};
+use crate::verifier::{Decrypter, Signer};
 
 /// Few enough that a stock salt-master answers each well within its 5 s.
 const ENROLMENT_IN_FLIGHT: usize = 64;
@@ -78,12 +78,13 @@ impl Run<'_> {
         bar.finish_and_clear();
         let Some(fleet) = fleet else { return Ok(None) };
 
+        let fleet = Arc::new(fleet??);
         let stage = Stage {
             target,
             dialer,
-            fleet: Arc::new(fleet??),
-            checks: Pool::start(machine::cores(), NICENESS)?,
-            urgent: Pool::start(machine::cores(), 0)?,
+            decrypter: Decrypter::start(machine::cores(), Arc::clone(&fleet))?,
+            signer: Signer::start(machine::cores())?,
+            fleet,
             deadline: Instant::now() + options.timeout(&plan),
         };
         self.passes(stage.into(), master).await.map(Some)
@@ -115,8 +116,7 @@ impl Run<'_> {
             else {
                 return Ok(findings.of_failed_enrolment());
             };
-            let offered = MasterPub::parse(offered).context("the server's master key is unusable");
-            master = Some(Arc::new(offered?));
+            master = Some(Arc::clone(offered));
         }
         self.watch("Signing in", &Pass::new(stage, plan, master)).await
     }

@@ -12,7 +12,7 @@ use saltgate_core::node::{Node, Timekeeper};
 use saltgate_core::requests::Opener;
 use saltgate_core::sign_in::{HostRule, TestHooks};
 use saltgate_core::tls::Tls;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::Semaphore;
 
 use super::gate::{Shared, blocking};
 use super::metrics::HostMetrics;
@@ -188,7 +188,6 @@ impl Builder {
             metrics,
             ports: Mutex::default(),
             serial: Arc::default(),
-            alive: watch::Sender::new(()),
         });
         let _ = shared.metrics.gauges.gate.set(Arc::downgrade(&shared));
         Ok(Gate(shared))

@@ -11,7 +11,7 @@ use saltgate_core::requests::Opener;
 use saltgate_core::sign_in::Auth;
 use saltgate_core::tls::Tls;
 use saltgate_proto::crypto::Fingerprint;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::Semaphore;
 
 use super::Error;
 use super::metrics::HostMetrics;
@@ -43,7 +43,6 @@ pub(super) struct Shared {
     pub(super) pillar_turns: Arc<Semaphore>,
     /// The serial number of the last publication.
     pub(super) serial: Arc<tokio::sync::Mutex<u64>>,
-    pub(super) alive: watch::Sender<()>,
 }
 
 impl Gate {
@@ -65,9 +64,9 @@ impl Gate {
     /// Drops this clone without blocking, and waits until the gate has stopped and its state
     /// folder is free. That is once every other clone and [`Request`](crate::Request) is gone too.
     pub async fn close(self) {
-        let mut alive = self.0.alive.subscribe();
+        let stopped = self.auth().stopped();
         tokio::task::spawn_blocking(|| drop(self));
-        let _ = alive.changed().await;
+        stopped.await;
     }
 
     /// The part that signs minions in.

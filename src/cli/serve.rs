@@ -1,6 +1,7 @@
 //! `saltgate serve`: what belongs to the process, around a `Server`.
 
 use std::net::TcpListener;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::Context;
 use clap::Args;
@@ -89,9 +90,12 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
         become_master_user(&master.user)?;
     }
     logging.start_thread().context("cannot start the log's thread")?;
+    let (io_threads, started) = (config.io_threads(), AtomicUsize::new(0));
+    // The runtime starts its own threads first. Later ones are for work that may block.
+    let is_for_io = move || started.fetch_add(1, Ordering::Relaxed) < io_threads;
     let runtime = tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(config.io_threads())
-        .thread_name("io")
+        .worker_threads(io_threads)
+        .thread_name_fn(move || if is_for_io() { "io" } else { "offload" }.into())
         .enable_all()
         .build()?;
     runtime.block_on(serve(arguments, config, inherited, &logging))

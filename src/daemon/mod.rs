@@ -127,7 +127,10 @@ impl Server {
         for (listener, address) in request_listeners.into_iter().zip(&addresses) {
             let parts = (Arc::new(listener), listen.limit(*address), Arc::clone(&port));
             let accept = |(listener, only, port)| net::accept_loop(listener, only, port);
-            listeners.spawn(supervise(restarts.clone(), parts, accept));
+            // A connection's task starts on the thread that has accepted it.
+            for _ in 0..config.io_threads() {
+                listeners.spawn(supervise(restarts.clone(), parts.clone(), accept));
+            }
         }
         Ok(Self {
             config,

@@ -46,10 +46,11 @@ impl<'a> Baseline<'a> {
     }
 
     pub fn on(runtime: &'a Runtime) -> Self {
-        // A thread that an earlier case has joined can stay listed for a moment.
+        // A thread that an earlier case has joined can stay listed for a moment, and an idle one
+        // of the runtime's stays for 200 ms.
         let mut handles = Handles::count(runtime);
         loop {
-            std::thread::sleep(Duration::from_millis(50));
+            std::thread::sleep(Duration::from_millis(300));
             if std::mem::replace(&mut handles, Handles::count(runtime)) == handles {
                 return Self { runtime, handles, heap: HEAP.current_usage() };
             }

@@ -1,6 +1,6 @@
 //! PSS against signatures from OpenSSL, and in batches on every back end.
 
-use saltgate_proto::crypto::{Backend, Hash, PrivateKey, PublicKey, Signing};
+use saltgate_proto::crypto::{Backend, Hash, PrivateJob, PrivateKey, PublicKey, Signing};
 
 use crate::support::Key;
 
@@ -31,16 +31,17 @@ fn every_back_end_signs_and_decrypts_a_batch_of_all_schemes() {
         let key =
             PrivateKey::from_pem(Key::master().private_pem.as_bytes(), None, backend).unwrap();
         let public = key.public().ready(Backend::AwsLc).unwrap();
-        let signatures = key.sign_all(&Signing::ALL.map(|scheme| (scheme, &b"salt"[..])));
+        let signatures = key.do_all(&Signing::ALL.map(|scheme| PrivateJob::Sign(scheme, b"salt")));
         for (scheme, signature) in Signing::ALL.into_iter().zip(signatures) {
             assert!(
-                public.verifies(scheme, b"salt", &signature.unwrap()),
+                public.verifies(scheme, b"salt", &signature.unwrap().unwrap()),
                 "{backend:?} {scheme:?}"
             );
         }
         let sealed = Hash::ALL.map(|hash| public.encrypt(hash, b"salt", &mut rand::rng()).unwrap());
-        let sealed: Vec<_> = Hash::ALL.into_iter().zip(sealed.iter().map(Vec::as_slice)).collect();
-        for opened in key.decrypt_all(&sealed) {
+        let jobs =
+            Hash::ALL.into_iter().zip(&sealed).map(|(hash, it)| PrivateJob::Decrypt(hash, it));
+        for opened in key.do_all(&Vec::from_iter(jobs)) {
             assert_eq!(*opened.unwrap().unwrap(), b"salt", "{backend:?}");
         }
     }

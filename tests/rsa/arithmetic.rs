@@ -8,7 +8,7 @@ use rsa::hazmat::rsa_decrypt_and_check;
 use saltgate_proto::crypto::{Backend, PrivateKey, PublicKey, RsaError};
 use zeroize::Zeroizing;
 
-use crate::keys::{Filling, Key, kernels, vector_backends};
+use crate::keys::{Filling, Key, kernels, native_backends, parts, vector_backends};
 
 const LIBRARIES: [Backend; 2] = [Backend::AwsLc, Backend::Portable];
 
@@ -40,9 +40,8 @@ fn agree_at_the_edges(lengths: [usize; 2], filling: Filling) {
     inputs.extend((0..3).map(|_| key.random_input(rng)));
     let by_the_crate = inputs[3..].iter().map(|input| {
         let input = BoxedUint::from_be_slice_vartime(input);
-        Ok(Some(
-            rsa_decrypt_and_check(&key.0, Some(&mut *rng), &input).unwrap().to_be_bytes().into(),
-        ))
+        let output = rsa_decrypt_and_check(&key.0, Some(&mut *rng), &input).unwrap().to_be_bytes();
+        Ok(Some(output[output.len() - aws_lc.public().modulus().len()..].into()))
     });
     let expected: Vec<_> = vec![Ok(None); 3].into_iter().chain(by_the_crate).collect();
     for backend in vector_backends().chain([Backend::AwsLc]) {
@@ -159,9 +158,32 @@ fn the_known_answer_test_passes_a_sound_kernel_and_retires_a_faulty_one() {
 }
 
 #[test]
-fn a_key_of_another_size_is_left_to_aws_lc() {
-    let pem = PrivateKey::generate_pem(2176, None).unwrap();
-    assert_eq!(PrivateKey::from_pem(&pem, None, Backend::Auto).unwrap().backend(), Backend::AwsLc);
+fn edge_inputs_agree_at_a_size_between_the_usual_ones() {
+    agree_at_the_edges([136, 137], Filling::Random);
+}
+
+#[test]
+fn a_key_that_is_too_large_for_lanes_is_left_to_aws_lc() {
+    let der = Key::new([257, 256], Filling::Random).der();
+    for backend in vector_backends().chain([Backend::Auto]) {
+        assert_eq!(PrivateKey::from_der(&der, backend).unwrap().backend(), Backend::AwsLc);
+    }
+}
+
+#[test]
+fn different_keys_can_share_a_pass() {
+    let keys = [[128, 128], [129, 127], [96, 160]].map(|it| Key::new(it, Filling::Random));
+    let (ders, rng) = (keys.each_ref().map(Key::der), &mut StdRng::seed_from_u64(5));
+    let parts = ders.each_ref().map(|der| parts(der));
+    let inputs = [0, 1, 2, 1, 0].map(|at| (at, keys[at].random_input(rng)));
+    let expected = inputs.each_ref().map(|(at, input)| {
+        private(&keys[*at].load(Backend::AwsLc), std::slice::from_ref(input)).remove(0)
+    });
+    for kernel in kernels() {
+        let jobs = inputs.each_ref().map(|(at, input)| (&parts[*at], &input[..]));
+        let outputs = kernel.private_unguarded(&jobs).into_iter().map(|it| Ok(Some(it.to_vec())));
+        assert_eq!(Vec::from_iter(outputs), expected);
+    }
 }
 
 /// RSA is a permutation, so undoing both libraries' public operation is agreeing with their
@@ -188,7 +210,7 @@ fn results_stay_right_as_blinding_factors_are_squared_and_replaced() {
 #[ignore = "slow"]
 fn a_million_random_inputs_agree() {
     for backend in vector_backends() {
-        let share = if backend == Backend::PlainLanes { 200 } else { 1 };
+        let share = if native_backends().any(|it| it == backend) { 1 } else { 200 };
         for (prime_bytes, count) in [(256, 8_000), (192, 16_000), (128, 976_000)] {
             undo_random_inputs(backend, prime_bytes, count / share);
         }

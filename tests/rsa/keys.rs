@@ -10,16 +10,19 @@ use saltgate_lanes::{Kernel, PrivateParts};
 use saltgate_proto::crypto::backend::is_probable_prime;
 use saltgate_proto::crypto::{Backend, PrivateKey};
 
-/// The vector back ends that can run here. The last runs anywhere.
+/// The vector back ends that this processor has.
+pub fn native_backends() -> impl Iterator<Item = Backend> {
+    Backend::ALL.into_iter().filter(|each| each.kernel().is_some())
+}
+
+/// Those, and the plain twins of the ones that it may lack.
 pub fn vector_backends() -> impl Iterator<Item = Backend> {
-    [Backend::Avx512Ifma, Backend::Avx2, Backend::PlainLanes]
-        .into_iter()
-        .filter(|b| b.is_available())
+    native_backends().chain([Backend::PlainIfma, Backend::PlainAvx512])
 }
 
 /// Their kernels, in the same order.
 pub fn kernels() -> impl Iterator<Item = Kernel> {
-    [Kernel::ifma(), Kernel::avx2(), Some(Kernel::plain())].into_iter().flatten()
+    vector_backends().filter_map(Backend::kernel)
 }
 
 /// What a prime's bytes are like, but for the first and the last few.
@@ -28,6 +31,17 @@ pub enum Filling {
     Random,
     Ones,
     Zeros,
+}
+
+pub fn parts(der: &[u8]) -> PrivateParts<'_> {
+    let key = RsaPrivateKeyRef::from_der(der).unwrap();
+    PrivateParts {
+        modulus: key.modulus.as_bytes(),
+        exponent: 65537,
+        primes: [key.prime1.as_bytes(), key.prime2.as_bytes()],
+        exponents: [key.exponent1.as_bytes(), key.exponent2.as_bytes()],
+        coefficient: key.coefficient.as_bytes(),
+    }
 }
 
 pub struct Key(pub rsa::PrivateKey);
@@ -66,20 +80,18 @@ impl Key {
 
     /// Loads it into the bare kernel, with other private exponents if some are given.
     pub fn load_bare(&self, kernel: Kernel, exponent: Option<&[u8]>) -> saltgate_lanes::PrivateKey {
-        let der = self.0.to_pkcs1_der().unwrap();
-        let key = RsaPrivateKeyRef::from_der(der.as_bytes()).unwrap();
-        let parts = PrivateParts {
-            modulus: key.modulus.as_bytes(),
-            exponent: 65537,
-            primes: [key.prime1.as_bytes(), key.prime2.as_bytes()],
-            exponents: [key.exponent1, key.exponent2].map(|own| exponent.unwrap_or(own.as_bytes())),
-            coefficient: key.coefficient.as_bytes(),
-        };
-        kernel.private_key(&parts).unwrap()
+        let der = self.der();
+        let own = parts(&der);
+        let exponents = exponent.map_or(own.exponents, |exponent| [exponent; 2]);
+        kernel.private_key(&PrivateParts { exponents, ..own }).unwrap()
+    }
+
+    pub fn der(&self) -> Vec<u8> {
+        self.0.to_pkcs1_der().unwrap().as_bytes().into()
     }
 
     pub fn load(&self, backend: Backend) -> PrivateKey {
-        let key = PrivateKey::from_der(self.0.to_pkcs1_der().unwrap().as_bytes(), backend).unwrap();
+        let key = PrivateKey::from_der(&self.der(), backend).unwrap();
         assert_eq!(key.backend(), backend);
         key
     }

@@ -9,9 +9,10 @@ use rand::rngs::StdRng;
 use rand::{Rng, RngExt, SeedableRng};
 use rsa::BoxedUint;
 use rsa::traits::PrivateKeyParts;
+use saltgate_lanes::Kernel;
 use saltgate_proto::crypto::{Hash, oaep};
 
-use crate::keys::{Filling, Key, kernels};
+use crate::keys::{Filling, Key, native_backends};
 
 const THRESHOLD: f64 = 4.5;
 const RSA_SAMPLES: usize = 20_000;
@@ -56,6 +57,14 @@ fn judge(what: &str, t: impl Fn(bool) -> f64) {
     assert!(real < THRESHOLD, "{what} leaks");
 }
 
+fn judge_each_backend(what: &str, t: impl Fn(Kernel, bool) -> f64) {
+    assert!(native_backends().next().is_some(), "this processor has no vector back end to time");
+    for backend in native_backends() {
+        let kernel = backend.kernel().unwrap();
+        judge(&format!("{} {what}", backend.name()), |leaks| t(kernel, leaks));
+    }
+}
+
 /// What skipping zeros would give away: a multiplication of prime size for each other byte.
 fn leak(secret: &[u8], factor: &BoxedUint) {
     for _ in secret.iter().filter(|&&byte| byte != 0) {
@@ -67,14 +76,14 @@ fn leak(secret: &[u8], factor: &BoxedUint) {
 #[ignore = "slow"]
 fn the_private_operation_takes_as_long_whatever_its_input() {
     let key = Key::new([128, 128], Filling::Random);
-    let ours = key.load_bare(kernels().next().unwrap(), None);
     // Zero is the one input that blinding cannot change.
     let input = |is_zero: bool, rng: &mut StdRng| {
         let mut input = key.random_input(rng);
         input.iter_mut().for_each(|byte| *byte *= u8::from(!is_zero));
         input
     };
-    judge("lanes by input", |leaks| {
+    judge_each_backend("by input", |kernel, leaks| {
+        let ours = key.load_bare(kernel, None);
         largest_t(RSA_SAMPLES, input, |input| {
             seconds(|| {
                 leak(&input[..usize::from(leaks) * 128], &key.0.primes()[0]);
@@ -88,14 +97,13 @@ fn the_private_operation_takes_as_long_whatever_its_input() {
 #[ignore = "slow"]
 fn the_private_operation_takes_as_long_whatever_its_exponent() {
     let key = Key::new([128, 128], Filling::Random);
-    let kernel = kernels().next().unwrap();
     // Zero reads one entry of the table throughout. Neither class passes the check of the result.
     let exponent = |is_zero: bool, rng: &mut StdRng| {
         let mut exponent = [0; 128];
         rng.fill_bytes(&mut exponent[..usize::from(!is_zero) * 128]);
         exponent
     };
-    judge("lanes by exponent", |leaks| {
+    judge_each_backend("by exponent", |kernel, leaks| {
         largest_t(RSA_SAMPLES, exponent, |exponent| {
             let ours = key.load_bare(kernel, Some(exponent));
             seconds(|| {

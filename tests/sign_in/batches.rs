@@ -24,8 +24,8 @@ struct Rig {
 
 impl Rig {
     fn for_each_vector_backend(minions: &[&Minion<'_>], test: impl Fn(&Self)) {
-        let backends = [Backend::Avx512Ifma, Backend::Avx2, Backend::PlainLanes];
-        for rsa_backend in backends.into_iter().filter(|each| each.is_available()) {
+        let backends = Backend::ALL.into_iter().chain([Backend::PlainIfma]);
+        for rsa_backend in backends.filter(|each| each.kernel().is_some()) {
             let state = State::in_memory(&format!("rsa_threads = 1\n{}", Monitor::SETTING));
             for minion in minions {
                 state.put_key("accepted", &minion.id, &minion.key.public_pem);
@@ -166,9 +166,31 @@ fn a_fault_in_the_lanes_sends_nothing_is_counted_and_brings_in_aws_lc() {
 }
 
 #[test]
+fn a_signature_shares_its_pass_with_the_token_of_a_later_sign_in() {
+    let minions = ["first", "later"].map(Minion::new);
+    Rig::for_each_vector_backend(&minions.each_ref(), |rig| {
+        let send = |minion: &Minion<'_>| {
+            let mut client = Client::connect(rig.server.address, Wire::WebSocket);
+            client.send(&minion.request().bytes()).unwrap();
+            client
+        };
+        let mut clients = Vec::new();
+        let held = rig.turnstile.catch(|| clients.push(send(&minions[0])));
+        clients.push(send(&minions[1]));
+        wait_until("its place", || rig.gate().queue_depth() == 1);
+        // A lone operation goes to AWS-LC, so only a shared pass can meet this fault.
+        rig.gate().master().key.inject_fault();
+        drop(held);
+        let is_answered = clients.iter_mut().map(|client| client.receive().unwrap().is_map());
+        assert_eq!(Vec::from_iter(is_answered), [false, true]);
+        assert_eq!(rig.server.metrics().rsa_faults.get(), 1);
+    });
+}
+
+#[test]
 fn a_fault_at_start_up_brings_in_aws_lc_before_any_sign_in() {
     let state = State::new(&format!("auto_accept = true\n{}", Monitor::SETTING));
-    let config = Config { rsa_backend: Backend::PlainLanes, ..Embedded::config(&state).unwrap() };
+    let config = Config { rsa_backend: Backend::PlainIfma, ..Embedded::config(&state).unwrap() };
     let server =
         Embedded::start_with(config, TestHooks { rsa_fault: true, ..TestHooks::default() });
     let samples = server.monitor().scrape();
@@ -186,22 +208,22 @@ fn the_log_and_a_metric_name_the_back_end_and_a_missing_one_is_refused() {
             assert!(Daemon::refusal(&state).contains("this processor lacks it"));
             continue;
         }
-        let (daemon, name) = (Daemon::start(&state), backend.resolved().name());
-        daemon.logged(&["started", &format!("rsa_backend=\"{name}\"")]);
-        let samples = daemon.monitor().scrape().into_iter();
-        let raised =
-            samples.filter(|(name, value)| name.starts_with("saltgate_rsa_") && *value != 0.0);
-        assert_eq!(
-            Vec::from_iter(raised),
-            [(format!("saltgate_rsa_backend{{backend={name}}}"), 1.0)]
-        );
+        let daemon = Daemon::start(&state);
+        let mut raised = daemon.monitor().scrape();
+        raised.retain(|name, value| name.starts_with("saltgate_rsa_") && *value != 0.0);
+        let gauge = |it: Backend| format!("saltgate_rsa_backend{{backend={}}}", it.name());
+        let used =
+            Backend::ALL.into_iter().find(|&it| raised.get(&gauge(it)) == Some(&1.0)).unwrap();
+        assert_eq!(raised.len(), 1, "{raised:?}");
+        assert!(used == backend || (backend == Backend::Auto && used != Backend::Portable));
+        daemon.logged(&["started", &format!("rsa_backend=\"{}\"", used.name())]);
     }
 }
 
 #[test]
-fn the_version_names_the_fastest_back_end_that_the_processor_has() {
+fn the_version_names_the_widest_back_end_that_the_processor_has() {
     let flags = std::fs::read_to_string("/proc/cpuinfo").unwrap();
-    let known = [("avx512ifma", "avx512-ifma"), ("avx2", "avx2")];
+    let known = [("avx512ifma", "avx512-ifma"), ("avx512f", "avx512"), ("avx2", "avx2")];
     let name =
         known.iter().find(|(flag, _)| flags.contains(flag)).map_or("aws-lc", |found| found.1);
     let output = Command::new(env!("CARGO_BIN_EXE_saltgate")).arg("--version").output().unwrap();

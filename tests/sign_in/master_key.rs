@@ -40,6 +40,22 @@ fn the_first_start_makes_a_private_key_that_later_starts_keep() {
 }
 
 #[test]
+fn a_key_of_an_unusual_size_works_if_salt_can_use_it_and_is_refused_by_its_size_if_not() {
+    for bits in [2050, 2056] {
+        let key = rsa::PrivateKey::new(&mut rand::rng(), bits).unwrap();
+        let state = State::empty();
+        state.configure("auto_accept = true");
+        state.write("state/master.pem", key.to_pkcs8_pem(LineEnding::LF).unwrap().as_bytes());
+        if bits % 8 == 0 {
+            assert!(gets_in(&state));
+        } else {
+            let refusal = Daemon::refusal(&state);
+            assert!(refusal.contains("master.pem: the key has 2050 bits"), "{refusal}");
+        }
+    }
+}
+
+#[test]
 #[ignore = "slow"]
 fn the_largest_keys_work_on_both_sides() {
     let (master, key) = (Key::generate(8192), Key::generate(8192));

@@ -1,7 +1,6 @@
 //! What becomes of a request that a connection has handed over.
 
 use std::pin::Pin;
-use std::task::{Context, Poll, Waker};
 
 /// A request under way. It gives the reply, or `None` if it was shed. Dropping it cancels it.
 pub type Answering<'a> = Pin<Box<dyn Future<Output = Option<Vec<u8>>> + Send + 'a>>;
@@ -20,19 +19,23 @@ pub enum Received<'a> {
         /// Whether it stays in the queue when its minion hangs up, as a job return does.
         outlives_minion: bool,
     },
-    /// What it is, only the database can tell. The connection takes nothing else meanwhile.
+    /// What it is, only files or the database can tell. The connection takes nothing else meanwhile.
     Undecided(Pin<Box<dyn Future<Output = Received<'a>> + Send + 'a>>),
     /// It is not a sign-in, and gets no reply.
     Other,
 }
 
-impl<'a> Received<'a> {
-    /// What `taking` makes of a request: at once, unless it has to wait for the database.
-    pub fn of(taking: impl Future<Output = Self> + Send + 'a) -> Self {
-        let mut taking = Box::pin(taking);
-        match taking.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
-            Poll::Ready(taken) => taken,
-            Poll::Pending => Self::Undecided(taking),
+impl Received<'_> {
+    /// A request that is taken, and gets no reply.
+    pub fn silence() -> Self {
+        Self::Relayed(Box::pin(async { None }))
+    }
+
+    /// The same, but never `Undecided`.
+    pub async fn decided(mut self) -> Self {
+        while let Self::Undecided(deciding) = self {
+            self = deciding.await;
         }
+        self
     }
 }

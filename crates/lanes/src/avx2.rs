@@ -4,11 +4,10 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 
 use crate::Kernel;
-use crate::lanes::Lanes;
+use crate::lanes::{Lanes, NARROW_BITS};
 
 /// Six rows, their six columns, a limb and a product take 14 of the 16 registers.
 pub(crate) const ROWS: usize = 6;
-pub(crate) const BITS: usize = 29;
 /// 64 products of 58 bits fit a lane, and ten blocks are 60.
 pub(crate) const ROOM: usize = 10;
 
@@ -39,7 +38,7 @@ impl zeroize::DefaultIsZeroes for Avx2 {}
 
 impl Lanes for Avx2 {
     const COUNT: usize = 4;
-    const BITS: usize = BITS;
+    const BITS: usize = NARROW_BITS;
     const ROOM: usize = ROOM;
 
     #[inline(always)]

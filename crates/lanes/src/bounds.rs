@@ -3,9 +3,8 @@
 //! No value steers a branch, so one run for each length covers every input.
 
 use crate::MAX_BITS;
-use crate::lanes::{IFMA_ROWS, Lanes};
+use crate::lanes::{AVX512_ROWS, IFMA_BITS, IFMA_ROWS, Lanes, NARROW_BITS, room_of_eight};
 use crate::number::Number;
-use crate::plain::Plain;
 use crate::ring::{Ring, blocks_for};
 
 /// The most that a lane can hold at this point.
@@ -80,8 +79,9 @@ impl<const BITS: usize, const ROOM: usize> Lanes for Bound<BITS, ROOM> {
 }
 
 fn run_every_loop<L: Lanes, const R: usize>() {
-    for blocks in 1..=blocks_for(MAX_BITS / 8, L::BITS * R) {
-        let ones = |blocks| Number::<L, R>::from_bytes(blocks, |_| &[0xff; 2048]);
+    // Blinding works on twice the length of the longer prime, which may be nearly all of a key.
+    for blocks in 1..=2 * blocks_for(MAX_BITS / 8, L::BITS * R) {
+        let ones = |blocks| Number::<L, R>::from_bytes(blocks, |_| &[0xff; 4096]);
         let (mut ring, full) = (Ring::new(ones(blocks)), ones(blocks));
         ring.multiply(&mut full.clone(), &full);
         ring.square(&mut full.clone());
@@ -93,22 +93,33 @@ fn run_every_loop<L: Lanes, const R: usize>() {
 
 #[test]
 fn no_column_overflows_with_ifma() {
-    run_every_loop::<Bound<{ Plain::BITS }, { Plain::ROOM }>, IFMA_ROWS>();
+    run_every_loop::<Bound<IFMA_BITS, { room_of_eight(IFMA_BITS) }>, IFMA_ROWS>();
+}
+
+#[test]
+fn no_column_overflows_with_avx512() {
+    run_every_loop::<Bound<NARROW_BITS, { room_of_eight(NARROW_BITS) }>, AVX512_ROWS>();
+}
+
+#[test]
+#[should_panic(expected = "a column overflows")]
+fn one_more_block_between_carries_would_overflow_with_avx512() {
+    run_every_loop::<Bound<NARROW_BITS, { room_of_eight(NARROW_BITS) + 1 }>, AVX512_ROWS>();
 }
 
 #[cfg(target_arch = "x86_64")]
 mod avx2 {
     use super::*;
-    use crate::avx2::{BITS, ROOM, ROWS};
+    use crate::avx2::{ROOM, ROWS};
 
     #[test]
     fn no_column_overflows_with_avx2() {
-        run_every_loop::<Bound<BITS, ROOM>, ROWS>();
+        run_every_loop::<Bound<NARROW_BITS, ROOM>, ROWS>();
     }
 
     #[test]
     #[should_panic(expected = "a column overflows")]
     fn one_more_block_between_carries_would_overflow() {
-        run_every_loop::<Bound<BITS, { ROOM + 1 }>, ROWS>();
+        run_every_loop::<Bound<NARROW_BITS, { ROOM + 1 }>, ROWS>();
     }
 }

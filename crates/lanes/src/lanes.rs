@@ -2,8 +2,21 @@
 
 use zeroize::DefaultIsZeroes;
 
-/// The rows in a block with 52-bit limbs. With their columns, they take 20 of 32 registers.
+/// The size of a limb where a product is added in two halves, as with IFMA.
+pub(crate) const IFMA_BITS: usize = 52;
+/// The size of a limb where a whole product is added to one column.
+pub(crate) const NARROW_BITS: usize = 29;
+
+/// The rows in a block with IFMA. With their columns, they take 20 of 32 registers.
 pub(crate) const IFMA_ROWS: usize = 10;
+/// The same for AVX-512 without IFMA. Nine divides the limbs of each usual size of key.
+pub(crate) const AVX512_ROWS: usize = 9;
+
+/// [`Lanes::ROOM`] for eight lanes. With IFMA, 4,096 halves of products fit a lane, and a block is
+/// 20: no key comes near. Without it, 64 products fit, and seven blocks are 63.
+pub(crate) const fn room_of_eight(bits: usize) -> usize {
+    if bits == IFMA_BITS { 200 } else { 7 }
+}
 
 /// A vector of 64-bit lanes. Its default is zero.
 pub(crate) trait Lanes: DefaultIsZeroes + Send + Sync + 'static {

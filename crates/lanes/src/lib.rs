@@ -9,14 +9,15 @@ mod lanes;
 #[cfg(target_arch = "x86_64")]
 #[allow(unsafe_code)]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+#[allow(unsafe_code)]
+mod avx512;
 #[cfg(test)]
 mod bounds;
 mod columns;
-#[cfg(target_arch = "x86_64")]
-#[allow(unsafe_code)]
-mod ifma;
 mod number;
 mod plain;
+mod primes;
 mod private;
 mod public;
 mod ring;
@@ -26,8 +27,10 @@ use std::marker::PhantomData;
 
 use zeroize::Zeroizing;
 
-use self::lanes::Lanes;
-pub use self::private::{Fault, PrivateKey, PrivateParts};
+use self::lanes::{AVX512_ROWS, IFMA_BITS, IFMA_ROWS, Lanes, NARROW_BITS};
+use self::plain::Plain;
+pub use self::primes::PrivateParts;
+pub use self::private::{Fault, PrivateKey};
 pub use self::public::PublicKey;
 
 /// The largest modulus for which overflow is ruled out.
@@ -47,7 +50,15 @@ impl Kernel {
     /// Eight lanes of AVX-512 IFMA, if the processor has it.
     pub fn ifma() -> Option<Self> {
         #[cfg(target_arch = "x86_64")]
-        return ifma::kernel();
+        return avx512::ifma_kernel();
+        #[cfg(not(target_arch = "x86_64"))]
+        None
+    }
+
+    /// Eight lanes of AVX-512 without IFMA, if the processor has it.
+    pub fn avx512() -> Option<Self> {
+        #[cfg(target_arch = "x86_64")]
+        return avx512::kernel();
         #[cfg(not(target_arch = "x86_64"))]
         None
     }
@@ -61,8 +72,13 @@ impl Kernel {
     }
 
     /// IFMA's exact arithmetic in plain Rust. It is slow, and only for tests.
-    pub fn plain() -> Self {
-        Self::of::<plain::Plain, { lanes::IFMA_ROWS }>()
+    pub fn plain_ifma() -> Self {
+        Self::of::<Plain<IFMA_BITS>, IFMA_ROWS>()
+    }
+
+    /// The same for AVX-512 without IFMA.
+    pub fn plain_avx512() -> Self {
+        Self::of::<Plain<NARROW_BITS>, AVX512_ROWS>()
     }
 
     /// How many operations leave no lane idle.
@@ -85,7 +101,8 @@ trait Engine: Sync {
     fn lanes(&self) -> usize;
     fn block_bits(&self) -> usize;
     fn public(&self, jobs: &[(&PublicKey, &[u8])]) -> Vec<Bytes>;
-    fn private(&self, parts: &PrivateParts<'_>) -> Box<dyn private::Halves>;
+    fn private(&self, parts: &PrivateParts<'_>) -> Box<dyn private::Passes>;
+    fn unguarded(&self, jobs: &[(&PrivateParts<'_>, &[u8])]) -> Vec<Bytes>;
 }
 
 struct Generic<L, const R: usize>(PhantomData<L>);
@@ -103,7 +120,11 @@ impl<L: Lanes, const R: usize> Engine for Generic<L, R> {
         public::pass::<L, R>(jobs)
     }
 
-    fn private(&self, parts: &PrivateParts<'_>) -> Box<dyn private::Halves> {
-        Box::new(private::Primes::<L, R>::new(parts))
+    fn private(&self, parts: &PrivateParts<'_>) -> Box<dyn private::Passes> {
+        Box::new(private::Blinded::<L, R>::new(parts))
+    }
+
+    fn unguarded(&self, jobs: &[(&PrivateParts<'_>, &[u8])]) -> Vec<Bytes> {
+        primes::unguarded::<L, R>(jobs)
     }
 }

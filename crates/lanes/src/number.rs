@@ -20,15 +20,11 @@ impl<L: Lanes, const R: usize> Number<L, R> {
     pub fn from_bytes<'a>(blocks: usize, value: impl Fn(usize) -> &'a [u8]) -> Self {
         let mut number = Self::zero(blocks);
         for lane in 0..L::COUNT {
-            let mut bytes = value(lane).iter().rev();
-            let (mut held, mut bits) = (0, 0);
-            for limb in number.as_flattened_mut() {
-                while bits < L::BITS {
-                    held |= u64::from(*bytes.next().unwrap_or(&0)) << bits;
-                    bits += 8;
-                }
-                limb.lanes()[lane] = held & L::MASK;
-                (held, bits) = (held >> L::BITS, bits - L::BITS);
+            let bytes = value(lane);
+            for (place, limb) in number.as_flattened_mut().iter_mut().enumerate() {
+                let (skipped, shift) = (place * L::BITS / 8, place * L::BITS % 8);
+                let word = low_word(&bytes[..bytes.len().saturating_sub(skipped)]);
+                limb.lanes()[lane] = word >> shift & L::MASK;
             }
         }
         number
@@ -59,6 +55,18 @@ impl<L: Lanes, const R: usize> Number<L, R> {
         copy
     }
 
+    /// A copy in which each odd lane has the value of the even lane before it in `other`.
+    pub fn paired_with(&self, other: &Self) -> Self {
+        let mut copy = self.clone();
+        for (limb, mut other) in
+            copy.as_flattened_mut().iter_mut().zip(other.as_flattened().iter().copied())
+        {
+            let pairs = limb.lanes().chunks_exact_mut(2).zip(other.lanes().chunks_exact(2));
+            pairs.for_each(|(pair, other)| pair[1] = other[0]);
+        }
+        copy
+    }
+
     /// Subtracts, wrapping round. Gives 1 in the lanes that did not wrap, and 0 in the others.
     pub fn subtract(&mut self, other: &Self) -> L {
         L::enabled(
@@ -74,11 +82,13 @@ impl<L: Lanes, const R: usize> Number<L, R> {
         )
     }
 
-    /// Becomes, in each lane, the entry of `table` that `index` names. It reads every entry.
-    pub fn select(&mut self, table: &[Self], index: L) {
+    /// Becomes, in each lane, the entry of `table` that the limb of `index` names. It reads every
+    /// entry.
+    pub fn select(&mut self, table: &[&[[L; R]]], index: L) {
         L::enabled(
             #[inline(always)]
             || {
+                let index = index.limb();
                 for (place, block) in self.iter_mut().enumerate() {
                     let (mut chosen, mut count) = ([L::default(); R], L::default());
                     for entry in table {
@@ -90,6 +100,15 @@ impl<L: Lanes, const R: usize> Number<L, R> {
                 }
             },
         );
+    }
+}
+
+/// The low 64 bits of a big-endian number.
+#[inline(always)]
+fn low_word(bytes: &[u8]) -> u64 {
+    match bytes.last_chunk() {
+        Some(&word) => u64::from_be_bytes(word),
+        None => bytes.iter().fold(0, |word, &byte| word << 8 | u64::from(byte)),
     }
 }
 

@@ -1,31 +1,32 @@
-//! What IFMA's instructions compute, bit for bit, in plain Rust.
+//! What the instructions in `avx512.rs` compute, bit for bit, in plain Rust.
 
 use std::array::from_fn;
 
-use crate::lanes::Lanes;
+use crate::lanes::{IFMA_BITS, Lanes, room_of_eight};
 
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Plain([u64; 8]);
+pub(crate) struct Plain<const BITS: usize>([u64; 8]);
 
-impl zeroize::DefaultIsZeroes for Plain {}
+impl<const BITS: usize> zeroize::DefaultIsZeroes for Plain<BITS> {}
 
-impl Plain {
-    /// Like the instructions, it ignores all but the low 52 bits of each factor.
+impl<const BITS: usize> Plain<BITS> {
+    /// Like the instructions, it ignores all but the low 52 or 32 bits of each factor.
     #[inline(never)]
-    #[allow(clippy::cast_possible_truncation, reason = "only 52 bits are wanted")]
+    #[allow(clippy::cast_possible_truncation, reason = "only the low bits are wanted")]
     fn add_product<const SHIFT: usize>(self, a: &Self, b: &Self) -> Self {
+        let (read, kept) =
+            if BITS == IFMA_BITS { (Self::MASK, Self::MASK) } else { (u32::MAX.into(), u64::MAX) };
         Self(from_fn(|lane| {
-            let product = u128::from(a.0[lane] & Self::MASK) * u128::from(b.0[lane] & Self::MASK);
-            self.0[lane].wrapping_add((product >> SHIFT) as u64 & Self::MASK)
+            let product = u128::from(a.0[lane] & read) * u128::from(b.0[lane] & read);
+            self.0[lane].wrapping_add((product >> SHIFT) as u64 & kept)
         }))
     }
 }
 
-impl Lanes for Plain {
+impl<const BITS: usize> Lanes for Plain<BITS> {
     const COUNT: usize = 8;
-    const BITS: usize = 52;
-    /// 4,096 halves of products fit a lane, and a block is 20. No supported size comes near.
-    const ROOM: usize = 200;
+    const BITS: usize = BITS;
+    const ROOM: usize = room_of_eight(BITS);
 
     fn enabled<T>(work: impl FnOnce() -> T) -> T {
         work()
@@ -48,7 +49,7 @@ impl Lanes for Plain {
     }
 
     fn add_high(self, a: Self, b: Self) -> Self {
-        self.add_product::<52>(&a, &b)
+        if BITS == IFMA_BITS { self.add_product::<IFMA_BITS>(&a, &b) } else { self }
     }
 
     fn limb(self) -> Self {

@@ -106,10 +106,11 @@ impl<L: Lanes, const R: usize> Ring<L, R> {
 
     /// The least residue of a value below `3m`.
     pub fn least(&self, mut value: Number<L, R>) -> Number<L, R> {
+        let mut choices = [value.clone(), value.clone()];
         for _ in 0..2 {
-            let mut choices = [value.clone(), value.clone()];
+            choices.iter_mut().for_each(|choice| choice.copy_from_slice(&value));
             let was_too_large = choices[1].subtract(&self.modulus);
-            value.select(&choices, was_too_large);
+            value.select(&[&choices[0], &choices[1]], was_too_large);
         }
         value
     }
@@ -133,19 +134,17 @@ impl<L: Lanes, const R: usize> Ring<L, R> {
         digits: &[L],
         one: &Number<L, R>,
     ) -> Number<L, R> {
-        let mut table = vec![one.clone(), base.clone()];
-        for index in 2..1_usize << digit_bits::<L>() {
-            let is_even = index.is_multiple_of(2);
-            let mut entry = table[if is_even { index / 2 } else { index - 1 }].clone();
-            if is_even {
-                self.square(&mut entry)
-            } else {
-                self.multiply(&mut entry, base)
-            }
-            table.push(entry);
-        }
         let (mut power, mut factor) = (one.clone(), one.clone());
-        let table = Table::new(table);
+        let mut table = Table::new(one.len());
+        for index in 0..1_usize << digit_bits::<L>() {
+            if index % 2 == 1 {
+                self.multiply(&mut factor, base);
+            } else if index > 0 {
+                factor.copy_from_slice(table.slot(index / 2));
+                self.square(&mut factor);
+            }
+            table.put(index, &mut factor);
+        }
         table.read(digits[0], &mut power);
         for &digit in &digits[1..] {
             (0..digit_bits::<L>()).for_each(|_| self.square(&mut power));

@@ -33,23 +33,33 @@ pub(crate) fn digits<'a, L: Lanes>(
     digits
 }
 
-pub(crate) struct Table<L: Lanes, const R: usize>(Vec<Number<L, R>>);
+/// Its slots, one after another.
+pub(crate) struct Table<L: Lanes, const R: usize>(Number<L, R>);
 
 impl<L: Lanes, const R: usize> Table<L, R> {
-    /// Takes one entry for each value of a digit.
-    pub fn new(mut entries: Vec<Number<L, R>>) -> Self {
-        for (slot, mut second) in entries.split_off(SLOTS).into_iter().enumerate() {
-            let limbs = entries[slot].as_flattened_mut().iter_mut();
-            for (limb, second) in limbs.zip(second.as_flattened_mut()) {
-                limb.lanes().iter_mut().zip(second.lanes()).for_each(|(a, b)| *a |= *b << L::BITS);
-            }
+    /// For entries of so many blocks.
+    pub fn new(blocks: usize) -> Self {
+        Self(Number::zero(SLOTS * blocks))
+    }
+
+    /// The entry `index`, until a second one is put in its slot.
+    pub fn slot(&self, index: usize) -> &[[L; R]] {
+        let blocks = self.0.len() / SLOTS;
+        &self.0[index * blocks..][..blocks]
+    }
+
+    /// Takes the entry for one value of a digit.
+    pub fn put(&mut self, index: usize, entry: &mut Number<L, R>) {
+        let slot = &mut self.0[index % SLOTS * entry.len()..][..entry.len()];
+        let shift = index / SLOTS * L::BITS;
+        for (limb, new) in slot.as_flattened_mut().iter_mut().zip(entry.as_flattened_mut()) {
+            limb.lanes().iter_mut().zip(new.lanes()).for_each(|(a, b)| *a |= *b << shift);
         }
-        Self(entries)
     }
 
     /// Puts the entry for each lane's `digit` in `entry`.
     pub fn read(&self, digit: L, entry: &mut Number<L, R>) {
-        entry.select(&self.0, digit.limb());
+        entry.select(&std::array::from_fn::<_, SLOTS, _>(|index| self.slot(index)), digit);
         if 1 << digit_bits::<L>() > SLOTS {
             L::enabled(
                 #[inline(always)]

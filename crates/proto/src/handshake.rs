@@ -1,13 +1,15 @@
 //! Turns verdicts into the bytes of replies. All of a sign-in's RSA work happens here.
 //!
-//! Several replies are built together, step by step, so that their operations can share vectors.
+//! Several replies are built together, in rounds, so that their operations can share vectors. A
+//! round has one private operation for each: it opens a token, or signs a reply.
 
 use std::sync::Arc;
 
 use rand::CryptoRng;
+use zeroize::Zeroizing;
 
 use crate::crypto::{
-    Hash, KeyString, MasterKey, Plaintext, PublicKey, PublishKey, RsaError, Signing,
+    Hash, KeyString, MasterKey, Plaintext, PrivateJob, PublicKey, PublishKey, RsaError, Signing,
 };
 use crate::wire::pack::Dialect;
 use crate::wire::reply::{self, Acceptance, Ret};
@@ -68,8 +70,24 @@ pub struct Grant {
     pub publish_port: u16,
 }
 
-/// A request, and the keys that it gets or what it is told instead.
-pub type Order<'a> = (&'a Challenge, Result<&'a Grant, Ret>);
+/// A sign-in whose reply is being built.
+pub struct Order<'a> {
+    pub challenge: &'a Challenge,
+    /// The keys that it gets, or what it is told instead.
+    pub content: Result<&'a Grant, Ret>,
+    /// From the round before, if there was one.
+    pub token: Option<&'a OpenedToken>,
+}
+
+/// A request's token in clear, if it did decrypt.
+pub struct OpenedToken(Option<Zeroizing<Vec<u8>>>);
+
+/// Where a round has brought an order.
+pub enum Progress {
+    /// It needs one more round.
+    Opened(OpenedToken),
+    Built(Built),
+}
 
 /// A reply, or its load before that is signed.
 #[derive(Debug)]
@@ -124,51 +142,57 @@ impl Challenge {
 
 type Sealed = Vec<Result<Vec<u8>, RsaError>>;
 
-/// One reply for each order. What is wrong with one changes nothing for the others.
-pub fn replies(
+impl Order<'_> {
+    /// The token that must be opened before a load can be made.
+    fn closed_token(&self) -> Option<&[u8]> {
+        self.challenge.token.as_deref().filter(|_| self.content.is_ok() && self.token.is_none())
+    }
+
+    fn letter(&self) -> Option<Plaintext<'_>> {
+        let grant = self.content.ok().filter(|_| self.closed_token().is_none())?;
+        let mut messages = vec![grant.publish_key.secret.expose(), grant.session_key.expose()];
+        messages.extend(self.token.and_then(|token| Some(&token.0.as_ref()?[..])));
+        Some(Plaintext { to: &grant.minion_key, hash: self.challenge.encryption, messages })
+    }
+}
+
+/// Takes each order through one round. What is wrong with one changes nothing for the others.
+pub fn advance(
     master: &MasterKey,
     orders: &[Order<'_>],
     rng: &mut impl CryptoRng,
-) -> Vec<Result<Built, RsaError>> {
-    let tokens = for_some(
-        orders,
-        |(challenge, grant)| {
-            Some((challenge.encryption, grant.ok().and(challenge.token.as_deref())?))
-        },
-        |tokens| master.key.decrypt_all(tokens),
-    );
-    let sealed = for_some(
-        orders.iter().zip(&tokens),
-        |((challenge, grant), token)| {
-            let grant = grant.ok()?;
-            let mut messages = vec![grant.publish_key.secret.expose(), grant.session_key.expose()];
-            // After a fault there is no letter, and so no reply.
-            let token = token.as_ref().map(Result::as_ref).transpose().ok()?;
-            messages.extend(token.and_then(Option::as_ref).map(|token| &token[..]));
-            Some(Plaintext { to: &grant.minion_key, hash: challenge.encryption, messages })
-        },
-        |letters| Plaintext::encrypt_all(letters, master.key.backend(), rng),
-    );
-    let load = |(&(challenge, grant), sealed): (&Order<'_>, Option<Sealed>)| match grant {
-        Ok(grant) => challenge.accept(master, grant, sealed.ok_or(RsaError)?),
-        Err(ret) => Ok(challenge.decline(ret)),
+) -> Vec<Result<Progress, RsaError>> {
+    let encrypt = |letters: &[_]| Plaintext::encrypt_all(letters, master.key.backend(), rng);
+    let sealed = for_some(orders, Order::letter, encrypt);
+    let load = |(order, sealed): (&Order<'_>, Option<Sealed>)| match order.content {
+        Ok(grant) => sealed.map(|sealed| order.challenge.accept(master, grant, sealed)),
+        Err(ret) => Some(Ok(order.challenge.decline(ret))),
     };
     let loads: Vec<_> = orders.iter().zip(sealed).map(load).collect();
-    let signatures = for_some(
+    let outputs = for_some(
         orders.iter().zip(&loads),
-        |((challenge, _), load)| {
-            challenge.nonce.as_ref().and(Some((challenge.signing, &load.as_ref().ok()?.bytes[..])))
+        |(order, load)| {
+            let Challenge { nonce, encryption, signing, .. } = order.challenge;
+            Some(match load {
+                None => PrivateJob::Decrypt(*encryption, order.closed_token()?),
+                Some(load) => {
+                    PrivateJob::Sign(*signing, &nonce.as_ref().and(load.as_ref().ok())?.bytes)
+                }
+            })
         },
-        |loads| master.key.sign_all(loads),
+        |jobs| master.key.do_all(jobs),
     );
-    let signed = orders.iter().zip(loads).zip(signatures).map(|((order, load), signature)| {
-        let mut built = load?;
-        if let Some(signature) = signature {
-            built.bytes = reply::signed(order.0.dialect, &built.bytes, &signature?);
+    let progress = orders.iter().zip(loads).zip(outputs).map(|((order, load), output)| {
+        let output = output.transpose()?.flatten();
+        let Some(mut built) = load.transpose()? else {
+            return Ok(Progress::Opened(OpenedToken(output)));
+        };
+        if let Some(signature) = output {
+            built.bytes = reply::signed(order.challenge.dialect, &built.bytes, &signature);
         }
-        Ok(built)
+        Ok(Progress::Built(built))
     });
-    signed.collect()
+    progress.collect()
 }
 
 /// Does `work` once, on the inputs of those items that have one, and gives each item its output.

@@ -3,10 +3,11 @@
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
 use saltgate_proto::crypto::{
-    Backend, Hash, KeyString, MAX_KEY_FILE_BYTES, PrivateKey, PublicKey, ReadyKey, pub_key_text,
+    Backend, Hash, KeyString, MAX_KEY_FILE_BYTES, PublicKey, ReadyKey, pub_key_text,
 };
 use saltgate_proto::wire::Malformed;
 use saltgate_proto::wire::pack::{Dialect, Packer};
@@ -14,6 +15,7 @@ use saltgate_proto::wire::request::NEWEST_VERSION;
 use saltgate_proto::wire::value::{Map, Value};
 
 use crate::failure::{Failure, Kind};
+use crate::fleet::{Opened, Sealed};
 
 /// A minion's `minion_master.pub`.
 pub struct MasterPub {
@@ -36,6 +38,10 @@ impl MasterPub {
     pub fn parse(pem: &[u8]) -> Result<Self> {
         let key = PublicKey::from_pem(pem)?.ready(Backend::default())?;
         Ok(Self { text: pub_key_text(pem).context("the key is not PEM")?, key })
+    }
+
+    fn is(&self, offered: &[u8]) -> bool {
+        self.text.as_bytes() == offered || pub_key_text(offered).is_some_and(|it| it == self.text)
     }
 }
 
@@ -79,14 +85,12 @@ impl Attempt {
     }
 }
 
-/// A well-formed, signed reply that carries the right nonce. `verify` makes the checks with RSA.
-pub struct Reply<'a> {
-    load: &'a [u8],
-    signature: &'a [u8],
-    /// The keys, or why there are none.
-    answer: Result<Keys<'a>, Failure>,
-    attempt: &'a Attempt,
-    cached: Option<&'a MasterPub>,
+/// A reply that lets the minion in, with the right nonce and signature.
+pub struct Acceptance {
+    master: Arc<MasterPub>,
+    /// `aes`, `session` and any token, encrypted to the minion.
+    ciphertexts: Vec<Vec<u8>>,
+    aes_signature: Vec<u8>,
 }
 
 struct Keys<'a> {
@@ -97,12 +101,14 @@ struct Keys<'a> {
     token: Option<&'a [u8]>,
 }
 
-impl<'a> Reply<'a> {
-    /// Makes every check that needs no RSA.
+impl Acceptance {
+    /// Makes every check that needs no private key. A minion with no `cached` master key takes the
+    /// one in the reply; `offered` keeps the first such key, so that it is parsed once.
     pub fn read(
-        bytes: &'a [u8],
-        attempt: &'a Attempt,
-        cached: Option<&'a MasterPub>,
+        bytes: &[u8],
+        attempt: &Attempt,
+        cached: Option<&Arc<MasterPub>>,
+        offered: &OnceLock<Arc<MasterPub>>,
     ) -> Result<Self, Failure> {
         let (load, signature) = signed_parts(Value::parse(bytes)?)?;
         let fields = Value::parse(load)?.map()?.ok_or(Malformed("the load is not a map"))?;
@@ -113,51 +119,50 @@ impl<'a> Reply<'a> {
             Some(ret) if ret.boolean() == Some(false) => Err(Kind::Refused.into()),
             Some(ret) if ret.bytes() == Some(b"full") => Err(Kind::Declined.because("full")),
             Some(_) => Err(Kind::Pending.into()),
-            None => Ok(Keys::read(&fields, attempt, cached)?),
+            None => Ok(Keys::read(&fields, attempt, cached.map(AsRef::as_ref))?),
         };
-        Ok(Self { load, signature, answer, attempt, cached })
-    }
-
-    /// The master's public key, if the reply lets the minion in.
-    pub fn accepted(&self) -> Result<&'a [u8], Failure> {
-        self.answer.as_ref().map(|keys| keys.pub_key).map_err(Failure::clone)
+        let master = match (cached, &answer) {
+            (Some(cached), _) => Arc::clone(cached),
+            // With no key cached and none offered, there is nothing to check a signature by.
+            (None, Err(failure)) => return Err(failure.clone()),
+            (None, Ok(keys)) => match offered.get().filter(|it| it.is(keys.pub_key)) {
+                Some(known) => Arc::clone(known),
+                None => {
+                    MasterPub::parse(keys.pub_key).map_err(|it| Kind::Malformed.because(it))?.into()
+                }
+            },
+        };
+        if !master.key.verifies(attempt.hash, load, signature) {
+            return Err(Kind::BadSignature.into());
+        }
+        let keys = answer?;
+        offered.get_or_init(|| Arc::clone(&master));
+        let ciphertexts = [keys.aes, keys.session].into_iter().chain(keys.token);
+        let ciphertexts = ciphertexts.map(<[u8]>::to_vec).collect();
+        Ok(Self { master, ciphertexts, aes_signature: keys.aes_signature.into() })
     }
 
     /// The session key, still encrypted to the minion.
-    pub fn session(&self) -> Option<&'a [u8]> {
-        self.answer.as_ref().ok().map(|keys| keys.session)
+    pub fn session(&self) -> Vec<u8> {
+        self.ciphertexts[1].clone()
     }
 
-    /// Makes the remaining checks of a real minion, whose key is `own`.
-    pub fn verify(&self, own: &PrivateKey) -> Result<(), Failure> {
-        let hash = self.attempt.hash;
-        let offered;
-        let master = match self.cached {
-            Some(cached) => cached,
-            None => {
-                // With no key cached and none offered, there is nothing to check a signature by.
-                let parsed = MasterPub::parse(self.accepted()?);
-                offered = parsed.map_err(|error| Kind::Malformed.because(error))?;
-                &offered
-            }
-        };
-        if !master.key.verifies(hash, self.load, self.signature) {
-            return Err(Kind::BadSignature.into());
-        }
-        let keys = self.answer.as_ref().map_err(Failure::clone)?;
-        // Together, so that they share vectors.
-        let sealed = [keys.aes, keys.session].into_iter().chain(keys.token);
-        let opened = own.decrypt_all(&Vec::from_iter(sealed.map(|each| (hash, each))));
-        let mut opened = opened.into_iter().map(|each| each.ok().flatten());
+    /// What a minion of the sample decrypts.
+    pub fn sealed(&self, minion: u32, attempt: &Attempt) -> Sealed {
+        Sealed { minion, hash: attempt.hash, ciphertexts: self.ciphertexts.clone() }
+    }
+
+    /// Makes the remaining checks of a real minion, on what it has decrypted.
+    pub fn verify(&self, opened: Opened, attempt: &Attempt) -> Result<(), Failure> {
+        let mut opened = opened.into_iter();
         let [aes, session, token] = [(); 3].map(|()| opened.next().flatten());
-        if let Some(sent) = &self.attempt.token
-            && token.is_none_or(|returned| *returned != sent.secret.expose())
+        if let Some(sent) = &attempt.token
+            && token.is_none_or(|returned| returned != sent.secret.expose())
         {
             return Err(Kind::BadToken.into());
         }
-        let aes = aes.ok_or(Kind::BadSecret)?;
-        let digest = KeyString::signed_digest(&aes);
-        if !master.key.verifies_x931(digest.as_bytes(), keys.aes_signature) {
+        let digest = KeyString::signed_digest(&aes.ok_or(Kind::BadSecret)?);
+        if !self.master.key.verifies_x931(digest.as_bytes(), &self.aes_signature) {
             return Err(Kind::BadInnerSignature.into());
         }
         session.map(drop).ok_or(Kind::BadSecret.into())
@@ -181,11 +186,7 @@ impl<'a> Keys<'a> {
             session: fields.bytes("session").ok_or(Kind::NoSession)?,
             token: fields.bytes("token"),
         };
-        let is_offered = |cached: &MasterPub| {
-            cached.text.as_bytes() == keys.pub_key
-                || pub_key_text(keys.pub_key).is_some_and(|text| text == cached.text)
-        };
-        if !cached.is_none_or(is_offered) {
+        if cached.is_some_and(|cached| !cached.is(keys.pub_key)) {
             return Err(Kind::MasterKeyChanged.into());
         }
         if attempt.token.is_some() && keys.token.is_none() {

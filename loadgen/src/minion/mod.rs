@@ -14,20 +14,21 @@ use anyhow::{Context, Result};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-use self::attempt::{Attempt, Reply};
+use self::attempt::{Acceptance, Attempt};
 use self::line::Line;
 use self::pass::Pass;
 use self::pillar::{PillarReply, request};
 use crate::backoff::Errand;
 use crate::client::Dial;
 use crate::failure::{Failure, Kind};
+use crate::fleet::Sealed;
 use crate::seed::Purpose;
 
 pub struct Minion<D> {
     pub pass: Arc<Pass<D>>,
     pub index: u32,
     pub planned_start: Instant,
-    /// Whether it is in the sample that does a real minion's RSA.
+    /// Whether it is in the sample that decrypts its replies.
     pub verifies: bool,
 }
 
@@ -93,33 +94,24 @@ impl<D: Dial> Minion<D> {
         line: &mut Line<'_, D>,
     ) -> Result<Result<Option<Vec<u8>>, Failure>> {
         let pass = &self.pass;
-        let reply = Reply::read(&bytes, &attempt, pass.master.as_deref());
-        let is_signed = reply.is_ok();
-        let session = reply.as_ref().ok().and_then(Reply::session);
-        let session = session.filter(|_| pass.plan.fetches_pillar).map(<[u8]>::to_vec);
-        let glance = reply.and_then(|reply| reply.accepted());
-        match &glance {
+        let read = Acceptance::read(&bytes, &attempt, pass.master.as_ref(), &pass.offered_master);
+        drop(bytes);
+        match &read {
             Err(Failure { kind: Kind::Pending, .. }) => line.hold(),
             _ => line.hang_up(),
         }
-        if let Ok(pub_key) = glance {
-            pass.offered_master.get_or_init(|| pub_key.to_vec());
+        let accepted = match read {
+            Ok(accepted) => accepted,
+            Err(failure) => return Ok(Err(failure)),
+        };
+        let session = pass.plan.fetches_pillar.then(|| accepted.session());
+        if !self.verifies {
+            return Ok(Ok(session));
         }
-        let accepted = glance.is_ok();
-        if !(self.verifies && is_signed && (accepted || pass.master.is_some())) {
-            return Ok(glance.map(|_| session));
-        }
-
-        let (fleet, master, index) = (pass.stage.fleet.clone(), pass.master.clone(), self.index);
-        pass.tally.lock().being_verified += usize::from(accepted);
-        let verdict = pass.stage.checks.run(move || {
-            let own = fleet.private_key(index)?;
-            let reply = Reply::read(&bytes, &attempt, master.as_deref());
-            anyhow::Ok(reply.and_then(|reply| reply.verify(&own)))
-        });
-        let verdict = verdict.await?;
-        pass.tally.lock().being_verified -= usize::from(accepted);
-        Ok(verdict?.map(|()| session))
+        pass.tally.lock().being_verified += 1;
+        let opened = pass.stage.decrypter.run(accepted.sealed(self.index, &attempt)).await?;
+        pass.tally.lock().being_verified -= 1;
+        Ok(accepted.verify(opened, &attempt).map(|()| session))
     }
 
     /// `session` is the key as the sign-in reply had it.
@@ -128,10 +120,10 @@ impl<D: Dial> Minion<D> {
         let (fleet, plan) = (pass.stage.fleet.clone(), pass.plan);
         let nonce = format!("{:032x}", rand::random::<u128>());
         let (sent_nonce, dialect) = (nonce.clone(), plan.transport.dialect());
-        let making = pass.stage.urgent.run(move || {
+        let making = pass.stage.signer.run(Box::new(move || {
             let own = fleet.private_key(index)?;
             request(&fleet.id(index), &own, &session, &sent_nonce, plan.hash, dialect)
-        });
+        }));
         let Some(envelope) = making.await?? else {
             return Ok(self.failed(Kind::BadSecret.into()));
         };
@@ -140,19 +132,19 @@ impl<D: Dial> Minion<D> {
         let Some(reply) = reply else { return Ok(Fetch::Failed) };
         let arrived = Instant::now();
         line.hang_up();
-        if let Err(failure) = PillarReply::read(&reply) {
-            self.failed(failure);
-            return Ok(Fetch::TurnedAway);
-        }
+        let reply = match PillarReply::read(&reply) {
+            Ok(reply) => reply,
+            Err(failure) => {
+                self.failed(failure);
+                return Ok(Fetch::TurnedAway);
+            }
+        };
         if self.verifies {
-            let master = pass.master.clone().context("a cold start needs the master key")?;
-            let fleet = pass.stage.fleet.clone();
-            let verdict = pass.stage.checks.run(move || {
-                let own = fleet.private_key(index)?;
-                let read = PillarReply::read(&reply);
-                anyhow::Ok(read.and_then(|read| read.verify(&own, &master, &nonce, plan.hash)))
-            });
-            if let Err(failure) = verdict.await?? {
+            let master = pass.master.as_ref().context("a cold start needs the master key")?;
+            let sealed =
+                Sealed { minion: index, hash: plan.hash, ciphertexts: vec![reply.key.into()] };
+            let key = pass.stage.decrypter.run(sealed).await?.pop().flatten();
+            if let Err(failure) = reply.verify(key.as_deref(), master, &nonce, plan.hash) {
                 return Ok(self.failed(failure));
             }
         }

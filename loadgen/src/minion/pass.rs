@@ -16,7 +16,7 @@ use crate::fleet::Fleet;
 use crate::plan::Plan;
 use crate::progress::say;
 use crate::tally::Tally;
-use crate::verifier::Pool;
+use crate::verifier::{Decrypter, Signer};
 
 const LAG_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -25,10 +25,8 @@ pub struct Stage<D> {
     pub target: String,
     pub dialer: D,
     pub fleet: Arc<Fleet>,
-    /// For checking replies, at a low priority.
-    pub checks: Pool,
-    /// For work that a minion's next request waits for. A low priority would slow the load down.
-    pub urgent: Pool,
+    pub decrypter: Decrypter,
+    pub signer: Signer,
     /// When minions stop sending and waiting. Replies that came before it are still verified.
     pub deadline: Instant,
 }
@@ -45,7 +43,7 @@ pub struct Pass<D> {
     pub tally: Mutex<Tally>,
     pub pillars: Mutex<Tally>,
     /// The master key in the first accepting reply.
-    pub offered_master: OnceLock<Vec<u8>>,
+    pub offered_master: OnceLock<Arc<MasterPub>>,
 }
 
 impl<D: Dial> Pass<D> {

@@ -43,7 +43,7 @@ pub fn request(
 
 /// A key that is encrypted to the minion, and the signed pillar under that key.
 pub struct PillarReply<'a> {
-    key: &'a [u8],
+    pub key: &'a [u8],
     sealed: &'a [u8],
 }
 
@@ -62,15 +62,15 @@ impl<'a> PillarReply<'a> {
         }
     }
 
-    /// Makes the remaining checks of a real minion, whose key is `own`.
+    /// Makes the remaining checks of a real minion, which has decrypted the reply's `key`.
     pub fn verify(
         &self,
-        own: &PrivateKey,
+        key: Option<&[u8]>,
         master: &MasterPub,
         nonce: &str,
         hash: Hash,
     ) -> Result<(), Failure> {
-        let key = own.decrypt(hash, self.key).and_then(|text| KeyString::parse(&text));
+        let key = key.and_then(KeyString::parse);
         let opened = key.and_then(|key| key.open(self.sealed)).ok_or(Kind::BadSecret)?;
         let signed = fields_of(&opened)?;
         let (data, signature) =

@@ -81,7 +81,7 @@ impl Report {
         let verified = count(self.verified);
         if self.verify_share < 1.0 {
             let percent = (self.verify_share * 1e6).round() / 1e4;
-            format!("{verified} in full (a {percent}% sample); the rest by shape and nonce")
+            format!("{verified} in full (a {percent}% sample); the rest by signature and nonce")
         } else {
             format!("{verified} in full, as a real minion does")
         }

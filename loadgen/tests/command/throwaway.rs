@@ -89,6 +89,14 @@ fn the_text_report_has_charts_and_states_the_sample() {
 }
 
 #[test]
+fn a_hundred_minions_decrypt_unless_all_are_asked_to() {
+    for (flag, verified) in [("", 100), (" --verify 1", 130)] {
+        let report = loadgen(&format!("--json --minions 130{flag}")).json(0);
+        assert_eq!([&report["signed_in"], &report["verified"]], [130, verified]);
+    }
+}
+
+#[test]
 fn a_fleet_above_the_descriptor_limit_arrives_in_waves() {
     let script = "ulimit -n 128 && exec \"$0\" --json --minions 150 --verify 0";
     let ran = Ran::from(Command::new("sh").args(["-c", script, BINARY]).output().unwrap());

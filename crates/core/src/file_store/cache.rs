@@ -14,7 +14,7 @@ use crate::audit::Actor;
 use crate::state::{Folder, Layout, Lookup, SHARDS, Shard, StoreError};
 use crate::store::{
     Action, Applied, Caps, Change, ChangeError, CommitError, KeyCount, KeyLru, KeyVersion,
-    NodeStore, Store, StoredKey, key_lru,
+    NodeStore, Store, StoredKey,
 };
 
 /// How far a file's time may lag the clock, on the coarsest file systems.
@@ -41,7 +41,7 @@ impl FileCache {
     /// Keeps up to `capacity` keys, and counts lookups that did and did not need a read.
     pub fn new(store: Store, capacity: u64, hits: Counter, misses: Counter) -> Self {
         let synced_before = std::array::from_fn(|_| AtomicI64::new(i64::MIN));
-        let (entries, tallies) = (key_lru(capacity), Mutex::default());
+        let (entries, tallies) = (KeyLru::new(capacity), Mutex::default());
         Self { store, entries, synced_before, tallies, hits, misses, on_read: None }
     }
 
@@ -57,6 +57,8 @@ impl FileCache {
     fn lookup_file(&self, id: &MinionId) -> Result<Option<Arc<StoredKey>>, StoreError> {
         for _ in 0..ATTEMPTS {
             let Some(seen) = self.store.current(id)? else {
+                // Or its minion would go on being queued among the known ones.
+                self.entries.invalidate(id);
                 return Ok(None);
             };
             if let Some(entry) = self.entries.get(id).filter(|entry| entry.seen == seen) {
@@ -100,6 +102,10 @@ impl NodeStore for FileCache {
 
     fn find<'a>(&'a self, id: &'a MinionId) -> Lookup<'a, Option<Arc<StoredKey>>> {
         Box::pin(async { self.lookup_file(id) })
+    }
+
+    fn remembered(&self, id: &MinionId) -> Option<Arc<StoredKey>> {
+        self.entries.get(id)
     }
 
     fn still_stands(&self, id: &MinionId, seen: KeyVersion) -> Result<bool, StoreError> {

@@ -2,6 +2,7 @@
 
 mod connections;
 mod fair_queue;
+mod offload;
 pub mod pool;
 mod rate;
 mod read_room;
@@ -12,6 +13,7 @@ use std::net::{IpAddr, Ipv6Addr};
 
 pub use connections::{ByteBudget, Charge, ConnectionSlot, Connections};
 pub use fair_queue::{Class, FairQueue, Place};
+pub use offload::Offload;
 pub use rate::Rate;
 pub use read_room::{Claim, FREE_BYTES, ReadRoom};
 pub use table::FixedTable;

@@ -89,6 +89,10 @@ impl Panics {
         catch_unwind(AssertUnwindSafe(work)).map_err(|panic| self.0.push(panic)).ok()
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// One output for each item. If `work` panics on all together, it gets each alone.
     pub fn catch_each<I, T>(
         &mut self,

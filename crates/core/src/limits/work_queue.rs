@@ -88,15 +88,16 @@ impl<Job> WorkQueue<Job> {
             } else if let Err(wait) = state.pace.take() {
                 self.arrival.wait_for(&mut state, wait);
             } else {
-                let now = Instant::now();
-                let mut batch = Vec::from_iter(state.jobs.pop(now));
-                while batch.len() < most && state.len() > 0 && state.pace.take().is_ok() {
-                    batch.extend(state.jobs.pop(now));
-                }
-                return Some(batch);
+                let first = Vec::from_iter(state.jobs.pop(Instant::now()));
+                return Some(state.fill(first, most));
             }
         }
         None
+    }
+
+    /// The same, but it does not wait, and so may give no job.
+    pub fn waiting(&self, most: usize) -> Vec<Job> {
+        self.state.lock().fill(Vec::new(), most)
     }
 
     pub fn depth(&self) -> usize {
@@ -111,6 +112,14 @@ impl<Job> WorkQueue<Job> {
 }
 
 impl<Job> State<Job> {
+    fn fill(&mut self, mut batch: Vec<Job>, most: usize) -> Vec<Job> {
+        let now = Instant::now();
+        while batch.len() < most && !self.closed && self.len() > 0 && self.pace.take().is_ok() {
+            batch.extend(self.jobs.pop(now));
+        }
+        batch
+    }
+
     fn len(&self) -> usize {
         self.jobs.len(Class::Known) + self.jobs.len(Class::Other)
     }

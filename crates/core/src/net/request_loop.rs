@@ -208,9 +208,9 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
         let bytes = body.len();
         let mut received = self.port.node.take(body, self.peer);
         // Here, so that its bytes stay charged, and its sender is paced if it turns out to be junk.
-        while let Received::Undecided(deciding) = received {
+        if let Received::Undecided(_) = received {
             self.slot.set_idle(false);
-            received = deciding.await;
+            received = received.decided().await;
         }
         self.repeat = if matches!(received, Received::SignIn(_)) { repeat } else { earlier };
         match received {

@@ -14,6 +14,7 @@ use std::time::Duration;
 use saltgate_proto::fault::Fault;
 use saltgate_proto::id::MinionId;
 use saltgate_proto::outcome::Outcome;
+use saltgate_proto::refusal::Refusal;
 use saltgate_proto::wire::Peer;
 use saltgate_proto::wire::reply::BAD_LOAD;
 use saltgate_proto::wire::request::{Request, SignIn};
@@ -116,21 +117,19 @@ impl Node {
                 self.telemetry().other_request(peer);
                 Received::Other
             }
-            Destination::Handler(opener, handler) => Received::of(async move {
-                match opener.open(&body, peer).await.map_err(|unopened| unopened.reply()) {
+            Destination::Handler(opener, handler) => Received::Undecided(Box::pin(async move {
+                let opened = Arc::clone(opener).open_offloaded(body, peer).await;
+                match opened.map_err(|unopened| unopened.reply()) {
                     Ok(opened) => Received::Relayed(handler(opened, peer)),
                     Err(Some(reply)) => Received::Reply(reply),
-                    Err(None) => Received::Relayed(Box::pin(async { None })),
+                    Err(None) => Received::silence(),
                 }
-            }),
-            Destination::Relay(relay) => Received::of(async move {
-                let classified = Classified::of(&*Arc::clone(&self.holder).keyring(), &body).await;
-                match classified.is_err().then(|| self.holder.local_command(&body, peer)).flatten()
-                {
-                    Some(command) => relay.forward(Ok(Classified::unproven(None)), command, peer),
-                    None => relay.forward(classified, body, peer),
-                }
-            }),
+            })),
+            Destination::Relay(relay) => Received::Undecided(Box::pin(async move {
+                let (classified, body) =
+                    relay.checks.run(classify(Arc::clone(&self.holder), body, peer)).await;
+                relay.forward(classified, body, peer)
+            })),
         }
     }
 
@@ -165,7 +164,7 @@ impl Node {
         if let Destination::Relay(relay) = &self.destination { Some(relay) } else { None }
     }
 
-    /// Sets the gauges that nothing keeps up between scrapes. `censuses` follow `Folder::ALL`.
+    /// Sets the gauges that nothing keeps up between scrapes. `key_counts` follow `Folder::ALL`.
     pub fn set_gauges<'a>(
         &self,
         ports: impl Iterator<Item = &'a Connections> + Clone,
@@ -181,5 +180,18 @@ impl Node {
             let count = keys.as_ref().and_then(|keys| keys.count(key_count));
             count.map(|count| gauge.set(number(count)));
         }
+    }
+}
+
+/// What is known of a request for the relay, and what to relay. Its polls block.
+async fn classify(
+    holder: Arc<dyn KeyHolder>,
+    body: Vec<u8>,
+    peer: Peer,
+) -> (Result<Classified, Refusal>, Vec<u8>) {
+    let classified = Classified::of(&*Arc::clone(&holder).keyring(), &body).await;
+    match classified.is_err().then(|| holder.local_command(&body, peer)).flatten() {
+        Some(command) => (Ok(Classified::unproven(None)), command),
+        None => (classified, body),
     }
 }

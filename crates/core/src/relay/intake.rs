@@ -79,7 +79,7 @@ impl Relay {
         let Classified { class, minion, content } = match classified {
             Ok(classified) => classified,
             // The master counts on these checks, and `bad load` would cost the minion a sign-in.
-            Err(Refusal::Unavailable) => return Received::Relayed(Box::pin(async { None })),
+            Err(Refusal::Unavailable) => return Received::silence(),
             Err(reason) => {
                 self.metrics.refused.inc();
                 let news = self.telemetry.is_news((reason, peer.address), Outcome::Refused);

@@ -36,6 +36,7 @@ pub use upstream::Target;
 use upstream::Upstream;
 use window::Size;
 
+use crate::limits::{FixedTable, Offload};
 use crate::telemetry::Telemetry;
 use crate::telemetry::metrics::RelayMetrics;
 
@@ -47,6 +48,8 @@ const REPLY_DEADLINE: Duration = Duration::from_secs(60);
 const SIGN_IN_REPLY_DEADLINE: Duration = Duration::from_secs(10);
 /// How often a request that has no reply yet is checked for being stuck.
 const REVIEW_PAUSE: Duration = Duration::from_millis(50);
+/// How many minions' requests can be held back at once.
+const HOLD_SLOTS: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RelayLimits {
@@ -75,6 +78,10 @@ pub struct Relay {
     metrics: RelayMetrics,
     telemetry: Arc<Telemetry>,
     hasher: RandomState,
+    /// Checks requests on their way in.
+    pub(crate) checks: Offload,
+    /// A minion's slot is locked while its requests are held back.
+    holding: FixedTable<()>,
 }
 
 /// A request in the relay. Dropping this drops the request too, unless it is a return or sent.
@@ -114,6 +121,8 @@ impl Relay {
             metrics,
             telemetry,
             hasher: RandomState::new(),
+            checks: Offload::default(),
+            holding: FixedTable::new(HOLD_SLOTS),
         }
     }
 
@@ -175,10 +184,13 @@ impl Relay {
         Some(Receipt { relay: self, name, reply, is_overflow })
     }
 
-    /// Runs `action` if the master has no request of this minion's, and holds all back meanwhile.
+    /// Runs `action` if the master has no request of this minion's, and sends it none meanwhile.
+    /// The requests of other minions go on. It blocks.
     pub fn while_idle<T>(&self, minion: &MinionId, action: impl FnOnce() -> T) -> Option<T> {
-        let schedule = self.schedule.lock();
-        (!schedule.is_upstream(minion)).then(action)
+        self.holding.with(minion, |_| {
+            let _hold = self.schedule.lock().hold(minion)?;
+            Some(action())
+        })
     }
 
     /// Keeps one connection, and sends requests on it until this future is dropped.
@@ -275,6 +287,9 @@ impl Relay {
         let (class, transport) = (trip.class, upstream.target.transport);
         // Frees the request's place even if this task panics or is dropped.
         let mut flight = Flight { relay: &self, trip, reply: None };
+        if let Some(hold) = &mut flight.trip.hold {
+            let _ = hold.changed().await;
+        }
         self.metrics.relayed[class as usize].inc();
         flight.reply = self.reply_to(&flight.trip, tries, upstream.exchange(body)).await;
         // Except on ZeroMQ a connection stays with one worker, and a new one finds an idle worker.

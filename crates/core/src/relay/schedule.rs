@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use saltgate_proto::id::MinionId;
 use sha2::{Digest, Sha256};
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 
 use super::backlog::{Backlog, Kept, Serial};
 use super::reply::Reply;
@@ -107,6 +107,8 @@ pub(super) enum Admitted {
 pub(super) struct Trip {
     pub name: Name,
     pub class: Class,
+    /// It must not leave until this is closed.
+    pub hold: Option<watch::Receiver<()>>,
     number: Number,
     minion: Option<MinionId>,
 }
@@ -144,6 +146,8 @@ pub(super) struct Schedule {
     unsent_returns: HashMap<Name, Name>,
     /// How many requests each minion has with the master.
     upstream: HashMap<MinionId, usize>,
+    /// The minions whose requests are held back, and some whose hold has just ended.
+    holds: HashMap<MinionId, watch::Receiver<()>>,
     lanes: [Lane; 5],
     pub window: Window,
     byte_limit: usize,
@@ -175,6 +179,7 @@ impl Schedule {
             entries: HashMap::new(),
             unsent_returns: HashMap::new(),
             upstream: HashMap::new(),
+            holds: HashMap::new(),
             lanes,
             window: Window::new(window),
             byte_limit,
@@ -278,8 +283,14 @@ impl Schedule {
         self.entries.get(name).is_some_and(|entry| !entry.waiters.is_empty())
     }
 
-    pub(super) fn is_upstream(&self, minion: &MinionId) -> bool {
-        self.upstream.contains_key(minion)
+    /// Holds the minion's requests back until the result is dropped. `None` if the master has one.
+    pub(super) fn hold(&mut self, minion: &MinionId) -> Option<watch::Sender<()>> {
+        self.holds.retain(|_, hold| hold.has_changed().is_ok());
+        (!self.upstream.contains_key(minion)).then(|| {
+            let (hold, held) = watch::channel(());
+            self.holds.insert(minion.clone(), held);
+            hold
+        })
     }
 
     pub(super) fn has_work(&self) -> bool {
@@ -312,7 +323,8 @@ impl Schedule {
         if let Some(minion) = &entry.minion {
             *self.upstream.entry(minion.clone()).or_default() += 1;
         }
-        let trip = Trip { name, class: entry.class, number, minion: entry.minion.clone() };
+        let hold = entry.minion.as_ref().and_then(|minion| self.holds.get(minion)).cloned();
+        let trip = Trip { name, class: entry.class, hold, number, minion: entry.minion.clone() };
         Some(Taken { trip, set_aside, body: Arc::clone(&entry.body), tries: entry.tries })
     }
 
@@ -450,6 +462,24 @@ mod tests {
         schedule
             .take(Instant::now())
             .inspect(|it| _ = schedule.land(&it.trip, true, Instant::now()))
+    }
+
+    #[test]
+    fn a_hold_keeps_back_only_its_minions_requests_and_only_while_it_lasts() {
+        let mut schedule = Schedule::new(Size::Fixed(9), 1 << 30);
+        let [held, other] = [b"a", b"b"].map(|id| MinionId::offered(id).unwrap());
+        let hold = schedule.hold(&held).unwrap();
+        let [first, second] = [&held, &other].map(|id| {
+            let (minion, body) = (Some(id.clone()), id.as_str().into());
+            let request =
+                QueuedRequest { class: Class::Return, sender: 0, minion, content: None, body };
+            schedule.admit(name_of(&request.body), request, oneshot::channel().0, Instant::now());
+            schedule.take(Instant::now()).unwrap().trip
+        });
+        let waits = |trip: &Trip| trip.hold.as_ref().is_some_and(|it| it.has_changed().is_ok());
+        assert_eq!([waits(&first), waits(&second)], [true, false]);
+        drop(hold);
+        assert!(!waits(&first) && schedule.hold(&other).is_none() && schedule.holds.is_empty());
     }
 
     #[test]

@@ -14,6 +14,7 @@ use sha2::{Digest, Sha256};
 use super::authenticate::Session;
 use super::senders::Senders;
 use super::{Checked, Demands, Proven, authenticate};
+use crate::limits::Offload;
 use crate::sign_in::Auth;
 use crate::store::SharedReplays;
 use crate::telemetry::metrics::RequestMetrics;
@@ -60,6 +61,7 @@ pub struct Opener {
     senders: Senders,
     anywhere: Option<Box<dyn SharedReplays>>,
     metrics: RequestMetrics,
+    checks: Offload,
 }
 
 impl Opener {
@@ -67,7 +69,7 @@ impl Opener {
     pub fn new(auth: Arc<Auth>, max_age: Duration, metrics: RequestMetrics) -> Self {
         let max_age = seconds(max_age);
         let anywhere = auth.keys().shared_replays(max_age);
-        Self { auth, senders: Senders::new(max_age), anywhere, metrics }
+        Self { auth, senders: Senders::new(max_age), anywhere, metrics, checks: Offload::default() }
     }
 
     /// Checks an envelope that is no sign-in, and records what became of it.
@@ -79,6 +81,16 @@ impl Opener {
             Unopened::Refused(refusal)
         })?;
         opened.inspect(|_| _ = self.metrics.opened.inc()).ok_or(Unopened::Ping)
+    }
+
+    /// The same, but the caller's thread reads no file and does no RSA.
+    pub async fn open_offloaded(
+        self: Arc<Self>,
+        envelope: Vec<u8>,
+        peer: Peer,
+    ) -> Result<Box<Opened>, Unopened> {
+        let opener = Arc::clone(&self);
+        self.checks.run(async move { opener.open(&envelope, peer).await }).await
     }
 
     /// Forgets requests that are too old to be replayed.

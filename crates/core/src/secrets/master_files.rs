@@ -82,6 +82,7 @@ pub fn load(disk: &Disk, settings: &MasterKeySettings) -> anyhow::Result<MasterK
         disk.path().display()
     );
     let (key, public) = MASTER.open_or_make(disk, settings, settings.passphrase_file.as_deref())?;
+    let key = key.fit_for_master().with_context(|| shown(disk, MASTER.private))?;
     let pub_key = pub_key_text(&public).context("master.pub is not PEM")?;
     let pub_sig = pub_sig(disk, settings, &pub_key)?;
     Ok(MasterKey { key, pub_key, pub_sig })

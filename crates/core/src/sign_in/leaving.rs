@@ -30,11 +30,12 @@ impl Applicant {
     /// Whether the master is to decide, since it can read a rule that saltgate cannot.
     pub(super) fn is_left_for_rules(
         &self,
+        fallback: Option<&MasterFallback>,
         advice: &Advice,
         address: IpAddr,
         policy: &Policy,
     ) -> bool {
-        self.fallback.as_ref().filter(|_| advice.is_undecided).is_some_and(|fallback| {
+        fallback.filter(|_| advice.is_undecided).is_some_and(|fallback| {
             let doubt =
                 policy.doubt(&self.id, address, advice.judgement, self.odd_grain.as_deref());
             doubt.is_some_and(|what| fallback(PassCause::RuleFile.because(what)))
@@ -73,13 +74,14 @@ impl Auth {
     pub(super) fn is_left_for_store(
         &self,
         applicant: &Applicant,
+        fallback: Option<&MasterFallback>,
         policy: &Policy,
         error: &StoreError,
     ) -> bool {
         // The master would believe a stub that is older than the key's revocation.
         let lacks_stub =
             || matches!(policy.autosign.stub(self.store().disk(), &applicant.id), Ok(None));
-        let fallback = applicant.fallback.as_ref().filter(|_| error.is_of_layout() && lacks_stub());
+        let fallback = fallback.filter(|_| error.is_of_layout() && lacks_stub());
         fallback.is_some_and(|fallback| {
             fallback(PassCause::KeyFolder.because(format_args!("saltgate cannot use {error}")))
         })

@@ -10,6 +10,7 @@ mod key_changes;
 mod leaving;
 mod pending_room;
 mod preview;
+mod recall;
 mod replier;
 mod screening;
 mod settings;
@@ -18,13 +19,15 @@ mod steps;
 mod verdict;
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
+use std::time::Instant;
 
 use anyhow::Context;
 use arc_swap::ArcSwap;
 use saltgate_proto::crypto::MasterKey;
 use saltgate_proto::id::MinionId;
 use saltgate_proto::outcome::Outcome;
+use tokio::sync::watch;
 
 pub use custody::Credentials;
 use faults::RecentFault;
@@ -41,7 +44,7 @@ pub use start::{KeyLocation, StateFolder};
 
 use crate::autosign::{Autosign, Stub};
 use crate::limits::pool::Pool;
-use crate::limits::{FixedTable, Rate, WorkQueue};
+use crate::limits::{FixedTable, Offload, Rate, WorkQueue};
 use crate::os::files::FileLock;
 use crate::revoker::Revoker;
 use crate::secrets::Secrets;
@@ -88,6 +91,9 @@ pub(crate) struct Policy {
 
 /// Decides who gets in, and hands out keys.
 pub struct Auth {
+    this: Weak<Self>,
+    /// Judges sign-ins, which reads files.
+    lookups: Offload,
     policy: ArcSwap<Policy>,
     state_dir: PathBuf,
     replier: Arc<Replier>,
@@ -105,8 +111,9 @@ pub struct Auth {
     _pool: Pool,
     /// There if the keys are in its own files.
     _revoker: Option<Revoker>,
-    /// Last, so that the folder stays ours until the threads have stopped.
+    /// After those, so that the folder stays ours until the threads have stopped.
     _claim: Option<FileLock>,
+    alive: watch::Sender<()>,
 }
 
 impl Auth {
@@ -116,9 +123,14 @@ impl Auth {
         settings: &AuthSettings,
         (policy, pending_room): (Arc<Policy>, Arc<PendingRoom>),
         telemetry: Arc<Telemetry>,
-        hook: Option<WorkHook>,
-    ) -> anyhow::Result<Self> {
-        let Parts { keys, master, secrets, announce, revoker } = parts;
+        (hook, claim): (Option<WorkHook>, Option<FileLock>),
+    ) -> anyhow::Result<Arc<Self>> {
+        let Parts { keys, mut master, secrets, announce, revoker } = parts;
+        master.key.choose_backend(|work| {
+            let start = Instant::now();
+            work();
+            start.elapsed()
+        });
         let tokens = keys.store().tokens().context("there is no place for join tokens")?;
         let replier = Arc::new(Replier {
             queue: WorkQueue::new(settings.queue),
@@ -143,10 +155,15 @@ impl Auth {
             },
             move || _ = panics.metrics.key_writer_restarts.inc(),
         );
-        Ok(Self {
+        let committer = committer.context("cannot start the key writer")?;
+        let pool = Pool::start(settings.rsa_threads, Arc::clone(&replier));
+        let pool = pool.context("cannot start the RSA threads")?;
+        Ok(Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            lookups: Offload::default(),
             policy: ArcSwap::new(policy),
             state_dir: settings.state_dir.clone(),
-            replier: Arc::clone(&replier),
+            replier,
             tokens,
             telemetry,
             throttled: FixedTable::new(THROTTLE_SLOTS),
@@ -156,12 +173,18 @@ impl Auth {
             reads: RecentFault::default(),
             writes: RecentFault::default(),
             hook_calls: RecentFault::default(),
-            committer: committer.context("cannot start the key writer")?,
-            _pool: Pool::start(settings.rsa_threads, replier)
-                .context("cannot start the RSA threads")?,
+            committer,
+            _pool: pool,
             _revoker: revoker,
-            _claim: None,
-        })
+            _claim: claim,
+            alive: watch::Sender::new(()),
+        }))
+    }
+
+    /// Ends once this is dropped, and its state folder is free.
+    pub fn stopped(&self) -> impl Future<Output = ()> + use<> {
+        let mut alive = self.alive.subscribe();
+        async move { _ = alive.changed().await }
     }
 
     /// Puts new rules in force. Sign-ins under way keep the old ones.

@@ -58,9 +58,10 @@ impl Preview {
         parts: Parts,
         settings: &AuthSettings,
         telemetry: Arc<Telemetry>,
-    ) -> anyhow::Result<Auth> {
+    ) -> anyhow::Result<Arc<Auth>> {
         let pending_room = self.pending_room.clone().context("there are no keys to answer from")?;
-        Auth::assemble(parts, settings, (Arc::clone(&self.policy), pending_room), telemetry, None)
+        let rules = (Arc::clone(&self.policy), pending_room);
+        Auth::assemble(parts, settings, rules, telemetry, (None, None))
     }
 
     /// The outcome that [`Auth`] would give, apart from its caps, rates, tokens and hook. There is

@@ -83,10 +83,10 @@ impl Auth {
         let owner = parts.keys.store().disk().owner();
         let policy = Policy::start(rules, host_rule, owner, &settings.state_dir);
         let pending_room = PendingRoom::new(&parts.keys, &telemetry);
-        let auth = Self::assemble(parts, settings, (policy, pending_room), telemetry, hooks.work)?;
-        let auth = Self { _claim: Some(claim), ..auth };
+        let own = (hooks.work, Some(claim));
+        let auth = Self::assemble(parts, settings, (policy, pending_room), telemetry, own)?;
         auth.offer_policy();
         auth.log_disagreement();
-        Ok(auth.into())
+        Ok(auth)
     }
 }

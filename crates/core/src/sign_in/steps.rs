@@ -8,11 +8,13 @@ use saltgate_proto::id::{IdError, MinionId};
 use saltgate_proto::outcome::{Outcome, ShedCause};
 use saltgate_proto::wire::reply::{BAD_LOAD, Ret};
 use saltgate_proto::wire::request::SignIn;
+use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
 
 use super::leaving::{MasterFallback, Unanswered};
-use super::replier::{Answer, Task};
+use super::recall::Recalled;
+use super::replier::{Answer, HandedBack, Ruling, Task};
 use super::verdict::{Applicant, Verdict};
 use super::{Auth, BusNews, Policy};
 use crate::limits::{Rate, source};
@@ -25,8 +27,12 @@ const BAD_TOKEN_RATE: (u32, u32) = (1, 5);
 ///
 /// It is handed on in a box, since each async function keeps room for its arguments until it ends.
 pub struct CheckedSignIn<'a> {
-    applicant: Result<Box<Applicant>, Verdict>,
-    challenge: Challenge,
+    /// Or else what is wrong with the id or the key.
+    applicant: Result<Arc<Applicant>, String>,
+    /// There if a master is behind this node.
+    fallback: Option<MasterFallback>,
+    /// There unless the sign-in is with an RSA thread.
+    challenge: Option<Challenge>,
     policy: Arc<Policy>,
     entry: SignInRecord<'a>,
 }
@@ -61,16 +67,15 @@ impl Auth {
         }
         let dialect = entry.peer.transport.dialect();
         let challenge = match Challenge::new(request, dialect, self.master()) {
-            Ok(challenge) => challenge,
+            Ok(challenge) => Some(challenge),
             Err(ret) => {
                 let field = if ret == Ret::BadEncAlgo { "enc_algo" } else { "sig_algo" };
                 entry.close(Outcome::Malformed, Some(&format_args!("{field} is unknown")));
                 return Err(ret.plain());
             }
         };
-        let applicant = Applicant::new(id, request, &policy).map_err(Verdict::refused);
-        let applicant = applicant.map(|applicant| Box::new(Applicant { fallback, ..applicant }));
-        Ok(Box::new(CheckedSignIn { applicant, challenge, policy, entry }))
+        let applicant = Applicant::new(id, request, &policy).map(Arc::new);
+        Ok(Box::new(CheckedSignIn { applicant, fallback, challenge, policy, entry }))
     }
 
     /// Gives the reply, or `None` if the sign-in is shed.
@@ -81,16 +86,19 @@ impl Auth {
     /// The same, but a sign-in that is left to the master gives its entry back, still open.
     pub async fn finish_or_leave<'a>(
         &self,
-        begun: Box<CheckedSignIn<'a>>,
+        mut begun: Box<CheckedSignIn<'a>>,
     ) -> Result<Option<Vec<u8>>, SignInRecord<'a>> {
-        let CheckedSignIn { applicant, challenge, policy, mut entry } = *{ begun };
-        let announced = self.announce.as_ref().zip(applicant.as_ref().ok());
-        let announced = announced
-            .map(|(announce, applicant)| (announce, applicant.id.clone(), applicant.text.clone()));
-        match self.answer(applicant, challenge, policy, &mut entry).await {
+        let answered = self.answer(&mut begun).await;
+        let CheckedSignIn { applicant, entry, .. } = *begun;
+        match answered {
             Ok(Answer { reply, outcome, reason }) => {
-                let news = BusNews::SignIn { outcome, is_held: entry.is_held };
-                announced.inspect(|(announce, id, text)| announce(id, text, news));
+                if let (Some(announce), Ok(who)) = (&self.announce, applicant) {
+                    announce(
+                        &who.id,
+                        &who.text,
+                        BusNews::SignIn { outcome, is_held: entry.is_held },
+                    );
+                }
                 entry.close(outcome, reason.as_ref().map(|reason| reason as _));
                 Ok(reply)
             }
@@ -102,38 +110,47 @@ impl Auth {
         }
     }
 
-    async fn answer(
-        &self,
-        applicant: Result<Box<Applicant>, Verdict>,
-        challenge: Challenge,
-        policy: Arc<Policy>,
-        entry: &mut SignInRecord<'_>,
-    ) -> Result<Answer, Unanswered> {
-        let deadline = entry.arrived + policy.rules.sign_in_wait;
-        let soon = deadline.min(entry.arrived + BRIEF_WAIT);
-        // By address and id together: anyone can claim an id, and fleets share an address.
-        let sender = (source(entry.peer.address), entry.id.as_ref());
-        let throttle = self.throttled.with(sender, |rate| rate.clone());
+    async fn answer(&self, begun: &mut CheckedSignIn<'_>) -> Result<Answer, Unanswered> {
+        let throttle = self.throttled.with(begun.sender(), |rate| rate.clone());
         if let Some(rate) = &throttle
-            && !rate.turn_before(soon).await
+            && !rate.turn_before(begun.brief_deadline()).await
         {
             return Err(ShedCause::RateLimited.into());
         }
-        let judged_by = if policy.host_rule.is_some() { soon } else { deadline };
-        let verdict = match applicant {
-            Ok(applicant) => {
-                // Boxed, so that its memory is free while the reply waits for an RSA thread.
-                let judging = Box::pin(self.judge(&applicant, entry.peer, &policy));
-                timeout_at(judged_by, judging).await.unwrap_or(Err(ShedCause::Expired.into()))?
-            }
-            Err(refusal) => refusal,
-        };
-        entry.is_held = matches!(verdict, Verdict::Decline { is_held: true, .. });
-        let answer = self.queue_reply(verdict, challenge, policy, entry, deadline).await?;
+        let mut answer = None;
+        let recall = |applicant| Recalled::of(applicant, begun.entry.peer.address, &**self.keys());
+        if let Some(recalled) = begun.applicant.as_ref().ok().and_then(recall) {
+            answer = self.queue_reply(Ruling::Recalled(recalled), begun)?.await?;
+            let id = begun.entry.id.as_ref().filter(|_| answer.is_some());
+            id.inspect(|id| self.reads.succeeded(Some(id)));
+        }
+        if answer.is_none() {
+            // Boxed, so that its memory is free while the reply waits for an RSA thread.
+            let verdict = Box::pin(self.verdict(begun)).await?;
+            begun.entry.is_held = matches!(verdict, Verdict::Decline { is_held: true, .. });
+            answer = self.queue_reply(Ruling::Judged(verdict), begun)?.await?;
+        }
+        let answer = answer.unwrap_or_else(|| Answer::failed("a judged sign-in was handed back"));
         if answer.outcome == Outcome::BadToken || throttle.is_some() {
-            self.update_throttle(sender, answer.outcome);
+            self.update_throttle(begun.sender(), answer.outcome);
         }
         Ok(answer)
+    }
+
+    async fn verdict(&self, begun: &mut CheckedSignIn<'_>) -> Result<Verdict, Unanswered> {
+        let applicant = match &begun.applicant {
+            Ok(applicant) => Arc::clone(applicant),
+            Err(fault) => return Ok(Verdict::refused(fault)),
+        };
+        let (auth, fallback) = (self.this.upgrade(), begun.fallback.take());
+        let (policy, peer) = (Arc::clone(&begun.policy), begun.entry.peer);
+        let deadline =
+            if policy.host_rule.is_some() { begun.brief_deadline() } else { begun.deadline() };
+        let judging = self.lookups.run(async move {
+            let auth = auth.ok_or(ShedCause::Abandoned)?;
+            auth.judge((&applicant, fallback.as_ref()), peer, &policy).await
+        });
+        timeout_at(deadline, judging).await.unwrap_or(Err(ShedCause::Expired.into()))
     }
 
     fn update_throttle(&self, sender: (IpAddr, Option<&MinionId>), outcome: Outcome) {
@@ -146,25 +163,52 @@ impl Auth {
         });
     }
 
-    async fn queue_reply(
+    /// Queues the sign-in at once. The future gives `None` if it is handed back.
+    fn queue_reply(
         &self,
-        verdict: Verdict,
-        challenge: Challenge,
-        policy: Arc<Policy>,
-        entry: &SignInRecord<'_>,
-        deadline: Instant,
-    ) -> Result<Answer, ShedCause> {
-        let (sender, mut receiver) = oneshot::channel();
-        let (class, arrived, queued) = (verdict.class(), entry.arrived.into_std(), Instant::now());
-        let task = Task { verdict, challenge, policy, arrived, queued, deadline, sender };
-        let ticket = self.replier.queue.push(class, entry.peer.address, arrived, Box::new(task));
+        ruling: Ruling,
+        begun: &mut CheckedSignIn<'_>,
+    ) -> Result<impl Future<Output = Result<Option<Answer>, ShedCause>>, ShedCause> {
+        let (class, deadline) = (ruling.class(), begun.deadline());
+        let (arrived, (sender, mut receiver)) =
+            (begun.entry.arrived.into_std(), oneshot::channel());
+        let task = Box::new(Task {
+            ruling,
+            challenge: begun.challenge.take().ok_or(ShedCause::Abandoned)?,
+            policy: Arc::clone(&begun.policy),
+            arrived,
+            queued: Instant::now(),
+            deadline,
+            sender,
+            runtime: Handle::current(),
+        });
+        let ticket = self.replier.queue.push(class, begun.entry.peer.address, arrived, task);
         let ticket = ticket.ok_or(ShedCause::QueueFull)?;
-        let answered = match timeout_at(deadline, &mut receiver).await {
-            Ok(answered) => answered,
-            Err(_) if ticket.cancel() => return Err(ShedCause::Expired),
-            // A thread has it, and the reply may still be in time.
-            Err(_) => receiver.await,
-        };
-        answered.unwrap_or_else(|_| Ok(Answer::failed("the RSA thread panicked")))
+        Ok(async move {
+            let answered = match timeout_at(deadline, &mut receiver).await {
+                Ok(answered) => answered,
+                Err(_) if ticket.cancel() => return Err(ShedCause::Expired),
+                // A thread has it, and the reply may still be in time.
+                Err(_) => receiver.await,
+            };
+            let answered =
+                answered.unwrap_or_else(|_| Ok(Ok(Answer::failed("the RSA thread panicked"))));
+            Ok(answered?.map_err(|HandedBack(challenge)| begun.challenge = Some(challenge)).ok())
+        })
+    }
+}
+
+impl CheckedSignIn<'_> {
+    fn deadline(&self) -> Instant {
+        self.entry.arrived + self.policy.rules.sign_in_wait
+    }
+
+    fn brief_deadline(&self) -> Instant {
+        self.deadline().min(self.entry.arrived + BRIEF_WAIT)
+    }
+
+    /// By address and id together: anyone can claim an id, and fleets share an address.
+    fn sender(&self) -> (IpAddr, Option<&MinionId>) {
+        (source(self.entry.peer.address), self.entry.id.as_ref())
     }
 }

@@ -37,8 +37,6 @@ pub(super) struct Applicant {
     pub grains: TextGrains,
     /// A grain whose value only Python can compare.
     pub odd_grain: Option<String>,
-    /// There if a master is behind this node.
-    pub fallback: Option<MasterFallback>,
 }
 
 pub(super) enum Verdict {
@@ -83,7 +81,6 @@ impl Applicant {
             token: token.map(TokenHash::of),
             grains,
             odd_grain: request.grains.as_ref().and_then(|it| policy.autosign.odd_grain(it)),
-            fallback: None,
         })
     }
 
@@ -211,19 +208,19 @@ impl Verdict {
 }
 
 impl Auth {
-    /// A store error never means "new minion": it ends in a retry.
+    /// A store error never means "new minion": it ends in a retry. Its polls block.
     pub(super) async fn judge(
         &self,
-        applicant: &Applicant,
+        (applicant, fallback): (&Applicant, Option<&MasterFallback>),
         peer: Peer,
         policy: &Policy,
     ) -> Result<Verdict, Unanswered> {
-        let settled = self.settle(applicant, peer, policy).await;
+        let settled = self.settle((applicant, fallback), peer, policy).await;
         match &settled {
             Ok(_) => self.reads.succeeded(Some(&applicant.id)),
             // An obstacle is a fault for just as long as it lasts.
             Err(_) if self.replier.keys.obstacle().is_some() => {}
-            Err(error) if self.is_left_for_store(applicant, policy, error) => {
+            Err(error) if self.is_left_for_store(applicant, fallback, policy, error) => {
                 return Err(Unanswered::LeftToMaster);
             }
             Err(error) => self.reads.failed(&applicant.id, error),
@@ -233,7 +230,7 @@ impl Auth {
 
     async fn settle(
         &self,
-        applicant: &Applicant,
+        (applicant, fallback): (&Applicant, Option<&MasterFallback>),
         peer: Peer,
         policy: &Policy,
     ) -> Result<Result<Verdict, Unanswered>, StoreError> {
@@ -254,7 +251,7 @@ impl Auth {
                 .await?;
             // The master would believe a stub that is older than the key's revocation.
             if (stub.is_none() || vouched)
-                && applicant.is_left_for_rules(&advice, peer.address, policy)
+                && applicant.is_left_for_rules(fallback, &advice, peer.address, policy)
             {
                 let is_too_fast = found.is_none() && policy.new_keys.take().is_err();
                 let shed = is_too_fast.then_some(Unanswered::Shed(ShedCause::RateLimited));
@@ -293,7 +290,7 @@ impl Auth {
             match &committed {
                 Ok(_) => self.writes.succeeded(None),
                 Err(CommitError::Change(ChangeError::Store(error)))
-                    if !denying && self.is_left_for_store(applicant, policy, error) =>
+                    if !denying && self.is_left_for_store(applicant, fallback, policy, error) =>
                 {
                     return Ok(Err(Unanswered::LeftToMaster));
                 }

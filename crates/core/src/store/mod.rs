@@ -22,7 +22,7 @@ use serde::{Deserialize, Serialize};
 
 pub use change::{Action, Change, ChangeError};
 pub use committer::{Caps, CommitError, Committer, OnCommit};
-pub use node_store::{KeyLru, NodeStore, SharedReplays, StoredKey, key_lru};
+pub use node_store::{KeyLru, NodeStore, SharedReplays, StoredKey};
 pub use plan::{OperatorPlan, SkipReason, Verb};
 pub use revocations::Revocations;
 pub(crate) use revocations::Revoking;

@@ -1,9 +1,11 @@
 //! A store as a running node uses it: parsed keys come from an LRU. Absence is never cached.
 
+use std::hash::RandomState;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use moka::policy::EvictionPolicy;
+use hashlink::LruCache;
+use parking_lot::Mutex;
 use saltgate_proto::crypto::{KeyMark, PublicKey};
 use saltgate_proto::id::MinionId;
 
@@ -24,12 +26,32 @@ pub struct StoredKey {
     pub denied: Option<Box<PublicKey>>,
 }
 
-/// The keys that were used last.
-pub type KeyLru = moka::sync::Cache<MinionId, Arc<StoredKey>>;
+/// The keys that were used last. A clone is a handle on the same ones.
+#[derive(Clone)]
+pub struct KeyLru(Arc<Mutex<LruCache<MinionId, Arc<StoredKey>, RandomState>>>);
 
-pub fn key_lru(capacity: u64) -> KeyLru {
-    // The default policy may turn a new entry away, which would make warm sign-ins cold.
-    KeyLru::builder().max_capacity(capacity).eviction_policy(EvictionPolicy::lru()).build()
+impl KeyLru {
+    pub fn new(capacity: u64) -> Self {
+        let capacity = capacity.try_into().unwrap_or(usize::MAX);
+        // Minions choose their ids, so the hash must be one that they cannot aim at.
+        Self(Arc::new(LruCache::with_hasher(capacity, RandomState::new()).into()))
+    }
+
+    pub fn get(&self, id: &MinionId) -> Option<Arc<StoredKey>> {
+        self.0.lock().get(id).cloned()
+    }
+
+    pub fn insert(&self, id: MinionId, key: Arc<StoredKey>) {
+        self.0.lock().insert(id, key);
+    }
+
+    pub fn invalidate(&self, id: &MinionId) {
+        self.0.lock().remove(id);
+    }
+
+    pub fn invalidate_all(&self) {
+        self.0.lock().clear();
+    }
 }
 
 /// What sign-ins and requests ask of a store. Those that give a [`Lookup`] never block on a network.
@@ -39,7 +61,11 @@ pub trait NodeStore: Send + Sync {
     /// The id's state and key.
     fn find<'a>(&'a self, id: &'a MinionId) -> Lookup<'a, Option<Arc<StoredKey>>>;
 
-    /// The same after a change or a lost race, of which the cache may not have heard yet.
+    /// What is in the cache for the id. It waits for nothing, and may be out of date.
+    fn remembered(&self, id: &MinionId) -> Option<Arc<StoredKey>>;
+
+    /// As [`NodeStore::find`], after a change or a lost race, of which the cache may not have
+    /// heard yet.
     fn find_anew<'a>(&'a self, id: &'a MinionId) -> Lookup<'a, Option<Arc<StoredKey>>> {
         self.find(id)
     }

@@ -7,7 +7,7 @@ use saltgate_core::os::clock::Time;
 use saltgate_core::state::{Lookup, StoreError};
 use saltgate_core::store::{
     Applied, Caps, Change, CommitError, KeyCount, KeyLru, KeyVersion, NodeStore, SharedReplays,
-    Store, StoredKey, key_lru,
+    Store, StoredKey,
 };
 use saltgate_core::telemetry::Telemetry;
 use saltgate_proto::crypto::{KeyMark, PublicKey};
@@ -35,7 +35,7 @@ impl FollowedKeys {
         capacity: u64,
         telemetry: Arc<Telemetry>,
     ) -> anyhow::Result<Self> {
-        let (pin, entries) = (fleet::master_pin(master), key_lru(capacity));
+        let (pin, entries) = (fleet::master_pin(master), KeyLru::new(capacity));
         let follower = Follower::start(database.clone(), pin, entries.clone(), telemetry.clone())?;
         Ok(Self { store, database, entries, follower: follower.into(), telemetry })
     }
@@ -55,6 +55,10 @@ impl NodeStore for FollowedKeys {
         let Some(entry) = self.trusted(id) else { return self.find_anew(id) };
         self.telemetry.metrics.cache_hits.inc();
         Box::pin(async { Ok(Some(entry)) })
+    }
+
+    fn remembered(&self, id: &MinionId) -> Option<Arc<StoredKey>> {
+        self.trusted(id)
     }
 
     fn find_anew<'a>(&'a self, id: &'a MinionId) -> Lookup<'a, Option<Arc<StoredKey>>> {

@@ -17,7 +17,7 @@ pub use key_string::KeyString;
 pub use master_key::{MasterKey, PubSig, PublishKey, pub_key_text};
 pub use other_key::{is_other_key, other_key_mark};
 pub use pem::{Fingerprint, Pem};
-pub use private_key::{PRIVATE_KEY_BITS, PrivateKey, PrivateKeyError};
+pub use private_key::{PRIVATE_KEY_BITS, PrivateJob, PrivateKey, PrivateKeyError};
 pub use public_key::{
     KeyError, KeyMark, MAX_KEY_FILE_BYTES, PUBLIC_KEY_BITS, Plaintext, PublicKey, ReadyKey,
 };

@@ -1,7 +1,9 @@
 //! RSA private keys: their files, and the three operations that Salt does with them.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use hkdf::Hkdf;
 use rsa::pkcs1::RsaPrivateKeyRef;
@@ -9,7 +11,7 @@ use rsa::pkcs1::der::Decode;
 use sha2::{Digest, Sha256};
 use zeroize::Zeroizing;
 
-use super::backend::{Backend, PrivateOperation, VectorKey, key_file};
+use super::backend::{Backend, PrivateOperation, VectorKey, choice, key_file};
 use super::{Hash, KeyError, Pem, PublicKey, RsaError, Signing, oaep, signature};
 use crate::text;
 
@@ -27,18 +29,34 @@ pub enum PrivateKeyError {
     WrongPassphrase,
     #[error("the key has {0} bits; it must have 2048 to 8192")]
     Size(usize),
+    #[error(
+        "the key has {0} bits, and Salt's signature of the publish key does not fit a key of that \
+         size; a master key needs a multiple of 8 bits, such as 2048"
+    )]
+    OddSize(usize),
     #[error(transparent)]
     Public(#[from] KeyError),
 }
 
 type Secret = Zeroizing<Vec<u8>>;
 
+/// One private operation.
+#[derive(Clone, Copy)]
+pub enum PrivateJob<'a> {
+    /// As [`PrivateKey::decrypt`].
+    Decrypt(Hash, &'a [u8]),
+    /// As [`PrivateKey::sign`].
+    Sign(Signing, &'a [u8]),
+}
+
 /// An RSA private key, loaded into a back end. Threads can share one.
 pub struct PrivateKey {
     public: PublicKey,
+    /// As it was asked for.
     backend: Backend,
     operation: Box<dyn PrivateOperation>,
-    vector: Option<VectorKey>,
+    /// The first is in use. `Auto` has others, until it has chosen.
+    vectors: Vec<VectorKey>,
     /// A hash of the larger prime, which is the same however the file is written.
     essence: Zeroizing<[u8; 32]>,
 }
@@ -81,11 +99,18 @@ impl PrivateKey {
             return Err(PrivateKeyError::Size(public.bits()));
         }
         let operation = backend.private(der).map_err(|_| PrivateKeyError::Damaged)?;
-        let vector = backend.kernel().and_then(|kernel| VectorKey::new(kernel, &parts, &public));
+        let vectors = backend.candidates().filter_map(|it| VectorKey::new(it, &parts, &public));
+        let vectors = vectors.collect();
         let primes = [parts.prime1, parts.prime2].map(|prime| prime.as_bytes());
         let larger = primes.into_iter().max_by_key(|prime| (prime.len(), *prime));
         let essence = Zeroizing::new(Sha256::digest(larger.unwrap_or_default()).into());
-        Ok(Self { public, backend: backend.resolved(), operation, vector, essence })
+        Ok(Self { public, backend, operation, vectors, essence })
+    }
+
+    /// Fails if this cannot be a master's own key. A signing key may have any size.
+    pub fn fit_for_master(self) -> Result<Self, PrivateKeyError> {
+        let is_fit = signature::takes_x931(self.public.modulus());
+        if is_fit { Ok(self) } else { Err(PrivateKeyError::OddSize(self.public.bits())) }
     }
 
     /// Secret bytes that every holder of this key, and nobody else, gets from `purpose` and `seed`.
@@ -106,8 +131,17 @@ impl PrivateKey {
 
     /// The back end that does this key's batches now.
     pub fn backend(&self) -> Backend {
-        let is_chosen = self.vector().is_some() || self.backend == Backend::Portable;
-        if is_chosen { self.backend } else { Backend::AwsLc }
+        let library = if self.backend == Backend::Portable { self.backend } else { Backend::AwsLc };
+        self.vector().map_or(library, |vector| vector.backend)
+    }
+
+    /// With `Auto`, keeps the back end that is the fastest for this key. `stopwatch` must run its
+    /// argument, and say how long that took.
+    pub fn choose_backend(&mut self, stopwatch: impl Fn(&dyn Fn()) -> Duration) {
+        if self.backend == Backend::Auto && !self.vectors.is_empty() {
+            let (vectors, size) = (std::mem::take(&mut self.vectors), self.size());
+            self.vectors.extend(choice::fastest(vectors, &*self.operation, size, stopwatch));
+        }
     }
 
     /// Tests the vector lanes on known answers. A wrong one is a fault.
@@ -117,7 +151,7 @@ impl PrivateKey {
 
     /// How many faults there have been since the last call. From the first, AWS-LC does the work.
     pub fn take_faults(&self) -> u64 {
-        self.vector.as_ref().map_or(0, VectorKey::take_faults)
+        self.vectors.first().map_or(0, VectorKey::take_faults)
     }
 
     /// For tests: spoils the first result of the next batch in vector lanes.
@@ -128,11 +162,12 @@ impl PrivateKey {
     /// `input^d mod n` for each input. One that is out of range gives `None`, and
     /// a fault in the vector lanes gives an error.
     pub fn apply_all(&self, inputs: &[&[u8]]) -> Vec<Result<Option<Secret>, RsaError>> {
-        match self.vector() {
-            // On some processors, a lone operation would be slower in lanes.
-            Some(vector) if inputs.len() > 1 => vector.apply_all(inputs),
-            _ => inputs.iter().map(|input| Ok(self.apply(input))).collect(),
-        }
+        let vector = self.vector();
+        let (shared, alone) = inputs.split_at(vector.map_or(0, |it| it.share_of(inputs.len())));
+        let vector = vector.filter(|_| !shared.is_empty());
+        let mut outputs = vector.map_or_else(Vec::new, |vector| vector.apply_all(shared));
+        outputs.extend(alone.iter().map(|input| Ok(self.apply(input))));
+        outputs
     }
 
     /// Decrypts with OAEP. Every failure gives `None`.
@@ -140,24 +175,23 @@ impl PrivateKey {
         unpad(hash, self.apply(ciphertext))
     }
 
-    /// As `decrypt`, for several at once. An error is a fault of ours, whatever the ciphertext.
-    pub fn decrypt_all(&self, sealed: &[(Hash, &[u8])]) -> Vec<Result<Option<Secret>, RsaError>> {
-        let blocks = self.apply_all(&sealed.iter().map(|&(_, each)| each).collect::<Vec<_>>());
-        sealed.iter().zip(blocks).map(|(&(hash, _), block)| Ok(unpad(hash, block?))).collect()
-    }
-
-    /// As `sign`, for several at once.
-    pub fn sign_all<S: Into<Signing> + Copy>(
-        &self,
-        messages: &[(S, &[u8])],
-    ) -> Vec<Result<Vec<u8>, RsaError>> {
-        // A block that could not be made is empty, and so refused.
-        let pad = |&(scheme, text): &(S, &[u8])| {
-            scheme.into().block(text, self.public.bits()).unwrap_or_default()
+    /// Does jobs of both kinds in the same passes. `None` is for a ciphertext that does not
+    /// decrypt, and an error is a fault of ours, whatever the input.
+    pub fn do_all(&self, jobs: &[PrivateJob<'_>]) -> Vec<Result<Option<Secret>, RsaError>> {
+        let input = |job| match job {
+            PrivateJob::Decrypt(_, ciphertext) => Cow::from(ciphertext),
+            // A block that could not be made is empty, and so refused.
+            PrivateJob::Sign(scheme, message) => {
+                scheme.block(message, self.public.bits()).unwrap_or_default().into()
+            }
         };
-        let blocks: Vec<_> = messages.iter().map(pad).collect();
-        let signed = self.apply_all(&blocks.iter().map(Vec::as_slice).collect::<Vec<_>>());
-        signed.into_iter().map(|each| Ok(std::mem::take(&mut *each?.ok_or(RsaError)?))).collect()
+        let inputs: Vec<_> = jobs.iter().copied().map(input).collect();
+        let outputs = self.apply_all(&inputs.iter().map(AsRef::as_ref).collect::<Vec<_>>());
+        let finish = |(job, output): (_, Result<Option<Secret>, _>)| match job {
+            PrivateJob::Decrypt(hash, _) => Ok(unpad(hash, output?)),
+            PrivateJob::Sign(..) => output?.ok_or(RsaError).map(Some),
+        };
+        jobs.iter().copied().zip(outputs).map(finish).collect()
     }
 
     /// Signs with PKCS#1 v1.5 or PSS.
@@ -181,7 +215,7 @@ impl PrivateKey {
     }
 
     fn vector(&self) -> Option<&VectorKey> {
-        self.vector.as_ref().filter(|vector| !vector.is_retired())
+        self.vectors.first().filter(|vector| !vector.is_retired())
     }
 
     fn size(&self) -> usize {

@@ -118,6 +118,11 @@ pub(super) fn x931_block(message: &[u8], size: usize) -> Result<Vec<u8>, RsaErro
     padded(&[0x6b], 0xbb, &[&[0xba], message, &[0xcc]].concat(), size)
 }
 
+/// Whether such a block is below `modulus`. It fills whole bytes, and so may be too large.
+pub(super) fn takes_x931(modulus: &[u8]) -> bool {
+    *modulus >= *[0x6b, 0xbc].as_slice()
+}
+
 fn padded(start: &[u8], filler: u8, end: &[u8], size: usize) -> Result<Vec<u8>, RsaError> {
     let filling = size.checked_sub(start.len() + end.len()).ok_or(RsaError)?;
     Ok([start, &vec![filler; filling], end].concat())

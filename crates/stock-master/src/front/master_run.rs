@@ -78,7 +78,7 @@ impl MasterRun {
             answers.then(|| run.start_auth(shared, own, engine, files)).transpose()
         });
         match auth {
-            Ok(auth) => run.auth = auth.map(Arc::new),
+            Ok(auth) => run.auth = auth,
             Err(error) => run.obstacle = Some(format!("{error:#}")),
         }
         run.count_if_passing();
@@ -133,7 +133,7 @@ impl MasterRun {
         own: &FrontSettings,
         engine: Arc<Engine>,
         (keys, sessions): (Arc<dyn NodeStore>, Arc<SessionFiles>),
-    ) -> anyhow::Result<Auth> {
+    ) -> anyhow::Result<Arc<Auth>> {
         let master = load_master_key(&self.settings, &engine.hello, own.auth.master_key.backend);
         let master = master.context("cannot use the master's key")?;
         keys.store().disk().sweep_staging()?;

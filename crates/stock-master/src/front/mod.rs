@@ -17,7 +17,7 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use saltgate_core::answering::Received;
-use saltgate_core::limits::{ByteBudget, Rate};
+use saltgate_core::limits::{ByteBudget, Offload, Rate};
 use saltgate_core::node::KeyHolder;
 use saltgate_core::relay::{Classified, Relay, RelayLimits, Resumed};
 use saltgate_core::requests::Keyring;
@@ -117,7 +117,9 @@ struct Shared {
 
 /// A node in front of a master.
 pub struct Front {
-    shared: Shared,
+    shared: Arc<Shared>,
+    /// Applies saltgate's own rules to sign-ins that are passed on, which reads files.
+    lookups: Offload,
     run: ArcSwap<MasterRun>,
     /// Past runs that are still in use. Ending one joins threads, which no I/O thread may do.
     past: Mutex<Vec<Arc<MasterRun>>>,
@@ -152,7 +154,8 @@ impl Front {
         watcher::announce(&shared, &run, None);
         let (run, pace) = (ArcSwap::from_pointee(run), ArcSwap::new(pace(&own)));
         Ok(Self {
-            shared,
+            shared: shared.into(),
+            lookups: Offload::default(),
             run,
             past: Mutex::default(),
             watcher: Mutex::new(MasterWatcher::new(own)),

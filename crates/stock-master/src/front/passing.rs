@@ -17,7 +17,7 @@ use saltgate_proto::wire::request::{Request, SignIn};
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::master_run::MasterRun;
-use super::{Front, Mode};
+use super::{Front, Mode, Shared};
 
 /// A sign-in that waits is looked at anew after this long, since rules and keys change. A minion
 /// with Salt's default `auth_timeout` has sent another by then.
@@ -34,6 +34,9 @@ struct Cleared {
     /// In shadow mode, what saltgate would have answered.
     foreseen: Option<Outcome>,
 }
+
+/// Or else the outcome, and the reason for it.
+type Clearance = Result<Cleared, (Outcome, String)>;
 
 impl Front {
     /// Room for so many copies of a sign-in while it waits, if there is any.
@@ -55,36 +58,22 @@ impl Front {
             entry.close(Outcome::Shed(ShedCause::QueueFull), None);
             return Received::SignIn(Box::pin(async { None }));
         };
-        match self.clear(run, request, body, peer) {
-            Ok(cleared) => {
-                let deadline = entry.arrived + run.rules.sign_in_wait;
-                let (run, body) = (Arc::downgrade(run), (body.to_vec(), charge));
-                Received::SignIn(Box::pin(self.wait(run, cleared, body, entry, deadline)))
+        let (run, body) = (Arc::clone(run), Arc::<[u8]>::from(body));
+        Received::Undecided(Box::pin(async move {
+            match self.clear(&run, &body, peer).await {
+                Ok(cleared) => {
+                    let deadline = entry.arrived + run.rules.sign_in_wait;
+                    let (run, body) = (Arc::downgrade(&run), (body, charge));
+                    Received::SignIn(Box::pin(self.wait(run, cleared, body, entry, deadline)))
+                }
+                Err(objection) => Received::Reply(refuse(entry, objection)),
             }
-            Err(objection) => Received::Reply(refuse(entry, objection)),
-        }
+        }))
     }
 
-    /// Applies saltgate's own rules.
-    fn clear(
-        &self,
-        run: &MasterRun,
-        request: &SignIn<'_>,
-        body: &[u8],
-        peer: Peer,
-    ) -> Result<Cleared, (Outcome, String)> {
-        let minion = MinionId::offered(request.id).ok();
-        let foreseen = match run.mode {
-            Mode::Answer => run.preview.objection(request, peer.address).map_or(Ok(None), Err)?,
-            Mode::Shadow => run.preview.foresee(request, peer.address),
-            Mode::Pass => None,
-        };
-        minion.iter().for_each(|id| self.shared.telemetry.revoker.passed(id, peer.address));
-        let sender = self.shared.relay.sender(source(peer.address));
-        let body = without_token(request, body);
-        let sample = self.shared.trial.sample(run, request, &body, peer.address);
-        let queued = QueuedRequest { class: Class::SignIn, sender, minion, content: None, body };
-        Ok(Cleared { queued, foreseen, sample })
+    async fn clear(&self, run: &Arc<MasterRun>, body: &Arc<[u8]>, peer: Peer) -> Clearance {
+        let (shared, run, body) = (Arc::clone(&self.shared), Arc::clone(run), Arc::clone(body));
+        self.lookups.run(async move { shared.clear(&run, &body, peer) }).await
     }
 
     /// Offers a sign-in to the master, round after round.
@@ -92,7 +81,7 @@ impl Front {
         &self,
         run: Weak<MasterRun>,
         mut cleared: Cleared,
-        (body, charge): (Vec<u8>, Charge<'_>),
+        (body, charge): (Arc<[u8]>, Charge<'_>),
         entry: SignInRecord<'_>,
         deadline: Instant,
     ) -> Option<Vec<u8>> {
@@ -130,7 +119,7 @@ impl Front {
                 drop(body);
                 return timeout_at(deadline, reply_to(received)).await.ok()?;
             };
-            cleared = match self.clear(&run, &sign_in(&body)?, &body, peer) {
+            cleared = match self.clear(&run, &body, peer).await {
                 Ok(cleared) => cleared,
                 Err(objection) => return Some(refuse(entry, objection)),
             };
@@ -153,12 +142,31 @@ impl Front {
     }
 }
 
+impl Shared {
+    /// Applies saltgate's own rules. It blocks.
+    fn clear(&self, run: &MasterRun, body: &[u8], peer: Peer) -> Clearance {
+        let request = &sign_in(body).ok_or((Outcome::Malformed, "it is no sign-in".into()))?;
+        let minion = MinionId::offered(request.id).ok();
+        let foreseen = match run.mode {
+            Mode::Answer => run.preview.objection(request, peer.address).map_or(Ok(None), Err)?,
+            Mode::Shadow => run.preview.foresee(request, peer.address),
+            Mode::Pass => None,
+        };
+        minion.iter().for_each(|id| self.telemetry.revoker.passed(id, peer.address));
+        let sender = self.relay.sender(source(peer.address));
+        let body = without_token(request, body);
+        let sample = self.trial.sample(run, request, &body, peer.address);
+        let queued = QueuedRequest { class: Class::SignIn, sender, minion, content: None, body };
+        Ok(Cleared { queued, foreseen, sample })
+    }
+}
+
 pub(super) fn sign_in(body: &[u8]) -> Option<SignIn<'_>> {
     if let Ok(Request::SignIn(request)) = Request::parse(body) { Some(request) } else { None }
 }
 
 pub(super) async fn reply_to(received: Received<'_>) -> Option<Vec<u8>> {
-    match received {
+    match received.decided().await {
         Received::Reply(reply) => Some(reply),
         Received::SignIn(answering) => answering.await,
         _ => None,

@@ -89,6 +89,7 @@ pub(super) fn load_master_key(
         false => [MASTER.private, MASTER.public].map(String::from),
     };
     let (key, public_file) = (private(&pem, &settings.key_pass)?, read(&public)?);
+    let key = key.fit_for_master().with_context(|| pem.clone())?;
     ensure!(
         PublicKey::from_pem(&public_file).as_ref() == Ok(key.public()),
         "{public} is not the public half of {pem}"

@@ -1,5 +1,7 @@
 //! Which bad replies are caught, at a glance and in full.
 
+use std::sync::{Arc, OnceLock};
+
 use saltgate_proto::crypto::Hash;
 use saltgate_proto::wire::pack::{Dialect, Packer};
 use saltgate_proto::wire::reply::Ret;
@@ -10,7 +12,7 @@ use super::{ONE_MINION, cached_master, play};
 use crate::backoff::Retry;
 use crate::failure::{Failure, Kind};
 use crate::fleet::tests::FLEET;
-use crate::minion::attempt::{Attempt, Reply};
+use crate::minion::attempt::{Acceptance, Attempt};
 use crate::plan::Plan;
 
 /// What a minion outside the sample finds wrong with an answer, and what one inside it does.
@@ -19,13 +21,18 @@ fn faults(
     hash: Hash,
     answer: impl Fn(&SignIn<'_>) -> Vec<u8>,
 ) -> [Option<Failure>; 2] {
-    let cached = is_cached.then(cached_master);
-    let attempt = Attempt::new(cached.as_ref(), hash).unwrap();
+    let cached = is_cached.then(cached_master).map(Arc::new);
+    let attempt = Attempt::new(cached.as_deref(), hash).unwrap();
     let envelope = attempt.envelope("minion", &FLEET.public_pem(0).unwrap(), Dialect::Raw);
     let bytes = answer(&sign_in(&envelope));
-    let read = || Reply::read(&bytes, &attempt, cached.as_ref());
-    let own = FLEET.private_key(0).unwrap();
-    [read().and_then(|it| it.accepted()).err(), read().and_then(|it| it.verify(&own)).err()]
+    // Another minion has been offered the right key before.
+    let offered = OnceLock::from(Arc::new(cached_master()));
+    let read = || Acceptance::read(&bytes, &attempt, cached.as_ref(), &offered);
+    let verify = |accepted: Acceptance| {
+        let opened = FLEET.decrypt_all(&[accepted.sealed(0, &attempt)]).unwrap();
+        accepted.verify(opened.concat(), &attempt)
+    };
+    [read().err(), read().and_then(verify).err()]
 }
 
 fn kinds(is_cached: bool, answer: impl Fn(&SignIn<'_>) -> Vec<u8>) -> [Option<Kind>; 2] {
@@ -50,7 +57,7 @@ fn each_flaw_is_caught_as_its_own_kind() {
         (Flaw::No("aes"), Kind::Malformed, AT_A_GLANCE),
         (Flaw::No("sig"), Kind::Malformed, AT_A_GLANCE),
         (Flaw::Wrong("pub_key"), Kind::MasterKeyChanged, AT_A_GLANCE),
-        (Flaw::Signature, Kind::BadSignature, false),
+        (Flaw::Signature, Kind::BadSignature, AT_A_GLANCE),
         (Flaw::Wrong("token"), Kind::BadToken, false),
         (Flaw::Garbled("token"), Kind::BadToken, false),
         (Flaw::Wrong("sig"), Kind::BadInnerSignature, false),
@@ -65,7 +72,7 @@ fn each_flaw_is_caught_as_its_own_kind() {
 
 #[test]
 fn a_first_contact_is_checked_against_the_key_it_offers() {
-    let found = |flaw| kinds(false, |request| acceptance(request, Some(flaw)))[1];
+    let found = |flaw| kinds(false, |request| acceptance(request, Some(flaw)))[0];
     assert_eq!(found(Flaw::Signature), Some(Kind::BadSignature));
     assert_eq!(found(Flaw::Wrong("pub_key")), Some(Kind::BadSignature));
     assert_eq!(found(Flaw::Garbled("pub_key")), Some(Kind::Malformed));
@@ -102,8 +109,8 @@ fn a_servers_words_are_escaped_and_cut_short() {
 #[tokio::test]
 async fn a_minion_is_in_only_once_a_reply_has_passed() {
     let plan = Plan { verify: 1.0, retry: Retry::Backoff, ..ONE_MINION };
-    let (tally, _) = play(plan, &[Act::Spoil(Flaw::Signature)], 120).await;
-    assert_eq!(tally.failures_of(Kind::BadSignature), 1);
+    let (tally, _) = play(plan, &[Act::Spoil(Flaw::Garbled("aes"))], 120).await;
+    assert_eq!(tally.failures_of(Kind::BadSecret), 1);
     assert_eq!((tally.successes.len(), tally.verified, tally.retries), (1, 1, 1));
 }
 

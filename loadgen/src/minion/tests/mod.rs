@@ -20,7 +20,7 @@ use crate::minion::pass::{Pass, Stage};
 use crate::plan::{Plan, Schedule};
 use crate::seed::Seed;
 use crate::tally::Tally;
-use crate::verifier::{NICENESS, Pool};
+use crate::verifier::{Decrypter, Signer};
 
 /// It verifies nothing, because a paused clock would jump while a verifier thread works.
 const ONE_MINION: Plan = Plan {
@@ -53,8 +53,8 @@ async fn run_pass(plan: Plan, script: &[Act], timeout_seconds: u64) -> Arc<Pass<
         target: "127.0.0.1:4506".into(),
         dialer: Master::new(plan.transport, script),
         fleet: FLEET.clone(),
-        checks: Pool::start(1, NICENESS).unwrap(),
-        urgent: Pool::start(1, 0).unwrap(),
+        decrypter: Decrypter::start(1, FLEET.clone()).unwrap(),
+        signer: Signer::start(1).unwrap(),
         deadline: Instant::now() + Duration::from_secs(timeout_seconds),
     };
     let pass = Pass::new(stage.into(), plan, Some(cached_master().into()));

@@ -91,7 +91,9 @@ fn each_flaw_in_a_pillar_is_named() {
         (Some(Flaw::Wrong("nonce")), Some(Kind::BadNonce)),
     ] {
         let bytes = reply(b"n", flaw);
-        let verdict = PillarReply::read(&bytes).unwrap().verify(&own, &master, "n", Hash::Sha1);
+        let read = PillarReply::read(&bytes).unwrap();
+        let key = own.decrypt(Hash::Sha1, read.key).unwrap();
+        let verdict = read.verify(Some(&key), &master, "n", Hash::Sha1);
         assert_eq!(verdict.err().map(|failure| failure.kind), expected, "{flaw:?}");
     }
 }

@@ -2,6 +2,7 @@
 
 #[allow(unsafe_code)]
 mod aws_lc;
+pub(super) mod choice;
 #[allow(unsafe_code)]
 pub(super) mod key_file;
 mod portable;
@@ -21,11 +22,13 @@ use super::{PublicKey, RsaError};
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
 pub enum Backend {
-    /// The fastest that this processor has.
+    /// The fastest on this processor, for the size of the master key.
     #[default]
     Auto,
-    /// Eight vector lanes.
+    /// Eight vector lanes of 52 bits.
     Avx512Ifma,
+    /// Eight narrower lanes, for AVX-512 without IFMA.
+    Avx512,
     /// Four vector lanes.
     Avx2,
     /// AWS-LC's assembly. It also does what is not worth a vector, or does not fit one.
@@ -34,7 +37,10 @@ pub enum Backend {
     Portable,
     /// IFMA's arithmetic in plain Rust, for tests.
     #[serde(skip)]
-    PlainLanes,
+    PlainIfma,
+    /// The same for AVX-512 without IFMA.
+    #[serde(skip)]
+    PlainAvx512,
 }
 
 /// `block^d mod n`, blinded, and checked with the public exponent before it is returned.
@@ -50,8 +56,9 @@ pub(super) trait PublicOperation: Send + Sync {
 }
 
 impl Backend {
-    /// Those that a daemon can use, fastest first.
-    pub const ALL: [Self; 4] = [Self::Avx512Ifma, Self::Avx2, Self::AwsLc, Self::Portable];
+    /// Those that a daemon can use. On most processors, the earlier is the faster.
+    pub const ALL: [Self; 5] =
+        [Self::Avx512Ifma, Self::Avx512, Self::Avx2, Self::AwsLc, Self::Portable];
 
     /// The name used in settings and logs.
     pub fn name(self) -> &'static str {
@@ -60,18 +67,22 @@ impl Backend {
 
     /// Whether this processor can run it.
     pub fn is_available(self) -> bool {
-        !matches!(self, Self::Avx512Ifma | Self::Avx2) || self.kernel().is_some()
+        !matches!(self, Self::Avx512Ifma | Self::Avx512 | Self::Avx2) || self.kernel().is_some()
     }
 
-    /// What `Auto` stands for here.
+    /// What `Auto` stands for here, until [`PrivateKey::choose_backend`] has timed a key.
+    ///
+    /// [`PrivateKey::choose_backend`]: super::PrivateKey::choose_backend
     pub fn resolved(self) -> Self {
-        match self {
-            Self::Auto if saltgate_lanes::IS_OPTIMISED => {
-                Self::ALL.into_iter().find(|each| each.is_available()).unwrap_or(Self::AwsLc)
-            }
-            Self::Auto => Self::AwsLc,
-            chosen => chosen,
-        }
+        self.candidates().next().unwrap_or(Self::AwsLc)
+    }
+
+    /// This one, or those that `Auto` chooses from.
+    pub(super) fn candidates(self) -> impl Iterator<Item = Self> {
+        let is_for_auto = move |each: &Self| {
+            self == Self::Auto && saltgate_lanes::IS_OPTIMISED && each.kernel().is_some()
+        };
+        Self::ALL.into_iter().filter(is_for_auto).chain((self != Self::Auto).then_some(self))
     }
 
     /// How many operations are best done together.
@@ -94,12 +105,16 @@ impl Backend {
         one_by_one.collect()
     }
 
-    pub(super) fn kernel(self) -> Option<Kernel> {
-        match self.resolved() {
+    /// Its vector arithmetic, if it has any that this processor can run.
+    pub fn kernel(self) -> Option<Kernel> {
+        match self {
+            Self::Auto => self.resolved().kernel(),
             Self::Avx512Ifma => Kernel::ifma(),
+            Self::Avx512 => Kernel::avx512(),
             Self::Avx2 => Kernel::avx2(),
-            Self::PlainLanes => Some(Kernel::plain()),
-            Self::Auto | Self::AwsLc | Self::Portable => None,
+            Self::PlainIfma => Some(Kernel::plain_ifma()),
+            Self::PlainAvx512 => Some(Kernel::plain_avx512()),
+            Self::AwsLc | Self::Portable => None,
         }
     }
 

@@ -10,13 +10,16 @@ use saltgate_lanes::{Bytes, Kernel, PrivateParts};
 use super::Backend;
 use crate::crypto::{PublicKey, RsaError, signature};
 
-/// The sizes of private key that go in lanes.
+/// The sizes of minion key in the known-answer test.
 const KEY_BITS: [usize; 3] = [2048, 3072, 4096];
 
 /// A private key in a kernel, until its first fault.
 pub(crate) struct VectorKey {
     key: saltgate_lanes::PrivateKey,
     kernel: Kernel,
+    pub backend: Backend,
+    /// The fewest operations for which a pass is faster than AWS-LC.
+    pub fewest: usize,
     /// 1 and n - 1. Like AWS-LC, it takes only what lies between.
     ends: [Vec<u8>; 2],
     retired: AtomicBool,
@@ -25,18 +28,32 @@ pub(crate) struct VectorKey {
 }
 
 impl VectorKey {
-    pub fn new(kernel: Kernel, parts: &RsaPrivateKeyRef<'_>, public: &PublicKey) -> Option<Self> {
-        let parts = KEY_BITS.contains(&public.bits()).then(|| PrivateParts {
+    /// `None` if `backend` has no lanes, or the key is too large for them.
+    pub fn new(backend: Backend, parts: &RsaPrivateKeyRef<'_>, public: &PublicKey) -> Option<Self> {
+        let kernel = backend.kernel()?;
+        let parts = PrivateParts {
             modulus: public.modulus(),
             exponent: public.exponent(),
             primes: [parts.prime1.as_bytes(), parts.prime2.as_bytes()],
             exponents: [parts.exponent1.as_bytes(), parts.exponent2.as_bytes()],
             coefficient: parts.coefficient.as_bytes(),
-        })?;
+        };
         let key = kernel.private_key(&parts)?;
         let one = [vec![0; public.modulus().len() - 1], vec![1]].concat();
         let minus_one = signature::negated(&one, public.modulus());
-        Some(Self { key, kernel, ends: [one, minus_one], retired: false.into(), faults: 0.into() })
+        let (ends, retired, faults) = ([one, minus_one], false.into(), 0.into());
+        Some(Self { key, kernel, backend, fewest: 2, ends, retired, faults })
+    }
+
+    /// How many private operations fill the lanes.
+    pub fn in_a_pass(&self) -> usize {
+        self.kernel.lanes() / 2
+    }
+
+    /// How many of `count` operations are best done here. The last few may not be worth a pass.
+    pub fn share_of(&self, count: usize) -> usize {
+        let rest = count % self.in_a_pass();
+        if rest < self.fewest { count - rest } else { count }
     }
 
     pub fn is_retired(&self) -> bool {
