@@ -10,12 +10,9 @@ import argparse
 import contextlib
 import getpass
 import json
-import shutil
 import socket
 import statistics
-import subprocess
 import tempfile
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -35,15 +32,16 @@ from harness.process import (
     run_command,
     running,
 )
+from harness.profile import NoProfileError, profile
 
 SALT_RELEASE = "3006.30"
 # Of the releases and worker counts tried, this pair signs in the most per CPU second.
 SALT_WORKERS = 3
-# A minion that checks everything does more RSA than the server, and would starve it of cores.
-VERIFIED_SHARE = 0.05
+# A minion that decrypts everything does more RSA than the server, and would starve it of cores.
+VERIFIED_SHARE = 0.01
 # By saltgate's back end. They are for 2048-bit keys; larger ones are only reported.
-TARGET_RATIOS = {"avx512-ifma": 8, "avx2": 4.5, "aws-lc": 2.2}
-TARGET_OVERHEAD = 0.20
+TARGET_RATIOS = {"avx512-ifma": 7.5, "avx512": 4.5, "avx2": 5.5, "aws-lc": 2.2}
+TARGET_KERNELS_SHARE = 0.85
 
 
 def is_listening(port: int) -> bool:
@@ -107,39 +105,18 @@ def processor() -> str:
     return next(names, "an unknown processor")
 
 
-def aws_lc_symbols(binaries: Path) -> set[str]:
-    """Read from its archives, since its static and assembly functions share no prefix."""
-    archives = list(binaries.glob("build/aws-lc-sys-*/out/**/*.a"))
-    if not archives:
-        raise BenchError(f"{binaries} has no build folder: name one that cargo made")
-    lines = output_of(["nm", "--defined-only", *archives]).splitlines()
-    return {words[2] for words in map(str.split, lines) if len(words) == 3}
-
-
-def profile(fleet: Fleet, folder: Path) -> str:
-    """Say where saltgate's CPU time goes, from a round of its own: sampling has a cost."""
-    perf, data = shutil.which("perf"), folder / "perf.data"
-    if perf is None:
-        return "No profile: perf is not installed (Debian: linux-perf)."
-    record = [perf, "record", "-e", "cpu-clock", "-F", 2999, "-o", data, "-p", fleet.server.pid]
-    trial = subprocess.run([*map(str, record), "--", "true"], capture_output=True, check=False)
-    if trial.returncode != 0:
-        return "No profile: perf may not sample here (see kernel.perf_event_paranoid)."
-    output_of([*record, "--", *fleet.command(*round_flags(fleet))])
-
-    aws_lc = aws_lc_symbols(fleet.binaries)
-    samples: Counter[str] = Counter()
-    for line in output_of([perf, "script", "-i", data, "-F", "ip,sym"]).splitlines():
-        address, _, symbol = line.strip().partition(" ")
-        in_kernel = int(address, 16) >= 1 << 63
-        is_rsa = symbol in aws_lc or "saltgate_lanes" in symbol
-        samples["kernel" if in_kernel else "rsa" if is_rsa else "rest"] += 1
-    if not samples["kernel"]:
-        return "No profile: perf may not sample the kernel (see kernel.perf_event_paranoid)."
-    rsa, kernel, rest = (samples[part] / samples.total() for part in ("rsa", "kernel", "rest"))
+def kernels_share(fleet: Fleet) -> str:
+    """If the vector kernels were all of the work, their share of the CPU time would be 100%."""
+    try:
+        samples = profile(fleet.server.pid, fleet.command(*round_flags(fleet)))
+    except NoProfileError as error:
+        return f"No profile: {error}."
+    lanes = sum(sample.is_in_lanes() for sample in samples) / len(samples)
+    linux = sum(sample.in_linux for sample in samples) / len(samples)
     return (
-        f"saltgate's CPU time, from {samples.total()} samples: {rsa:.1%} RSA,"
-        f" {kernel:.1%} kernel, {rest:.1%} outside both (target: at most {TARGET_OVERHEAD:.0%})."
+        f"saltgate reaches {lanes:.1%} of what its kernels alone allow"
+        f" (target: {TARGET_KERNELS_SHARE:.0%}). Of {len(samples)} samples,"
+        f" {linux:.1%} are in Linux, and {1 - lanes - linux:.1%} in the rest of saltgate."
     )
 
 
@@ -175,7 +152,7 @@ def main() -> bool:
             for name, server in servers.items()
         }
         rates = measure(fleets, options.rounds)
-        shares = profile(fleets[ours], folder)
+        share = "" if backend == "aws-lc" else kernels_share(fleets[ours])
 
     print("\nMedian sign-ins per CPU second:")
     for name, rate in rates.items():
@@ -183,7 +160,7 @@ def main() -> bool:
     target = TARGET_RATIOS[backend] if options.bits == 2048 else 0
     if target:
         print(f"Target for {backend}: at least {target} times.")
-    print(shares)
+    print(share)
     if options.svg:
         caption = f"{options.bits}-bit master key, on {processor()}. From benches/side_by_side.py."
         options.svg.write_text(chart.bars("Sign-ins per CPU second", caption, rates))

@@ -15,7 +15,7 @@ from harness.figures import show
 from harness.options import parse_scenarios, scenario_parser
 from harness.process import build_release, run_command
 from harness.stores import Stores
-from scenarios import arrivals, connections, floods
+from scenarios import arrivals, connections, floods, speed
 from scenarios.rig import Rig
 
 # First contact comes first, since the others can use the keys that it leaves.
@@ -29,6 +29,10 @@ SCENARIOS = {
     "slow-openings": connections.slow_openings,
     "idle-memory": connections.idle_memory,
     "large-fleet": arrivals.large_fleet,
+    "aim": speed.aim,
+    "first-run": speed.first_run,
+    "light-load": speed.light_load,
+    "cores": speed.cores,
 }
 
 
@@ -38,7 +42,7 @@ def main() -> bool:
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     print(f"{len(os.sched_getaffinity(0))} cores, shared with the load; {limit:,} descriptors.")
     print("Minions come from one address, and resend after 5 s as Salt's do (--retry salt).")
-    print("They check each reply's shape and nonce but do no RSA (--verify 0), to spare the cores.")
+    print("They check each reply's signature and nonce, and decrypt nothing (--verify 0).")
     if options.scale < 1:
         print(f"At scale {options.scale} this is a trial: the targets are for the full size.")
 

@@ -21,6 +21,8 @@ class Run:
     seconds: float
     p99_seconds: float
     cpu_seconds: float
+    # loadgen's, in the measured pass.
+    own_cpu_seconds: float
 
     def complete(self) -> "Run":
         """For a run that others are compared with, which is no use unless all got in."""
@@ -59,6 +61,7 @@ class Fleet:
             seconds=report["seconds"],
             p99_seconds=report["latency_ms"]["p99"] / 1000 if report["signed_in"] else float("inf"),
             cpu_seconds=self.server.cpu_seconds() - before,
+            own_cpu_seconds=report["loadgen"]["cpu_seconds"],
         )
 
     def enrol(self, in_flight: int = CALM_IN_FLIGHT) -> None:
