@@ -7,7 +7,6 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use prometheus_client::registry::Registry;
 use saltgate::internal::Config;
-use saltgate_core::answering::Received;
 use saltgate_core::node::Node;
 use saltgate_core::sign_in::TestHooks;
 use saltgate_core::telemetry::metrics::Metrics;
@@ -83,8 +82,5 @@ fn main() -> Result<()> {
 
 async fn sign_in(node: Node, request: Arc<Vec<u8>>) -> Option<Vec<u8>> {
     let peer = Peer { address: [127, 0, 0, 1].into(), transport: Transport::ZeroMq };
-    match node.take(request.to_vec(), peer) {
-        Received::SignIn(answering) => answering.await,
-        _ => None,
-    }
+    node.take(request.to_vec(), peer).reply().await
 }

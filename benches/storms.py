@@ -29,7 +29,6 @@ SCENARIOS = {
     "slow-openings": connections.slow_openings,
     "idle-memory": connections.idle_memory,
     "large-fleet": arrivals.large_fleet,
-    "aim": speed.aim,
     "first-run": speed.first_run,
     "light-load": speed.light_load,
     "cores": speed.cores,

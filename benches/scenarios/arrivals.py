@@ -122,7 +122,12 @@ def large_fleet(rig: Rig) -> Iterator[Figure]:
             stored = daemon.metric("keys", state="accepted")
             yield Figure("stored keys", stored, "", ("exactly", many))
             yield from timing(large)
-            yield peak_memory(daemon, 500)
+            yield Figure("the server's CPU", large.cpu_seconds, "s")
+            yield Figure("loadgen's CPU", large.own_cpu_seconds, "s")
+            # The project's aim. It is judged where waves are of the usual size.
+            alone = "the server's time, with two cores to itself"
+            yield Figure(alone, large.cpu_seconds / 2, "s", target and ("under", 15))
+            yield peak_memory(daemon, 150 if target else 500)
         # One from either side, since the machine's speed drifts.
         small = [before, before := small_storm()]
         seconds = statistics.mean(run.seconds for run in small)

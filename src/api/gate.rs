@@ -25,7 +25,8 @@ use crate::config::Config;
 /// has begun is finished, and one that has not is never made.
 ///
 /// The gate has threads of its own, for RSA, for writing keys and for rotation. Dropping the last
-/// clone stops them and frees the state folder, and blocks until the work in their hands is done.
+/// clone stops them, and blocks until the work in their hands is done. To use the state folder again
+/// at once, call [`close`](Gate::close): a cancelled request may hold it for a moment longer.
 #[derive(Clone)]
 pub struct Gate(pub(super) Arc<Shared>);
 

@@ -3,7 +3,6 @@
 use std::fmt;
 use std::net::IpAddr;
 
-use saltgate_core::answering;
 use saltgate_core::requests::Unopened;
 use saltgate_core::telemetry::OutcomeSlot;
 use saltgate_proto::outcome;
@@ -104,11 +103,11 @@ impl Gate {
     /// ```
     pub async fn receive(&self, request: &[u8], peer: Peer) -> Received {
         let outcome_slot = OutcomeSlot::default();
-        let reply = match self.0.node.sign_in(request, peer.0, Some(outcome_slot.clone())) {
-            Some(answering::Received::Reply(reply)) => Some(reply),
-            Some(answering::Received::SignIn(answering)) => answering.await,
-            _ => return self.open(request, peer.0).await,
+        let Some(received) = self.0.node.sign_in(request, peer.0, Some(outcome_slot.clone()))
+        else {
+            return self.open(request, peer.0).await;
         };
+        let reply = received.reply().await;
         let (outcome, id) = outcome_slot.get().cloned().unwrap_or((outcome::Outcome::Failed, None));
         // Silence keeps a minion's attempt alive, but on WebSocket it would wait for ever.
         let waits = peer.0.transport == framing::Transport::WebSocket;

@@ -1,11 +1,12 @@
 //! `saltgate serve`: what belongs to the process, around a `Server`.
 
 use std::net::TcpListener;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
 
 use anyhow::Context;
 use clap::Args;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use saltgate_core::net::Port;
 use saltgate_core::sign_in::{Auth, TestHooks};
 use saltgate_proto::crypto::Pem;
 use saltgate_stock_master::front::Mode;
@@ -15,7 +16,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::logging::Logging;
 use super::{Location, close_port};
 use crate::config::{Config, LogFormat, LogLevel, UpstreamTransport};
-use crate::daemon::{Server, inherited_listeners, notify};
+use crate::daemon::{Server, inherited_listeners, io_threads, notify};
 use crate::deployment::Deployment;
 
 /// What `systemctl status` shows.
@@ -90,15 +91,8 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
         become_master_user(&master.user)?;
     }
     logging.start_thread().context("cannot start the log's thread")?;
-    let (io_threads, started) = (config.io_threads(), AtomicUsize::new(0));
-    // The runtime starts its own threads first. Later ones are for work that may block.
-    let is_for_io = move || started.fetch_add(1, Ordering::Relaxed) < io_threads;
-    let runtime = tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(io_threads)
-        .thread_name_fn(move || if is_for_io() { "io" } else { "offload" }.into())
-        .enable_all()
-        .build()?;
-    runtime.block_on(serve(arguments, config, inherited, &logging))
+    let (runtime, port) = io_threads::runtime(&config)?;
+    runtime.block_on(serve(arguments, config, inherited, &logging, &port))
 }
 
 async fn serve(
@@ -106,11 +100,13 @@ async fn serve(
     config: Config,
     inherited: Vec<TcpListener>,
     logging: &Logging,
+    port: &OnceLock<Weak<Port>>,
 ) -> anyhow::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut hang_up = signal(SignalKind::hangup())?;
     let server = Server::start_on(inherited, config.clone(), TestHooks::default())?;
+    port.get_or_init(|| Arc::downgrade(&server.port));
     announce(&server, &config);
     notify::ready(SERVING);
     notify::feed_watchdog().context("cannot start the watchdog's thread")?;

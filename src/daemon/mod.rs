@@ -3,6 +3,7 @@
 pub mod admin;
 mod assembly;
 mod health;
+pub mod io_threads;
 mod listen;
 pub mod notify;
 

@@ -38,4 +38,15 @@ impl Received<'_> {
         }
         self
     }
+
+    /// The reply, for a caller that has no connection to manage.
+    pub async fn reply(self) -> Option<Vec<u8>> {
+        match self.decided().await {
+            Self::Reply(reply) => Some(reply),
+            Self::SignIn(answering)
+            | Self::Relayed(answering)
+            | Self::Overflow { answering, .. } => answering.await,
+            Self::Undecided(_) | Self::Other => None,
+        }
+    }
 }

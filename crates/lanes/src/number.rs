@@ -84,14 +84,15 @@ impl<L: Lanes, const R: usize> Number<L, R> {
 
     /// Becomes, in each lane, the entry of `table` that the limb of `index` names. It reads every
     /// entry.
-    pub fn select(&mut self, table: &[&[[L; R]]], index: L) {
+    pub fn select(&mut self, table: &[[L; R]], index: L) {
+        let entries = table.chunks_exact(self.len());
         L::enabled(
             #[inline(always)]
             || {
                 let index = index.limb();
                 for (place, block) in self.iter_mut().enumerate() {
                     let (mut chosen, mut count) = ([L::default(); R], L::default());
-                    for entry in table {
+                    for entry in entries.clone() {
                         let (entry, mask) = (&entry[place], count.equals(index));
                         unrolled!(r < R, { chosen[r] = chosen[r].or_masked(entry[r], mask) });
                         count = count.add(L::splat(1));

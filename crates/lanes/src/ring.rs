@@ -106,11 +106,12 @@ impl<L: Lanes, const R: usize> Ring<L, R> {
 
     /// The least residue of a value below `3m`.
     pub fn least(&self, mut value: Number<L, R>) -> Number<L, R> {
-        let mut choices = [value.clone(), value.clone()];
+        let mut choices = Number::<L, R>::zero(2 * value.len());
         for _ in 0..2 {
-            choices.iter_mut().for_each(|choice| choice.copy_from_slice(&value));
-            let was_too_large = choices[1].subtract(&self.modulus);
-            value.select(&[&choices[0], &choices[1]], was_too_large);
+            choices[..value.len()].copy_from_slice(&value);
+            let was_too_large = value.subtract(&self.modulus);
+            choices[value.len()..].copy_from_slice(&value);
+            value.select(&choices, was_too_large);
         }
         value
     }

@@ -59,7 +59,7 @@ impl<L: Lanes, const R: usize> Table<L, R> {
 
     /// Puts the entry for each lane's `digit` in `entry`.
     pub fn read(&self, digit: L, entry: &mut Number<L, R>) {
-        entry.select(&std::array::from_fn::<_, SLOTS, _>(|index| self.slot(index)), digit);
+        entry.select(&self.0, digit);
         if 1 << digit_bits::<L>() > SLOTS {
             L::enabled(
                 #[inline(always)]

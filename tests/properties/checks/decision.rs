@@ -104,7 +104,8 @@ impl FrozenGate {
     fn observe(&self, envelope: &[u8]) -> Option<Intent> {
         let peer = Peer { address: Ipv4Addr::LOCALHOST.into(), transport: Transport::ZeroMq };
         let decided = self.runtime.block_on(async {
-            if let Received::SignIn(answering) = self.node.take(envelope.into(), peer) {
+            let received = self.node.take(envelope.into(), peer).decided().await;
+            if let Received::SignIn(answering) = received {
                 answering.await;
                 return self.observer.decided.swap(false, Ordering::SeqCst);
             }

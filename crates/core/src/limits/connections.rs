@@ -68,17 +68,26 @@ impl Connections {
         self.capacity
     }
 
-    /// Waits for a slot, and makes room if there is none. A new connection counts as idle.
+    /// Waits for a slot, and makes room if there is none.
     pub async fn slot(self: &Arc<Self>) -> ConnectionSlot {
-        let permit = loop {
-            if let Ok(permit) = Arc::clone(&self.slots).try_acquire_owned() {
-                break permit;
+        loop {
+            if let Some(slot) = self.free_slot() {
+                return slot;
             }
             self.dismiss_longest_idle();
             if let Ok(Ok(permit)) = timeout(RETRY, Arc::clone(&self.slots).acquire_owned()).await {
-                break permit;
+                return self.occupy(permit);
             }
-        };
+        }
+    }
+
+    /// A slot, if one is free now.
+    pub fn free_slot(self: &Arc<Self>) -> Option<ConnectionSlot> {
+        Arc::clone(&self.slots).try_acquire_owned().ok().map(|permit| self.occupy(permit))
+    }
+
+    /// A new connection counts as idle.
+    fn occupy(self: &Arc<Self>, permit: OwnedSemaphorePermit) -> ConnectionSlot {
         let slot = ConnectionSlot {
             connections: Arc::clone(self),
             occupant: Arc::default(),
@@ -135,18 +144,18 @@ impl Connections {
 impl ConnectionSlot {
     /// A connection is idle while it has no sign-in under way. Only then can it be dismissed.
     pub fn set_idle(&self, idle: bool) {
-        let mut since = self.idle_since.lock();
-        if since.is_some() == idle {
-            return;
+        if self.idle_since.lock().is_some() != idle {
+            self.replace_idle(idle.then(Instant::now));
         }
+    }
+
+    /// Sets since when it has been idle, if it is, and gives what that was.
+    pub fn replace_idle(&self, since: Option<Instant>) -> Option<Instant> {
+        let before = std::mem::replace(&mut *self.idle_since.lock(), since);
         let mut all = self.connections.idle.lock();
-        match since.take() {
-            Some(since) => drop(all.remove(&(since, self.serial))),
-            None => {
-                let now = *since.insert(Instant::now());
-                all.insert((now, self.serial), Arc::clone(&self.occupant));
-            }
-        }
+        before.map(|before| all.remove(&(before, self.serial)));
+        all.extend(since.map(|since| ((since, self.serial), Arc::clone(&self.occupant))));
+        before
     }
 
     /// Says whether a read completed a request, and whether it left part of a message.

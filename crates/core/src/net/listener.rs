@@ -64,13 +64,16 @@ pub async fn accept_loop(listener: Arc<TcpListener>, only: Option<Vec<IpAddr>>, 
             }
             continue;
         }
-        let is_full = port.connections.open() == port.connections.capacity();
-        let admit = async move {
+        if let Some(slot) = port.connections.free_slot() {
+            tokio::spawn(connection::serve(stream, address, slot, port));
+            continue;
+        }
+        // On a task of its own, a connection that waits for a slot outlasts this loop.
+        let waiting = tokio::spawn(async move {
             let slot = port.connections.slot().await;
             tokio::spawn(connection::serve(stream, address, slot, port));
-        };
-        // On a task of its own, a connection that waits for a slot outlasts this loop.
-        if is_full { drop(tokio::spawn(admit).await) } else { admit.await }
+        });
+        let _ = waiting.await;
     }
 }
 

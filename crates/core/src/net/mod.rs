@@ -88,6 +88,10 @@ impl Port {
         *self.balancers.write() = subnets.into();
     }
 
+    pub fn node(&self) -> &Node {
+        &self.node
+    }
+
     pub fn connections(&self) -> &Connections {
         &self.connections
     }

@@ -209,8 +209,12 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
         let mut received = self.port.node.take(body, self.peer);
         // Here, so that its bytes stay charged, and its sender is paced if it turns out to be junk.
         if let Received::Undecided(_) = received {
-            self.slot.set_idle(false);
+            let idle_since = self.slot.replace_idle(None);
             received = received.decided().await;
+            // Junk must not keep a connection from being dismissed.
+            if let Received::Reply(_) = received {
+                self.slot.replace_idle(idle_since);
+            }
         }
         self.repeat = if matches!(received, Received::SignIn(_)) { repeat } else { earlier };
         match received {

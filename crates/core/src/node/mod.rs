@@ -164,6 +164,12 @@ impl Node {
         if let Destination::Relay(relay) = &self.destination { Some(relay) } else { None }
     }
 
+    /// Whether at least so many sign-ins wait for an RSA thread, and no request for a master.
+    pub fn is_only_waiting_for_rsa(&self, sign_ins: usize) -> bool {
+        self.relay().is_none_or(|relay| relay.requests() == 0)
+            && self.holder.queue_depth() >= sign_ins
+    }
+
     /// Sets the gauges that nothing keeps up between scrapes. `key_counts` follow `Folder::ALL`.
     pub fn set_gauges<'a>(
         &self,

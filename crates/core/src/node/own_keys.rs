@@ -29,7 +29,7 @@ impl KeyHolder for Auth {
         entry: SignInRecord<'a>,
     ) -> Received<'a> {
         match self.begin(request, entry, None) {
-            Ok(begun) => Received::SignIn(Box::pin(self.finish(begun))),
+            Ok(begun) => self.then(begun, |begun| Box::pin(self.finish(begun))),
             Err(reply) => Received::Reply(reply),
         }
     }

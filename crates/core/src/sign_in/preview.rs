@@ -78,7 +78,11 @@ impl Preview {
             return Some(Outcome::Malformed);
         }
         Some(match Applicant::new(id, request, &self.policy) {
-            Ok(applicant) => match self.first_step(&applicant, address, &**keys) {
+            Ok(applicant) => match self.first_step(
+                &applicant.check_grains(request.grains.as_ref(), &self.policy),
+                address,
+                &**keys,
+            ) {
                 Err(error) if error.is_of_layout() => return None,
                 step => step.unwrap_or(Some(Outcome::Retry))?,
             },

@@ -31,7 +31,11 @@ impl Recalled {
         let found = applicant.token.is_none().then(|| keys.remembered(&applicant.id))??;
         let is_same = matches!(&found.key, Some(Ok(key)) if *key == applicant.key);
         let is_accepted = is_same && found.seen.folder == Folder::Accepted;
-        is_accepted.then(|| Self { applicant: Arc::clone(applicant), found, address })
+        (is_accepted && keys.is_durable(&applicant.id, &found)).then(|| Self {
+            applicant: Arc::clone(applicant),
+            found,
+            address,
+        })
     }
 
     /// The acceptance, if the rules give one with nothing to change. Like any other, it holds only

@@ -6,8 +6,11 @@ use std::sync::Arc;
 use saltgate_proto::handshake::Challenge;
 use saltgate_proto::id::{IdError, MinionId};
 use saltgate_proto::outcome::{Outcome, ShedCause};
+use saltgate_proto::wire::pack::{Dialect, Packer};
 use saltgate_proto::wire::reply::{BAD_LOAD, Ret};
 use saltgate_proto::wire::request::SignIn;
+use saltgate_proto::wire::sealed;
+use saltgate_proto::wire::value::Map;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
@@ -17,6 +20,7 @@ use super::recall::Recalled;
 use super::replier::{Answer, HandedBack, Ruling, Task};
 use super::verdict::{Applicant, Verdict};
 use super::{Auth, BusNews, Policy};
+use crate::answering::{Answering, Received};
 use crate::limits::{Rate, source};
 use crate::telemetry::{BRIEF_WAIT, SignInRecord};
 
@@ -29,6 +33,8 @@ const BAD_TOKEN_RATE: (u32, u32) = (1, 5);
 pub struct CheckedSignIn<'a> {
     /// Or else what is wrong with the id or the key.
     applicant: Result<Arc<Applicant>, String>,
+    /// The offered grains, packed, until they are compared with `autosign_grains_dir`.
+    unchecked_grains: Option<Vec<u8>>,
     /// There if a master is behind this node.
     fallback: Option<MasterFallback>,
     /// There unless the sign-in is with an RSA thread.
@@ -75,7 +81,39 @@ impl Auth {
             }
         };
         let applicant = Applicant::new(id, request, &policy).map(Arc::new);
-        Ok(Box::new(CheckedSignIn { applicant, fallback, challenge, policy, entry }))
+        let grains = request.grains.as_ref().filter(|_| policy.rules.autosign.grains_dir.is_some());
+        let unchecked_grains = grains.map(packed);
+        Ok(Box::new(CheckedSignIn {
+            applicant,
+            unchecked_grains,
+            fallback,
+            challenge,
+            policy,
+            entry,
+        }))
+    }
+
+    /// Hands a sign-in to `finish`, once its grains are checked. They may be large, so until then
+    /// they count against their connection.
+    pub fn then<'a>(
+        &self,
+        mut begun: Box<CheckedSignIn<'a>>,
+        finish: impl FnOnce(Box<CheckedSignIn<'a>>) -> Answering<'a> + Send + 'a,
+    ) -> Received<'a> {
+        let grains = begun.unchecked_grains.take();
+        let Some((grains, auth)) = grains.and_then(|it| Some((it, self.this.upgrade()?))) else {
+            return Received::SignIn(finish(begun));
+        };
+        Received::Undecided(Box::pin(async move {
+            let applicant = begun.take_applicant();
+            let policy = Arc::clone(&begun.policy);
+            let checking = auth.lookups.run(async move {
+                let applicant = Arc::into_inner(applicant?).ok_or("it is being judged already")?;
+                Ok(applicant.check_grains(sealed::map(&grains).as_ref(), &policy).into())
+            });
+            begun.applicant = checking.await;
+            Received::SignIn(finish(begun))
+        }))
     }
 
     /// Gives the reply, or `None` if the sign-in is shed.
@@ -113,20 +151,22 @@ impl Auth {
     async fn answer(&self, begun: &mut CheckedSignIn<'_>) -> Result<Answer, Unanswered> {
         let throttle = self.throttled.with(begun.sender(), |rate| rate.clone());
         if let Some(rate) = &throttle
-            && !rate.turn_before(begun.brief_deadline()).await
+            && !rate.turn_before(begun.brief_deadline(begun.entry.arrived)).await
         {
             return Err(ShedCause::RateLimited.into());
         }
-        let mut answer = None;
+        let (mut answer, mut judging_from) = (None, begun.entry.arrived);
         let recall = |applicant| Recalled::of(applicant, begun.entry.peer.address, &**self.keys());
         if let Some(recalled) = begun.applicant.as_ref().ok().and_then(recall) {
             answer = self.queue_reply(Ruling::Recalled(recalled), begun)?.await?;
             let id = begun.entry.id.as_ref().filter(|_| answer.is_some());
             id.inspect(|id| self.reads.succeeded(Some(id)));
+            // The wait for an RSA thread is not the admission rule's time.
+            judging_from = Instant::now();
         }
         if answer.is_none() {
             // Boxed, so that its memory is free while the reply waits for an RSA thread.
-            let verdict = Box::pin(self.verdict(begun)).await?;
+            let verdict = Box::pin(self.verdict(begun, judging_from)).await?;
             begun.entry.is_held = matches!(verdict, Verdict::Decline { is_held: true, .. });
             answer = self.queue_reply(Ruling::Judged(verdict), begun)?.await?;
         }
@@ -137,15 +177,22 @@ impl Auth {
         Ok(answer)
     }
 
-    async fn verdict(&self, begun: &mut CheckedSignIn<'_>) -> Result<Verdict, Unanswered> {
-        let applicant = match &begun.applicant {
-            Ok(applicant) => Arc::clone(applicant),
+    async fn verdict(
+        &self,
+        begun: &mut CheckedSignIn<'_>,
+        from: Instant,
+    ) -> Result<Verdict, Unanswered> {
+        // Only an announcement needs it afterwards.
+        let applicant =
+            if self.announce.is_some() { begun.applicant.clone() } else { begun.take_applicant() };
+        let applicant = match applicant {
+            Ok(applicant) => applicant,
             Err(fault) => return Ok(Verdict::refused(fault)),
         };
         let (auth, fallback) = (self.this.upgrade(), begun.fallback.take());
         let (policy, peer) = (Arc::clone(&begun.policy), begun.entry.peer);
         let deadline =
-            if policy.host_rule.is_some() { begun.brief_deadline() } else { begun.deadline() };
+            if policy.host_rule.is_some() { begun.brief_deadline(from) } else { begun.deadline() };
         let judging = self.lookups.run(async move {
             let auth = auth.ok_or(ShedCause::Abandoned)?;
             auth.judge((&applicant, fallback.as_ref()), peer, &policy).await
@@ -199,16 +246,27 @@ impl Auth {
 }
 
 impl CheckedSignIn<'_> {
+    fn take_applicant(&mut self) -> Result<Arc<Applicant>, String> {
+        std::mem::replace(&mut self.applicant, Err(String::new()))
+    }
+
     fn deadline(&self) -> Instant {
         self.entry.arrived + self.policy.rules.sign_in_wait
     }
 
-    fn brief_deadline(&self) -> Instant {
-        self.deadline().min(self.entry.arrived + BRIEF_WAIT)
+    fn brief_deadline(&self, from: Instant) -> Instant {
+        self.deadline().min(from + BRIEF_WAIT)
     }
 
     /// By address and id together: anyone can claim an id, and fleets share an address.
     fn sender(&self) -> (IpAddr, Option<&MinionId>) {
         (source(self.entry.peer.address), self.entry.id.as_ref())
     }
+}
+
+fn packed(map: &Map<'_>) -> Vec<u8> {
+    let mut packer = Packer::new(Dialect::Raw);
+    packer.map(map.entries().count());
+    map.entries().for_each(|(name, value)| _ = packer.text(name).raw(value.raw()));
+    packer.finish()
 }

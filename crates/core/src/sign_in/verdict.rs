@@ -10,6 +10,7 @@ use saltgate_proto::text;
 use saltgate_proto::wire::Peer;
 use saltgate_proto::wire::reply::Ret;
 use saltgate_proto::wire::request::SignIn;
+use saltgate_proto::wire::value::Map;
 
 use super::host_rule::{Offer, TextGrains, text_grains};
 use super::leaving::{MasterFallback, Unanswered};
@@ -57,7 +58,8 @@ pub(super) enum Next {
 }
 
 impl Applicant {
-    /// Fails with what is wrong with the id or the key.
+    /// Fails with what is wrong with the id or the key. It reads no file, and so
+    /// [`Applicant::check_grains`] is still to do.
     pub(super) fn new(
         id: Result<MinionId, IdError>,
         request: &SignIn<'_>,
@@ -69,7 +71,6 @@ impl Applicant {
         let mut text = Pem::find(&offered).ok_or_else(|| KeyError::NotPem.to_string())?.text();
         text.extend(offered.ends_with('\n').then_some('\n'));
         text.shrink_to_fit();
-        let grains_admit = request.grains.as_ref().is_some_and(|g| policy.autosign.grains_admit(g));
         let grains = request.grains.as_ref().filter(|_| policy.host_rule.is_some());
         let grains = grains.map(text_grains).unwrap_or_default();
         let token = request.grains.as_ref().and_then(|grains| grains.bytes(TOKEN_GRAIN));
@@ -77,11 +78,18 @@ impl Applicant {
             id,
             key,
             text: text.into(),
-            grains_admit,
+            grains_admit: false,
             token: token.map(TokenHash::of),
             grains,
-            odd_grain: request.grains.as_ref().and_then(|it| policy.autosign.odd_grain(it)),
+            odd_grain: None,
         })
+    }
+
+    /// Compares the offered grains with `autosign_grains_dir`. It blocks.
+    pub(super) fn check_grains(mut self, offered: Option<&Map<'_>>, policy: &Policy) -> Self {
+        self.grains_admit = offered.is_some_and(|it| policy.autosign.grains_admit(it));
+        self.odd_grain = offered.and_then(|it| policy.autosign.odd_grain(it));
+        self
     }
 
     /// The facts about this key, but for the fleet's policy, the token and the hook.

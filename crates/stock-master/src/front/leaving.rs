@@ -11,7 +11,7 @@ use saltgate_proto::fault::{PassCause, PassReason};
 use saltgate_proto::wire::request::SignIn;
 
 use super::master_run::MasterRun;
-use super::passing::{reply_to, sign_in};
+use super::passing::sign_in;
 use super::{Front, Mode};
 
 /// A cause that only a sign-in can find is shown for this long. Accepted minions sign in seldom,
@@ -90,14 +90,16 @@ impl Front {
             Err(reply) => return Received::Reply(reply),
         };
         // The future owns its `Auth`, since a new run of the master may begin while the sign-in waits.
-        Received::SignIn(Box::pin(async move {
-            let entry = match auth.finish_or_leave(begun).await {
-                Ok(reply) => return reply,
-                Err(entry) => entry,
-            };
-            let passed = self.pass(&run, &sign_in(&body)?, &body, entry);
-            drop((body, charge));
-            reply_to(passed).await
-        }))
+        Arc::clone(&auth).then(begun, move |begun| {
+            Box::pin(async move {
+                let entry = match auth.finish_or_leave(begun).await {
+                    Ok(reply) => return reply,
+                    Err(entry) => entry,
+                };
+                let passed = self.pass(&run, &sign_in(&body)?, &body, entry);
+                drop((body, charge));
+                passed.reply().await
+            })
+        })
     }
 }

@@ -94,8 +94,12 @@ impl Front {
                         let id = entry.claimed_id().unwrap_or_default();
                         self.compare(outcome, ReplyKind::of(&reply), id, peer.address);
                     }
-                    if let Some(sample) = &cleared.sample {
-                        self.shared.trial.compare(&self.run(), sample, &reply);
+                    if let Some(sample) = cleared.sample {
+                        let (shared, run, reply) =
+                            (Arc::clone(&self.shared), self.run(), reply.clone());
+                        self.lookups
+                            .run(async move { shared.trial.compare(&run, &sample, &reply) })
+                            .await;
                     }
                     entry.close_passed(ReplyKind::of(&reply));
                     return Some(reply);
@@ -117,7 +121,7 @@ impl Front {
                 let entry = SignInRecord::open(&self.shared.telemetry, peer);
                 let received = self.sign_in(&sign_in(&body)?, &body, entry);
                 drop(body);
-                return timeout_at(deadline, reply_to(received)).await.ok()?;
+                return timeout_at(deadline, received.reply()).await.ok()?;
             };
             cleared = match self.clear(&run, &body, peer).await {
                 Ok(cleared) => cleared,
@@ -163,14 +167,6 @@ impl Shared {
 
 pub(super) fn sign_in(body: &[u8]) -> Option<SignIn<'_>> {
     if let Ok(Request::SignIn(request)) = Request::parse(body) { Some(request) } else { None }
-}
-
-pub(super) async fn reply_to(received: Received<'_>) -> Option<Vec<u8>> {
-    match received.decided().await {
-        Received::Reply(reply) => Some(reply),
-        Received::SignIn(answering) => answering.await,
-        _ => None,
-    }
 }
 
 /// Answers `bad load`: the master's key may be out of reach, and no other reply can do without it.
