@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from beside import crowds, relaying, waiting
+from beside import crowds, listing, relaying, waiting
 from beside.master import WORKERS
 from beside.rig import RELEASE, VERIFIED_SHARE, Rig
 from harness import chart
@@ -30,6 +30,7 @@ SCENARIOS = {
     "cold-start": crowds.cold_start,
     "pools": crowds.pools,
     "patient": waiting.patient,
+    "key-listing": listing.key_listing,
 }
 
 METHOD = f"""\
@@ -37,7 +38,7 @@ Salt {RELEASE} with {WORKERS} workers, on ZeroMQ. One real minion connects throu
 For the figures without saltgate, another one and the load use the master's own port,
 and a crowd stops after {crowds.CAP_SECONDS} s. A ping with no answer counts as the time it waited.
 Calls are timed inside one long-lived Salt client, so Python's start-up is not in them.
-Simulated minions resend as Salt's do, and {VERIFIED_SHARE:.0%} of them check every signature."""
+Simulated minions resend as Salt's do, and {VERIFIED_SHARE:.0%} of them decrypt their replies."""
 
 
 def parse_options() -> argparse.Namespace:

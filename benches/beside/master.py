@@ -75,7 +75,7 @@ class Master(Server):
 
 @contextlib.contextmanager
 def master(
-    binaries: Path, venv: Path, folder: Path, pools: bool = False, mode: str = "answer"
+    binaries: Path, venv: Path, folder: Path, pools: bool, mode: str, key_listing: str
 ) -> Iterator[Master]:
     port, publish_port = free_port(), free_port()
     write_settings(
@@ -95,7 +95,8 @@ def master(
     for name, text in PILLAR.items():
         (folder / "pillar" / name).write_text(text)
     etc = ("--salt-config", folder)
-    output_of([binaries / "saltgate", "salt-setup", *etc, "--master-port", port, "-y"])
+    choices = ("--master-port", port, "--key-listing", key_listing)
+    output_of([binaries / "saltgate", "salt-setup", *etc, *choices, "-y"])
     public_key = folder / "pki/master.pub"
     with (
         running([venv / "bin/salt-master", "-c", folder], folder / "log", lambda: True) as pid,

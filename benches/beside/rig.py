@@ -36,19 +36,24 @@ class Site:
     probe: Probe
     through: Way
     direct: Way
+    salt: Path
     # A master that has been swamped goes on working off its queue long after the load is gone.
     is_spent: bool = False
 
 
 @contextlib.contextmanager
-def site(binaries: Path, release: str, mode: str, parent: Path) -> Iterator[Site]:
+def site(
+    binaries: Path, release: str, mode: str, parent: Path, key_listing: str = "stock"
+) -> Iterator[Site]:
     venv = Path(output_of([REPOSITORY / "tests/interop/install", release]).strip())
     with contextlib.ExitStack() as stack:
         # Its name is short, for the sake of the Unix sockets in it.
         scratch = tempfile.TemporaryDirectory(prefix="", dir=parent, ignore_cleanup_errors=True)
         folder = Path(stack.enter_context(scratch))
         pools = release == POOLED_RELEASE
-        server = stack.enter_context(master(binaries, venv, folder / "master", pools, mode))
+        server = stack.enter_context(
+            master(binaries, venv, folder / "master", pools, mode, key_listing)
+        )
         ways = [
             Way(target, name, stack.enter_context(probe(venv, folder, name)))
             for target, name in ((server.gate, "a"), (server, "b"))
@@ -68,7 +73,9 @@ def site(binaries: Path, release: str, mode: str, parent: Path) -> Iterator[Site
         client = stack.enter_context(probe(venv, folder, "client"))
         for way in ways:
             wait_for_minion(client, way.minion, folder / way.minion / "log")
-        yield Site(release, mode, server, client, through=ways[0], direct=ways[1])
+        yield Site(
+            release, mode, server, client, through=ways[0], direct=ways[1], salt=venv / "bin/salt"
+        )
 
 
 def wait_for_minion(client: Probe, minion: str, log: Path) -> None:

@@ -47,6 +47,8 @@ SHOWN = (
     "autosign_timeout",
     "cachedir",
     "cluster_id",
+    "cluster_isolated_filesystem",
+    "cluster_pki_dir",
     "conf_file",
     "disable_aes_with_tls",
     "encryption_algorithm",
@@ -75,7 +77,12 @@ SHOWN = (
     "transport",
     "user",
 )
-SHOWN_AS_SET_OR_NOT = ("auth_events_autosign_grains", "key_pass", "signing_key_pass")
+SHOWN_AS_SET_OR_NOT = (
+    "auth_events_autosign_grains",
+    "cluster_key_pass",
+    "key_pass",
+    "signing_key_pass",
+)
 
 
 def auth_reactor(opts: Mapping[str, Any]) -> "str | bool":
@@ -113,9 +120,11 @@ def hello(opts: Mapping[str, Any]) -> bytes:
 
 def publish_key() -> bytes:
     """The key as it is now, or nothing if it cannot be had."""
-    if __opts__.get("cluster_id") is not None:
-        return b""  # A cluster gives its minions another key.
-    secret = salt.master.SMaster.secrets["aes"]["secret"]
+    # The members of a cluster give their minions one key, which is not the member's own.
+    entry = salt.master.SMaster.secrets.get("cluster_aes" if __opts__.get("cluster_id") else "aes")
+    if entry is None:
+        return b""
+    secret = entry["secret"]
     # A process that was killed while it held the lock never lets go.
     if not secret.get_lock().acquire(timeout=PATIENCE_SECONDS):
         log.warning("The publish key is locked, so saltgate cannot have it")
@@ -134,7 +143,9 @@ def rotate_if_asked() -> None:
     now = int(time.time())
     try:
         with salt.utils.event.get_master_event(__opts__, __opts__["sock_dir"], False) as event:
-            maintenance = types.SimpleNamespace(opts=__opts__, event=event, rotate=now)
+            maintenance = types.SimpleNamespace(
+                opts=__opts__, event=event, rotate=now, ipc_publisher=None
+            )
             salt.master.Maintenance.handle_key_rotate(maintenance, now)
     except Exception:
         log.exception("Cannot rotate the publish key now, so the master will do it later")

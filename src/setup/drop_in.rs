@@ -7,7 +7,7 @@ use saltgate_stock_master::settings::paths;
 use saltgate_stock_master::settings::sources::{Pretend, Sources};
 use saltgate_stock_master::settings::value::Value;
 
-use super::ENGINE_FOLDER;
+use super::{DRIVER_FOLDER, ENGINE_FOLDER};
 
 /// The first line, by which the file is known to be ours.
 pub(super) const MARK: &str = "# Written by `saltgate salt-setup`";
@@ -20,6 +20,15 @@ const HEADER: &str = ", which overwrites any change. `--undo` removes it.
 /// States that clean `master.d`, such as salt-formula's, spare names that start with `_`. The last
 /// drop-in wins, so the second name is for when one of the user's would override the first.
 const STEMS: [&str; 2] = ["_saltgate", "zz-saltgate"];
+
+/// What a drop-in does besides loading the engine.
+#[derive(Clone, Copy)]
+pub(super) struct Wanted {
+    /// Where the request port moves to.
+    pub port: Option<u16>,
+    /// Whether the master loads saltgate's module that lists keys.
+    pub lists_fast: bool,
+}
 
 pub(super) struct DropIn {
     pub path: PathBuf,
@@ -65,7 +74,7 @@ impl DropIn {
         etc: &Path,
         path: PathBuf,
         own: &Sources,
-        port: Option<u16>,
+        Wanted { port, lists_fast }: Wanted,
         replaces: &[PathBuf],
     ) -> anyhow::Result<Self> {
         let (text, summary) = (format!("{MARK}{HEADER}"), String::new());
@@ -76,8 +85,10 @@ impl DropIn {
             this.set("ret_port", &port, &port.to_string());
             this.wanted.push(("ret_port", port));
         }
-        let folder = etc.join(ENGINE_FOLDER);
-        this.add(etc, own, "engines_dirs", folder.to_str().context("the path is not UTF-8")?)?;
+        let driver = lists_fast.then_some(("cache_dirs", DRIVER_FOLDER));
+        for (name, folder) in [("engines_dirs", ENGINE_FOLDER)].into_iter().chain(driver) {
+            this.add(etc, own, name, etc.join(folder).to_str().context("the path is not UTF-8")?)?;
+        }
         this.add(etc, own, "engines", "saltgate")?;
         this.check(&this.read_with(etc, &this.text)?)?;
         Ok(this)

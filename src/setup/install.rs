@@ -12,16 +12,18 @@ use saltgate_stock_master::settings::{MasterSettings, OtherTransport};
 use saltgate_stock_master::user::Account;
 
 use super::change::{Access, Change};
-use super::drop_in::{self, DropIn};
+use super::drop_in::{self, DropIn, Wanted};
 use super::ports::USUAL_PORT;
 use super::record::{RECORD_VERSION, Record};
 use super::{
-    ENGINE_FILE, ENGINE_FOLDER, Forwarder, PORT_NOTE_FILE, Ports, STATE_FOLDER, SetupPlan,
-    is_loopback, is_our_drop_in, our_drop_ins, read, running_port, sweep,
+    DRIVER_FILE, DRIVER_FOLDER, ENGINE_FILE, ENGINE_FOLDER, Forwarder, PORT_NOTE_FILE, Ports,
+    STATE_FOLDER, SetupPlan, is_loopback, is_our_drop_in, our_drop_ins, read, remove_module,
+    running_port, sweep,
 };
 use crate::host::sockets::PortUse;
 
 const ENGINE: &str = include_str!("../../config/engine/saltgate.py");
+const DRIVER: &str = include_str!("../../config/engine/localfs_key.py");
 const PORT_NOTE: &str = "Written by `saltgate salt-setup`. The master uses port 4506, so \
 saltgate.socket does not start while this file is here.\n";
 
@@ -34,6 +36,7 @@ pub struct Installation {
     pub closed_folder: Option<PathBuf>,
     /// The drop-in, if a Salt state that cleans its folder would remove it.
     pub exposed_drop_in: Option<PathBuf>,
+    pub lists_fast: bool,
 }
 
 /// Who closes the master's moved port to other hosts.
@@ -45,14 +48,24 @@ pub enum Firewall {
     Own,
 }
 
+/// How a Salt 3008 master lists its minion keys.
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum KeyListing {
+    /// With a small module of saltgate's, which is far quicker before Salt 3008.7
+    Fast,
+    /// As Salt does by itself
+    Stock,
+}
+
 impl SetupPlan {
     /// Installs the engine, and moves the request port to `port`. Without one, it stays put.
-    /// So does the choice of `firewall`, while the port does.
+    /// So does the choice of `firewall`, while the port does, and that of `key_listing`.
     /// The state folder, which is the usual one unless `state_dir` is given, records the master.
     pub fn install(
         etc: &Path,
         port: Option<u16>,
         firewall: Option<Firewall>,
+        key_listing: Option<KeyListing>,
         state_dir: Option<&Path>,
     ) -> anyhow::Result<(Self, Installation)> {
         let etc = paths::absolute(etc)?;
@@ -96,7 +109,11 @@ impl SetupPlan {
         user.check_reachable()?;
 
         let earlier_path = earlier.as_ref().map(|record| record.drop_in.as_path());
-        let drop_in = choose_drop_in(&etc, &sources, &replaced, moved_to)?;
+        let (driver, has_driver) = (etc.join(DRIVER_FILE), etc.join(DRIVER_FILE).exists());
+        let lists_fast =
+            key_listing.map_or(has_driver && earlier.is_some(), |it| it == KeyListing::Fast);
+        let drop_in =
+            choose_drop_in(&etc, &sources, &replaced, Wanted { port: moved_to, lists_fast })?;
         let in_the_way = |path: &Path| format!("{} is not saltgate's; move it", path.display());
         ensure!(is_our_drop_in(&drop_in.path)? != Some(false), in_the_way(&drop_in.path));
         let engine = etc.join(ENGINE_FILE);
@@ -109,8 +126,9 @@ impl SetupPlan {
         let before_record = changes.len();
         let state = state_dir.map_or(Ok(own.root_dir.join(STATE_FOLDER)), paths::absolute)?;
         make_state_folder(&mut changes, &state, &own.root_dir, &user)?;
-        for folder in [&etc.join(ENGINE_FOLDER), drop_in.path.parent().unwrap_or(&etc)] {
-            make_folders(&mut changes, folder, |_| (0o755, None))?;
+        let own_folders = [etc.join(ENGINE_FOLDER), files::parent(&drop_in.path).into()];
+        for folder in own_folders.into_iter().chain(lists_fast.then(|| etc.join(DRIVER_FOLDER))) {
+            make_folders(&mut changes, &folder, |_| (0o755, None))?;
         }
         let mut folders = earlier.as_ref().map(|record| record.folders.clone()).unwrap_or_default();
         folders.extend(changes.iter().map(|change| change.path().to_owned()));
@@ -131,6 +149,11 @@ impl SetupPlan {
         let private = Access { mode: 0o600, owner, group: owner.map(|_| user.gid) };
         changes.extend(write(&state.join(MASTER_RECORD), &master_record(&etc)?, private, "")?);
         changes.extend(write(&engine, ENGINE, Access::PUBLIC, "")?);
+        if lists_fast {
+            changes.extend(write(&driver, DRIVER, Access::PUBLIC, "")?);
+        } else if has_driver && earlier.is_some() {
+            changes.extend(remove_module(&driver)?);
+        }
         let access = drop_in_access(&drop_in, &user)?;
         changes.extend(write(&drop_in.path, &drop_in.text, access, &drop_in.summary)?);
         changes.extend(replaced.into_iter().filter(|it| *it != drop_in.path).map(Change::Remove));
@@ -145,7 +168,8 @@ impl SetupPlan {
         let closed_folder = engine.ancestors().skip(1).find(is_closed).map(PathBuf::from);
         let exposed_drop_in = (!drop_in.is_spared()).then(|| drop_in.path.clone());
         let ports = Ports { own, moved_to, has_own_firewall: firewalled_port.is_some() };
-        let installation = Installation { etc: etc.clone(), ports, closed_folder, exposed_drop_in };
+        let installation =
+            Installation { etc: etc.clone(), ports, closed_folder, exposed_drop_in, lists_fast };
         changes.splice(..0, swept);
         Ok((Self { etc, changes, drop_in: Some(drop_in), firewall: None }, installation))
     }
@@ -167,7 +191,7 @@ fn choose_drop_in(
     etc: &Path,
     own: &Sources,
     replaced: &[PathBuf],
-    port: Option<u16>,
+    wanted: Wanted,
 ) -> anyhow::Result<DropIn> {
     let mut places = drop_in::places(own);
     // The folder of an earlier one comes first, if Salt still reads it.
@@ -175,7 +199,7 @@ fn choose_drop_in(
     places.extend(replaced.iter().filter(|path| own.includes(path)).cloned());
     let mut refusal = None;
     for place in places {
-        match DropIn::new(etc, place, own, port, replaced) {
+        match DropIn::new(etc, place, own, wanted, replaced) {
             Ok(drop_in) => return Ok(drop_in),
             Err(error) => refusal = refusal.or(Some(error)),
         }

@@ -25,7 +25,7 @@ pub use boot_unit::{BootUnit, systemctl};
 use change::Change;
 use drop_in::DropIn;
 pub use forwarder::Forwarder;
-pub use install::{Firewall, Installation};
+pub use install::{Firewall, Installation, KeyListing};
 use port_closer::FirewallStep;
 pub use port_closer::PortCloser;
 pub use ports::{Ports, USUAL_PORT, has_bus, is_loopback, running_port};
@@ -37,6 +37,8 @@ pub const STATE_FOLDER: &str = "var/lib/saltgate";
 const OWN_FOLDER: &str = "saltgate";
 const ENGINE_FOLDER: &str = "saltgate/engines";
 const ENGINE_FILE: &str = "saltgate/engines/saltgate.py";
+const DRIVER_FOLDER: &str = "saltgate/cache";
+const DRIVER_FILE: &str = "saltgate/cache/localfs_key.py";
 /// `saltgate.socket` looks for this file.
 const PORT_NOTE_FILE: &str = "saltgate/master-has-4506";
 
@@ -85,8 +87,10 @@ impl SetupPlan {
             changes.extend(our_drop_ins(&record.drop_in)?.into_iter().map(Change::Remove));
             let note = etc.join(PORT_NOTE_FILE);
             changes.extend(note.exists().then_some(Change::Remove(note)));
-            changes.push(Change::Remove(etc.join(ENGINE_FILE)));
-            changes.extend(bytecode(&etc)?);
+            changes.extend(remove_module(&etc.join(ENGINE_FILE))?);
+            if etc.join(DRIVER_FOLDER).exists() {
+                changes.extend(remove_module(&etc.join(DRIVER_FILE))?);
+            }
             // The record is removed as late as possible, so that a failed run can be repeated.
             let record_file = etc.join(RECORD_FILE);
             let (around, apart): (Vec<_>, Vec<_>) =
@@ -156,7 +160,9 @@ fn sweep<'a>(
     places: impl Iterator<Item = &'a Path>,
     state_dirs: impl IntoIterator<Item = &'a PathBuf>,
 ) -> Vec<Change> {
-    let mut folders = BTreeSet::from([etc.into(), etc.join(OWN_FOLDER), etc.join(ENGINE_FOLDER)]);
+    let mut folders =
+        BTreeSet::from([OWN_FOLDER, ENGINE_FOLDER, DRIVER_FOLDER].map(|it| etc.join(it)));
+    folders.insert(etc.into());
     folders.extend(places.map(|place| files::parent(place).into()));
     folders.extend(state_dirs.into_iter().cloned());
     folders.iter().flat_map(|folder: &PathBuf| change::leftovers(folder)).collect()
@@ -178,18 +184,19 @@ fn our_drop_ins(recorded: &Path) -> anyhow::Result<Vec<PathBuf>> {
     drop_in::namesakes(recorded).into_iter().map(if_ours).filter_map(Result::transpose).collect()
 }
 
-/// The removal of what Python compiled from the engine.
-fn bytecode(etc: &Path) -> anyhow::Result<Vec<Change>> {
-    let cache = etc.join(ENGINE_FOLDER).join("__pycache__");
+/// The removal of one of saltgate's Python files, and of what Python compiled from it.
+fn remove_module(file: &Path) -> anyhow::Result<Vec<Change>> {
+    let cache = files::parent(file).join("__pycache__");
+    let stem = format!("{}.", file.file_stem().unwrap_or_default().display());
+    let mut changes = vec![Change::Remove(file.into())];
     let unlisted = || format!("cannot list {}", cache.display());
     let Some(entries) = files::optional(cache.read_dir()).with_context(unlisted)? else {
-        return Ok(Vec::new());
+        return Ok(changes);
     };
-    let mut changes = Vec::new();
     for entry in entries {
         let path = entry.with_context(unlisted)?.path();
         let name = path.file_name().unwrap_or_default().to_string_lossy();
-        if name.starts_with("saltgate.") && name.ends_with(".pyc") {
+        if name.starts_with(&stem) && name.ends_with(".pyc") {
             changes.push(Change::Remove(path));
         }
     }

@@ -57,12 +57,23 @@ fn a_hung_engine_never_leads_to_a_remembered_key() {
 
 #[test]
 fn a_setting_that_cannot_be_honoured_is_named_and_sign_ins_pass() {
-    for (name, value) in [
-        ("cluster_id", json!("ring")),
-        ("keys.cache_driver", json!("mmap_key")),
-        ("max_minions", json!(5)),
-    ] {
+    for (name, value) in [("keys.cache_driver", json!("mmap_key")), ("max_minions", json!(5))] {
         assert_passes(&Site::new(Wire::ZeroMq, json!({name: value})).run(""), name);
+    }
+}
+
+#[test]
+fn a_cluster_is_left_to_its_master_unless_the_running_one_shares_its_folder() {
+    for (mut settings, release, cause) in [
+        (json!({"cluster_isolated_filesystem": true}), "3008.7", "cluster_isolated_filesystem"),
+        (json!({"cluster_pki_dir": "shared"}), "3007.17", "not an absolute path"),
+        (json!({}), "3006.30", "has no clusters"),
+        (json!({}), "3007.17", "engine is too old"),
+    ] {
+        settings["cluster_id"] = "ring".into();
+        let site = Site::new(Wire::ZeroMq, settings);
+        let engine = site.engine(release);
+        assert_passes(&site.run_with(Some(engine), ""), cause);
     }
 }
 

@@ -134,7 +134,6 @@ fn size_depth_and_loops_are_bounded() {
 #[test]
 fn what_cannot_be_honoured_is_named() {
     for (name, harmless, other) in [
-        ("cluster_id", "null", "hunter2"),
         ("keys.cache_driver", "localfs_key", "mmap_key"),
         ("max_minions", "0", "10"),
         ("auth_mode", "1", "2"),
@@ -158,7 +157,7 @@ fn what_cannot_be_honoured_is_named() {
         let [obstacle] = &settings.obstacles[..] else { panic!("{name}: {settings:?}") };
         assert!(obstacle.starts_with(name) && obstacle.contains("master, line 1"), "{obstacle}");
         assert!(!obstacle.contains("hunter2"), "{obstacle}");
-        assert_eq!(settings.plain_key_files, !["cluster_id", "keys.cache_driver"].contains(&name));
+        assert_eq!(settings.plain_key_files, name != "keys.cache_driver");
     }
 }
 

@@ -101,11 +101,12 @@ opts = {"__role": "master", "id": "m", "cluster_id": "c", "sock_dir": sys.argv[2
 engine = runpy.run_path(sys.argv[1], {"__opts__": opts})
 import salt.master
 salt.master.SMaster.secrets["aes"] = {"secret": multiprocessing.Array("c", b"k" * 76)}
+salt.master.SMaster.secrets["cluster_aes"] = {"secret": multiprocessing.Array("c", b"c" * 76)}
 multiprocessing.get_context("fork").Process(target=engine["start"]).start()
 """
 
 
-def test_a_new_engine_has_a_new_socket_and_in_a_cluster_gives_no_key(owned, tmp_path_factory):
+def test_a_new_engine_has_a_new_socket_and_in_a_cluster_gives_that_key(owned, tmp_path_factory):
     folder = tmp_path_factory.mktemp("engine")
     path = folder / "saltgate.ipc"
     with socket.socket(socket.AF_UNIX) as earlier:
@@ -117,4 +118,4 @@ def test_a_new_engine_has_a_new_socket_and_in_a_cluster_gives_no_key(owned, tmp_
     parent.wait_until("a new socket", lambda: path.stat().st_ino != inode)
     with Client(path) as client:
         assert json.loads(client.hello)["settings"]["cluster_id"] == "c"
-        assert client.keys() == b""
+        assert client.keys() == b"c" * 76

@@ -107,7 +107,7 @@ fn before_a_master_it_copies_that_masters_folder() {
     assert!(!copy.join("master.pem").is_symlink());
 
     site.set(json!({"cluster_id": "one"}));
-    run("export", &site.state, &[&site.path("other")]).fails_with("plain files");
+    run("export", &site.state, &[&site.path("other")]).fails_with("member of a cluster");
 }
 
 crate::support::also_on_postgres![an_export_is_private_and_imports_as_the_same_keys,];

@@ -13,6 +13,8 @@ use saltgate_core::state::{AUTOSIGN_STUBS, Disk, Folder, Layout, UNFINISHED_IMPO
 use saltgate_proto::crypto::Fingerprint;
 use saltgate_proto::id::MinionId;
 
+use crate::engine::Engine;
+use crate::release::Release;
 use crate::settings::MasterSettings;
 
 /// A stock master's key folder, if its files are the whole truth.
@@ -21,7 +23,20 @@ pub fn plain_pki_dir(master: &MasterSettings) -> anyhow::Result<&Path> {
         master.plain_key_files,
         "this master does not keep its keys as plain files; use salt-key"
     );
+    ensure!(master.cluster.is_none(), "this master is a member of a cluster; use salt-key");
     Ok(&master.pki_dir)
+}
+
+/// Whether the master may be one of the releases that list keys slowly, and has enough to show it.
+pub fn lists_keys_slowly(master: &MasterSettings) -> bool {
+    const MANY: usize = 5000;
+    let may_be_slow = match Engine::connect(&master.sock_dir) {
+        Ok(engine) => engine.hello.release().is_some_and(Release::lists_keys_slowly),
+        // From 3008 on, this is a link to a file that has the master's name.
+        Err(_) => master.pki_dir.join(MASTER.private).is_symlink(),
+    };
+    let keys = master.minion_key_dir().join(Folder::Accepted.salt_name()).read_dir();
+    may_be_slow && keys.is_ok_and(|mut keys| keys.nth(MANY - 1).is_some())
 }
 
 /// Fails if a key folder is a link that leaves `pki_dir`. Salt 3008 reads no key through it.

@@ -50,8 +50,9 @@ impl Conflict {
             Some(engine) => engine.hello.settings.get(*name).is_some_and(is_true),
             None => *written,
         };
-        let has_stubs =
-            || master.pki_dir.join(AUTOSIGN_STUBS).read_dir().is_ok_and(|it| it.count() > 0);
+        let has_stubs = || {
+            master.minion_key_dir().join(AUTOSIGN_STUBS).read_dir().is_ok_and(|it| it.count() > 0)
+        };
         let accept = ACCEPTS.into_iter().zip(written).find(is_set).map(|(name, _)| name);
         let accept = accept.or_else(|| has_stubs().then_some(AUTOSIGN_STUBS));
         // The master fires `pend` for a key that saltgate holds, and the usual reactor accepts it.

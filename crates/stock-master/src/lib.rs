@@ -5,6 +5,8 @@
 pub mod bus;
 mod bus_backlog;
 mod bus_queue;
+mod cluster_membership;
+mod cluster_rotation;
 mod engine;
 pub mod front;
 mod key_admin;

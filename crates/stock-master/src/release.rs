@@ -52,6 +52,15 @@ impl Release {
         self.has([None, Some(15), Some(3)])
     }
 
+    pub fn has_clusters(self) -> bool {
+        self.0 >= 3007
+    }
+
+    /// Whether it resolves the path of every key file for each job.
+    pub fn lists_keys_slowly(self) -> bool {
+        self.is_3008() && !self.has([None, None, Some(7)])
+    }
+
     /// Whether the master's settings choose the algorithms, instead of each minion.
     pub fn fixes_algorithms(self) -> bool {
         self.has([None, None, Some(7)])

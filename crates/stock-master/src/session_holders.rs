@@ -29,6 +29,8 @@ pub struct SessionHolders {
     telemetry: Arc<Telemetry>,
     /// Saves reading the record. An id's slot is also its lock.
     known: FixedTable<Holder>,
+    /// The other members of a cluster write the record too, so it is read each time.
+    is_shared: bool,
 }
 
 impl SessionHolders {
@@ -36,8 +38,9 @@ impl SessionHolders {
         sessions: Arc<SessionFiles>,
         keys: Arc<dyn NodeStore>,
         telemetry: Arc<Telemetry>,
+        is_shared: bool,
     ) -> Self {
-        Self { sessions, keys, telemetry, known: FixedTable::new(REMEMBERED) }
+        Self { sessions, keys, telemetry, known: FixedTable::new(REMEMBERED), is_shared }
     }
 
     /// Gives what `current` reads, after renewing the session if another key may have had it.
@@ -50,7 +53,7 @@ impl SessionHolders {
         let holder = key.digest();
         // Under the lock, so that a sign-in of the last holder cannot read the next one's key.
         self.known.with(id, |known| {
-            if known.take() != Some(holder) {
+            if known.take() != Some(holder) || self.is_shared {
                 self.change_holder(id, &holder)?;
             }
             *known = Some(holder);

@@ -52,9 +52,8 @@ impl Terms {
                 Escaped(hello.salt.as_bytes())
             )),
         });
+        let of_cluster = hello.and_then(Hello::cluster_obstacle);
         let has_minimum = hello.is_none() || release.is_some_and(Release::has_minimum_auth_version);
-        let in_cluster =
-            |hello: &Hello| hello.settings.get("cluster_id").is_some_and(|id| !id.is_null());
         Self {
             minimum_version: if has_minimum { settings.minimum_auth_version } else { 0 },
             algorithms: Algorithms {
@@ -63,8 +62,8 @@ impl Terms {
                 are_checked,
             },
             gives_publish_key: crypto.symmetric_algorithm == usual.symmetric_algorithm
-                && !hello.is_some_and(in_cluster),
-            obstacle,
+                && of_cluster.is_none(),
+            obstacle: of_cluster.map(String::from).or(obstacle),
         }
     }
 

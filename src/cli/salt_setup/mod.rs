@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::ensure;
 use clap::Args;
+use saltgate_stock_master::key_folder::lists_keys_slowly;
 use saltgate_stock_master::settings::MasterSettings;
 
 use advice::Advice;
@@ -15,7 +16,7 @@ use follow_up::FollowUp;
 use super::print::confirmed;
 use super::{note, say};
 use crate::config::Config;
-use crate::setup::{Firewall, Installation, SetupPlan};
+use crate::setup::{Firewall, Installation, KeyListing, SetupPlan};
 
 const AFTER_UNDO: &str = "
 Next:
@@ -38,6 +39,9 @@ pub(super) struct Arguments {
     /// port]
     #[arg(long, value_name = "WHO")]
     firewall: Option<Firewall>,
+    /// How a Salt 3008 master lists its minion keys [default: stock, or the last choice]
+    #[arg(long, value_name = "HOW")]
+    key_listing: Option<KeyListing>,
     /// saltgate's state folder, which records this master for every later command [default: the
     /// setting state_dir, or else var/lib/saltgate under the master's root_dir]
     #[arg(long, value_name = "DIR")]
@@ -85,8 +89,13 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
         }
         return Ok(());
     }
-    let (plan, installation) =
-        SetupPlan::install(etc, arguments.master_port, arguments.firewall, state_dir.as_deref())?;
+    let (plan, installation) = SetupPlan::install(
+        etc,
+        arguments.master_port,
+        arguments.firewall,
+        arguments.key_listing,
+        state_dir.as_deref(),
+    )?;
     let plan = plan.with_firewall(Some(&installation.ports))?;
     warn(&installation);
     let advice = Advice::new(&installation, &config, arguments)?;
@@ -127,6 +136,12 @@ fn carry_out(
 fn warn(installation: &Installation) {
     for obstacle in &installation.ports.own.obstacles {
         note(format!("warning: saltgate will pass sign-ins to the master: {obstacle}"));
+    }
+    if !installation.lists_fast && lists_keys_slowly(&installation.ports.own) {
+        note(
+            "note: before Salt 3008.7, a 3008 master with this many keys takes seconds to start \
+             each job. To cure that, run this again with `--key-listing fast`",
+        );
     }
     if let Some(path) = &installation.exposed_drop_in {
         note(format!(

@@ -19,6 +19,11 @@ pub(super) fn check(
     let settings = config.master_key();
     let mut report = state.map(|state| fsck::check(state, &settings, false)).unwrap_or_default();
     let theirs = match master {
+        Some(master) if master.cluster.is_some() => {
+            tell(notes, report);
+            notes.ok_if_silent("the keys belong to the master's cluster, and were not read");
+            return Ok(0);
+        }
         Some(master) if !master.plain_key_files => {
             tell(notes, report);
             notes.ok_if_silent("the master's keys are not plain files, and were not read");

@@ -24,7 +24,7 @@ pub(super) fn engine(notes: &mut Notes, etc: &Path, state_dir: &Path, settings: 
     for unread in &settings.unread {
         notes.warn(Escaped(unread.as_bytes()), "mend the file, or move it away");
     }
-    match SetupPlan::install(etc, None, None, Some(state_dir)) {
+    match SetupPlan::install(etc, None, None, None, Some(state_dir)) {
         Ok((plan, _)) if plan.is_empty() => {}
         Ok(_) => notes.warn("its files are missing or out of date", set_up),
         // The check of the ports names this cause, and its remedy.

@@ -79,7 +79,7 @@ class Front:
         record(fronted=self.master.id)
 
     def wait_until_answering(self) -> None:
-        """Until the engine is up the master answers, which proves little. A cluster always does."""
+        """Until the engine is up the master answers, which proves little."""
         deadline = time.monotonic() + ENGINE_PATIENCE
         while not self.metric("answering") and time.monotonic() < deadline:
             time.sleep(0.1)

@@ -45,10 +45,10 @@ def unpack(data):
 
 
 class Connection:
-    def __init__(self, port):
+    def __init__(self, port, host="127.0.0.1"):
         self.socket = zmq.Context.instance().socket(zmq.REQ)
         self.socket.linger = 0
-        self.socket.connect(f"tcp://127.0.0.1:{port}")
+        self.socket.connect(f"tcp://{host}:{port}")
 
     def __enter__(self):
         return self

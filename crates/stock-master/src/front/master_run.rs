@@ -19,7 +19,7 @@ use super::secrets::{MasterSecrets, load_master_key};
 use super::{FrontMetrics, FrontSettings, Mode, Shared};
 use crate::bus::{BusEvent, BusSocket};
 use crate::bus_queue::BusQueue;
-use crate::engine::Engine;
+use crate::engine::{Engine, Hello};
 use crate::release::Release;
 use crate::session_holders::SessionHolders;
 use crate::sessions::SessionFiles;
@@ -55,8 +55,7 @@ impl MasterRun {
     ) -> Self {
         let terms = Terms::of(&settings, engine.as_ref().ok().map(|engine| &engine.hello));
         let rules = terms.applied_to(settings.rules(&own.rules));
-        let is_3008 = engine.as_ref().is_ok_and(|engine| engine.hello.is_3008());
-        let files = open_files(shared, own, &settings, is_3008);
+        let files = open_files(shared, own, &settings, engine.as_ref().ok().map(|it| &it.hello));
         let keys = files.as_ref().ok().map(|(keys, _)| Arc::clone(keys));
         let mut run = Self {
             began: Instant::now(),
@@ -144,8 +143,10 @@ impl MasterRun {
         let (relay, telemetry) = (Arc::clone(&shared.relay), Arc::clone(&shared.telemetry));
         // Other releases' workers would keep the old session key, and refuse a renewed one.
         let can_renew = engine.hello.release().is_some_and(Release::notices_session_files);
-        let holders = can_renew
-            .then(|| SessionHolders::new(sessions.clone(), keys.clone(), telemetry.clone()));
+        let is_shared = self.settings.cluster.is_some();
+        let holders = can_renew.then(|| {
+            SessionHolders::new(sessions.clone(), keys.clone(), telemetry.clone(), is_shared)
+        });
         let secrets = Arc::new(MasterSecrets {
             engine,
             keys: Arc::clone(&keys),
@@ -184,12 +185,12 @@ fn open_files(
     shared: &Shared,
     own: &FrontSettings,
     settings: &MasterSettings,
-    is_3008: bool,
+    hello: Option<&Hello>,
 ) -> anyhow::Result<(Arc<dyn NodeStore>, Arc<SessionFiles>)> {
-    ensure!(settings.plain_key_files, "the master's keys are not plain files");
-    let mut disk = Disk::open_shared(&settings.pki_dir)?.following_its_name()?;
-    if is_3008 {
-        key_folder::ensure_3008_takes_links(&settings.pki_dir)?;
+    ensure!(settings.can_serve_from_files(hello), "the master's keys are not plain files");
+    let mut disk = Disk::open_shared(settings.minion_key_dir())?.following_its_name()?;
+    if hello.is_some_and(Hello::is_3008) {
+        key_folder::ensure_3008_takes_links(settings.minion_key_dir())?;
         disk = disk.without_linked_files();
     }
     let store = Store::in_files(disk);

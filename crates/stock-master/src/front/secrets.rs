@@ -84,11 +84,19 @@ pub(super) fn load_master_key(
     };
     // From 3008 the files are named for the master, and the old names are only links.
     let stem = hello.id.strip_suffix("_master").unwrap_or(&hello.id);
-    let [pem, public] = match hello.is_3008() {
+    let own = match hello.is_3008() {
         true => ["pem", "pub"].map(|end| format!("{stem}.{end}")),
         false => [MASTER.private, MASTER.public].map(String::from),
     };
-    let (key, public_file) = (private(&pem, &settings.key_pass)?, read(&public)?);
+    // All members of a cluster present one key. Its path is absolute, and so replaces `pki_dir`.
+    let ([pem, public], passphrase) = match &settings.cluster {
+        Some(cluster) => {
+            let path = |name| cluster.pki_dir.join(name).to_string_lossy().into_owned();
+            (["cluster.pem", "cluster.pub"].map(path), &cluster.key_pass)
+        }
+        None => (own, &settings.key_pass),
+    };
+    let (key, public_file) = (private(&pem, passphrase)?, read(&public)?);
     let key = key.fit_for_master().with_context(|| pem.clone())?;
     ensure!(
         PublicKey::from_pem(&public_file).as_ref() == Ok(key.public()),

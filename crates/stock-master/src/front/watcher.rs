@@ -158,8 +158,9 @@ impl MasterWatcher {
             Err(_) => {}
         }
         let still_away = engine.is_err() && run.engine.is_none() && settings == run.settings;
-        let files_appeared =
-            run.files.is_none() && settings.plain_key_files && run.began.elapsed() >= RETRY;
+        let files_appeared = run.files.is_none()
+            && settings.can_serve_from_files(None)
+            && run.began.elapsed() >= RETRY;
         if still_away && !files_appeared && !self.astray && !is_overdue {
             return None;
         }
@@ -202,8 +203,8 @@ impl MasterWatcher {
                 (settings, engine) = (last.settings.clone(), Err(format!("{error:#}")));
             }
         }
-        if (&settings.pki_dir, &settings.cachedir)
-            != (&last.settings.pki_dir, &last.settings.cachedir)
+        if (&settings.pki_dir, &settings.cachedir, &settings.cluster)
+            != (&last.settings.pki_dir, &last.settings.cachedir, &last.settings.cluster)
         {
             self.revoker = None;
         }
@@ -274,8 +275,8 @@ impl MasterWatcher {
             return;
         }
         let telemetry = &shared.telemetry;
-        let master = Box::new(MasterRotation::new(&settings.cachedir, self.terms.clone()));
-        match Revoker::start(&settings.pki_dir, Arc::clone(telemetry), Some(master)) {
+        let master = Box::new(MasterRotation::new(settings, self.terms.clone()));
+        match Revoker::start(settings.minion_key_dir(), Arc::clone(telemetry), Some(master)) {
             Ok(revoker) => self.revoker = Some(revoker),
             Err(error) => telemetry.trouble("cannot watch the master's keys", &error),
         }

@@ -1,5 +1,6 @@
 //! What saltgate needs from a stock master's own settings.
 
+mod cluster;
 mod crypto;
 mod obstacles;
 pub mod paths;
@@ -18,6 +19,7 @@ use saltgate_core::autosign::AutosignSettings;
 use saltgate_core::tls::TlsSettings;
 use saltgate_proto::wire::framing::Transport;
 
+pub use cluster::Cluster;
 pub use crypto::CryptoSettings;
 pub use reactor::AuthReactor;
 pub use transports::OtherTransport;
@@ -68,8 +70,9 @@ pub struct MasterSettings {
     /// Only if it is set: the default differs between releases.
     pub master_pubkey_signature: Option<String>,
 
-    /// Whether the key folders and session files are the whole truth. They are not in a cluster,
-    /// or with another key driver.
+    /// There if `cluster_id` is set.
+    pub cluster: Option<Cluster>,
+    /// Whether the keys are files in key folders. They are not with another key driver.
     pub plain_key_files: bool,
     /// Each setting that saltgate cannot honour, as a sentence that names it.
     pub obstacles: Vec<String>,

@@ -10,17 +10,12 @@ pub(super) struct Unsupported {
     pub effect: &'static str,
 }
 
-/// With one of these in use, the key folders are no longer the whole truth.
-pub(super) const MOVE_THE_KEYS: [&str; 2] = ["cluster_id", "keys.cache_driver"];
+/// With another than Salt's usual one, the keys are not in the key folders.
+pub(super) const KEY_DRIVER: &str = "keys.cache_driver";
 
-pub(super) const UNSUPPORTED: [Unsupported; 8] = [
+pub(super) const UNSUPPORTED: [Unsupported; 7] = [
     Unsupported {
-        name: "cluster_id",
-        harmless: |value| *value == Value::Null,
-        effect: "makes the master part of a cluster, which has keys of its own",
-    },
-    Unsupported {
-        name: "keys.cache_driver",
+        name: KEY_DRIVER,
         harmless: |value| value.text() == Some("localfs_key"),
         effect: "is not localfs_key, so the keys are not in the key folders",
     },

@@ -9,16 +9,17 @@ use saltgate_core::autosign::AutosignSettings;
 use saltgate_core::tls::TlsSettings;
 use saltgate_proto::wire::framing::Transport;
 
-use super::obstacles::{MOVE_THE_KEYS, UNSUPPORTED};
+use super::obstacles::{KEY_DRIVER, UNSUPPORTED};
 use super::sources::Sources;
 use super::value::Value;
-use super::{MasterSettings, OtherTransport, Passphrase, paths, tls};
+use super::{Cluster, MasterSettings, OtherTransport, Passphrase, paths, tls};
 use crate::user;
 
 /// As for `relay.window`.
 const MOST_WORKERS: usize = 1024;
 pub(super) const DEFAULT_AUTOSIGN_MINUTES: i64 = 120;
 const DEFAULT_CACHEDIR: &str = "/var/cache/salt/master";
+pub(super) const ISOLATED: &str = "cluster_isolated_filesystem";
 const ANY_INTERFACE: &str = "0.0.0.0";
 
 impl MasterSettings {
@@ -49,9 +50,10 @@ impl MasterSettings {
         let transport = read.transport()?;
         let workers = read.integer("worker_threads", 1..=65_535).unwrap_or(5);
         let has_peers = sources.value("peer").is_some_and(|peer| !peer.is_blank());
-        let passphrase = |text: String| (!text.is_empty()).then(|| Passphrase(text.into()));
+        let pki_dir = read.under_root(&root_dir, "pki_dir", &pki_dir)?;
         let main = Self {
-            pki_dir: read.under_root(&root_dir, "pki_dir", &pki_dir)?,
+            cluster: read.cluster(&pki_dir),
+            pki_dir,
             cachedir: read.under_root(&root_dir, "cachedir", &cachedir)?,
             sock_dir,
             user: read.essential_text("user", &user::current_name())?,
@@ -88,6 +90,10 @@ impl MasterSettings {
         let other_transports = OtherTransport::all(sources.value("transport_opts"), &main);
         Ok(Self { other_transports, ..main })
     }
+}
+
+fn passphrase(text: String) -> Option<Passphrase> {
+    (!text.is_empty()).then(|| Passphrase(text.into()))
 }
 
 pub(super) fn port(value: &Value) -> Option<u16> {
@@ -207,10 +213,27 @@ impl<'a> Reader<'a> {
         for setting in &UNSUPPORTED {
             if self.sources.value(setting.name).is_some_and(|value| !(setting.harmless)(value)) {
                 self.obstacles.push(self.sentence(setting.name, setting.effect));
-                plain_key_files &= !MOVE_THE_KEYS.contains(&setting.name);
+                plain_key_files &= setting.name != KEY_DRIVER;
             }
         }
         plain_key_files
+    }
+
+    fn cluster(&mut self, own_pki_dir: &Path) -> Option<Cluster> {
+        self.sources.value("cluster_id").filter(|id| **id != Value::Null)?;
+        // Salt does not put `root_dir` in front of this one.
+        let named = self.text("cluster_pki_dir").filter(|path| !path.is_empty());
+        let pki_dir = named.map_or_else(|| own_pki_dir.into(), PathBuf::from);
+        if pki_dir.is_relative() {
+            self.obstacles.push(self.sentence("cluster_pki_dir", "is not an absolute path"));
+        }
+        let is_isolated = self.sources.value(ISOLATED).is_some_and(|value| !value.is_blank());
+        if is_isolated {
+            let effect = "is set, so the members copy keys to each other in Salt's own way";
+            self.obstacles.push(self.sentence(ISOLATED, effect));
+        }
+        let key_pass = self.text("cluster_key_pass").and_then(passphrase);
+        Some(Cluster { pki_dir, key_pass, is_isolated })
     }
 
     fn id(&mut self) -> Option<String> {

@@ -9,7 +9,7 @@ use saltgate_proto::wire::framing::Transport;
 use serde_json::{Map, Value as Json};
 
 use super::obstacles::UNSUPPORTED;
-use super::read::{DEFAULT_AUTOSIGN_MINUTES, Reader, stub_lifetime};
+use super::read::{DEFAULT_AUTOSIGN_MINUTES, ISOLATED, Reader, stub_lifetime};
 use super::sources::{Pretend, Sources};
 use super::value::Value;
 use super::{MasterSettings, tls};
@@ -18,7 +18,7 @@ use crate::{Engine, bus};
 /// How long a master may take to start its engine.
 const START: Duration = Duration::from_secs(30);
 /// The engine tells only whether these are set, or only a part of them.
-const NOT_TOLD_IN_FULL: [&str; 3] = ["key_pass", "signing_key_pass", "ssl"];
+const NOT_TOLD_IN_FULL: [&str; 4] = ["cluster_key_pass", "key_pass", "signing_key_pass", "ssl"];
 
 impl MasterSettings {
     /// The settings, and the files that they came from as far as those can be read.
@@ -117,6 +117,15 @@ impl MasterSettings {
             Some(ours) => theirs == ours,
             None => theirs.is_null() || theirs == "master_pubkey_signature",
         });
+        compare("cluster_id", &|theirs| theirs.is_null() == self.cluster.is_none());
+        // An older engine does not report these.
+        if let Some(cluster) =
+            self.cluster.as_ref().filter(|_| running.contains_key("cluster_pki_dir"))
+        {
+            compare("cluster_pki_dir", &|theirs| path(theirs) == Some(&cluster.pki_dir));
+            compare("cluster_key_pass", &|theirs| *theirs == cluster.key_pass.is_some());
+            compare(ISOLATED, &|theirs| scalar(theirs).is_blank() != cluster.is_isolated);
+        }
         compare("ssl", &|theirs| self.transport == Transport::ZeroMq || self.same_tls(theirs));
         for setting in &UNSUPPORTED {
             let theirs = running.get(setting.name).map(scalar);

@@ -20,6 +20,7 @@ const MAX_INCLUDE_DEPTH: usize = 32;
 /// The settings that are kept. All others are parsed and forgotten.
 const KNOWN: &str = "append_domain auth_events auth_events_autosign_grains auth_mode auto_accept \
     autoreject_file autosign_file autosign_grains_dir autosign_timeout cachedir cluster_id \
+    cache_dirs cluster_isolated_filesystem cluster_key_pass cluster_pki_dir \
     default_include disable_aes_with_tls engines engines_dirs fips_mode hash_type id include interface \
     ipc_mode key_pass keys.cache_driver master_pubkey_signature master_sign_key_name \
     master_sign_pubkey master_use_pubkey_signature max_minions minimum_auth_version open_mode \
@@ -31,6 +32,7 @@ const KNOWN: &str = "append_domain auth_events auth_events_autosign_grains auth_
 /// Those that say where the master, its keys and its rules are, or that switch the rules off.
 /// A mistake about one is not to be risked.
 const LOCATING: &str = "autoreject_file autosign_file autosign_grains_dir cachedir cluster_id \
+    cluster_isolated_filesystem cluster_pki_dir \
     include interface keys.cache_driver open_mode pki_dir publish_port ret_port root_dir sock_dir \
     ssl transport transport_opts";
 
