@@ -75,7 +75,12 @@ class Master(Server):
 
 @contextlib.contextmanager
 def master(
-    binaries: Path, venv: Path, folder: Path, pools: bool, mode: str, key_listing: str
+    binaries: Path,
+    venv: Path,
+    folder: Path,
+    pools: bool = False,
+    mode: str = "answer",
+    key_listing: str = "stock",
 ) -> Iterator[Master]:
     port, publish_port = free_port(), free_port()
     write_settings(

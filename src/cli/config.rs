@@ -48,7 +48,7 @@ fn check_named_files(deployment: &Deployment) -> anyhow::Result<()> {
     config.check_hook()?;
     let state_dir = config.state_dir();
     let (rules, keys) = match deployment.master()? {
-        Some(master) => (master.autosign.clone(), &master.pki_dir),
+        Some(master) => (master.autosign.clone(), master.minion_key_dir()),
         None => (config.rules().autosign, &state_dir),
     };
     Autosign::new(&rules, saltgate_core::os::files::owner_of(keys), &state_dir).check()?;

@@ -7,6 +7,7 @@ use anyhow::ensure;
 use clap::Subcommand;
 use saltgate_core::sign_in::Forecast;
 use saltgate_core::state::{Disk, FORMAT_FILE, Layout};
+use saltgate_core::store::Store;
 use saltgate_proto::id::MinionId;
 use saltgate_proto::policy::DecidedBy;
 use saltgate_stock_master::front::Mode;
@@ -85,7 +86,8 @@ fn by_settings(deployment: &Deployment, id: &MinionId, from: IpAddr) -> anyhow::
         let keys = is_set_up.then(|| deployment.open_state()).transpose()?;
         return Ok(Forecast::of_rules(config.rules(), keys.as_ref(), &state_dir, id, from)?);
     };
-    let keys = deployment.open_keys().ok();
+    let keys = Disk::open_shared(master.minion_key_dir()).ok().filter(|_| master.plain_key_files);
+    let keys = keys.map(Store::in_files);
     let forecast = |rules| Forecast::of_rules(rules, keys.as_ref(), &state_dir, id, from);
     Ok(match config.mode {
         Mode::Answer => forecast(master.rules(&config.rules()))?,

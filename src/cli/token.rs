@@ -205,8 +205,11 @@ struct MinionConfig(Vec<(&'static str, String)>);
 impl MinionConfig {
     fn new(deployment: &Deployment, wanted: &Create) -> anyhow::Result<Self> {
         let stock = deployment.master()?;
-        let folder = stock.map_or_else(|| deployment.state_dir(), |it| it.pki_dir.clone());
-        let path = folder.join(MASTER.public);
+        let path = match stock.map(|it| (&it.pki_dir, &it.cluster)) {
+            Some((_, Some(cluster))) => cluster.pki_dir.join("cluster.pub"),
+            Some((pki_dir, None)) => pki_dir.join(MASTER.public),
+            None => deployment.state_dir().join(MASTER.public),
+        };
         let file = files::read(&path, MAX_FILE_BYTES).ok();
         let finger =
             file.and_then(|file| Fingerprint::of_file(&file.bytes)).with_context(|| {

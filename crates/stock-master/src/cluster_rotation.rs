@@ -1,21 +1,83 @@
 //! One rotation for a whole cluster, although the saltgate of each member sees the same revocation.
 //!
-//! Two members that rotate at the same moment can each end up with the other's key.
+//! Two members that rotate at the same moment can each end up with the other's key. A member that
+//! starts removes any request and keeps the old key, so only a new key shows that one was acted on.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
+use saltgate_core::revoker::{MasterBehind, Owed};
 use saltgate_core::state::Disk;
+use saltgate_proto::id::MinionId;
 use sha2::{Digest, Sha256};
+
+use crate::rotation::{self, REQUEST, RotationTerms};
 
 /// The members' publish key, in their shared folder.
 const KEY_FILE: &str = ".aes";
 const LOCK_FILE: &str = ".saltgate-rotation";
 /// Long enough for a member to rotate, and for its peers to hear of it.
 const TURN: Duration = Duration::from_secs(3);
+/// Another member's request is left to that member for this long. It may be down.
+const PATIENCE_WITH_A_PEER: Duration = Duration::from_secs(7);
 
+/// Has this member rotate when a key has left the shared folder, unless another member does.
 pub(crate) struct ClusterRotation {
+    shared: SharedKey,
+    cachedir: PathBuf,
+    terms: Arc<Mutex<RotationTerms>>,
+    asked_at: Option<Instant>,
+}
+
+impl ClusterRotation {
+    pub fn new(pki_dir: &Path, cachedir: &Path, terms: Arc<Mutex<RotationTerms>>) -> Self {
+        Self { shared: SharedKey::new(pki_dir), cachedir: cachedir.into(), terms, asked_at: None }
+    }
+
+    /// Whether another member has a request there, and may be about to act on it.
+    fn is_left_to_a_peer(&self, master_id: &str) -> bool {
+        let disk = Disk::open_shared(&self.cachedir).ok();
+        disk.and_then(|disk| disk.read(REQUEST, 1024).ok()?).is_some_and(|file| {
+            file.bytes != master_id.as_bytes() && file.identity.age() < PATIENCE_WITH_A_PEER
+        })
+    }
+}
+
+impl MasterBehind for ClusterRotation {
+    fn rotate(&mut self, owed: Option<Owed>, is_stopping: bool) -> anyhow::Result<bool> {
+        let RotationTerms { is_wanted, engine, merge_window, .. } = self.terms.lock().clone();
+        self.shared.look();
+        let owed = owed.filter(|owed| is_wanted && !self.shared.has_rotated_since(owed.latest));
+        let Some(owed) = owed else { return Ok(true) };
+        let may_ask = is_stopping || self.asked_at.is_none_or(|at| at.elapsed() >= merge_window);
+        // A request for a master that is down would only replace that of one which runs.
+        let engine =
+            engine.filter(|it| may_ask && rotation::is_due(owed, is_stopping) && it.is_live());
+        let Some(engine) = engine else { return Ok(false) };
+        if self.is_left_to_a_peer(&engine.hello.id) || !self.shared.take_turn()? {
+            return Ok(false);
+        }
+        rotation::ask(&self.cachedir, &engine.hello.id)?;
+        self.asked_at = Some(Instant::now());
+        engine.hurry()?;
+        // If the key cannot be read, to wait for a new one would mean rotating without end.
+        Ok(self.shared.key.is_none())
+    }
+
+    fn request_file(&self) -> Option<&Path> {
+        None
+    }
+
+    fn has_session(&self, id: &MinionId) -> bool {
+        rotation::has_session(&self.cachedir, id)
+    }
+}
+
+/// The publish key in the shared folder, and whose turn it is to replace it.
+struct SharedKey {
     pki_dir: PathBuf,
     /// A digest of the publish key, and when that was last read.
     key: Option<([u8; 32], Instant)>,
@@ -24,13 +86,13 @@ pub(crate) struct ClusterRotation {
     turn: Option<(File, Instant)>,
 }
 
-impl ClusterRotation {
-    pub fn new(pki_dir: &Path) -> Self {
+impl SharedKey {
+    fn new(pki_dir: &Path) -> Self {
         Self { pki_dir: pki_dir.into(), key: None, rotated_after: None, turn: None }
     }
 
     /// Reads the shared key, and gives up a turn that is over.
-    pub fn look(&mut self) {
+    fn look(&mut self) {
         self.turn.take_if(|(_, since)| since.elapsed() >= TURN);
         let now = Instant::now();
         // The file is missing or empty for a moment in each rotation.
@@ -44,12 +106,12 @@ impl ClusterRotation {
         }
     }
 
-    pub fn has_rotated_since(&self, then: Instant) -> bool {
+    fn has_rotated_since(&self, then: Instant) -> bool {
         self.rotated_after >= Some(then)
     }
 
     /// Whether this member may start a rotation now. No other may for the next few seconds.
-    pub fn take_turn(&mut self) -> anyhow::Result<bool> {
+    fn take_turn(&mut self) -> anyhow::Result<bool> {
         if self.turn.is_some() {
             return Ok(false);
         }
@@ -73,7 +135,7 @@ mod tests {
     fn members_take_turns_and_only_a_later_key_counts_as_a_rotation() {
         let folder = tempfile::tempdir().unwrap();
         let rotate = |key: &str| std::fs::write(folder.path().join(KEY_FILE), key).unwrap();
-        let [mut one, mut other] = [(); 2].map(|()| ClusterRotation::new(folder.path()));
+        let [mut one, mut other] = [(); 2].map(|()| SharedKey::new(folder.path()));
         assert_eq!([one.take_turn().unwrap(), other.take_turn().unwrap()], [true, false]);
         rotate("first");
         other.look();

@@ -15,21 +15,17 @@ use saltgate_core::revoker::{MasterBehind, Owed};
 use saltgate_core::state::Disk;
 use saltgate_proto::id::MinionId;
 
-use crate::cluster_rotation::ClusterRotation;
 use crate::engine::Engine;
 use crate::sessions::SessionFiles;
-use crate::settings::MasterSettings;
 
 /// The file in `cachedir` that the master looks for in each round of maintenance.
-const REQUEST: &str = ".dfn";
+pub(crate) const REQUEST: &str = ".dfn";
 /// The master insists on this very mode.
 const REQUEST_MODE: u32 = 0o400;
 /// `salt-key` asks by itself after its last deletion, so it is given this long.
 const QUIET: Duration = Duration::from_secs(2);
 /// Deletions that never pause are still acted on after this long.
 const LONGEST_WAIT: Duration = Duration::from_secs(7);
-/// In a cluster, another member's request is left to that member for this long. It may be down.
-const PATIENCE_WITH_A_PEER: Duration = Duration::from_secs(7);
 
 /// Leaves a request for a rotation, unless one is there. `master_id` must be the master's own:
 /// from 3007 a request with another is never acted on, and blocks all later ones.
@@ -77,70 +73,56 @@ pub struct MasterRotation {
     /// Whether a request is there that the engine has not been told of.
     must_hurry: bool,
     hurried_at: Option<Instant>,
-    cluster: Option<ClusterRotation>,
 }
 
 impl MasterRotation {
-    pub fn new(settings: &MasterSettings, terms: Arc<Mutex<RotationTerms>>) -> Self {
-        let (request, cachedir) = (settings.cachedir.join(REQUEST), settings.cachedir.clone());
-        let cluster = settings.cluster.as_ref().map(|it| ClusterRotation::new(&it.pki_dir));
-        Self { request, cachedir, terms, must_hurry: false, hurried_at: None, cluster }
+    pub fn new(cachedir: &Path, terms: Arc<Mutex<RotationTerms>>) -> Self {
+        let (request, cachedir) = (cachedir.join(REQUEST), cachedir.into());
+        Self { request, cachedir, terms, must_hurry: false, hurried_at: None }
     }
+}
 
-    /// Whether the request is another member's, which that member may be about to act on.
-    fn is_left_to_a_peer(&self, master_id: Option<&str>) -> bool {
-        let disk = Disk::open_shared(&self.cachedir).ok();
-        let request = disk.and_then(|disk| disk.read(REQUEST, 1024).ok()?);
-        request.is_some_and(|file| {
-            Some(&file.bytes[..]) != master_id.map(str::as_bytes)
-                && file.identity.age() < PATIENCE_WITH_A_PEER
-        })
+/// Whether it is time to ask for the rotation that is `owed`.
+pub(crate) fn is_due(Owed { first, latest }: Owed, is_stopping: bool) -> bool {
+    is_stopping || latest.elapsed() >= QUIET || first.elapsed() >= LONGEST_WAIT
+}
+
+pub(crate) fn ask(cachedir: &Path, master_id: &str) -> anyhow::Result<()> {
+    if request(cachedir, master_id)? {
+        tracing::info!("an accepted key is gone, so the master is asked for a new publish key");
     }
+    Ok(())
+}
+
+pub(crate) fn has_session(cachedir: &Path, id: &MinionId) -> bool {
+    SessionFiles::open(cachedir).is_ok_and(|files| matches!(files.identity(id), Ok(Some(_))))
 }
 
 impl MasterBehind for MasterRotation {
     fn rotate(&mut self, owed: Option<Owed>, is_stopping: bool) -> anyhow::Result<bool> {
         let RotationTerms { is_wanted, master_id, engine, merge_window } =
             self.terms.lock().clone();
-        let is_due = owed.is_some_and(|Owed { first, latest }| {
-            is_stopping || latest.elapsed() >= QUIET || first.elapsed() >= LONGEST_WAIT
-        });
-        // Left alone, the master would take up to its loop_interval, a minute by default.
-        let may_hurry =
-            is_stopping || self.hurried_at.is_none_or(|at| at.elapsed() >= merge_window);
-        let acts = (is_wanted && is_due) || (self.must_hurry && may_hurry);
-        let waits = acts && self.cluster.is_some() && self.is_left_to_a_peer(master_id.as_deref());
-        if let Some(cluster) = &mut self.cluster {
-            cluster.look();
-            if owed.is_some_and(|owed| cluster.has_rotated_since(owed.latest)) {
-                return Ok(true);
-            }
-            if waits || (acts && !cluster.take_turn()?) {
-                return Ok(false);
-            }
-        }
+        let is_due = owed.is_some_and(|owed| is_due(owed, is_stopping));
         if is_wanted && is_due {
             let id = master_id
                 .context("the master's id is unknown without its engine; restart the master")?;
-            if request(&self.cachedir, &id)? {
-                tracing::info!(
-                    "an accepted key is gone, so the master is asked for a new publish key"
-                );
-            }
+            ask(&self.cachedir, &id)?;
             self.must_hurry = true;
         }
+        // Left alone, the master would take up to its loop_interval, a minute by default.
+        let may_hurry =
+            is_stopping || self.hurried_at.is_none_or(|at| at.elapsed() >= merge_window);
         if self.must_hurry && may_hurry && engine.is_some_and(|engine| engine.hurry().is_ok()) {
             (self.must_hurry, self.hurried_at) = (false, Some(Instant::now()));
         }
         Ok(is_due || !is_wanted)
     }
 
-    fn request_file(&self) -> &Path {
-        &self.request
+    fn request_file(&self) -> Option<&Path> {
+        Some(&self.request)
     }
 
     fn has_session(&self, id: &MinionId) -> bool {
-        SessionFiles::open(&self.cachedir)
-            .is_ok_and(|files| matches!(files.identity(id), Ok(Some(_))))
+        has_session(&self.cachedir, id)
     }
 }

@@ -57,8 +57,18 @@ impl SessionHolders {
                 self.change_holder(id, &holder)?;
             }
             *known = Some(holder);
-            current()
+            let session = current()?;
+            // That lock does not hold back another member, which may have renewed it for the next.
+            if self.is_shared && !self.is_accepted(id, key)? {
+                return Err(SecretError::Unavailable("the key changed meanwhile".into()));
+            }
+            Ok(session)
         })
+    }
+
+    fn is_accepted(&self, id: &MinionId, key: &PublicKey) -> Result<bool, StoreError> {
+        let found = self.keys.lookup(id)?.filter(|found| found.seen.folder == Folder::Accepted);
+        Ok(found.is_some_and(|found| matches!(&found.key, Some(Ok(stored)) if stored == key)))
     }
 
     fn change_holder(&self, id: &MinionId, holder: &Holder) -> Result<(), SecretError> {
@@ -93,5 +103,39 @@ impl SessionHolders {
         let Some(session) = self.sessions.identity(id)? else { return Ok(false) };
         let key = self.keys.store().seen(Folder::Accepted, id)?;
         Ok(key.is_none_or(|key| key.identity.changed > session.changed))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use saltgate_core::audit::Audit;
+    use saltgate_core::state::Disk;
+    use saltgate_core::store::Store;
+    use saltgate_core::telemetry::metrics::Metrics;
+
+    use super::*;
+
+    #[test]
+    fn a_key_that_another_member_replaces_meanwhile_gets_no_session_key() {
+        let folder = tempfile::tempdir().unwrap();
+        let (root, file) = (folder.path(), folder.path().join("minions/web1"));
+        let fixture = |name| std::fs::read(format!("../../tests/fixtures/{name}")).unwrap();
+        let [old, new] = ["history-1/web1.pub", "passphrase-0/clear.pub"].map(fixture);
+        std::fs::create_dir(root.join("minions")).unwrap();
+        std::fs::write(&file, &old).unwrap();
+        let metrics = Metrics::register(&mut Default::default()).into();
+        let telemetry = Arc::new(Telemetry::new(metrics, Audit::new(Disk::absent(root))));
+        let keys = telemetry.file_cache(Store::in_files(Disk::open_shared(root).unwrap()), 1);
+        let sessions = SessionFiles::open(root).unwrap().into();
+        let holders = SessionHolders::new(sessions, keys, telemetry, true);
+        let (id, key) = (MinionId::offered(b"web1").unwrap(), PublicKey::from_pem(&old).unwrap());
+        for (text, is_given) in [(&old, true), (&new, false)] {
+            let session = holders.hand_to(&id, &key, || {
+                std::fs::write(root.join("next"), text).unwrap();
+                std::fs::rename(root.join("next"), &file).unwrap();
+                Ok(KeyString::new(&[0; KeyString::RANDOM_BYTES]))
+            });
+            assert_eq!(session.is_ok(), is_given);
+        }
     }
 }

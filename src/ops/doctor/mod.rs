@@ -163,7 +163,7 @@ fn disks(
     state: Option<&Store>,
     master: Option<&MasterSettings>,
 ) -> anyhow::Result<()> {
-    let keys = master.and_then(|master| Disk::open_shared(&master.pki_dir).ok());
+    let keys = master.and_then(|master| Disk::open_shared(master.minion_key_dir()).ok());
     let disks = state.map(Store::disk).into_iter().chain(&keys);
     for error in disks.filter_map(|disk| disk.check_writable().err()) {
         notes.problem(unwritable(error).what, Cause::Disk.remedy());

@@ -67,7 +67,9 @@ pub(super) fn check(
     if let Some(master) = master {
         let (uid, _) = user_ids(&master.user)?;
         let sessions = master.cachedir.join("sessions");
-        for (folder, depth) in [(&state_dir, 0), (&master.pki_dir, 2), (&sessions, 1)] {
+        let of_cluster = Some(master.minion_key_dir()).filter(|it| **it != master.pki_dir);
+        let own = [(&state_dir, 0), (&master.pki_dir, 2), (&sessions, 1)];
+        for (folder, depth) in own.into_iter().chain(of_cluster.map(|it| (it, 2))) {
             walk(folder, depth, &mut |path, entry| {
                 // Root can use anyone's files.
                 if uid != 0 && entry.uid() != uid {
@@ -78,8 +80,9 @@ pub(super) fn check(
                 if depth > 0 {
                     writers(notes, path, entry);
                 }
-                let is_pem = path.extension() == Some("pem".as_ref());
-                if is_pem && path.parent() == Some(&master.pki_dir) {
+                let is_secret =
+                    path.extension() == Some("pem".as_ref()) || *path == folder.join(".aes");
+                if is_secret && depth == 2 && path.parent() == Some(folder) {
                     readers(notes, path, entry);
                 }
             })?;

@@ -1,19 +1,23 @@
 """Two members of a master cluster with a shared folder, each with saltgate, behind HAProxy."""
 
+import hashlib
 import time
 
 import pytest
 
 from support.client import Connection, SignIn
+from support.gate import BINARY
 from support.keys import private_key
 from support.packages import package_folder
-from support.process import Daemon, free_port
+from support.process import Daemon, free_port, run
 from support.site import DEFAULT
 
 MEMBERS = ("127.0.0.1", "127.0.0.2")
 BALANCER = "127.0.0.3"
 # Longer than saltgate waits for a peer, so that a second rotation would show.
 SECONDS_OF_QUIET = 12
+# Longer than saltgate waits after a removal, and for a peer.
+SECONDS_UNTIL_ASKED = 9
 
 SERVICE = """
 listen port{port}
@@ -110,6 +114,45 @@ def test_saltgate_answers_for_each_member_and_a_revocation_brings_one_rotation(
         assert site.front.sign_ins("passed") == 0
     one.front.stop()
     assert two.call(minion, "test.echo", "still here") == "still here"
+
+
+def test_a_revocation_while_the_master_is_down_brings_a_rotation_when_it_is_back(
+    make_site, tmp_path
+):
+    """A member removes any request as it starts, and keeps the cluster's old publish key."""
+    (site, _), _ = make_members(make_site, tmp_path, "3007.17", auto_accept=True)
+    assert sign_in(site.start(), tmp_path) == "accepted"
+    site.stop_master()
+    key_file, peers_request = tmp_path / "pki/.aes", tmp_path / "cache/.dfn"
+    known = key_file.read_text()
+    peers_request.write_text(MEMBERS[1])
+    (tmp_path / "pki/minions/db1").unlink()
+    time.sleep(SECONDS_UNTIL_ASKED)
+    assert peers_request.read_text() == MEMBERS[1]
+    site.start_master()
+    site.front.wait_until("a rotation", lambda: read_key(key_file) not in {"", known})
+
+
+def test_commands_use_the_clusters_folder(make_site, tmp_path):
+    (site, _), _ = make_members(make_site, tmp_path, "3007.17", auto_accept=True)
+    assert sign_in(site.start(), tmp_path) == "accepted"
+    site.front.terminate()
+    shared = tmp_path / "pki"
+
+    def said(*words):
+        done = run(BINARY, *words, "--salt-config", site.root, check=False)
+        return done.stdout + done.stderr
+
+    lines = (shared / "cluster.pub").read_text().strip().splitlines(keepends=True)[1:-1]
+    finger = hashlib.sha256("".join(lines).encode()).digest().hex(":")
+    assert finger in said("token", "create", "--cloud-init")
+
+    (shared / "minions/db1").rename(shared / "minions_rejected/db1")
+    assert "rejected" in said("policy", "test", "db1", "--from", "127.0.0.1")
+
+    for name in ("cluster.pem", ".aes"):
+        (shared / name).chmod(0o644)
+        assert f"anyone can read {shared / name}" in said("doctor")
 
 
 @pytest.mark.slow

@@ -48,7 +48,7 @@ impl Backend for FileStore {
     fn current(&self, id: &MinionId) -> Result<Option<KeyVersion>, StoreError> {
         let shard = self.shard(id);
         for folder in PRECEDENCE {
-            if let Some(identity) = self.disk.stat(&shard.file(folder, id))? {
+            if let Some(identity) = self.disk.stat_afresh(&shard.file(folder, id))? {
                 return Ok(Some(KeyVersion { folder, identity }));
             }
         }

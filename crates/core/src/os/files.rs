@@ -12,6 +12,23 @@ use saltgate_proto::text;
 use zeroize::Zeroizing;
 
 const MAX_SECRET_BYTES: usize = 64 * 1024;
+/// ext4, XFS, Btrfs, tmpfs, ZFS, F2FS, overlayfs and bcachefs.
+const LOCAL_FILE_SYSTEMS: [u32; 8] = [
+    0xef53,
+    0x5846_5342,
+    0x9123_683e,
+    0x0102_1994,
+    0x2fc1_2fc1,
+    0xf2f5_2010,
+    0x794c_7630,
+    0xca45_1a4e,
+];
+
+/// Whether `path` is on a file system that no other host changes.
+pub fn is_local(path: &Path) -> io::Result<bool> {
+    let kind = rustix::fs::statfs(path)?.f_type;
+    Ok(LOCAL_FILE_SYSTEMS.iter().any(|&local| i128::from(local) == i128::from(kind)))
+}
 
 /// Tells one version of a file from another. Inodes are reused at once, so times count too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

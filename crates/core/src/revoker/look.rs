@@ -100,8 +100,9 @@ impl FolderScanner {
         } else if self.last_there.elapsed() < SWAP && !stop {
             return served.iter().for_each(|(id, key)| inbox.served(id, key));
         }
-        let mut heard =
-            self.watch.look(self.keys.disk(), self.master.as_ref().map(|it| it.request_file()));
+        let mut heard = self
+            .watch
+            .look(self.keys.disk(), self.master.as_ref().and_then(|it| it.request_file()));
         let mut findings = Findings::default();
         if self.is_first {
             let audit = &self.telemetry.audit;

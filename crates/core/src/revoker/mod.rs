@@ -52,8 +52,8 @@ pub trait MasterBehind: Send {
     /// Is called after each look, and says whether nothing is owed any more.
     fn rotate(&mut self, owed: Option<Owed>, is_stopping: bool) -> anyhow::Result<bool>;
 
-    /// The file that the master removes as it rotates.
-    fn request_file(&self) -> &Path;
+    /// The file that the master removes as it rotates, if nothing else removes it.
+    fn request_file(&self) -> Option<&Path>;
 
     /// Whether the master may have let the id in without saltgate.
     fn has_session(&self, id: &MinionId) -> bool;

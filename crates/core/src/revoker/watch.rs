@@ -12,21 +12,8 @@ use saltgate_proto::id::MinionId;
 
 use super::Pace;
 use crate::os::clock::Time;
-use crate::os::files::Identity;
+use crate::os::files::{self, Identity};
 use crate::state::{Disk, Folder, Layout, Shard, StoreError};
-
-/// ext4, XFS, Btrfs, tmpfs, ZFS, F2FS, overlayfs and bcachefs. On others, such as NFS, inotify may
-/// not hear of what another host does.
-const LOCAL_FILE_SYSTEMS: [u32; 8] = [
-    0xef53,
-    0x5846_5342,
-    0x9123_683e,
-    0x0102_1994,
-    0x2fc1_2fc1,
-    0xf2f5_2010,
-    0x794c_7630,
-    0xca45_1a4e,
-];
 
 /// What has happened since the last look.
 #[derive(Default)]
@@ -200,8 +187,8 @@ impl KeyWatch {
 
     fn add_watch(&mut self, keys: &Disk, path: &str) -> Option<i32> {
         let (name, path) = (path, keys.path().join(path));
-        let kind = rustix::fs::statfs(&path).ok()?.f_type;
-        LOCAL_FILE_SYSTEMS.iter().find(|&&local| i128::from(local) == i128::from(kind))?;
+        // On NFS, inotify does not hear of what another host does.
+        files::is_local(&path).ok().filter(|&is_local| is_local)?;
         let changes =
             WatchFlags::CLOSE_WRITE | WatchFlags::CREATE | WatchFlags::DELETE | WatchFlags::MOVE;
         let watch = inotify::add_watch(self.inotify.as_ref()?, &path, changes);

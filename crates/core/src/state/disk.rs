@@ -87,6 +87,8 @@ pub struct Disk {
     borrowed: bool,
     layout: Layout,
     links: Links,
+    /// Another host may change the keys, as on NFS.
+    is_remote: bool,
     watcher: Option<DiskHook>,
 }
 
@@ -96,13 +98,25 @@ impl Disk {
         let owner = (Uid::from_raw(stat.st_uid), Gid::from_raw(stat.st_gid));
         let borrowed = rustix::process::geteuid().is_root() && !owner.0.is_root();
         let links = if layout == Layout::Flat { Links::FoldersAndFiles } else { Links::None };
-        Ok(Self { path: path.into(), root: Some(root), owner, borrowed, layout, links, watcher })
+        let folders = [path.into(), path.join(Folder::Accepted.salt_name())];
+        let is_remote = folders.iter().any(|it: &PathBuf| matches!(files::is_local(it), Ok(false)));
+        let (path, root) = (path.into(), Some(root));
+        Ok(Self { path, root, owner, borrowed, layout, links, is_remote, watcher })
     }
 
     /// Stands for a state folder that is not there. It holds nothing, and takes nothing.
     pub fn absent(path: &Path) -> Self {
         let (owner, layout, links) = ((Uid::ROOT, Gid::ROOT), Layout::Hashed, Links::None);
-        Self { path: path.into(), root: None, owner, borrowed: false, layout, links, watcher: None }
+        Self {
+            path: path.into(),
+            root: None,
+            owner,
+            borrowed: false,
+            layout,
+            links,
+            is_remote: false,
+            watcher: None,
+        }
     }
 
     /// From now on it works on whichever folder has this one's name. A daemon needs that: if the
@@ -165,7 +179,18 @@ impl Disk {
         Ok(self.facts(path)?.as_ref().map(Identity::from))
     }
 
-    /// The same, but a folder counts as nothing.
+    /// The same, but never from the cache of an NFS client. That can be a minute old, until the file
+    /// is opened.
+    pub fn stat_afresh(&self, path: &str) -> Result<Option<Identity>, StoreError> {
+        let found = self.stat(path)?;
+        if found.is_none() || !self.is_remote {
+            return Ok(found);
+        }
+        drop(self.open_at(path, OFlags::RDONLY));
+        self.stat(path)
+    }
+
+    /// As [`Disk::stat`], but a folder counts as nothing.
     pub fn stat_file(&self, path: &str) -> Result<Option<Identity>, StoreError> {
         let is_file = |facts: &&Stat| !FileType::from_raw_mode(facts.st_mode).is_dir();
         Ok(self.facts(path)?.as_ref().filter(is_file).map(Identity::from))
@@ -489,5 +514,27 @@ impl Links {
         };
         is_covered
             && (folder == AUTOSIGN_STUBS || Folder::ALL.map(Folder::salt_name).contains(&folder))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
+
+    use super::*;
+
+    #[test]
+    fn a_file_is_opened_to_be_sure_of_it_only_where_another_host_may_have_removed_it() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join("key");
+        std::fs::write(&file, "").unwrap();
+        let opens = inotify::init(CreateFlags::NONBLOCK).unwrap();
+        inotify::add_watch(&opens, &file, WatchFlags::OPEN).unwrap();
+        for is_remote in [false, true] {
+            let disk = Disk { is_remote, ..Disk::open(folder.path(), Layout::Flat, None).unwrap() };
+            assert!(disk.stat_afresh("key").unwrap().is_some());
+            assert_eq!(rustix::io::read(&opens, &mut [0; 256]).is_ok(), is_remote);
+        }
+        assert!(Disk::open(Path::new("/proc"), Layout::Flat, None).unwrap().is_remote);
     }
 }

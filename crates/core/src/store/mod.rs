@@ -51,7 +51,7 @@ pub type Applied<E = ChangeError> = Result<Option<KeyVersion>, E>;
 
 /// One way to keep keys. All its methods block.
 pub trait Backend: Any + Send + Sync {
-    /// The key that gives an id its state. No file is opened.
+    /// The key that gives an id its state. No file is read.
     fn current(&self, id: &MinionId) -> Result<Option<KeyVersion>, StoreError>;
     /// An id's key in one folder. No file is opened, and a folder of that name is no key.
     fn seen(&self, folder: Folder, id: &MinionId) -> Result<Option<KeyVersion>, StoreError>;

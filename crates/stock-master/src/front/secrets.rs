@@ -114,7 +114,10 @@ pub(super) fn load_master_key(
         (true, true) => {
             let name = match &settings.master_pubkey_signature {
                 Some(name) => name.clone(),
-                None if hello.is_3008() => format!("{}_pubkey_signature", hello.id),
+                None if hello.is_3008() => {
+                    let name = format!("{}_pubkey_signature", hello.id);
+                    settings.minion_key_dir().join(name).to_string_lossy().into_owned()
+                }
                 None => SIGNATURE_FILE.into(),
             };
             let signer = PublicKey::from_pem(&read(&format!("{signer}.pub"))?)?.ready(backend)?;

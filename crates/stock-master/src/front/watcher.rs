@@ -8,7 +8,7 @@ use anyhow::{Context, ensure};
 use parking_lot::Mutex;
 use saltgate_core::audit::{Actor, By};
 use saltgate_core::relay::{RESTART_TIME, Target};
-use saltgate_core::revoker::Revoker;
+use saltgate_core::revoker::{MasterBehind, Revoker};
 use saltgate_core::secrets::RotationCause;
 use saltgate_core::state::Folder;
 use saltgate_core::tls::{ClientCertificates, Tls, client};
@@ -16,6 +16,7 @@ use sha2::{Digest, Sha256};
 
 use super::master_run::MasterRun;
 use super::{FrontSettings, Mode, Shared};
+use crate::cluster_rotation::ClusterRotation;
 use crate::engine::Engine;
 use crate::rotation::{MasterRotation, RotationTerms};
 use crate::sessions::SessionMemory;
@@ -269,13 +270,18 @@ impl MasterWatcher {
             self.revoker = None;
         }
         // The master makes this folder when it first starts.
-        let has_run =
-            || run.is_live() || settings.pki_dir.join(Folder::Accepted.salt_name()).exists();
+        let has_run = || {
+            run.is_live() || settings.minion_key_dir().join(Folder::Accepted.salt_name()).exists()
+        };
         if self.revoker.is_some() || run.files.is_none() || !has_run() {
             return;
         }
         let telemetry = &shared.telemetry;
-        let master = Box::new(MasterRotation::new(settings, self.terms.clone()));
+        let (cachedir, terms) = (&settings.cachedir, self.terms.clone());
+        let master: Box<dyn MasterBehind> = match &settings.cluster {
+            Some(cluster) => Box::new(ClusterRotation::new(&cluster.pki_dir, cachedir, terms)),
+            None => Box::new(MasterRotation::new(cachedir, terms)),
+        };
         match Revoker::start(settings.minion_key_dir(), Arc::clone(telemetry), Some(master)) {
             Ok(revoker) => self.revoker = Some(revoker),
             Err(error) => telemetry.trouble("cannot watch the master's keys", &error),
