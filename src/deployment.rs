@@ -6,10 +6,11 @@ use anyhow::{Context, bail, ensure};
 use saltgate_core::audit::AUDITED_KEYS;
 use saltgate_core::secrets::master_files::MASTER;
 use saltgate_core::state::{
-    Disk, Folder, KEY_RECORD, Layout, MASTER_RECORD, UNFINISHED_IMPORT, UNFINISHED_RESTORE,
+    Disk, Folder, KEY_RECORD, Layout, MASTER_RECORD, MEMBER, UNFINISHED_IMPORT, UNFINISHED_RESTORE,
     recorded_master,
 };
 use saltgate_core::store::{KeyCount, Store};
+use saltgate_postgres::DatabaseSettings;
 use saltgate_stock_master::key_folder::plain_pki_dir;
 use saltgate_stock_master::settings::{MasterSettings, paths};
 
@@ -34,14 +35,17 @@ impl Deployment {
     }
 
     fn resolve_beside(mut config: Config, usual: &Path) -> anyhow::Result<Self> {
-        config.check_store()?;
         let mut source = String::new();
-        if config.salt_config.is_none() && config.store.is_none() && config.upstream.is_none() {
+        if config.salt_config.is_none() && config.upstream.is_none() {
             let state_dir = config.state_dir();
-            if let Some(etc) = recorded_master(&state_dir)? {
+            // Any other database has nothing to do with this host's master.
+            let is_masters = config.store.is_none() || state_dir.join(MEMBER).exists();
+            if let Some(etc) =
+                is_masters.then(|| recorded_master(&state_dir)).transpose()?.flatten()
+            {
                 source = format!(", which {} names", state_dir.join(MASTER_RECORD).display());
                 (config.state_dir, config.salt_config) = (Some(state_dir), Some(etc));
-            } else if is_set_up_for(usual, config.state_dir.as_deref()) {
+            } else if is_masters && is_set_up_for(usual, config.state_dir.as_deref()) {
                 config.salt_config = Some(usual.into());
             }
         }
@@ -69,6 +73,11 @@ impl Deployment {
         master.map_err(|error| anyhow::anyhow!("{error}"))
     }
 
+    /// That master and its database, if it shares one with others.
+    pub fn shared_master(&self) -> anyhow::Result<Option<(&MasterSettings, DatabaseSettings)>> {
+        Ok(self.master()?.zip(self.config.database()))
+    }
+
     /// Fails in front of a stock master, for a `command` that needs keys of saltgate's own.
     pub fn ensure_alone(&self, command: &str) -> anyhow::Result<()> {
         let Some(etc) = &self.config.salt_config else { return Ok(()) };
@@ -87,14 +96,24 @@ impl Deployment {
 
     /// Opens the minion keys, wherever they are. A store that was never set up is an error.
     pub fn open_keys(&self) -> anyhow::Result<Store> {
-        if let Some(master) = self.master()? {
-            let keys = Disk::open_shared(plain_pki_dir(master)?);
-            return Ok(Store::in_files(keys.context("start the master once")?));
-        }
-        if self.config.store.is_none() {
-            self.ensure_folder_set_up()?;
+        let state = || Disk::open_as_it_is(&self.state_dir(), Layout::Hashed);
+        match (self.master()?, &self.config.store) {
+            (None, None) => self.ensure_folder_set_up()?,
+            (None, Some(_)) => {}
+            (Some(_), None) => {
+                state().iter().try_for_each(Disk::ensure_not_joined)?;
+                return self.open_key_files();
+            }
+            (Some(_), Some(_)) => drop(state()?.membership()?),
         }
         self.open_state()
+    }
+
+    /// As [`Deployment::open_keys`], but a master's own folders even if they mirror a database.
+    pub fn open_key_files(&self) -> anyhow::Result<Store> {
+        let Some(master) = self.master()? else { return self.open_keys() };
+        let keys = Disk::open_shared(plain_pki_dir(master)?);
+        Ok(Store::in_files(keys.context("start the master once")?))
     }
 
     /// Fails if the state folder has never held keys, as after a mistyped name.

@@ -11,6 +11,7 @@ mod front;
 mod history;
 mod keys;
 mod library;
+mod masters;
 mod net;
 mod nodes;
 mod ops;

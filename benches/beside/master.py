@@ -5,12 +5,15 @@ import contextlib
 import getpass
 import json
 import os
+import shutil
+import socket
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from harness.daemon import Daemon, serving
 from harness.process import LOOPBACK, Server, free_port, output_of, running, wait_until
+from harness.wire import pack
 
 WORKERS = 3
 # As in 3008's own layout, sign-ins have a worker to themselves and hold up nothing else.
@@ -62,6 +65,14 @@ class Master(Server):
                 session.touch(0o600)
                 session.write_bytes(base64.b64encode(os.urandom(SESSION_KEY_BYTES)))
 
+    def fire(self, tag: str, **data: str) -> None:
+        """Put an event on the bus, as the tools of 3006.30 do."""
+        body = f"{tag}\n\n".encode() + pack(data)
+        frame = b"\x82\xa4head\x80\xa4body\xc5" + len(body).to_bytes(2) + body
+        with socket.socket(socket.AF_UNIX) as bus:
+            bus.connect(str(self.folder / "s/master_event_pull.ipc"))
+            bus.sendall(len(frame).to_bytes(4, "big") + frame)
+
     def memory_bytes(self) -> int:
         """Of all its processes, with the pages that they share counted once."""
         total = 0
@@ -81,6 +92,8 @@ def master(
     pools: bool = False,
     mode: str = "answer",
     key_listing: str = "stock",
+    key_from: Path | None = None,
+    store: str | None = None,
 ) -> Iterator[Master]:
     port, publish_port = free_port(), free_port()
     write_settings(
@@ -95,6 +108,8 @@ def master(
         worker_threads=WORKERS,
         **({"worker_pools": POOLS} if pools else {}),
     )
+    for name in ("master.pem", "master.pub") if key_from else ():
+        shutil.copy(f"{key_from}/{name}", folder / "pki")
     for name in ("files", "pillar"):
         (folder / name).mkdir()
     for name, text in PILLAR.items():
@@ -103,9 +118,10 @@ def master(
     choices = ("--master-port", port, "--key-listing", key_listing)
     output_of([binaries / "saltgate", "salt-setup", *etc, *choices, "-y"])
     public_key = folder / "pki/master.pub"
+    flags = (*etc, "--mode", mode, *(("--store", store) if store else ()))
     with (
         running([venv / "bin/salt-master", "-c", folder], folder / "log", lambda: True) as pid,
-        serving(binaries, (*etc, "--mode", mode), folder / "saltgate", public_key) as gate,
+        serving(binaries, flags, folder / "saltgate", public_key) as gate,
     ):
         if mode == "answer":
             wait_until("saltgate to answer for the master", lambda: gate.metric("answering"))

@@ -5,7 +5,7 @@ import itertools
 import json
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -18,19 +18,24 @@ class Postgres:
         self._script, self._numbers = script, itertools.count()
         self._facts = json.loads(self._answer())
         self._folder = Path(self._facts["folder"])
+        # The primary's comes first.
+        self.ports = [port for name in ("port", "standby_port") if (port := self._facts[name])]
 
     def _answer(self) -> str:
         if not self._script.stdout or not (line := self._script.stdout.readline()):
             raise BenchError("PostgreSQL is missing or has failed")
         return str(line)
 
-    def tell(self, command: Literal["stop", "crash", "start"]) -> None:
+    def tell(self, command: Literal["stop", "crash", "start", "promote"]) -> None:
         print(command, file=self._script.stdin, flush=True)
         self._answer()
+        if command == "promote":
+            self.ports.reverse()
 
-    def url(self, database: str, user: str | None = None) -> str:
+    def url(self, database: str, user: str | None = None, ports: Sequence[int] = ()) -> str:
         login = f"{user or self._facts['user']}:{self._facts['password']}"
-        return f"postgres://{login}@{LOOPBACK}:{self._facts['port']}/{database}?sslmode=disable"
+        hosts = ",".join(f"{LOOPBACK}:{port}" for port in ports or self.ports[:1])
+        return f"postgres://{login}@{hosts}/{database}?sslmode=disable"
 
     def sql(self, statement: str, database: str = "postgres") -> str:
         psql = Path(self._facts["programs"]) / "psql"

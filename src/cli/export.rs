@@ -21,7 +21,7 @@ pub(super) struct Arguments {
 pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let deployment = arguments.common.location.resolve()?;
     let config = &deployment.config;
-    let store = deployment.open_keys()?;
+    let store = deployment.open_key_files()?;
     let exported = export(&store, &config.master_key(), &arguments.pki_dir)?;
     // Keys must be able to leave a disk that takes no more writes.
     if config.salt_config.is_none()

@@ -20,7 +20,7 @@ pub(super) struct Arguments {
 
 pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let deployment = arguments.location.resolve()?;
-    let (keys, settings) = (deployment.open_keys()?, deployment.config.master_key());
+    let (keys, settings) = (deployment.open_key_files()?, deployment.config.master_key());
     let report = match deployment.master()? {
         None => fsck::check(&keys, &settings, arguments.repair),
         Some(_) => {

@@ -17,7 +17,7 @@ use serde::Serialize;
 
 use super::Common;
 use super::fleet::Fleet;
-use super::print::{cell, print_json, print_table, timestamp};
+use super::print::{cell, print_json, print_table_by_master, timestamp};
 use crate::history::{KeyFile, MinionSummary, key_files, map_attempts};
 
 #[derive(Args)]
@@ -82,6 +82,7 @@ struct Minion {
     likely_clone: bool,
     last_outcome: Option<String>,
     locked_out: bool,
+    master: Option<String>,
 }
 
 fn outcome_names() -> PossibleValuesParser {
@@ -111,6 +112,7 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
         likely_clone: !known.clones.is_empty(),
         last_outcome: known.outcome,
         locked_out: known.is_locked_out,
+        master: known.master,
     });
     if arguments.common.json {
         return print_json(&Vec::from_iter(minions));
@@ -126,7 +128,8 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
         "FINGERPRINT",
         "LAST OUTCOME",
     ];
-    Ok(print_table(headings, &Vec::from_iter(minions.map(Minion::row)))?)
+    let rows = minions.map(|mut minion| (minion.master.take(), minion.row()));
+    Ok(print_table_by_master(headings, rows.map(|(master, row)| (row, master)))?)
 }
 
 impl Filters {

@@ -82,7 +82,7 @@ enum Command {
     Backup(backup::Arguments),
     /// Check a backup, and mend the state from it
     Restore(restore::Arguments),
-    /// Move the state into a database that several nodes share, or back out
+    /// Move the state into a database that several masters or nodes share, or back out
     #[command(subcommand)]
     Store(store::Command),
     /// Check this host's limits, files, keys, engine and ports, and name remedies
@@ -113,7 +113,7 @@ struct Location {
     /// ~/.local/state/saltgate for an ordinary user if that is missing]
     #[arg(long, value_name = "DIR")]
     state_dir: Option<PathBuf>,
-    /// Keys, tokens, history and audit log are in this database, which several nodes can share:
+    /// Keys, tokens, history and audit log are in this database, which several masters or nodes share:
     /// postgres://USER@HOST:PORT/DATABASE. Put its password in SALTGATE_STORE_PASSWORD
     // Parsed later, since clap would quote a wrong one with its password.
     #[arg(long, value_name = "URL")]

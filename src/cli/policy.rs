@@ -98,7 +98,10 @@ fn by_settings(deployment: &Deployment, id: &MinionId, from: IpAddr) -> anyhow::
 
 fn adopt(common: &Common) -> anyhow::Result<()> {
     let deployment = common.location.resolve()?;
-    deployment.ensure_alone("policy adopt")?;
+    ensure!(
+        deployment.config.salt_config.is_none() || deployment.config.store.is_some(),
+        "policy adopt is for nodes or masters that share a database; this master's settings decide"
+    );
     let state = Disk::open_as_it_is(&deployment.state_dir(), Layout::Hashed)?;
     ensure!(
         control::adopt_policy(&state)?,

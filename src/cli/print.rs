@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use saltgate_core::os::clock::{self, Time};
 use saltgate_core::state::Folder;
-use saltgate_proto::text::inert_json;
+use saltgate_proto::text::{Escaped, inert_json};
 use serde::Serialize;
 
 pub(super) use saltgate_proto::text::shell_path as word;
@@ -77,15 +77,33 @@ pub(super) fn print_table<const N: usize>(
     headings: [&str; N],
     rows: &[[String; N]],
 ) -> io::Result<()> {
-    let headings = headings.map(String::from);
-    let lines = || [&headings].into_iter().chain(rows);
+    print_columns(&headings.map(String::from), rows)
+}
+
+/// The same, with one more column if any row names a master.
+pub(super) fn print_table_by_master<const N: usize>(
+    headings: [&str; N],
+    rows: impl Iterator<Item = ([String; N], Option<String>)>,
+) -> io::Result<()> {
+    let (rows, masters): (Vec<_>, Vec<_>) = rows.unzip();
+    if masters.iter().all(Option::is_none) {
+        return print_table(headings, &rows);
+    }
+    let widen = |row: [String; N], last| Vec::from_iter(row.into_iter().chain([last]));
+    let names = masters.iter().map(|name| cell(name.as_ref().map(|it| Escaped(it.as_bytes()))));
+    let rows = Vec::from_iter(rows.into_iter().zip(names).map(|(row, name)| widen(row, name)));
+    print_columns(&widen(headings.map(String::from), "MASTER".into()), &rows)
+}
+
+fn print_columns(headings: &[String], rows: &[impl AsRef<[String]>]) -> io::Result<()> {
+    let lines = || [headings].into_iter().chain(rows.iter().map(AsRef::as_ref));
     let width = |column: usize| lines().map(|line| line[column].chars().count()).max();
-    let widths: [_; N] = std::array::from_fn(|column| width(column).unwrap_or_default());
+    let widths = Vec::from_iter((0..headings.len()).map(|it| width(it).unwrap_or_default()));
     let (mut out, mut text) =
         (BufWriter::with_capacity(1 << 16, io::stdout().lock()), String::new());
     for line in lines() {
         text.clear();
-        for (cell, width) in line.iter().zip(widths) {
+        for (cell, width) in line.iter().zip(&widths) {
             text.push_str(cell);
             text.extend(std::iter::repeat_n(' ', width + 2 - cell.chars().count()));
         }

@@ -11,6 +11,7 @@ use saltgate_core::audit::Actor;
 use saltgate_core::os::clock::Time;
 use saltgate_core::state::Folder;
 use saltgate_core::store::{OperatorPlan, Selection, Verb};
+use saltgate_postgres::InDatabase;
 use saltgate_proto::crypto::Fingerprint;
 use saltgate_proto::id::MinionId;
 use saltgate_proto::outcome::Outcome;
@@ -20,7 +21,7 @@ use serde_json::json;
 
 use super::fleet::Fleet;
 use super::key::{ask, carry_out};
-use super::print::{cell, print_json, print_table, roughly, timestamp};
+use super::print::{cell, print_json, print_table_by_master, roughly, timestamp};
 use super::{Location, say};
 use crate::history::{KeyFile, SightingsExport, key_files, map_attempts};
 use crate::ops::import::sign_of_other_masters;
@@ -36,7 +37,7 @@ pub(super) struct Arguments {
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
     #[arg(required_unless_present = "export")]
     unseen: Option<Duration>,
-    /// The minions use no other master. Nodes that share a database are one master
+    /// The minions use no other master. Nodes or masters that share a database count as one
     #[arg(long, conflicts_with = "other_master")]
     only_master: bool,
     /// What `saltgate prune --export` printed on another master of these minions, in the last
@@ -66,6 +67,7 @@ struct Unseen {
     fingerprint: Option<Fingerprint>,
     last_seen: Option<String>,
     address: Option<IpAddr>,
+    master: Option<String>,
 }
 
 #[derive(Default)]
@@ -128,9 +130,11 @@ fn other_masters(fleet: &Fleet, arguments: &Arguments) -> anyhow::Result<Vec<Sig
     if arguments.only_master || !arguments.other_master.is_empty() {
         return arguments.other_master.iter().map(|path| SightingsExport::read(path)).collect();
     }
-    let reason = match fleet.master {
-        Some(_) => Some("saltgate is in front of a Salt master"),
-        None => sign_of_other_masters(&fleet.store)?,
+    let sharing = fleet.store.database().map(|database| database.masters()).transpose()?;
+    let reason = match (&fleet.master, sharing.map_or(0, |masters| masters.len())) {
+        (_, 2..) => None,
+        (Some(_), _) | (_, 1) => Some("saltgate is in front of a Salt master"),
+        (None, 0) => sign_of_other_masters(&fleet.store)?,
     };
     let Some(reason) = reason else { return Ok(Vec::new()) };
     let glob = (arguments.glob != "*").then(|| format!(" {}", shell_word(&arguments.glob)));
@@ -177,7 +181,7 @@ impl Arguments {
             // A minion that tries and fails is alive. Only one with another key is someone else.
             let tried = attempts.iter().find(|attempt| !attempt.was(Outcome::Denied));
             let got_in = attempts.iter().find(|attempt| attempt.is_admitted() && key.made(attempt));
-            (tried.map(|it| it.last), got_in.map(|it| (it.last, it.address)))
+            (tried.map(|it| it.last), got_in.map(|it| (it.last, it.address, it.master.clone())))
         })?;
         for ((id, key), (tried, got_in)) in keys.into_iter().zip(known) {
             let signs = others.iter().filter_map(|other| other.last_seen(&id)).chain(tried);
@@ -193,8 +197,9 @@ impl Arguments {
             survey.unseen.push(Unseen {
                 id,
                 fingerprint: key.fingerprint,
-                last_seen: got_in.map(|(last, _)| timestamp(last)),
-                address: got_in.map(|(_, address)| address),
+                last_seen: got_in.as_ref().map(|(last, ..)| timestamp(*last)),
+                address: got_in.as_ref().map(|(_, address, _)| *address),
+                master: got_in.and_then(|(.., master)| master),
             });
         }
         Ok(survey)
@@ -244,8 +249,8 @@ fn show(survey: &Survey, arguments: &Arguments) -> std::io::Result<()> {
                 cell(minion.fingerprint),
             ]
         };
-        let rows = Vec::from_iter(survey.unseen.iter().map(row));
-        print_table(["ID", "LAST SEEN", "ADDRESS", "FINGERPRINT"], &rows)?;
+        let rows = survey.unseen.iter().map(|minion| (row(minion), minion.master.clone()));
+        print_table_by_master(["ID", "LAST SEEN", "ADDRESS", "FINGERPRINT"], rows)?;
     }
     if survey.never_seen > 0 {
         say(format!(

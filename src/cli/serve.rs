@@ -18,6 +18,7 @@ use super::{Location, close_port};
 use crate::config::{Config, LogFormat, LogLevel, UpstreamTransport};
 use crate::daemon::{Server, inherited_listeners, io_threads, notify};
 use crate::deployment::Deployment;
+use crate::ops::masters;
 
 /// What `systemctl status` shows.
 const SERVING: &str = "Serving";
@@ -89,6 +90,9 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let _keeper = config.salt_config.as_deref().map(close).transpose()?;
     if let Some(master) = master {
         become_master_user(&master.user)?;
+    }
+    if deployment.shared_master()?.is_some() {
+        masters::join_if_nothing_is_new(&deployment)?;
     }
     logging.start_thread().context("cannot start the log's thread")?;
     let (runtime, port) = io_threads::runtime(&config)?;

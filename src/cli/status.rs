@@ -6,9 +6,11 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
+use saltgate_core::mirror::MirrorStatus;
 use saltgate_core::state::{Disk, Layout};
 use saltgate_core::store::PendingKey;
 use saltgate_core::telemetry::activity::{Latency, RECENT_SECONDS, Source};
+use saltgate_postgres::masters::ListedMaster;
 use saltgate_proto::text::Escaped;
 use saltgate_stock_master::front::Shadow;
 
@@ -102,6 +104,20 @@ pub(super) fn summary(status: &Status) -> Vec<(&'static str, String)> {
         rows.extend(passing.iter().map(|why| ("", format!("it gets sign-ins: {}", shown(why)))));
         let some = left.iter().filter(|_| passing.is_none());
         rows.extend(some.map(|it| ("", format!("it gets some sign-ins: {}", shown(&it.what)))));
+    }
+    if let Some(MirrorStatus { master, unsent, behind, .. }) = &status.mirror {
+        let text =
+            format!("{unsent} changes from here wait, and {behind} ids are yet to be compared");
+        rows.push(("Mirror", format!("this is {}; {text}", shown(master))));
+    }
+    for (place, master) in status.masters.iter().enumerate() {
+        let ListedMaster { name, connected, unseen_seconds, missing } = master;
+        let away =
+            || format!("NOT CONNECTED for {}", roughly(Duration::from_secs(*unseen_seconds)));
+        let missing = (*missing > 0).then(|| format!("; {missing} key files are MISSING there"));
+        let state = if *connected { "connected".into() } else { away() };
+        let text = format!("{}: {state}{}", shown(name), missing.unwrap_or_default());
+        rows.push((if place == 0 { "Masters" } else { "" }, text));
     }
     let backlog = status.master.as_ref().and_then(|master| master.event_backlog);
     rows.extend(backlog.map(|count| ("Events", format!("{count} waiting for the master's bus"))));

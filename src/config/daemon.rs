@@ -59,7 +59,6 @@ impl Config {
 
     /// Checks that each setting belongs to the way that the daemon is run.
     pub fn check_role(&self) -> anyhow::Result<()> {
-        self.check_store()?;
         let usual = Self::default();
         if let Some(address) = &self.upstream {
             ensure!(is_upstream(address), "upstream: {UPSTREAM}");
@@ -109,16 +108,6 @@ impl Config {
             ),
             None => Ok(()),
         }
-    }
-
-    /// Checks that a database is not asked for where it would be of no effect.
-    pub fn check_store(&self) -> anyhow::Result<()> {
-        ensure!(
-            self.store.is_none() || self.salt_config.is_none(),
-            "store and salt_config exclude each other: a stock master reads its own key folders, \
-             and would never see the keys in a database"
-        );
-        Ok(())
     }
 
     /// Checks the hook's settings, and the files that they name.

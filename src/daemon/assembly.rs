@@ -8,12 +8,14 @@ use anyhow::{bail, ensure};
 use prometheus_client::registry::Registry;
 use saltgate_core::audit::Audit;
 use saltgate_core::autosign::Autosign;
+use saltgate_core::mirror::SharedStore;
 use saltgate_core::node::{Destination, Node};
 use saltgate_core::sign_in::{Auth, TestHooks};
 use saltgate_core::state::Disk;
 use saltgate_core::telemetry::Telemetry;
 use saltgate_core::telemetry::metrics::{Metrics, RelayMetrics};
 use saltgate_core::tls::{SharedTls, Tls};
+use saltgate_postgres::masters::MastersDatabase;
 use saltgate_stock_master::front::{Front, FrontMetrics};
 
 use crate::config::Config;
@@ -46,12 +48,22 @@ impl Assembly {
         let metrics = Arc::new(Metrics::register(registry));
         if let Some(settings) = config.front(addresses) {
             let disk = Disk::create_state(&config.state_dir(), None)?;
-            disk.ensure_not_joined()?;
             let (_claim, disk) = (Some(disk.claim()?.into()), Arc::new(disk.following_its_name()?));
-            let history = HistoryLocation::in_folder(Arc::clone(&disk));
-            let telemetry = Telemetry::new(metrics, Audit::new(disk)).into();
+            let (database, history, telemetry) = match config.database() {
+                Some(database) => {
+                    let (database, telemetry) = MastersDatabase::open(&database, disk, metrics)?;
+                    let history = HistoryLocation::with_keys(database.keys().store());
+                    (Some(database as Arc<dyn SharedStore>), history, telemetry)
+                }
+                None => {
+                    disk.ensure_not_joined()?;
+                    let history = HistoryLocation::in_folder(Arc::clone(&disk));
+                    (None, history, Telemetry::new(metrics, Audit::new(disk)).into())
+                }
+            };
             let metrics = FrontMetrics::register(registry);
-            let front = Arc::new(Front::start(settings, telemetry, metrics, Arc::clone(&tls))?);
+            let front =
+                Arc::new(Front::start(settings, telemetry, metrics, tls.clone(), database)?);
             let destination = Destination::Relay(Arc::clone(front.relay()));
             let node = Node { holder: front.clone(), destination };
             return Ok(Self { node, history, auth: None, front: Some(front), _claim, tls });

@@ -179,9 +179,14 @@ impl Health {
                 telemetry.metrics.counted(outcome);
             *per_second.entry(outcome.name().into()).or_default() += reading.rate(outcome);
         }
-        let store = keys.as_ref().map(|keys| keys.store());
+        let mirror = self.assembly.front.as_ref().and_then(|front| front.mirror()?.status());
+        let is_cut_off = mirror.as_ref().is_some_and(|mirror| mirror.database_fault.is_some());
+        let store =
+            keys.as_ref().map(|keys| if is_cut_off { keys.store() } else { keys.records() });
         let (keys, pending) = store.map(|store| self.keys(store)).unwrap_or_default();
-        let locked_out = store.filter(|_| keys.is_some()).and_then(|store| self.locked_out(store));
+        let store = store.filter(|_| keys.is_some() && !is_cut_off);
+        let locked_out = store.and_then(|store| self.locked_out(store));
+        let masters = store.and_then(|store| store.database()?.masters().ok()).unwrap_or_default();
         let stopping = connections.is_draining().then_some("stopping");
         let (master, faults) = self.examine();
         Status {
@@ -204,6 +209,8 @@ impl Health {
             keys,
             pending,
             locked_out,
+            mirror,
+            masters,
             shadow: self.assembly.front.as_deref().and_then(Front::shadow),
         }
     }

@@ -42,6 +42,8 @@ pub struct MinionSummary {
     pub address: Option<IpAddr>,
     pub transport: Option<String>,
     pub version: Option<u8>,
+    /// The master that saw it last, where several share the history.
+    pub master: Option<String>,
     /// Of its latest sign-in. A later request shows that it got in, and counts as `accepted`.
     pub outcome: Option<String>,
     /// Whether the key is accepted, and its minion cannot get in until someone mends it.
@@ -93,6 +95,7 @@ impl KeyFile {
             last_seen: latest.map(|attempt| attempt.last),
             address: latest.map(|attempt| attempt.address),
             transport: latest.map(|attempt| attempt.transport.clone()),
+            master: latest.and_then(|attempt| attempt.master.clone()),
             version: own().find_map(|attempt| attempt.version),
             outcome: latest.map(|attempt| match attempt.is_admitted() {
                 true => Outcome::Accepted.name().into(),
@@ -158,7 +161,11 @@ fn clones<'a>(attempts: impl Iterator<Item = &'a Attempt> + Clone) -> Vec<IpAddr
     let recent = attempts.filter(|attempt| newest.saturating_sub(attempt.last) < CLONE_MEMORY);
     let meets = |one: &Attempt, other: &Attempt| one.first < other.last.saturating_add(MINUTE);
     let is_twin = |one: &Attempt, other: &Attempt| {
-        other.address != one.address && meets(one, other) && meets(other, one)
+        // One host may reach each master from another address.
+        other.master == one.master
+            && other.address != one.address
+            && meets(one, other)
+            && meets(other, one)
     };
     let twins = recent.clone().filter(|one| recent.clone().any(|other| is_twin(one, other)));
     BTreeSet::from_iter(twins.map(|attempt| attempt.address)).into_iter().collect()
@@ -228,6 +235,7 @@ mod tests {
             transport: "tcp".into(),
             version: None,
             reason: None,
+            master: None,
         };
         let count = |spans: [_; 2]| clones(spans.map(attempt).iter()).len();
         assert_eq!(count([(2, 20, 30), (1, 0, 10)]), 0);

@@ -33,7 +33,7 @@ pub struct HistoryLocation {
 }
 
 impl HistoryLocation {
-    /// For saltgate's own keys, whose history is where they are.
+    /// For saltgate's own keys, or a shared database. The history is where the keys are.
     pub fn with_keys(store: &Store) -> Self {
         Self { state: store.shared_disk(), database: store.database().cloned() }
     }

@@ -12,6 +12,8 @@ use saltgate_proto::id::MinionId;
 use saltgate_proto::text::{self, Escaped};
 use serde::{Deserialize, Serialize};
 
+use crate::host;
+
 const FORMAT: &str = "saltgate sightings 1";
 const MAX_BYTES: usize = 512 << 20;
 /// A minion may have come back since the export, so an older one proves too little.
@@ -36,7 +38,7 @@ impl SightingsExport {
         // Read first: a later watch would cover sign-ins that were not read.
         let (written, watched) = (clock::now(), history.watch()?);
         let (source, last_seen) = (source(history, &watched), history.last_sightings()?);
-        Ok(Self { format: FORMAT.into(), host: host(), source, written, watched, last_seen })
+        Ok(Self { format: FORMAT.into(), host: host::name(), source, written, watched, last_seen })
     }
 
     /// Adds a sign of life that is in no history.
@@ -87,13 +89,9 @@ impl SightingsExport {
     }
 }
 
-fn host() -> String {
-    std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().into()
-}
-
 /// Names a history. A file's name needs both the host and the start: containers may share a host
 /// name, and a restored backup has the same start as the original.
 fn source(history: &dyn History, watch: &Watch) -> String {
     let start = watch.0.first().map_or(0, |&(start, _)| start);
-    history.shared_name().map_or_else(|| format!("{} {start}", host()), Into::into)
+    history.shared_name().map_or_else(|| format!("{} {start}", host::name()), Into::into)
 }

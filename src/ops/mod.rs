@@ -5,5 +5,6 @@ pub mod doctor;
 pub mod export;
 pub mod fsck;
 pub mod import;
+pub mod masters;
 pub mod moving;
 mod state_files;

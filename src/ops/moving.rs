@@ -68,7 +68,7 @@ pub fn move_in(
     let imported = imported.as_ref().map(|file| &file.bytes[..]);
     let (copied, folder) =
         moving::copy_in(database, &state, &master, imported, async |transaction| {
-            history::copy_in(&state, transaction).await?;
+            history::copy_in(&state, transaction, None).await?;
             Ok(make_aside_folder(&state)?)
         })?;
     Ok(Moved { copied, kept_at: Some(set_aside(&state, &folder).context(UNFINISHED)?) })
@@ -83,8 +83,12 @@ fn earlier_move(state: &Disk, database: &Database) -> anyhow::Result<Option<Stri
 /// `key` and `token` do not claim the folder, and what they revoked after the copy would be lost.
 fn keep_commands_out(state: &Disk) -> anyhow::Result<Vec<File>> {
     let shards = Shard::all().map(|shard| state.lock_shard(shard));
-    let tokens = |_| state.lock(state.open_folder(TOKENS)?, TOKENS, File::try_lock);
-    Ok(shards.chain(state.stat(TOKENS)?.map(tokens)).collect::<Result<_, _>>()?)
+    Ok(shards.chain(lock_tokens(state).transpose()).collect::<Result<_, _>>()?)
+}
+
+pub(super) fn lock_tokens(state: &Disk) -> Result<Option<File>, StoreError> {
+    let lock = |_| state.lock(state.open_folder(TOKENS)?, TOKENS, File::try_lock);
+    state.stat(TOKENS)?.map(lock).transpose()
 }
 
 /// Makes a file store of a state folder that holds the fleet's master key and no minion key.
@@ -167,7 +171,7 @@ fn master_key(state: &Disk, settings: &MasterKeySettings) -> anyhow::Result<Publ
 }
 
 /// Makes, durably, a new folder for the files that a move makes useless. None of them is deleted.
-fn make_aside_folder(state: &Disk) -> Result<String, StoreError> {
+pub(super) fn make_aside_folder(state: &Disk) -> Result<String, StoreError> {
     let folder = format!("{REPLACED}/{}", Disk::name_for_now());
     [REPLACED, &folder].into_iter().try_for_each(|path| state.make_folder(path))?;
     [REPLACED, "."].into_iter().try_for_each(|path| state.sync(path))?;

@@ -2,11 +2,13 @@
 """A throw-away PostgreSQL on loopback, for tests and benchmarks.
 
 It prints one line of JSON that says how to connect. Then it obeys the lines `stop`, `crash` and
-`start`, and answers each with `ok`. When its input ends, as it does when its parent dies, it
-stops the server and removes all its files.
+`start`, and answers each with `ok`. With `--standby` a second server follows the first, without
+holding up its commits, until the line `promote`. When its input ends, as it does when its
+parent dies, it stops the servers and removes all its files.
 """
 
 import argparse
+import contextlib
 import json
 import os
 import pwd
@@ -96,6 +98,18 @@ class Server:
         if subprocess.run(psql, **self.spawning).returncode:
             self.fail("made no user")
 
+    def follow(self, primary: "Server") -> None:
+        source = f"postgres://postgres:{primary.password}@127.0.0.1:{primary.port}/postgres"
+        copy = [str(self.programs / "pg_basebackup"), "-NRc", "fast", "-d", source]
+        if subprocess.run([*copy, "-D", str(self.data)], **self.spawning).returncode:
+            self.fail("made no standby")
+        self.start()
+
+    def promote(self) -> None:
+        promote = [str(self.programs / "pg_ctl"), "promote", "-D", str(self.data)]
+        if subprocess.run(promote, **self.spawning).returncode:
+            self.fail("was not promoted")
+
     def start(self) -> None:
         if self.process:
             return
@@ -122,10 +136,13 @@ class Server:
             self.process = None
 
 
-def serve(server: Server) -> None:
+def serve(server: Server, standby: Server | None = None) -> None:
     server.create()
+    if standby:
+        standby.follow(server)
     facts = {
         "port": server.port,
+        "standby_port": standby and standby.port,
         "user": USER,
         "password": server.password,
         "programs": str(server.programs),
@@ -141,6 +158,8 @@ def serve(server: Server) -> None:
             case "crash":
                 # The immediate mode: no checkpoint, so the next start replays the log.
                 server.stop(signal.SIGQUIT)
+            case "promote" if standby:
+                standby.promote()
             case other:
                 sys.exit(f"unknown command: {other}")
         print("ok", flush=True)
@@ -149,6 +168,7 @@ def serve(server: Server) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--durable", action="store_true", help="sync to disk, as by default")
+    parser.add_argument("--standby", action="store_true", help="add a streaming standby")
     parser.add_argument("--tls", nargs=2, metavar=("CERT", "KEY"), help="offer TLS too")
     parser.add_argument("--set", action="append", default=[], metavar="NAME=VALUE")
     options = parser.parse_args()
@@ -156,12 +176,13 @@ def main() -> None:
     if os.getpgrp() != os.getpid():
         os.setsid()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    with tempfile.TemporaryDirectory(prefix="saltgate-postgres-") as folder:
-        server = Server(Path(folder), options)
-        try:
-            serve(server)
-        finally:
-            server.stop(signal.SIGQUIT)
+    with contextlib.ExitStack() as stack:
+        servers = []
+        for _ in range(2 if options.standby else 1):
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="saltgate-postgres-"))
+            servers.append(Server(Path(folder), options))
+            stack.callback(servers[-1].stop, signal.SIGQUIT)
+        serve(*servers)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ use saltgate::Gate;
 use super::rig::{Rig, Shell};
 use super::{Mode, Store, in_every_mode};
 use crate::support::enrolment::offer;
-use crate::support::{Daemon, Minion, State};
+use crate::support::{Minion, State};
 
 in_every_mode![
     a_join_token_admits_one_minion,
@@ -88,7 +88,7 @@ fn nodes_share_one_policy(mode: Mode) {
         assert!(refusal.contains(message), "{refusal}");
     };
     match mode.store() {
-        Some(Store::Postgres) => {
+        _ if mode.has_database() => {
             let strict = Rig::start(Mode::Alone(Store::Postgres), "");
             let lenient = strict.join(mode, "auto_accept = true");
             lenient.assert_verdict(&Minion::new("web1").request(), "accepted");
@@ -96,17 +96,9 @@ fn nodes_share_one_policy(mode: Mode) {
             adopt(&lenient).unwrap();
             lenient.assert_verdict(&Minion::new("new").request(), "accepted");
         }
-        Some(Store::Files) => {
+        Some(_) => {
             assert_refused(&Rig::start(mode, ""), "only nodes that share a database have a policy");
         }
-        None => {
-            let rig = Rig::start(mode, "");
-            assert_refused(&rig, "policy adopt works on saltgate's own keys, and not on a stock");
-            let Shell::Front(front) = &rig.shell else { unreachable!() };
-            let store = "store = 'postgres://saltgate@127.0.0.1:1/saltgate'";
-            front.site.configure(&format!("mode = '{}'\n{store}", mode.setting()));
-            let refusal = Daemon::refusal(rig.state());
-            assert!(refusal.contains("store and salt_config exclude each other"), "{refusal}");
-        }
+        None => assert_refused(&Rig::start(mode, ""), "nodes or masters that share a database"),
     }
 }

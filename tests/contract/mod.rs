@@ -10,7 +10,7 @@ mod revocation;
 mod rig;
 mod sign_in;
 
-/// Makes nine tests of each scenario, such as `contract::sign_in::SCENARIO::alone_with_files`.
+/// Makes ten tests of each scenario, such as `contract::sign_in::SCENARIO::alone_with_files`.
 macro_rules! in_every_mode {
     ($($scenario:ident),* $(,)?) => {
         $(mod $scenario {
@@ -20,6 +20,7 @@ macro_rules! in_every_mode {
                 upstream_with_files = Upstream(Files),
                 upstream_with_postgres = Upstream(Postgres),
                 front_answering = Answer,
+                front_with_postgres = Mirror,
                 front_in_shadow_mode = Shadow,
                 front_in_pass_mode = Pass,
                 library_with_files = Library(Files),
@@ -48,8 +49,10 @@ enum Mode {
     Alone(Store),
     /// The daemon with `--upstream`.
     Upstream(Store),
-    /// In front of a stock master, which has the keys. So are the next two.
+    /// In front of a stock master, which has the keys. So are the next three.
     Answer,
+    /// Its key folders mirror a database.
+    Mirror,
     Shadow,
     Pass,
     /// A program that calls `Gate::serve`.
@@ -61,8 +64,12 @@ impl Mode {
     fn store(self) -> Option<Store> {
         match self {
             Self::Alone(store) | Self::Upstream(store) | Self::Library(store) => Some(store),
-            Self::Answer | Self::Shadow | Self::Pass => None,
+            Self::Answer | Self::Mirror | Self::Shadow | Self::Pass => None,
         }
+    }
+
+    fn has_database(self) -> bool {
+        self == Self::Mirror || self.store() == Some(Store::Postgres)
     }
 
     /// Whether saltgate answers sign-ins itself.

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::enrolment::refusal_by_the_library;
 use super::rig::{Rig, Shell};
-use super::{Mode, Store, in_every_mode};
+use super::{Mode, in_every_mode};
 use crate::history::{diagnoses, json_of, run, why};
 use crate::library::rig::id;
 use crate::support::operator::pem;
@@ -53,7 +53,7 @@ fn a_bare_command_finds_the_keys(mode: Mode) {
     let rig = Rig::start(mode, "");
     rig.state().write("saltgate.toml", "");
     let ran = rig.run("key -d web1 -y");
-    if mode.store() == Some(Store::Postgres) {
+    if mode.has_database() {
         ran.fails_with("are in postgres://").says("name that with --store");
         assert_eq!(rig.keys(), ["accepted/web1"]);
     } else {
@@ -69,7 +69,11 @@ fn a_backup_holds_the_keys(mode: Mode) {
     let file = file.to_str().unwrap();
     let keys = &json_of("backup", rig.state(), &[file])["keys"];
     assert_eq!([&keys["accepted"], &keys["pending"], &keys["rejected"]], [1, 0, 1]);
-    run("restore", rig.state(), &[file, "--dry-run"]).ok().says("The backup is sound");
+    let restore = run("restore", rig.state(), &[file, "--dry-run"]);
+    match mode {
+        Mode::Mirror => restore.fails_with("does not work on a master that shares a database"),
+        _ => restore.ok().says("The backup is sound"),
+    };
 }
 
 fn fsck_finds_a_damaged_key(mode: Mode) {

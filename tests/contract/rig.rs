@@ -10,10 +10,11 @@ use rmpv::Value;
 use saltgate::{Admission, Applicant, Event};
 use serde_json::json;
 
-use super::{Mode, Store};
+use super::Mode;
 use crate::front::mock::{self, Master, SESSION, Site, clear};
 use crate::history::brief;
 use crate::library::rig::Host;
+use crate::masters::rig::{FOLDERS, settle};
 use crate::support::enrolment::{command, install_hook};
 use crate::support::operator::{Ran, pem};
 use crate::support::{
@@ -21,19 +22,12 @@ use crate::support::{
 };
 use crate::upstream::rig::Control;
 
-/// Each state of a key, and a stock master's folder for it.
-const MASTERS_FOLDERS: [(&str, &str); 4] = [
-    ("accepted", "minions"),
-    ("denied", "minions_denied"),
-    ("pending", "minions_pre"),
-    ("rejected", "minions_rejected"),
-];
-
 /// A running saltgate, on ZeroMQ. The first shared key is accepted for `web1`.
 pub(super) struct Rig {
     pub mode: Mode,
     pub address: SocketAddr,
     pub shell: Shell,
+    database: Option<Database>,
 }
 
 pub(super) enum Shell {
@@ -69,7 +63,7 @@ impl Rig {
 
     /// Starts another node on this one's database.
     pub fn join(&self, mode: Mode, settings: &str) -> Self {
-        Self::launch(mode, settings, false, self.state().database().cloned())
+        Self::launch(mode, settings, false, self.database.clone())
     }
 
     fn launch(mode: Mode, settings: &str, has_hook: bool, database: Option<Database>) -> Self {
@@ -95,12 +89,13 @@ impl Rig {
                 let daemon = Daemon::start(&state);
                 (daemon.address, Shell::Daemon { daemon, upstream, state })
             }
-            Mode::Answer | Mode::Shadow | Mode::Pass => {
-                let site = Site::new(Wire::ZeroMq, json!({}));
+            Mode::Answer | Mode::Mirror | Mode::Shadow | Mode::Pass => {
+                let mut site = Site::new(Wire::ZeroMq, json!({}));
+                site.store = database.as_ref().map(Database::url);
                 has_hook.then(|| install_hook(&site.state));
                 let front = site.run(&format!("mode = '{}'\n{settings}", mode.setting()));
                 let record = front.site.path("state/audited-keys.json");
-                wait_until("the keys to be watched", || record.exists());
+                wait_until("the keys to be watched", || mode == Mode::Mirror || record.exists());
                 (front.address(), Shell::Front(front.into()))
             }
             Mode::Library(_) => serve(Host::on(own_state(), |builder| {
@@ -108,7 +103,7 @@ impl Rig {
                 if has_hook { builder.admission(like_the_hook) } else { builder }
             })),
         };
-        Self { mode, address, shell }
+        Self { mode, address, shell, database }
     }
 
     pub fn state(&self) -> &State {
@@ -141,6 +136,7 @@ impl Rig {
             Shell::Library(host, _) if host.state.database().is_some() => {
                 host.wait(host.publication(b"\x80")).unwrap();
             }
+            Shell::Front(_) if self.mode == Mode::Mirror => settle(self.state()),
             _ => self.state().settle(),
         }
     }
@@ -176,7 +172,7 @@ impl Rig {
             return self.state().keys();
         }
         let mut keys = Vec::new();
-        for (state, _) in MASTERS_FOLDERS {
+        for (state, _) in FOLDERS {
             for file in self.masters_folder(state).unwrap().read_dir().unwrap() {
                 keys.push(format!("{state}/{}", file.unwrap().file_name().display()));
             }
@@ -186,7 +182,7 @@ impl Rig {
     }
 
     fn masters_folder(&self, state: &str) -> Option<PathBuf> {
-        let (_, folder) = MASTERS_FOLDERS.into_iter().find(|(name, _)| *name == state).unwrap();
+        let (_, folder) = FOLDERS.into_iter().find(|(name, _)| *name == state).unwrap();
         self.mode.store().is_none().then(|| self.state().path("pki").join(folder))
     }
 
@@ -307,7 +303,7 @@ impl Rig {
 }
 
 fn new_database(mode: Mode) -> Option<Database> {
-    let database = (mode.store() == Some(Store::Postgres)).then(Database::with_schema);
+    let database = mode.has_database().then(Database::with_schema);
     database.inspect(|database| database.put_key("accepted", "web1", pem(0)))
 }
 

@@ -39,8 +39,8 @@ fn every_row_and_watch_survives_both_ways_and_replaces_what_was_there() {
     let [source, target] = [&from, &to].map(|state| Disk::open_state(&state.dir()).unwrap());
     let moved = store.database().unwrap().run_slow(async |client| {
         let transaction = client.transaction().await?;
-        copy_in(&source, &transaction).await?;
-        copy_in(&source, &transaction).await?;
+        copy_in(&source, &transaction, None).await?;
+        copy_in(&source, &transaction, None).await?;
         copy_out(&transaction, &target).await?;
         Ok(transaction.commit().await?)
     });

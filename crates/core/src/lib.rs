@@ -22,6 +22,7 @@ pub mod tokens;
 
 // What a running node keeps up.
 pub mod history;
+pub mod mirror;
 pub mod revoker;
 pub mod secrets;
 pub mod telemetry;

@@ -31,10 +31,21 @@ struct Rows {
 /// The log in a database.
 pub(crate) struct AuditTable(pub Arc<Database>);
 
+impl AuditTable {
+    pub(crate) async fn add(&self, line: Line) -> Result<(), StoreError> {
+        self.0
+            .call(async move |client| {
+                let transaction = client.transaction().await?;
+                append(&transaction, vec![line]).await?;
+                Ok(transaction.commit().await?)
+            })
+            .await
+    }
+}
+
 impl AuditLog for AuditTable {
     fn append(&self, line: &Line) -> Result<(), StoreError> {
-        let lines = vec![line.clone()];
-        self.0.run(in_transaction(async |transaction| append(transaction, lines).await))
+        self.0.block_on(self.add(line.clone()))
     }
 
     fn read(
@@ -133,12 +144,20 @@ async fn each_text(
 }
 
 /// Copies a state folder's log, line for line. Torn lines, which no reader shows, are passed over.
-pub async fn copy_in(state: &Disk, transaction: &Transaction<'_>) -> anyhow::Result<()> {
+/// A line that names no master gets the name of `master`.
+pub async fn copy_in(
+    state: &Disk,
+    transaction: &Transaction<'_>,
+    master: Option<&str>,
+) -> anyhow::Result<()> {
     for stream in Stream::ALL {
         for path in (0..GENERATIONS).rev().map(|generation| stream.path(generation)) {
             let mut rows = Rows::default();
             let mut keep = |line: Line, text: &[u8]| {
-                rows.push(stream, line.time, String::from_utf8_lossy(text.trim_ascii()).into());
+                let master = master.filter(|_| line.master.is_none()).map(String::from);
+                let named = master.map(|name| Line { master: Some(name), ..line.clone() }.text());
+                let as_it_is = || String::from_utf8_lossy(text.trim_ascii()).into();
+                rows.push(stream, line.time, named.and_then(Result::ok).unwrap_or_else(as_it_is));
             };
             let file = state.open_at(&path, OFlags::RDONLY);
             let read = files::optional(file.and_then(|file| read_file(file, 0, &mut keep)));

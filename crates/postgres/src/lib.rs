@@ -8,6 +8,7 @@ mod connection;
 pub mod history;
 mod keys;
 mod location;
+pub mod masters;
 pub mod moving;
 mod overview;
 mod replays;

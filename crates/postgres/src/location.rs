@@ -1,6 +1,5 @@
 //! The database as the place of a state folder's keys, and what a folder must be like to join it.
 
-use std::any::Any;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -8,15 +7,15 @@ use anyhow::{Context, ensure};
 use saltgate_core::secrets::master_files::{self, MASTER, MasterKeySettings};
 use saltgate_core::sign_in::{AuthSettings, KeyLocation, Parts};
 use saltgate_core::state::{Disk, FORMAT_FILE, Folder, JOINED, Joined, UNFINISHED_IMPORT};
-use saltgate_core::store::{KeyCount, Store};
+use saltgate_core::store::{KeyCount, KeyLru, Store};
 use saltgate_core::telemetry::Telemetry;
 use saltgate_proto::crypto::{MasterKey, PublicKey};
 use saltgate_proto::text::Escaped;
 
 use crate::connection::{Database, DatabaseSettings, in_transaction};
-use crate::keys::{FollowedKeys, KeyTable};
+use crate::keys::{FollowedKeys, Following, KeyTable};
 use crate::secrets::DerivedSecrets;
-use crate::tables::fleet::{Fleet, pin_master, pinned_master};
+use crate::tables::fleet::{Fleet, master_pin, pin_master, pinned_master};
 
 /// The document that is there from when a move into the database begins until it stands.
 pub const UNFINISHED_MOVE_IN: &str = "unfinished-move-in";
@@ -29,7 +28,7 @@ pub trait InDatabase {
 
 impl InDatabase for Store {
     fn database(&self) -> Option<&Arc<Database>> {
-        (self.backend() as &dyn Any).downcast_ref().map(|table: &KeyTable| &table.database)
+        KeyTable::database_of(self)
     }
 }
 
@@ -47,6 +46,9 @@ impl KeyLocation for DatabaseSettings {
             Escaped(url.as_bytes()),
             disk.path().join(JOINED).display()
         );
+        if let Some(member) = disk.member()? {
+            database.member.get_or_init(|| member);
+        }
         Ok(KeyTable::store(database, disk))
     }
 
@@ -65,9 +67,13 @@ impl KeyLocation for DatabaseSettings {
     ) -> anyhow::Result<Parts> {
         let database = store.database().context("there is no database")?.clone();
         let master = join(&store, &database, &settings.master_key)?;
-        let (public, capacity) = (master.key.public(), settings.cached_keys);
-        let keys =
-            FollowedKeys::start(store, database.clone(), public, capacity, telemetry.clone())?;
+        let following = Following {
+            pin: Some(master_pin(master.key.public())),
+            entries: KeyLru::new(settings.cached_keys),
+            subscriber: telemetry.revocations.clone(),
+            when_lost: "the database is lost; minions are told to retry",
+        };
+        let keys = FollowedKeys::start(store, database.clone(), following, telemetry.clone())?;
         let follower = Arc::clone(&keys.follower);
         let secrets =
             Arc::new(DerivedSecrets::new(&master.key, database, follower, telemetry.clone())?);

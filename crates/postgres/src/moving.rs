@@ -61,7 +61,7 @@ pub fn copy_in(
         let keys = copy_keys_in(&Store::in_files(Arc::clone(state)), &transaction).await?;
         let tokens = tokens::copy_in(state, &transaction).await?;
         revocations::copy_in(state, &transaction).await?;
-        audit::copy_in(state, &transaction).await?;
+        audit::copy_in(state, &transaction, None).await?;
         if let Some(record) = imported {
             let add = "INSERT INTO documents VALUES ($1, $2)
                 ON CONFLICT (name) DO UPDATE SET content = documents.content || excluded.content";

@@ -22,6 +22,10 @@ pub enum Cause {
     Master,
     /// Job returns cannot be kept on disk.
     Spool,
+    /// A master that shares a database cannot use it.
+    Database,
+    /// Many of such a master's key files are gone, and wait for an operator's choice.
+    Missing,
 }
 
 /// One thing that is wrong now.
@@ -73,13 +77,23 @@ impl PassCause {
 
 impl Cause {
     /// Those that concern sign-ins, and not the relay.
-    pub const OF_AUTH: [Self; 6] =
-        [Self::Store, Self::Disk, Self::Rules, Self::Hook, Self::Policy, Self::Full];
+    pub const OF_AUTH: [Self; 8] = [
+        Self::Store,
+        Self::Disk,
+        Self::Rules,
+        Self::Hook,
+        Self::Policy,
+        Self::Full,
+        Self::Database,
+        Self::Missing,
+    ];
     /// Those that only a relay has.
     pub const OF_RELAY: [Self; 2] = [Self::Master, Self::Spool];
     /// Their names in metrics, in order.
-    pub const NAMES: [&str; 8] =
-        ["store", "disk", "rules", "hook", "policy", "full", "master", "spool"];
+    pub const NAMES: [&str; 10] = [
+        "store", "disk", "rules", "hook", "policy", "full", "master", "spool", "database",
+        "missing",
+    ];
 
     pub fn because(self, what: impl ToString) -> Fault {
         Fault { cause: self, what: what.to_string() }
@@ -95,6 +109,10 @@ impl Cause {
                 "give this node the others' settings, or run `saltgate policy adopt` on it"
             }
             Self::Full => "accept or delete keys with `saltgate key`, or raise the limit",
+            Self::Database => "check the setting `store`, the server, and the way to it",
+            Self::Missing => {
+                "list them with `saltgate store missing`, and add --restore or --revoke"
+            }
             Self::Master => "start the master, or see its log",
         }
     }

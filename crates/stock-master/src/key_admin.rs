@@ -3,18 +3,17 @@
 use std::io;
 use std::net::{IpAddr, TcpStream};
 use std::os::unix::net::UnixStream;
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Context;
 use saltgate_core::os::clock::Time;
-use saltgate_core::os::files;
 use saltgate_core::state::Folder;
 use saltgate_core::store::{OperatorPlan, Store, Verb};
 use saltgate_proto::id::MinionId;
 
 use crate::bus::{BusEvent, BusSocket, SOCKET};
 use crate::engine::{Engine, Hello};
+use crate::minion_cache::purge;
 use crate::rotation;
 use crate::sessions::SessionFiles;
 use crate::settings::MasterSettings;
@@ -51,7 +50,9 @@ impl KeyAdmin {
         changed: &[MinionId],
         notes: &mut Vec<String>,
     ) -> anyhow::Result<()> {
-        let asked = if store.rotates && plan.revokes() { self.request_rotation() } else { Ok(()) };
+        // With a database, the mirror asks once it has removed the files.
+        let must_ask = store.rotates && plan.revokes() && !store.is_shared();
+        let asked = if must_ask { self.request_rotation() } else { Ok(()) };
         for id in changed {
             let error = self.changed(store, verb, id).err();
             notes.extend(error.map(|error| format!("Minion {id}: {error:#}")));
@@ -113,16 +114,4 @@ impl KeyAdmin {
             && TcpStream::connect_timeout(&(host, *ret_port).into(), DIAL_DEADLINE)
                 .is_err_and(is_closed)
     }
-}
-
-/// Where each release keeps a minion's grains, pillar and mine.
-fn purge(cachedir: &Path, id: &MinionId) -> io::Result<()> {
-    files::optional(std::fs::remove_dir_all(cachedir.join("minions").join(id.as_str())))?;
-    for bank in ["grains", "pillar"] {
-        match std::fs::remove_file(cachedir.join(bank).join([id.as_str(), "p"].join("."))) {
-            Err(error) if error.kind() == io::ErrorKind::InvalidFilename => {}
-            removed => drop(files::optional(removed)?),
-        }
-    }
-    Ok(())
 }

@@ -3,14 +3,14 @@
 use std::path::Path;
 use std::time::SystemTime;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use saltgate_core::os::files;
 use saltgate_core::secrets::master_files::{
     self, MASTER, MAX_FILE_BYTES, MasterKeySettings, SIGNING,
 };
 use saltgate_core::secrets::saved::{Bytes, SavedPair};
 use saltgate_core::state::{AUTOSIGN_STUBS, Disk, Folder, Layout, UNFINISHED_IMPORT};
-use saltgate_proto::crypto::Fingerprint;
+use saltgate_proto::crypto::{Fingerprint, PublicKey};
 use saltgate_proto::id::MinionId;
 
 use crate::engine::Engine;
@@ -25,6 +25,33 @@ pub fn plain_pki_dir(master: &MasterSettings) -> anyhow::Result<&Path> {
     );
     ensure!(master.cluster.is_none(), "this master is a member of a cluster; use salt-key");
     Ok(&master.pki_dir)
+}
+
+/// The same, for a master that is to share a database with others.
+pub fn mirrored_pki_dir(master: &MasterSettings) -> anyhow::Result<&Path> {
+    ensure!(
+        master.cluster.is_none(),
+        "store does not work for a member of a cluster, which shares a folder with the others; \
+         remove store, or cluster_id"
+    );
+    ensure!(
+        master.plain_key_files,
+        "store needs a master that keeps its keys as plain files; remove store, or keys.cache_driver"
+    );
+    Ok(&master.pki_dir)
+}
+
+/// The master's public key, and the one that signs it if minions are shown that.
+pub fn public_keys(master: &MasterSettings) -> anyhow::Result<(PublicKey, Option<PublicKey>)> {
+    let read = |stem: &str| {
+        let path = master.pki_dir.join(format!("{stem}.pub"));
+        let key = files::read(&path, MAX_FILE_BYTES).map_err(anyhow::Error::from);
+        key.and_then(|file| Ok(PublicKey::from_pem(&file.bytes)?)).with_context(|| {
+            format!("cannot use {}; copy it from another master, or start this one", path.display())
+        })
+    };
+    let signing = master.master_sign_pubkey.then(|| read(&master.master_sign_key_name));
+    Ok((read("master")?, signing.transpose()?))
 }
 
 /// Whether the master may be one of the releases that list keys slowly, and has enough to show it.

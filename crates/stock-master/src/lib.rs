@@ -4,6 +4,7 @@
 
 pub mod bus;
 mod bus_backlog;
+mod bus_listener;
 mod bus_queue;
 mod cluster_membership;
 mod cluster_rotation;
@@ -13,6 +14,8 @@ mod key_admin;
 pub mod key_folder;
 mod lapse;
 mod local_client;
+mod minion_cache;
+mod mirroring;
 mod release;
 mod rotation;
 mod session_holders;
@@ -24,4 +27,5 @@ pub mod user;
 pub use engine::Engine;
 pub use key_admin::KeyAdmin;
 pub use lapse::Conflict;
+pub use mirroring::catch_up_once;
 pub use terms::Terms;

@@ -16,6 +16,7 @@ use saltgate_core::state::Disk;
 use saltgate_proto::id::MinionId;
 
 use crate::engine::Engine;
+use crate::minion_cache::purge;
 use crate::sessions::SessionFiles;
 
 /// The file in `cachedir` that the master looks for in each round of maintenance.
@@ -63,6 +64,7 @@ pub struct RotationTerms {
     pub engine: Option<Arc<Engine>>,
     /// The master is hurried once in this time at most, since each rotation starts a storm.
     pub merge_window: Duration,
+    pub preserve_minion_cache: bool,
 }
 
 /// Asks for a rotation when the revoker finds that a key has left the master's folder.
@@ -83,8 +85,8 @@ impl MasterRotation {
 }
 
 /// Whether it is time to ask for the rotation that is `owed`.
-pub(crate) fn is_due(Owed { first, latest }: Owed, is_stopping: bool) -> bool {
-    is_stopping || latest.elapsed() >= QUIET || first.elapsed() >= LONGEST_WAIT
+pub(crate) fn is_due(Owed { first, latest, is_urgent }: Owed, is_stopping: bool) -> bool {
+    is_stopping || is_urgent || latest.elapsed() >= QUIET || first.elapsed() >= LONGEST_WAIT
 }
 
 pub(crate) fn ask(cachedir: &Path, master_id: &str) -> anyhow::Result<()> {
@@ -100,7 +102,7 @@ pub(crate) fn has_session(cachedir: &Path, id: &MinionId) -> bool {
 
 impl MasterBehind for MasterRotation {
     fn rotate(&mut self, owed: Option<Owed>, is_stopping: bool) -> anyhow::Result<bool> {
-        let RotationTerms { is_wanted, master_id, engine, merge_window } =
+        let RotationTerms { is_wanted, master_id, engine, merge_window, .. } =
             self.terms.lock().clone();
         let is_due = owed.is_some_and(|owed| is_due(owed, is_stopping));
         if is_wanted && is_due {
@@ -124,5 +126,18 @@ impl MasterBehind for MasterRotation {
 
     fn has_session(&self, id: &MinionId) -> bool {
         has_session(&self.cachedir, id)
+    }
+
+    fn forget(&self, id: &MinionId) {
+        let purge = || {
+            Disk::open_shared(&self.cachedir)
+                .ok()
+                .map(|it| it.as_owner(|| purge(&self.cachedir, id)))
+        };
+        if !self.terms.lock().preserve_minion_cache
+            && let Some(Err(error)) = purge()
+        {
+            tracing::warn!(id = id.to_string(), %error, "cannot clear a deleted minion from the cache");
+        }
     }
 }

@@ -80,14 +80,18 @@ pub(super) fn run(
 ///
 /// Nothing is printed until all that is over, since a reader may stop reading for any time.
 pub(in crate::cli) fn carry_out(
-    Fleet { store, master, .. }: &mut Fleet,
+    fleet: &mut Fleet,
     plan: &OperatorPlan,
     verb: Verb,
     may_rotate: bool,
     mut done: impl FnMut(&MinionId),
 ) -> anyhow::Result<()> {
-    let store = &store.clone().rotating(may_rotate);
-    if master.is_some() {
+    let store = &fleet.store.clone().rotating(may_rotate);
+    ensure!(
+        may_rotate || fleet.master.is_none() || !store.is_shared(),
+        "--rotate-aes-key=false has no effect on masters that share a database: each rotates after a revocation"
+    );
+    if fleet.master.is_some() {
         store.disk().sweep_staging()?;
     }
     let (mut changed, mut notes) = (Vec::new(), Vec::new());
@@ -96,11 +100,12 @@ pub(in crate::cli) fn carry_out(
         Err(error) => notes.push(format!("Key for minion {id} not {}: {error}", past_tense(verb))),
     });
     let failed = notes.len();
-    let told =
-        master.as_mut().map(|it| it.after_changes(store, (plan, verb), &changed, &mut notes));
+    let mirrored = fleet.update_mirror();
+    let master = fleet.master.as_mut();
+    let told = master.map(|it| it.after_changes(store, (plan, verb), &changed, &mut notes));
     changed.iter().for_each(&mut done);
     notes.into_iter().for_each(note);
-    told.transpose()?;
+    mirrored.and(told.transpose())?;
     ensure!(failed == 0, "keys that were not {}: {failed}", past_tense(verb));
     if let Some(missing) = store.audit().and_then(|audit| audit.take_unrecorded()) {
         bail!("the keys are {}, but {missing}", past_tense(verb));

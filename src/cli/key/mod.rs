@@ -9,8 +9,8 @@ mod salt_flags;
 
 use anyhow::ensure;
 use saltgate_core::secrets::master_files::{self, MASTER, SIGNING};
-use saltgate_core::state::Folder;
-use saltgate_core::store::Store;
+use saltgate_core::state::{Disk, Folder};
+use saltgate_core::store::{Store, Verb};
 use saltgate_proto::id::MinionId;
 use saltgate_proto::text;
 use zeroize::Zeroizing;
@@ -23,6 +23,7 @@ use output::{Group, Rows};
 
 use super::fleet::Fleet;
 use super::{note, say};
+use crate::deployment::Deployment;
 
 pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let task = arguments.task().unwrap_or_else(|usage| usage.exit());
@@ -31,17 +32,24 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
         arguments.salt_flags.check_user(Some(&deployment)).map(|()| deployment)
     };
     match task {
-        Task::List(folders) => list(&deployment()?.open_keys()?, arguments, folders),
-        Task::Print(pattern) => details(&deployment()?.open_keys()?, arguments, pattern, None),
+        Task::List(folders) => list(&keys(deployment()?)?, arguments, folders),
+        Task::Print(pattern) => details(&keys(deployment()?)?, arguments, pattern, None),
         Task::Finger(pattern) => {
             let deployment = deployment()?;
             let hash_type = arguments.hash_type(&deployment)?;
-            details(&deployment.open_keys()?, arguments, pattern, Some(hash_type))
+            let pki = deployment.master()?.map(|_| deployment.open_key_files()).transpose()?;
+            let store = keys(deployment)?;
+            let masters_own = pki.as_ref().unwrap_or(&store).disk();
+            details(&store, arguments, pattern, Some((hash_type, masters_own)))
         }
         Task::Change(verb, pattern) => {
             // Only the question before an accept shows fingerprints, and any type will do there.
             let hash_type = arguments.hash_type(&deployment()?).unwrap_or(HashType::Sha256);
-            change::run(Fleet::open(&arguments.location())?, arguments, verb, pattern, hash_type)
+            let fleet = match verb {
+                Verb::Accept => Fleet::open(&arguments.location())?,
+                _ => Fleet::open_even_if_cut_off(deployment()?)?,
+            };
+            change::run(fleet, arguments, verb, pattern, hash_type)
         }
         Task::GenerateKeys(name) => {
             arguments.salt_flags.check_user(None)?;
@@ -59,6 +67,13 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     }
 }
 
+fn keys(deployment: Deployment) -> anyhow::Result<Store> {
+    match deployment.shared_master()? {
+        Some(_) => Ok(Fleet::open_even_if_cut_off(deployment)?.store),
+        None => deployment.open_keys(),
+    }
+}
+
 fn list(store: &Store, arguments: &Arguments, folders: &[Folder]) -> anyhow::Result<()> {
     let selection = arguments.selection(None, store)?;
     let mut groups = Vec::new();
@@ -68,16 +83,17 @@ fn list(store: &Store, arguments: &Arguments, folders: &[Folder]) -> anyhow::Res
     Ok(arguments.output.open()?.print(&groups)?)
 }
 
-/// Prints each key, or its `finger`. A file that cannot be read is named, and has an empty value.
+/// Prints each key, or its `finger`, which comes with the folder of the master's own keys. A file
+/// that cannot be read is named, and has an empty value.
 fn details(
     store: &Store,
     arguments: &Arguments,
     pattern: Option<&str>,
-    finger: Option<HashType>,
+    finger: Option<(HashType, &Disk)>,
 ) -> anyhow::Result<()> {
     let selection = arguments.selection(pattern, store)?;
     let detail = |file: &[u8]| match finger {
-        Some(hash_type) => hash_type.show(file).unwrap_or_default(),
+        Some((hash_type, _)) => hash_type.show(file).unwrap_or_default(),
         None => text::decode(file).replace("\r\n", "\n"),
     };
     let (mut groups, mut unreadable) = (Vec::new(), 0);
@@ -97,14 +113,14 @@ fn details(
         })?;
         groups.extend(group(Some(folder), rows));
     }
-    if finger.is_some() {
+    if let Some((_, disk)) = finger {
         let mut rows = Vec::new();
         for name in [MASTER.private, MASTER.public, SIGNING.private, SIGNING.public] {
             let id = MinionId::stored(name.as_bytes())?;
             if !selection.matches(&id) {
                 continue;
             }
-            match master_files::read(store.disk(), name) {
+            match master_files::read(disk, name) {
                 Ok(file) => {
                     let file = file.map(|file| Zeroizing::new(file.bytes));
                     let file = file.filter(|file| selection.admits(file));

@@ -17,7 +17,7 @@ use wording::Case;
 
 use super::Common;
 use super::fleet::Fleet;
-use super::print::{cell, print_json, print_table, timestamp};
+use super::print::{cell, print_json, print_table_by_master, timestamp};
 use crate::history::{KeyFile, diagnose, similar_ids};
 
 #[derive(Args)]
@@ -69,7 +69,10 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     }
     if !attempts.is_empty() {
         let headings = ["LAST", "OUTCOME", "ADDRESS", "TIMES", "FIRST", "TRANSPORT", "PROTOCOL"];
-        print_table(headings, &Vec::from_iter(attempts.iter().map(attempt_row)))?;
+        print_table_by_master(
+            headings,
+            attempts.iter().map(|it| (attempt_row(it), it.master.clone())),
+        )?;
     }
     if attempts.iter().any(|attempt| attempt.outcome == REQUEST) {
         writeln!(
@@ -105,6 +108,7 @@ fn attempt_json(attempt: &Attempt) -> Value {
         "version": attempt.version,
         "fingerprint": attempt.fingerprint,
         "reason": attempt.reason,
+        "master": attempt.master,
     })
 }
 

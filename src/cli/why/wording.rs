@@ -54,7 +54,11 @@ impl Case<'_> {
 
     fn explanation(&self, diagnosis: &Diagnosis<'_>) -> String {
         let (id, stored) = (self.id, cell(self.key.and_then(|key| key.fingerprint)));
-        let came = |attempt: &Attempt| format!("from {}, {}", attempt.address, ago(attempt.last));
+        let came = |attempt: &Attempt| {
+            let master =
+                attempt.master.as_ref().map(|name| format!(" on {}", Escaped(name.as_bytes())));
+            format!("from {}{}, {}", attempt.address, master.unwrap_or_default(), ago(attempt.last))
+        };
         let tried = |attempt: Option<&Attempt>| {
             attempt.map(|attempt| format!(" It last tried {}.", came(attempt))).unwrap_or_default()
         };

@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
+use saltgate_core::mirror::MirrorStatus;
 use saltgate_core::store::PendingKey;
 use saltgate_core::telemetry::activity::{Latency, Source};
+use saltgate_postgres::masters::ListedMaster;
 use saltgate_proto::fault::{Fault, PassReason};
 use saltgate_stock_master::front::Shadow;
 use serde::{Deserialize, Serialize};
@@ -40,6 +42,11 @@ pub struct Status {
     pub locked_out: Option<LockedOut>,
     /// Only in shadow mode.
     pub shadow: Option<Shadow>,
+    /// Only in front of a master that shares a database.
+    pub mirror: Option<MirrorStatus>,
+    /// All masters that share the database, if it answers.
+    #[serde(default)]
+    pub masters: Vec<ListedMaster>,
 }
 
 /// The master that requests are relayed to.

@@ -142,16 +142,23 @@ fn key_column(fingerprint: Option<&Fingerprint>) -> &[u8] {
     fingerprint.map_or(&[], |finger| finger.as_bytes())
 }
 
-/// Puts the folder's history in place of the database's.
-pub async fn copy_in(state: &Disk, transaction: &Transaction<'_>) -> anyhow::Result<()> {
+/// Puts the folder's history in the database. For a `master`, it takes that one's name and whether
+/// it is the first. Only a further master's history leaves the database's own in place.
+pub async fn copy_in(
+    state: &Disk,
+    transaction: &Transaction<'_>,
+    master: Option<(&str, bool)>,
+) -> anyhow::Result<()> {
     let file = HistoryFile::open(state)?;
     let unreadable = || format!("cannot read {DATABASE}; if it is damaged, delete it");
     let (watch, all) = (file.watch()?, format!("SELECT {COLUMNS} FROM sightings ORDER BY id"));
+    let watch = (watch, master.is_none_or(|(_, is_first)| is_first));
+    let named = |attempt| Attempt { master: master.map(|(name, _)| name.into()), ..attempt };
     let Some(file) = &file.0 else {
         return tables::copy_in(transaction, watch, std::iter::empty()).await;
     };
     let mut query = file.prepare(&all).with_context(unreadable)?;
-    let rows = query.query_and_then([], |row| anyhow::Ok((row.get(0)?, attempt(row)?)))?;
+    let rows = query.query_and_then([], |row| anyhow::Ok((row.get(0)?, named(attempt(row)?))))?;
     tables::copy_in(transaction, watch, rows.map(|row| row.with_context(unreadable))).await
 }
 

@@ -137,6 +137,7 @@ pub(super) fn attempt(row: &Row<'_>) -> anyhow::Result<Attempt> {
         first: row.get(4)?,
         last: row.get(5)?,
         count: row.get(6)?,
+        master: None,
         transport: row.get(7)?,
         version: row.get(8)?,
         reason: row.get(9)?,

@@ -53,6 +53,12 @@ impl<'a> Restore<'a> {
     /// Unpacks and checks the backup. While a daemon serves keys from files, it must be a dry run.
     pub fn prepare(deployment: &'a Deployment, request: &'a Request) -> anyhow::Result<Self> {
         let (config, master) = (&deployment.config, deployment.master()?);
+        ensure!(
+            deployment.shared_master()?.is_none(),
+            "restore does not work on a master that shares a database, whose key folders are \
+             refilled from that; to do without the database, take `store` out of the settings and \
+             delete the file `database` in the state folder"
+        );
         let (file, is_real) = (request.file.display(), !request.dry_run);
         let input = File::open(&request.file).with_context(|| format!("cannot read {file}"))?;
         let given = Log::of_paths(&request.audit_logs)?;

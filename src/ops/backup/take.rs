@@ -8,13 +8,17 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use std::sync::Arc;
+
+use crate::ops::masters;
+use anyhow::{Context, bail, ensure};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 use saltgate_core::os::files;
 use saltgate_core::secrets::master_files::MAX_FILE_BYTES;
 use saltgate_core::state::{AUDIT, Disk, FORMAT_FILE, Folder, REVOKED, TOKENS};
 use saltgate_core::store::{Store, Surveyed};
 use saltgate_core::tokens::{TOKEN_RECORD, TokenName};
+use saltgate_postgres::InDatabase;
 use saltgate_proto::id::MinionId;
 use saltgate_proto::text::Escaped;
 use saltgate_stock_master::key_folder;
@@ -55,7 +59,7 @@ pub fn take(
 ) -> anyhow::Result<Taken> {
     let (config, settings) = (&deployment.config, &deployment.config.master_key());
     let state = config.key_location().store_of(Disk::open_state(&config.state_dir())?.into())?;
-    let pki = deployment.master()?.map(|_| deployment.open_keys()).transpose()?;
+    let pki = deployment.master()?.map(|_| deployment.open_key_files()).transpose()?;
     let own_finger = key_folder::master_finger(state.disk(), settings)?;
     let finger = match &pki {
         Some(pki) => key_folder::master_finger(pki.disk(), settings)?,
@@ -86,7 +90,18 @@ pub fn take(
         run.warn("there is no master key; in front of a stock master, give --salt-config");
     }
     let scratch = draft.path("");
-    let files = if state.is_shared() {
+    let files = if let Some(database) = state.database().filter(|_| pki.is_some()) {
+        // The result is like the backup of a master on plain files, which has all the keys too.
+        masters::catch_up(deployment, None)
+            .and_then(|it| it.lag.map_or(Ok(()), |lag| bail!(lag)))
+            .unwrap_or_else(|error| {
+                run.warn(format!("the latest changes of keys may be missing: {error:#}"));
+            });
+        run.flush_history(state.disk());
+        let copy = Arc::new(Disk::create_state(&scratch.join("state"), None)?);
+        masters::copy_records_out(database, &copy, true)?;
+        Store::in_files(copy)
+    } else if state.is_shared() {
         // One snapshot of the database is copied to files, and those are backed up.
         run.flush_history(state.disk());
         moving::copy_out(&state, settings, &scratch.join("state"))?

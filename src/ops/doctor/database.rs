@@ -5,6 +5,8 @@ use std::time::{Duration, SystemTime};
 
 use saltgate_postgres::Database;
 use saltgate_postgres::checks::ServerFacts;
+use saltgate_proto::fault::Cause;
+use saltgate_proto::text::Escaped;
 
 use super::Notes;
 
@@ -57,6 +59,31 @@ pub(super) fn check(notes: &mut Notes, database: &Database) -> anyhow::Result<()
         );
     }
     clock(notes, facts.clocks);
+    Ok(())
+}
+
+/// A daemon that `is_served` reports its own master's missing key files itself.
+pub(super) fn masters(
+    notes: &mut Notes,
+    database: &Database,
+    is_served: bool,
+) -> anyhow::Result<()> {
+    for master in database.masters()? {
+        let (is_own, name) =
+            (Some(&*master.name) == database.master_name(), Escaped(master.name.as_bytes()));
+        if !master.connected && !is_own {
+            notes.warn(
+                format_args!("the master {name} is not connected, so it hears of no revocation"),
+                format_args!("start its saltgate, or if it is gone for good, run `saltgate store forget {name}`"),
+            );
+        }
+        let what = format_args!("{} key files went from the master {name} at once", master.missing);
+        match (master.missing, is_own) {
+            (1.., true) if !is_served => notes.problem(what, Cause::Missing.remedy()),
+            (1.., false) => notes.warn(what, "run `saltgate store missing` there"),
+            _ => {}
+        }
+    }
     Ok(())
 }
 

@@ -56,11 +56,13 @@ pub fn examine(deployment: &Deployment, config_file: Option<&Path>) -> Vec<Findi
     let (config, mut report) = (&deployment.config, Report::default());
     let disk = report.check("state", |notes| open_state(notes, config)).flatten();
     let status = disk.as_ref().and_then(|disk| report.check("daemon", |notes| daemon(notes, disk)));
+    let status = status.flatten();
     let state = match config.store {
-        Some(_) => report.check("database", |notes| open_database(notes, deployment)).flatten(),
+        Some(_) => report
+            .check("database", |notes| open_database(notes, deployment, status.is_some()))
+            .flatten(),
         None => disk.map(Store::in_files),
     };
-    let status = status.flatten();
     let relayed = status.as_ref().and_then(|it| Some(it.master.as_ref()?.address.to_string()));
     let stock = config.salt_config.as_ref().and_then(|etc| {
         report.check("engine", |notes| {
@@ -123,12 +125,17 @@ fn open_state(notes: &mut Notes, config: &Config) -> anyhow::Result<Option<Disk>
     Ok(Some(disk))
 }
 
-fn open_database(notes: &mut Notes, deployment: &Deployment) -> anyhow::Result<Option<Store>> {
+fn open_database(
+    notes: &mut Notes,
+    deployment: &Deployment,
+    is_served: bool,
+) -> anyhow::Result<Option<Store>> {
     let remedy = "check the setting `store`, the server, and the way to it";
     let opened = deployment.open_keys();
     let store = opened.inspect_err(|error| notes.problem(format_args!("{error:#}"), remedy)).ok();
     if let Some(database) = store.as_ref().and_then(InDatabase::database) {
         database::check(notes, database)?;
+        database::masters(notes, database, is_served)?;
     }
     Ok(store)
 }

@@ -8,7 +8,7 @@ use saltgate_core::secrets::master_files::{
     self, FILES, KeyPair, MASTER, MasterKeySettings, NOT_PRIVATE, SIGNATURE_FILE, SIGNING,
 };
 use saltgate_core::secrets::saved::{self, SavedPair};
-use saltgate_core::state::{JOINED, Placeholder, UNFINISHED_IMPORT};
+use saltgate_core::state::{JOINED, MEMBER, Placeholder, UNFINISHED_IMPORT};
 use saltgate_core::store::{Store, Surveyed};
 use saltgate_stock_master::key_folder;
 use zeroize::Zeroizing;
@@ -23,7 +23,9 @@ impl Check<'_> {
         FILES.into_iter().for_each(|name| self.master_file_owner(name));
         let (master, signing) = (self.pair(MASTER, settings), self.pair(SIGNING, settings));
         let folder = self.store.disk().path();
-        let in_use = self.report.keys > 0 || master.is_some() || folder.join(JOINED).exists();
+        // A stock master keeps its key itself.
+        let in_use = (self.report.keys > 0 || master.is_some() || folder.join(JOINED).exists())
+            && !folder.join(MEMBER).exists();
         let has = |name| folder.join(name).symlink_metadata().is_ok();
         if in_use && !has(MASTER.private) && !has(UNFINISHED_IMPORT) {
             self.manual(Path::new(MASTER.private), "missing", RESTORE);
@@ -82,6 +84,9 @@ pub fn add_stock_master(report: &mut Report, keys: &Store, settings: &MasterKeyS
     (report.keys, report.reserved) = Default::default();
     let surveyed = keys.survey(&mut |surveyed| {
         match surveyed {
+            Surveyed::Key(_, id, text) if Placeholder::of(text) == Some(Placeholder::Conflict) => {
+                report.reserved.push(id.clone())
+            }
             Surveyed::Key(.., text) => report.keys += usize::from(Placeholder::of(text).is_none()),
             Surveyed::Flaw(flaw) => {
                 found.push((flaw, "put the minion's key there, or remove the file"));

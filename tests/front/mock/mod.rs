@@ -2,6 +2,7 @@
 
 mod engine;
 mod master;
+mod publisher;
 mod sealed;
 
 use std::fs;
@@ -13,6 +14,7 @@ use serde_json::{Value as Json, json};
 
 pub use engine::Engine;
 pub use master::{Master, Taken};
+pub use publisher::Publisher;
 pub use sealed::{Load, clear, encrypt, new_key, token};
 
 use crate::support::operator::{Ran, pem};
@@ -28,6 +30,8 @@ pub struct Site {
     pub state: State,
     pub master: Master,
     pub wire: Wire,
+    /// The URL of a database that it shares with other masters.
+    pub store: Option<String>,
     /// What a master started now would be running with.
     settings: Json,
 }
@@ -53,7 +57,7 @@ impl Site {
             state.write(format!("pki/{name}.pem"), &Key::master().private_pem);
             state.write(format!("pki/{name}.pub"), &Key::master().public_pem);
         }
-        let mut site = Self { state, master, wire, settings: Json::Null };
+        let mut site = Self { state, master, wire, store: None, settings: Json::Null };
         site.set(settings);
         site.configure("");
         site.enrol("web1");
@@ -89,7 +93,8 @@ impl Site {
     /// Rewrites saltgate's own file.
     pub fn configure(&self, settings: &str) {
         let fixed = format!("salt_config = 'etc'\nrsa_threads = 1\n{}", Monitor::SETTING);
-        self.state.configure(&format!("{fixed}\n{settings}"));
+        let store = self.store.as_ref().map(|url| format!("store = '{url}'\n")).unwrap_or_default();
+        self.state.configure(&format!("{store}{fixed}\n{settings}"));
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

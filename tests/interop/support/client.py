@@ -129,6 +129,7 @@ class SignIn:
         assert isinstance(load["publish_port"], int)
         aes, session = decrypt("aes"), decrypt("session")
         assert aes != session
+        self.publish_key = aes
         assert [len(base64.b64decode(text, validate=True)) for text in (aes, session)] == [56, 56]
         self.verify_x931(load["sig"], hashlib.sha256(aes).hexdigest().encode())
         if self.token_decrypts:

@@ -18,16 +18,18 @@ class Front(Daemon):
         self.etc, self.host, self.port = etc, host, port
         self.config = etc / "saltgate.toml"
         self.config.touch()
+        # The flags that name a shared database.
+        self.store = ()
         self.metrics_port = free_port()
 
     def command(self, name, *flags):
-        return run(BINARY, name, "--salt-config", self.etc, *flags)
+        return run(BINARY, *name.split(), "--salt-config", self.etc, *self.store, *flags)
 
     def start(self, *flags):
         self.spawn(
             *(BINARY, "serve", "--salt-config", self.etc, "--config", self.config),
             *("--listen", f"{self.host}:{self.port}", "--log-level", "debug"),
-            *("--metrics-listen", f"127.0.0.1:{self.metrics_port}", *flags),
+            *("--metrics-listen", f"127.0.0.1:{self.metrics_port}", *self.store, *flags),
         )
         self.wait_for_log("listening")
         return self

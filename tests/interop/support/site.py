@@ -135,6 +135,13 @@ class Site(contextlib.ExitStack):
         with connect(self.transport, self.front.port) as connection:
             return SignIn(self.master.public_pem(), minion_id, key, **fields).send(connection)
 
+    def publish_key(self, minion_id):
+        """The key that the test client is given under that id."""
+        request = SignIn(self.master.public_pem(), minion_id, private_key("visitor"))
+        with connect(self.transport, self.front.port) as connection:
+            assert request.send(connection) == "accepted"
+        return request.publish_key
+
     def assert_saltgate_answered(self):
         assert self.front.sign_ins("accepted") > 0
         assert self.front.sign_ins("passed") == 0

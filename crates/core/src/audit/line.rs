@@ -61,6 +61,9 @@ pub struct Line {
     pub event: AuditEvent,
     #[serde(flatten)]
     pub actor: Actor,
+    /// The master that wrote it, where several share the log.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub master: Option<String>,
     /// How many like it were left out since the last one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub repeats: Option<u64>,
@@ -105,7 +108,7 @@ pub fn timestamp(time: Time) -> String {
 impl Line {
     pub(super) fn now(actor: &Actor, event: AuditEvent) -> Self {
         let time = timestamp(clock::now());
-        Self { format: FORMAT, time, event, actor: actor.clone(), repeats: None }
+        Self { format: FORMAT, time, event, actor: actor.clone(), master: None, repeats: None }
     }
 
     /// Its time as a number. One that is damaged counts as now.

@@ -43,6 +43,7 @@ pub trait AuditLog: Send + Sync {
 pub struct Audit {
     disk: Arc<Disk>,
     log: Box<dyn AuditLog>,
+    master: Option<String>,
     repeats: OnceLock<FixedTable<Repeats>>,
     /// What was left undone of a change that stands, and why.
     unfinished: Mutex<Option<String>>,
@@ -66,13 +67,18 @@ impl Audit {
     /// The log in the state folder `disk`. Nothing is made before its first line.
     pub fn new(disk: impl Into<Arc<Disk>>) -> Arc<Self> {
         let disk = disk.into();
-        Self::with(Arc::clone(&disk), LogFiles(disk))
+        Self::with(Arc::clone(&disk), LogFiles(disk), None)
     }
 
-    /// Another `log`, for the node or the command whose state folder is `disk`.
-    pub fn with(disk: Arc<Disk>, log: impl AuditLog + 'static) -> Arc<Self> {
+    /// Another `log`, for the node or the command whose state folder is `disk`. Each line names
+    /// the `master`, if it is in front of one.
+    pub fn with(
+        disk: Arc<Disk>,
+        log: impl AuditLog + 'static,
+        master: Option<String>,
+    ) -> Arc<Self> {
         let (repeats, unfinished, left_out) = Default::default();
-        Arc::new(Self { disk, log: Box::new(log), repeats, unfinished, left_out })
+        Arc::new(Self { disk, log: Box::new(log), master, repeats, unfinished, left_out })
     }
 
     pub fn disk(&self) -> &Disk {
@@ -122,7 +128,7 @@ impl Audit {
 
     /// The line for an event, unless there have been too many like it.
     pub fn line(&self, actor: &Actor, event: AuditEvent) -> Option<Line> {
-        let mut line = Line::now(actor, event);
+        let mut line = Line { master: self.master.clone(), ..Line::now(actor, event) };
         if self.admits(&mut line) {
             return Some(line);
         }

@@ -11,7 +11,7 @@ use saltgate_proto::crypto::PublicKey;
 use saltgate_proto::id::MinionId;
 
 use crate::audit::Actor;
-use crate::state::{Folder, Layout, Lookup, SHARDS, Shard, StoreError};
+use crate::state::{Folder, Layout, Lookup, Placeholder, SHARDS, Shard, StoreError};
 use crate::store::{
     Action, Applied, Caps, Change, ChangeError, CommitError, KeyCount, KeyLru, KeyVersion,
     NodeStore, Store, StoredKey,
@@ -84,7 +84,7 @@ impl FileCache {
         }
         Ok(self.store.read(seen.folder, id)?.map(|(seen, text)| {
             let key = PublicKey::from_pem(&text).map_err(|cause| {
-                let cause = io::Error::new(io::ErrorKind::InvalidData, cause);
+                let cause = Placeholder::why_unusable(&text, cause);
                 self.store.disk().error(&self.shard(id).file(seen.folder, id), cause)
             });
             if let (Folder::Accepted, Ok(key), Some(tell)) = (seen.folder, &key, &self.on_read) {

@@ -66,6 +66,8 @@ pub struct Attempt {
     pub transport: String,
     pub version: Option<u8>,
     pub reason: Option<String>,
+    /// The master that it came to, where several share the history.
+    pub master: Option<String>,
 }
 
 impl Attempt {
@@ -80,6 +82,7 @@ impl Attempt {
             transport: tally.transport.into(),
             version: tally.version,
             reason: tally.reason.clone(),
+            master: None,
         }
     }
 

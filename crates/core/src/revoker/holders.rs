@@ -15,16 +15,18 @@ const FORMAT: &[u8] = b"saltgate accepted keys 1\n";
 const MAX_BYTES: usize = 128 * 1024 * 1024;
 
 /// Stands for keys that were never read. No key has it, so it never comes back.
-pub(super) const UNKNOWN: KeyMark = [0; 16];
+pub(crate) const UNKNOWN: KeyMark = [0; 16];
 
 /// When the first and the latest key went, of those that no rotation has followed.
 #[derive(Clone, Copy)]
 pub struct Owed {
     pub first: Instant,
     pub latest: Instant,
+    /// No tool on this host is about to ask for the rotation itself.
+    pub is_urgent: bool,
 }
 
-pub(super) struct Holders {
+pub(crate) struct Holders {
     /// Each accepted key. Salt renames files into place, so names alone mislead.
     pub accepted: HashMap<MinionId, KeyMark>,
     /// The keys that went away and have not come back, of those that no rotation has followed.
@@ -34,33 +36,34 @@ pub(super) struct Holders {
 
 impl Holders {
     /// Each key of the last run counts as gone until it is seen again.
-    pub(super) fn load(state: &Disk) -> Self {
+    pub(crate) fn load(state: &Disk) -> Self {
         let (gone, now) = (load(state), Instant::now());
-        let owed = (!gone.is_empty()).then_some(Owed { first: now, latest: now });
+        let owed = (!gone.is_empty()).then_some(Owed { first: now, latest: now, is_urgent: false });
         Self { accepted: HashMap::new(), gone, owed }
     }
 
     /// Notes the keys that have left an id, and those that were found under one.
-    pub(super) fn update(&mut self, left: HashSet<KeyMark>, found: &HashSet<KeyMark>) {
+    pub(crate) fn update(&mut self, left: HashSet<KeyMark>, found: &HashSet<KeyMark>) {
         if !left.is_subset(found) {
             let now = Instant::now();
-            self.owed = Some(Owed { first: self.owed.map_or(now, |it| it.first), latest: now });
+            let first = self.owed.map_or(now, |it| it.first);
+            self.owed = Some(Owed { first, latest: now, is_urgent: false });
         }
         self.gone.extend(left);
         self.gone.retain(|key| !found.contains(key));
         self.owed = self.owed.filter(|_| !self.gone.is_empty());
     }
 
-    pub(super) fn gone(&self) -> impl Iterator<Item = KeyMark> {
+    pub(crate) fn gone(&self) -> impl Iterator<Item = KeyMark> {
         self.gone.iter().copied()
     }
 
     /// Notes that a rotation has been asked for.
-    pub(super) fn settle(&mut self) {
+    pub(crate) fn settle(&mut self) {
         (self.gone, self.owed) = Default::default();
     }
 
-    pub(super) fn save(&self, state: &Disk) -> Result<(), StoreError> {
+    pub(crate) fn save(&self, state: &Disk) -> Result<(), StoreError> {
         let mut marks = Vec::from_iter(self.accepted.values().copied().chain(self.gone()));
         marks.sort_unstable();
         state.replace_file(KEY_RECORD, &[FORMAT, marks.as_flattened()].concat())

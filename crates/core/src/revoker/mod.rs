@@ -15,6 +15,7 @@
 //! In Salt's folders, this thread finds every lost key, whoever removed it. For step 4 it asks the
 //! master behind this node, but only after the key is gone, since a master rotates when it likes.
 //! `saltgate key` asks that master too and fires `salt/key`, because no node may be running.
+//! Where Salt's folders mirror a database, the module `mirror` takes the place of this thread.
 //!
 //! [`Revocations::keys_lost`]: crate::store::Revocations::keys_lost
 
@@ -33,7 +34,9 @@ use std::time::{Duration, Instant};
 use saltgate_proto::id::MinionId;
 
 pub use holders::Owed;
+pub(crate) use holders::{Holders, UNKNOWN};
 use look::FolderScanner;
+pub(crate) use watch::KeyWatch;
 
 use crate::os::thread::OwnedThread;
 use crate::state::{Disk, Folder, Layout};
@@ -57,6 +60,9 @@ pub trait MasterBehind: Send {
 
     /// Whether the master may have let the id in without saltgate.
     fn has_session(&self, id: &MinionId) -> bool;
+
+    /// Drops what the master has cached of an id whose key was deleted on another master.
+    fn forget(&self, _id: &MinionId) {}
 }
 
 /// A handle on the thread. Dropping it waits for one last look.
@@ -102,23 +108,23 @@ impl Revoker {
 }
 
 /// Spaces out work that grows with the fleet.
-struct Pace {
+pub(crate) struct Pace {
     interval: Duration,
     next: Instant,
 }
 
 impl Pace {
     /// It is due at once, and then at this interval.
-    fn seconds(interval: u64) -> Self {
+    pub(crate) fn seconds(interval: u64) -> Self {
         Self { interval: Duration::from_secs(interval), next: Instant::now() }
     }
 
-    fn is_due(&self) -> bool {
+    pub(crate) fn is_due(&self) -> bool {
         Instant::now() >= self.next
     }
 
     /// Work that is slow is done less often.
-    fn done(&mut self, began: Instant) {
+    pub(crate) fn done(&mut self, began: Instant) {
         self.next = Instant::now() + self.interval.max(began.elapsed() * 10);
     }
 }

@@ -17,7 +17,7 @@ use crate::state::{Disk, Folder, Layout, Shard, StoreError};
 
 /// What has happened since the last look.
 #[derive(Default)]
-pub(super) struct FolderChanges {
+pub(crate) struct FolderChanges {
     /// The ids whose files may have changed.
     pub touched: BTreeSet<MinionId>,
     /// The ids whose accepted file may have changed, and whether the master has rotated since.
@@ -32,7 +32,7 @@ pub(super) struct FolderChanges {
     pub faults: Vec<(Folder, StoreError)>,
 }
 
-pub(super) struct KeyWatch {
+pub(crate) struct KeyWatch {
     inotify: Option<OwnedFd>,
     places: Vec<Place>,
     /// The place of each inotify watch.
@@ -61,7 +61,7 @@ enum Hearing {
 }
 
 impl KeyWatch {
-    pub(super) fn new(keys: &Disk, folders: &[Folder]) -> Self {
+    pub(crate) fn new(keys: &Disk, folders: &[Folder]) -> Self {
         let place = |shard: Shard, folder| Place {
             shard,
             folder,
@@ -84,7 +84,7 @@ impl KeyWatch {
     }
 
     /// `request` is the file that the master behind this node removes as it rotates.
-    pub(super) fn look(&mut self, keys: &Disk, request: Option<&Path>) -> FolderChanges {
+    pub(crate) fn look(&mut self, keys: &Disk, request: Option<&Path>) -> FolderChanges {
         let mut heard = FolderChanges::default();
         self.drain(request, &mut heard);
         let (began, sweeps) = (Instant::now(), self.sweeps.is_due());

@@ -63,7 +63,6 @@ impl Auth {
         faults.extend(failed(Cause::Store, "the store failed", self.reads.failure()));
         let hook = self.hook_calls.failure().filter(|_| policy.host_rule.is_some());
         faults.extend(failed(Cause::Hook, "new keys are held, since the policy hook fails", hook));
-        faults.extend(self.disagreement(&policy).map(|why| Cause::Policy.because(why)));
         faults
     }
 }
@@ -73,6 +72,7 @@ impl Policy {
     pub(super) fn faults(&self, keys: &dyn NodeStore, pending_room: &PendingRoom) -> Vec<Fault> {
         let mut faults = Vec::from_iter(keys.store().disk().check_writable().err().map(unwritable));
         faults.extend(self.autosign.faults().into_iter().map(|it| Cause::Rules.because(it)));
+        faults.extend(self.disagreement(keys).map(|why| Cause::Policy.because(why)));
         let caps = self.rules.caps;
         let full = |why| Cause::Full.because(why);
         if caps.accepted.is_some_and(|cap| pending_room.count(Folder::Accepted) >= cap) {

@@ -7,6 +7,8 @@ use sha2::{Digest, Sha256};
 
 use super::{Auth, Policy};
 use crate::audit::Actor;
+use crate::store::NodeStore;
+use crate::telemetry::Telemetry;
 
 /// Each setting that has a say in who is accepted, unless it is off. Long values are digests.
 type Summary = BTreeMap<String, String>;
@@ -37,14 +39,12 @@ impl Policy {
         });
         set.chain(files).collect()
     }
-}
 
-impl Auth {
     /// Why this node may accept no new key, if that is so. It makes no query.
-    pub(super) fn disagreement(&self, policy: &Policy) -> Option<String> {
-        let fleets = self.replier.keys.fleet_policy()?;
+    pub(super) fn disagreement(&self, keys: &dyn NodeStore) -> Option<String> {
+        let fleets = keys.fleet_policy()?;
         let fleets = fleets.and_then(|text| serde_json::from_str::<Summary>(&text).ok());
-        let why = match (policy.summary(), fleets) {
+        let why = match (self.summary(), fleets) {
             (Err(fault), _) => fault,
             (_, None) => "the fleet has no admission policy on record".into(),
             (Ok(own), Some(fleets)) if own == fleets => return None,
@@ -62,33 +62,46 @@ impl Auth {
         Some(format!("this node accepts no new key: {why}"))
     }
 
-    /// Records this node's policy if the fleet has none yet. It blocks.
-    pub fn offer_policy(&self) {
-        let keys = &self.replier.keys;
+    /// Records this policy if the fleet has none yet. It blocks.
+    pub(super) fn offer(&self, keys: &dyn NodeStore, telemetry: &Telemetry) {
         if keys.fleet_policy() == Some(None)
             && keys.obstacle().is_none()
-            && let Err(error) = self.store_policy(None)
+            && let Err(error) = self.store(keys, None)
         {
-            self.telemetry.trouble("cannot record the fleet's admission policy", &error);
+            telemetry.trouble("cannot record the fleet's admission policy", &error);
         }
     }
 
-    /// Makes this node's policy the fleet's. It blocks.
-    pub fn adopt_policy(&self, actor: &Actor) -> anyhow::Result<()> {
-        self.store_policy(Some(actor))
-    }
-
-    pub fn log_disagreement(&self) {
-        if let Some(why) = self.disagreement(&self.policy()) {
-            self.telemetry.trouble("new keys stay pending on this node", &why);
+    pub(super) fn log_disagreement(&self, keys: &dyn NodeStore, telemetry: &Telemetry) {
+        if let Some(why) = self.disagreement(keys) {
+            telemetry.trouble("new keys stay pending on this node", &why);
         }
     }
 
     /// Only an operator replaces a policy.
-    fn store_policy(&self, operator: Option<&Actor>) -> anyhow::Result<()> {
-        let summary = serde_json::to_string(&self.policy().summary().map_err(anyhow::Error::msg)?)?;
-        self.replier.keys.set_fleet_policy(&summary, operator)?;
-        self.replier.keys.catch_up();
+    pub(super) fn store(
+        &self,
+        keys: &dyn NodeStore,
+        operator: Option<&Actor>,
+    ) -> anyhow::Result<()> {
+        let summary = serde_json::to_string(&self.summary().map_err(anyhow::Error::msg)?)?;
+        keys.set_fleet_policy(&summary, operator)?;
+        keys.catch_up();
         Ok(())
+    }
+}
+
+impl Auth {
+    pub(super) fn offer_policy(&self) {
+        self.policy().offer(&**self.keys(), &self.telemetry);
+    }
+
+    pub(super) fn log_disagreement(&self) {
+        self.policy().log_disagreement(&**self.keys(), &self.telemetry);
+    }
+
+    /// Makes this node's policy the fleet's. It blocks.
+    pub fn adopt_policy(&self, actor: &Actor) -> anyhow::Result<()> {
+        self.policy().store(&**self.keys(), Some(actor))
     }
 }

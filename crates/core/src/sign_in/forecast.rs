@@ -68,7 +68,7 @@ impl Auth {
     /// What would become of `id` if it signed in from `address`. It blocks.
     pub fn forecast(&self, id: &MinionId, address: IpAddr) -> Result<Forecast, StoreError> {
         let policy = self.policy();
-        policy.forecast(Some(self.store()), self.disagreement(&policy), id, address)
+        policy.forecast(Some(self.store()), policy.disagreement(&**self.keys()), id, address)
     }
 }
 

@@ -43,7 +43,7 @@ impl Auth {
     /// often been denied first, and its key must not stay listed as both.
     fn after_replacing(&self, applicant: &Applicant, actor: &Actor) -> OnCommit {
         let (id, key, text) = (applicant.id.clone(), applicant.key.clone(), applicant.text.clone());
-        let (store, telemetry) = (self.store().clone(), Arc::clone(&self.telemetry));
+        let (store, telemetry) = (self.keys().records().clone(), Arc::clone(&self.telemetry));
         let (announce, actor) = (self.announce.clone(), actor.clone());
         Box::new(move || {
             if let Some(copy) = store.copy_in(Folder::Denied, &id, &key) {

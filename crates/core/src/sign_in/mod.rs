@@ -131,7 +131,7 @@ impl Auth {
             work();
             start.elapsed()
         });
-        let tokens = keys.store().tokens().context("there is no place for join tokens")?;
+        let tokens = keys.records().tokens().context("there is no place for join tokens")?;
         let replier = Arc::new(Replier {
             queue: WorkQueue::new(settings.queue),
             master,

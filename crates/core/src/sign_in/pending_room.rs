@@ -82,7 +82,7 @@ impl PendingRoom {
         let Some((from, ids)) = sources.who_pays(&floods, own) else { return Ok(false) };
         let oldest = &ids[..(cap / BATCH).clamp(1, ids.len() - share(cap))];
         let mut changes = Vec::new();
-        self.keys.store().each(oldest, |store, id| {
+        self.keys.records().each(oldest, |store, id| {
             // The denied key goes too, or denied keys would pile up without end.
             if let Some(pending) = store.seen(Folder::Pending, id)? {
                 let files = [pending].into_iter().chain(store.seen(Folder::Denied, id)?);
@@ -92,7 +92,7 @@ impl PendingRoom {
             Ok::<_, StoreError>(())
         })?;
         let actor = Actor::sign_in(By::Minion, address).named("max_pending_keys");
-        let made = self.keys.store().apply_by(&changes, |_| &actor).iter().any(Result::is_ok);
+        let made = self.keys.records().apply_by(&changes, |_| &actor).iter().any(Result::is_ok);
         self.pushed_out.inc_by(if made { oldest.len() as u64 } else { 0 });
         if from == own {
             *sources.turnover.entry(own).or_default() += oldest.len();
@@ -101,7 +101,7 @@ impl PendingRoom {
     }
 
     fn floods(&self, sources: &mut Sources, cap: usize) -> Result<Floods, StoreError> {
-        let store = self.keys.store();
+        let store = self.keys.records();
         let Some(audit) = store.audit() else { return Ok(Floods::new()) };
         let mut keys = sources.origins.of(audit, &store.list(Folder::Pending)?)?;
         keys.sort_by_key(|(_, time, _)| *time);

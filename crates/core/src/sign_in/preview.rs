@@ -18,6 +18,7 @@ use super::pending_room::PendingRoom;
 use super::screening::Advice;
 use super::verdict::{Applicant, Next, Verdict};
 use super::{Auth, AuthSettings, Forecast, Parts, Policy, Rules};
+use crate::audit::Actor;
 use crate::limits::Class;
 use crate::state::{Folder, StoreError};
 use crate::store::NodeStore;
@@ -146,6 +147,34 @@ impl Preview {
         Some((Outcome::Retry, format!("not passed to the master: {held}")))
     }
 
+    /// Why the master must not judge this sign-in by its files, if they mirror a database. They may
+    /// lack the id's key, and the master might then accept anyone's. Its polls block.
+    pub async fn mirror_objection(&self, request: &SignIn<'_>) -> Option<(Outcome, String)> {
+        let keys = self.keys.as_deref().filter(|keys| keys.records().is_shared())?;
+        let id = MinionId::offered(request.id).ok()?;
+        let why = match keys.find_for(&id, request.public_key).await {
+            Err(error) => error.to_string(),
+            Ok(Some(found)) if found.seen.folder != Folder::Pending => return None,
+            Ok(_) => self.policy.disagreement(keys)?,
+        };
+        Some((Outcome::Retry, format!("not passed to the master: {why}")))
+    }
+
+    /// Records the admission policy if the masters that share the keys have none yet, and logs if
+    /// theirs is another. It blocks.
+    pub fn offer_policy(&self, telemetry: &Telemetry) {
+        if let Some(keys) = self.keys.as_deref() {
+            self.policy.offer(keys, telemetry);
+            self.policy.log_disagreement(keys, telemetry);
+        }
+    }
+
+    /// Makes this master's policy the fleet's. It blocks.
+    pub fn adopt_policy(&self, actor: &Actor) -> anyhow::Result<()> {
+        let keys = self.keys.as_deref().context("the master's keys cannot be read")?;
+        self.policy.store(keys, Some(actor))
+    }
+
     /// Why a key of `id` that is not accepted must not reach the master, if that is so.
     fn why_held(&self, id: &MinionId, address: IpAddr, grains: Option<&Map<'_>>) -> Option<&str> {
         let (policy, disk) = (&self.policy, self.keys.as_ref().map(|keys| keys.store().disk()));
@@ -212,7 +241,9 @@ impl Preview {
     }
 
     pub fn forecast(&self, id: &MinionId, address: IpAddr) -> Result<Forecast, StoreError> {
-        self.policy.forecast(self.keys.as_ref().map(|keys| keys.store()), None, id, address)
+        let keys = self.keys.as_deref();
+        let disagreement = keys.and_then(|keys| self.policy.disagreement(keys));
+        self.policy.forecast(keys.map(NodeStore::store), disagreement, id, address)
     }
 
     /// A key that is not RSA, for a master that takes those. It can only be compared as text.

@@ -35,6 +35,7 @@ pub(super) struct Screening<'a> {
     applicant: &'a Applicant,
     address: IpAddr,
     refusal: Option<TokenRefusal>,
+    has_met_own_use: bool,
     /// Whether the hook was told of a token, and its answer.
     answer: Option<(bool, RuleAnswer)>,
 }
@@ -106,14 +107,29 @@ impl<'a> Screening<'a> {
         applicant: &'a Applicant,
         address: IpAddr,
     ) -> Self {
-        Self { auth, policy, applicant, address, refusal: None, answer: None }
+        Self {
+            auth,
+            policy,
+            applicant,
+            address,
+            refusal: None,
+            has_met_own_use: false,
+            answer: None,
+        }
+    }
+
+    /// Says once that this very minion has used its token. If it asks several nodes at once,
+    /// another has accepted its key since that was looked up here.
+    pub(super) fn has_just_met_own_use(&mut self) -> bool {
+        matches!(self.refusal, Some(TokenRefusal::UsedBefore(_)))
+            && !std::mem::replace(&mut self.has_met_own_use, true)
     }
 
     /// Adds the fleet's policy, the token and the hook to `facts`, and judges the key.
     pub(super) async fn advise(&mut self, mut facts: Facts<'_>) -> Result<Advice, StoreError> {
         let (applicant, policy) = (self.applicant, self.policy);
         let is_accepted = facts.is(KeyState::Accepted) && !facts.is_rival();
-        if !is_accepted && let Some(why) = self.auth.disagreement(policy) {
+        if !is_accepted && let Some(why) = policy.disagreement(&**self.auth.keys()) {
             return Ok(self.barred(facts, why));
         }
         if !applicant.is_screened(&facts, policy) {
@@ -173,7 +189,7 @@ impl<'a> Screening<'a> {
         let metrics = &self.auth.metrics();
         let mut checked = Box::pin(self.auth.tokens.check(claim, displaces)).await?;
         // A key file may have been removed by hand a moment ago. Junk tokens cause no such wait.
-        if checked.is_ok() && !self.auth.store().is_shared() {
+        if checked.is_ok() && !self.auth.keys().records().is_shared() {
             self.auth.telemetry.revoker.caught_up().await?;
             checked = Box::pin(self.auth.tokens.check(claim, displaces)).await?;
         }

@@ -227,7 +227,7 @@ impl Auth {
         match &settled {
             Ok(_) => self.reads.succeeded(Some(&applicant.id)),
             // An obstacle is a fault for just as long as it lasts.
-            Err(_) if self.replier.keys.obstacle().is_some() => {}
+            Err(error) if error.is_passing() || self.replier.keys.obstacle().is_some() => {}
             Err(error) if self.is_left_for_store(applicant, fallback, policy, error) => {
                 return Err(Unanswered::LeftToMaster);
             }
@@ -244,7 +244,7 @@ impl Auth {
     ) -> Result<Result<Verdict, Unanswered>, StoreError> {
         let (id, keys, disk) = (&applicant.id, &self.replier.keys, self.store().disk());
         let stub = policy.autosign.stub(disk, id)?;
-        let mut found = keys.find(id).await?;
+        let mut found = keys.find_for(id, &applicant.text).await?;
         let known = found.as_ref().is_some_and(|found| found.seen.folder == Folder::Accepted);
         let class = if known { Class::Known } else { Class::Other };
         let vouched = match stub.as_ref().filter(|stub| stub.valid && !known) {
@@ -257,6 +257,10 @@ impl Auth {
             let mut advice = screening
                 .advise(applicant.facts(found.as_deref(), vouched, peer.address, policy))
                 .await?;
+            if screening.has_just_met_own_use() {
+                found = keys.find_anew(id).await?;
+                continue;
+            }
             // The master would believe a stub that is older than the key's revocation.
             if (stub.is_none() || vouched)
                 && applicant.is_left_for_rules(fallback, &advice, peer.address, policy)
@@ -302,7 +306,9 @@ impl Auth {
                 {
                     return Ok(Err(Unanswered::LeftToMaster));
                 }
-                Err(CommitError::Change(ChangeError::Store(it))) => self.writes.failed(id, it),
+                Err(CommitError::Change(ChangeError::Store(it))) if !it.is_passing() => {
+                    self.writes.failed(id, it);
+                }
                 Err(_) => {}
             }
             found = match committed {

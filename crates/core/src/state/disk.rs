@@ -52,6 +52,15 @@ impl StoreError {
         Self { path: place.into(), cause: Arc::new(cause) }
     }
 
+    /// An error whose cause is reported elsewhere, for just as long as it lasts.
+    pub fn passing(place: impl Into<PathBuf>, cause: impl ToString) -> Self {
+        Self::at(place, io::Error::new(io::ErrorKind::WouldBlock, cause.to_string()))
+    }
+
+    pub fn is_passing(&self) -> bool {
+        self.kind() == io::ErrorKind::WouldBlock && self.cause.get_ref().is_some()
+    }
+
     pub fn kind(&self) -> io::ErrorKind {
         self.cause.kind()
     }
@@ -395,7 +404,10 @@ impl Disk {
         self.change(Step::Link(from, to), from, || {
             let root = self.root()?;
             match fs::linkat(&root, from, &root, to, AtFlags::empty()) {
-                Err(Errno::XDEV) if self.is_among_keys(from, to) => self.copy_key(from, to, false),
+                // Linux may refuse a link to another user's file, such as salt-cloud leaves.
+                Err(Errno::XDEV | Errno::PERM) if self.is_among_keys(from, to) => {
+                    self.copy_key(from, to, false)
+                }
                 result => Ok(result?),
             }
         })

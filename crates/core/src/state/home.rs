@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, bail};
 use saltgate_proto::text::{self, Escaped};
 
-use super::{Disk, Layout, StoreError};
+use super::{Disk, Layout, StoreError, UNFINISHED_MERGE};
 use crate::os::files;
 
 /// In the state folder of a node, names the database.
@@ -18,6 +18,10 @@ const FORMAT: &str = "saltgate database 1";
 /// In the state folder in front of a master, names the folder of that master's settings.
 pub const MASTER_RECORD: &str = "salt-config";
 const MASTER_FORMAT: &str = "saltgate salt-config 1";
+
+/// In the state folder in front of a master that shares a database, names that master.
+pub const MEMBER: &str = "master-name";
+const MEMBER_FORMAT: &str = "saltgate master-name 1";
 
 /// The text of [`MASTER_RECORD`] for the master whose settings are in `etc`.
 pub fn master_record(etc: &Path) -> anyhow::Result<String> {
@@ -52,7 +56,42 @@ pub struct Joined {
     pub url: String,
 }
 
+/// One of the masters that share a database.
+#[derive(Clone)]
+pub struct Member {
+    /// Random. It tells the master from an earlier one of the same name.
+    pub uid: String,
+    pub name: String,
+}
+
 impl Disk {
+    pub fn member(&self) -> anyhow::Result<Option<Member>> {
+        let Some(file) = self.read(MEMBER, 64 * 1024)? else { return Ok(None) };
+        match Vec::from_iter(text::decode(&file.bytes).trim().lines().map(str::trim))[..] {
+            [MEMBER_FORMAT, uid, name] => Ok(Some(Member { uid: uid.into(), name: name.into() })),
+            _ => {
+                bail!("{} is damaged, or from a newer saltgate", self.path().join(MEMBER).display())
+            }
+        }
+    }
+
+    /// Fails unless this folder's master has moved into a database.
+    pub fn membership(&self) -> anyhow::Result<(Joined, Member)> {
+        let found = self.joined()?.zip(self.member()?);
+        let is_unfinished = self.stat(UNFINISHED_MERGE)?.is_some();
+        found.filter(|_| !is_unfinished).with_context(|| {
+            format!(
+                "the master of the state folder {} has not moved into the database, or its move is \
+                 unfinished; run `saltgate store move-in`",
+                self.path().display()
+            )
+        })
+    }
+
+    pub fn mark_member(&self, Member { uid, name }: &Member) -> Result<(), StoreError> {
+        self.replace_file(MEMBER, format!("{MEMBER_FORMAT}\n{uid}\n{name}\n").as_bytes())
+    }
+
     pub fn joined(&self) -> anyhow::Result<Option<Joined>> {
         let Some(file) = self.read(JOINED, 64 * 1024)? else { return Ok(None) };
         match Vec::from_iter(text::decode(&file.bytes).trim().lines().map(str::trim))[..] {

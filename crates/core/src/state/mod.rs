@@ -11,12 +11,13 @@ mod rotation_request;
 mod state_dir;
 
 pub use disk::{Disk, DiskHook, Lookup, Step, StoreError};
-pub use home::{JOINED, Joined, MASTER_RECORD, master_record, recorded_master};
+pub use home::{JOINED, Joined, MASTER_RECORD, MEMBER, Member, master_record, recorded_master};
 pub use layout::{Folder, KEYS, Layout, SHARDS, Shard};
 pub use placeholder::Placeholder;
 pub use revoked::REVOKED;
 pub use rotation_request::{RotationRequest, RotationRequests};
 pub use state_dir::{
-    AUDIT, AUTOSIGN_STUBS, FORMAT_FILE, IMPORTED, KEY_RECORD, REPLACED, ROTATE, SEEN_REVOCATIONS,
-    SPOOL, STAGING, TOKENS, UNFINISHED_IMPORT, UNFINISHED_RESTORE, UPSTREAM_SPOOL,
+    AUDIT, AUTOSIGN_STUBS, FORMAT_FILE, IMPORTED, KEY_RECORD, MIRROR_RECORD, REPLACED, ROTATE,
+    SEEN_REVOCATIONS, SPOOL, STAGING, TOKENS, UNFINISHED_IMPORT, UNFINISHED_MERGE,
+    UNFINISHED_RESTORE, UPSTREAM_SPOOL,
 };

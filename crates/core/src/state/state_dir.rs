@@ -35,6 +35,10 @@ pub const REPLACED: &str = "replaced";
 pub const IMPORTED: &str = "imported";
 /// The keys that were accepted when saltgate last looked.
 pub const KEY_RECORD: &str = "accepted.keys";
+/// What a master's key folders and the database last agreed on.
+pub const MIRROR_RECORD: &str = "mirror.jsonl";
+/// There while a master's move into a database is half done.
+pub const UNFINISHED_MERGE: &str = "unfinished-merge";
 /// Job returns that wait for the next run.
 pub const SPOOL: &str = "returns.spool";
 /// The same, for an upstream.

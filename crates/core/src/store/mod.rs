@@ -11,7 +11,7 @@ mod selection;
 mod survey;
 
 use std::any::Any;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::ops::Deref;
 use std::sync::Arc;
@@ -150,6 +150,11 @@ impl Store {
 
     pub fn shared_disk(&self) -> Arc<Disk> {
         Arc::clone(&self.disk)
+    }
+
+    /// How many keys each folder has, by its name.
+    pub fn counts(&self) -> Result<BTreeMap<&'static str, usize>, StoreError> {
+        Folder::ALL.into_iter().map(|it| Ok((it.name(), KeyCount::new(it).count(self)?))).collect()
     }
 
     /// The join tokens, which are where the audit log is.

@@ -58,6 +58,11 @@ impl KeyLru {
 pub trait NodeStore: Send + Sync {
     fn store(&self) -> &Store;
 
+    /// Where the keys, the tokens and the audit log are kept, if `store` is only a mirror of that.
+    fn records(&self) -> &Store {
+        self.store()
+    }
+
     /// The id's state and key.
     fn find<'a>(&'a self, id: &'a MinionId) -> Lookup<'a, Option<Arc<StoredKey>>>;
 
@@ -67,6 +72,16 @@ pub trait NodeStore: Send + Sync {
     /// As [`NodeStore::find`], after a change or a lost race, of which the cache may not have
     /// heard yet.
     fn find_anew<'a>(&'a self, id: &'a MinionId) -> Lookup<'a, Option<Arc<StoredKey>>> {
+        self.find(id)
+    }
+
+    /// As [`NodeStore::find`], for a sign-in that offers the key in this text. A mirror is enough
+    /// to let that key in, and any other verdict needs the database.
+    fn find_for<'a>(
+        &'a self,
+        id: &'a MinionId,
+        _offered: &'a [u8],
+    ) -> Lookup<'a, Option<Arc<StoredKey>>> {
         self.find(id)
     }
 

@@ -1,14 +1,14 @@
 //! The open database: a small pool, a thread that drives its connections, and ways to use them.
 
 use std::io;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
 use deadpool_postgres::{Client, Manager, ManagerConfig, Pool, PoolError, Transaction};
-use saltgate_core::state::StoreError;
+use saltgate_core::state::{Member, StoreError};
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::task::JoinSet;
@@ -38,6 +38,8 @@ pub struct Database {
     pub(crate) identity: String,
     /// The random number under which this handle is in the view `serving`, while it listens.
     pub(crate) node: i32,
+    /// The master that this host's state folder is in front of, if that shares the database.
+    pub(crate) member: OnceLock<Member>,
     connector: Connector,
     pool: Pool,
     _driver: Driver,
@@ -69,29 +71,57 @@ impl Database {
         Self::connect(settings, later, true)
     }
 
+    /// The database that has `identity`. Nothing is asked of it yet, so it may be down. Call
+    /// [`Database::greet`] before it is used.
+    pub(crate) fn expecting(
+        settings: &DatabaseSettings,
+        identity: String,
+    ) -> anyhow::Result<Arc<Self>> {
+        Ok(Arc::new(Self { identity, ..Self::unconnected(settings)? }))
+    }
+
     fn connect(
         settings: &DatabaseSettings,
         later: &[&[&str]],
         may_make: bool,
     ) -> anyhow::Result<Arc<Self>> {
+        let database = Self::unconnected(settings)?;
+        let identity = database.greet(later, may_make)?;
+        Ok(Arc::new(Self { identity, ..database }))
+    }
+
+    fn unconnected(settings: &DatabaseSettings) -> anyhow::Result<Self> {
         let url = settings.url.clone();
         let (driver, runtime) = Driver::start().context("cannot start the database's thread")?;
         let connector = Connector::new(settings, runtime).with_context(|| url.to_string())?;
         let config = connector.hosts[0].clone();
         let manager = Manager::from_connect(config, connector.clone(), ManagerConfig::default());
         let pool = Pool::builder(manager).max_size(CONNECTIONS).build()?;
-        let node = rand::random_range(1..=i32::MAX);
-        let mut database =
-            Self { url, identity: String::new(), node, connector, pool, _driver: driver };
-        database.block_on(database.within(FIRST_CONNECTION, async |client| {
+        let (node, (identity, member)) = (rand::random_range(1..=i32::MAX), Default::default());
+        Ok(Self { url, identity, node, member, connector, pool, _driver: driver })
+    }
+
+    /// Whether the database has saltgate's schema. It makes none.
+    pub fn is_set_up(settings: &DatabaseSettings) -> anyhow::Result<bool> {
+        let database = Self::unconnected(settings)?;
+        let look = database.within(FIRST_CONNECTION, async |client| schema::version(client).await);
+        Ok(database.block_on(look)?.is_some_and(|version| version > 0))
+    }
+
+    /// Checks a first connection, brings the schema up to date, and gives the identity. It blocks.
+    pub(crate) fn greet(&self, later: &[&[&str]], may_make: bool) -> Result<String, StoreError> {
+        self.block_on(self.within(FIRST_CONNECTION, async |client| {
             let has_settings: bool =
                 client.query_typed_one(SESSION_CHECK, &[]).await?.try_get(0)?;
             ensure!(has_settings, SETTINGS_LOST);
             Ok(())
         }))?;
-        database.identity = database
-            .run_slow(async |client| schema::bring_up_to_date(client, later, may_make).await)?;
-        Ok(database.into())
+        self.run_slow(async |client| schema::bring_up_to_date(client, later, may_make).await)
+    }
+
+    /// The name of this host's master, if that shares the database.
+    pub fn master_name(&self) -> Option<&str> {
+        self.member.get().map(|member| member.name.as_str())
     }
 
     pub fn url(&self) -> &StoreUrl {

@@ -4,7 +4,7 @@ use anyhow::ensure;
 use deadpool_postgres::{Client, GenericClient};
 
 /// Step `n` leads from version `n` to the next. A released step never changes.
-const STEPS: [&[&str]; 2] = [
+const STEPS: [&[&str]; 3] = [
     &[
         include_str!("schema/1-keys.sql"),
         include_str!("schema/1-history.sql"),
@@ -13,6 +13,7 @@ const STEPS: [&[&str]; 2] = [
         include_str!("schema/1-tokens.sql"),
     ],
     &[include_str!("schema/2-revocations.sql")],
+    &[include_str!("schema/3-masters.sql")],
 ];
 /// The version that this release reads and writes.
 pub const VERSION: usize = STEPS.len();
@@ -66,7 +67,7 @@ async fn migrate(client: &mut Client, steps: &[&[&str]]) -> anyhow::Result<()> {
 }
 
 /// `None` if there is no schema, and 0 if it is empty.
-async fn version(client: &impl GenericClient) -> anyhow::Result<Option<usize>> {
+pub(super) async fn version(client: &impl GenericClient) -> anyhow::Result<Option<usize>> {
     let look =
         "SELECT EXISTS (SELECT FROM pg_class WHERE relnamespace = n.oid AND relname = 'format')
         FROM pg_namespace n WHERE nspname = 'saltgate'";

@@ -37,6 +37,13 @@ pub fn wait_for_nodes(database: &Database, hurry: impl FnOnce()) -> anyhow::Resu
     let moment: Time = database
         .run(async |client| Ok(client.query_typed_one(&clock, &[]).await?.try_get(0)?))?;
     let began = Instant::now();
+    if let Some(away) = database.masters()?.into_iter().find(|master| !master.connected) {
+        let name = Escaped(away.name.as_bytes());
+        bail!(
+            "the master {name} is not connected, and may serve minions that no other has seen; start \
+             its saltgate, or if it is gone for good, run `saltgate store forget {name}`"
+        );
+    }
     hurry();
     loop {
         let late_node = database.run(async |client| {

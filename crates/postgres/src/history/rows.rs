@@ -5,21 +5,22 @@ use saltgate_core::history::{Attempt, Watch};
 use tokio_postgres::Row;
 use tokio_postgres::types::ToSql;
 
-use super::reader::watch;
+use super::reader;
 use crate::connection::each_result;
 
 const ROWS_AT_ONCE: usize = 5000;
 pub(super) const COLUMNS: &str =
-    "id, address, outcome, fingerprint, first, last, count, transport, version, reason";
+    "id, address, outcome, fingerprint, first, last, count, transport, version, reason, master";
 
 /// Nodes write in any order, so the details that stay are those of the later sighting.
 const MERGE: &str = "WITH merged AS (
     INSERT INTO sightings AS held
-        (id, address, outcome, fingerprint, first, last, count, transport, version, reason, admitted)
+        (id, address, outcome, fingerprint, first, last, count, transport, version, reason, admitted,
+        master)
     SELECT unnest($1::text[]), unnest($2::inet[]), unnest($3::text[]), unnest($4::bytea[]),
         unnest($5::bigint[]), unnest($6::bigint[]), unnest($7::bigint[]), unnest($8::text[]),
-        unnest($9::smallint[]), unnest($10::bytea[]), unnest($11::boolean[])
-    ON CONFLICT (id, address, outcome, fingerprint) DO UPDATE SET
+        unnest($9::smallint[]), unnest($10::bytea[]), unnest($11::boolean[]), unnest($12::text[])
+    ON CONFLICT (id, address, outcome, fingerprint, master) DO UPDATE SET
         first = least(held.first, excluded.first),
         last = greatest(held.last, excluded.last),
         count = held.count + excluded.count,
@@ -52,6 +53,7 @@ pub(super) async fn merge(
         column!(row => row.version.map(i16::from)),
         column!(row => row.reason.as_deref().map(str::as_bytes)),
         column!(row => row.is_admitted()),
+        column!(row => row.master.as_deref().unwrap_or_default()),
     ];
     let new = transaction.query_one(&transaction.prepare_cached(MERGE).await?, &columns).await?;
     Ok((new.try_get(0)?, new.try_get(1)?))
@@ -69,18 +71,23 @@ pub(super) fn attempt(row: &Row) -> anyhow::Result<Attempt> {
         transport: row.try_get(7)?,
         version: row.try_get::<_, Option<i16>>(8)?.map(u8::try_from).transpose()?,
         reason: row.try_get::<_, Option<&[u8]>>(9)?.map(|it| String::from_utf8_lossy(it).into()),
+        master: Some(row.try_get(10)?).filter(|name: &String| !name.is_empty()),
     })
 }
 
-/// Replaces the history. Each of `attempts` comes with its id.
+/// Adds a state folder's history. Each of `attempts` comes with its id. Unless it `is_first`, only
+/// the time that both have watched counts from now on.
 pub async fn copy_in(
     transaction: &Transaction<'_>,
-    watch: Watch,
+    (mut watch, is_first): (Watch, bool),
     mut attempts: impl Iterator<Item = anyhow::Result<(String, Attempt)>>,
 ) -> anyhow::Result<()> {
-    let clear = "SELECT FROM history FOR UPDATE;
-        DELETE FROM sightings; DELETE FROM watches; DELETE FROM recorders";
-    transaction.batch_execute(clear).await?;
+    transaction.batch_execute("SELECT FROM history FOR UPDATE").await?;
+    match is_first {
+        true => transaction.batch_execute("DELETE FROM sightings").await?,
+        false => watch = watch.shared_with(&reader::watch(transaction).await?),
+    }
+    transaction.batch_execute("DELETE FROM watches; DELETE FROM recorders").await?;
     let (starts, ends): (Vec<_>, Vec<_>) = watch.0.into_iter().unzip();
     let insert = "INSERT INTO watches SELECT * FROM unnest($1::bigint[], $2::bigint[])";
     transaction.execute(insert, &[&starts, &ends]).await?;
@@ -102,8 +109,13 @@ pub async fn copy_out(
     mut visit: impl FnMut(&str, Attempt) -> anyhow::Result<()>,
 ) -> anyhow::Result<Watch> {
     // Read first: a later watch would cover sign-ins that were not read.
-    let watch = watch(transaction).await?;
-    let all = format!("SELECT {COLUMNS} FROM sightings ORDER BY id");
-    each_result(transaction, &all, &[], |row| visit(row.try_get(0)?, attempt(row)?)).await?;
+    let watch = reader::watch(transaction).await?;
+    // A state folder's history names no master, so the rows of all masters are merged.
+    let all = "SELECT DISTINCT ON (id, address, outcome, fingerprint) id, address, outcome,
+            fingerprint, min(first) OVER alike, last, (sum(count) OVER alike)::bigint, transport,
+            version, reason, ''
+        FROM sightings WINDOW alike AS (PARTITION BY id, address, outcome, fingerprint)
+        ORDER BY id, address, outcome, fingerprint, last DESC";
+    each_result(transaction, all, &[], |row| visit(row.try_get(0)?, attempt(row)?)).await?;
     Ok(watch)
 }

@@ -29,15 +29,16 @@ const EVICTION_PATIENCE: Duration = Duration::from_secs(120);
 /// stale.
 const TAKE_TURN: &str = "SET LOCAL synchronous_commit = off; SET LOCAL enable_seqscan = off; SELECT FROM history FOR UPDATE";
 
-/// Drops the stalest rows of the ids that have grown too many. Gives the new totals of both kinds.
+/// Drops the stalest rows of the ids that have grown too many on one master. Gives the new totals of both kinds.
 const TRIM: &str = "WITH trimmed AS (
     DELETE FROM sightings WHERE ctid = ANY (ARRAY (
         SELECT stale.ctid
         FROM (SELECT DISTINCT * FROM unnest($1::text[], $2::boolean[])) grown (id, admitted),
         LATERAL (
             SELECT ctid FROM (
-                SELECT ctid, admitted, first, last FROM sightings WHERE id = grown.id OFFSET 0
-            ) own WHERE admitted = grown.admitted ORDER BY row_number() OVER (ORDER BY first) = 1 DESC, last DESC
+                SELECT ctid, admitted, first, last, master FROM sightings WHERE id = grown.id OFFSET 0
+            ) own WHERE admitted = grown.admitted AND master = $4
+            ORDER BY row_number() OVER (ORDER BY first) = 1 DESC, last DESC
             OFFSET $3::bigint + 1
         ) stale
     )) RETURNING admitted
@@ -49,13 +50,15 @@ RETURNING others, admitted";
 
 /// Notes how far this node has written. Says whether the watch goes on: this node's last batch is
 /// still there, no node has left with sightings unwritten, and none serves without recording.
+/// A master serves minions even while it cannot reach the database.
 const REPORT: &str =
     "WITH live AS MATERIALIZED (SELECT node FROM serving UNION SELECT $1::integer),
     gone AS (DELETE FROM recorders WHERE node NOT IN (TABLE live) RETURNING node),
     own AS (INSERT INTO recorders VALUES ($1, $2) ON CONFLICT (node) DO UPDATE SET until = $2)
 SELECT EXISTS (SELECT FROM recorders WHERE node = $1 AND until = $3)
     AND NOT EXISTS (TABLE gone)
-    AND NOT EXISTS (TABLE live EXCEPT SELECT node FROM recorders)";
+    AND NOT EXISTS (TABLE live EXCEPT SELECT node FROM recorders)
+    AND NOT EXISTS (SELECT node FROM masters EXCEPT TABLE live)";
 
 const EXTEND: &str =
     "UPDATE watches SET until = greatest(until, (SELECT min(until) FROM recorders))
@@ -127,7 +130,9 @@ impl Writer {
         self.offset = (taken.time + self.offset).clamp(earliest, latest) - taken.time;
         // If this node's clock was set meanwhile, a sighting must still not look old.
         let oldest = taken.time - clock::micros(LONGEST_SILENCE);
-        let rows = additions(batch, |time| time.clamp(oldest, taken.time) + self.offset);
+        let rows = additions(batch, self.database.master_name(), |time| {
+            time.clamp(oldest, taken.time) + self.offset
+        });
 
         let transaction = client.transaction().await?;
         transaction.batch_execute(TAKE_TURN).await?;
@@ -151,10 +156,15 @@ impl Writer {
 
 /// The batch's rows, with their times converted. They are sorted, so that each page is fetched
 /// once.
-fn additions(batch: &Batch, convert: impl Fn(Time) -> Time) -> Vec<(&str, Attempt)> {
+fn additions<'a>(
+    batch: &'a Batch,
+    master: Option<&str>,
+    convert: impl Fn(Time) -> Time,
+) -> Vec<(&'a str, Attempt)> {
     let mut rows = Vec::from_iter(batch.sightings.iter().map(|(what, tally)| {
         let (first, last) = (convert(tally.first), convert(tally.last));
-        (what.id.as_str(), Attempt { first, last, ..Attempt::of(what, tally) })
+        let master = master.map(Into::into);
+        (what.id.as_str(), Attempt { first, last, master, ..Attempt::of(what, tally) })
     }));
     rows.sort_unstable_by_key(|(id, _)| *id);
     rows
@@ -171,7 +181,9 @@ async fn add(
         return Ok(false);
     }
     let trim = transaction.prepare_cached(TRIM).await?;
-    let held = transaction.query_one(&trim, &[&ids, &kinds, &i64::from(ROWS_PER_ID)]).await?;
+    let master = rows.first().and_then(|(_, row)| row.master.as_deref()).unwrap_or_default();
+    let held =
+        transaction.query_one(&trim, &[&ids, &kinds, &i64::from(ROWS_PER_ID), &master]).await?;
     let is_over = |kind: usize| held.try_get(kind).map(|rows: i64| rows > MOST_ROWS[kind].into());
     *is_evicting = is_over(0)? || is_over(1)?;
     if is_over(0)? {

@@ -5,14 +5,13 @@
 //! has seen a publish key finds no key in the cache that was revoked before that one was made.
 
 use std::convert::Infallible;
-use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{anyhow, ensure};
 use parking_lot::RwLock;
-use saltgate_core::state::{Folder, StoreError};
-use saltgate_core::store::{KeyLru, StoredKey};
+use saltgate_core::state::{Folder, Placeholder, StoreError};
+use saltgate_core::store::{KeyLru, Revocations, StoredKey};
 use saltgate_core::telemetry::Telemetry;
 use saltgate_proto::crypto::PublicKey;
 use saltgate_proto::id::MinionId;
@@ -42,6 +41,31 @@ type Found = Option<Arc<StoredKey>>;
 /// The id whose key is wanted, if any. It is answered by a round that begins after it was asked.
 type Question = (Option<MinionId>, oneshot::Sender<(Arc<Fleet>, Found)>);
 
+/// Hears of each change before the round that found it ends.
+pub(crate) trait Subscriber: Send + Sync {
+    fn changed(&self, id: MinionId, is_revoked: bool);
+
+    /// Any id may have changed.
+    fn lost_track(&self) {}
+}
+
+impl Subscriber for Revocations {
+    fn changed(&self, id: MinionId, is_revoked: bool) {
+        self.keys_lost(is_revoked.then_some(&id), false);
+    }
+}
+
+/// For whom a follower works.
+pub(crate) struct Following {
+    /// Of the node's master key. A stock master has none to show, since its secrets are its own.
+    pub pin: Option<String>,
+    /// The cache to fill and empty.
+    pub entries: KeyLru,
+    pub subscriber: Arc<dyn Subscriber>,
+    /// What the log says when the database is lost.
+    pub when_lost: &'static str,
+}
+
 /// A time by both clocks, since the steady one stands still while the machine sleeps.
 #[derive(Clone, Copy)]
 struct Moment(Instant, SystemTime);
@@ -70,8 +94,7 @@ pub struct Follower {
 
 struct Task {
     database: Arc<Database>,
-    pin: String,
-    entries: KeyLru,
+    following: Following,
     telemetry: Arc<Telemetry>,
     last_round: Arc<RwLock<LastRound>>,
     inbox: mpsc::Receiver<Question>,
@@ -84,18 +107,15 @@ struct Task {
 }
 
 impl Follower {
-    /// Starts to fill and empty `entries`, for a node whose master key has `pin`.
     pub(crate) fn start(
         database: Arc<Database>,
-        pin: String,
-        entries: KeyLru,
+        following: Following,
         telemetry: Arc<Telemetry>,
     ) -> anyhow::Result<Self> {
         let (last_round, (questions, inbox)) = (Arc::default(), mpsc::channel(GROUP));
         let task = Task {
             database: Arc::clone(&database),
-            pin,
-            entries,
+            following,
             last_round: Arc::clone(&last_round),
             inbox,
             in_hand: Vec::new(),
@@ -124,9 +144,10 @@ impl Follower {
         self.younger_than(TRUST + then.elapsed()).is_some()
     }
 
-    /// Whether sign-ins are told to retry. While a round is merely slow, they wait for it.
-    pub fn is_lost(&self) -> bool {
-        self.fault().is_some() || self.younger_than(TRUST + ROUND_PATIENCE).is_none()
+    /// Why the database counts as lost, if it does. While a round is merely slow, sign-ins wait.
+    pub fn loss(&self) -> Option<StoreError> {
+        let is_silent = || self.younger_than(TRUST + ROUND_PATIENCE).is_none();
+        self.fault().or_else(|| is_silent().then(|| self.database.error(anyhow!(NO_ANSWER))))
     }
 
     /// Waits until all that was committed before this call is in force here.
@@ -161,10 +182,10 @@ impl Task {
     async fn run(mut self) {
         loop {
             let Err(cause) = self.follow().await;
-            let error = self.database.error(cause);
+            let error = cause.downcast().unwrap_or_else(|cause| self.database.error(cause));
             let had_failed = self.last_round.write().fault.replace(error.clone()).is_some();
             self.telemetry.metrics.database_lost.set(1);
-            self.telemetry.trouble("the database is lost; minions are told to retry", &error);
+            self.telemetry.trouble(self.following.when_lost, &error);
             if had_failed {
                 sleep(BETWEEN_ROUNDS).await;
             }
@@ -172,6 +193,11 @@ impl Task {
     }
 
     async fn follow(&mut self) -> anyhow::Result<Infallible> {
+        // A master starts without its database, which may then have an older schema.
+        if self.following.pin.is_none() && self.last_round.read().latest.is_none() {
+            let database = Arc::clone(&self.database);
+            tokio::task::spawn_blocking(move || database.greet(&[], false)).await??;
+        }
         let listener = self.database.listen().await?;
         let Listener { client, bell, .. } = &listener;
         let news = format!(
@@ -281,22 +307,22 @@ impl Task {
     /// Unless every change since `known` is at hand, all is dropped. A new connection may have
     /// reached a database that was restored, and then no number means what it did.
     fn drop_changed(&self, news: &Row, known: Option<i64>) -> anyhow::Result<Fleet> {
-        let fleet = Fleet::read(news)?;
+        let (fleet, Following { pin, entries, subscriber, .. }) =
+            (Fleet::read(news)?, &self.following);
         ensure!(
-            fleet.identity == self.database.identity && fleet.master.as_ref() == Some(&self.pin),
+            fleet.identity == self.database.identity && (pin.is_none() || fleet.master == *pin),
             fleet::REPLACED
         );
         let ids: Vec<&str> = news.try_get::<_, Option<_>>("ids")?.unwrap_or_default();
         let revoked: Vec<bool> = news.try_get::<_, Option<_>>("revoked")?.unwrap_or_default();
         if known.map(|known| fleet.last_change - known) != Some(ids.len().try_into()?) {
-            self.entries.invalidate_all();
+            entries.invalidate_all();
+            subscriber.lost_track();
         }
         for (id, revoked) in ids.into_iter().zip(revoked) {
             let Ok(id) = MinionId::stored(id.as_bytes()) else { continue };
-            self.entries.invalidate(&id);
-            if revoked {
-                self.telemetry.revocations.keys_lost([&id], false);
-            }
+            entries.invalidate(&id);
+            subscriber.changed(id, revoked);
         }
         Ok(fleet)
     }
@@ -306,7 +332,7 @@ impl Task {
         for (id, RowsOfId { own, denied }) in RowsOfId::gather(rows)? {
             let Some(own) = own else { continue };
             let unusable = |cause| {
-                let cause = io::Error::new(io::ErrorKind::InvalidData, cause);
+                let cause = Placeholder::why_unusable(&own.text, cause);
                 let place = format!("the {} key of {}", own.seen.folder.name(), id.as_str());
                 StoreError::at(place, cause)
             };
@@ -317,7 +343,7 @@ impl Task {
                 durable: true.into(),
                 denied: denied.and_then(|row| PublicKey::from_pem(&row.text).ok()).map(Box::new),
             });
-            self.entries.insert(id.clone(), Arc::clone(&entry));
+            self.following.entries.insert(id.clone(), Arc::clone(&entry));
             found.insert(id, entry);
         }
         let round = LastRound { latest: Some((Arc::clone(&fleet), began)), fault: None };

@@ -3,8 +3,9 @@
 mod follower;
 mod node_store;
 mod seen;
-mod write;
+pub(crate) mod write;
 
+use std::any::Any;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
@@ -17,6 +18,7 @@ use saltgate_core::tokens::Tokens;
 use saltgate_proto::id::MinionId;
 
 pub use follower::Follower;
+pub(crate) use follower::{Following, Subscriber};
 pub(crate) use node_store::FollowedKeys;
 
 use crate::audit::AuditTable;
@@ -33,8 +35,17 @@ pub(crate) struct KeyTable {
 impl KeyTable {
     /// The keys in `database`, for the node or the command whose state folder is `disk`.
     pub(crate) fn store(database: Arc<Database>, disk: Arc<Disk>) -> Store {
-        let audit = Audit::with(Arc::clone(&disk), AuditTable(Arc::clone(&database)));
+        let (log, master) = (AuditTable(database.clone()), database.master_name().map(Into::into));
+        Self::store_with(database, Arc::clone(&disk), Audit::with(disk, log, master))
+    }
+
+    pub(crate) fn store_with(database: Arc<Database>, disk: Arc<Disk>, audit: Arc<Audit>) -> Store {
         Store::new(Self { database, ahead: RowsById::new() }, disk, Some(audit))
+    }
+
+    /// The database that `store` is in, unless it is in files.
+    pub(crate) fn database_of(store: &Store) -> Option<&Arc<Database>> {
+        (store.backend() as &dyn Any).downcast_ref().map(|table: &Self| &table.database)
     }
 
     /// An id's rows: those that were read ahead, or else those of this moment.
@@ -98,7 +109,7 @@ impl Backend for KeyTable {
         changes: &[Change],
         actor: &dyn Fn(usize) -> &'a Actor,
     ) -> Vec<Applied> {
-        write::apply(store, &self.database, changes, actor, |_, _| Ok(()))
+        write::apply(store, &self.database, changes.into(), actor, |_, _| Ok(()))
     }
 
     fn tokens(&self, audit: Arc<Audit>) -> Tokens {

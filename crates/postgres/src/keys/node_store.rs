@@ -13,7 +13,7 @@ use saltgate_core::telemetry::Telemetry;
 use saltgate_proto::crypto::{KeyMark, PublicKey};
 use saltgate_proto::id::MinionId;
 
-use super::{Follower, write};
+use super::{Follower, Following, write};
 use crate::connection::Database;
 use crate::replays::OpenedAnywhere;
 use crate::tables::{fleet, revocations};
@@ -23,20 +23,19 @@ pub(crate) struct FollowedKeys {
     database: Arc<Database>,
     entries: KeyLru,
     pub follower: Arc<Follower>,
-    telemetry: Arc<Telemetry>,
+    pub telemetry: Arc<Telemetry>,
 }
 
 impl FollowedKeys {
-    /// Starts to follow `database`, as the node that holds `master`. It keeps `capacity` keys.
+    /// Starts to follow `database`.
     pub(crate) fn start(
         store: Store,
         database: Arc<Database>,
-        master: &PublicKey,
-        capacity: u64,
+        following: Following,
         telemetry: Arc<Telemetry>,
     ) -> anyhow::Result<Self> {
-        let (pin, entries) = (fleet::master_pin(master), KeyLru::new(capacity));
-        let follower = Follower::start(database.clone(), pin, entries.clone(), telemetry.clone())?;
+        let entries = following.entries.clone();
+        let follower = Follower::start(database.clone(), following, telemetry.clone())?;
         Ok(Self { store, database, entries, follower: follower.into(), telemetry })
     }
 
@@ -82,16 +81,17 @@ impl NodeStore for FollowedKeys {
     }
 
     fn obstacle(&self) -> Option<&'static str> {
-        self.follower.is_lost().then_some("the database cannot be reached")
+        self.follower.loss().map(|_| "the database cannot be reached")
     }
 
     /// Other nodes add keys too, so the caps are held under the database's lock.
     fn commit(&self, changes: &[Change], terms: &[(Actor, Caps)]) -> Vec<Applied<CommitError>> {
         let actor = |place: usize| &terms[place].0;
-        let applied = write::apply(&self.store, &self.database, changes, actor, |place, counts| {
-            let has_room = |folder, cap| Ok(counts[folder as usize] < cap);
-            terms[place].1.admit(&changes[place].action, has_room)
-        });
+        let applied =
+            write::apply(&self.store, &self.database, changes.into(), actor, |place, counts| {
+                let has_room = |folder, cap| Ok(counts[folder as usize] < cap);
+                terms[place].1.admit(&changes[place].action, has_room)
+            });
         if changes.iter().zip(&applied).any(|(it, result)| it.action.revokes() && result.is_ok()) {
             self.catch_up();
         }

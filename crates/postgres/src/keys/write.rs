@@ -5,13 +5,15 @@ use std::collections::BTreeMap;
 use anyhow::Context;
 use deadpool_postgres::Transaction;
 use saltgate_core::audit::{Actor, Audit, AuditEvent, By, KeyEvent};
+use saltgate_core::os::clock::{self, Time};
 use saltgate_core::state::Folder;
-use saltgate_core::store::{Action, Change, ChangeError, KeyVersion, Store};
+use saltgate_core::store::{Action, Applied, Change, ChangeError, Store};
 
+use super::KeyTable;
 use crate::audit::write_in;
 use crate::connection::{Database, in_transaction};
 use crate::tables::fleet::{Fleet, REPLACED};
-use crate::tables::revocations::{self, Revocation};
+use crate::tables::revocations::{self, Revocation, mark_of};
 use crate::tables::rows::{COLUMNS, Row, RowsById, RowsOfId};
 use crate::tokens::spend_in;
 
@@ -24,61 +26,96 @@ struct Step<'a> {
     old: Option<Row>,
 }
 
+/// A group of changes, and what a master's mirror knows of them.
+#[derive(Clone, Copy)]
+pub(crate) struct Changes<'a> {
+    pub changes: &'a [Change],
+    /// To accept a key that was revoked after this row is a conflict.
+    pub known_revocation: Option<i64>,
+    /// For each change, when its row was first placed, if that is not now.
+    pub placed: &'a [Option<Time>],
+}
+
+impl<'a> From<&'a [Change]> for Changes<'a> {
+    fn from(changes: &'a [Change]) -> Self {
+        Self { changes, known_revocation: None, placed: &[] }
+    }
+}
+
 /// As [`Store::apply_by`]. `admit` sees the counts that all nodes and the changes so far have made.
 pub(crate) fn apply<'a, E: From<ChangeError>>(
     store: &Store,
     database: &Database,
-    changes: &[Change],
+    changes: Changes<'_>,
     actor: impl Fn(usize) -> &'a Actor,
     admit: impl Fn(usize, &[usize; 4]) -> Result<(), E>,
-) -> Vec<Result<Option<KeyVersion>, E>> {
-    if changes.is_empty() {
+) -> Vec<Applied<E>> {
+    if changes.changes.is_empty() {
         return Vec::new();
     }
     let results = database.run(in_transaction(async |transaction| {
-        let audit = store.audit().context("there is no audit log")?;
-        let Fleet { identity, mut counts, .. } = revocations::take_turn(transaction, audit).await?;
-        anyhow::ensure!(identity == database.identity, REPLACED);
-        let ids = Vec::from_iter(changes.iter().map(|change| change.id.as_str()));
-        let mut held = RowsOfId::fetch(transaction, &ids).await?;
-
-        let (mut results, mut steps) = (Vec::new(), Vec::new());
-        for (place, change) in changes.iter().enumerate() {
-            let admit = |counts: &_| admit(place, counts);
-            results.push(rehearse(change, &mut held, &mut counts, admit).map(|old| {
-                if let Action::Confirm(seen) = change.action {
-                    return Some(seen);
-                }
-                steps.push(Step { place, change, actor: actor(place), old });
-                None
-            }));
-        }
-        let lost = spend_tokens(transaction, audit, &mut steps).await?;
-        for (place, result) in results.iter_mut().enumerate().filter(|_| !lost.is_empty()) {
-            // A refusal may rest on a count that held the lost ones, so it is decided again too.
-            if result.is_err() || lost.contains(&place) {
-                *result = Err(ChangeError::Conflict.into());
-            }
-        }
-
-        let left = write(transaction, &steps).await?;
-        for Step { place, change, .. } in &steps {
-            let row = change.action.target().and_then(|to| left.get(&change.id)?.clone().take(to));
-            results[*place] = Ok(row.map(|row| row.seen));
-        }
-        let rotate =
-            store.rotates && steps.iter().any(|step| step.change.owes_rotation(step.actor));
-        if rotate || steps.iter().any(|step| step.change.action.revokes()) {
-            revocations::forget_removed(transaction, rotate).await?;
-        }
-        let revoked = Vec::from_iter(steps.iter().filter_map(Step::revocation));
-        revocations::add(transaction, &revoked).await?;
-        write_in(audit, transaction, steps.iter().map(|step| (step.actor, step.event()))).await?;
-        Ok(results)
+        apply_in(transaction, store, changes, actor, admit).await
     }));
     results.unwrap_or_else(|error| {
-        changes.iter().map(|_| Err(ChangeError::Store(error.clone()).into())).collect()
+        changes.changes.iter().map(|_| Err(ChangeError::Store(error.clone()).into())).collect()
     })
+}
+
+/// The same, as a part of `transaction`.
+pub(crate) async fn apply_in<'a, E: From<ChangeError>>(
+    transaction: &Transaction<'_>,
+    store: &Store,
+    Changes { changes, known_revocation, placed }: Changes<'_>,
+    actor: impl Fn(usize) -> &'a Actor,
+    admit: impl Fn(usize, &[usize; 4]) -> Result<(), E>,
+) -> anyhow::Result<Vec<Applied<E>>> {
+    let (audit, database) =
+        store.audit().zip(KeyTable::database_of(store)).context("there is no database")?;
+    let Fleet { identity, mut counts, .. } = revocations::take_turn(transaction, audit).await?;
+    anyhow::ensure!(identity == database.identity, REPLACED);
+    let ids = Vec::from_iter(changes.iter().map(|change| change.id.as_str()));
+    let mut held = RowsOfId::fetch(transaction, &ids).await?;
+    let revoked = revocations::keys_after(transaction, known_revocation).await?;
+    let is_revoked = |action: &Action| {
+        let accepted = action.text().filter(|_| action.target() == Some(Folder::Accepted));
+        !revoked.is_empty() && accepted.and_then(mark_of).is_some_and(|it| revoked.contains(&it))
+    };
+
+    let (mut results, mut steps) = (Vec::new(), Vec::new());
+    for (place, change) in changes.iter().enumerate() {
+        let admit = |counts: &_| match is_revoked(&change.action) {
+            true => Err(ChangeError::Conflict.into()),
+            false => admit(place, counts),
+        };
+        results.push(rehearse(change, &mut held, &mut counts, admit).map(|old| {
+            if let Action::Confirm(seen) = change.action {
+                return Some(seen);
+            }
+            steps.push(Step { place, change, actor: actor(place), old });
+            None
+        }));
+    }
+    let lost = spend_tokens(transaction, audit, &mut steps).await?;
+    for (place, result) in results.iter_mut().enumerate().filter(|_| !lost.is_empty()) {
+        // A refusal may rest on a count that held the lost ones, so it is decided again too.
+        if result.is_err() || lost.contains(&place) {
+            *result = Err(ChangeError::Conflict.into());
+        }
+    }
+
+    let left = write(transaction, &steps, placed).await?;
+    for Step { place, change, .. } in &steps {
+        let row = change.action.target().and_then(|to| left.get(&change.id)?.clone().take(to));
+        results[*place] = Ok(row.map(|row| row.seen));
+    }
+    let rotate = store.rotates && steps.iter().any(|step| step.change.owes_rotation(step.actor));
+    if rotate || steps.iter().any(|step| step.change.action.revokes()) {
+        revocations::forget_removed(transaction, rotate).await?;
+    }
+    let revoked = Vec::from_iter(steps.iter().filter_map(Step::revocation));
+    revocations::add(transaction, &revoked).await?;
+    write_in(audit, transaction, steps.iter().map(|step| (step.actor, step.event()))).await?;
+    Ok(results)
 }
 
 /// Makes a change in memory, and gives the row that it takes away.
@@ -127,14 +164,19 @@ async fn spend_tokens(
 }
 
 /// Gives the rows that it leaves.
-async fn write(transaction: &Transaction<'_>, steps: &[Step<'_>]) -> anyhow::Result<RowsById> {
+async fn write(
+    transaction: &Transaction<'_>,
+    steps: &[Step<'_>],
+    placed: &[Option<Time>],
+) -> anyhow::Result<RowsById> {
     let (mut gone, mut new) = ((Vec::new(), Vec::new()), BTreeMap::new());
     for step @ Step { change: Change { id, action }, old, .. } in steps {
         gone.extend(old.as_ref().map(|old| (id.as_str(), old.seen.folder.name())));
         let moved = old.as_ref().filter(|_| action.text().is_none());
         // Of two denied records for one id, the later stands.
         if let Some((to, text)) = action.target().zip(step.text()) {
-            new.insert((id.as_str(), to.name()), (text, moved.map(|old| old.written)));
+            let placed = placed.get(step.place).copied().flatten().map(clock::system_time);
+            new.insert((id.as_str(), to.name()), (text, (moved.map(|old| old.written), placed)));
         }
     }
     if !gone.0.is_empty() {
@@ -148,13 +190,18 @@ async fn write(transaction: &Transaction<'_>, steps: &[Step<'_>]) -> anyhow::Res
     }
     let ((ids, states), (texts, times)): ((Vec<_>, Vec<_>), (Vec<_>, Vec<_>)) =
         new.into_iter().unzip();
+    let (written, placed): (Vec<_>, Vec<_>) = times.into_iter().unzip();
     let insert = format!(
-        "INSERT INTO keys (id, state, pem, written) SELECT id, state, pem, coalesce(written, now())
-        FROM unnest($1::text[], $2::text[], $3::bytea[], $4::timestamptz[]) new (id, state, pem, written)
+        "INSERT INTO keys (id, state, pem, written, placed)
+        SELECT id, state, pem, coalesce(written, now()), coalesce(placed, now())
+        FROM unnest($1::text[], $2::text[], $3::bytea[], $4::timestamptz[], $5::timestamptz[])
+            AS new (id, state, pem, written, placed)
         RETURNING {COLUMNS}"
     );
     let insert = transaction.prepare_cached(&insert).await?;
-    RowsOfId::gather(&transaction.query(&insert, &[&ids, &states, &texts, &times]).await?)
+    RowsOfId::gather(
+        &transaction.query(&insert, &[&ids, &states, &texts, &written, &placed]).await?,
+    )
 }
 
 impl Step<'_> {
@@ -169,7 +216,8 @@ impl Step<'_> {
         let Change { id, action } = self.change;
         let accepted =
             self.old.as_ref().filter(|_| action.revokes()).map(|old| old.text.as_slice());
-        let rejects = action.target() == Some(Folder::Rejected) && self.actor.by == By::User;
+        let rejects = action.target() == Some(Folder::Rejected)
+            && matches!(self.actor.by, By::User | By::Outside);
         (self.actor.by != By::OpenMode && (accepted.is_some() || rejects))
             .then(|| Revocation::of_key(id, accepted, self.text().filter(|_| rejects)))
     }

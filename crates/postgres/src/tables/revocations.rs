@@ -1,11 +1,13 @@
 //! The table of all that must hold for good: revoked keys, revoked tokens and used ones.
 
+use std::collections::HashSet;
+
 use anyhow::Context;
 use deadpool_postgres::Transaction;
 use saltgate_core::audit::{Actor, Audit, AuditEvent, By, KeyEvent};
 use saltgate_core::os::clock::Time;
 use saltgate_core::state::{Disk, Folder, StoreError};
-use saltgate_proto::crypto::{Fingerprint, KeyMark, PublicKey};
+use saltgate_proto::crypto::{Fingerprint, KeyMark, PublicKey, other_key_mark};
 use saltgate_proto::id::MinionId;
 use serde::{Deserialize, Serialize};
 
@@ -49,6 +51,13 @@ pub enum Revoked {
     Earlier,
 }
 
+impl Revoked {
+    /// Whether it may be `id` that lost the row's key. salt-cloud renames an id, and keeps its key.
+    pub(crate) fn concerns(&self, id: &MinionId) -> bool {
+        !matches!(self, Self::Key { id: own } | Self::Id { id: own, .. } if own != id)
+    }
+}
+
 impl Revocation {
     /// A new row about no key.
     pub fn new(what: Revoked) -> Self {
@@ -78,7 +87,20 @@ impl Revocation {
 }
 
 pub(crate) fn mark_of(pem: &[u8]) -> Option<String> {
-    PublicKey::from_pem(pem).ok().map(|key| hex::encode(key.mark()))
+    let mark =
+        PublicKey::from_pem(pem).map_or_else(|_| other_key_mark(pem), |key| Some(key.mark()));
+    mark.map(hex::encode)
+}
+
+/// The marks of the keys that were revoked after the row `number`, if one is given.
+pub(crate) async fn keys_after(
+    transaction: &Transaction<'_>,
+    number: Option<i64>,
+) -> anyhow::Result<HashSet<String>> {
+    let Some(number) = number else { return Ok(HashSet::new()) };
+    let query = "SELECT key FROM revocations WHERE number > $1 AND key IS NOT NULL";
+    let rows = transaction.query(&transaction.prepare_cached(query).await?, &[&number]).await?;
+    rows.iter().map(|row| Ok(row.try_get(0)?)).collect()
 }
 
 /// Adds rows. The caller holds the lock of the fleet's row.

@@ -153,6 +153,11 @@ pub async fn copy_in(state: &Arc<Disk>, transaction: &Transaction<'_>) -> anyhow
         FROM unnest($2::text[], $3::text[], $4::boolean[]) AS uses (digest, id, spent)";
     for name in folder.names()? {
         let Some(record) = folder.read(name)? else { continue };
+        // A state folder may be a copy of another master's.
+        let known = "SELECT FROM tokens WHERE name = $1";
+        if transaction.query_opt(known, &[&name.to_string()]).await?.is_some() {
+            continue;
+        }
         let uses = folder.uses(name)?;
         insert(transaction, name, &record, Some(uses.len().try_into()?)).await?;
         let (digests, ids, spent): (Vec<_>, Vec<_>, Vec<_>) =

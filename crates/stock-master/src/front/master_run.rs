@@ -20,7 +20,9 @@ use super::{FrontMetrics, FrontSettings, Mode, Shared};
 use crate::bus::{BusEvent, BusSocket};
 use crate::bus_queue::BusQueue;
 use crate::engine::{Engine, Hello};
+use crate::mirroring::Mirroring;
 use crate::release::Release;
+use crate::rotation::RotationTerms;
 use crate::session_holders::SessionHolders;
 use crate::sessions::SessionFiles;
 use crate::settings::MasterSettings;
@@ -55,6 +57,7 @@ impl MasterRun {
     ) -> Self {
         let terms = Terms::of(&settings, engine.as_ref().ok().map(|engine| &engine.hello));
         let rules = terms.applied_to(settings.rules(&own.rules));
+        set_rotation_terms(shared, own, &settings, engine.as_ref().ok());
         let files = open_files(shared, own, &settings, engine.as_ref().ok().map(|it| &it.hello));
         let keys = files.as_ref().ok().map(|(keys, _)| Arc::clone(keys));
         let mut run = Self {
@@ -181,20 +184,45 @@ impl MasterRun {
     }
 }
 
+/// Says what the master wants after a revocation.
+fn set_rotation_terms(
+    shared: &Shared,
+    own: &FrontSettings,
+    settings: &MasterSettings,
+    engine: Option<&Arc<Engine>>,
+) {
+    let mut terms = shared.rotation.lock();
+    let heard = engine.map(|engine| engine.hello.id.clone());
+    // Of a key that was revoked on another master, only saltgate can tell this one.
+    let is_ours = own.mode == Mode::Answer || shared.mirroring.is_some();
+    *terms = RotationTerms {
+        is_wanted: is_ours && settings.rotate_aes_key,
+        master_id: heard.or(terms.master_id.take()).or(settings.id.clone()),
+        engine: engine.cloned(),
+        merge_window: own.rules.rotation.merge_window,
+        preserve_minion_cache: settings.preserve_minion_cache,
+    };
+}
+
 fn open_files(
     shared: &Shared,
     own: &FrontSettings,
     settings: &MasterSettings,
     hello: Option<&Hello>,
 ) -> anyhow::Result<(Arc<dyn NodeStore>, Arc<SessionFiles>)> {
+    let follow = |it: &Mirroring| it.follow(settings, &shared.telemetry, &shared.rotation);
+    let mirror = shared.mirroring.as_ref().map(follow).transpose()?;
     ensure!(settings.can_serve_from_files(hello), "the master's keys are not plain files");
     let mut disk = Disk::open_shared(settings.minion_key_dir())?.following_its_name()?;
     if hello.is_some_and(Hello::is_3008) {
         key_folder::ensure_3008_takes_links(settings.minion_key_dir())?;
         disk = disk.without_linked_files();
     }
-    let store = Store::in_files(disk);
-    let keys = shared.telemetry.file_cache(store, own.auth.cached_keys);
+    let (store, capacity) = (Store::in_files(disk), own.auth.cached_keys);
+    let keys = match mirror {
+        Some(mirror) => mirror.keys(store, capacity),
+        None => shared.telemetry.file_cache(store, capacity),
+    };
     Ok((keys, SessionFiles::open(&settings.cachedir)?.into()))
 }
 

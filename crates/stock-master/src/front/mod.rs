@@ -17,7 +17,9 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use saltgate_core::answering::Received;
+use saltgate_core::audit::Actor;
 use saltgate_core::limits::{ByteBudget, Offload, Rate};
+use saltgate_core::mirror::{Mirror, SharedStore};
 use saltgate_core::node::KeyHolder;
 use saltgate_core::relay::{Classified, Relay, RelayLimits, Resumed};
 use saltgate_core::requests::Keyring;
@@ -39,6 +41,8 @@ pub use metrics::FrontMetrics;
 pub use shadow::Shadow;
 use watcher::MasterWatcher;
 
+use crate::mirroring::Mirroring;
+use crate::rotation::RotationTerms;
 use crate::settings::MasterSettings;
 use crate::{Conflict, local_client};
 
@@ -86,14 +90,14 @@ pub struct FrontSettings {
 
 impl FrontSettings {
     /// Names what does nothing in this mode. It is no error: a roll-out keeps its rules in place.
-    fn log_unused(&self) {
+    fn log_unused(&self, shared: &Shared) {
         if self.mode == Mode::Answer {
             return;
         }
         let (mode, rules) = (self.mode.name(), &self.rules);
-        tracing::info!(
-            "no effect in {mode} mode: join tokens, and rotation after a key is removed by hand"
-        );
+        let rotation =
+            shared.mirroring.is_none().then_some(", and rotation after a key is removed by hand");
+        tracing::info!("no effect in {mode} mode: join tokens{}", rotation.unwrap_or_default());
         let settings = [
             ("[[rule]]", !rules.ordered.is_empty()),
             ("[hook]", rules.hook.is_some()),
@@ -113,6 +117,9 @@ struct Shared {
     relay: Arc<Relay>,
     tls: SharedTls,
     trial: trial::Trial,
+    rotation: Arc<Mutex<RotationTerms>>,
+    /// There if the master shares a database with others.
+    mirroring: Option<Mirroring>,
 }
 
 /// A node in front of a master.
@@ -138,6 +145,7 @@ impl Front {
         telemetry: Arc<Telemetry>,
         metrics: FrontMetrics,
         tls: SharedTls,
+        database: Option<Arc<dyn SharedStore>>,
     ) -> anyhow::Result<Self> {
         let settings = MasterSettings::load(&own.etc)?;
         let engine = watcher::connect(&settings);
@@ -146,11 +154,13 @@ impl Front {
         let workers = settings.worker_threads.max(settings.pool_workers);
         let counts = metrics.relay.clone();
         let relay = Arc::new(Relay::new(target, own.relay, workers, counts, telemetry.clone()));
-        let shared = Shared { telemetry, metrics, relay, tls, trial: Default::default() };
+        let ((trial, rotation), mirroring) = (Default::default(), database.map(Mirroring::new));
+        let shared = Shared { telemetry, metrics, relay, tls, trial, rotation, mirroring };
         let tally = shadow::Tally::begin(&shared, &own).into();
         let run = MasterRun::new(&shared, &own, settings, engine);
         run.log_unread(&[]);
-        own.log_unused();
+        run.preview.offer_policy(&shared.telemetry);
+        own.log_unused(&shared);
         watcher::announce(&shared, &run, None);
         let (run, pace) = (ArcSwap::from_pointee(run), ArcSwap::new(pace(&own)));
         Ok(Self {
@@ -184,6 +194,16 @@ impl Front {
         &self.shared.metrics
     }
 
+    /// The mirror of the database that the master shares with others, if one is running.
+    pub fn mirror(&self) -> Option<Arc<Mirror>> {
+        self.shared.mirroring.as_ref()?.mirror()
+    }
+
+    /// Makes this master's admission policy that of all that share its database. It blocks.
+    pub fn adopt_policy(&self, actor: &Actor) -> anyhow::Result<()> {
+        self.run().preview.adopt_policy(actor)
+    }
+
     /// Whether the master's engine is running.
     pub fn is_live(&self) -> bool {
         self.run().is_live()
@@ -195,7 +215,7 @@ impl Front {
         self.enter(watcher.reload(&self.shared, &self.run(), own.clone())?);
         *self.tally.lock() = shadow::Tally::begin(&self.shared, &own);
         self.pace.store(pace);
-        own.log_unused();
+        own.log_unused(&self.shared);
         Ok(())
     }
 
@@ -269,7 +289,10 @@ impl KeyHolder for Front {
             }));
         }
         // In the other modes only the master's own rules apply.
-        faults.retain(|fault| run.mode == Mode::Answer || fault.cause == Cause::Disk);
+        faults.retain(|fault| {
+            run.mode == Mode::Answer || matches!(fault.cause, Cause::Disk | Cause::Policy)
+        });
+        faults.extend(self.shared.mirroring.iter().flat_map(Mirroring::faults));
         let cache = Disk::open_shared(&run.settings.cachedir).ok();
         let sessions = cache.map(|cache| cache.check_folder_writable("sessions"));
         let folders =
@@ -306,6 +329,7 @@ impl KeyHolder for Front {
 
     fn stop(&self) {
         self.watcher.lock().stop(&self.shared, &self.run());
+        self.shared.mirroring.iter().for_each(Mirroring::stop);
     }
 
     fn lapse_closes_port(&self) -> bool {

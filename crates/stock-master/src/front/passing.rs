@@ -73,7 +73,17 @@ impl Front {
 
     async fn clear(&self, run: &Arc<MasterRun>, body: &Arc<[u8]>, peer: Peer) -> Clearance {
         let (shared, run, body) = (Arc::clone(&self.shared), Arc::clone(run), Arc::clone(body));
-        self.lookups.run(async move { shared.clear(&run, &body, peer) }).await
+        let clear = async move {
+            if let Some((mirroring, request)) = shared.mirroring.as_ref().zip(sign_in(&body)) {
+                let objection = match run.files {
+                    Some(_) => run.preview.mirror_objection(&request).await,
+                    None => mirroring.objection(&request),
+                };
+                objection.map_or(Ok(()), Err)?;
+            }
+            shared.clear(&run, &body, peer)
+        };
+        self.lookups.run(clear).await
     }
 
     /// Offers a sign-in to the master, round after round.

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use parking_lot::Mutex;
 use saltgate_core::audit::{Actor, By};
 use saltgate_core::relay::{RESTART_TIME, Target};
 use saltgate_core::revoker::{MasterBehind, Revoker};
@@ -18,7 +17,7 @@ use super::master_run::MasterRun;
 use super::{FrontSettings, Mode, Shared};
 use crate::cluster_rotation::ClusterRotation;
 use crate::engine::Engine;
-use crate::rotation::{MasterRotation, RotationTerms};
+use crate::rotation::MasterRotation;
 use crate::sessions::SessionMemory;
 use crate::settings::{MasterSettings, OtherTransport};
 
@@ -31,7 +30,6 @@ const RESTARTING: &str = "the engine does not answer, so the master has stopped 
 pub(super) struct MasterWatcher {
     own: FrontSettings,
     revoker: Option<Revoker>,
-    terms: Arc<Mutex<RotationTerms>>,
     /// A digest of the publish key that the engine last gave.
     publish_key: Option<[u8; 32]>,
     /// Whether the last attempt to take on the master's address and certificates failed.
@@ -122,7 +120,6 @@ impl MasterWatcher {
         Self {
             own,
             revoker: None,
-            terms: Arc::default(),
             publish_key: None,
             astray: false,
             away_since: None,
@@ -142,6 +139,7 @@ impl MasterWatcher {
             }
         }
         run.count_if_passing();
+        run.preview.offer_policy(&shared.telemetry);
         self.watch_keys(shared, run);
         self.remember_sessions(shared, run);
         let is_due = shared.trial.has_just_ended() || run.began.elapsed() >= RETRY;
@@ -255,17 +253,9 @@ impl MasterWatcher {
         (if unchanged { known.clone() } else { written }, engine)
     }
 
-    /// Starts the revoker once there are key files, and tells it what the master wants.
+    /// Starts the revoker once there are key files. A mirror does that work itself.
     pub(super) fn watch_keys(&mut self, shared: &Shared, run: &MasterRun) {
-        let (settings, mut terms) = (&run.settings, self.terms.lock());
-        let heard = run.engine.as_ref().map(|engine| engine.hello.id.clone());
-        *terms = RotationTerms {
-            is_wanted: run.mode == Mode::Answer && settings.rotate_aes_key,
-            master_id: heard.or(terms.master_id.take()).or(settings.id.clone()),
-            engine: run.engine.clone(),
-            merge_window: self.own.rules.rotation.merge_window,
-        };
-        drop(terms);
+        let settings = &run.settings;
         if !settings.plain_key_files {
             self.revoker = None;
         }
@@ -273,11 +263,12 @@ impl MasterWatcher {
         let has_run = || {
             run.is_live() || settings.minion_key_dir().join(Folder::Accepted.salt_name()).exists()
         };
-        if self.revoker.is_some() || run.files.is_none() || !has_run() {
+        if self.revoker.is_some() || shared.mirroring.is_some() || run.files.is_none() || !has_run()
+        {
             return;
         }
         let telemetry = &shared.telemetry;
-        let (cachedir, terms) = (&settings.cachedir, self.terms.clone());
+        let (cachedir, terms) = (&settings.cachedir, shared.rotation.clone());
         let master: Box<dyn MasterBehind> = match &settings.cluster {
             Some(cluster) => Box::new(ClusterRotation::new(&cluster.pki_dir, cachedir, terms)),
             None => Box::new(MasterRotation::new(cachedir, terms)),

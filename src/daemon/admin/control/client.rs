@@ -6,6 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
+use saltgate_core::mirror::MissingChoice;
 use saltgate_core::sign_in::Forecast;
 use saltgate_core::state::Disk;
 use saltgate_proto::id::MinionId;
@@ -13,7 +14,7 @@ use saltgate_proto::text::Escaped;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::protocol::VERSION;
+use super::protocol::{CaughtUp, VERSION};
 use super::{DEADLINE, SOCKET};
 use crate::daemon::admin::status::Status;
 
@@ -39,6 +40,14 @@ pub fn test_policy(
 /// Has the daemon make its admission policy the fleet's, and says whether there is a daemon.
 pub fn adopt_policy(state: &Disk) -> anyhow::Result<bool> {
     Ok(call::<Value>(state, json!({ "command": "adopt_policy" }), WRITE_PATIENCE)?.is_some())
+}
+
+/// Has the daemon bring its master's key folders up to date, or gives `None` if there is no daemon.
+pub fn catch_up_mirror(
+    state: &Disk,
+    missing: Option<MissingChoice>,
+) -> anyhow::Result<Option<CaughtUp>> {
+    call(state, json!({ "command": "catch_up_mirror", "missing": missing }), 2 * WRITE_PATIENCE)
 }
 
 /// Waits for the daemon of a state folder to write its history. A stopped one has done so.

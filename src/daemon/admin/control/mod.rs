@@ -12,6 +12,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use saltgate_core::audit::Actor;
+use saltgate_core::mirror::{MissingChoice, Until};
 use saltgate_core::os::files;
 use saltgate_core::state::Disk;
 use saltgate_core::telemetry::Telemetry;
@@ -23,7 +25,10 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-pub use client::{adopt_policy, ask_status, flush_history, subscribe, test_policy};
+pub use client::{
+    adopt_policy, ask_status, catch_up_mirror, flush_history, subscribe, test_policy,
+};
+pub use protocol::CaughtUp;
 use protocol::{Code, Command, EventKind, Failure, Request, done};
 
 use crate::daemon::health::Health;
@@ -86,6 +91,7 @@ impl Control {
             };
             let reply = match request {
                 Ok(Request::Command(command)) => self.run(command, uid).await,
+                Ok(Request::CatchUpMirror { missing }) => self.catch_up_mirror(missing).await,
                 Ok(Request::FlushHistory {}) => self.flush_history().await,
                 Ok(Request::TestPolicy { id, address }) => self.test_policy(id, address).await,
                 Ok(Request::Status {}) => self.status().await,
@@ -106,6 +112,13 @@ impl Control {
     }
 
     async fn run(&self, command: Command, uid: u32) -> Result<Value, Failure> {
+        if let (Some(front), Command::AdoptPolicy {}) =
+            (self.health.assembly.front.clone(), &command)
+        {
+            let adopted =
+                off_thread(move || front.adopt_policy(&Actor::user(uid, "control socket")));
+            return adopted.await?.map(|()| done()).map_err(|error| Code::Failed.because(error));
+        }
         let auth = self.health.assembly.auth.clone().ok_or_else(|| {
             Code::Unsupported.because(
                 "a stock master holds its own keys, so only status and events are served here; \
@@ -113,6 +126,19 @@ impl Control {
             )
         })?;
         off_thread(move || commands::run(&auth, command, uid)).await?
+    }
+
+    async fn catch_up_mirror(&self, choice: Option<MissingChoice>) -> Result<Value, Failure> {
+        let mirror = self.health.assembly.front.as_ref().and_then(|front| front.mirror());
+        let none =
+            || Code::Unsupported.because("it runs no mirror of a database; see `saltgate status`");
+        let mirror = mirror.ok_or_else(none)?;
+        let catch_up = move || {
+            let missing = mirror.missing(choice);
+            let lag = mirror.catch_up(Until::Revocations, DEADLINE).err();
+            serde_json::json!(CaughtUp::new(missing, lag.map(|error| format!("{error:#}"))))
+        };
+        off_thread(catch_up).await
     }
 
     async fn flush_history(&self) -> Result<Value, Failure> {

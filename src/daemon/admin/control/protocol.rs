@@ -21,6 +21,8 @@ pub(super) enum Request {
     Events { only: Option<Vec<EventKind>> },
     /// A reply once the history holds every sign-in so far.
     FlushHistory {},
+    /// A reply once a master's key folders have the database's changes, after any choice.
+    CatchUpMirror { missing: Option<saltgate_core::mirror::MissingChoice> },
     /// How the daemon is.
     Status {},
     /// What would happen to a minion that signed in.
@@ -57,6 +59,26 @@ pub(super) struct Choice {
     pub fingerprint: Option<Fingerprint>,
 }
 
+/// The reply to `catch_up_mirror`.
+#[derive(Serialize, Deserialize)]
+pub struct CaughtUp {
+    /// How many key files had gone at once, and the first of their ids.
+    pub missing: usize,
+    pub ids: Vec<MinionId>,
+    /// Why the key folders are not up to date yet, if they are not.
+    pub lag: Option<String>,
+}
+
+impl CaughtUp {
+    const NAMED: usize = 500;
+
+    pub fn new(mut ids: Vec<MinionId>, lag: Option<String>) -> Self {
+        let missing = ids.len();
+        ids.truncate(Self::NAMED);
+        Self { missing, ids, lag }
+    }
+}
+
 /// The events that a subscriber can ask for.
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -74,7 +96,8 @@ pub(super) struct SignatureHash(pub Signing);
 
 impl Request {
     /// The commands that are no [`Command`].
-    const KEYLESS: [&str; 4] = ["events", "flush_history", "status", "test_policy"];
+    const KEYLESS: [&str; 5] =
+        ["catch_up_mirror", "events", "flush_history", "status", "test_policy"];
 
     pub(super) fn parse(line: &[u8]) -> Result<Self, Failure> {
         let bad = |error| Code::BadRequest.because(error);
