@@ -88,7 +88,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} has lost its database"
-          description: It tells every minion to retry. The log says why.
+          description: A node tells every minion to retry, and a master accepts no new key. The log says why.
 
       - alert: SaltgateFault
         expr: saltgate_fault{job="saltgate"} > 0

@@ -171,6 +171,28 @@ fn a_database_of_version_2_opens_with_its_policy_and_a_nodes_revocations() {
     command(&state, "policy test db1 --from 10.0.0.1").ok().says("hold, by rule 1");
 }
 
+/// Its record has a revocation that was made while the database was down.
+#[test]
+fn a_database_of_version_3_opens_with_a_masters_name_and_mirror() {
+    use crate::masters::rig::Idle;
+    use crate::support::Database;
+
+    let (database, fixture) = (Database::fresh(), Path::new(STATE_1).with_file_name("database-3"));
+    let read = |name: &str| fs::read_to_string(fixture.join(name)).unwrap();
+    database.restore(&format!("SET ROLE {};\n{}", database.user(), read("dump.sql")));
+    let idle = Idle::new(&database, "renamed");
+    for name in ["database", "master-name", "mirror.jsonl"] {
+        idle.site.state.write(format!("state/{name}"), read(name));
+    }
+    idle.site.state.write("pki/minions/stays", read("../history-1/web1.pub"));
+    let host = idle.start("");
+    host.settle();
+    assert_eq!([database.keys(), host.keys()], [["accepted/stays"]; 2]);
+    host.run("status").ok().says("salt1: connected");
+    host.run("why stays").ok().says("192.0.2.7");
+    host.run("audit stays").ok().says("master=salt1");
+}
+
 /// The reader passes over what it cannot parse, so a renamed field would lose lines in silence.
 #[test]
 fn every_kind_of_audit_line_of_format_1_is_read_whole() {

@@ -24,7 +24,9 @@ Next:
        systemctl disable --now saltgate-redirect saltgate.socket saltgate.service
   2. Restart the master, which then runs without the engine and on its own port:
        systemctl restart salt-master
-  3. If its port was moved, restart salt-api and any other program that uses Salt's client.";
+  3. If its port was moved, restart salt-api and any other program that uses Salt's client.
+  4. If it shares a database with other masters, it no longer hears of their revocations. Run:
+       saltgate store move-out --salt-config ETC";
 
 #[derive(Args)]
 pub(super) struct Arguments {

@@ -14,7 +14,7 @@ from harness.postgres import postgres
 from support.gate import BINARY
 from support.keys import private_key, public_pem
 from support.link import Link
-from support.process import run
+from support.process import free_port, run
 from support.releases import program
 
 RELEASES = ["3006.30", "3007.17", "3008.7"]
@@ -37,7 +37,12 @@ FAILOVER = {
 class Fleet:
     def __init__(self, make_site, server, releases):
         self.server, self.database = server, server.database()
-        self.sites = [make_site(it, id=f"salt{n}") for n, it in enumerate(releases, 1)]
+        # A failover minion tells its masters apart by their addresses alone.
+        port = free_port()
+        self.sites = [
+            make_site(release, id=f"salt{number}", interface=f"127.0.0.{number}", ret_port=port)
+            for number, release in enumerate(releases, 2)
+        ]
         first, second = self.sites
         first.start_master()
         first.master.wait_until("its key", (first.master.pki_dir / "master.pub").exists)
@@ -56,7 +61,7 @@ class Fleet:
         return set(self.database.sql("SELECT state || '/' || id FROM saltgate.keys").split())
 
     def minion(self, name, release, **settings):
-        masters = [f"127.0.0.1:{site.front.port}" for site in self.sites]
+        masters = [site.front.host for site in self.sites]
         return self.sites[0].minion(name, release, master=masters, **settings)
 
 
@@ -68,8 +73,8 @@ def await_key(site, minion_id, is_accepted=True):
     site.front.wait_until(minion_id, lambda: (minion_id in accepted(site)) == is_accepted)
 
 
-def publish_key(site, minion_id="guest"):
-    return site.publish_key(minion_id)
+def has_rotated(site, exposed):
+    return site.publish_key("guest") not in (None, exposed)
 
 
 def gets_in(site, minion_id):
@@ -89,10 +94,10 @@ def accept_and_delete_a_dozen(here, there):
     there.front.wait_until("accepted keys", lambda: names <= accepted(there))
 
     # So many removals spread only because salt-key announces each.
-    exposed = publish_key(there, "web0")
+    exposed = there.publish_key("web0")
     salt_key(here, "-d", "web*")
     there.front.wait_until("no keys", lambda: not names & accepted(there))
-    there.front.wait_until("a rotation", lambda: publish_key(there) != exposed)
+    there.front.wait_until("a rotation", lambda: has_rotated(there, exposed))
 
 
 @pytest.mark.parametrize(
@@ -132,7 +137,7 @@ class Crowd(threading.Thread):
             flags = (
                 f"--scenario steady --minions 10 --duration 2 --timeout 4 --seed {number} --json"
             )
-            target, prefix = f"127.0.0.1:{site.front.port}", f"loadgen-{number}-"
+            target, prefix = f"{site.front.host}:{site.front.port}", f"loadgen-{number}-"
             command = [BINARY.with_name("loadgen"), *flags.split(), "--target", target]
             done = subprocess.run([*command, "--prefix", prefix], capture_output=True, check=False)
             with contextlib.suppress(json.JSONDecodeError):
@@ -166,15 +171,21 @@ def test_any_one_part_may_fail(make_site, releases):
                 site.reach(minion)
             reach_on_any(sites, roamer)
 
-        def revoke(on, minion_id=None):
-            """Gives a check that a master has shut the key out, and has a new publish key."""
-            minion_id = minion_id or next(guests)
-            exposed = {site: publish_key(site, minion_id) for site in fleet.sites}
+        def revoke(on):
+            """Gives what rejects a new guest, and a check that a master has shut that one out."""
+            minion_id = next(guests)
+            known = {site: site.publish_key(minion_id) for site in fleet.sites}
+
+            def is_refused(site):
+                key = site.publish_key(minion_id)
+                known[site] = key or known[site]
+                return key is None
 
             def is_shut_out(site):
-                site.front.wait_until("a rotation", lambda: publish_key(site) != exposed[site])
-                assert not gets_in(site, minion_id)
+                site.front.wait_until("a refusal", lambda: is_refused(site))
+                site.front.wait_until("a rotation", lambda: has_rotated(site, known[site]))
 
+            assert all(known.values())
             return lambda: salt_key(on, "-r", minion_id, "--include-accepted"), is_shut_out
 
         jobs_run(one, two)

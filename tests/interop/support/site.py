@@ -4,7 +4,7 @@ import contextlib
 import json
 import time
 
-from support.client import SignIn
+from support.client import Connection, SignIn
 from support.controls import Bus, Console, ConsoleError
 from support.front import Front
 from support.keys import private_key
@@ -129,18 +129,22 @@ class Site(contextlib.ExitStack):
 
         minion.wait_until("an answer to test.ping", answered)
 
+    def connect(self):
+        if self.transport == "zeromq":
+            return Connection(self.front.port, self.front.host)
+        return connect(self.transport, self.front.port)
+
     def sign_in(self, minion_id, key=None, **fields):
         """Sign in with the test client, which costs far less than another minion."""
         key = private_key(key or "visitor")
-        with connect(self.transport, self.front.port) as connection:
+        with self.connect() as connection:
             return SignIn(self.master.public_pem(), minion_id, key, **fields).send(connection)
 
     def publish_key(self, minion_id):
-        """The key that the test client is given under that id."""
+        """The key that the test client is given under that id, if it gets in."""
         request = SignIn(self.master.public_pem(), minion_id, private_key("visitor"))
-        with connect(self.transport, self.front.port) as connection:
-            assert request.send(connection) == "accepted"
-        return request.publish_key
+        with self.connect() as connection:
+            return request.publish_key if request.send(connection) == "accepted" else None
 
     def assert_saltgate_answered(self):
         assert self.front.sign_ins("accepted") > 0

@@ -112,6 +112,8 @@ impl KeyFolders {
             let left = last.or_else(passed_by).filter(|&left| Some(left) != key);
             exposed.extend(left.filter(|_| heard.accepted.get(id) != Some(&true)));
         }
+        // Another master has revoked it, so the rotation stays owed even if the key has a new id.
+        exposed.extend((self.is_rotation_urgent && !lost.is_empty()).then_some(UNKNOWN));
         self.telemetry.revocations.keys_lost(lost, false);
         if heard.rotated {
             self.holders.settle();
