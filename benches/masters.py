@@ -59,7 +59,11 @@ class MastersRig(NodeRig):
     def master(self, database: Database | None) -> contextlib.AbstractContextManager[Master]:
         """Each has the same master key."""
         key_from, store = self.stores.holding(1), database.url if database else None
-        return master(self.binaries, self.venv, next(self.folders), key_from=key_from, store=store)
+        # The events of one storm go out for minutes, and the next storm would pay for them.
+        folder = next(self.folders)
+        return master(
+            self.binaries, self.venv, folder, key_from=key_from, store=store, auth_events=False
+        )
 
     def public_key(self) -> str:
         return (self.stores.holding(1) / "master.pub").read_text()
@@ -72,10 +76,7 @@ def warm(rig: MastersRig) -> Iterator[Figure]:
     with rig.master(None) as on_files, rig.master(database) as shared:
 
         def calm(server: Master) -> Run:
-            run = Fleet(rig.binaries, server.gate, minions).calm()
-            # The events of one run must not be paid for by the next.
-            wait_until("the events to be sent", lambda: not server.gate.metric("bus_backlog"))
-            return run
+            return Fleet(rig.binaries, server.gate, minions).calm()
 
         for server in (on_files, shared):
             server.accept(keys)

@@ -37,7 +37,7 @@ impl Rig {
             Config { state_dir, auto_accept: true, rsa_backend, rsa_threads, ..Config::default() };
         let metrics = Arc::new(Metrics::register(&mut Registry::default()));
         let gate = config.start_auth(None, metrics, TestHooks::default())?;
-        let master = gate.master().key.public();
+        let master = &gate.master().key.public().clone();
         let request =
             |n| support::request(&format!("web{n}"), minion.public(), master).map(Arc::new);
         let requests = (0..CROWD).map(request).collect::<Result<_>>()?;

@@ -29,6 +29,7 @@ use tungstenite::protocol::frame::Frame;
 use tungstenite::protocol::frame::coding::{Data, OpCode};
 
 const MAX_SUBSCRIBERS: usize = 10_000;
+const BETWEEN_SWAPS: Duration = Duration::from_secs(2);
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// A small Salt master. Each line of standard input is a job for every minion.
@@ -82,6 +83,7 @@ async fn main() -> Result<()> {
         async { Ok(gate.serve(requests, answer).await?) },
         follow(&gate, events, &known),
         publish_input(&gate, &jobs),
+        swap_pins(&gate, &jobs),
         serve_subscribers(&gate, publisher, &jobs),
     )
     .map(drop)
@@ -129,19 +131,34 @@ async fn publish_input(gate: &Gate, jobs: &Jobs) -> Result<()> {
     while let Some(line) = lines.recv().await.transpose()? {
         let mut words = line.split_whitespace().map(Value::from);
         let Some(function) = words.next() else { continue };
-        // A minion ignores a job whose id it has had before.
-        let jid = format!("{:020}", UNIX_EPOCH.elapsed()?.as_nanos());
         let job = map([
             ("fun", function),
             ("arg", words.collect()),
             ("tgt", "*".into()),
             ("tgt_type", "glob".into()),
-            ("jid", jid.into()),
+            ("jid", new_jid().into()),
             ("ret", "".into()),
         ]);
         let _ = jobs.send(gate.publication(&pack(&job)).await?);
     }
     Ok(())
+}
+
+/// While `saltgate rekey` changes the master's key, a job takes each minion to the new one.
+async fn swap_pins(gate: &Gate, jobs: &Jobs) -> Result<()> {
+    loop {
+        tokio::time::sleep(BETWEEN_SWAPS).await;
+        let Ok(Some(change)) = gate.key_change().await else { continue };
+        for job in change.jobs(new_jid) {
+            let _ = jobs.send(gate.publication(&job).await?);
+            tokio::time::sleep(BETWEEN_SWAPS).await;
+        }
+    }
+}
+
+/// A minion ignores a job whose id it has had before.
+fn new_jid() -> String {
+    format!("{:020}", UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos())
 }
 
 async fn serve_subscribers(gate: &Gate, listener: TcpListener, jobs: &Jobs) -> Result<()> {

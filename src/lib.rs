@@ -21,14 +21,15 @@
 //! | Answer one, or send pillar | [`Request::reply`] |
 //! | Publish jobs | [`Gate::publication`], [`Gate::check_greeting`], [`Gate::rotate`] |
 //! | Decide who gets in | [`Builder::admission`], [`Gate::accept_key`], [`Gate::delete_key`] |
+//! | Change the master's key | [`Gate::key_change`] |
 //! | Follow what happens | [`Gate::events`], [`Builder::metrics`], and a `tracing` subscriber |
 //!
 //! The default feature `server` builds the `saltgate` command. A library needs none of it:
 //! turn default features off, and add `websocket` if [`Gate::serve`] should speak that transport.
 
 pub use api::{
-    Admission, Answer, Applicant, Builder, Error, ErrorKind, Event, Events, Gate, Key, KeyState,
-    MinionId, Outcome, Peer, Publication, Received, Reply, Request, Transport,
+    Admission, Answer, Applicant, Builder, Error, ErrorKind, Event, Events, Gate, Key, KeyChange,
+    KeyState, MinionId, Outcome, Peer, Publication, Received, Reply, Request, Transport,
 };
 /// The release of `prometheus-client` whose registry [`Builder::metrics`] takes.
 pub use prometheus_client;

@@ -17,5 +17,6 @@ mod nodes;
 mod ops;
 mod project;
 mod properties;
+mod rekey;
 mod sign_in;
 mod upstream;

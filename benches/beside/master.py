@@ -94,6 +94,7 @@ def master(
     key_listing: str = "stock",
     key_from: Path | None = None,
     store: str | None = None,
+    auth_events: bool = True,
 ) -> Iterator[Master]:
     port, publish_port = free_port(), free_port()
     write_settings(
@@ -106,6 +107,7 @@ def master(
         file_roots={"base": [str(folder / "files")]},
         pillar_roots={"base": [str(folder / "pillar")]},
         worker_threads=WORKERS,
+        auth_events=auth_events,
         **({"worker_pools": POOLS} if pools else {}),
     )
     for name in ("master.pem", "master.pub") if key_from else ():

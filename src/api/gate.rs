@@ -48,6 +48,8 @@ pub(super) struct Shared {
 
 impl Gate {
     /// What minions should have as `master_finger`, so that they trust no other master.
+    ///
+    /// During a [change](Gate::key_change) it is that of the key that minions are taken to.
     pub fn master_fingerprint(&self) -> String {
         let fingerprint = Fingerprint::of_file(self.auth().master().pub_key.as_bytes());
         fingerprint.map(|fingerprint| fingerprint.to_string()).unwrap_or_default()

@@ -12,6 +12,7 @@ mod listen;
 mod metrics;
 mod publish;
 mod receive;
+mod rekey;
 mod request;
 
 pub use admission::{Admission, Applicant};
@@ -23,4 +24,5 @@ pub use id::MinionId;
 pub use keys::{Key, KeyState};
 pub use publish::Publication;
 pub use receive::{Answer, Outcome, Peer, Received, Transport};
+pub use rekey::KeyChange;
 pub use request::{Reply, Request};

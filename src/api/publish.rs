@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use saltgate_core::rekey::Side;
 use saltgate_proto::seal;
 use saltgate_proto::wire::pack::{Dialect, Packer};
 use saltgate_proto::wire::sealed;
@@ -51,7 +52,8 @@ impl Gate {
         })?;
         self.blocking(move |auth| {
             let key = auth.key_for_publication().map_err(Error::unavailable)?;
-            let payload = seal::publication(&auth.master().key, &key.secret, &job);
+            let served = auth.master_keys().known();
+            let payload = seal::publication(&served.on(Side::Old).key, &key.secret, &job);
             *last += 1;
             Ok(Publication { serial: *last, payload: payload.map_err(Error::unavailable)?.into() })
         })

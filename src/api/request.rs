@@ -69,7 +69,8 @@ impl Request {
         let pillar = answer.to_vec();
         let sealing = gate.blocking(move |auth| {
             let (_turn, once) = (turn, random_key().map_err(Error::unavailable)?);
-            Ok((opened.terms.pillar(&auth.master().key, &opened.key, &once, &pillar), opened))
+            let master = auth.master_keys().pinned_by(&opened.id);
+            Ok((opened.terms.pillar(&master.key, &opened.key, &once, &pillar), opened))
         });
         let (reply, opened) = sealing.await?;
         still_accepted(&gate, &opened).await?;

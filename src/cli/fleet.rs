@@ -14,6 +14,7 @@ use crate::daemon::admin::control;
 use crate::deployment::Deployment;
 use crate::history::{HistoryFile, HistoryLocation};
 use crate::ops::masters;
+use crate::ops::rekey::KnownPins;
 
 /// The minion keys, saltgate's own or a stock master's, and the records that go with them.
 pub(super) struct Fleet {
@@ -70,6 +71,17 @@ impl Fleet {
                 Ok(Self { store, master, history: None, mirrored: None })
             }
         }
+    }
+
+    /// During a change of the master key: what is known of the minions' pins.
+    pub(super) fn pins(&self) -> Option<KnownPins> {
+        let state = match self.store.is_shared() {
+            true => self.store.clone(),
+            false => Store::in_files(Disk::open_state(self.store.audit()?.disk().path()).ok()?),
+        };
+        let known = KnownPins::read(&state, self.master.is_some());
+        let known = known.inspect_err(|error| note(format!("warning: {error:#}"))).ok()?;
+        known.filter(|known| !known.record.is_finished)
     }
 
     /// Puts the database's changes in force on this host's master, with any rotation.

@@ -17,8 +17,9 @@ use serde::Serialize;
 
 use super::Common;
 use super::fleet::Fleet;
-use super::print::{cell, print_json, print_table_by_master, timestamp};
+use super::print::{cell, print_json, print_table_with, timestamp};
 use crate::history::{KeyFile, MinionSummary, key_files, map_attempts};
+use crate::ops::rekey::pin_name;
 
 #[derive(Args)]
 pub(super) struct Arguments {
@@ -83,6 +84,9 @@ struct Minion {
     last_outcome: Option<String>,
     locked_out: bool,
     master: Option<String>,
+    /// Only during a change of the master key.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pin: Option<&'static str>,
 }
 
 fn outcome_names() -> PossibleValuesParser {
@@ -100,7 +104,12 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let summaries = map_attempts(&*fleet.history_at_hand(), &keys, KeyFile::summary)?;
     let chosen =
         keys.into_iter().zip(summaries).filter(|((_, key), known)| filters.admit(key, known));
+    let pins = fleet.pins();
     let minions = chosen.map(|((id, key), known)| Minion {
+        pin: pins
+            .as_ref()
+            .filter(|_| key.folder == Folder::Accepted)
+            .map(|it| pin_name(it.of(&id).0)),
         id,
         state: key.folder,
         fingerprint: key.fingerprint,
@@ -128,8 +137,9 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
         "FINGERPRINT",
         "LAST OUTCOME",
     ];
-    let rows = minions.map(|mut minion| (minion.master.take(), minion.row()));
-    Ok(print_table_by_master(headings, rows.map(|(master, row)| (row, master)))?)
+    let rows = minions
+        .map(|mut minion| ([minion.master.take(), minion.pin.map(String::from)], minion.row()));
+    Ok(print_table_with(headings, ["MASTER", "PIN"], rows.map(|(more, row)| (row, more)))?)
 }
 
 impl Filters {

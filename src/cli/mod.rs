@@ -17,6 +17,7 @@ mod policy;
 mod print;
 mod prune;
 mod redirect;
+mod rekey;
 mod restore;
 mod salt_setup;
 mod serve;
@@ -72,6 +73,9 @@ enum Command {
     Minions(minions::Arguments),
     /// Delete the keys of minions that have not been seen for a time
     Prune(prune::Arguments),
+    /// Replace the master's key, without touching a minion by hand
+    #[command(subcommand)]
+    Rekey(rekey::Command),
     /// Print the audit log of changes to keys, tokens and the publish key
     Audit(audit::Arguments),
     /// Take over a Salt master's keys
@@ -184,6 +188,7 @@ pub fn main() -> ExitCode {
         Command::Why(arguments) => why::run(&arguments),
         Command::Minions(arguments) => minions::run(&arguments),
         Command::Prune(arguments) => prune::run(&arguments),
+        Command::Rekey(command) => rekey::run(&command),
         Command::Audit(arguments) => audit::run(&arguments),
         Command::Import(arguments) => import::run(&arguments),
         Command::Export(arguments) => export::run(&arguments),

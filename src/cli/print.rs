@@ -85,14 +85,24 @@ pub(super) fn print_table_by_master<const N: usize>(
     headings: [&str; N],
     rows: impl Iterator<Item = ([String; N], Option<String>)>,
 ) -> io::Result<()> {
-    let (rows, masters): (Vec<_>, Vec<_>) = rows.unzip();
-    if masters.iter().all(Option::is_none) {
-        return print_table(headings, &rows);
-    }
-    let widen = |row: [String; N], last| Vec::from_iter(row.into_iter().chain([last]));
-    let names = masters.iter().map(|name| cell(name.as_ref().map(|it| Escaped(it.as_bytes()))));
-    let rows = Vec::from_iter(rows.into_iter().zip(names).map(|(row, name)| widen(row, name)));
-    print_columns(&widen(headings.map(String::from), "MASTER".into()), &rows)
+    print_table_with(headings, ["MASTER"], rows.map(|(row, master)| (row, [master])))
+}
+
+/// The same, with those of the `optional` columns that some row has a text for.
+pub(super) fn print_table_with<const N: usize, const M: usize>(
+    headings: [&str; N],
+    optional: [&str; M],
+    rows: impl Iterator<Item = ([String; N], [Option<String>; M])>,
+) -> io::Result<()> {
+    let rows = Vec::from_iter(rows);
+    let used = Vec::from_iter((0..M).filter(|&it| rows.iter().any(|(_, more)| more[it].is_some())));
+    let headings = headings.into_iter().chain(used.iter().map(|&it| optional[it]));
+    let widen = |(row, more): ([String; N], [Option<String>; M])| {
+        let shown = |&it: &usize| cell(more[it].as_ref().map(|text| Escaped(text.as_bytes())));
+        Vec::from_iter(row.into_iter().chain(used.iter().map(shown)))
+    };
+    let headings = Vec::from_iter(headings.map(String::from));
+    print_columns(&headings, &Vec::from_iter(rows.into_iter().map(widen)))
 }
 
 fn print_columns(headings: &[String], rows: &[impl AsRef<[String]>]) -> io::Result<()> {

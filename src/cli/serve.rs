@@ -146,6 +146,7 @@ fn reload(server: &Server, arguments: &Arguments, logging: &Logging) {
 
 fn announce(server: &Server, config: &Config) {
     let master = server.auth().map(Auth::master);
+    let master = master.as_deref();
     tracing::info!(
         version = env!("CARGO_PKG_VERSION"),
         state_dir = %config.state_dir().display(),

@@ -7,4 +7,5 @@ pub mod fsck;
 pub mod import;
 pub mod masters;
 pub mod moving;
+pub mod rekey;
 mod state_files;

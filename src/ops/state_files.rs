@@ -3,9 +3,10 @@
 use saltgate_core::audit::AUDITED_KEYS;
 use saltgate_core::autosign::RULE_FILES;
 use saltgate_core::state::{
-    AUDIT, AUTOSIGN_STUBS, Disk, FORMAT_FILE, IMPORTED, JOINED, KEY_RECORD, KEYS, MASTER_RECORD,
-    MEMBER, MIRROR_RECORD, REPLACED, REVOKED, ROTATE, SEEN_REVOCATIONS, SPOOL, STAGING, StoreError,
-    TOKENS, UNFINISHED_IMPORT, UNFINISHED_MERGE, UNFINISHED_RESTORE, UPSTREAM_SPOOL,
+    AUDIT, AUTOSIGN_STUBS, Disk, FORMAT_FILE, IMPORTED, JOINED, KEY_RECORD, KEYS, LAST_MASTER_KEY,
+    MASTER_RECORD, MEMBER, MIRROR_RECORD, REKEY_PINS, REKEY_RECORD, REPLACED, REVOKED, ROTATE,
+    SEEN_REVOCATIONS, SPOOL, STAGING, StoreError, TOKENS, UNFINISHED_IMPORT, UNFINISHED_MERGE,
+    UNFINISHED_RESTORE, UPSTREAM_SPOOL,
 };
 
 use crate::history::HISTORY;
@@ -20,11 +21,13 @@ pub const RECORDS: [&str; 4] = [IMPORTED, KEY_RECORD, AUDITED_KEYS, RULE_FILES];
 /// Whether saltgate gives this name. The master's files and the control socket are not counted.
 pub fn is_saltgates(name: &str) -> bool {
     match name {
-        FORMAT_FILE | KEYS | TOKENS | AUDIT | HISTORY | AUTOSIGN_STUBS | REVOKED => true,
+        FORMAT_FILE | KEYS | TOKENS | AUDIT | HISTORY | AUTOSIGN_STUBS | REVOKED | REKEY_RECORD => {
+            true
+        }
         // These belong to one host, and are in no backup.
         JOINED | MASTER_RECORD | QUARANTINE | REPLACED | ROTATE | SIGNING_KEY | SPOOL | STAGING
         | MEMBER | MIRROR_RECORD | UNFINISHED_MERGE | UNFINISHED_IMPORT | UNFINISHED_RESTORE
-        | UPSTREAM_SPOOL => true,
+        | UPSTREAM_SPOOL | REKEY_PINS | LAST_MASTER_KEY => true,
         _ => RECORDS.contains(&name) || SEEN_REVOCATIONS.contains(&name),
     }
 }

@@ -6,6 +6,8 @@ import json
 import pytest
 
 from support.example import ExampleMaster
+from support.gate import BINARY
+from support.process import run
 from support.releases import RELEASES, slow_unless
 from support.site import edit_settings
 
@@ -53,3 +55,24 @@ def test_minions_obey_until_their_key_is_deleted(owned, make_minion, tmp_path, r
     assert master.returns("test.echo") == {"stays": "secret"}
     assert "test.echo" in stays.log()
     assert "test.echo" not in leaves.log()
+
+
+@pytest.mark.slow
+def test_the_example_swaps_pins_during_a_change_of_its_key(owned, make_minion, tmp_path):
+    master = owned(ExampleMaster(tmp_path)).start()
+    minions = [make_minion(release, master) for release in RELEASES]
+    for number, minion in enumerate(minions):
+        minion.id = f"web{number}"
+        edit_settings(minion.root / "minion", id=minion.id, random_reauth_delay=1)
+        minion.start()
+    master.wait_until("subscribers", lambda: master.log().count(" subscribed") == len(minions))
+
+    def rekey(*words):
+        return run(BINARY, "rekey", *words, "--state-dir", master.state).stdout
+
+    rekey("start", "--bits", 4096, "-y")
+    master.wait_until("new pins", lambda: not json.loads(rekey("status", "--json"))["left"])
+    rekey("finish", "-y")
+    for minion in minions:
+        assert minion.cached_master_key.read_text() == (master.state / "master.pub").read_text()
+    assert all(master.call(minions, "match.pillar greeting:hello*").values())

@@ -23,6 +23,7 @@ pub mod tokens;
 // What a running node keeps up.
 pub mod history;
 pub mod mirror;
+pub mod rekey;
 pub mod revoker;
 pub mod secrets;
 pub mod telemetry;

@@ -11,6 +11,7 @@ mod location;
 pub mod masters;
 pub mod moving;
 mod overview;
+mod rekey;
 mod replays;
 mod secrets;
 mod tables;

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
+use saltgate_core::rekey::{ChangeRecords, MasterKeys, Rekeying};
 use saltgate_core::secrets::master_files::{self, MASTER, MasterKeySettings};
 use saltgate_core::sign_in::{AuthSettings, KeyLocation, Parts};
 use saltgate_core::state::{Disk, FORMAT_FILE, Folder, JOINED, Joined, UNFINISHED_IMPORT};
@@ -15,7 +16,7 @@ use saltgate_proto::text::Escaped;
 use crate::connection::{Database, DatabaseSettings, in_transaction};
 use crate::keys::{FollowedKeys, Following, KeyTable};
 use crate::secrets::DerivedSecrets;
-use crate::tables::fleet::{Fleet, master_pin, pin_master, pinned_master};
+use crate::tables::fleet::{Fleet, pin_master, pinned_master};
 
 /// The document that is there from when a move into the database begins until it stands.
 pub const UNFINISHED_MOVE_IN: &str = "unfinished-move-in";
@@ -66,9 +67,11 @@ impl KeyLocation for DatabaseSettings {
         telemetry: &Arc<Telemetry>,
     ) -> anyhow::Result<Parts> {
         let database = store.database().context("there is no database")?.clone();
-        let master = join(&store, &database, &settings.master_key)?;
+        let records = ChangeRecords::of_own_key(&store, &settings.master_key)?;
+        let own = join(&store, &database, &settings.master_key, &records)?;
+        let master = MasterKeys::new(own, records, Rekeying::new(telemetry.clone(), false))?;
         let following = Following {
-            pin: Some(master_pin(master.key.public())),
+            master: Some(Arc::clone(&master)),
             entries: KeyLru::new(settings.cached_keys),
             subscriber: telemetry.revocations.clone(),
             when_lost: "the database is lost; minions are told to retry",
@@ -76,7 +79,7 @@ impl KeyLocation for DatabaseSettings {
         let keys = FollowedKeys::start(store, database.clone(), following, telemetry.clone())?;
         let follower = Arc::clone(&keys.follower);
         let secrets =
-            Arc::new(DerivedSecrets::new(&master.key, database, follower, telemetry.clone())?);
+            Arc::new(DerivedSecrets::new(master.clone(), database, follower, telemetry.clone())?);
         Ok(Parts { keys: Arc::new(keys), master, secrets, announce: None, revoker: None })
     }
 }
@@ -86,6 +89,7 @@ fn join(
     store: &Store,
     database: &Database,
     settings: &MasterKeySettings,
+    records: &ChangeRecords,
 ) -> anyhow::Result<MasterKey> {
     let is_pinned = database.check_joinable(store)?;
     ensure!(
@@ -95,6 +99,11 @@ fn join(
         database.url(),
         store.disk().path().display()
     );
+    records.mend()?;
+    // This node may have been down when a change of the key was finished.
+    if is_pinned {
+        records.latest()?;
+    }
     let master = master_files::load(store.disk(), settings)?;
     database.check_filled()?;
     database.join(store, master.key.public())?;

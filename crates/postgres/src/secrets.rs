@@ -5,11 +5,12 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 use saltgate_core::audit::{Actor, By};
+use saltgate_core::rekey::MasterKeys;
 use saltgate_core::secrets::{
-    KeyResult, PublishTerms, RotationCause, RotationSettings, SecretError, Secrets, SessionKeys,
+    KeyResult, RotationCause, RotationSettings, SecretError, Secrets, SessionKeys,
 };
 use saltgate_core::telemetry::Telemetry;
-use saltgate_proto::crypto::{KeyString, PrivateKey, PublishKey};
+use saltgate_proto::crypto::{KeyString, PublishKey};
 
 use crate::connection::Database;
 use crate::keys::Follower;
@@ -19,43 +20,57 @@ use crate::tables::revocations;
 pub(super) struct DerivedSecrets {
     database: Arc<Database>,
     follower: Arc<Follower>,
-    sessions: SessionKeys,
-    /// The last publish key that was derived, and its seed.
-    publish: Mutex<Option<(Seed, Arc<PublishKey>)>>,
+    master: Arc<MasterKeys>,
+    derived: Mutex<Option<Derived>>,
     telemetry: Arc<Telemetry>,
+}
+
+/// The secrets that follow from one pair of seeds.
+#[derive(Clone)]
+struct Derived {
+    seeds: (Seed, Seed),
+    sessions: Arc<SessionKeys>,
+    publish: Arc<PublishKey>,
 }
 
 impl DerivedSecrets {
     pub(super) fn new(
-        master: &PrivateKey,
+        master: Arc<MasterKeys>,
         database: Arc<Database>,
         follower: Arc<Follower>,
         telemetry: Arc<Telemetry>,
     ) -> Result<Self, SecretError> {
         // The first round has a connection to make, and a start is in no hurry.
-        let first =
-            (0..2).fold(follower.catch_up(), |so_far, _| so_far.or_else(|_| follower.catch_up()));
-        let (session_seed, _) = seeds(&*first?)?;
-        let sessions = SessionKeys::from_secret(&*master.derive::<32>("session", &session_seed));
-        let secrets = Self { database, follower, sessions, publish: None.into(), telemetry };
-        secrets.latest(master).map(|_| secrets)
+        (0..2).fold(follower.catch_up(), |so_far, _| so_far.or_else(|_| follower.catch_up()))?;
+        let secrets = Self { database, follower, master, derived: None.into(), telemetry };
+        secrets.latest().map(|_| secrets)
     }
 
-    /// The publish key as the follower last saw it.
-    fn latest(&self, master: &PrivateKey) -> KeyResult {
+    fn latest(&self) -> KeyResult {
+        self.derive().map(|derived| derived.publish)
+    }
+
+    /// The secrets as the follower last saw them. One row names the master key and the seeds, so
+    /// nodes agree in the middle of a change of that key too.
+    fn derive(&self) -> Result<Derived, SecretError> {
         // The row is read under the lock, so that no thread brings an older key back.
-        let mut publish = self.publish.lock();
+        let mut last = self.derived.lock();
         let fleet = self.follower.latest().ok_or_else(unseeded)?;
-        let (_, seed) = seeds(&fleet)?;
-        if let Some((_, key)) = publish.as_ref().filter(|(known, _)| *known == seed) {
-            return Ok(Arc::clone(key));
+        let seeds = seeds(&fleet)?;
+        if let Some(derived) = last.as_ref().filter(|last| last.seeds == seeds) {
+            return Ok(derived.clone());
         }
-        let secret = KeyString::new(&master.derive("publish", &seed));
-        let key = Arc::new(PublishKey::sign(secret, master)?);
-        if publish.replace((seed, Arc::clone(&key))).is_some() {
+        let other = || SecretError::Unavailable("the other nodes have another master key".into());
+        let master = &fleet.secrets_key(&self.master.known()).ok_or_else(other)?.key;
+        let derived = Derived {
+            seeds,
+            sessions: SessionKeys::from_secret(&*master.derive::<32>("session", &seeds.0)).into(),
+            publish: PublishKey::new(KeyString::new(&master.derive("publish", &seeds.1))),
+        };
+        if last.replace(derived.clone()).is_some() {
             self.telemetry.rotated(cause_of_last(&fleet).unwrap_or(RotationCause::Request).name());
         }
-        Ok(key)
+        Ok(derived)
     }
 
     /// Each node sees a rotation fall due, and the first to ask makes it.
@@ -88,31 +103,31 @@ impl DerivedSecrets {
 }
 
 impl Secrets for DerivedSecrets {
-    fn publish_key(&self, terms: PublishTerms<'_>, asked: Instant) -> KeyResult {
+    fn publish_key(&self, _: RotationSettings, asked: Instant) -> KeyResult {
         if !self.follower.was_trusted_since(asked) {
             self.follower.catch_up()?;
         }
-        self.latest(terms.master)
+        self.latest()
     }
 
-    fn own_sessions(&self) -> Option<&SessionKeys> {
-        Some(&self.sessions)
+    fn own_sessions(&self) -> Result<Arc<SessionKeys>, SecretError> {
+        self.derive().map(|derived| derived.sessions)
     }
 
-    fn keep_up(&self, PublishTerms { master, rotation }: PublishTerms<'_>) {
+    fn keep_up(&self, rotation: RotationSettings) {
         if let Some(fleet) = self.follower.trusted() {
-            let _ = self.rotate_if_due(fleet, rotation).and_then(|()| self.latest(master));
+            let _ = self.rotate_if_due(fleet, rotation).and_then(|()| self.latest());
         }
     }
 
-    fn rotate(&self, terms: PublishTerms<'_>, actor: Actor) -> KeyResult {
+    fn rotate(&self, _: RotationSettings, actor: Actor) -> KeyResult {
         self.replace(None, RotationCause::Request, &actor)?;
-        self.latest(terms.master)
+        self.latest()
     }
 
-    fn unexposed_key(&self, terms: PublishTerms<'_>) -> KeyResult {
-        self.rotate_if_due(self.follower.catch_up()?, terms.rotation.at_once())?;
-        self.latest(terms.master)
+    fn unexposed_key(&self, rotation: RotationSettings) -> KeyResult {
+        self.rotate_if_due(self.follower.catch_up()?, rotation.at_once())?;
+        self.latest()
     }
 }
 

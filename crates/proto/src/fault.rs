@@ -26,6 +26,8 @@ pub enum Cause {
     Database,
     /// Many of such a master's key files are gone, and wait for an operator's choice.
     Missing,
+    /// The master's key is being changed, and saltgate does not answer under both keys.
+    Rekey,
 }
 
 /// One thing that is wrong now.
@@ -77,7 +79,7 @@ impl PassCause {
 
 impl Cause {
     /// Those that concern sign-ins, and not the relay.
-    pub const OF_AUTH: [Self; 8] = [
+    pub const OF_AUTH: [Self; 9] = [
         Self::Store,
         Self::Disk,
         Self::Rules,
@@ -86,13 +88,14 @@ impl Cause {
         Self::Full,
         Self::Database,
         Self::Missing,
+        Self::Rekey,
     ];
     /// Those that only a relay has.
     pub const OF_RELAY: [Self; 2] = [Self::Master, Self::Spool];
     /// Their names in metrics, in order.
-    pub const NAMES: [&str; 10] = [
+    pub const NAMES: [&str; 11] = [
         "store", "disk", "rules", "hook", "policy", "full", "master", "spool", "database",
-        "missing",
+        "missing", "rekey",
     ];
 
     pub fn because(self, what: impl ToString) -> Fault {
@@ -112,6 +115,9 @@ impl Cause {
             Self::Database => "check the setting `store`, the server, and the way to it",
             Self::Missing => {
                 "list them with `saltgate store missing`, and add --restore or --revoke"
+            }
+            Self::Rekey => {
+                "mend that, since the master alone locks out the minions on the other key"
             }
             Self::Master => "start the master, or see its log",
         }

@@ -9,7 +9,8 @@ use rand::CryptoRng;
 use zeroize::Zeroizing;
 
 use crate::crypto::{
-    Hash, KeyString, MasterKey, Plaintext, PrivateJob, PublicKey, PublishKey, RsaError, Signing,
+    Hash, KeyString, MasterKey, PRIVATE_KEY_BITS, Plaintext, PrivateJob, PublicKey, PublishKey,
+    RsaError, Signing,
 };
 use crate::wire::pack::Dialect;
 use crate::wire::reply::{self, Acceptance, Ret};
@@ -77,10 +78,18 @@ pub struct Order<'a> {
     pub content: Result<&'a Grant, Ret>,
     /// From the round before, if there was one.
     pub token: Option<&'a OpenedToken>,
+    /// Open the token even if no keys are given, to learn which master key the minion pins.
+    pub opens_token: bool,
 }
 
 /// A request's token in clear, if it did decrypt.
 pub struct OpenedToken(Option<Zeroizing<Vec<u8>>>);
+
+impl OpenedToken {
+    pub fn did_decrypt(&self) -> bool {
+        self.0.is_some()
+    }
+}
 
 /// Where a round has brought an order.
 pub enum Progress {
@@ -99,10 +108,10 @@ pub struct Built {
 
 impl Challenge {
     /// Copies what the reply needs. An unknown algorithm gives the `ret` to send unsigned.
-    pub fn new(request: &SignIn<'_>, dialect: Dialect, master: &MasterKey) -> Result<Self, Ret> {
-        // A token of another length cannot decrypt, so its bytes need not wait in the queue.
-        let size = master.key.public().modulus().len();
-        let keep = |token: &[u8]| if token.len() == size { token.into() } else { Box::default() };
+    pub fn new(request: &SignIn<'_>, dialect: Dialect) -> Result<Self, Ret> {
+        // A longer token cannot decrypt, so its bytes need not wait in the queue.
+        let size = PRIVATE_KEY_BITS.end() / 8;
+        let keep = |token: &[u8]| if token.len() <= size { token.into() } else { Box::default() };
         Ok(Self {
             nonce: request.nonce.map(Box::from),
             token: request.token.map(keep),
@@ -111,6 +120,11 @@ impl Challenge {
             signing: Signing::named(request.sig_algo).ok_or(Ret::BadSigAlgo)?,
             dialect,
         })
+    }
+
+    /// Whether there is a token, and it has the size of one for `master`.
+    pub fn token_fits(&self, master: &MasterKey) -> bool {
+        self.token.as_ref().is_some_and(|token| token.len() == master.key.public().modulus().len())
     }
 
     /// A load that carries no keys.
@@ -132,7 +146,7 @@ impl Challenge {
             token: token.as_deref(),
             aes: &aes,
             session: &session,
-            sig: &grant.publish_key.signature,
+            sig: &grant.publish_key.signature(&master.key)?,
         };
         let dialect = if self.nonce.is_some() { Dialect::Raw } else { self.dialect };
         let bytes = acceptance.load(dialect, self.nonce.as_deref());
@@ -145,7 +159,8 @@ type Sealed = Vec<Result<Vec<u8>, RsaError>>;
 impl Order<'_> {
     /// The token that must be opened before a load can be made.
     fn closed_token(&self) -> Option<&[u8]> {
-        self.challenge.token.as_deref().filter(|_| self.content.is_ok() && self.token.is_none())
+        let is_needed = self.content.is_ok() || self.opens_token;
+        self.challenge.token.as_deref().filter(|_| is_needed && self.token.is_none())
     }
 
     fn letter(&self) -> Option<Plaintext<'_>> {
@@ -166,7 +181,7 @@ pub fn advance(
     let sealed = for_some(orders, Order::letter, encrypt);
     let load = |(order, sealed): (&Order<'_>, Option<Sealed>)| match order.content {
         Ok(grant) => sealed.map(|sealed| order.challenge.accept(master, grant, sealed)),
-        Err(ret) => Some(Ok(order.challenge.decline(ret))),
+        Err(ret) => order.closed_token().is_none().then(|| Ok(order.challenge.decline(ret))),
     };
     let loads: Vec<_> = orders.iter().zip(sealed).map(load).collect();
     let outputs = for_some(

@@ -27,10 +27,15 @@ pub(super) fn command(master: &MasterSettings, peer: IpAddr, body: &[u8]) -> Opt
         return None;
     }
     let shown = envelope.get("load")?.map().ok()??.bytes("key").filter(|key| !key.is_empty())?;
-    let file = master.cachedir.join(format!(".{}_key", master.user));
-    let key = Zeroizing::new(files::read(&file, MAX_KEY_BYTES).ok()?.bytes);
+    let key = user_key(master).ok()?;
     let (first, rest) = body.split_first().filter(|(first, _)| SHORT_MAPS.contains(first))?;
     // The relay takes equal bytes for a resend, and two equal commands are two jobs.
     let unique = || [&[first + 1], rest, MARK, &rand::random::<u64>().to_be_bytes()].concat();
     bool::from(shown.ct_eq(&key)).then(unique)
+}
+
+/// What lets the master's user command it.
+pub(crate) fn user_key(master: &MasterSettings) -> std::io::Result<Zeroizing<Vec<u8>>> {
+    let file = master.cachedir.join(format!(".{}_key", master.user));
+    Ok(files::read(&file, MAX_KEY_BYTES)?.bytes.into())
 }

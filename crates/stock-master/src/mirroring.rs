@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::Context;
 use parking_lot::Mutex;
 use saltgate_core::mirror::{Mirror, MissingChoice, SharedStore, Until};
+use saltgate_core::store::NodeStore;
 use saltgate_core::telemetry::Telemetry;
 use saltgate_proto::fault::{Cause, Fault};
 use saltgate_proto::id::MinionId;
@@ -45,6 +46,11 @@ impl Drop for Running {
 impl Mirroring {
     pub(crate) fn new(database: Arc<dyn SharedStore>) -> Self {
         Self { database, running: Mutex::new(Err("it has not started".into())) }
+    }
+
+    /// The database itself.
+    pub(crate) fn rows(&self) -> &dyn NodeStore {
+        self.database.keys()
     }
 
     pub(crate) fn mirror(&self) -> Option<Arc<Mirror>> {

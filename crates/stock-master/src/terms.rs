@@ -67,6 +67,12 @@ impl Terms {
         }
     }
 
+    /// For encryption and for signatures. FIPS mode refuses the weakest.
+    pub(crate) fn strongest_algorithms(&self) -> (&str, &str) {
+        let Algorithms { encryption, signing, .. } = &self.algorithms;
+        (encryption.last().map_or("", String::as_str), signing.last().map_or("", String::as_str))
+    }
+
     /// `rules`, on these terms.
     pub fn applied_to(&self, rules: Rules) -> Rules {
         let algorithms = Some(self.algorithms.clone());

@@ -19,6 +19,7 @@ use super::Common;
 use super::fleet::Fleet;
 use super::print::{cell, print_json, print_table_by_master, timestamp};
 use crate::history::{KeyFile, diagnose, similar_ids};
+use crate::ops::rekey::pin_name;
 
 #[derive(Args)]
 pub(super) struct Arguments {
@@ -48,8 +49,10 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
     };
     let found = diagnose(key.as_ref(), denied.as_ref(), &attempts);
     let findings = Vec::from_iter(found.iter().map(|diagnosis| case.explain(diagnosis)));
+    let is_accepted = key.is_some_and(|key| key.folder == Folder::Accepted);
+    let pin = fleet.pins().filter(|_| is_accepted).map(|pins| pins.of(id));
     if arguments.common.json {
-        return print_json(&json!({
+        let mut report = json!({
             "id": id,
             "state": key.map(|key| key.folder),
             "fingerprint": key.and_then(|key| key.fingerprint),
@@ -57,13 +60,29 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<()> {
             "findings": findings,
             "sign_ins": Vec::from_iter(attempts.iter().map(attempt_json)),
             "similar": similar,
-        }));
+        });
+        if let Some((side, pin)) = &pin {
+            (report["pin"], report["pin_hindrances"]) =
+                (pin_name(*side).into(), json!(pin.hindrances));
+        }
+        return print_json(&report);
     }
     let mut out = io::stdout();
     for finding in &findings {
         writeln!(out, "{}", finding.explanation)?;
         for remedy in &finding.remedies {
             writeln!(out, "  {}:\n    {}", remedy.purpose, remedy.command)?;
+        }
+        writeln!(out)?;
+    }
+    if let Some((side, pin)) = &pin {
+        writeln!(
+            out,
+            "The master's key is being changed. This minion's pin: {}.",
+            pin_name(*side)
+        )?;
+        for hindrance in &pin.hindrances {
+            writeln!(out, "  To let a job swap it: {}.", hindrance.remedy())?;
         }
         writeln!(out)?;
     }

@@ -3,7 +3,7 @@
 use saltgate_core::audit::{GENERATIONS, Stream};
 use saltgate_core::secrets::master_files::{self, MAX_FILE_BYTES};
 use saltgate_core::state::{
-    AUDIT, AUTOSIGN_STUBS, Disk, FORMAT_FILE, Folder, Layout, REVOKED, TOKENS,
+    AUDIT, AUTOSIGN_STUBS, Disk, FORMAT_FILE, Folder, Layout, REKEY_RECORD, REVOKED, TOKENS,
 };
 use saltgate_core::tokens::TokenName;
 use saltgate_proto::crypto::MAX_KEY_FILE_BYTES;
@@ -56,6 +56,7 @@ impl Part {
             (Self::Pki, _) => None,
             (_, [FORMAT_FILE]) => Some(SMALL),
             (_, [name]) if master_files::FILES.contains(name) => Some(SMALL),
+            (_, [REKEY_RECORD]) => Some(2 * SMALL),
             (_, [name]) if RECORDS.contains(name) => Some(LARGE),
             (_, [REVOKED, key]) => hex::decode(key).is_ok().then_some(0),
             (_, [TOKENS, token, _]) => TokenName::parse(token.as_bytes()).map(|_| SMALL),

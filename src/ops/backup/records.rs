@@ -7,10 +7,11 @@ use std::time::{Duration, SystemTime};
 use anyhow::ensure;
 use saltgate_core::audit::Audit;
 use saltgate_core::autosign::RULE_FILES;
+use saltgate_core::rekey::Record;
 use saltgate_core::secrets::master_files::{self, MASTER};
 use saltgate_core::state::{
-    AUTOSIGN_STUBS, Disk, FORMAT_FILE, Folder, IMPORTED, KEY_RECORD, KEYS, MASTER_RECORD, REVOKED,
-    ROTATE, TOKENS, master_record,
+    AUTOSIGN_STUBS, Disk, FORMAT_FILE, Folder, IMPORTED, KEY_RECORD, KEYS, MASTER_RECORD,
+    REKEY_RECORD, REVOKED, ROTATE, TOKENS, master_record,
 };
 use saltgate_core::store::Store;
 use saltgate_core::tokens::{ListedToken, TOKEN_RECORD, Terms, TokenName, Tokens};
@@ -55,6 +56,13 @@ impl Records<'_> {
             if brings && self.saved.stat(name)?.is_some() {
                 steps.push(Step::Bring(name.into()));
             }
+        }
+        // A change of the master key that is under way here holds the only copy of its other key.
+        let own = Record::in_folder(self.current).ok().flatten();
+        if own.is_none_or(|own| own.is_finished && self.starts_over)
+            && self.saved.stat(REKEY_RECORD)?.is_some()
+        {
+            steps.push(Step::Bring(REKEY_RECORD.into()));
         }
         if self.saved.stat(DATABASE)?.is_some() && (self.starts_over || !self.has_history()) {
             steps.extend([Step::SetAside(HISTORY.into()), Step::Bring(HISTORY.into())]);

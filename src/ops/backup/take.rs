@@ -14,8 +14,9 @@ use crate::ops::masters;
 use anyhow::{Context, bail, ensure};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 use saltgate_core::os::files;
+use saltgate_core::rekey::Record;
 use saltgate_core::secrets::master_files::MAX_FILE_BYTES;
-use saltgate_core::state::{AUDIT, Disk, FORMAT_FILE, Folder, REVOKED, TOKENS};
+use saltgate_core::state::{AUDIT, Disk, FORMAT_FILE, Folder, REKEY_RECORD, REVOKED, TOKENS};
 use saltgate_core::store::{Store, Surveyed};
 use saltgate_core::tokens::{TOKEN_RECORD, TokenName};
 use saltgate_postgres::InDatabase;
@@ -108,6 +109,8 @@ pub fn take(
     } else {
         state.clone()
     };
+    // Ahead of the master key: with either of its keys, this record gives both.
+    run.key_change(&state)?;
     run.key_folder(Part::State, state.disk(), &files)?;
     pki.iter().try_for_each(|pki| run.key_folder(Part::Pki, pki.disk(), pki))?;
     // After the keys, so that whatever admitted one of them is in the backup too.
@@ -213,6 +216,18 @@ impl Collector<'_> {
             }
         }
         Ok(())
+    }
+
+    fn key_change(&mut self, state: &Store) -> anyhow::Result<()> {
+        let Some(record) = Record::latest_in(state)? else { return Ok(()) };
+        let text = serde_json::to_vec_pretty(&record)?;
+        self.writer.add_stream(
+            Part::State,
+            REKEY_RECORD,
+            text.len() as u64,
+            std::time::SystemTime::now(),
+            &text[..],
+        )
     }
 
     /// These files only grow or are replaced whole, so an open one can be copied without a lock.

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import json
-import shutil
 import subprocess
 import threading
 import time
@@ -11,19 +10,14 @@ import time
 import pytest
 
 from harness.postgres import postgres
+from support.fleet import Fleet
 from support.gate import BINARY
 from support.keys import private_key, public_pem
-from support.link import Link
-from support.process import free_port, run
+from support.process import run
 from support.releases import program
 
 RELEASES = ["3006.30", "3007.17", "3008.7"]
 PAIRS = [("3006.30", "3008.7"), ("3007.17", "3006.30"), ("3008.7", "3007.17")]
-RULES = """rotation_merge_seconds = 0
-[[rule]]
-action = "accept"
-id = ["loadgen-*", "guest*"]
-"""
 FAILOVER = {
     "master_type": "failover",
     "master_alive_interval": 3,
@@ -32,37 +26,6 @@ FAILOVER = {
     "auth_timeout": 3,
     "auth_tries": 1,
 }
-
-
-class Fleet:
-    def __init__(self, make_site, server, releases):
-        self.server, self.database = server, server.database()
-        # A failover minion tells its masters apart by their addresses alone.
-        port = free_port()
-        self.sites = [
-            make_site(release, id=f"salt{number}", interface=f"127.0.0.{number}", ret_port=port)
-            for number, release in enumerate(releases, 2)
-        ]
-        first, second = self.sites
-        first.start_master()
-        first.master.wait_until("its key", (first.master.pki_dir / "master.pub").exists)
-        for name in ("master.pem", "master.pub"):
-            shutil.copy(first.master.pki_dir / name, second.master.pki_dir)
-        second.start_master()
-        for site in self.sites:
-            site.links = [site.own(Link(port)) for port in server.ports]
-            url = server.url(self.database.name, ports=[link.port for link in site.links])
-            site.front.store = ("--store", url)
-            site.front.config.write_text(RULES)
-            site.front.command("store move-in")
-            site.front.start().wait_until_answering()
-
-    def rows(self):
-        return set(self.database.sql("SELECT state || '/' || id FROM saltgate.keys").split())
-
-    def minion(self, name, release, **settings):
-        masters = [site.front.host for site in self.sites]
-        return self.sites[0].minion(name, release, master=masters, **settings)
 
 
 def accepted(site):

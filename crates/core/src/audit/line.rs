@@ -26,6 +26,8 @@ pub enum AuditEvent {
     Restore { taken: String },
     /// The admission policy of several nodes was changed to this one.
     Policy { policy: String },
+    /// `saltgate rekey` took this step, or the daemon has `found` another master key.
+    MasterKey { step: String, old: Option<Fingerprint>, new: Option<Fingerprint> },
     /// The publish key changed.
     Rotation { cause: String },
 }

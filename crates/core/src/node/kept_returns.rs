@@ -7,7 +7,8 @@
 use std::sync::Arc;
 
 use hkdf::Hkdf;
-use saltgate_proto::crypto::KeyString;
+use parking_lot::Mutex;
+use saltgate_proto::crypto::{KeyString, MasterKey};
 use saltgate_proto::id::MinionId;
 use saltgate_proto::refusal::Refusal;
 use saltgate_proto::wire::pack::{Dialect, Packer};
@@ -27,14 +28,27 @@ const KEY_LABEL: &[u8] = b"saltgate upstream spool 1";
 /// Opens the spool, and queues the returns that an earlier run kept, if their minions' keys
 /// still stand. Those whose keys cannot be read stay for the next start.
 pub(super) fn resume(auth: &Arc<Auth>, relay: &Relay, state: &Disk) -> anyhow::Result<()> {
-    let (spool_key, mut unchecked, mut lost) = (spool_key(auth)?, 0, 0);
-    let (sealer, sealing_key) = (Arc::clone(auth), spool_key.clone());
-    let seal = move |body: &Arc<Vec<u8>>| match keys_of(&sealer, body) {
-        Ok(keys) => resealed(body, &keys, &sealing_key).map(Arc::new),
-        Err(_) => Some(Arc::clone(body)),
+    let spool_keys = auth
+        .master_keys()
+        .known()
+        .all()
+        .map(|it| spool_key(it))
+        .collect::<anyhow::Result<Vec<_>>>()?;
+    let (sealer, last, mut unchecked, mut lost) = (Arc::clone(auth), Mutex::new(None), 0, 0);
+    let seal = move |body: &Arc<Vec<u8>>| {
+        // During a change of the master key, this is the one that will be kept.
+        let (master, mut last) = (sealer.master(), last.lock());
+        last.take_if(|(used, _)| !Arc::ptr_eq(used, &master));
+        if last.is_none() {
+            *last = spool_key(&master).ok().map(|key| (master, key));
+        }
+        match (keys_of(&sealer, body), &*last) {
+            (Ok(keys), Some((_, sealing_key))) => resealed(body, &keys, sealing_key).map(Arc::new),
+            _ => Some(Arc::clone(body)),
+        }
     };
     relay.open_spool(state, UPSTREAM_SPOOL, Box::new(seal), |kept| {
-        reopen(auth, kept, &spool_key).unwrap_or_else(|refusal| {
+        reopen(auth, kept, &spool_keys).unwrap_or_else(|refusal| {
             let is_unchecked = matches!(refusal, Refusal::Unavailable);
             *(if is_unchecked { &mut unchecked } else { &mut lost }) += 1;
             if is_unchecked { Resumed::Left } else { Resumed::Dropped }
@@ -55,17 +69,17 @@ pub(super) fn resume(auth: &Arc<Auth>, relay: &Relay, state: &Disk) -> anyhow::R
     Ok(())
 }
 
-fn reopen(auth: &Auth, kept: &[u8], spool_key: &KeyString) -> Result<Resumed, Refusal> {
+fn reopen(auth: &Auth, kept: &[u8], spool_keys: &[KeyString]) -> Result<Resumed, Refusal> {
     let mut keys = keys_of(auth, kept).map_err(|_| Refusal::Unavailable)?;
     let current = keys.first().cloned().ok_or(Refusal::NotAccepted)?;
-    keys.push(spool_key.clone());
+    keys.extend_from_slice(spool_keys);
     let body = resealed(kept, &keys, &current).ok_or(Refusal::WrongKey)?;
     let classified = auth.store().wait_for(Classified::of(auth, &body))?;
     Ok(Resumed::Queued(Some(classified), body))
 }
 
-fn spool_key(auth: &Auth) -> anyhow::Result<KeyString> {
-    let secret = Zeroizing::new(auth.master().key.sign_x931(KEY_LABEL)?);
+fn spool_key(master: &MasterKey) -> anyhow::Result<KeyString> {
+    let secret = Zeroizing::new(master.key.sign_x931(KEY_LABEL)?);
     let mut bytes = Zeroizing::new([0; KeyString::RANDOM_BYTES]);
     Hkdf::<Sha256>::new(None, &secret).expand(KEY_LABEL, bytes.as_mut())?;
     Ok(KeyString::new(&bytes))

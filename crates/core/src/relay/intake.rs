@@ -26,12 +26,19 @@ pub struct Classified {
     pub(super) class: Class,
     pub(super) minion: Option<MinionId>,
     pub(super) content: Option<Name>,
+    /// There if the master is not to be asked.
+    reply: Option<Vec<u8>>,
 }
 
 impl Classified {
     /// Checks a request that is not a sign-in, and finds its class.
     pub async fn of(keys: &dyn Keyring, envelope: &[u8]) -> Result<Self, Refusal> {
-        Ok(match authenticate(keys, envelope, Demands::default(), Self::proven).await? {
+        let read = |proven: Proven<'_>| {
+            let reply =
+                proven.id.as_ref().and_then(|id| keys.intercept(id, &proven.load, envelope));
+            Self { reply, ..Self::proven(proven) }
+        };
+        Ok(match authenticate(keys, envelope, Demands::default(), read).await? {
             Checked::Ping => Self::unproven(None),
             Checked::Proven(classified) => classified,
             Checked::Unproven(minion) => Self::unproven(minion),
@@ -40,7 +47,7 @@ impl Classified {
 
     /// A request whose sender cannot be told, though it may claim an id.
     pub fn unproven(minion: Option<MinionId>) -> Self {
-        Self { class: Class::Unproven, minion, content: None }
+        Self { class: Class::Unproven, minion, content: None, reply: None }
     }
 
     fn proven(Proven { id: minion, load, .. }: Proven<'_>) -> Self {
@@ -52,7 +59,7 @@ impl Classified {
         // Scheduled jobs all return as `req`, and two of those can be alike without being one.
         let is_one_job =
             class == Class::Return && load.bytes("jid").is_some_and(|jid| jid != b"req");
-        Self { class, minion, content: is_one_job.then(|| lasting_content(&load)) }
+        Self { class, minion, content: is_one_job.then(|| lasting_content(&load)), reply: None }
     }
 }
 
@@ -76,7 +83,7 @@ impl Relay {
         peer: Peer,
     ) -> Received<'_> {
         self.telemetry.metrics.other_requests.inc();
-        let Classified { class, minion, content } = match classified {
+        let Classified { class, minion, content, reply } = match classified {
             Ok(classified) => classified,
             // The master counts on these checks, and `bad load` would cost the minion a sign-in.
             Err(Refusal::Unavailable) => return Received::silence(),
@@ -92,6 +99,9 @@ impl Relay {
         // Anyone can claim an id, so only a proven one has turns of its own.
         let proven = minion.as_ref().filter(|_| class != Class::Unproven);
         proven.inspect(|id| self.telemetry.relayed(id, peer));
+        if let Some(reply) = reply {
+            return Received::Reply(reply);
+        }
         let sender = self.sender(proven.ok_or(source(peer.address)));
         let receipt = self.submit(QueuedRequest { class, sender, minion, content, body });
         let is_overflow = receipt.as_ref().is_some_and(|receipt| receipt.is_overflow);

@@ -32,6 +32,11 @@ pub trait Keyring: Send + Sync {
 
     fn backend(&self) -> Backend;
 
+    /// Sees each request that `id` is proven to have sent, and may answer in the master's place.
+    fn intercept(&self, _id: &MinionId, _load: &Map<'_>, _envelope: &[u8]) -> Option<Vec<u8>> {
+        None
+    }
+
     /// Whether minions get their keys from this node. If not, they may rightly use others.
     fn hands_out_keys(&self) -> bool {
         true

@@ -6,5 +6,5 @@ mod own_keyring;
 mod senders;
 
 pub use authenticate::{Checked, Demands, Keyring, Proven, authenticate};
-pub use opener::{Opened, Opener, Unopened};
+pub use opener::{Opened, Opener, Unopened, reply_terms};
 pub use senders::OVERTAKING_SECONDS;

@@ -7,7 +7,9 @@ use saltgate_proto::crypto::{Hash, KeyString, PublicKey, Signing};
 use saltgate_proto::id::MinionId;
 use saltgate_proto::refusal::Refusal;
 use saltgate_proto::seal::ReplyTerms;
+use saltgate_proto::wire::pack::Dialect;
 use saltgate_proto::wire::reply::BAD_LOAD;
+use saltgate_proto::wire::value::Map;
 use saltgate_proto::wire::{Peer, sealed};
 use sha2::{Digest, Sha256};
 
@@ -132,28 +134,31 @@ impl Opener {
         else {
             return Err(Refusal::OldProtocol);
         };
-        let (encryption, signing) = algorithms(envelope).ok_or(Refusal::Malformed)?;
+        let terms = reply_terms(envelope, &load, peer.transport.dialect());
         let command = load.bytes("cmd").and_then(|command| str::from_utf8(command).ok());
         let stamp = load.get("ts").and_then(|stamp| i64::try_from(stamp.integer()?).ok());
-        let (Some(command), Some(stamp), Some(nonce)) = (command, stamp, sealed::nonce(&load))
-        else {
+        let (Some(command), Some(stamp), Some(terms)) = (command, stamp, terms) else {
             return Err(Refusal::Malformed);
         };
+        let nonce = terms.nonce;
         // After `bad load`, a minion encrypts its pillar request anew but keeps the nonce.
         let tag = ciphertext.last_chunk::<32>().filter(|_| command == PILLAR);
         self.senders.admit(&id, proof, (nonce, tag), stamp, now())?;
         let mark = Sha256::new().chain_update(session.expose()).chain_update(nonce);
         let mark = mark.chain_update(tag.unwrap_or(&[0; 32])).finalize().into();
-        let terms = ReplyTerms { nonce, encryption, signing, dialect: peer.transport.dialect() };
         let (command, load) = (command.into(), sealed::without_proofs(&load));
         Ok((Opened { id, command, load, key, session, terms }.into(), mark))
     }
 }
 
-fn algorithms(envelope: &[u8]) -> Option<(Hash, Signing)> {
+pub fn reply_terms(envelope: &[u8], load: &Map<'_>, dialect: Dialect) -> Option<ReplyTerms> {
     let envelope = sealed::map(envelope)?;
-    let encryption = Hash::named(envelope.bytes("enc_algo"), Hash::encryption_name);
-    encryption.zip(Signing::named(envelope.bytes("sig_algo")))
+    Some(ReplyTerms {
+        nonce: sealed::nonce(load)?,
+        encryption: Hash::named(envelope.bytes("enc_algo"), Hash::encryption_name)?,
+        signing: Signing::named(envelope.bytes("sig_algo"))?,
+        dialect,
+    })
 }
 
 fn now() -> i64 {

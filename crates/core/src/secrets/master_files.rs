@@ -4,18 +4,20 @@
 //! whole fleet out.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, anyhow, ensure};
 use saltgate_proto::crypto::{
-    Backend, MasterKey, PrivateKey, PrivateKeyError, PubSig, PublicKey, pub_key_text,
+    Backend, MasterKey, PrivateKey, PrivateKeyError, PublicKey, pub_key_text,
 };
 use zeroize::Zeroizing;
 
+pub use super::key_files::MAX_FILE_BYTES;
+use super::key_files::{KeyFiles, KeyHome, Vouching};
 use super::passphrase::{Passphrase, Protection};
 use crate::os::files::{self, Contents};
 use crate::state::{Disk, Layout, REPLACED, UNFINISHED_IMPORT};
 
-pub const MAX_FILE_BYTES: usize = 64 * 1024;
 /// The mode bits that a private key's file must not have.
 pub const NOT_PRIVATE: u32 = 0o027;
 /// The precomputed `pub_sig`.
@@ -84,38 +86,57 @@ pub fn load(disk: &Disk, settings: &MasterKeySettings) -> anyhow::Result<MasterK
     let (key, public) = MASTER.open_or_make(disk, settings, settings.passphrase_file.as_deref())?;
     let key = key.fit_for_master().with_context(|| shown(disk, MASTER.private))?;
     let pub_key = pub_key_text(&public).context("master.pub is not PEM")?;
-    let pub_sig = pub_sig(disk, settings, &pub_key)?;
+    let pub_sig = vouching(disk, settings)?.pub_sig(&pub_key, None)?;
     Ok(MasterKey { key, pub_key, pub_sig })
 }
 
-fn pub_sig(
-    disk: &Disk,
-    settings: &MasterKeySettings,
-    pub_key: &str,
-) -> anyhow::Result<Option<PubSig>> {
+fn vouching(disk: &Disk, settings: &MasterKeySettings) -> anyhow::Result<Vouching> {
     let has_key = disk.stat(SIGNING.private)?.is_some();
     let has_signature = disk.stat(SIGNATURE_FILE)?.is_some();
     if !settings.sign_pubkey.unwrap_or(has_key || has_signature || settings.use_signature_file) {
-        return Ok(None);
+        return Ok(Vouching::None);
     }
+    let passphrase_file = settings.signing_passphrase_file.as_deref();
     if !settings.use_signature_file && (has_key || !has_signature) {
-        let passphrase_file = settings.signing_passphrase_file.as_deref();
-        let (signing_key, _) = SIGNING.open_or_make(disk, settings, passphrase_file)?;
-        return Ok(Some(PubSig::sign(&signing_key, pub_key)?));
+        return Ok(Vouching::ByKey(SIGNING.open_or_make(disk, settings, passphrase_file)?.0));
     }
     let need =
         |name| read(disk, name)?.with_context(|| format!("{} is missing", shown(disk, name)));
-    let signature = need(SIGNATURE_FILE).context("run `saltgate key --gen-signature`")?;
+    need(SIGNATURE_FILE).context("run `saltgate key --gen-signature`")?;
     let signer = need(SIGNING.public).context("cannot check the precomputed signature")?;
     let signer = PublicKey::from_pem(&signer.bytes).with_context(|| shown(disk, SIGNING.public))?;
-    let signer = signer.ready(settings.backend)?;
-    PubSig::precomputed(&signature.bytes, &signer, pub_key).map(Some).with_context(|| {
-        format!(
-            "{} does not match the master public key as it is sent (master.pub without its final \
-             newline), so minions would refuse it; make it again with `saltgate key --gen-signature`",
-            shown(disk, SIGNATURE_FILE)
-        )
+    let signing_key = || {
+        let (pem, passphrase) =
+            (Zeroizing::new(need(SIGNING.private)?.bytes), SIGNING.passphrase(passphrase_file)?);
+        SIGNING.open(disk.path(), &pem, passphrase.as_ref(), settings.backend)
+    };
+    Ok(Vouching::Saved {
+        file: disk.path().join(SIGNATURE_FILE),
+        signing_key: signing_key().ok().filter(|key| *key.public() == signer),
+        signer: signer.ready(settings.backend)?,
     })
+}
+
+/// The master key in saltgate's own state folder.
+pub struct OwnKeyHome {
+    pub disk: Arc<Disk>,
+    pub settings: MasterKeySettings,
+}
+
+impl KeyHome for OwnKeyHome {
+    fn key_files(&self) -> anyhow::Result<KeyFiles> {
+        let Self { disk, settings } = self;
+        let passphrase = MASTER.passphrase(settings.passphrase_file.as_deref())?;
+        let passphrase = passphrase.as_ref().map(Passphrase::for_writing).transpose()?;
+        Ok(KeyFiles {
+            private: disk.path().join(MASTER.private),
+            public: disk.path().join(MASTER.public),
+            layout: disk.layout(),
+            passphrase: passphrase.map(|bytes| bytes.to_vec().into()),
+            vouching: vouching(disk, settings)?,
+            backend: settings.backend,
+        })
+    }
 }
 
 impl KeyPair {

@@ -1,5 +1,6 @@
 //! The master key, the publish key and the session keys: who has them, and when they change.
 
+pub mod key_files;
 mod local;
 pub mod master_files;
 mod passphrase;
@@ -12,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use rand::TryRng;
 use rand::rngs::SysRng;
-use saltgate_proto::crypto::{KeyString, PrivateKey, PublicKey, PublishKey, RsaError};
+use saltgate_proto::crypto::{KeyString, PublicKey, PublishKey, RsaError};
 use saltgate_proto::id::MinionId;
 use zeroize::Zeroizing;
 
@@ -24,18 +25,12 @@ pub use session::SessionKeys;
 use crate::audit::Actor;
 use crate::state::StoreError;
 
-#[derive(Clone, Copy)]
-pub struct PublishTerms<'a> {
-    pub master: &'a PrivateKey,
-    pub rotation: RotationSettings,
-}
-
 pub type KeyResult = Result<Arc<PublishKey>, SecretError>;
 
 /// Where the keys that accepted minions get come from. Its calls may block.
 pub trait Secrets: Send + Sync {
     /// The publish key as it has been at some moment since `asked`.
-    fn publish_key(&self, terms: PublishTerms<'_>, asked: Instant) -> KeyResult;
+    fn publish_key(&self, rotation: RotationSettings, asked: Instant) -> KeyResult;
 
     fn session_key(
         &self,
@@ -43,26 +38,29 @@ pub trait Secrets: Send + Sync {
         key: &PublicKey,
         lifetime: Duration,
     ) -> Result<KeyString, SecretError> {
-        Ok(self.own_sessions().ok_or_else(SecretError::not_ours)?.current(id, key, lifetime))
+        Ok(self.own_sessions()?.current(id, key, lifetime))
     }
 
     // The rest is for secrets that are saltgate's own to make and rotate.
 
     /// What derives the session keys, if the secrets are saltgate's own.
-    fn own_sessions(&self) -> Option<&SessionKeys> {
-        None
+    fn own_sessions(&self) -> Result<Arc<SessionKeys>, SecretError> {
+        Err(SecretError::not_ours())
     }
 
+    /// Makes a rotation due, since a master key is retired. Shared secrets are renewed already.
+    fn master_key_retired(&self) {}
+
     /// Makes any rotation that is due. A failure is logged, and the rotation stays due.
-    fn keep_up(&self, _: PublishTerms<'_>) {}
+    fn keep_up(&self, _: RotationSettings) {}
 
     /// Replaces the publish key at once, and gives the new one.
-    fn rotate(&self, _: PublishTerms<'_>, _: Actor) -> KeyResult {
+    fn rotate(&self, _: RotationSettings, _: Actor) -> KeyResult {
         Err(SecretError::not_ours())
     }
 
     /// A publish key that no minion revoked so far has had. No rotation is put off to be merged.
-    fn unexposed_key(&self, _: PublishTerms<'_>) -> KeyResult {
+    fn unexposed_key(&self, _: RotationSettings) -> KeyResult {
         Err(SecretError::not_ours())
     }
 }

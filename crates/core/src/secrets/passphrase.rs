@@ -75,8 +75,11 @@ impl Passphrase {
         key: &PrivateKey,
     ) -> anyhow::Result<zeroize::Zeroizing<Vec<u8>>> {
         let old = self.secret.mangled.as_ref().map(|mangled| mangled.as_bytes());
-        let new =
-            PrivateKey::encrypt_pem(pem, old.filter(|_| self.is_from_file), self.for_writing()?)?;
+        let new = PrivateKey::encrypt_pem(
+            pem,
+            old.filter(|_| self.is_from_file),
+            Some(self.for_writing()?),
+        )?;
         let (opened, protection) = self.open(&new, key.backend())?;
         ensure!(
             protection == Protection::AsAsked && opened.public() == key.public(),

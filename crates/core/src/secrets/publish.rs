@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use saltgate_proto::crypto::{PrivateKey, PublishKey};
+use saltgate_proto::crypto::PublishKey;
 
 use super::{SecretError, random_key};
 
@@ -74,15 +74,14 @@ pub(super) struct PublishKeys {
 }
 
 impl PublishKeys {
-    pub fn new(master: &PrivateKey, now: Instant) -> Result<Self, SecretError> {
-        let current = Arc::new(PublishKey::sign(random_key()?, master)?);
+    pub fn new(now: Instant) -> Result<Self, SecretError> {
+        let current = PublishKey::new(random_key()?);
         Ok(Self { current, made_at: now, made_for: None, owed: false, demanded: false })
     }
 
     /// Replaces the key if that is due, and says why. After an error it is still due.
     pub fn rotate_if_due(
         &mut self,
-        master: &PrivateKey,
         settings: RotationSettings,
         now: Instant,
     ) -> Result<Option<RotationCause>, SecretError> {
@@ -91,7 +90,7 @@ impl PublishKeys {
         let demanded = self.demanded.then_some(RotationCause::Request);
         let made_for = demanded.or(settings.due(age, self.made_for, self.owed));
         if made_for.is_some() {
-            *self = Self { made_for, ..Self::new(master, now)? };
+            *self = Self { made_for, ..Self::new(now)? };
         }
         Ok(made_for)
     }
@@ -101,19 +100,16 @@ impl PublishKeys {
 mod tests {
     use super::RotationCause::*;
     use super::*;
-    use saltgate_proto::crypto::Backend;
 
     #[test]
     fn the_first_revocation_rotates_at_once_and_the_next_ones_share_a_rotation() {
-        let pem = PrivateKey::generate_pem(2048, None).unwrap();
-        let master = PrivateKey::from_pem(&pem, None, Backend::default()).unwrap();
         let settings = RotationSettings {
             lifetime: Duration::from_secs(1000),
             after_revocation: true,
             merge_window: Duration::from_secs(300),
         };
         let start = Instant::now();
-        let mut keys = PublishKeys::new(&master, start).unwrap();
+        let mut keys = PublishKeys::new(start).unwrap();
         // The second, whether a key is revoked then, and the rotation that follows.
         let story = [
             (0, false, None),
@@ -130,7 +126,7 @@ mod tests {
             let before = Arc::clone(&keys.current);
             keys.owed |= revoked;
             let now = start + Duration::from_secs(second);
-            assert_eq!(keys.rotate_if_due(&master, settings, now).unwrap(), expected, "{second}");
+            assert_eq!(keys.rotate_if_due(settings, now).unwrap(), expected, "{second}");
             assert_eq!(keys.current.secret.expose() != before.secret.expose(), expected.is_some());
         }
     }

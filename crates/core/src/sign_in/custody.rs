@@ -8,7 +8,7 @@ use saltgate_proto::id::MinionId;
 
 use super::Auth;
 use crate::audit::Actor;
-use crate::secrets::{KeyResult, PublishTerms, SecretError};
+use crate::secrets::{KeyResult, RotationSettings, SecretError};
 use crate::state::Folder;
 use crate::store::StoredKey;
 
@@ -47,25 +47,26 @@ impl Auth {
         id: &MinionId,
         key: &PublicKey,
     ) -> Result<KeyString, SecretError> {
-        let sessions = self.replier.secrets.own_sessions().ok_or_else(SecretError::not_ours)?;
+        let sessions = self.replier.secrets.own_sessions()?;
         Ok(sessions.previous(id, key, self.policy().rules.rotation.lifetime))
     }
 
     /// The publish key that a sign-in would get now. A rotation may be waiting to be merged.
     pub fn current_publish_key(&self) -> KeyResult {
-        self.replier.secrets.publish_key(self.publish_terms(), Instant::now())
+        self.replier.secrets.publish_key(self.rotation(), Instant::now())
     }
 
     /// The same, without blocking on a database.
     pub(crate) async fn settled_publish_key(&self) -> KeyResult {
         let asked = Instant::now();
         self.replier.keys.settled().await?;
-        self.replier.secrets.publish_key(self.publish_terms(), asked)
+        self.replier.secrets.publish_key(self.rotation(), asked)
     }
 
     /// The key to encrypt a job with: any rotation that is owed is made first.
     pub fn key_for_publication(&self) -> KeyResult {
-        self.replier.secrets.unexposed_key(self.publish_terms())
+        self.replier.served();
+        self.replier.secrets.unexposed_key(self.rotation())
     }
 
     /// Replaces the publish key at once, and gives the new one.
@@ -75,11 +76,11 @@ impl Auth {
 
     /// The same, in the name of `actor`.
     pub fn rotate_for(&self, actor: Actor) -> KeyResult {
-        self.replier.secrets.rotate(self.publish_terms(), actor)
+        self.replier.secrets.rotate(self.rotation(), actor)
     }
 
-    pub(super) fn publish_terms(&self) -> PublishTerms<'_> {
-        PublishTerms { master: &self.master().key, rotation: self.policy().rules.rotation }
+    pub(super) fn rotation(&self) -> RotationSettings {
+        self.policy().rules.rotation
     }
 }
 

@@ -20,7 +20,6 @@ mod verdict;
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
-use std::time::Instant;
 
 use anyhow::Context;
 use arc_swap::ArcSwap;
@@ -46,6 +45,7 @@ use crate::autosign::{Autosign, Stub};
 use crate::limits::pool::Pool;
 use crate::limits::{FixedTable, Offload, Rate, WorkQueue};
 use crate::os::files::FileLock;
+use crate::rekey::MasterKeys;
 use crate::revoker::Revoker;
 use crate::secrets::Secrets;
 use crate::store::{Committer, NodeStore, Store};
@@ -73,7 +73,7 @@ pub enum BusNews {
 /// What [`Auth`] works on: this node's own, or those of the master behind this node.
 pub struct Parts {
     pub keys: Arc<dyn NodeStore>,
-    pub master: MasterKey,
+    pub master: Arc<MasterKeys>,
     pub secrets: Arc<dyn Secrets>,
     /// Who else is told of sign-ins.
     pub announce: Option<Announce>,
@@ -125,12 +125,7 @@ impl Auth {
         telemetry: Arc<Telemetry>,
         (hook, claim): (Option<WorkHook>, Option<FileLock>),
     ) -> anyhow::Result<Arc<Self>> {
-        let Parts { keys, mut master, secrets, announce, revoker } = parts;
-        master.key.choose_backend(|work| {
-            let start = Instant::now();
-            work();
-            start.elapsed()
-        });
+        let Parts { keys, master, secrets, announce, revoker } = parts;
         let tokens = keys.records().tokens().context("there is no place for join tokens")?;
         let replier = Arc::new(Replier {
             queue: WorkQueue::new(settings.queue),
@@ -140,7 +135,6 @@ impl Auth {
             telemetry: Arc::clone(&telemetry),
             hook,
         });
-        replier.master.key.self_test();
         replier.report_backend();
         replier.queue.set_pace(policy.rules.sign_ins_per_second);
         let (changes, panics) = (Arc::clone(&telemetry), Arc::clone(&telemetry));
@@ -200,14 +194,24 @@ impl Auth {
     /// Rotates the publish key if that is due. Call it a few times a second.
     pub fn tick(&self) {
         self.offer_policy();
-        self.replier.secrets.keep_up(self.publish_terms());
+        let (master, keys) = (self.master_keys(), &**self.keys());
+        master.rekeying.follow_database(&master.records, keys);
+        let served = self.replier.served();
+        self.replier.secrets.keep_up(self.rotation());
+        let change = served.change.as_ref().map(|(record, _)| record);
+        master.rekeying.keep_up(change, &master.records, keys, keys.store());
     }
 
     pub fn store(&self) -> &Store {
         self.replier.keys.store()
     }
 
-    pub fn master(&self) -> &MasterKey {
+    /// The key that a minion with no pin gets.
+    pub fn master(&self) -> Arc<MasterKey> {
+        Arc::clone(&self.replier.master.known().wanted)
+    }
+
+    pub fn master_keys(&self) -> &MasterKeys {
         &self.replier.master
     }
 

@@ -6,6 +6,8 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use saltgate_proto::id::MinionId;
+
 use super::Policy;
 use super::screening::Advice;
 use super::verdict::{Applicant, Next, Verdict};
@@ -36,6 +38,10 @@ impl Recalled {
             found,
             address,
         })
+    }
+
+    pub(super) fn id(&self) -> &MinionId {
+        &self.applicant.id
     }
 
     /// The acceptance, if the rules give one with nothing to change. Like any other, it holds only

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use saltgate_proto::crypto::{MasterKey, PublicKey, RsaError};
+use saltgate_proto::crypto::{PublicKey, RsaError};
 use saltgate_proto::handshake::{self, Built, Challenge, Grant, OpenedToken, Order, Progress};
 use saltgate_proto::id::MinionId;
 use saltgate_proto::outcome::{Outcome, ShedCause};
@@ -16,7 +16,8 @@ use super::verdict::Verdict;
 use super::{Policy, WorkHook};
 use crate::limits::pool::{JobSource, Panics};
 use crate::limits::{Class, WorkQueue};
-use crate::secrets::{PublishTerms, SecretError, Secrets};
+use crate::rekey::{KeyChoice, MasterKeys, ServedKeys};
+use crate::secrets::{SecretError, Secrets};
 use crate::store::{KeyVersion, NodeStore};
 use crate::telemetry::Telemetry;
 
@@ -24,15 +25,24 @@ const BAD_TOKEN: &str = "the minion knows another master key, so its sign-in tok
     (this is not about a join token); if this master is the right one, delete the minion's \
     minion_master.pub";
 
+const MOST_ROUNDS_WAITED: u8 = 8;
+
 pub(super) struct Answer {
     pub reply: Option<Vec<u8>>,
     pub outcome: Outcome,
     pub reason: Option<String>,
+    /// Its token was opened in vain.
+    pub is_costly: bool,
 }
 
 impl Answer {
     pub(super) fn failed(reason: impl ToString) -> Self {
-        Self { reply: None, outcome: Outcome::Failed, reason: Some(reason.to_string()) }
+        Self {
+            reply: None,
+            outcome: Outcome::Failed,
+            reason: Some(reason.to_string()),
+            is_costly: false,
+        }
     }
 }
 
@@ -43,6 +53,15 @@ pub(super) enum Ruling {
 }
 
 impl Ruling {
+    /// Of a sign-in that may be accepted.
+    fn id(&self) -> Option<&MinionId> {
+        match self {
+            Self::Judged(Verdict::Accept { id, .. }) => Some(id),
+            Self::Judged(Verdict::Decline { .. }) => None,
+            Self::Recalled(recalled) => Some(recalled.id()),
+        }
+    }
+
     pub(super) fn class(&self) -> Class {
         if let Self::Judged(verdict) = self { verdict.class() } else { Class::Known }
     }
@@ -72,29 +91,60 @@ struct Prepared {
     task: Box<Task>,
     content: Content,
     token: Option<OpenedToken>,
+    choice: KeyChoice,
+    /// How many rounds it has sat out.
+    waited: u8,
 }
 
 impl Prepared {
     /// Adds its answer to `done`, or gives it back if it needs another round.
     fn follow(
-        self,
+        mut self,
         progress: Result<Progress, RsaError>,
+        master: &MasterKeys,
         done: &mut Vec<(Task, Answer)>,
     ) -> Option<Self> {
         let answer = match progress {
-            Ok(Progress::Opened(token)) => return Some(Self { token: Some(token), ..self }),
+            Ok(Progress::Opened(token)) => {
+                let is_settled = token.did_decrypt() || !self.choice.try_again();
+                return Some(Self { token: is_settled.then_some(token), ..self });
+            }
             Ok(Progress::Built(Built { bytes, bad_token })) => {
                 let (outcome, reason) = match bad_token {
                     true => (Outcome::BadToken, Some(BAD_TOKEN.into())),
                     false => (self.content.1, self.content.2),
                 };
-                Answer { reply: Some(bytes), outcome, reason }
+                if outcome == Outcome::Accepted {
+                    self.choice.note_pin(master);
+                }
+                let is_costly = bad_token || self.choice.is_costly;
+                Answer { reply: Some(bytes), outcome, reason, is_costly }
             }
             Err(error) => Answer::failed(error),
         };
         done.push((*self.task, answer));
         None
     }
+}
+
+/// The sign-ins of the next round, by master key. A pass costs the same with empty lanes, so while
+/// there are two keys and more sign-ins come, a few wait for others of their key.
+fn take_round(batch: &mut Vec<Prepared>, is_busy: bool) -> Vec<Vec<Prepared>> {
+    let mut groups = Vec::<Vec<Prepared>>::new();
+    for each in batch.drain(..) {
+        match groups.iter_mut().find(|group| Arc::ptr_eq(group[0].choice.key(), each.choice.key()))
+        {
+            Some(group) => group.push(each),
+            None => groups.push(vec![each]),
+        }
+    }
+    for group in groups.iter_mut().filter(|group| is_busy && group[0].choice.has_two_keys()) {
+        let full = group.len() - group.len() % group[0].choice.key().key.backend().batch_size();
+        if group[full..].iter().all(|each| each.waited < MOST_ROUNDS_WAITED) {
+            batch.extend(group.drain(full..).map(|it| Prepared { waited: it.waited + 1, ..it }));
+        }
+    }
+    groups
 }
 
 /// Wakes an I/O thread once for all. Woken for each, it would interrupt this thread each time.
@@ -112,7 +162,7 @@ fn deliver(done: Vec<(Task, Answer)>) {
 /// What the RSA threads share.
 pub(super) struct Replier {
     pub queue: WorkQueue<Box<Task>>,
-    pub master: MasterKey,
+    pub master: Arc<MasterKeys>,
     pub secrets: Arc<dyn Secrets>,
     pub keys: Arc<dyn NodeStore>,
     pub telemetry: Arc<Telemetry>,
@@ -122,8 +172,8 @@ pub(super) struct Replier {
 impl Replier {
     /// Counts new faults, and shows which back end is in use.
     pub(super) fn report_backend(&self) {
-        let (key, metrics) = (&self.master.key, &self.telemetry.metrics);
-        let faults = key.take_faults();
+        let (served, metrics) = (self.master.known(), &self.telemetry.metrics);
+        let faults = served.all().map(|master| master.key.take_faults()).sum();
         if faults > 0 {
             metrics.rsa_faults.inc_by(faults);
             self.telemetry.trouble(
@@ -131,7 +181,16 @@ impl Replier {
                 &"suspect the processor or its memory; rsa_backend = \"aws-lc\" makes this last",
             );
         }
-        metrics.show_backend(key.backend());
+        metrics.show_backend(served.wanted.key.backend());
+    }
+
+    /// The master keys as they are now. It blocks.
+    pub(super) fn served(&self) -> Arc<ServedKeys> {
+        let served = self.master.current();
+        if self.master.take_retirement() {
+            self.secrets.master_key_retired();
+        }
+        served
     }
 
     /// Works in rounds. Sign-ins that have come meanwhile join the next, so that the token of one
@@ -142,11 +201,21 @@ impl Replier {
         let mut tasks = Vec::from_iter(first);
         let (mut panics, mut batch) = (Panics::default(), Vec::new());
         loop {
-            batch.extend(tasks.drain(..).filter_map(|task| panics.catch(|| self.prepare(task))?));
-            let progress = panics.catch_each(&batch, |batch| self.advance(batch));
-            // A sign-in that is dropped unanswered knows that its thread panicked.
-            let (each, mut done) = (batch.into_iter().zip(progress), Vec::new());
-            batch = each.filter_map(|(it, progress)| it.follow(progress?, &mut done)).collect();
+            let is_busy = tasks.len() >= self.batch_size();
+            if !tasks.is_empty() {
+                let served = self.served();
+                let prepare = |task| panics.catch(|| self.prepare(task, &served))?;
+                batch.extend(tasks.drain(..).filter_map(prepare));
+            }
+            let mut done = Vec::new();
+            for group in take_round(&mut batch, is_busy) {
+                let progress = panics.catch_each(&group, |group| self.advance(group));
+                // A sign-in that is dropped unanswered knows that its thread panicked.
+                let each = group.into_iter().zip(progress);
+                batch.extend(
+                    each.filter_map(|(it, made)| it.follow(made?, &self.master, &mut done)),
+                );
+            }
             deliver(done);
             if batch.is_empty() {
                 return panics.resume(|| _ = self.telemetry.metrics.rsa_restarts.inc());
@@ -158,16 +227,19 @@ impl Replier {
     }
 
     fn batch_size(&self) -> usize {
-        self.master.key.backend().batch_size()
+        self.master.known().wanted.key.backend().batch_size()
     }
 
+    /// All of `batch` are under one key.
     fn advance(&self, batch: &[Prepared]) -> Vec<Result<Progress, RsaError>> {
+        let Some(master) = batch.first().map(|first| first.choice.key()) else { return Vec::new() };
         let orders = batch.iter().map(|each| Order {
             challenge: &each.task.challenge,
             content: each.content.0.as_ref().map_err(|ret| *ret),
             token: each.token.as_ref(),
+            opens_token: each.choice.opens_token,
         });
-        let progress = handshake::advance(&self.master, &Vec::from_iter(orders), &mut rand::rng());
+        let progress = handshake::advance(master, &Vec::from_iter(orders), &mut rand::rng());
         if progress.iter().any(Result::is_err) {
             self.report_backend();
         }
@@ -175,7 +247,7 @@ impl Replier {
     }
 
     /// Gives `None` for a sign-in that is over already, or is handed back.
-    fn prepare(&self, task: Box<Task>) -> Option<Prepared> {
+    fn prepare(&self, task: Box<Task>, served: &Arc<ServedKeys>) -> Option<Prepared> {
         let (now, metrics) = (Instant::now(), &self.telemetry.metrics);
         if now >= task.deadline || task.sender.is_closed() {
             let _ = task.sender.send(Err(ShedCause::Expired));
@@ -206,7 +278,11 @@ impl Replier {
             }
         };
         match content {
-            Ok(content) => Some(Prepared { task, content, token: None }),
+            Ok(content) => {
+                let accepted = task.ruling.id().filter(|_| content.0.is_ok());
+                let choice = KeyChoice::new(&self.master, served, &task.challenge, accepted);
+                Some(Prepared { task, content, token: None, choice, waited: 0 })
+            }
             Err(error) => {
                 let _ = task.sender.send(Ok(Ok(Answer::failed(error))));
                 None
@@ -234,8 +310,7 @@ impl Replier {
         let rules = &task.policy.rules;
         // The publish key first, and then the check. In the other order, a minion revoked in
         // between would get the very key that was made to shut it out.
-        let terms = PublishTerms { master: &self.master.key, rotation: rules.rotation };
-        let publish_key = self.secrets.publish_key(terms, task.arrived)?;
+        let publish_key = self.secrets.publish_key(rules.rotation, task.arrived)?;
         if !self.keys.still_stands(id, seen)? {
             return Err(SecretError::Unavailable("the key changed meanwhile".into()));
         }

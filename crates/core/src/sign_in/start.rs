@@ -7,6 +7,7 @@ use super::pending_room::PendingRoom;
 use super::{Auth, AuthSettings, HostRule, Parts, Policy, Rules, TestHooks};
 use crate::audit::{Actor, Audit, By};
 use crate::os::files::FileLock;
+use crate::rekey::{ChangeRecords, MasterKeys, Rekeying};
 use crate::revoker::Revoker;
 use crate::secrets::{LocalSecrets, master_files};
 use crate::state::Disk;
@@ -49,9 +50,13 @@ impl KeyLocation for StateFolder {
     ) -> anyhow::Result<Parts> {
         // The key that is about to be made honours any request that is waiting.
         store.disk().take_rotation_request()?;
-        let master = master_files::load(store.disk(), &settings.master_key)?;
+        let store = store.with_audit(Arc::clone(&telemetry.audit));
+        let records = ChangeRecords::of_own_key(&store, &settings.master_key)?;
+        records.mend()?;
+        let own = master_files::load(store.disk(), &settings.master_key)?;
+        let master = MasterKeys::new(own, records, Rekeying::new(Arc::clone(telemetry), false))?;
         telemetry.audit_rotation("start", &Actor::new(By::Saltgate));
-        let secrets = LocalSecrets::new(&master.key, store.shared_disk(), Arc::clone(telemetry))?;
+        let secrets = LocalSecrets::new(store.shared_disk(), Arc::clone(telemetry))?;
         let (secrets, keys) =
             (Arc::new(secrets), telemetry.file_cache(store, settings.cached_keys));
         let revoker = Revoker::start(&settings.state_dir, Arc::clone(telemetry), None)?;
@@ -78,7 +83,7 @@ impl Auth {
         let telemetry = Arc::new(Telemetry::new(metrics, audit));
         let parts = location.parts(store, settings, &telemetry)?;
         if hooks.rsa_fault {
-            parts.master.key.inject_fault();
+            parts.master.known().wanted.key.inject_fault();
         }
         let owner = parts.keys.store().disk().owner();
         let policy = Policy::start(rules, host_rule, owner, &settings.state_dir);

@@ -72,7 +72,7 @@ impl Auth {
             return Err(ret.plain());
         }
         let dialect = entry.peer.transport.dialect();
-        let challenge = match Challenge::new(request, dialect, self.master()) {
+        let challenge = match Challenge::new(request, dialect) {
             Ok(challenge) => Some(challenge),
             Err(ret) => {
                 let field = if ret == Ret::BadEncAlgo { "enc_algo" } else { "sig_algo" };
@@ -129,7 +129,7 @@ impl Auth {
         let answered = self.answer(&mut begun).await;
         let CheckedSignIn { applicant, entry, .. } = *begun;
         match answered {
-            Ok(Answer { reply, outcome, reason }) => {
+            Ok(Answer { reply, outcome, reason, .. }) => {
                 if let (Some(announce), Ok(who)) = (&self.announce, applicant) {
                     announce(
                         &who.id,
@@ -171,8 +171,8 @@ impl Auth {
             answer = self.queue_reply(Ruling::Judged(verdict), begun)?.await?;
         }
         let answer = answer.unwrap_or_else(|| Answer::failed("a judged sign-in was handed back"));
-        if answer.outcome == Outcome::BadToken || throttle.is_some() {
-            self.update_throttle(begun.sender(), answer.outcome);
+        if answer.is_costly || throttle.is_some() {
+            self.update_throttle(begun.sender(), &answer);
         }
         Ok(answer)
     }
@@ -200,10 +200,10 @@ impl Auth {
         timeout_at(deadline, judging).await.unwrap_or(Err(ShedCause::Expired.into()))
     }
 
-    fn update_throttle(&self, sender: (IpAddr, Option<&MinionId>), outcome: Outcome) {
-        self.throttled.with(sender, |rate| match outcome {
-            Outcome::BadToken if rate.is_none() => {
-                *rate = Some(Arc::new(Rate::new(BAD_TOKEN_RATE.0, BAD_TOKEN_RATE.1)));
+    fn update_throttle(&self, sender: (IpAddr, Option<&MinionId>), answer: &Answer) {
+        self.throttled.with(sender, |rate| match answer.outcome {
+            _ if answer.is_costly => {
+                rate.get_or_insert_with(|| Rate::new(BAD_TOKEN_RATE.0, BAD_TOKEN_RATE.1).into());
             }
             Outcome::Accepted => *rate = None,
             _ => {}

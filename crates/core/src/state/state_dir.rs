@@ -39,6 +39,11 @@ pub const KEY_RECORD: &str = "accepted.keys";
 pub const MIRROR_RECORD: &str = "mirror.jsonl";
 /// There while a master's move into a database is half done.
 pub const UNFINISHED_MERGE: &str = "unfinished-merge";
+/// The latest change of the master key, and the minions' pins while that lasts.
+pub const REKEY_RECORD: &str = "rekey.json";
+pub const REKEY_PINS: &str = "rekey-pins.jsonl";
+/// The fingerprint of the master key in the last run.
+pub const LAST_MASTER_KEY: &str = "last-master-key.json";
 /// Job returns that wait for the next run.
 pub const SPOOL: &str = "returns.spool";
 /// The same, for an upstream.

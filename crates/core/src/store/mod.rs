@@ -6,6 +6,7 @@ mod change;
 mod committer;
 mod node_store;
 mod plan;
+mod rekey_table;
 mod revocations;
 mod selection;
 mod survey;
@@ -24,6 +25,7 @@ pub use change::{Action, Change, ChangeError};
 pub use committer::{Caps, CommitError, Committer, OnCommit};
 pub use node_store::{KeyLru, NodeStore, SharedReplays, StoredKey};
 pub use plan::{OperatorPlan, SkipReason, Verb};
+pub use rekey_table::RekeyTable;
 pub use revocations::Revocations;
 pub(crate) use revocations::Revoking;
 pub use selection::Selection;
@@ -89,6 +91,11 @@ pub trait Backend: Any + Send + Sync {
     /// The same keys with those of `ids` in memory, if that is quicker than a read for each.
     fn read_ahead(&self, _ids: &[MinionId]) -> Result<Option<Arc<dyn Backend>>, StoreError> {
         Ok(None)
+    }
+
+    /// There if several hosts share it.
+    fn rekey_table(&self, _audit: Arc<Audit>) -> Option<Arc<dyn RekeyTable>> {
+        None
     }
 
     /// What drives its connections, if several nodes share it over a network.
@@ -160,6 +167,10 @@ impl Store {
     /// The join tokens, which are where the audit log is.
     pub fn tokens(&self) -> Option<Tokens> {
         self.audit.clone().map(|audit| self.backend.tokens(audit))
+    }
+
+    pub fn rekey_table(&self) -> Option<Arc<dyn RekeyTable>> {
+        self.backend.rekey_table(self.audit.clone()?)
     }
 
     /// The fingerprint of an id's file in one folder, if that can be read and is a key.

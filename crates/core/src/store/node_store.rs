@@ -137,6 +137,11 @@ pub trait NodeStore: Send + Sync {
         Box::pin(async { Ok(None) })
     }
 
+    /// The latest step of a change of the master key, while the database is in reach.
+    fn rekey_serial(&self) -> Option<u64> {
+        None
+    }
+
     /// The nodes' admission policy as it was last read. The inner `None` is for no policy yet.
     fn fleet_policy(&self) -> Option<Option<String>> {
         None

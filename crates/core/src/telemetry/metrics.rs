@@ -31,6 +31,10 @@ pub struct Metrics {
     /// In the order of `Folder::ALL`.
     pub keys: [Gauge; 4],
     pub rotations: Counter,
+    pub is_rekeying: Gauge,
+    /// On the old key, on the new one, and unknown.
+    pub pins: [Gauge; 3],
+    pub rescued_pillars: Counter,
     pub database_lost: Gauge,
     /// In the order of `Cause::NAMES`.
     faults: [Gauge; Cause::NAMES.len()],
@@ -75,6 +79,12 @@ impl Metrics {
         let tokens =
             labelled(r, "join_tokens", "result", "Tokens offered with a new or pending key");
         let calls = labelled(r, "hook_calls", "result", "Questions for the policy hook");
+        let pins = labelled(
+            r,
+            "rekey_minions",
+            "pin",
+            "Accepted minions, by the master key that they pin",
+        );
         let fault =
             labelled(r, "fault", "cause", "1 while minions cannot sign in, enrol or return jobs");
         let mut seconds = |name, help| {
@@ -99,6 +109,13 @@ impl Metrics {
             cache_misses: cache("miss"),
             keys: ["accepted", "pending", "rejected", "denied"].map(keys),
             rotations: plain(r, "rotations", "Changes of the publish key"),
+            is_rekeying: plain(r, "rekey_under_way", "1 while the master key is being changed"),
+            pins: ["old", "new", "unknown"].map(pins),
+            rescued_pillars: plain(
+                r,
+                "rekey_rescues",
+                "Pillar requests that got an error, since the minion pins the other key",
+            ),
             database_lost: plain(r, "database_lost", "1 while this node has lost its database"),
             faults: Cause::NAMES.map(fault),
             pushed_out: plain(r, "pushed_out_keys", "Pending keys of a flood that were deleted"),

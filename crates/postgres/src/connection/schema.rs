@@ -4,7 +4,7 @@ use anyhow::ensure;
 use deadpool_postgres::{Client, GenericClient};
 
 /// Step `n` leads from version `n` to the next. A released step never changes.
-const STEPS: [&[&str]; 3] = [
+const STEPS: [&[&str]; 4] = [
     &[
         include_str!("schema/1-keys.sql"),
         include_str!("schema/1-history.sql"),
@@ -14,6 +14,7 @@ const STEPS: [&[&str]; 3] = [
     ],
     &[include_str!("schema/2-revocations.sql")],
     &[include_str!("schema/3-masters.sql")],
+    &[include_str!("schema/4-rekey.sql")],
 ];
 /// The version that this release reads and writes.
 pub const VERSION: usize = STEPS.len();

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{anyhow, ensure};
 use parking_lot::RwLock;
+use saltgate_core::rekey::MasterKeys;
 use saltgate_core::state::{Folder, Placeholder, StoreError};
 use saltgate_core::store::{KeyLru, Revocations, StoredKey};
 use saltgate_core::telemetry::Telemetry;
@@ -57,8 +58,8 @@ impl Subscriber for Revocations {
 
 /// For whom a follower works.
 pub(crate) struct Following {
-    /// Of the node's master key. A stock master has none to show, since its secrets are its own.
-    pub pin: Option<String>,
+    /// A stock master has none to show, since its secrets are its own.
+    pub master: Option<Arc<MasterKeys>>,
     /// The cache to fill and empty.
     pub entries: KeyLru,
     pub subscriber: Arc<dyn Subscriber>,
@@ -194,7 +195,7 @@ impl Task {
 
     async fn follow(&mut self) -> anyhow::Result<Infallible> {
         // A master starts without its database, which may then have an older schema.
-        if self.following.pin.is_none() && self.last_round.read().latest.is_none() {
+        if self.following.master.is_none() && self.last_round.read().latest.is_none() {
             let database = Arc::clone(&self.database);
             tokio::task::spawn_blocking(move || database.greet(&[], false)).await??;
         }
@@ -307,10 +308,15 @@ impl Task {
     /// Unless every change since `known` is at hand, all is dropped. A new connection may have
     /// reached a database that was restored, and then no number means what it did.
     fn drop_changed(&self, news: &Row, known: Option<i64>) -> anyhow::Result<Fleet> {
-        let (fleet, Following { pin, entries, subscriber, .. }) =
+        let (fleet, Following { master, entries, subscriber, .. }) =
             (Fleet::read(news)?, &self.following);
+        // Around the end of a change, the node and the database are not at the same step.
+        let was = self.last_round.read().latest.as_ref().and_then(|(it, _)| it.master.clone());
+        let is_ours = |master: &Arc<MasterKeys>| {
+            fleet.secrets_key(&master.known()).is_some() || (was.is_some() && fleet.master == was)
+        };
         ensure!(
-            fleet.identity == self.database.identity && (pin.is_none() || fleet.master == *pin),
+            fleet.identity == self.database.identity && master.as_ref().is_none_or(is_ours),
             fleet::REPLACED
         );
         let ids: Vec<&str> = news.try_get::<_, Option<_>>("ids")?.unwrap_or_default();

@@ -13,7 +13,9 @@ use anyhow::ensure;
 use deadpool_postgres::GenericClient;
 use saltgate_core::audit::{Actor, Audit};
 use saltgate_core::state::{Disk, Folder, StoreError};
-use saltgate_core::store::{Applied, Backend, Change, KeyCount, KeyText, KeyVersion, Store, Visit};
+use saltgate_core::store::{
+    Applied, Backend, Change, KeyCount, KeyText, KeyVersion, RekeyTable, Store, Visit,
+};
 use saltgate_core::tokens::Tokens;
 use saltgate_proto::id::MinionId;
 
@@ -23,6 +25,7 @@ pub(crate) use node_store::FollowedKeys;
 
 use crate::audit::AuditTable;
 use crate::connection::Database;
+use crate::rekey::SharedRekey;
 use crate::tables::fleet::Fleet;
 use crate::tables::rows::{RowsById, RowsOfId, each_row};
 use crate::tokens::TokenTable;
@@ -139,6 +142,10 @@ impl Backend for KeyTable {
         let mut ahead = self.database.run(async |client| RowsOfId::fetch(client, &names).await)?;
         ids.iter().for_each(|id| _ = ahead.entry(id.clone()).or_default());
         Ok(Some(Arc::new(Self { database: Arc::clone(&self.database), ahead })))
+    }
+
+    fn rekey_table(&self, audit: Arc<Audit>) -> Option<Arc<dyn RekeyTable>> {
+        Some(Arc::new(SharedRekey { database: Arc::clone(&self.database), audit }))
     }
 
     fn runtime(&self) -> Option<&tokio::runtime::Handle> {

@@ -115,6 +115,10 @@ impl NodeStore for FollowedKeys {
         Box::pin(revocations::revoked_at(&self.database, key))
     }
 
+    fn rekey_serial(&self) -> Option<u64> {
+        self.follower.trusted().map(|fleet| fleet.rekey_serial)
+    }
+
     fn fleet_policy(&self) -> Option<Option<String>> {
         Some(self.follower.latest().and_then(|fleet| fleet.policy.clone()))
     }

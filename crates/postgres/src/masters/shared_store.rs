@@ -102,7 +102,7 @@ impl MastersDatabase {
         let (store, news) =
             (KeyTable::store_with(database.clone(), state, audit), Arc::<News>::default());
         let following = Following {
-            pin: None,
+            master: None,
             entries: KeyLru::new(1),
             subscriber: news.clone(),
             when_lost: "the database is lost; accepted minions are served from the key folders",

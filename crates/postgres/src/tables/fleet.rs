@@ -1,12 +1,14 @@
 //! The one row that all nodes agree on: the master key, the seeds of the secrets, and the counts.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{anyhow, ensure};
 use deadpool_postgres::{GenericClient, Transaction};
 use saltgate_core::audit::{Actor, Audit, AuditEvent};
+use saltgate_core::rekey::ServedKeys;
 use saltgate_core::state::StoreError;
-use saltgate_proto::crypto::PublicKey;
+use saltgate_proto::crypto::{MasterKey, PublicKey};
 
 use super::revocations::{self, Revocation, Revoked};
 use crate::audit::write_in;
@@ -15,7 +17,8 @@ use crate::connection::{Database, VERSION, in_transaction};
 pub(crate) const COLUMNS: &str = "identity, master, session_seed, publish_seed, rotated_for,
     extract(epoch FROM clock_timestamp() - rotated_at)::float8, rotation_owed, last_change,
     accepted, pending, rejected, denied, (SELECT version FROM format),
-    is_whole(), has_removed, policy, current_setting('transaction_read_only')::boolean";
+    is_whole(), has_removed, policy, current_setting('transaction_read_only')::boolean,
+    rekey_serial";
 
 pub(crate) const REPLACED: &str = "it is no longer the database that this node joined";
 const OTHER_MASTER: &str =
@@ -42,6 +45,7 @@ pub struct Fleet {
     pub has_removed: bool,
     /// The admission policy, as JSON, once a node has recorded one.
     pub policy: Option<String>,
+    pub(crate) rekey_serial: u64,
     /// In the order of `Folder::ALL`.
     pub counts: [usize; 4],
 }
@@ -64,6 +68,7 @@ impl Fleet {
         Ok(Self {
             has_removed: row.try_get(14)?,
             policy: row.try_get(15)?,
+            rekey_serial: row.try_get::<_, i64>(17)?.try_into()?,
             identity: row.try_get(0)?,
             master: row.try_get(1)?,
             seeds: seed(2)?.zip(seed(3)?),
@@ -74,6 +79,11 @@ impl Fleet {
             last_change: row.try_get(7)?,
             counts: [count(8)?, count(9)?, count(10)?, count(11)?],
         })
+    }
+
+    /// The master key that the nodes derive their secrets from, if it is among those `served`.
+    pub(crate) fn secrets_key(&self, served: &ServedKeys) -> Option<Arc<MasterKey>> {
+        served.all().find(|it| Some(master_pin(it.key.public())) == self.master).cloned()
     }
 
     pub(crate) async fn fetch(client: &impl GenericClient, lock: &str) -> anyhow::Result<Self> {
@@ -116,6 +126,21 @@ pub async fn pin_master(transaction: &Transaction<'_>, master: &PublicKey) -> an
     transaction.execute(first, &[&pin, &new_seed()?, &new_seed()?]).await?;
     ensure!(Fleet::fetch(transaction, "").await?.master == Some(pin), OTHER_MASTER);
     Ok(())
+}
+
+/// Ties the database to `kept`, with new seeds, since a thief of the `retired` key may know those.
+pub(crate) async fn retire_master(
+    transaction: &Transaction<'_>,
+    retired: &PublicKey,
+    kept: &PublicKey,
+) -> anyhow::Result<()> {
+    let (retired, kept) = (master_pin(retired), master_pin(kept));
+    let renew = "UPDATE fleet SET master = $2, session_seed = $3, publish_seed = $4,
+        rotated_for = 'request', rotation_owed = false, rotated_at = clock_timestamp()
+        WHERE master IN ($1, $2)";
+    transaction.execute(renew, &[&retired, &kept, &new_seed()?, &new_seed()?]).await?;
+    let list = "UPDATE masters SET master_key = $2 WHERE master_key = $1";
+    Ok(transaction.execute(list, &[&retired, &kept]).await.map(drop)?)
 }
 
 /// For keys that arrive from elsewhere: whoever was revoked there may know this database's key.

@@ -1,9 +1,11 @@
 //! The master's key, with the parts of a reply that are the same for every minion.
 
+use std::sync::{Arc, Mutex, PoisonError};
+
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
-use super::{KeyString, Pem, PrivateKey, ReadyKey, RsaError, Signing};
+use super::{Hash, KeyString, Pem, PrivateKey, PublicKey, ReadyKey, RsaError, Signing};
 use crate::text;
 
 /// What a master presents to minions.
@@ -50,6 +52,11 @@ impl PubSig {
         Signing::ALL.into_iter().find(is_used).map(|scheme| Self(vec![(scheme, encoded)]))
     }
 
+    /// The scheme of one that was made elsewhere.
+    pub fn scheme(&self) -> Signing {
+        self.0.first().map_or(Hash::default().into(), |(scheme, _)| *scheme)
+    }
+
     /// The field for a minion that signs with `scheme`.
     pub fn text(&self, scheme: Signing) -> &str {
         let own = self.0.iter().find(|(each, _)| *each == scheme);
@@ -57,19 +64,30 @@ impl PubSig {
     }
 }
 
-/// The fleet-wide key, signed once for all the sign-ins until the next rotation.
+/// The fleet-wide key.
 #[derive(Debug)]
 pub struct PublishKey {
     /// The `aes` secret.
     pub secret: KeyString,
-    /// The inner `sig`.
-    pub signature: Vec<u8>,
+    /// By the last two master keys, so that it is signed once until the next rotation.
+    signatures: Mutex<Vec<(PublicKey, Arc<[u8]>)>>,
 }
 
 impl PublishKey {
-    /// Signs `secret` with the master's key.
-    pub fn sign(secret: KeyString, master: &PrivateKey) -> Result<Self, RsaError> {
-        let signature = master.sign_x931(KeyString::signed_digest(secret.expose()).as_bytes())?;
-        Ok(Self { secret, signature })
+    pub fn new(secret: KeyString) -> Arc<Self> {
+        Arc::new(Self { secret, signatures: Mutex::default() })
+    }
+
+    /// The inner `sig`.
+    pub fn signature(&self, master: &PrivateKey) -> Result<Arc<[u8]>, RsaError> {
+        let mut signatures = self.signatures.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, signature)) = signatures.iter().find(|(key, _)| key == master.public()) {
+            return Ok(Arc::clone(signature));
+        }
+        let digest = KeyString::signed_digest(self.secret.expose());
+        let signature = Arc::from(master.sign_x931(digest.as_bytes())?);
+        signatures.insert(0, (master.public().clone(), Arc::clone(&signature)));
+        signatures.truncate(2);
+        Ok(signature)
     }
 }

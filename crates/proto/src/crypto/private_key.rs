@@ -67,8 +67,12 @@ impl PrivateKey {
         key_file::generate(bits, passphrase)
     }
 
-    /// A saved key again, in that form, under a `new` passphrase.
-    pub fn encrypt_pem(bytes: &[u8], old: Option<&[u8]>, new: &[u8]) -> Result<Secret, RsaError> {
+    /// A saved key again, in that form, under a `new` passphrase or none.
+    pub fn encrypt_pem(
+        bytes: &[u8],
+        old: Option<&[u8]>,
+        new: Option<&[u8]>,
+    ) -> Result<Secret, RsaError> {
         let pem = pem_block(bytes).ok_or(RsaError)?;
         key_file::encrypt(pem.as_bytes(), old.unwrap_or_default(), new)
     }

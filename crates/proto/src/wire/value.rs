@@ -61,6 +61,13 @@ impl<'a> Value<'a> {
         rmp::decode::read_bool(&mut { self.raw }).ok()
     }
 
+    /// The items of an array.
+    pub fn items(self) -> Option<impl Iterator<Item = Self>> {
+        let mut rest = self.content();
+        matches!(self.head.marker, Marker::FixArray(_) | Marker::Array16 | Marker::Array32)
+            .then(|| std::iter::from_fn(move || Self::take(&mut rest).ok()))
+    }
+
     /// The entries of a map, or `None` for any other type.
     ///
     /// A repeated key is an error: Salt takes the last, so any choice here could be used to

@@ -5,17 +5,21 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
 use futures_util::future::BoxFuture;
+use saltgate_core::rekey::{ChangeRecords, MasterKeys};
 use saltgate_core::requests::Keyring;
 use saltgate_core::secrets::RotationSettings;
+use saltgate_core::secrets::key_files::KeyHome;
 use saltgate_core::sign_in::{Announce, Auth, BusNews, Parts, Preview, Rules};
 use saltgate_core::state::{Disk, Folder};
 use saltgate_core::store::{Caps, NodeStore, Store, Verb};
 use saltgate_proto::crypto::{Backend, KeyString, PublicKey};
 use saltgate_proto::id::MinionId;
 use saltgate_proto::refusal::Refusal;
+use saltgate_proto::wire::value::Map;
 
 use super::leaving::RecentReasons;
-use super::secrets::{MasterSecrets, load_master_key};
+use super::rekey::PinJobs;
+use super::secrets::MasterSecrets;
 use super::{FrontMetrics, FrontSettings, Mode, Shared};
 use crate::bus::{BusEvent, BusSocket};
 use crate::bus_queue::BusQueue;
@@ -26,7 +30,7 @@ use crate::rotation::RotationTerms;
 use crate::session_holders::SessionHolders;
 use crate::sessions::SessionFiles;
 use crate::settings::MasterSettings;
-use crate::{Terms, key_folder};
+use crate::{MasterKeyHome, Terms, key_folder};
 
 pub(super) struct MasterRun {
     pub began: Instant,
@@ -39,6 +43,9 @@ pub(super) struct MasterRun {
     pub engine: Option<Arc<Engine>>,
     /// The master's keys and sessions, if they are plain files that can be opened.
     pub files: Option<(Arc<dyn NodeStore>, Arc<SessionFiles>)>,
+    pub key_home: Arc<MasterKeyHome>,
+    pub records: ChangeRecords,
+    pub pin_jobs: Arc<PinJobs>,
     pub preview: Preview,
     /// There while saltgate answers sign-ins.
     pub auth: Option<Arc<Auth>>,
@@ -60,7 +67,14 @@ impl MasterRun {
         set_rotation_terms(shared, own, &settings, engine.as_ref().ok());
         let files = open_files(shared, own, &settings, engine.as_ref().ok().map(|it| &it.hello));
         let keys = files.as_ref().ok().map(|(keys, _)| Arc::clone(keys));
+        let hello = engine.as_ref().ok().map(|engine| &engine.hello);
+        let key_home = Arc::new(MasterKeyHome::new(&settings, hello, own.auth.master_key.backend));
+        let table = shared.mirroring.as_ref().and_then(|it| it.rows().store().rekey_table());
+        let audit = Arc::clone(&shared.telemetry.audit);
         let mut run = Self {
+            records: ChangeRecords { home: key_home.clone(), audit, table },
+            key_home,
+            pin_jobs: Arc::clone(&shared.pin_jobs),
             began: Instant::now(),
             mode: own.mode,
             backend: own.auth.master_key.backend,
@@ -82,6 +96,10 @@ impl MasterRun {
         match auth {
             Ok(auth) => run.auth = auth,
             Err(error) => run.obstacle = Some(format!("{error:#}")),
+        }
+        if let (None, true, Ok(pub_key)) = (&run.auth, run.is_live(), run.key_home.installed_text())
+        {
+            run.pin_jobs.rekeying.note_master_key(&pub_key);
         }
         run.count_if_passing();
         run
@@ -136,12 +154,13 @@ impl MasterRun {
         engine: Arc<Engine>,
         (keys, sessions): (Arc<dyn NodeStore>, Arc<SessionFiles>),
     ) -> anyhow::Result<Arc<Auth>> {
-        let master = load_master_key(&self.settings, &engine.hello, own.auth.master_key.backend);
+        let master = self.records.mend().and_then(|()| self.key_home.key_files()?.load());
         let master = master.context("cannot use the master's key")?;
         keys.store().disk().sweep_staging()?;
         sessions.prepare()?;
         engine.publish_key(Instant::now()).context("no publish key from the engine")?;
         shared.trial.allows(&engine.hello, &master)?;
+        let master = MasterKeys::new(master, self.records.clone(), self.pin_jobs.rekeying.clone())?;
         let announce = Some(self.announce(shared, engine.hello.is_3008())?);
         let (relay, telemetry) = (Arc::clone(&shared.relay), Arc::clone(&shared.telemetry));
         // Other releases' workers would keep the old session key, and refuse a renewed one.
@@ -301,6 +320,11 @@ impl Keyring for MasterRun {
 
     fn backend(&self) -> Backend {
         self.backend
+    }
+
+    fn intercept(&self, id: &MinionId, load: &Map<'_>, envelope: &[u8]) -> Option<Vec<u8>> {
+        self.pin_jobs.read_return(id, load);
+        self.rescue(id, load, envelope)
     }
 
     fn hands_out_keys(&self) -> bool {

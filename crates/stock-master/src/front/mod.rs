@@ -4,6 +4,7 @@ mod leaving;
 mod master_run;
 mod metrics;
 mod passing;
+mod rekey;
 mod secrets;
 mod shadow;
 mod trial;
@@ -21,6 +22,8 @@ use saltgate_core::audit::Actor;
 use saltgate_core::limits::{ByteBudget, Offload, Rate};
 use saltgate_core::mirror::{Mirror, SharedStore};
 use saltgate_core::node::KeyHolder;
+use saltgate_core::os::thread::OwnedThread;
+use saltgate_core::rekey::{Record, Rekeying};
 use saltgate_core::relay::{Classified, Relay, RelayLimits, Resumed};
 use saltgate_core::requests::Keyring;
 use saltgate_core::sign_in::{AuthSettings, Forecast, ForecastAction, Rules, unwritable};
@@ -38,6 +41,8 @@ use saltgate_proto::wire::request::SignIn;
 
 use master_run::MasterRun;
 pub use metrics::FrontMetrics;
+use rekey::PinJobs;
+pub use rekey::SurveyReport;
 pub use shadow::Shadow;
 use watcher::MasterWatcher;
 
@@ -118,16 +123,19 @@ struct Shared {
     tls: SharedTls,
     trial: trial::Trial,
     rotation: Arc<Mutex<RotationTerms>>,
+    pin_jobs: Arc<PinJobs>,
     /// There if the master shares a database with others.
     mirroring: Option<Mirroring>,
 }
 
 /// A node in front of a master.
 pub struct Front {
+    /// First, so that it stops ahead of what it uses.
+    _mover: OwnedThread,
     shared: Arc<Shared>,
     /// Applies saltgate's own rules to sign-ins that are passed on, which reads files.
     lookups: Offload,
-    run: ArcSwap<MasterRun>,
+    run: Arc<ArcSwap<MasterRun>>,
     /// Past runs that are still in use. Ending one joins threads, which no I/O thread may do.
     past: Mutex<Vec<Arc<MasterRun>>>,
     watcher: Mutex<MasterWatcher>,
@@ -155,16 +163,27 @@ impl Front {
         let counts = metrics.relay.clone();
         let relay = Arc::new(Relay::new(target, own.relay, workers, counts, telemetry.clone()));
         let ((trial, rotation), mirroring) = (Default::default(), database.map(Mirroring::new));
-        let shared = Shared { telemetry, metrics, relay, tls, trial, rotation, mirroring };
+        let pin_jobs = PinJobs::new(Rekeying::new(Arc::clone(&telemetry), true)).into();
+        let shared = Arc::new(Shared {
+            telemetry,
+            metrics,
+            relay,
+            tls,
+            trial,
+            rotation,
+            pin_jobs,
+            mirroring,
+        });
         let tally = shadow::Tally::begin(&shared, &own).into();
         let run = MasterRun::new(&shared, &own, settings, engine);
         run.log_unread(&[]);
         run.preview.offer_policy(&shared.telemetry);
         own.log_unused(&shared);
         watcher::announce(&shared, &run, None);
-        let (run, pace) = (ArcSwap::from_pointee(run), ArcSwap::new(pace(&own)));
+        let (run, pace) = (Arc::new(ArcSwap::from_pointee(run)), ArcSwap::new(pace(&own)));
         Ok(Self {
-            shared: shared.into(),
+            _mover: rekey::start(Arc::clone(&shared), Arc::clone(&run))?,
+            shared,
             lookups: Offload::default(),
             run,
             past: Mutex::default(),
@@ -202,6 +221,16 @@ impl Front {
     /// Makes this master's admission policy that of all that share its database. It blocks.
     pub fn adopt_policy(&self, actor: &Actor) -> anyhow::Result<()> {
         self.run().preview.adopt_policy(actor)
+    }
+
+    /// What the minions have said of their pins, after asking them all if it is to `begin`. It blocks.
+    pub fn rekey_survey(&self, begin: bool) -> anyhow::Result<SurveyReport> {
+        if let Some(reason) = self.reason_to_pass() {
+            anyhow::bail!(
+                "rekey needs saltgate to answer sign-ins, and it passes them on: {reason}"
+            );
+        }
+        self.shared.pin_jobs.report(self.keys().filter(|_| begin).as_ref().map(|keys| keys.store()))
     }
 
     /// Whether the master's engine is running.
@@ -293,6 +322,13 @@ impl KeyHolder for Front {
             run.mode == Mode::Answer || matches!(fault.cause, Cause::Disk | Cause::Policy)
         });
         faults.extend(self.shared.mirroring.iter().flat_map(Mirroring::faults));
+        if let Some(reason) = self.reason_to_pass().filter(|_| run.is_live())
+            && Record::in_folder(run.records.state())
+                .is_ok_and(|it| it.is_some_and(|it| !it.is_finished))
+        {
+            let what = "the master's key is being changed, and saltgate does not answer sign-ins";
+            faults.push(Cause::Rekey.because(format_args!("{what}: {reason}")));
+        }
         let cache = Disk::open_shared(&run.settings.cachedir).ok();
         let sessions = cache.map(|cache| cache.check_folder_writable("sessions"));
         let folders =

@@ -11,6 +11,7 @@ use saltgate_core::sign_in::Forecast;
 use saltgate_core::state::Disk;
 use saltgate_proto::id::MinionId;
 use saltgate_proto::text::Escaped;
+use saltgate_stock_master::front::SurveyReport;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
@@ -48,6 +49,11 @@ pub fn catch_up_mirror(
     missing: Option<MissingChoice>,
 ) -> anyhow::Result<Option<CaughtUp>> {
     call(state, json!({ "command": "catch_up_mirror", "missing": missing }), 2 * WRITE_PATIENCE)
+}
+
+/// What the minions say of their pins, or `None` if there is no daemon.
+pub fn rekey_survey(state: &Disk, begin: bool) -> anyhow::Result<Option<SurveyReport>> {
+    call(state, json!({ "command": "rekey_survey", "begin": begin }), WRITE_PATIENCE)
 }
 
 /// Waits for the daemon of a state folder to write its history. A stopped one has done so.

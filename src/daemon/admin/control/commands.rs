@@ -3,6 +3,7 @@
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use saltgate_core::audit::Actor;
+use saltgate_core::rekey::Side;
 use saltgate_core::sign_in::{Auth, Credentials, KeyFault};
 use saltgate_core::state::Folder;
 use saltgate_core::store::{Store, Verb};
@@ -28,8 +29,8 @@ pub(super) fn run(auth: &Auth, command: Command, uid: u32) -> Result<Value, Fail
         }
         Command::SessionKey { id } => session_key(auth, &id),
         Command::CheckToken { id, token: Base64(token) } => check_token(auth, &id, &token),
-        Command::Sign { algorithm: SignatureHash(hash), digest: Base64(digest) } => {
-            sign(auth, hash, &digest)
+        Command::Sign { algorithm: SignatureHash(hash), digest: Base64(digest), id } => {
+            sign(auth, hash, &digest, id.as_ref())
         }
         Command::List {} => list(auth.store()),
         Command::Show { id } => show(auth.store(), &id),
@@ -92,12 +93,19 @@ fn check_token(auth: &Auth, id: &MinionId, token: &[u8]) -> Result<Value, Failur
 }
 
 /// Takes a digest, so that a pillar of any size costs one short line and stays with the master.
-fn sign(auth: &Auth, scheme: Signing, digest: &[u8]) -> Result<Value, Failure> {
+fn sign(
+    auth: &Auth,
+    scheme: Signing,
+    digest: &[u8],
+    id: Option<&MinionId>,
+) -> Result<Value, Failure> {
     if digest.len() != scheme.hash().size() {
         let (name, size) = (scheme.name(), scheme.hash().size());
         return Err(Code::Invalid.because(format_args!("a digest for {name} has {size} bytes")));
     }
-    let signature = auth.master().key.sign_digest(scheme, digest)?;
+    let keys = auth.master_keys();
+    let master = id.map_or_else(|| keys.current().on(Side::Old).clone(), |id| keys.pinned_by(id));
+    let signature = master.key.sign_digest(scheme, digest)?;
     Ok(json!({ "signature": BASE64_STANDARD.encode(signature) }))
 }
 

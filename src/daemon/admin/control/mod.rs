@@ -26,7 +26,7 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 pub use client::{
-    adopt_policy, ask_status, catch_up_mirror, flush_history, subscribe, test_policy,
+    adopt_policy, ask_status, catch_up_mirror, flush_history, rekey_survey, subscribe, test_policy,
 };
 pub use protocol::CaughtUp;
 use protocol::{Code, Command, EventKind, Failure, Request, done};
@@ -94,6 +94,7 @@ impl Control {
                 Ok(Request::CatchUpMirror { missing }) => self.catch_up_mirror(missing).await,
                 Ok(Request::FlushHistory {}) => self.flush_history().await,
                 Ok(Request::TestPolicy { id, address }) => self.test_policy(id, address).await,
+                Ok(Request::RekeySurvey { begin }) => self.rekey_survey(begin).await,
                 Ok(Request::Status {}) => self.status().await,
                 Ok(Request::Events { only }) => match self.subscribers.try_acquire() {
                     Ok(_seat) => {
@@ -139,6 +140,13 @@ impl Control {
             serde_json::json!(CaughtUp::new(missing, lag.map(|error| format!("{error:#}"))))
         };
         off_thread(catch_up).await
+    }
+
+    async fn rekey_survey(&self, begin: bool) -> Result<Value, Failure> {
+        let none = || Code::Unsupported.because("it is not in front of a stock master");
+        let front = self.health.assembly.front.clone().ok_or_else(none)?;
+        let report = off_thread(move || front.rekey_survey(begin)).await?;
+        report.map(|it| serde_json::json!(it)).map_err(|it| Code::Failed.because(format!("{it:#}")))
     }
 
     async fn flush_history(&self) -> Result<Value, Failure> {

@@ -23,6 +23,8 @@ pub(super) enum Request {
     FlushHistory {},
     /// A reply once a master's key folders have the database's changes, after any choice.
     CatchUpMirror { missing: Option<saltgate_core::mirror::MissingChoice> },
+    /// What the minions say of their pins. With `begin`, all are asked anew.
+    RekeySurvey { begin: bool },
     /// How the daemon is.
     Status {},
     /// What would happen to a minion that signed in.
@@ -41,7 +43,7 @@ pub(super) enum Command {
     AdoptPolicy {},
     SessionKey { id: MinionId },
     CheckToken { id: MinionId, token: Base64 },
-    Sign { algorithm: SignatureHash, digest: Base64 },
+    Sign { algorithm: SignatureHash, digest: Base64, id: Option<MinionId> },
     List {},
     Show { id: MinionId },
     Accept(Choice),
@@ -96,8 +98,8 @@ pub(super) struct SignatureHash(pub Signing);
 
 impl Request {
     /// The commands that are no [`Command`].
-    const KEYLESS: [&str; 5] =
-        ["catch_up_mirror", "events", "flush_history", "status", "test_policy"];
+    const KEYLESS: [&str; 6] =
+        ["catch_up_mirror", "events", "flush_history", "rekey_survey", "status", "test_policy"];
 
     pub(super) fn parse(line: &[u8]) -> Result<Self, Failure> {
         let bad = |error| Code::BadRequest.because(error);

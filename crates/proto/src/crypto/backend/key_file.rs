@@ -68,9 +68,9 @@ pub(crate) fn generate(bits: usize, passphrase: Option<&[u8]>) -> Result<Secret,
     write(&key, passphrase)
 }
 
-/// The key in `pem`, in the same form under a `new` passphrase.
-pub(crate) fn encrypt(pem: &[u8], old: &[u8], new: &[u8]) -> Result<Secret, RsaError> {
-    write(&read(pem, old)?, Some(new))
+/// The key in `pem`, in the same form under a `new` passphrase or none.
+pub(crate) fn encrypt(pem: &[u8], old: &[u8], new: Option<&[u8]>) -> Result<Secret, RsaError> {
+    write(&read(pem, old)?, new)
 }
 
 fn number(value: usize) -> Result<c_int, RsaError> {

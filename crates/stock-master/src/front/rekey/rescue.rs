@@ -1,0 +1,44 @@
+//! Pillar for a minion that pins another key than the master signs with.
+//!
+//! It would refuse the master's, and a minion that starts without pillar never takes a job. It gets
+//! one with only an error in it, which stops every state run.
+
+use saltgate_core::rekey::Side;
+use saltgate_core::requests::reply_terms;
+use saltgate_core::secrets::random_key;
+use saltgate_proto::id::MinionId;
+use saltgate_proto::wire::pack::{Dialect, Packer};
+use saltgate_proto::wire::value::Map;
+
+use crate::front::master_run::MasterRun;
+
+const ERROR: &str = "The master's key is being changed, and this minion has no pillar until it \
+    pins the key that the master uses. On the master, run: saltgate rekey status";
+
+impl MasterRun {
+    /// The reply to a request that `id` is proven to have sent, if the master's would be useless.
+    pub(in crate::front) fn rescue(
+        &self,
+        id: &MinionId,
+        load: &Map<'_>,
+        envelope: &[u8],
+    ) -> Option<Vec<u8>> {
+        let auth = self.auth.as_ref().filter(|_| load.bytes("cmd") == Some(b"_pillar"))?;
+        let (served, pins) = (auth.master_keys().current(), &self.pin_jobs.rekeying.pins);
+        let (record, _) = served.change.as_ref()?;
+        let masters = (*self.pin_jobs.masters_side.lock())?;
+        // A minion of which nothing is known signed in ahead of the change.
+        let side = pins.of(id).and_then(|pin| pin.key).unwrap_or(Side::Old);
+        if side == masters {
+            return None;
+        }
+        let minion = auth.keys().lookup(id).ok()??.key.clone()?.ok()?;
+        let terms = reply_terms(envelope, load, self.settings.transport.dialect())?;
+        let pillar = Packer::new(Dialect::Raw).map(1).text("_errors").array(1).text(ERROR).finish();
+        let reply =
+            terms.pillar(&served.on(side).key, &minion, &random_key().ok()?, &pillar).ok()?;
+        pins.update(record, id, |pin| pin.lacks_pillar = true);
+        auth.metrics().rescued_pillars.inc();
+        Some(reply)
+    }
+}
