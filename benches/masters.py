@@ -107,7 +107,7 @@ def fill(rig: MastersRig) -> Iterator[Figure]:
         yield Figure("until it listened", time.monotonic() - start, "s")
         while not last.exists() and time.monotonic() < start + 10 * PATIENCE_SECONDS:
             time.sleep(0.1)
-        wait_until("every file", lambda: len(os.listdir(accepted)) == count)
+        wait_until("every file", lambda: sum(1 for _ in accepted.iterdir()) == count)
         yield Figure(
             f"until {count:,} keys were files", time.monotonic() - start, "s", ("under", 60)
         )

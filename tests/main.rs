@@ -9,6 +9,7 @@ mod daemon;
 mod enrolment;
 mod front;
 mod history;
+mod joins;
 mod keys;
 mod library;
 mod masters;

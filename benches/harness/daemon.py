@@ -97,12 +97,13 @@ def serving(
     master_pub: Path,
     settings: Mapping[str, object] | None = None,
     descriptor_limit: int | None = None,
+    tables: str = "",
 ) -> Iterator[Daemon]:
     """Run `saltgate serve` with `flags`. Its settings file and its log are named after `stem`."""
     # Always a file of our own, so that the machine's settings cannot take part.
     config, log = stem.with_suffix(".toml"), stem.with_suffix(".log")
     lines = (f"{key} = {json.dumps(value)}\n" for key, value in (settings or {}).items())
-    config.write_text("".join(lines))
+    config.write_text("".join(lines) + tables)
     command = [
         *(["prlimit", f"--nofile={descriptor_limit}"] if descriptor_limit else []),
         *(binaries / "saltgate", "serve", *flags, "--config", config),

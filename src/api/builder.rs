@@ -167,6 +167,7 @@ impl Builder {
 
     fn start(self) -> Result<Gate, Error> {
         let config = self.config()?;
+        config.joins().check_files().map_err(Error::invalid)?;
         let tls = config.tls.as_ref().map(Tls::load).transpose().map_err(Error::invalid)?;
         let metrics =
             self.metrics.unwrap_or_else(|| HostMetrics::register(&mut Registry::default()));

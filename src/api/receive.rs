@@ -103,7 +103,10 @@ impl Gate {
     /// ```
     pub async fn receive(&self, request: &[u8], peer: Peer) -> Received {
         let outcome_slot = OutcomeSlot::default();
-        let Some(received) = self.0.node.sign_in(request, peer.0, Some(outcome_slot.clone()))
+        let Some(received) = self
+            .0
+            .node
+            .sign_in(request, peer.0, |entry| entry.outcome_slot = Some(outcome_slot.clone()))
         else {
             return self.open(request, peer.0).await;
         };

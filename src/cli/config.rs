@@ -45,7 +45,7 @@ pub(super) fn run(command: &Command) -> anyhow::Result<()> {
 fn check_named_files(deployment: &Deployment) -> anyhow::Result<()> {
     let config = &deployment.config;
     config.check_role()?;
-    config.check_hook()?;
+    config.check_admission()?;
     let state_dir = config.state_dir();
     let (rules, keys) = match deployment.master()? {
         Some(master) => (master.autosign.clone(), master.minion_key_dir()),

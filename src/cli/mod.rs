@@ -9,6 +9,7 @@ mod export;
 mod fleet;
 mod fsck;
 mod import;
+mod join;
 mod key;
 mod logging;
 mod manuals;
@@ -64,6 +65,9 @@ enum Command {
     /// Make, list and revoke the tokens that admit new minions
     #[command(subcommand)]
     Token(Box<token::Command>),
+    /// Set minions up to join on the signed word of their platform
+    #[command(subcommand)]
+    Join(Box<join::Command>),
     /// Try the rules that accept, reject or hold new minions
     #[command(subcommand)]
     Policy(policy::Command),
@@ -184,6 +188,7 @@ pub fn main() -> ExitCode {
         Command::Serve(arguments) => serve::run(&arguments),
         Command::Key(arguments) => key::run(&arguments),
         Command::Token(command) => token::run(&command),
+        Command::Join(command) => join::run(&command),
         Command::Policy(command) => policy::run(&command),
         Command::Why(arguments) => why::run(&arguments),
         Command::Minions(arguments) => minions::run(&arguments),

@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 use std::net::IpAddr;
+use std::path::{Path, PathBuf};
 
 use anyhow::ensure;
 use clap::Subcommand;
@@ -16,6 +17,7 @@ use serde_json::{Value, json};
 use super::{Common, note, print_json};
 use crate::daemon::admin::control;
 use crate::deployment::Deployment;
+use crate::ops::proof_trial::try_proof;
 
 #[derive(Subcommand)]
 pub(super) enum Command {
@@ -27,6 +29,12 @@ pub(super) enum Command {
         /// The address that it signs in from
         #[arg(long, value_name = "ADDRESS")]
         from: IpAddr,
+        /// Try the proof in this file against the [[join]] tables of the settings file
+        #[arg(long, value_name = "FILE", requires = "key")]
+        proof: Option<PathBuf>,
+        /// With --proof: the minion's public key
+        #[arg(long, value_name = "FILE", requires = "proof")]
+        key: Option<PathBuf>,
         #[command(flatten)]
         common: Common,
     },
@@ -36,17 +44,27 @@ pub(super) enum Command {
 
 pub(super) fn run(command: &Command) -> anyhow::Result<()> {
     match command {
-        Command::Test { id, from, common } => test(id, *from, common),
+        Command::Test { id, from, proof, key, common } => {
+            test(id, *from, proof.as_deref().zip(key.as_deref()), common)
+        }
         Command::Adopt(common) => adopt(common),
     }
 }
 
-fn test(id: &MinionId, from: IpAddr, common: &Common) -> anyhow::Result<()> {
+fn test(
+    id: &MinionId,
+    from: IpAddr,
+    proof: Option<(&Path, &Path)>,
+    common: &Common,
+) -> anyhow::Result<()> {
     let deployment = &common.location.resolve()?;
     let state = Disk::open_as_it_is(&deployment.state_dir(), Layout::Hashed).ok();
     let answer = state.map(|state| control::test_policy(&state, id, from)).transpose()?.flatten();
     let is_daemons = answer.is_some();
-    let forecast = answer.map_or_else(|| by_settings(deployment, id, from), Ok)?;
+    let mut forecast = answer.map_or_else(|| by_settings(deployment, id, from), Ok)?;
+    if let Some(files) = proof {
+        forecast = try_proof(deployment, id, files.into(), forecast)?;
+    }
     let Forecast { action, decided_by, rule, asks_hook, note: remark } = forecast;
     if common.json {
         return print_json(&json!({
@@ -56,6 +74,7 @@ fn test(id: &MinionId, from: IpAddr, common: &Common) -> anyhow::Result<()> {
             "decided_by": decided_by,
             "rule": rule,
             "asks_hook": asks_hook,
+            "note": remark,
         }));
     }
     let name = |value: Value| value.as_str().unwrap_or_default().to_owned();

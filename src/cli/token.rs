@@ -6,23 +6,18 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, ensure};
 use clap::{Args, Subcommand};
 use saltgate_core::audit::Actor;
-use saltgate_core::os::{clock, files};
-use saltgate_core::secrets::master_files::{MASTER, MAX_FILE_BYTES};
+use saltgate_core::os::clock;
 use saltgate_core::store::Store;
-use saltgate_core::tokens::{
-    ListedToken, MAX_USES, TOKEN_GRAIN, Terms, TokenHash, TokenName, Tokens, millis,
-};
-use saltgate_proto::crypto::Fingerprint;
+use saltgate_core::tokens::{ListedToken, MAX_USES, Terms, TokenHash, TokenName, Tokens, millis};
 use saltgate_proto::id::MinionId;
 use saltgate_proto::subnet::Subnet;
 use saltgate_proto::text::Escaped;
-use saltgate_proto::wire::framing::Transport;
 use saltgate_stock_master::front::Mode;
 use serde_json::{Value, json};
 
 use super::print::{joined, print_json, timestamp};
 use super::{Common, note};
-use crate::deployment::Deployment;
+use crate::ops::minion_config::MinionConfig;
 
 const COMMAND: &str = "saltgate token";
 const LONGEST_TTL: Duration = Duration::from_secs(366 * 86_400);
@@ -66,9 +61,9 @@ pub(super) struct Create {
     /// Print cloud-init user data that sets a minion up with the token
     #[arg(long)]
     cloud_init: bool,
-    /// With --cloud-init: where minions reach saltgate [default: this host's name]
-    #[arg(long, value_name = "HOST[:PORT]", requires = "cloud_init")]
-    master: Option<String>,
+    /// With --cloud-init: where minions reach saltgate; several are separated by commas [default: this host's name]
+    #[arg(long, value_name = "HOST[:PORT]", requires = "cloud_init", value_delimiter = ',')]
+    master: Vec<String>,
 }
 
 pub(super) fn run(command: &Command) -> anyhow::Result<()> {
@@ -87,7 +82,9 @@ fn create(wanted: &Create) -> anyhow::Result<()> {
     ensure!(wanted.replace.is_none() || wanted.uses == 1, "a token replaces once; drop --uses");
     let deployment = wanted.common.location.resolve()?;
     let tokens = tokens_of(&deployment.open_state()?)?;
-    let minion = wanted.cloud_init.then(|| MinionConfig::new(&deployment, wanted)).transpose()?;
+    let id = wanted.replace.as_ref().map(MinionId::as_str);
+    let minion = || MinionConfig::new(&deployment, &wanted.master, id, "/etc/salt".as_ref());
+    let minion = wanted.cloud_init.then(minion).transpose()?;
     let now = SystemTime::now();
     let terms = Terms {
         created: millis(now),
@@ -99,7 +96,8 @@ fn create(wanted: &Create) -> anyhow::Result<()> {
     };
     let (name, token) =
         tokens.create(&terms, &Actor::this_user(COMMAND)).context("cannot make the token")?;
-    let user_data = minion.map(|minion| minion.user_data(&token));
+    let user_data =
+        minion.map(|minion| minion.cloud_init(&json!({ "source": "token", "token": *token })));
     if deployment.config.mode != Mode::Answer {
         let mode = deployment.config.mode.name();
         note(format!("Join tokens have no effect in {mode} mode, since the master decides."));
@@ -197,51 +195,4 @@ fn ttl(text: &str) -> Result<Duration, &'static str> {
     let ttl = humantime::parse_duration(text).ok();
     ttl.filter(|ttl| !ttl.is_zero() && *ttl <= LONGEST_TTL)
         .ok_or("write a time such as 90s, 10m or 7d, of a year at most")
-}
-
-/// All that cloud-init needs to set a minion up, besides its token.
-struct MinionConfig(Vec<(&'static str, String)>);
-
-impl MinionConfig {
-    fn new(deployment: &Deployment, wanted: &Create) -> anyhow::Result<Self> {
-        let stock = deployment.master()?;
-        let path = match stock.map(|it| (&it.pki_dir, &it.cluster)) {
-            Some((_, Some(cluster))) => cluster.pki_dir.join("cluster.pub"),
-            Some((pki_dir, None)) => pki_dir.join(MASTER.public),
-            None => deployment.state_dir().join(MASTER.public),
-        };
-        let file = files::read(&path, MAX_FILE_BYTES).ok();
-        let finger =
-            file.and_then(|file| Fingerprint::of_file(&file.bytes)).with_context(|| {
-                format!("no master_finger: cannot read {}; start the server once", path.display())
-            })?;
-        let own_name = || std::fs::read_to_string("/proc/sys/kernel/hostname");
-        let master = wanted.master.clone().map_or_else(own_name, Ok);
-        let master = master.context("name this host with --master")?;
-        let mut settings =
-            vec![("master", master.trim().into()), ("master_finger", finger.to_string())];
-        let transport = stock.map(|it| it.transport).filter(|it| *it != Transport::ZeroMq);
-        settings.extend(transport.map(|transport| ("transport", transport.name().into())));
-        settings.extend(wanted.replace.as_ref().map(|id| ("id", id.as_str().into())));
-        Ok(Self(settings))
-    }
-
-    fn user_data(&self, token: &str) -> String {
-        let settings =
-            self.0.iter().map(|(name, value)| format!("    {name}: {}\n", quoted(value)));
-        let settings: String = settings.collect();
-        format!(
-            "#cloud-config\nsalt_minion:\n  conf:\n{settings}    autosign_grains: [{TOKEN_GRAIN}]\n    \
-             grains:\n      {TOKEN_GRAIN}: {token}"
-        )
-    }
-}
-
-/// A YAML string in printable ASCII. YAML would not join JSON's surrogate pairs.
-fn quoted(text: &str) -> String {
-    let spell = |c: char| match c {
-        ' '..='~' if c != '"' && c != '\\' => c.to_string(),
-        _ => format!("\\U{:08x}", u32::from(c)),
-    };
-    format!("\"{}\"", text.chars().map(spell).collect::<String>())
 }

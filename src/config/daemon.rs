@@ -110,8 +110,9 @@ impl Config {
         }
     }
 
-    /// Checks the hook's settings, and the files that they name.
-    pub fn check_hook(&self) -> anyhow::Result<()> {
+    /// Checks the hook and the joins, and the files that they name.
+    pub fn check_admission(&self) -> anyhow::Result<()> {
+        self.joins().check_files()?;
         let state_owner = saltgate_core::os::files::owner_of(&self.state_dir());
         let check = |hook| Hook::new(hook, state_owner);
         self.hook.as_ref().map(check).transpose().map(drop)

@@ -72,7 +72,8 @@ impl Config {
         });
         let hook = self.hook.iter_mut();
         let hook = hook.flat_map(|it| [&mut it.program, &mut it.ca_certs, &mut it.bearer_file]);
-        for path in optional.into_iter().chain(hook).flatten().chain(tls) {
+        let joins = self.join.iter_mut().flat_map(|join| join.paths_mut());
+        for path in optional.into_iter().chain(hook).flatten().chain(tls).chain(joins) {
             *path = base.join(&path);
         }
     }

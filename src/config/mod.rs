@@ -13,6 +13,7 @@ mod validate;
 
 use std::path::PathBuf;
 
+use saltgate_core::joins::Join;
 use saltgate_core::tls::TlsSettings;
 use saltgate_proto::crypto::Backend;
 use saltgate_proto::policy::ordered::OrderedRule;
@@ -83,6 +84,7 @@ pub struct Config {
     pub io_threads: usize,
 
     pub rule: Vec<OrderedRule>,
+    pub join: Vec<Join>,
     pub hook: Option<HookSettings>,
     pub tls: Option<TlsSettings>,
     pub limits: Limits,
@@ -207,6 +209,7 @@ impl Default for Config {
             rsa_threads: 0,
             io_threads: 0,
             rule: Vec::new(),
+            join: Vec::new(),
             hook: None,
             tls: None,
             limits: Limits::default(),

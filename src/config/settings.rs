@@ -2,12 +2,15 @@
 
 use std::num::NonZero;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::process::{Resource, getrlimit};
 use saltgate_core::autosign::AutosignSettings;
+use saltgate_core::joins::Joins;
 use saltgate_core::limits::QueueLimits;
 use saltgate_core::net::PortLimits;
+use saltgate_core::os::files;
 use saltgate_core::secrets::RotationSettings;
 use saltgate_core::secrets::master_files::MasterKeySettings;
 use saltgate_core::sign_in::{AuthSettings, Rules};
@@ -76,6 +79,7 @@ impl Config {
                 are_salts_files: false,
             },
             ordered: self.rule.clone(),
+            joins: self.joins(),
             #[cfg(feature = "server")]
             hook: self.hook.as_ref().map(|hook| hook.policy_hook()),
             #[cfg(not(feature = "server"))]
@@ -98,6 +102,10 @@ impl Config {
             sign_ins_per_second: self.limits.sign_ins_per_second,
             new_keys_per_second: self.limits.new_keys_per_second,
         }
+    }
+
+    pub fn joins(&self) -> Arc<Joins> {
+        Joins::new(&self.join, files::owner_of(&self.state_dir()))
     }
 
     fn relays(&self) -> bool {

@@ -1,5 +1,8 @@
 //! What the types alone cannot check.
 
+use std::collections::BTreeSet;
+
+use saltgate_core::joins::MAX_JOINS;
 use saltgate_core::tls::ClientCertificates;
 use saltgate_proto::crypto::{PRIVATE_KEY_BITS, PUBLIC_KEY_BITS};
 use saltgate_proto::policy::ordered::MAX_ORDERED_RULES;
@@ -38,6 +41,12 @@ impl Config {
                 "rule",
                 self.rule.len() <= MAX_ORDERED_RULES,
                 "use 1000 at most; id and from take lists",
+            ),
+            ("join", self.join.len() <= MAX_JOINS, "use 100 at most; require takes lists"),
+            (
+                "join",
+                BTreeSet::from_iter(self.join.iter().map(|it| &it.name)).len() == self.join.len(),
+                "give each its own name",
             ),
             (
                 "hook.timeout_ms",

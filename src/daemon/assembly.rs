@@ -43,7 +43,7 @@ impl Assembly {
         registry: &mut Registry,
         hooks: TestHooks,
     ) -> anyhow::Result<Self> {
-        config.check_hook()?;
+        config.check_admission()?;
         let tls = SharedTls::default();
         let metrics = Arc::new(Metrics::register(registry));
         if let Some(settings) = config.front(addresses) {
@@ -83,7 +83,7 @@ impl Assembly {
 
     /// Puts new settings in force, or after an error none.
     pub(super) fn reload(&self, config: &Config, addresses: &[SocketAddr]) -> anyhow::Result<()> {
-        config.check_hook()?;
+        config.check_admission()?;
         let auth = match (&self.auth, &self.front, config.front(addresses)) {
             (Some(auth), _, None) => auth,
             (_, Some(front), Some(settings)) => return front.reload(settings),

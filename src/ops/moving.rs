@@ -13,8 +13,8 @@ use saltgate_core::secrets::master_files::{MASTER, MasterKeySettings};
 use saltgate_core::secrets::saved::SavedPair;
 use saltgate_core::sign_in::KeyLocation;
 use saltgate_core::state::{
-    AUDIT, Disk, FORMAT_FILE, Folder, IMPORTED, JOINED, KEY_RECORD, KEYS, Layout, REPLACED,
-    REVOKED, Shard, StoreError, TOKENS,
+    AUDIT, Disk, FORMAT_FILE, Folder, IMPORTED, INSTANCES, JOINED, KEY_RECORD, KEYS, Layout,
+    REPLACED, REVOKED, Shard, StoreError, TOKENS,
 };
 use saltgate_core::store::Store;
 use saltgate_postgres::moving::{self, Copied, MOVED_IN, UNFINISHED};
@@ -182,7 +182,7 @@ pub(super) fn make_aside_folder(state: &Disk) -> Result<String, StoreError> {
 fn to_set_aside(state: &Disk) -> Result<Vec<String>, StoreError> {
     // A shard at a time, because a state folder without its `keys` cannot be opened.
     let shards = Shard::all().map(Shard::path);
-    let whole = [TOKENS, REVOKED, AUDIT, AUDITED_KEYS, KEY_RECORD, HISTORY, IMPORTED];
+    let whole = [TOKENS, REVOKED, INSTANCES, AUDIT, AUDITED_KEYS, KEY_RECORD, HISTORY, IMPORTED];
     let all = whole.map(String::from).into_iter().chain(shards);
     all.filter_map(|path| state.stat(&path).map(|found| found.map(|_| path)).transpose()).collect()
 }

@@ -3,10 +3,10 @@
 use saltgate_core::audit::AUDITED_KEYS;
 use saltgate_core::autosign::RULE_FILES;
 use saltgate_core::state::{
-    AUDIT, AUTOSIGN_STUBS, Disk, FORMAT_FILE, IMPORTED, JOINED, KEY_RECORD, KEYS, LAST_MASTER_KEY,
-    MASTER_RECORD, MEMBER, MIRROR_RECORD, REKEY_PINS, REKEY_RECORD, REPLACED, REVOKED, ROTATE,
-    SEEN_REVOCATIONS, SPOOL, STAGING, StoreError, TOKENS, UNFINISHED_IMPORT, UNFINISHED_MERGE,
-    UNFINISHED_RESTORE, UPSTREAM_SPOOL,
+    AUDIT, AUTOSIGN_STUBS, Disk, FORMAT_FILE, IMPORTED, INSTANCES, JOINED, KEY_RECORD, KEYS,
+    LAST_MASTER_KEY, MASTER_RECORD, MEMBER, MIRROR_RECORD, REKEY_PINS, REKEY_RECORD, REPLACED,
+    REVOKED, ROTATE, SEEN_REVOCATIONS, SPOOL, STAGING, StoreError, TOKENS, UNFINISHED_IMPORT,
+    UNFINISHED_MERGE, UNFINISHED_RESTORE, UPSTREAM_SPOOL,
 };
 
 use crate::history::HISTORY;
@@ -16,7 +16,7 @@ pub const QUARANTINE: &str = "quarantine";
 /// The key that signs backups: a line that names the format, and the seed in hex.
 pub const SIGNING_KEY: &str = "backup.key";
 /// The files that say what saltgate has seen.
-pub const RECORDS: [&str; 4] = [IMPORTED, KEY_RECORD, AUDITED_KEYS, RULE_FILES];
+pub const RECORDS: [&str; 5] = [IMPORTED, INSTANCES, KEY_RECORD, AUDITED_KEYS, RULE_FILES];
 
 /// Whether saltgate gives this name. The master's files and the control socket are not counted.
 pub fn is_saltgates(name: &str) -> bool {

@@ -4,11 +4,13 @@ use saltgate::Gate;
 
 use super::rig::{Rig, Shell};
 use super::{Mode, Store, in_every_mode};
+use crate::joins::{issuer, with_proof};
 use crate::support::enrolment::offer;
 use crate::support::{Minion, State};
 
 in_every_mode![
     a_join_token_admits_one_minion,
+    a_platforms_word_admits_one_minion,
     ordered_rules_decide,
     the_hook_decides,
     nodes_share_one_policy,
@@ -19,6 +21,21 @@ pub(super) fn refusal_by_the_library(rig: &Rig, settings: &str) -> String {
     let Shell::Library(host, _) = &rig.shell else { panic!("{:?} is no library", rig.mode) };
     let state = State::empty();
     host.wait(Gate::builder(state.dir()).settings(settings).build()).unwrap_err().to_string()
+}
+
+fn a_platforms_word_admits_one_minion(mode: Mode) {
+    let files = State::empty();
+    let keys = files.write("issuer.json", issuer::key_set(&[3]));
+    let rig = Rig::start(mode, &format!("{}jwks_file = '{}'", issuer::JOIN, keys.display()));
+    let request = |key| with_proof("new.example", key, &issuer::proof("new", key));
+    if !mode.answers() {
+        return rig.assert_log_names("[[join]]");
+    }
+    rig.assert_verdict(&request(1), "accepted");
+    rig.run("key -d new.example -y").ok();
+    rig.assert_verdict(&request(1), "pending");
+    rig.run("key -d new.example -y").ok();
+    rig.assert_verdict(&request(2), "pending");
 }
 
 fn a_join_token_admits_one_minion(mode: Mode) {

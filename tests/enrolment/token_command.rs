@@ -54,17 +54,42 @@ fn terms_that_make_no_sense_make_no_token() {
 #[test]
 fn the_cloud_init_flag_prints_a_minions_settings() {
     let state = state_with(&[]);
-    let text = token(&state, "--cloud-init --master salt.example:4507 --replace a\"b");
-    let (settings, token) = text.rsplit_once(' ').unwrap();
+    let made: serde_json::Value =
+        token(&state, "--json --cloud-init --master salt1,salt2:4507 --replace a\"b")
+            .parse()
+            .unwrap();
+    let (settings, module) =
+        made["cloud_init"].as_str().unwrap().split_once("write_files").unwrap();
     let finger = fingerprint(&Key::master().public_pem);
     let expected = format!(
-        "#cloud-config\nsalt_minion:\n  conf:\n    master: \"salt.example:4507\"\n    \
+        "#cloud-config\nsalt_minion:\n  conf:\n    master: [\"salt1\", \"salt2:4507\"]\n    \
          master_finger: \"{finger}\"\n    id: \"a\\U00000022b\"\n    \
-         autosign_grains: [saltgate_token]\n    grains:\n      saltgate_token:"
+         autosign_grains: [\"saltgate_proof\"]\n    grains_dirs: [\"/etc/salt/saltgate/grains\"]\n"
     );
     assert_eq!(settings, expected);
-    let daemon = Daemon::start(&state);
-    assert!(offer("a\"b", 0, token).send_to(daemon.address).is_accepted());
+    assert!(module.contains(&format!("\"token\": {}", made["token"])), "{module}");
+}
+
+#[test]
+fn a_tokens_signature_admits_only_its_own_id_and_key() {
+    use crate::joins::{audience, with_proof};
+    use sha2::{Digest, Sha256};
+
+    let state = state_with(&[]);
+    let (daemon, token) = (Daemon::start(&state), token(&state, "--uses 5"));
+    let proof = |secret: &str| {
+        let seed = Sha256::digest(format!("saltgate token key\n{secret}"));
+        let key = aws_lc_rs::signature::Ed25519KeyPair::from_seed_unchecked(&seed).unwrap();
+        let signature = key.sign(format!("saltgate token\nweb1\n{}", audience(0)).as_bytes());
+        format!("token.{}.{}", hex::encode(&Sha256::digest(&token)[..8]), hex::encode(signature))
+    };
+    let stored_hash = hex::encode(Sha256::digest(&token));
+    for (id, key, secret) in [("web2", 0, &token), ("web1", 1, &token)] {
+        assert_eq!(with_proof(id, key, &proof(secret)).send_to(daemon.address), Reply::Pending);
+    }
+    assert_eq!(with_proof("web1", 0, &proof(&stored_hash)).send_to(daemon.address), Reply::Refused);
+    assert!(with_proof("web1", 0, &proof(&token)).send_to(daemon.address).is_accepted());
+    assert_eq!(tokens(&state)[0]["used"], 1);
 }
 
 #[test]
@@ -75,7 +100,7 @@ fn a_damaged_token_admits_nobody_is_named_and_can_be_revoked() {
     let path = state.dir().join(format!("tokens/{name}/token"));
     let sound = fs::read_to_string(&path).unwrap();
     let another_hash = sound.replace("sha256 = \"", "sha256 = \"0");
-    for text in [&another_hash, &sound[..60], &sound.replace("version = 1", "version = 2")] {
+    for text in [&another_hash, &sound[..60], &sound.replace("version = 2", "version = 3")] {
         state.write(&path, text);
         assert_eq!(offer("web1", 0, &*token).send_to(daemon.address), Reply::Pending);
     }

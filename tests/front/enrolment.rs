@@ -25,7 +25,7 @@ fn a_token_admits_to_the_masters_folders_and_a_replacement_asks_for_a_rotation()
     assert_eq!(send("web3", 0, &plain), Reply::Pending);
     assert_eq!(audit(state, "admissions")[1]["by"], "token");
     rig.await_ticks(1);
-    assert!(send("web1", 1, replacing.rsplit_once(' ').unwrap().1).is_accepted());
+    assert!(send("web1", 1, &replacing[replacing.find("sgt_").unwrap()..][..68]).is_accepted());
     let stored = std::fs::read_to_string(rig.site.path("pki/minions/web1")).unwrap();
     assert_eq!(stored.trim(), pem(1).trim());
     wait_until("a request for a rotation", || rig.site.path("cache/.dfn").exists());

@@ -7,6 +7,7 @@ mod generate;
 mod crypto;
 mod framing;
 mod key_states;
+mod proofs;
 mod pss;
 mod requests;
 mod settings;

@@ -9,7 +9,7 @@ use rsa::pkcs8::{EncodePublicKey, LineEnding};
 use sha2::{Digest, Sha224};
 
 use super::{audited_steps, counts, keys, pinning, sign_in};
-use crate::front::mock::{Load, Rig};
+use crate::front::mock::{Load, Rig, Taken};
 use crate::library::rig::{decrypt, map, unpack};
 use crate::support::enrolment::command;
 use crate::support::{Key, Wire, pack, wait_until};
@@ -47,11 +47,14 @@ fn next_job(rig: &Rig) -> String {
 fn give_back(rig: &Rig, jid: &str, pin: &rsa::PublicKey, settings: &[&str]) {
     let pins = vec![Value::from(pin.to_public_key_pem(LineEnding::LF).unwrap())];
     let found = map([("pins", pins.into()), ("settings", settings.iter().copied().collect())]);
-    let body = Load::job_return(jid).set("return", found).sealed();
-    let mut client = rig.send(&body);
+    assert_passes(rig, &Load::job_return(jid).set("return", found).sealed());
+}
+
+fn assert_passes(rig: &Rig, body: &[u8]) {
+    let mut client = rig.send(body);
     // A job may be sent again meanwhile.
     let mut requests = (0..10).map(|_| rig.site.master.next());
-    let is_it = |taken: crate::front::mock::Taken| {
+    let is_it = |taken: Taken| {
         let is_it = taken.body == body;
         taken.answer(map([("load", map([("jid", "1".into())]))]));
         is_it
@@ -92,6 +95,14 @@ fn a_minion_moves_only_by_its_own_return_and_is_rescued_until_then() {
     command(&rig.site.state, "rekey finish -y").fails_with("not known to pin the new key");
     give_back(&rig, &jid, &new, &[]);
     assert_eq!(counts(&rig.site.state), [0, 1, 0]);
+    command(&rig.site.state, "rekey finish -y").fails_with("web1");
+    // The next job has it fetch its pillar.
+    give_back(&rig, &next_job(&rig), &new, &[]);
+
+    // A stranger's sign-in under the old key costs it no pillar.
+    sign_in("web1", &old, rig.address());
+    assert_passes(&rig, &pillar.sealed());
+    give_back(&rig, &jid, &new, &[]);
 
     command(&rig.site.state, "rekey finish -y").ok();
     assert!(rig.site.path("cache/.dfn").exists());

@@ -49,3 +49,18 @@ fn a_node_takes_over_no_record_that_a_master_key_has_not_sealed() {
     node.daemon.logged(&["was not written by saltgate"]);
     sign_in("web1", &old, node.daemon.address);
 }
+
+#[test]
+fn a_host_of_another_fleet_leaves_the_databases_change_alone() {
+    let (database, stray) = (Database::fresh(), State::in_memory(""));
+    drop(Daemon::start(&stray));
+    start(&stray, "");
+    command(&stray, "rekey finish -y").ok();
+    let node = Node::start(&database, "");
+    let [_, new] = start(&node.state, "");
+    stray.name_store(&database);
+    assert!(Daemon::refusal(&stray).contains("another master key"));
+    drop(node.daemon);
+    database.put_key("accepted", "web1", pem(0));
+    sign_in("web1", &new, Daemon::start(&node.state).address);
+}

@@ -70,6 +70,20 @@ fn a_change_from_start_to_finish() {
 }
 
 #[test]
+fn finish_leaves_no_copy_of_the_old_key_and_its_return_is_reported() {
+    let (state, daemon) = serving("");
+    start(&state, "");
+    let draft = state.write(format!("state/staging/{:032x}", 1), &Key::master().private_pem);
+    command(&state, "rekey finish -y --force").ok();
+    assert!(!draft.exists());
+    daemon.logged(&["the change of the master key is finished"]);
+    drop(daemon);
+    state.write("state/master.pem", &Key::master().private_pem);
+    state.write("state/master.pub", &Key::master().public_pem);
+    Daemon::start(&state).logged(&["the master key has changed"]);
+}
+
+#[test]
 fn an_abort_takes_the_same_road_back() {
     let (state, daemon) = serving("");
     let [old, new] = start(&state, "--bits 3072");

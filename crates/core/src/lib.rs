@@ -16,12 +16,14 @@ pub mod tls;
 pub mod audit;
 pub mod autosign;
 pub mod file_store;
+pub mod instances;
 pub mod state;
 pub mod store;
 pub mod tokens;
 
 // What a running node keeps up.
 pub mod history;
+pub mod joins;
 pub mod mirror;
 pub mod rekey;
 pub mod revoker;

@@ -6,6 +6,7 @@ mod audit;
 pub mod checks;
 mod connection;
 pub mod history;
+mod instances;
 mod keys;
 mod location;
 pub mod masters;

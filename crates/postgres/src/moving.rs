@@ -15,6 +15,7 @@ use saltgate_proto::id::MinionId;
 use tokio_postgres::IsolationLevel;
 
 use crate::connection::{Database, in_transaction};
+use crate::instances;
 use crate::keys::document;
 use crate::location::UNFINISHED_MOVE_IN;
 use crate::tables::rows::each_row;
@@ -61,6 +62,7 @@ pub fn copy_in(
         let keys = copy_keys_in(&Store::in_files(Arc::clone(state)), &transaction).await?;
         let tokens = tokens::copy_in(state, &transaction).await?;
         revocations::copy_in(state, &transaction).await?;
+        instances::copy_in(state, &transaction).await?;
         audit::copy_in(state, &transaction, None).await?;
         if let Some(record) = imported {
             let add = "INSERT INTO documents VALUES ($1, $2)
@@ -118,6 +120,7 @@ pub fn copy_out(
         let keys = copy_keys_out(&transaction, state).await?;
         let tokens = tokens::copy_out(&transaction, state).await?;
         revocations::copy_out(&transaction, state).await?;
+        instances::copy_out(&transaction, state).await?;
         audit::copy_out(&transaction, state).await?;
         if let Some(record) = document(&transaction, IMPORTED).await? {
             state.create(IMPORTED, &record)?;

@@ -27,16 +27,19 @@ impl RekeyTable for SharedRekey {
     fn put(
         &self,
         serial: u64,
+        is_finished: bool,
         record: &str,
-        retired: Option<(PublicKey, PublicKey)>,
+        keys: [PublicKey; 2],
         line: Option<(&Actor, AuditEvent)>,
     ) -> Result<bool, StoreError> {
-        let update = "UPDATE fleet SET rekey = $1, rekey_serial = $2 WHERE rekey_serial < $2";
+        let update = "UPDATE fleet SET rekey = $1, rekey_serial = $2 
+            WHERE rekey_serial < $2 AND master = ANY($3)";
+        let pins = Vec::from(keys.each_ref().map(fleet::master_pin));
         self.database.run(in_transaction(async |transaction| {
-            if transaction.execute(update, &[&record, &i64::try_from(serial)?]).await? == 0 {
+            if transaction.execute(update, &[&record, &i64::try_from(serial)?, &pins]).await? == 0 {
                 return Ok(false);
             }
-            if let Some((retired, kept)) = &retired {
+            if let (true, [retired, kept]) = (is_finished, &keys) {
                 fleet::retire_master(transaction, retired, kept).await?;
                 transaction.batch_execute("DELETE FROM pins").await?;
             }

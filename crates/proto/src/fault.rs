@@ -28,6 +28,8 @@ pub enum Cause {
     Missing,
     /// The master's key is being changed, and saltgate does not answer under both keys.
     Rekey,
+    /// A `[[join]]` has no keys to check proofs with.
+    Join,
 }
 
 /// One thing that is wrong now.
@@ -79,7 +81,7 @@ impl PassCause {
 
 impl Cause {
     /// Those that concern sign-ins, and not the relay.
-    pub const OF_AUTH: [Self; 9] = [
+    pub const OF_AUTH: [Self; 10] = [
         Self::Store,
         Self::Disk,
         Self::Rules,
@@ -89,13 +91,14 @@ impl Cause {
         Self::Database,
         Self::Missing,
         Self::Rekey,
+        Self::Join,
     ];
     /// Those that only a relay has.
     pub const OF_RELAY: [Self; 2] = [Self::Master, Self::Spool];
     /// Their names in metrics, in order.
-    pub const NAMES: [&str; 11] = [
+    pub const NAMES: [&str; 12] = [
         "store", "disk", "rules", "hook", "policy", "full", "master", "spool", "database",
-        "missing", "rekey",
+        "missing", "rekey", "join",
     ];
 
     pub fn because(self, what: impl ToString) -> Fault {
@@ -119,6 +122,7 @@ impl Cause {
             Self::Rekey => {
                 "mend that, since the master alone locks out the minions on the other key"
             }
+            Self::Join => "mend the file, or the way to the issuer; saltgate tries again by itself",
             Self::Master => "start the master, or see its log",
         }
     }

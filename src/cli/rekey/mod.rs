@@ -148,6 +148,7 @@ impl Host {
                 );
                 if let Some(table) = &records.table {
                     ensure!(!table.masters_have_own_keys()?, OWN_KEYS);
+                    note(THROUGH_DATABASE);
                 }
                 self.survey()?;
                 arguments.step.confirm("This gives the master a new key.")?;
@@ -300,3 +301,5 @@ const NO_CHANGE: &str =
     "no change of the master key is under way; `saltgate rekey start` begins one";
 const OWN_KEYS: &str = "rekey needs masters with one key, and these have keys of their own. Their \
     minions take any key that master_sign.pem has signed, so just replace a master's key files";
+const THROUGH_DATABASE: &str = "The other hosts get the new key through the database, encrypted \
+    with the old key. If the old key is stolen, first lock the thief out of the database and its backups.";

@@ -10,8 +10,8 @@ use saltgate_core::autosign::RULE_FILES;
 use saltgate_core::rekey::Record;
 use saltgate_core::secrets::master_files::{self, MASTER};
 use saltgate_core::state::{
-    AUTOSIGN_STUBS, Disk, FORMAT_FILE, Folder, IMPORTED, KEY_RECORD, KEYS, MASTER_RECORD,
-    REKEY_RECORD, REVOKED, ROTATE, TOKENS, master_record,
+    AUTOSIGN_STUBS, Disk, FORMAT_FILE, Folder, IMPORTED, INSTANCES, KEY_RECORD, KEYS,
+    MASTER_RECORD, REKEY_RECORD, REVOKED, ROTATE, TOKENS, master_record,
 };
 use saltgate_core::store::Store;
 use saltgate_core::tokens::{ListedToken, TOKEN_RECORD, Terms, TokenName, Tokens};
@@ -47,10 +47,10 @@ impl Records<'_> {
         }
         for name in RECORDS {
             let brings = match (name, self.current.stat(name)?) {
-                (IMPORTED, None) => true,
+                (IMPORTED | INSTANCES, None) => true,
                 // These stay. The backup's may name keys or files that are gone, and the daemon
                 // would act on their loss.
-                (KEY_RECORD | RULE_FILES, Some(_)) => false,
+                (KEY_RECORD | RULE_FILES | INSTANCES, Some(_)) => false,
                 _ => self.starts_over,
             };
             if brings && self.saved.stat(name)?.is_some() {

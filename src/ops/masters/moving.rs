@@ -10,8 +10,8 @@ use saltgate_core::audit::{AUDITED_KEYS, Actor, Audit};
 use saltgate_core::mirror::{Copies, KeyCopy, Reading};
 use saltgate_core::sign_in::KeyLocation;
 use saltgate_core::state::{
-    AUDIT, Disk, FORMAT_FILE, JOINED, MEMBER, MIRROR_RECORD, Member, REVOKED, StoreError, TOKENS,
-    UNFINISHED_MERGE,
+    AUDIT, Disk, FORMAT_FILE, INSTANCES, JOINED, MEMBER, MIRROR_RECORD, Member, REVOKED,
+    StoreError, TOKENS, UNFINISHED_MERGE,
 };
 use saltgate_core::store::Store;
 use saltgate_postgres::masters::{self, MasterKeys, Merge};
@@ -29,7 +29,7 @@ use crate::ops::moving::{lock_tokens, make_aside_folder};
 
 const GROUP: usize = 2048;
 /// What the database holds for a master that shares it.
-const RECORDS: [&str; 5] = [TOKENS, REVOKED, AUDIT, AUDITED_KEYS, HISTORY];
+const RECORDS: [&str; 6] = [TOKENS, REVOKED, INSTANCES, AUDIT, AUDITED_KEYS, HISTORY];
 const NO_DATABASE: &str = "name the database with --store";
 
 /// What a move out has left on this master.

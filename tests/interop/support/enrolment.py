@@ -1,6 +1,8 @@
-"""Join tokens for real minions."""
+"""Sets real minions up from what saltgate prints for them."""
 
 import json
+import re
+from pathlib import Path
 
 from support.gate import BINARY
 from support.process import run
@@ -10,12 +12,24 @@ from support.site import edit_settings
 YAML_TO_JSON = "import json, sys, yaml; json.dump(yaml.safe_load(sys.argv[1]), sys.stdout)"
 
 
-def set_up_with_token(minion, server, *flags):
-    """Do with the user data what cloud-init would, and give the token."""
-    master = f"{server.host}:{server.port}"
-    printed = run(BINARY, "token", "create", "--cloud-init", "--master", master, *flags).stdout
-    user_data = run(program(minion.release, "python"), "-c", YAML_TO_JSON, printed).stdout
-    settings = json.loads(user_data)["salt_minion"]["conf"]
+def apply_user_data(minion, printed):
+    """Do what cloud-init would, with the minion's own folder in place of /etc/salt."""
+    printed = printed.replace("/etc/salt", str(minion.root))
+    user_data = json.loads(
+        run(program(minion.release, "python"), "-c", YAML_TO_JSON, printed).stdout
+    )
+    for file in user_data["write_files"]:
+        Path(file["path"]).parent.mkdir(parents=True, exist_ok=True)
+        Path(file["path"]).write_text(file["content"])
+    settings = user_data["salt_minion"]["conf"]
     assert settings["master_finger"]
     edit_settings(minion.root / "minion", **settings)
-    return settings["grains"]["saltgate_token"]
+
+
+def set_up_with_token(minion, server, *flags):
+    """Gives the token, which is in none of the minion's settings."""
+    master = f"{server.host}:{server.port}"
+    printed = run(BINARY, "token", "create", "--cloud-init", "--master", master, *flags).stdout
+    apply_user_data(minion, printed)
+    assert "sgt_" not in (minion.root / "minion").read_text()
+    return re.search(r"sgt_\w+", printed)[0]

@@ -10,6 +10,7 @@ pub mod keys;
 pub mod master_yaml;
 pub mod msgpack;
 pub mod oaep;
+pub mod proofs;
 pub mod proxy;
 pub mod request;
 pub mod rules;

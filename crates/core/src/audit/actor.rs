@@ -26,6 +26,8 @@ pub enum By {
     OpenMode,
     Rule,
     Token,
+    /// A `[[join]]`. Its name is followed by that of the instance.
+    Join,
     /// The policy hook, or the admission rule of a program that embeds the node.
     Hook,
 }

@@ -124,7 +124,7 @@ async fn open(
         }
         (false, _) => {
             let peer = Peer { address, transport: detect(&input)? };
-            RequestLoop::new(stream, input, peer, None, slot, port).run(deadline).await
+            RequestLoop::new(stream, input, (peer, None), None, slot, port).run(deadline).await
         }
     }
 }
@@ -167,7 +167,8 @@ async fn open_tls(
         timeout_at(deadline, tls.acceptor.accept(replayed)).await?.map_err(End::Tls)?;
     let input = first_words(&mut stream, port, &mut deadline).await?;
     let peer = Peer { address, transport: detect(&input)? };
-    RequestLoop::new(stream, input, peer, tls.terms, slot, port).run(deadline).await
+    let chain = stream.get_ref().1.peer_certificates().map(Into::into);
+    RequestLoop::new(stream, input, (peer, chain), tls.terms, slot, port).run(deadline).await
 }
 
 /// Waits for the peer to speak. Where silence is idle, the time to open starts only then.

@@ -17,6 +17,7 @@ use super::repeat::Repeat;
 use super::under_way::{Finished, Kind, UnderWay};
 use crate::answering::Received;
 use crate::limits::{Charge, Claim, ConnectionSlot, FREE_BYTES, Rate, source};
+use crate::tls::ClientChain;
 
 /// Requests a second that one source may have refused out of hand, and its burst. Past that,
 /// only the connections that sent them wait.
@@ -39,6 +40,7 @@ pub(super) struct RequestLoop<'a, S> {
     parked: Option<Box<Message>>,
     repeat: Option<Box<Repeat>>,
     peer: Peer,
+    chain: Option<ClientChain>,
     /// The terms of TLS that the peer met.
     terms: Option<u64>,
     slot: &'a ConnectionSlot,
@@ -51,7 +53,7 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
     pub(super) fn new(
         stream: S,
         input: Vec<u8>,
-        peer: Peer,
+        (peer, chain): (Peer, Option<ClientChain>),
         terms: Option<u64>,
         slot: &'a ConnectionSlot,
         port: &'a Port,
@@ -65,6 +67,7 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
             parked: None,
             repeat: None,
             peer,
+            chain,
             terms,
             slot,
             charge: port.budget.charge(),
@@ -206,7 +209,7 @@ impl<'a, S: AsyncRead + AsyncWrite + Unpin> RequestLoop<'a, S> {
         let repeat = Repeat::of(&message, first_arrived);
         let Message { route, body } = message;
         let bytes = body.len();
-        let mut received = self.port.node.take(body, self.peer);
+        let mut received = self.port.node.take_over_tls(body, self.peer, self.chain.as_ref());
         // Here, so that its bytes stay charged, and its sender is paced if it turns out to be junk.
         if let Received::Undecided(_) = received {
             let idle_since = self.slot.replace_idle(None);

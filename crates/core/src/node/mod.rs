@@ -29,7 +29,8 @@ use crate::requests::{Keyring, Opened, Opener};
 use crate::sign_in::Forecast;
 use crate::state::{Disk, StoreError};
 use crate::store::{KeyCount, NodeStore};
-use crate::telemetry::{OutcomeSlot, SignInRecord, Telemetry};
+use crate::telemetry::{SignInRecord, Telemetry};
+use crate::tls::ClientChain;
 
 /// A store and its source of secrets: saltgate's own, or those of a master that it follows.
 pub trait KeyHolder: Send + Sync {
@@ -109,7 +110,18 @@ impl Node {
 
     /// Takes one envelope. Each sign-in gets exactly one outcome, even if it is dropped unpolled.
     pub fn take(&self, body: Vec<u8>, peer: Peer) -> Received<'_> {
-        if let Some(sign_in) = self.sign_in(&body, peer, None) {
+        self.take_over_tls(body, peer, None)
+    }
+
+    /// The same, with any certificates that the minion has shown.
+    pub fn take_over_tls(
+        &self,
+        body: Vec<u8>,
+        peer: Peer,
+        chain: Option<&ClientChain>,
+    ) -> Received<'_> {
+        let prepare = |entry: &mut SignInRecord<'_>| entry.client_chain = chain.cloned();
+        if let Some(sign_in) = self.sign_in(&body, peer, prepare) {
             return sign_in;
         }
         match &self.destination {
@@ -138,7 +150,7 @@ impl Node {
         &self,
         body: &[u8],
         peer: Peer,
-        outcome_slot: Option<OutcomeSlot>,
+        prepare: impl FnOnce(&mut SignInRecord<'_>),
     ) -> Option<Received<'_>> {
         let request = match Request::parse(body) {
             Ok(Request::SignIn(request)) => Ok(request),
@@ -146,7 +158,7 @@ impl Node {
             Err(fault) => Err(fault),
         };
         let mut entry = SignInRecord::open(self.telemetry(), peer);
-        entry.outcome_slot = outcome_slot;
+        prepare(&mut entry);
         Some(match request {
             Ok(request) => self.holder.sign_in(&request, body, entry),
             Err(fault) => {

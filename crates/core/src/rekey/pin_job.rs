@@ -77,6 +77,7 @@ impl Finding {
     pub fn apply(&self, record: &Record, pin: &mut Pin) {
         let has = |&side: &_| self.keys.iter().any(|key| record.side_of(key) == Some(side));
         let side = [record.wanted.other(), record.wanted].into_iter().find(has);
+        pin.doubted_at = None;
         pin.hindrances.clone_from(&self.hindrances);
         if side.is_none() && pin.hindrances.is_empty() {
             pin.hindrances.push(Hindrance::OtherKey);

@@ -11,6 +11,7 @@ use saltgate_proto::id::MinionId;
 use serde::{Deserialize, Serialize};
 
 use super::{Record, Side};
+use crate::os::clock::{self, Time};
 use crate::os::files;
 use crate::state::{Disk, REKEY_PINS, StoreError};
 use crate::store::RekeyTable;
@@ -72,6 +73,8 @@ pub struct Pin {
     pub key: Option<Side>,
     /// The step of the change during which a job's return showed that. Anyone can forge a sign-in.
     pub proven_at: Option<u64>,
+    /// When a sign-in contradicted such a proof, if no job has settled that since.
+    pub doubted_at: Option<Time>,
     pub hindrances: Vec<Hindrance>,
     /// It has had a pillar with only an error in it, and must fetch the real one.
     pub lacks_pillar: bool,
@@ -140,8 +143,8 @@ impl Pins {
 
     pub(super) fn signed_in(&self, record: &Record, id: &MinionId, side: Side) {
         self.update(record, id, |pin| {
-            if pin.key.replace(side) != Some(side) {
-                pin.proven_at = None;
+            if pin.key.replace(side) != Some(side) && pin.proven_at.take() == Some(record.serial) {
+                pin.doubted_at = Some(clock::now());
             }
         });
         let mut known = self.known.lock();

@@ -9,7 +9,7 @@ pub struct Progress {
     pub on_old: usize,
     pub on_new: usize,
     pub unknown: usize,
-    /// The accepted minions that are not known to pin the wanted key.
+    /// The accepted minions that are not known to pin the wanted key, or still lack their pillar.
     pub left: Vec<(MinionId, Pin)>,
 }
 
@@ -37,7 +37,7 @@ impl Progress {
                 Some(Side::New) => &mut progress.on_new,
                 None => &mut progress.unknown,
             } += 1;
-            if side != Some(record.wanted) {
+            if side != Some(record.wanted) || pin.lacks_pillar {
                 progress.left.push((id.clone(), pin));
             }
         }

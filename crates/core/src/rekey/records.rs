@@ -157,7 +157,13 @@ impl ChangeRecords {
             (own, shared) if own == shared => Ok(own),
             // After a move into the database, or if that has gone back in time.
             (Some(own), shared) if shared.as_ref().is_none_or(|it| it.serial < own.serial) => {
-                ensure!(put(&**table, &own, None)?, ANOTHER_STEP);
+                let is_ours = own.open(&self.home.key_files()?.private_key()?.0).is_ok();
+                let is_shared = is_ours && put(&**table, &own, None)?;
+                ensure!(
+                    is_shared || own.is_finished,
+                    "{}: the database has another",
+                    unusable(self.state())
+                );
                 Ok(Some(own))
             }
             (_, shared) => {
@@ -170,7 +176,14 @@ impl ChangeRecords {
     fn take_over(&self, record: &Record) -> anyhow::Result<()> {
         let files = self.home.key_files()?;
         let (key, _) = files.private_key()?;
-        let last = self.unfinished()?.filter(|last| last.name() == record.name());
+        let mut last = self.unfinished()?;
+        // Minions may pin its key, which is nowhere else.
+        let other = last.take_if(|last| last.name() != record.name());
+        ensure!(
+            other.is_none_or(|other| other.serial < record.serial),
+            "two changes were started at once; to drop this host's, and lock out the minions that \
+             pin its key, remove {REKEY_RECORD} from the state folder"
+        );
         record.open(&key)?;
         if record.is_finished {
             // The last record is the only place of the wanted key until that is installed.
@@ -183,7 +196,11 @@ impl ChangeRecords {
                 ),
             }
         }
-        Ok(self.state().replace_file(REKEY_RECORD, &serde_json::to_vec_pretty(record)?)?)
+        self.state().replace_file(REKEY_RECORD, &serde_json::to_vec_pretty(record)?)?;
+        if record.is_finished {
+            files.remove_drafts(self.state());
+        }
+        Ok(())
     }
 
     fn unfinished(&self) -> anyhow::Result<Option<Record>> {
@@ -213,7 +230,8 @@ fn put(
     record: &Record,
     line: Option<(&Actor, AuditEvent)>,
 ) -> anyhow::Result<bool> {
-    let key = |side| record.half(side).key();
-    let retired = key(record.wanted.other()).zip(key(record.wanted)).filter(|_| record.is_finished);
-    Ok(table.put(record.serial, &serde_json::to_string(record)?, retired, line)?)
+    let key = |side| record.half(side).key().context("a public key of the change is damaged");
+    let (keys, text) =
+        ([key(record.wanted.other())?, key(record.wanted)?], serde_json::to_string(record)?);
+    Ok(table.put(record.serial, record.is_finished, &text, keys, line)?)
 }

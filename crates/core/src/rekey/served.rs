@@ -118,6 +118,7 @@ impl MasterKeys {
         let is_retired = |key: &Arc<MasterKey>| key.key.public() != wanted.key.public();
         if change.is_none() && last.all().any(is_retired) {
             self.has_retired.store(true, Ordering::Relaxed);
+            self.rekeying.note_master_key(&wanted.pub_key);
             tracing::info!("the change of the master key is finished");
         }
         if let Some((record, _)) = &change {

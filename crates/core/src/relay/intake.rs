@@ -33,10 +33,9 @@ pub struct Classified {
 impl Classified {
     /// Checks a request that is not a sign-in, and finds its class.
     pub async fn of(keys: &dyn Keyring, envelope: &[u8]) -> Result<Self, Refusal> {
-        let read = |proven: Proven<'_>| {
-            let reply =
-                proven.id.as_ref().and_then(|id| keys.intercept(id, &proven.load, envelope));
-            Self { reply, ..Self::proven(proven) }
+        let read = |proven: Proven<'_>| Self {
+            reply: keys.intercept(&proven, envelope),
+            ..Self::proven(proven)
         };
         Ok(match authenticate(keys, envelope, Demands::default(), read).await? {
             Checked::Ping => Self::unproven(None),

@@ -32,8 +32,8 @@ pub trait Keyring: Send + Sync {
 
     fn backend(&self) -> Backend;
 
-    /// Sees each request that `id` is proven to have sent, and may answer in the master's place.
-    fn intercept(&self, _id: &MinionId, _load: &Map<'_>, _envelope: &[u8]) -> Option<Vec<u8>> {
+    /// Sees each proven request, and may answer in the master's place.
+    fn intercept(&self, _request: &Proven<'_>, _envelope: &[u8]) -> Option<Vec<u8>> {
         None
     }
 
@@ -76,6 +76,13 @@ pub struct Proven<'a> {
     pub load: Map<'a>,
     /// There unless it came under the publish key.
     pub(super) session: Option<Session<'a>>,
+}
+
+impl Proven<'_> {
+    /// Under the publish key, any minion can speak for another.
+    pub fn is_under_session_key(&self) -> bool {
+        self.session.is_some()
+    }
 }
 
 pub(super) struct Session<'a> {

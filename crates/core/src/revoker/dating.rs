@@ -12,7 +12,7 @@ use super::DECIDED;
 use super::watch::FolderChanges;
 use crate::audit::{Audit, AuditEvent, By, KeyEvent, Line};
 use crate::os::clock::{self, Time};
-use crate::state::{Disk, Folder, Layout, StoreError};
+use crate::state::{Disk, Folder, Layout, REVOKED, StoreError};
 use crate::tokens::Tokens;
 
 /// The latest moment at which the id can have lost its key. The time of this look would be too
@@ -65,7 +65,9 @@ pub(super) fn learn_from_log(
     state: &Disk,
     revoked: &mut HashMap<KeyMark, Time>,
 ) -> Result<(), StoreError> {
-    let Some(since) = Tokens::in_folder(Arc::clone(audit)).oldest()? else {
+    // Without that folder, the log is the only record of all of them.
+    let all = state.stat(REVOKED)?.is_none().then_some(0);
+    let Some(since) = all.or(Tokens::in_folder(Arc::clone(audit)).oldest()?) else {
         return Ok(());
     };
     let is_revocation =

@@ -153,17 +153,38 @@ impl KeyFiles {
         }
     }
 
-    /// Writes behind a link, since the file there holds the key that is to go.
+    /// Removes the copies of keys that a killed step has left in a staging folder.
+    pub(crate) fn remove_drafts(&self, state: &Disk) {
+        let own = self.folder_of(&self.private).ok().map(|(folder, _)| folder);
+        for folder in own.iter().chain([state]) {
+            let is_secret =
+                |text: &str| text.contains("PRIVATE KEY") || text.contains("\"sealed\"");
+            for path in folder.staged().unwrap_or_default() {
+                let file = folder.read(&path, 2 * MAX_FILE_BYTES).ok().flatten();
+                if file.is_some_and(|it| {
+                    str::from_utf8(&Zeroizing::new(it.bytes)).is_ok_and(is_secret)
+                }) {
+                    let _ = folder.remove(&path);
+                }
+            }
+        }
+    }
+
+    /// Goes behind a link, since the file there holds the key that is to go.
+    fn folder_of(&self, path: &Path) -> anyhow::Result<(Disk, String)> {
+        let (path, layout) = match path.is_symlink() {
+            true => (path.canonicalize()?, Layout::Flat),
+            false => (path.to_owned(), self.layout),
+        };
+        let name = path.file_name().and_then(|name| name.to_str()).context("it has no name")?;
+        Ok((Disk::open_as_it_is(files::parent(&path), layout)?, name.into()))
+    }
+
     fn replace(&self, path: &Path, bytes: &[u8]) -> anyhow::Result<()> {
         let write = || {
-            let (path, layout) = match path.is_symlink() {
-                true => (path.canonicalize()?, Layout::Flat),
-                false => (path.to_owned(), self.layout),
-            };
-            let name = path.file_name().and_then(|name| name.to_str()).context("it has no name")?;
-            let folder = Disk::open_as_it_is(files::parent(&path), layout)?;
+            let (folder, name) = self.folder_of(path)?;
             folder.make_staging()?;
-            anyhow::Ok(folder.replace_file(name, bytes)?)
+            anyhow::Ok(folder.replace_file(&name, bytes)?)
         };
         write().with_context(|| format!("cannot write {}", path.display()))
     }

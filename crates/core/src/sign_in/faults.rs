@@ -72,6 +72,7 @@ impl Policy {
     pub(super) fn faults(&self, keys: &dyn NodeStore, pending_room: &PendingRoom) -> Vec<Fault> {
         let mut faults = Vec::from_iter(keys.store().disk().check_writable().err().map(unwritable));
         faults.extend(self.autosign.faults().into_iter().map(|it| Cause::Rules.because(it)));
+        faults.extend(self.rules.joins.faults().into_iter().map(|it| Cause::Join.because(it)));
         faults.extend(self.disagreement(keys).map(|why| Cause::Policy.because(why)));
         let caps = self.rules.caps;
         let full = |why| Cause::Full.because(why);

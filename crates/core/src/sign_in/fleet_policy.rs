@@ -26,6 +26,7 @@ impl Policy {
             ("open_mode", on(rules.open_mode)),
             ("[[rule]]", (!ordered.is_empty()).then(|| digest(ordered.join("\n")))),
             ("[hook]", hook.or(self.host_rule.as_ref().map(|_| "a program's own".into()))),
+            ("[[join]]", (!rules.joins.is_empty()).then(|| digest(rules.joins.summary()))),
             ("autosign_timeout", Some(stub_lifetime.to_string())),
             ("max_accepted_keys", rules.caps.accepted.map(|cap| cap.to_string())),
             ("min_key_bits", Some(rules.new_keys.bits.start().to_string())),

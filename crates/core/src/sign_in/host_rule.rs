@@ -8,7 +8,7 @@ use saltgate_proto::id::MinionId;
 use saltgate_proto::policy::RuleAction;
 use saltgate_proto::wire::value::Map;
 
-use crate::tokens::{TOKEN_GRAIN, TokenName};
+use crate::tokens::{PROOF_GRAIN, TOKEN_GRAIN, TokenName};
 
 /// Says what becomes of a new or pending key, or with `None` leaves that to the settings.
 pub type HostRule =
@@ -32,7 +32,7 @@ pub struct Offer {
     /// Its key, as PEM.
     pub text: Vec<u8>,
     pub address: IpAddr,
-    /// Without the join token.
+    /// Without the join token and the proof.
     pub grains: TextGrains,
     /// The token that would admit it.
     pub token: Option<TokenName>,
@@ -40,6 +40,8 @@ pub struct Offer {
 
 pub(super) fn text_grains(grains: &Map<'_>) -> TextGrains {
     let text = |bytes| str::from_utf8(bytes).ok().map(str::to_owned);
-    let shown = grains.entries().filter(|(name, _)| *name != TOKEN_GRAIN.as_bytes());
+    let shown = grains
+        .entries()
+        .filter(|(name, _)| ![TOKEN_GRAIN, PROOF_GRAIN].map(str::as_bytes).contains(name));
     shown.filter_map(|(name, value)| text(name).zip(text(value.bytes()?))).collect()
 }

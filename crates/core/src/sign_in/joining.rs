@@ -1,10 +1,11 @@
-//! What goes with the acceptance of a key on a join token or a stub.
+//! What goes with the acceptance of a key on a proof or a stub.
 
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use saltgate_proto::crypto::PublicKey;
 
+use super::proof::Proof;
 use super::verdict::Applicant;
 use super::{Auth, BusNews};
 use crate::audit::Actor;
@@ -12,20 +13,32 @@ use crate::autosign::Stub;
 use crate::state::{Folder, StoreError};
 use crate::store::{Action, Change, ChangeError, OnCommit};
 use crate::telemetry::Telemetry;
-use crate::tokens::{Taken, Ticket};
+use crate::tokens::Taken;
 
 impl Auth {
-    /// Takes a use of the token for `action`, and gives what must run after its commit. `None` if
-    /// the token has gone to someone else.
-    pub(super) async fn take_use(
+    /// Takes the proof for `action`, and gives what must run after its commit. `None` if the token
+    /// or the instance has gone to someone else.
+    pub(super) async fn take_proof(
         &self,
-        ticket: Ticket,
+        proof: Proof,
         applicant: &Applicant,
         actor: &Actor,
         action: &Action,
     ) -> Result<Option<OnCommit>, StoreError> {
-        let replaces = ticket.is_for_replacing || matches!(action, Action::Replace(..));
+        let replaces = matches!(action, Action::Replace(..))
+            || matches!(&proof, Proof::Token(ticket) if ticket.is_for_replacing);
         let replacement = replaces.then(|| self.after_replacing(applicant, actor));
+        let ticket = match proof {
+            Proof::Token(ticket) => ticket,
+            Proof::Join(joined, _) => {
+                let admitted = self.metrics().admitted_joins.clone();
+                let on_commit = move || {
+                    admitted.inc();
+                    replacement.into_iter().for_each(|on_commit| on_commit());
+                };
+                return Ok(self.instances.take(joined).await?.then(|| Box::new(on_commit) as _));
+            }
+        };
         let binding = match self.tokens.0.take(ticket, actor.clone()).await? {
             Taken::Bound(binding) => Some(binding),
             Taken::WithKey => None,

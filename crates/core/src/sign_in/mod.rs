@@ -10,6 +10,7 @@ mod key_changes;
 mod leaving;
 mod pending_room;
 mod preview;
+mod proof;
 mod recall;
 mod replier;
 mod screening;
@@ -42,6 +43,7 @@ pub use settings::{AuthSettings, Rules, TestHooks, WorkHook};
 pub use start::{KeyLocation, StateFolder};
 
 use crate::autosign::{Autosign, Stub};
+use crate::instances::InstanceStore;
 use crate::limits::pool::Pool;
 use crate::limits::{FixedTable, Offload, Rate, WorkQueue};
 use crate::os::files::FileLock;
@@ -103,6 +105,7 @@ pub struct Auth {
     changing: FixedTable<()>,
     announce: Option<Announce>,
     tokens: Tokens,
+    instances: Box<dyn InstanceStore>,
     pending_room: Arc<PendingRoom>,
     reads: RecentFault,
     writes: RecentFault,
@@ -127,6 +130,7 @@ impl Auth {
     ) -> anyhow::Result<Arc<Self>> {
         let Parts { keys, master, secrets, announce, revoker } = parts;
         let tokens = keys.records().tokens().context("there is no place for join tokens")?;
+        let instances = keys.records().instances().context("there is no place for joins")?;
         let replier = Arc::new(Replier {
             queue: WorkQueue::new(settings.queue),
             master,
@@ -159,6 +163,7 @@ impl Auth {
             state_dir: settings.state_dir.clone(),
             replier,
             tokens,
+            instances,
             telemetry,
             throttled: FixedTable::new(THROTTLE_SLOTS),
             changing: FixedTable::new(CHANGE_SLOTS),
@@ -194,6 +199,7 @@ impl Auth {
     /// Rotates the publish key if that is due. Call it a few times a second.
     pub fn tick(&self) {
         self.offer_policy();
+        self.policy().rules.joins.keep_up();
         let (master, keys) = (self.master_keys(), &**self.keys());
         master.rekeying.follow_database(&master.records, keys);
         let served = self.replier.served();
@@ -244,6 +250,7 @@ impl Policy {
     /// Reads the rule files, which blocks, and follows them from then on. A `host_rule` takes the
     /// place of the policy hook. `owner` is the user who owns the keys.
     fn start(rules: Rules, host_rule: Option<HostRule>, owner: u32, state_dir: &Path) -> Arc<Self> {
+        rules.joins.keep_up();
         let autosign = Autosign::watch(&rules.autosign, owner, state_dir);
         let host_rule = host_rule.or_else(|| rules.hook.as_ref().map(|hook| (hook.start)(owner)));
         Arc::new(Self::new(rules, autosign, host_rule))

@@ -134,10 +134,13 @@ impl Preview {
         let held = match folder {
             Some(Folder::Accepted) if !self.overrules_open_mode || is_key_alone() => return None,
             _ => {
-                let is_rival_with_token = folder.is_none() && !is_new && token.is_some();
+                let is_rival_with_token = folder.is_none()
+                    && !is_new
+                    && (token.is_some()
+                        || rules.joins.evidence(request.grains.as_ref(), None).is_some());
                 self.why_held(&id, address, request.grains.as_ref())
                     .or(is_rival_with_token
-                        .then_some("the master would deny it despite its join token"))
+                        .then_some("the master would deny it despite its join token or proof"))
                     .or_else(|| {
                         (is_new && self.lacks_room(request, address))
                             .then_some("max_pending_keys is reached")

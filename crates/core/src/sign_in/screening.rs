@@ -1,26 +1,27 @@
-//! Gathers the facts about an offered key for [`evaluate`]: it checks the join token, and asks
-//! the hook.
+//! Gathers the facts about an offered key for [`evaluate`]: it checks the proof, and asks the hook.
 
 use std::net::IpAddr;
 
+use saltgate_proto::crypto::PublicKey;
 use saltgate_proto::id::MinionId;
 use saltgate_proto::policy::{DecidedBy, Facts, Judgement, KeyState, RuleAction, evaluate};
 
 use super::host_rule::{HostRule, RuleAnswer};
+use super::proof::{Proof, ProofRefusal};
 use super::verdict::{Applicant, Verdict};
 use super::{Auth, Policy};
 use crate::audit::{Actor, By};
 use crate::state::{Folder, StoreError};
-use crate::store::Action;
-use crate::tokens::{Ticket, TokenRefusal};
+use crate::store::{Action, StoredKey};
+use crate::tokens::{TokenName, TokenRefusal};
 
 /// The judgement of an offered key, and what goes with it.
 pub(super) struct Advice {
     pub judgement: Judgement,
     /// The key is new or pending, and the rules have a say.
     pub is_undecided: bool,
-    /// The token that admits it, in place of any stored key.
-    pub ticket: Option<Ticket>,
+    /// What admits it, in place of any stored key.
+    pub proof: Option<Proof>,
     /// What an operator should know if it does not get in.
     pub remark: Option<String>,
     /// The answer, if nothing is to be stored.
@@ -34,7 +35,7 @@ pub(super) struct Screening<'a> {
     policy: &'a Policy,
     applicant: &'a Applicant,
     address: IpAddr,
-    refusal: Option<TokenRefusal>,
+    refusal: Option<ProofRefusal>,
     has_met_own_use: bool,
     /// Whether the hook was told of a token, and its answer.
     answer: Option<(bool, RuleAnswer)>,
@@ -68,7 +69,7 @@ impl Advice {
         let verdict = judgement.rejects_address().filter(|_| is_undecided).map(|number| {
             Verdict::refused(format_args!("rule {number} rejects it from this address"))
         });
-        Self { judgement, is_undecided, ticket: None, remark: None, verdict }
+        Self { judgement, is_undecided, proof: None, remark: None, verdict }
     }
 
     /// Whom the audit log names for `action`.
@@ -77,8 +78,8 @@ impl Advice {
             (None | Some(Folder::Denied), _) => (By::Minion, None),
             (_, DecidedBy::Rule) => (By::Rule, self.judgement.rule.map(|it| it.number.to_string())),
             (_, DecidedBy::Hook) => (By::Hook, None),
-            (_, DecidedBy::Token) => {
-                (By::Token, self.ticket.as_ref().map(|it| it.name().to_string()))
+            (_, DecidedBy::Token | DecidedBy::Join) => {
+                self.proof.as_ref().map_or((By::Token, None), Proof::actor)
             }
             (_, DecidedBy::OpenMode) => (By::OpenMode, None),
             (Some(Folder::Pending), _) => (By::Minion, None),
@@ -121,12 +122,16 @@ impl<'a> Screening<'a> {
     /// Says once that this very minion has used its token. If it asks several nodes at once,
     /// another has accepted its key since that was looked up here.
     pub(super) fn has_just_met_own_use(&mut self) -> bool {
-        matches!(self.refusal, Some(TokenRefusal::UsedBefore(_)))
+        matches!(self.refusal, Some(ProofRefusal::Token(TokenRefusal::UsedBefore(_))))
             && !std::mem::replace(&mut self.has_met_own_use, true)
     }
 
     /// Adds the fleet's policy, the token and the hook to `facts`, and judges the key.
-    pub(super) async fn advise(&mut self, mut facts: Facts<'_>) -> Result<Advice, StoreError> {
+    pub(super) async fn advise(
+        &mut self,
+        mut facts: Facts<'_>,
+        found: Option<&StoredKey>,
+    ) -> Result<Advice, StoreError> {
         let (applicant, policy) = (self.applicant, self.policy);
         let is_accepted = facts.is(KeyState::Accepted) && !facts.is_rival();
         if !is_accepted && let Some(why) = policy.disagreement(&**self.auth.keys()) {
@@ -135,17 +140,20 @@ impl<'a> Screening<'a> {
         if !applicant.is_screened(&facts, policy) {
             return Ok(Advice::new(applicant, &facts, policy));
         }
-        let ticket = self.ticket(facts.is(KeyState::Accepted)).await?;
-        facts.has_token = ticket.is_some();
-        // Boxed, so that the sign-in of an accepted key does not pay for its size.
-        Ok(Box::pin(self.screen(facts, ticket)).await)
+        let accepted = found.filter(|_| facts.is(KeyState::Accepted));
+        let rival = accepted.and_then(|found| found.key.as_ref()?.as_ref().ok());
+        // Boxed, so that the sign-in of an accepted key does not pay for their size.
+        let proof = Box::pin(self.proof(rival)).await?;
+        facts.proof = proof.as_ref().map(Proof::decider);
+        Ok(Box::pin(self.screen(facts, proof)).await)
     }
 
     /// For a node whose policy is not the fleet's.
     fn barred(&self, facts: Facts<'_>, why: String) -> Advice {
         let facts = Facts { differs_from_fleet: true, ..facts };
         let mut advice = Advice::new(self.applicant, &facts, self.policy);
-        let may_displace = self.applicant.token.is_some() || facts.open_mode;
+        let may_displace =
+            self.applicant.token.is_some() || self.applicant.attested.is_some() || facts.open_mode;
         if !facts.is_rival() {
             advice.remark = Some(why);
         } else if may_displace && advice.judgement.by == DecidedBy::FleetPolicy {
@@ -155,16 +163,19 @@ impl<'a> Screening<'a> {
         advice
     }
 
-    async fn screen(&mut self, mut facts: Facts<'_>, ticket: Option<Ticket>) -> Advice {
+    async fn screen(&mut self, mut facts: Facts<'_>, proof: Option<Proof>) -> Advice {
         let (applicant, policy) = (self.applicant, self.policy);
         let (mut advice, mut failure) = (Advice::new(applicant, &facts, policy), None);
         // Only the hook's answer may undo this advice. A rule file can change at any moment, and
         // a second look without that answer could let a key past the hook.
         if let Some(hook) = policy.host_rule.as_ref().filter(|_| !advice.judgement.stops()) {
-            facts.hook = self.ask(hook, ticket.as_ref()).await.unwrap_or_else(|error| {
-                failure = Some(format!("the policy hook failed: {error}"));
-                Some(RuleAction::Hold)
-            });
+            facts.hook = self
+                .ask(hook, proof.as_ref().and_then(Proof::token))
+                .await
+                .unwrap_or_else(|error| {
+                    failure = Some(format!("the policy hook failed: {error}"));
+                    Some(RuleAction::Hold)
+                });
             // A file that cannot be read just now must not turn the hook's rejection into a hold.
             let files =
                 facts.files.filter(|_| facts.hook.is_none_or(|it| it == RuleAction::Accept));
@@ -173,45 +184,38 @@ impl<'a> Screening<'a> {
         let judgement = advice.judgement;
         // Where only Salt's own files decide, the outcome needs no remark.
         let has_more = policy.host_rule.is_some() || !facts.rules.is_empty();
-        let is_explained = facts.has_token || (advice.is_undecided && has_more);
+        let is_explained = facts.proof.is_some() || (advice.is_undecided && has_more);
         let stop = failure.or_else(|| explain(judgement).filter(|_| is_explained));
         if facts.is_rival() && judgement.action == RuleAction::Hold {
             // A denial would make the minion exit, and the hold may be over at its next sign-in.
             advice.verdict = stop.as_ref().map(Verdict::retry);
         }
-        advice.remark = stop.or(self.refusal.map(|refusal| refusal.to_string()));
-        Advice { ticket: ticket.filter(|_| judgement.by == DecidedBy::Token), ..advice }
+        if let Some(ProofRefusal::Join(refusal)) = &self.refusal
+            && facts.is_rival()
+            && refusal.may_pass()
+        {
+            advice.verdict = Some(Verdict::retry(refusal));
+        }
+        advice.remark = stop.or(self.refusal.as_ref().map(ToString::to_string));
+        Advice { proof: proof.filter(|it| judgement.by == it.decider()), ..advice }
     }
 
-    async fn ticket(&mut self, displaces: bool) -> Result<Option<Ticket>, StoreError> {
-        let claim = self.applicant.claim(self.address).filter(|_| self.refusal.is_none());
-        let Some(claim) = claim else { return Ok(None) };
-        let metrics = &self.auth.metrics();
-        let mut checked = Box::pin(self.auth.tokens.check(claim, displaces)).await?;
-        // A key file may have been removed by hand a moment ago. Junk tokens cause no such wait.
-        if checked.is_ok() && !self.auth.keys().records().is_shared() {
-            self.auth.telemetry.revoker.caught_up().await?;
-            checked = Box::pin(self.auth.tokens.check(claim, displaces)).await?;
+    async fn proof(&mut self, rival: Option<&PublicKey>) -> Result<Option<Proof>, StoreError> {
+        if self.refusal.is_some() {
+            return Ok(None);
         }
-        let checked = checked.inspect_err(|&refusal| {
-            self.refusal = Some(refusal);
-            match refusal {
-                TokenRefusal::Unknown => metrics.unknown_tokens.inc(),
-                TokenRefusal::Expired(_) => metrics.expired_tokens.inc(),
-                TokenRefusal::Spent(_) | TokenRefusal::UsedBefore(_) => metrics.spent_tokens.inc(),
-                _ => metrics.mismatched_tokens.inc(),
-            };
-        });
-        Ok(checked.ok())
+        let claim = self.applicant.claim(self.address);
+        let checked = self.auth.check_proof(self.applicant, claim, rival).await?.transpose();
+        Ok(checked.map_err(|refusal| self.refusal = Some(refusal)).unwrap_or_default())
     }
 
     /// Asks the hook once, and again only if another minion has taken the token meanwhile.
-    async fn ask(&mut self, hook: &HostRule, ticket: Option<&Ticket>) -> RuleAnswer {
-        let earlier = self.answer.as_ref().filter(|(told, _)| *told == ticket.is_some());
+    async fn ask(&mut self, hook: &HostRule, token: Option<TokenName>) -> RuleAnswer {
+        let earlier = self.answer.as_ref().filter(|(told, _)| *told == token.is_some());
         if let Some((_, answer)) = earlier {
             return answer.clone();
         }
-        let answer = hook(self.applicant.offer(self.address, ticket.map(Ticket::name))).await;
+        let answer = hook(self.applicant.offer(self.address, token)).await;
         let metrics = &self.auth.metrics();
         match &answer {
             Ok(_) => {
@@ -225,7 +229,7 @@ impl<'a> Screening<'a> {
                 self.auth.telemetry.trouble(what, failure);
             }
         }
-        self.answer = Some((ticket.is_some(), answer.clone()));
+        self.answer = Some((token.is_some(), answer.clone()));
         answer
     }
 }

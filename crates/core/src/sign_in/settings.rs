@@ -9,6 +9,7 @@ use saltgate_proto::policy::ordered::OrderedRule;
 
 use super::PolicyHook;
 use crate::autosign::AutosignSettings;
+use crate::joins::Joins;
 use crate::limits::QueueLimits;
 use crate::secrets::RotationSettings;
 use crate::secrets::master_files::MasterKeySettings;
@@ -37,6 +38,7 @@ pub struct Rules {
     /// The `[[rule]]` tables.
     pub ordered: Vec<OrderedRule>,
     pub hook: Option<PolicyHook>,
+    pub joins: Arc<Joins>,
     pub new_keys: NewKeyRule,
     pub caps: Caps,
     /// The port that accepted minions are sent to for jobs.

@@ -21,6 +21,7 @@ use super::replier::{Answer, HandedBack, Ruling, Task};
 use super::verdict::{Applicant, Verdict};
 use super::{Auth, BusNews, Policy};
 use crate::answering::{Answering, Received};
+use crate::joins::Evidence;
 use crate::limits::{Rate, source};
 use crate::telemetry::{BRIEF_WAIT, SignInRecord};
 
@@ -35,6 +36,8 @@ pub struct CheckedSignIn<'a> {
     applicant: Result<Arc<Applicant>, String>,
     /// The offered grains, packed, until they are compared with `autosign_grains_dir`.
     unchecked_grains: Option<Vec<u8>>,
+    /// The same for a platform's word.
+    evidence: Option<Evidence>,
     /// There if a master is behind this node.
     fallback: Option<MasterFallback>,
     /// There unless the sign-in is with an RSA thread.
@@ -83,7 +86,15 @@ impl Auth {
         let applicant = Applicant::new(id, request, &policy).map(Arc::new);
         let grains = request.grains.as_ref().filter(|_| policy.rules.autosign.grains_dir.is_some());
         let unchecked_grains = grains.map(packed);
+        let is_new =
+            |it: &Arc<Applicant>| !it.is_accepted(self.keys().remembered(&it.id).as_deref());
+        let evidence = policy
+            .rules
+            .joins
+            .evidence(request.grains.as_ref(), entry.client_chain.take().as_ref());
+        let evidence = evidence.filter(|_| applicant.as_ref().is_ok_and(is_new));
         Ok(Box::new(CheckedSignIn {
+            evidence,
             applicant,
             unchecked_grains,
             fallback,
@@ -93,23 +104,32 @@ impl Auth {
         }))
     }
 
-    /// Hands a sign-in to `finish`, once its grains are checked. They may be large, so until then
+    /// Hands a sign-in to `finish`, once its grains and its proof are checked. They may be large, so until then
     /// they count against their connection.
     pub fn then<'a>(
         &self,
         mut begun: Box<CheckedSignIn<'a>>,
         finish: impl FnOnce(Box<CheckedSignIn<'a>>) -> Answering<'a> + Send + 'a,
     ) -> Received<'a> {
-        let grains = begun.unchecked_grains.take();
-        let Some((grains, auth)) = grains.and_then(|it| Some((it, self.this.upgrade()?))) else {
+        let (grains, evidence) = (begun.unchecked_grains.take(), begun.evidence.take());
+        let is_unchecked = grains.is_some() || evidence.is_some();
+        let Some(auth) = is_unchecked.then(|| self.this.upgrade()).flatten() else {
             return Received::SignIn(finish(begun));
         };
         Received::Undecided(Box::pin(async move {
             let applicant = begun.take_applicant();
-            let policy = Arc::clone(&begun.policy);
+            let (policy, keys) = (Arc::clone(&begun.policy), Arc::clone(auth.keys()));
             let checking = auth.lookups.run(async move {
-                let applicant = Arc::into_inner(applicant?).ok_or("it is being judged already")?;
-                Ok(applicant.check_grains(sealed::map(&grains).as_ref(), &policy).into())
+                let mut it = Arc::into_inner(applicant?).ok_or("it is being judged already")?;
+                if let Some(evidence) = evidence
+                    && !it.is_accepted(keys.find(&it.id).await.ok().flatten().as_deref())
+                {
+                    it.attested =
+                        Some(policy.rules.joins.attest(&evidence, &it.id, &it.key).into());
+                }
+                Ok(it
+                    .check_grains(grains.as_deref().and_then(sealed::map).as_ref(), &policy)
+                    .into())
             });
             begun.applicant = checking.await;
             Received::SignIn(finish(begun))

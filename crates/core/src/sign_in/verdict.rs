@@ -16,12 +16,13 @@ use super::host_rule::{Offer, TextGrains, text_grains};
 use super::leaving::{MasterFallback, Unanswered};
 use super::screening::{Advice, Screening};
 use super::{Auth, Policy};
+use crate::joins::{Attested, JoinRefusal};
 use crate::limits::Class;
 use crate::state::{Folder, Layout, StoreError};
 use crate::store::{
     Action, Change, ChangeError, CommitError, KeyVersion, NodeStore, Store, StoredKey,
 };
-use crate::tokens::{Claim, TOKEN_GRAIN, TokenHash, TokenName};
+use crate::tokens::{Claim, TokenName, TokenOffer};
 
 /// Each round makes one change or loses one race, and a sign-in needs two at most if left alone.
 const ROUNDS: usize = 6;
@@ -33,7 +34,9 @@ pub(super) struct Applicant {
     /// The PEM block alone: no other text from a minion reaches the disk.
     pub text: Vec<u8>,
     pub grains_admit: bool,
-    pub token: Option<TokenHash>,
+    pub token: Option<Box<TokenOffer>>,
+    /// What its platform says of it. The proof of an accepted key is not checked.
+    pub attested: Option<Box<Result<Attested, JoinRefusal>>>,
     /// Kept only for the hook.
     pub grains: TextGrains,
     /// A grain whose value only Python can compare.
@@ -73,13 +76,14 @@ impl Applicant {
         text.shrink_to_fit();
         let grains = request.grains.as_ref().filter(|_| policy.host_rule.is_some());
         let grains = grains.map(text_grains).unwrap_or_default();
-        let token = request.grains.as_ref().and_then(|grains| grains.bytes(TOKEN_GRAIN));
+        let token = request.grains.as_ref().and_then(TokenOffer::among);
         Ok(Self {
             id,
             key,
             text: text.into(),
             grains_admit: false,
-            token: token.map(TokenHash::of),
+            token: token.map(Box::new),
+            attested: None,
             grains,
             odd_grain: None,
         })
@@ -103,13 +107,24 @@ impl Applicant {
         Facts { stored: self.compare(found), is_vouched_for, ..policy.facts(&self.id, address) }
     }
 
+    /// Whether `found` is this very key, accepted.
+    pub(super) fn is_accepted(&self, found: Option<&StoredKey>) -> bool {
+        self.compare(found).is_some_and(|it| it.same_key && it.state == KeyState::Accepted)
+    }
+
     fn compare(&self, found: Option<&StoredKey>) -> Option<Stored> {
         let same_key = matches!(&found?.key, Some(Ok(key)) if *key == self.key);
         Some(Stored { state: found?.seen.folder.state()?, same_key })
     }
 
     pub(super) fn claim(&self, address: IpAddr) -> Option<Claim<'_>> {
-        Some(Claim { token: self.token?, id: &self.id, key: &self.key, text: &self.text, address })
+        Some(Claim {
+            token: self.token.as_deref()?,
+            id: &self.id,
+            key: &self.key,
+            text: &self.text,
+            address,
+        })
     }
 
     pub(super) fn offer(&self, address: IpAddr, token: Option<TokenName>) -> Offer {
@@ -254,9 +269,8 @@ impl Auth {
 
         let mut screening = Screening::new(self, policy, applicant, peer.address);
         for _ in 0..ROUNDS {
-            let mut advice = screening
-                .advise(applicant.facts(found.as_deref(), vouched, peer.address, policy))
-                .await?;
+            let facts = applicant.facts(found.as_deref(), vouched, peer.address, policy);
+            let mut advice = screening.advise(facts, found.as_deref()).await?;
             if screening.has_just_met_own_use() {
                 found = keys.find_anew(id).await?;
                 continue;
@@ -288,9 +302,9 @@ impl Auth {
             let denying = matches!(action, Action::Deny(_));
             let actor = advice.actor(&action, peer.address);
             let mut on_commit = None;
-            if let Some(ticket) = advice.ticket {
+            if let Some(proof) = advice.proof {
                 // Rare steps are boxed, so that other sign-ins do not pay for their size.
-                on_commit = Box::pin(self.take_use(ticket, applicant, &actor, &action)).await?;
+                on_commit = Box::pin(self.take_proof(proof, applicant, &actor, &action)).await?;
                 if on_commit.is_none() {
                     found = keys.find_anew(id).await?;
                     continue;

@@ -1,27 +1,22 @@
-//! When each key was last revoked, for as long as an older join token could let it back in.
+//! When each key was last revoked, so that no older join token and no proof lets it back in.
 //!
 //! Each is an empty file, named by the key's mark, whose time of modification says when.
 
 use saltgate_proto::crypto::KeyMark;
 
-use super::{Disk, StoreError, TOKENS};
+use super::{Disk, StoreError};
 use crate::os::clock::{self, Time};
 
 pub const REVOKED: &str = "revoked";
-/// A file stays this much longer than it is needed, in microseconds, in case a clock is set back.
-const MARGIN: Time = 86_400_000_000;
+/// How many stay, besides those that are younger than a token.
+const KEPT: usize = 1_000_000;
 
 impl Disk {
-    /// Notes revocations durably in this state folder. Without a token there is no need.
+    /// Notes revocations durably in this state folder.
     pub fn note_revoked(
         &self,
         revoked: impl IntoIterator<Item = (KeyMark, Time)>,
     ) -> Result<(), StoreError> {
-        let mut could_admit = false;
-        self.list(TOKENS, |_| could_admit = true)?;
-        if !could_admit {
-            return Ok(());
-        }
         self.make_folder(REVOKED)?;
         for (key, time) in revoked {
             if self.revoked_at(key)? < Some(time) {
@@ -44,12 +39,18 @@ impl Disk {
         keys.into_iter().filter_map(|key| dated(key).transpose()).collect()
     }
 
-    /// Forgets the keys that were revoked before the oldest token was made.
+    /// Forgets the oldest if there are too many, but none that was revoked after a token was made.
     pub fn sweep_revoked(&self, oldest_token: Option<Time>) -> Result<(), StoreError> {
-        let horizon = oldest_token.unwrap_or_else(clock::now);
-        let all = self.all_revoked()?.into_iter();
-        all.filter(|(_, time)| *time < horizon - MARGIN)
-            .try_for_each(|(key, _)| self.remove(&file(key)))
+        let mut count = 0_usize;
+        self.list(REVOKED, |_| count += 1)?;
+        let Some(excess @ 1..) = count.checked_sub(KEPT) else { return Ok(()) };
+        let mut all = self.all_revoked()?;
+        all.sort_unstable_by_key(|(_, time)| *time);
+        let old = all
+            .into_iter()
+            .take(excess)
+            .filter(|(_, time)| oldest_token.is_none_or(|it| *time < it));
+        old.map(|(key, _)| file(key)).try_for_each(|path| self.remove(&path))
     }
 }
 

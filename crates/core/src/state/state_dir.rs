@@ -39,6 +39,8 @@ pub const KEY_RECORD: &str = "accepted.keys";
 pub const MIRROR_RECORD: &str = "mirror.jsonl";
 /// There while a master's move into a database is half done.
 pub const UNFINISHED_MERGE: &str = "unfinished-merge";
+/// The machines that have joined on a proof.
+pub const INSTANCES: &str = "instances";
 /// The latest change of the master key, and the minions' pins while that lasts.
 pub const REKEY_RECORD: &str = "rekey.json";
 pub const REKEY_PINS: &str = "rekey-pins.jsonl";
@@ -203,17 +205,22 @@ impl Disk {
 
     /// Makes the staging folder, or removes what killed processes left in it.
     pub fn sweep_staging(&self) -> Result<(), StoreError> {
-        let mut paths = Vec::new();
         self.make_staging()?;
-        self.list(self.staging(), |name| {
-            paths.push(format!("{}/{}", self.staging(), String::from_utf8_lossy(name)))
-        })?;
-        for path in paths {
+        for path in self.staged()? {
             if self.is_stale(&path)? {
                 self.remove_tree(&path)?;
             }
         }
         Ok(())
+    }
+
+    /// The path of all that is in the staging folder.
+    pub(crate) fn staged(&self) -> Result<Vec<String>, StoreError> {
+        let (folder, mut paths) = (self.staging(), Vec::new());
+        self.list(folder, |name| {
+            paths.push(format!("{folder}/{}", String::from_utf8_lossy(name)))
+        })?;
+        Ok(paths)
     }
 
     /// Whether a staged file or folder belongs to no running command.

@@ -32,6 +32,7 @@ pub use selection::Selection;
 pub use survey::{KeyText, Surveyed, Visit};
 
 use crate::audit::{Actor, Audit};
+use crate::instances::{InstanceFile, InstanceStore};
 use crate::os::files::Identity;
 use crate::state::{Disk, Folder, StoreError};
 use crate::tokens::Tokens;
@@ -91,6 +92,10 @@ pub trait Backend: Any + Send + Sync {
     /// The same keys with those of `ids` in memory, if that is quicker than a read for each.
     fn read_ahead(&self, _ids: &[MinionId]) -> Result<Option<Arc<dyn Backend>>, StoreError> {
         Ok(None)
+    }
+
+    fn instances(&self, audit: Arc<Audit>) -> Box<dyn InstanceStore> {
+        Box::new(InstanceFile::new(audit))
     }
 
     /// There if several hosts share it.
@@ -167,6 +172,11 @@ impl Store {
     /// The join tokens, which are where the audit log is.
     pub fn tokens(&self) -> Option<Tokens> {
         self.audit.clone().map(|audit| self.backend.tokens(audit))
+    }
+
+    /// The machines that have joined on a proof, which are there too.
+    pub fn instances(&self) -> Option<Box<dyn InstanceStore>> {
+        self.audit.clone().map(|audit| self.backend.instances(audit))
     }
 
     pub fn rekey_table(&self) -> Option<Arc<dyn RekeyTable>> {

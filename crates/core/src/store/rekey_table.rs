@@ -10,13 +10,14 @@ use crate::state::StoreError;
 pub trait RekeyTable: Send + Sync {
     fn record(&self) -> Result<Option<String>, StoreError>;
 
-    /// Writes a step with its `line`, unless that or a later one is there. If it has `retired` the
-    /// first key for the second, all nodes take new secrets from the second at the same moment.
+    /// Writes a step with its `line`, unless that or a later one is there, or the database's master
+    /// key is neither of `keys`: the one that minions leave, and the wanted one. At the last step all nodes take new secrets.
     fn put(
         &self,
         serial: u64,
+        is_finished: bool,
         record: &str,
-        retired: Option<(PublicKey, PublicKey)>,
+        keys: [PublicKey; 2],
         line: Option<(&Actor, AuditEvent)>,
     ) -> Result<bool, StoreError>;
 

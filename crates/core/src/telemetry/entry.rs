@@ -18,6 +18,7 @@ use tokio::time::Instant;
 use super::Telemetry;
 use super::events::Event;
 use super::sightings::{MASTER_SILENT, Sighting};
+use crate::tls::ClientChain;
 
 /// Just under Salt's default `auth_timeout`. An admission rule and a throttled minion get this
 /// long. Any other sign-in waits for as long as its minion does: one that gives up hangs up or
@@ -31,6 +32,8 @@ pub type OutcomeSlot = Arc<OnceLock<(Outcome, Option<MinionId>)>>;
 pub struct SignInRecord<'a> {
     telemetry: &'a Telemetry,
     pub peer: Peer,
+    /// What the minion has shown in a TLS handshake, until that is looked at.
+    pub client_chain: Option<ClientChain>,
     pub arrived: Instant,
     pub id: Option<MinionId>,
     /// The start of an id that is not valid.
@@ -44,7 +47,7 @@ pub struct SignInRecord<'a> {
     passed_as: Option<Outcome>,
     /// Whether its reply is up to that master.
     is_with_master: AtomicBool,
-    pub(crate) outcome_slot: Option<OutcomeSlot>,
+    pub outcome_slot: Option<OutcomeSlot>,
     closed: bool,
 }
 
@@ -54,6 +57,7 @@ impl<'a> SignInRecord<'a> {
         Self {
             telemetry,
             peer,
+            client_chain: None,
             arrived: Instant::now(),
             id: None,
             bad_id: None,

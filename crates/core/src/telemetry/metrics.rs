@@ -60,6 +60,8 @@ pub struct Metrics {
     pub expired_tokens: Counter,
     pub spent_tokens: Counter,
     pub mismatched_tokens: Counter,
+    pub admitted_joins: Counter,
+    pub refused_joins: Counter,
     pub hook_answers: Counter,
     pub hook_failures: Counter,
 }
@@ -78,6 +80,7 @@ impl Metrics {
         let backend = labelled(r, "rsa_backend", "backend", "1 for the RSA back end in use");
         let tokens =
             labelled(r, "join_tokens", "result", "Tokens offered with a new or pending key");
+        let joins = labelled(r, "joins", "result", "Proofs offered with a new or pending key");
         let calls = labelled(r, "hook_calls", "result", "Questions for the policy hook");
         let pins = labelled(
             r,
@@ -144,6 +147,8 @@ impl Metrics {
             expired_tokens: tokens("expired"),
             spent_tokens: tokens("spent"),
             mismatched_tokens: tokens("mismatched"),
+            admitted_joins: joins("admitted"),
+            refused_joins: joins("refused"),
             hook_answers: calls("answered"),
             hook_failures: calls("failed"),
         }

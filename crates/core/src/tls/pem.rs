@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, ensure};
 use rustls::RootCertStore;
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::pki_types::{CertificateDer, CertificateRevocationListDer, PrivateKeyDer};
 use saltgate_proto::text;
 use zeroize::Zeroizing;
 
@@ -49,11 +49,24 @@ pub fn private_key(path: &Path, setting: &str) -> anyhow::Result<PrivateKeyDer<'
 
 /// The certificates in the file that `setting` names. There is at least one.
 pub fn certificates(path: &Path, setting: &str) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+    let all = certificates_in(&read(path, setting)?);
+    all.map_err(|_| anyhow::anyhow!("{} is not a file of PEM certificates", named(setting, path)))
+}
+
+/// The same for a file's content.
+pub fn certificates_in(file: &[u8]) -> anyhow::Result<Vec<CertificateDer<'static>>> {
     let all: Result<Vec<_>, _> =
-        CertificateDer::pem_slice_iter(unindented(&read(path, setting)?).as_bytes()).collect();
-    let all = all.unwrap_or_default();
-    ensure!(!all.is_empty(), "{} is not a file of PEM certificates", named(setting, path));
-    Ok(all)
+        CertificateDer::pem_slice_iter(unindented(file).as_bytes()).collect();
+    all.ok().filter(|all| !all.is_empty()).context("it is not a file of PEM certificates")
+}
+
+/// The revocation lists in a PEM file. Any other file is taken to be one list in DER.
+pub fn revocation_lists_in(
+    file: &[u8],
+) -> anyhow::Result<Vec<CertificateRevocationListDer<'static>>> {
+    let all: Result<Vec<_>, _> = PemObject::pem_slice_iter(unindented(file).as_bytes()).collect();
+    let all = all.ok().context("it is not a file of PEM revocation lists")?;
+    Ok(if all.is_empty() { vec![file.to_vec().into()] } else { all })
 }
 
 pub(super) fn read(path: &Path, setting: &str) -> anyhow::Result<Zeroizing<Vec<u8>>> {

@@ -91,7 +91,7 @@ impl TokenStore for TokenFolder {
         ticket: &'a Ticket,
     ) -> Lookup<'a, (Option<Record>, Option<TokenRefusal>)> {
         Box::pin(async {
-            let record = self.read(ticket.name())?;
+            let record = self.read(ticket.name)?;
             let refusal = record.as_ref().map(|record| self.objection(ticket, &record.terms));
             Ok((record, refusal.transpose()?.flatten()))
         })
@@ -130,7 +130,7 @@ impl TokenFolder {
         ticket: &Ticket,
         terms: &Terms,
     ) -> Result<Option<TokenRefusal>, StoreError> {
-        let name = ticket.name();
+        let name = ticket.name;
         // In this order, since the last use is taken before the token is marked as full.
         let (is_full, has_use) = (self.has(name, FULL)?, self.has(name, &ticket.digest)?);
         // A minion resends its token for ever, and must not get back in after its key is deleted.
@@ -147,8 +147,8 @@ impl TokenFolder {
 
     /// Takes a use durably, unless the token no longer admits this minion.
     fn take_use(&self, ticket: Ticket, by: &Actor) -> Result<Option<TakenUse>, StoreError> {
-        let (disk, name, _lock) = (self.disk(), ticket.name(), self.lock()?);
-        let Ok(terms) = Record::live_terms(self.read(name)?, ticket.token) else { return Ok(None) };
+        let (disk, name, _lock) = (self.disk(), ticket.name, self.lock()?);
+        let Ok(terms) = Record::live_terms(self.read(name)?, name) else { return Ok(None) };
         if self.objection(&ticket, &terms)?.is_some() {
             return Ok(None);
         }

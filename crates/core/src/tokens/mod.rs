@@ -14,7 +14,8 @@ use zeroize::Zeroizing;
 pub use folder::{RECORD as TOKEN_RECORD, TakenUse, TokenFolder, Use};
 use record::Record;
 pub use token::{
-    Claim, MAX_USES, TOKEN_GRAIN, Terms, TokenHash, TokenName, TokenRefusal, digest, marks, millis,
+    Claim, MAX_USES, PROOF_GRAIN, TOKEN_GRAIN, Terms, TokenHash, TokenName, TokenOffer,
+    TokenRefusal, digest, marks, millis, signed_text,
 };
 
 use crate::audit::{Actor, Audit, AuditEvent};
@@ -63,7 +64,7 @@ pub struct ListedToken {
 
 /// A token that would admit a minion, if no other takes its last use first.
 pub struct Ticket {
-    pub token: TokenHash,
+    pub name: TokenName,
     pub id: MinionId,
     pub digest: String,
     pub marks: [KeyMark; 2],
@@ -93,7 +94,7 @@ impl Tokens {
         by: &Actor,
     ) -> anyhow::Result<(TokenName, Zeroizing<String>)> {
         let (text, hash) = TokenHash::generate()?;
-        let (name, record) = (hash.name(), Record::new(hash, terms.clone()));
+        let (name, record) = (hash.name(), Record::new(&text, terms.clone())?);
         let line = event("create", name, serde_json::to_string(terms).ok());
         self.0.add(name, &record, by, line)?;
         Ok((name, text))
@@ -124,14 +125,15 @@ impl Tokens {
     ) -> Result<Result<Ticket, TokenRefusal>, StoreError> {
         let Claim { token, id, key, text, .. } = claim;
         let ticket = Ticket {
-            token,
+            name: token.name(),
             id: id.clone(),
             digest: digest(id, key),
             marks: marks(key, text),
             is_for_replacing: false,
         };
         let (record, refusal) = self.0.look_up(&ticket).await?;
-        Ok(Record::live_terms(record, claim.token).and_then(|terms| {
+        let record = record.filter(|record| record.is_shown_by(claim));
+        Ok(Record::live_terms(record, ticket.name).and_then(|terms| {
             terms.cover(claim, displaces)?;
             refusal.map_or(Ok(Ticket { is_for_replacing: terms.replace.is_some(), ..ticket }), Err)
         }))
@@ -139,13 +141,9 @@ impl Tokens {
 }
 
 impl Ticket {
-    pub fn name(&self) -> TokenName {
-        self.token.name()
-    }
-
     /// Why no use is left for it: its own is gone, or all are.
     pub fn spent(&self, is_own_use: bool) -> TokenRefusal {
-        let name = self.name();
+        let name = self.name;
         if is_own_use { TokenRefusal::UsedBefore(name) } else { TokenRefusal::Spent(name) }
     }
 }

@@ -4,12 +4,14 @@ use std::fmt;
 use std::net::IpAddr;
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use aws_lc_rs::signature::{Ed25519KeyPair, KeyPair};
 use rand::TryRng;
 use rand::rngs::SysRng;
 use saltgate_proto::crypto::{Fingerprint, KeyMark, PublicKey};
 use saltgate_proto::id::MinionId;
 use saltgate_proto::policy::glob::Glob;
 use saltgate_proto::subnet::Subnet;
+use saltgate_proto::wire::value::Map;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use zeroize::Zeroizing;
@@ -17,6 +19,8 @@ use zeroize::Zeroizing;
 use crate::os::clock::Time;
 
 pub const TOKEN_GRAIN: &str = "saltgate_token";
+/// The grain of a proof that is tied to the minion's key.
+pub const PROOF_GRAIN: &str = "saltgate_proof";
 /// Each use counts the ones before it.
 pub const MAX_USES: u32 = 10_000;
 /// Keeps YAML from reading a token as a number, and lets scanners for leaked secrets find one.
@@ -25,6 +29,14 @@ const PREFIX: &str = "sgt_";
 /// SHA-256 of a token. A token is 256 random bits, so a slow hash would add nothing.
 #[derive(Clone, Copy)]
 pub struct TokenHash(pub(super) [u8; 32]);
+
+/// What a minion sends of a token.
+#[derive(Clone, Copy)]
+pub enum TokenOffer {
+    Plain(TokenHash),
+    /// A signature over its id and key, by the Ed25519 key that the token is the seed of.
+    Signed(TokenName, [u8; 64]),
+}
 
 /// The start of a token's hash, which names it in listings and logs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -48,7 +60,7 @@ pub struct Terms {
 
 #[derive(Clone, Copy)]
 pub struct Claim<'a> {
-    pub token: TokenHash,
+    pub token: &'a TokenOffer,
     pub id: &'a MinionId,
     pub key: &'a PublicKey,
     /// The key as it was sent.
@@ -97,6 +109,40 @@ impl TokenHash {
     pub fn name(self) -> TokenName {
         TokenName(std::array::from_fn(|at| self.0[at]))
     }
+}
+
+impl TokenOffer {
+    pub fn among(grains: &Map<'_>) -> Option<Self> {
+        let signed = grains.bytes(PROOF_GRAIN).and_then(|proof| Self::signed(proof.trim_ascii()));
+        signed.or_else(|| grains.bytes(TOKEN_GRAIN).map(TokenHash::of).map(Self::Plain))
+    }
+
+    /// `token.NAME.SIGNATURE`, both in hex.
+    pub fn signed(proof: &[u8]) -> Option<Self> {
+        let (name, signature) = proof.strip_prefix(b"token.")?.split_at_checked(16)?;
+        let signature = hex::FromHex::from_hex(signature.strip_prefix(b".")?).ok()?;
+        Some(Self::Signed(TokenName::parse(name)?, signature))
+    }
+
+    pub fn name(&self) -> TokenName {
+        match *self {
+            Self::Plain(hash) => hash.name(),
+            Self::Signed(name, _) => name,
+        }
+    }
+}
+
+/// The public key that checks a token's signatures. Like its hash, it lets nobody make one.
+pub(super) fn verifying_key(token: &str) -> anyhow::Result<String> {
+    let seed = Zeroizing::new(<[u8; 32]>::from(
+        Sha256::new_with_prefix("saltgate token key\n").chain_update(token).finalize(),
+    ));
+    Ok(hex::encode(Ed25519KeyPair::from_seed_unchecked(&*seed)?.public_key()))
+}
+
+/// What a minion signs for a proof of this `kind`. The audience has a fixed size.
+pub fn signed_text(kind: &str, id: &MinionId, audience: &str) -> String {
+    format!("saltgate {kind}\n{}\n{audience}", id.as_str())
 }
 
 impl TokenName {

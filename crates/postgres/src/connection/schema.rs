@@ -14,7 +14,7 @@ const STEPS: [&[&str]; 4] = [
     ],
     &[include_str!("schema/2-revocations.sql")],
     &[include_str!("schema/3-masters.sql")],
-    &[include_str!("schema/4-rekey.sql")],
+    &[include_str!("schema/4-rekey.sql"), include_str!("schema/4-instances.sql")],
 ];
 /// The version that this release reads and writes.
 pub const VERSION: usize = STEPS.len();

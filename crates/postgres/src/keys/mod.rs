@@ -12,6 +12,7 @@ use std::sync::Arc;
 use anyhow::ensure;
 use deadpool_postgres::GenericClient;
 use saltgate_core::audit::{Actor, Audit};
+use saltgate_core::instances::InstanceStore;
 use saltgate_core::state::{Disk, Folder, StoreError};
 use saltgate_core::store::{
     Applied, Backend, Change, KeyCount, KeyText, KeyVersion, RekeyTable, Store, Visit,
@@ -25,6 +26,7 @@ pub(crate) use node_store::FollowedKeys;
 
 use crate::audit::AuditTable;
 use crate::connection::Database;
+use crate::instances::InstanceTable;
 use crate::rekey::SharedRekey;
 use crate::tables::fleet::Fleet;
 use crate::tables::rows::{RowsById, RowsOfId, each_row};
@@ -142,6 +144,10 @@ impl Backend for KeyTable {
         let mut ahead = self.database.run(async |client| RowsOfId::fetch(client, &names).await)?;
         ids.iter().for_each(|id| _ = ahead.entry(id.clone()).or_default());
         Ok(Some(Arc::new(Self { database: Arc::clone(&self.database), ahead })))
+    }
+
+    fn instances(&self, _: Arc<Audit>) -> Box<dyn InstanceStore> {
+        Box::new(InstanceTable::new(Arc::clone(&self.database)))
     }
 
     fn rekey_table(&self, audit: Arc<Audit>) -> Option<Arc<dyn RekeyTable>> {

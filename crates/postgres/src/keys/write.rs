@@ -145,7 +145,7 @@ fn rehearse<E: From<ChangeError>>(
     Ok(old)
 }
 
-/// Takes out the steps whose join token has no use left for them, and gives their places.
+/// Takes out the steps whose proof no longer admits them, and gives their places.
 async fn spend_tokens(
     transaction: &Transaction<'_>,
     audit: &Audit,
@@ -157,8 +157,17 @@ async fn spend_tokens(
         .map(|step| (step.place, (&step.change.id, step.text().unwrap_or_default(), step.actor)))
         .unzip();
     let allowed = spend_in(transaction, audit, &accepted).await?;
-    let lost = places.into_iter().zip(allowed).filter(|(_, allowed)| !allowed);
-    let lost = Vec::from_iter(lost.map(|(place, _)| place));
+    // Another node may have accepted and revoked a key since its proof was checked.
+    let mark =
+        |(_, text, actor): &(_, &[u8], &Actor)| (actor.by == By::Join).then(|| mark_of(text))?;
+    let marks = Vec::from_iter(accepted.iter().map(mark));
+    let revoked = revocations::among(transaction, marks.iter().flatten().collect()).await?;
+    let is_revoked = marks.iter().map(|mark| mark.as_ref().is_some_and(|it| revoked.contains(it)));
+    let lost = places.into_iter().zip(allowed).zip(is_revoked);
+    let lost = Vec::from_iter(
+        lost.filter(|&((_, allowed), is_revoked)| !allowed || is_revoked)
+            .map(|((place, _), _)| place),
+    );
     steps.retain(|step| !lost.contains(&step.place));
     Ok(lost)
 }

@@ -15,6 +15,7 @@ use tokio_postgres::IsolationLevel;
 
 use super::shared_store::read_in_turn;
 use crate::connection::Database;
+use crate::instances;
 use crate::keys::{KeyTable, write};
 use crate::tables::fleet::{self, master_pin};
 use crate::tables::revocations::{self, Revocation, Revoked};
@@ -133,6 +134,7 @@ impl Merge<'_> {
         let (state, transaction) = (&self.store.shared_disk(), self.transaction);
         audit::copy_in(state, transaction, Some(&self.member.name)).await?;
         revocations::copy_in(state, transaction).await?;
+        instances::copy_in(state, transaction).await?;
         tokens::copy_in(state, transaction).await
     }
 }
@@ -149,6 +151,7 @@ pub fn copy_records_out(
         let transaction = one_moment.read_only(true).start().await?;
         let tokens = if with_tokens { tokens::copy_out(&transaction, state).await? } else { 0 };
         revocations::copy_out(&transaction, state).await?;
+        instances::copy_out(&transaction, state).await?;
         audit::copy_out(&transaction, state).await?;
         copy_history(&transaction, state).await?;
         transaction.commit().await?;

@@ -103,6 +103,19 @@ pub(crate) async fn keys_after(
     rows.iter().map(|row| Ok(row.try_get(0)?)).collect()
 }
 
+/// Those of these marks whose keys were ever revoked.
+pub(crate) async fn among(
+    transaction: &Transaction<'_>,
+    marks: Vec<&String>,
+) -> anyhow::Result<HashSet<String>> {
+    if marks.is_empty() {
+        return Ok(HashSet::new());
+    }
+    let rows =
+        transaction.query("SELECT key FROM revocations WHERE key = ANY($1)", &[&marks]).await?;
+    rows.iter().map(|row| Ok(row.try_get(0)?)).collect()
+}
+
 /// Adds rows. The caller holds the lock of the fleet's row.
 pub async fn add(transaction: &Transaction<'_>, rows: &[Revocation]) -> anyhow::Result<()> {
     if rows.is_empty() {
@@ -211,7 +224,7 @@ pub async fn copy_in(state: &Disk, transaction: &Transaction<'_>) -> anyhow::Res
     add(transaction, &Vec::from_iter(state.all_revoked()?.into_iter().map(row))).await
 }
 
-/// The other way. Call it once the tokens are in the folder.
+/// The other way.
 pub async fn copy_out(transaction: &Transaction<'_>, state: &Disk) -> anyhow::Result<()> {
     let query = "SELECT key, NULL::bytea, time FROM revocations WHERE key IS NOT NULL
         UNION ALL SELECT NULL, pem, time FROM removed";

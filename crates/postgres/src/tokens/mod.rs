@@ -97,14 +97,14 @@ impl TokenStore for TokenTable {
     ) -> Lookup<'a, (Option<Record>, Option<TokenRefusal>)> {
         Box::pin(async {
             let lookups = self.lookups.get_or_init(|| lookup::start(Arc::clone(&self.database)));
-            let wanted = (ticket.name(), ticket.digest.clone(), ticket.marks);
+            let wanted = (ticket.name, ticket.digest.clone(), ticket.marks);
             let silence = || self.database.error(anyhow!("no answer about a join token"));
             let found = ask_task(lookups, wanted, PATIENCE).await.ok_or_else(silence)??;
             let Some(found) = found else { return Ok((None, None)) };
-            let record = self.parse(ticket.name(), &found.record)?;
+            let record = self.parse(ticket.name, &found.record)?;
             let spent =
                 found.is_spent(&record.terms, 0).then(|| ticket.spent(found.own_use.is_some()));
-            let revoked = found.is_revoked.then_some(TokenRefusal::Revoked(ticket.name()));
+            let revoked = found.is_revoked.then_some(TokenRefusal::Revoked(ticket.name));
             Ok((Some(record), spent.or(revoked)))
         })
     }

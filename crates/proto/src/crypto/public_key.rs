@@ -110,6 +110,12 @@ impl PublicKey {
         self.modulus.len() * 8 - unused as usize
     }
 
+    /// What a proof names this key by: the SHA-256 of its DER SubjectPublicKeyInfo.
+    pub fn audience(&self) -> Result<String, RsaError> {
+        let der = Pem::find(&self.to_pem()?).and_then(|pem| pem.der()).ok_or(RsaError)?;
+        Ok(format!("saltgate:{}", hex::encode(Sha256::digest(der))))
+    }
+
     /// SubjectPublicKeyInfo, as Salt writes it, with a final newline.
     pub fn to_pem(&self) -> Result<String, RsaError> {
         let pkcs1 = self.to_pkcs1()?;

@@ -76,7 +76,8 @@ pub fn decide(stored: Option<Stored>, judgement: Judgement) -> Decision {
         RuleAction::Hold => Pending,
     };
     let Some(Stored { state, same_key }) = stored else { return Decision::Create(goal) };
-    let displaces = matches!(judgement.by, DecidedBy::OpenMode | DecidedBy::Token);
+    let displaces =
+        matches!(judgement.by, DecidedBy::OpenMode | DecidedBy::Token | DecidedBy::Join);
     let rejects_id = goal == Rejected && judgement.by == DecidedBy::AutorejectFile;
     match (state, same_key) {
         (Accepted, true) => Decision::Keep(Accepted),

@@ -31,8 +31,8 @@ pub struct Facts<'a> {
     pub rules: &'a [OrderedRule],
     /// The hook's answer. A hook that has failed counts as `Hold`.
     pub hook: Option<RuleAction>,
-    /// A join token admits the key, in place of the stored one if need be.
-    pub has_token: bool,
+    /// A proof of this kind admits the key, in place of the stored one if need be.
+    pub proof: Option<DecidedBy>,
     /// A stub or a grain admits it.
     pub is_vouched_for: bool,
 }
@@ -51,6 +51,8 @@ pub enum DecidedBy {
     Rule,
     Hook,
     Token,
+    /// A `[[join]]`.
+    Join,
     AutoAccept,
     /// A stub or a grain.
     Stub,
@@ -83,7 +85,7 @@ pub fn evaluate(facts: &Facts<'_>) -> Judgement {
     let autoreject = || facts.files.map_or(Some(false), |files| files.rejects(facts.id));
     // Anyone can claim an id, so what the rules say of a rival must not touch the stored key.
     // Only the autoreject file does, as in Salt: it goes by the id alone.
-    if facts.is_rival() && !facts.has_token {
+    if facts.is_rival() && facts.proof.is_none() {
         return match facts.is(KeyState::Pending) && autoreject() == Some(true) {
             true => DecidedBy::AutorejectFile.says(Reject),
             false => DecidedBy::OtherKey.says(Reject),
@@ -101,8 +103,8 @@ pub fn evaluate(facts: &Facts<'_>) -> Judgement {
     let accepts = |by: DecidedBy, does: bool| does.then(|| by.says(Accept));
     rule.filter(Judgement::stops)
         .or(hook.filter(Judgement::stops))
-        // A token that has travelled is spent, even if something else would admit its minion.
-        .or(accepts(DecidedBy::Token, facts.has_token))
+        // A proof that has travelled is spent, even if something else would admit its minion.
+        .or(facts.proof.map(|by| by.says(Accept)))
         .or(rule)
         .or(hook)
         .or(accepts(DecidedBy::AutoAccept, facts.auto_accept))
@@ -124,7 +126,7 @@ impl<'a> Facts<'a> {
             files: None,
             rules,
             hook: None,
-            has_token: false,
+            proof: None,
             is_vouched_for: false,
         }
     }
@@ -219,6 +221,9 @@ mod tests {
             ("auto_accept hook:accept", Hook, Create(Accepted)),
             ("hook:accept rule:accept", Rule, Create(Accepted)),
             ("rule:accept token", Token, Create(Accepted)),
+            ("rule:accept join", Join, Create(Accepted)),
+            ("join rule:hold", Rule, Create(Pending)),
+            ("accepted rival join", Join, Replace),
             ("rule:accept token hook:hold", Hook, Create(Pending)),
             ("rule:accept token hook:reject", Hook, Create(Rejected)),
             ("token hook:reject rule:hold", Rule, Create(Pending)),
@@ -265,7 +270,7 @@ mod tests {
                 auto_accept: words.has("auto_accept"),
                 files: Some(&words),
                 hook: words.action("hook"),
-                has_token: words.has("token"),
+                proof: words.has("token").then_some(Token).or(words.has("join").then_some(Join)),
                 is_vouched_for: words.has("stub"),
                 ..Facts::new(&id, [10, 0, 0, 1].into(), &rules)
             });

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail, ensure};
 use futures_util::future::BoxFuture;
 use saltgate_core::rekey::{ChangeRecords, MasterKeys};
-use saltgate_core::requests::Keyring;
+use saltgate_core::requests::{Keyring, Proven};
 use saltgate_core::secrets::RotationSettings;
 use saltgate_core::secrets::key_files::KeyHome;
 use saltgate_core::sign_in::{Announce, Auth, BusNews, Parts, Preview, Rules};
@@ -15,7 +15,6 @@ use saltgate_core::store::{Caps, NodeStore, Store, Verb};
 use saltgate_proto::crypto::{Backend, KeyString, PublicKey};
 use saltgate_proto::id::MinionId;
 use saltgate_proto::refusal::Refusal;
-use saltgate_proto::wire::value::Map;
 
 use super::leaving::RecentReasons;
 use super::rekey::PinJobs;
@@ -253,6 +252,7 @@ impl MasterSettings {
             autosign: self.autosign.clone(),
             ordered: Vec::new(),
             hook: None,
+            joins: Arc::default(),
             caps: Caps { accepted: None, waiting: usize::MAX },
             ..saltgates.clone()
         }
@@ -322,9 +322,12 @@ impl Keyring for MasterRun {
         self.backend
     }
 
-    fn intercept(&self, id: &MinionId, load: &Map<'_>, envelope: &[u8]) -> Option<Vec<u8>> {
-        self.pin_jobs.read_return(id, load);
-        self.rescue(id, load, envelope)
+    fn intercept(&self, request: &Proven<'_>, envelope: &[u8]) -> Option<Vec<u8>> {
+        let id = request.id.as_ref()?;
+        if request.is_under_session_key() {
+            self.pin_jobs.read_return(id, &request.load);
+        }
+        self.rescue(id, &request.load, envelope)
     }
 
     fn hands_out_keys(&self) -> bool {

@@ -105,6 +105,7 @@ impl FrontSettings {
         tracing::info!("no effect in {mode} mode: join tokens{}", rotation.unwrap_or_default());
         let settings = [
             ("[[rule]]", !rules.ordered.is_empty()),
+            ("[[join]]", !rules.joins.is_empty()),
             ("[hook]", rules.hook.is_some()),
             ("auto_accept", rules.autosign.auto_accept),
             ("max_accepted_keys", rules.caps.accepted.is_some()),

@@ -139,6 +139,7 @@ impl MasterWatcher {
             }
         }
         run.count_if_passing();
+        run.auth.iter().for_each(|_| run.rules.joins.keep_up());
         run.preview.offer_policy(&shared.telemetry);
         self.watch_keys(shared, run);
         self.remember_sessions(shared, run);

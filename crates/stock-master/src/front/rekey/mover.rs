@@ -143,14 +143,16 @@ impl Mover {
             let (pin, due) = (rekeying.pins.of(id).unwrap_or_default(), self.retries.get(id));
             let has_moved = pin.counts_for(record, true) == Some(record.wanted);
             let is_due = (!has_moved || pin.lacks_pillar) && due.is_none_or(|(at, _)| *at <= now);
-            is_due.then_some((due.map(|(at, _)| *at), pin.lacks_pillar, id))
+            // A minion that fetched pillar in the job that swaps its pin might be rescued again.
+            let fetches = pin.lacks_pillar && pin.key == Some(record.wanted);
+            is_due.then_some((due.map(|(at, _)| *at), fetches, id))
         });
         // Those that have had no job come first. At random, so that no minion holds up another.
         let mut due = Vec::from_iter(due.map(|it| (rand::random::<u32>(), it)));
-        due.sort_unstable_by_key(|&(lot, (at, lacks_pillar, _))| (at, !lacks_pillar, lot));
+        due.sort_unstable_by_key(|&(lot, (at, fetches, _))| (at, !fetches, lot));
         due.truncate(MINIONS_PER_JOB);
         for fetches_pillar in [true, false] {
-            let group = due.iter().filter(|(_, (_, lacks, _))| *lacks == fetches_pillar);
+            let group = due.iter().filter(|(_, (_, fetches, _))| *fetches == fetches_pillar);
             let minions = Vec::from_iter(group.map(|(_, (.., id))| (*id).clone()));
             self.send(run, &minions, Some(record), fetches_pillar)?;
             for id in minions {

@@ -3,6 +3,9 @@
 //! It would refuse the master's, and a minion that starts without pillar never takes a job. It gets
 //! one with only an error in it, which stops every state run.
 
+use std::time::Duration;
+
+use saltgate_core::os::clock;
 use saltgate_core::rekey::Side;
 use saltgate_core::requests::reply_terms;
 use saltgate_core::secrets::random_key;
@@ -12,6 +15,9 @@ use saltgate_proto::wire::value::Map;
 
 use crate::front::master_run::MasterRun;
 
+/// A stranger's sign-in must not cost a minion that has moved its pillar. If that minion is
+/// running, a job shows its pin again in this time.
+const DOUBT: Duration = Duration::from_secs(15);
 const ERROR: &str = "The master's key is being changed, and this minion has no pillar until it \
     pins the key that the master uses. On the master, run: saltgate rekey status";
 
@@ -27,9 +33,11 @@ impl MasterRun {
         let (served, pins) = (auth.master_keys().current(), &self.pin_jobs.rekeying.pins);
         let (record, _) = served.change.as_ref()?;
         let masters = (*self.pin_jobs.masters_side.lock())?;
+        let pin = pins.of(id).unwrap_or_default();
         // A minion of which nothing is known signed in ahead of the change.
-        let side = pins.of(id).and_then(|pin| pin.key).unwrap_or(Side::Old);
-        if side == masters {
+        let side = pin.key.unwrap_or(Side::Old);
+        let is_in_doubt = pin.doubted_at.is_some_and(|at| clock::now() - at < clock::micros(DOUBT));
+        if side == masters || (is_in_doubt && side != record.wanted) {
             return None;
         }
         let minion = auth.keys().lookup(id).ok()??.key.clone()?.ok()?;
