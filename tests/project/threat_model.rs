@@ -1,4 +1,5 @@
-//! What docs/threat-model.md claims and no other test shows, and that the tests it names exist.
+//! What docs/threat-model.md claims and no other test shows, and that the tests named in
+//! docs/security-tests.md exist.
 
 use std::fs;
 use std::io::{ErrorKind, Write};
@@ -13,7 +14,7 @@ use crate::support::{Client, Daemon, Key, Minion, Reply, State, Wire, pack};
 #[test]
 fn every_test_that_the_page_names_exists() {
     let read = |name: &str| fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join(name));
-    let page = read("docs/threat-model.md").unwrap();
+    let page = read("docs/security-tests.md").unwrap();
     let advisories: Vec<_> = page.lines().filter(|line| line.contains("CVE-")).collect();
     assert!(!advisories.is_empty() && advisories.iter().all(|line| line.contains(".rs::")));
     for (file, test) in page.split('`').filter_map(|quoted| quoted.split_once("::")) {
