@@ -9,12 +9,18 @@ from pathlib import Path
 import pytest
 
 from support.debian import DebianHost, build_package
+from support.on_host import (
+    answers_ping,
+    is_answering,
+    salt_folders,
+    sign_in,
+    start_salt,
+    start_service,
+)
 from support.process import PATIENCE, REPOSITORY, run
-from support.releases import program
 
 pytestmark = pytest.mark.slow
 
-RELEASE = "3008.7"
 FRONT, ALONE = "saltgate.service", "saltgate-alone.service"
 UNITS = (FRONT, ALONE, "saltgate.socket", "saltgate-alone.socket")
 CLOSER = "saltgate-close-port.service"
@@ -45,9 +51,7 @@ def packages(tmp_path_factory):
 
 @pytest.fixture
 def host(owned, tmp_path, packages):
-    python = program(RELEASE, "python")
-    salt = {python.parents[1], python.resolve().parents[1]} - {Path("/usr")}
-    host = owned(DebianHost(tmp_path, packages[0].parent, *salt)).boot()
+    host = owned(DebianHost(tmp_path, packages[0].parent, *salt_folders())).boot()
     for number, package in enumerate(packages, 1):
         host.path(f"/srv/{number}.deb").symlink_to(package)
     host.write("/usr/local/bin/ask", HOOK, 0o755)
@@ -56,14 +60,6 @@ def host(owned, tmp_path, packages):
 
 def install(host, revision):
     host.run("dpkg", "--install", f"/srv/{revision}.deb")
-
-
-def sign_in(host, seed):
-    """Sign three minions in. The seed decides their ids and keys."""
-    fleet = ("--minions", 3, "--seed", seed, "--timeout", 60)
-    done = host.run("loadgen", "--target", "127.0.0.1:4506", "--json", *fleet, check=False)
-    assert done.returncode == 0, done.stderr + host.journal()
-    assert json.loads(done.stdout)["signed_in"] == 3
 
 
 def process_status(host, unit):
@@ -209,20 +205,6 @@ def test_as_a_node_it_outlives_its_database(host, database):
     sign_in(host, seed=3)
 
 
-def start_service(host, name, *arguments):
-    command = " ".join([str(program(RELEASE, name)), *arguments])
-    unit = f"[Service]\nExecStart={command}\nStandardOutput=file:/srv/{name}.out\n"
-    host.write(f"/etc/systemd/system/{name}.service", unit)
-    host.systemctl("start", name)
-
-
-def start_salt(host, name, **settings):
-    # The core grains take seconds to gather.
-    settings["disable_grains"] = ["core", "disks", "zfs"]
-    host.write(f"/etc/salt/{name}", json.dumps(settings))
-    start_service(host, f"salt-{name}")
-
-
 def is_closed(host):
     return "tcp dport 4516" in host.run("nft", "list ruleset").stdout
 
@@ -314,29 +296,20 @@ def test_before_a_stock_master(host, user):
     host.run("nft", "flush ruleset")
     host.wait_until("the port to close", lambda: is_closed(host))
 
-    def is_answering():
-        done = host.run("saltgate", "status", "--json", check=False)
-        return done.returncode == 0 and json.loads(done.stdout)["master"]["passing"] is None
-
-    def answers_ping():
-        ping = (program(RELEASE, "salt"), "web1", "test.ping", "--out=json", "--timeout=3")
-        done = host.run(*ping, check=False)
-        return '"web1": true' in done.stdout
-
-    host.wait_until("saltgate to answer", is_answering)
+    host.wait_until("saltgate to answer", lambda: is_answering(host))
     start_salt(host, "minion", id="web1", master="127.0.0.1", acceptance_wait_time=1)
     start_service(host, "salt-run", "state.event", "salt/auth")
-    host.wait_until("an answer to test.ping", answers_ping)
+    host.wait_until("an answer to test.ping", lambda: answers_ping(host))
 
     reload(host, FRONT)
     before = host.show(FRONT, "MainPID"), host.show("saltgate.socket", "InvocationID")
     install(host, 2)
     assert host.show(FRONT, "MainPID") != before[0]
     assert host.show("saltgate.socket", "InvocationID") == before[1]
-    host.wait_until("saltgate to answer again", is_answering)
+    host.wait_until("saltgate to answer again", lambda: is_answering(host))
     sign_in(host, seed=1)
     host.wait_until("salt/auth", lambda: "loadgen-" in host.path("/srv/salt-run.out").read_text())
-    host.wait_until("an answer after the upgrade", answers_ping)
+    host.wait_until("an answer after the upgrade", lambda: answers_ping(host))
     log = host.run("journalctl", "--unit", FRONT).stdout
     assert not re.search(r"os error (1|13|30)\)", log), log
 

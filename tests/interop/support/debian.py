@@ -1,6 +1,7 @@
 """The Debian package, and a clean Debian host that runs systemd in namespaces of its own."""
 
 import os
+import shutil
 import signal
 import uuid
 from pathlib import Path
@@ -13,6 +14,7 @@ from support.process import PATIENCE, REPOSITORY, Daemon, run
 # `SALTGATE_TEST_BINARIES=target/release` tries the package as it ships.
 BINARIES = REPOSITORY / os.environ.get("SALTGATE_TEST_BINARIES", BINARY.parent)
 BOOTSTRAP_TIME = 1200
+COMPILE_TIME = 3600
 
 # nspawn gets a cgroup, a first process and a /run of its own, so it meets no host's systemd.
 BOOT = """
@@ -33,6 +35,24 @@ def build_package(folder, *flags):
     return Path(run(*command, "--compression", "none", *flags).stdout.strip())
 
 
+def need(**packages):
+    """Install the Debian package of each program that is missing."""
+    missing = [package for name, package in packages.items() if not shutil.which(name)]
+    if not missing:
+        return
+    if os.geteuid() != 0 or not shutil.which("apt-get"):
+        pytest.fail(f"install {' and '.join(missing)}, or run as root on Debian", pytrace=False)
+    # Tests that run side by side take turns.
+    apt = ("flock", "/run/lock/saltgate-tests-apt", "apt-get", "-qq")
+    run(*apt, "update", timeout=BOOTSTRAP_TIME)
+    run(*apt, "install", "-y", "--no-install-recommends", *missing, timeout=BOOTSTRAP_TIME)
+
+
+def clean_root():
+    script = REPOSITORY / "tests/interop/release/debian-root"
+    return Path(run(script, timeout=BOOTSTRAP_TIME).stdout.strip())
+
+
 class DebianHost(Daemon):
     """It has only loopback, and writes only to memory. `shared` folders keep their paths inside."""
 
@@ -41,8 +61,7 @@ class DebianHost(Daemon):
         self.shared, self.cgroup, self.init = shared, None, None
 
     def boot(self):
-        script = REPOSITORY / "tests/interop/release/debian-root"
-        clean = run(script, timeout=BOOTSTRAP_TIME).stdout.strip()
+        clean = clean_root()
         mounts = run("findmnt", "-nt", "cgroup2", "-o", "TARGET", check=False).stdout.split()
         if not mounts:
             pytest.fail("booting systemd needs cgroup2 to be mounted", pytrace=False)
