@@ -68,9 +68,13 @@ def join(rig: Rig) -> Iterator[Figure]:
         with rig.daemon(joins) as (daemon, _):
             seconds[joins].append(storm(daemon, proven if joins else plain)[0])
     for name, joins in (("auto_accept", False), ("JWT", True)):
-        yield Figure(f"joins a second: {name}", ratio(len(plain), statistics.median(seconds[joins])))
+        yield Figure(
+            f"joins a second: {name}", ratio(len(plain), statistics.median(seconds[joins]))
+        )
     ratios = map(ratio, seconds[False], seconds[True])
-    yield Figure("rate against auto_accept: median", statistics.median(ratios), "x", ("at least", 0.8))
+    yield Figure(
+        "rate against auto_accept: median", statistics.median(ratios), "x", ("at least", 0.8)
+    )
 
 
 def flood(rig: Rig) -> Iterator[Figure]:

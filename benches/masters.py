@@ -8,7 +8,6 @@ after an error.
 
 import contextlib
 import itertools
-import os
 import shutil
 import statistics
 import tempfile
@@ -95,6 +94,7 @@ def fill(rig: MastersRig) -> Iterator[Figure]:
     """A new master gets all the keys. Then its saltgate starts again, and has missed a deletion."""
     count, database, etc = rig.scaled(MIRRORED_KEYS), rig.server.database(), next(rig.folders)
     write_settings(etc / "master", id="new", ret_port=free_port())
+    (etc / "cache").mkdir()
     shutil.copy(rig.stores.holding(1) / "master.pub", etc / "pki")
     flags, accepted = ("--salt-config", etc, "--store", database.url), etc / "pki/minions"
     output_of([rig.binaries / "saltgate", "store", "move-in", *flags])
@@ -120,6 +120,7 @@ def fill(rig: MastersRig) -> Iterator[Figure]:
         yield Figure("the next start: until it listened", time.monotonic() - start, "s")
         yield Figure("the next start: revoked files left", int(last.exists()), "", ("exactly", 0))
         yield Figure("the next start: peak memory", daemon.peak_bytes() / MEGABYTE, "MB")
+        wait_until("a rotation for the missed deletion", (etc / "cache/.dfn").exists)
         (etc / "cache/.dfn").unlink()
         rig.server.tell("stop")
         rig.server.tell("start")

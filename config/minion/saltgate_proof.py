@@ -183,7 +183,7 @@ def _known_to_this_process() -> "dict[str, Any]":
             now, load = time.monotonic(), stock_payload(self)
             is_retry = known["tried"] is not None and now - known["tried"] < RETRY_SECONDS
             if GRAIN in load.get("autosign_grains", {}):
-                if is_retry and now - known["made"] > PROOF_LIFE_SECONDS:
+                if (is_retry or not known["proof"]) and now - known["made"] > PROOF_LIFE_SECONDS:
                     _renew(known, self.opts)
                 load["autosign_grains"][GRAIN], known["tried"] = known["proof"], now
             return load

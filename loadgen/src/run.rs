@@ -1,5 +1,6 @@
 //! A whole run: keys, server, enrolment, the measured pass, and cleaning up.
 
+use std::io::IsTerminal;
 use std::sync::Arc;
 
 use anyhow::{Error, Result};
@@ -30,6 +31,10 @@ pub async fn run(options: &Options) -> Result<Option<Report>> {
         say(explanation);
     }
     plan.fit(limits.connections());
+
+    if options.target.is_none() && std::io::stderr().is_terminal() {
+        say("On two cores, each 10,000 minions take about 15 seconds.");
+    }
 
     // Signals are caught before there is anything to clean up.
     let signals = Signals::catch()?;

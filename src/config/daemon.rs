@@ -104,7 +104,7 @@ impl Config {
         ];
         match masters.into_iter().find(|(_, is_set)| *is_set) {
             Some((setting, _)) => bail!(
-                "{setting}: before a master, the master's own setting holds; set it there, and remove it here"
+                "{setting}: in front of a master, saltgate uses the master's setting; set it there, and remove it here"
             ),
             None => Ok(()),
         }

@@ -78,6 +78,12 @@ def test_all_minions_get_in_and_no_key_is_lost_while_a_node_or_the_database_dies
 
 
 @pytest.mark.slow
+def test_the_admission_benchmark_judges_each_figure(tmp_path: Path) -> None:
+    report = run("admission.py", tmp_path / "scratch", "--scale", 0.005)
+    assert len(re.findall(r"(met|MISSED)$", report, re.MULTILINE)) >= 3
+
+
+@pytest.mark.slow
 def test_the_history_benchmark_judges_each_figure(tmp_path: Path) -> None:
     report = run("history.py", tmp_path / "scratch", "--scale", 0.002)
     assert re.search(r"minions listed with an address +200 +exactly 200 +met", report)

@@ -30,7 +30,9 @@ fn the_example_names_every_setting_and_shows_the_true_defaults() {
         .filter_map(|line| line.strip_prefix('#'))
         .filter(|line| !line.starts_with(' '));
     let uncommented = settings.collect::<Vec<_>>().join("\n");
-    let config = load(&uncommented);
+    let mut config = load(&uncommented);
+    // A join is kept in another form than it is written in.
+    assert!(!std::mem::take(&mut config.join).is_empty());
     for field in format!("{config:#?}").lines().filter_map(|line| line.trim().split_once(": ")) {
         let [setting, table] = [format!("#{} = ", field.0), format!("[{}]", field.0)];
         assert!(EXAMPLE.contains(&setting) || EXAMPLE.contains(&table), "{}", field.0);

@@ -1,4 +1,4 @@
-//! Tokens, rules and the hook before a master.
+//! Tokens, rules and the hook in front of a master.
 
 use serde_json::json;
 

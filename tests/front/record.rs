@@ -1,4 +1,4 @@
-//! The audit log and the history, before a master.
+//! The audit log and the history, in front of a master.
 
 use std::fs;
 use std::time::{Duration, SystemTime};

@@ -28,7 +28,7 @@ fn the_listing_shows_each_keys_own_minion_and_can_be_filtered() {
     let expected = json!({
         "id": "new", "state": "accepted", "fingerprint": fingerprint(pem(0)), "first_seen": time,
         "last_seen": time, "address": "127.0.0.2", "transport": "zeromq", "version": 3, "likely_clone": false,
-        "last_outcome": "accepted", "locked_out": false,
+        "last_outcome": "accepted", "locked_out": false, "master": null,
     });
     assert_eq!(listed[1], expected);
     assert_eq!([&listed[2]["state"], &listed[2]["address"]], ["denied", "127.0.0.9"]);

@@ -164,7 +164,30 @@ fn a_later_instance_takes_a_name_over_for_good() {
     state.put_key("accepted", "by-hand.example", pem(1));
     state.settle();
     assert_eq!(send("by-hand", 2, (3, 0)), Reply::Refused);
-    command(&state, "why by-hand.example").ok().says("did not join through this issuer");
+    command(&state, "why by-hand.example").ok().says("did not come in by this join");
+}
+
+#[test]
+fn a_join_replaces_only_what_it_has_admitted_under_the_same_instance_setting() {
+    let later = |project: &str| {
+        changed("web1", 1, |it| {
+            (it["instance"]["project"], it["iat"]) = (project.into(), now().into())
+        })
+    };
+    let dev = format!("{}jwks_file = 'issuer.json'\n{REPLACING}", JOIN.replace("prod", "dev"));
+    let state = prepared(&dev);
+    let daemon = Daemon::start(&state);
+    assert!(with_proof("web1.example", 0, &proof("web1", 0)).send_to(daemon.address).is_accepted());
+    assert_eq!(
+        with_proof("web1.example", 1, &later("dev-eu")).send_to(daemon.address),
+        Reply::Refused
+    );
+    assert_eq!(with_proof("web1.example", 1, "").send_to(daemon.address), Reply::Pending);
+    drop(daemon);
+    state.configure(&format!("{JOIN}jwks_file = 'issuer.json'\n{REPLACING}"));
+    let reply =
+        with_proof("web1.example", 1, &later("prod-eu")).send_to(Daemon::start(&state).address);
+    assert_eq!(reply, Reply::Refused);
 }
 
 #[test]
@@ -235,7 +258,13 @@ fn the_instances_go_through_a_backup_and_both_ways_of_a_move() {
     command(&state, "store move-out").ok();
     state.configure(&settings);
     check(&state);
+    // Its own join does not hide those of the backup.
     let bare = prepared("instance = '{instance.id}'");
+    assert!(
+        with_proof("db1.example", 2, &proof("db1", 2))
+            .send_to(Daemon::start(&bare).address)
+            .is_accepted()
+    );
     command(
         &bare,
         &format!("restore {file} -y --signed-by {}", taken["signed_by"].as_str().unwrap()),
@@ -260,7 +289,9 @@ fn settings_that_would_admit_strangers_are_refused() {
         ("\"jwt\"", "'x509'", "goes with kind = \"jwt\""),
     ] {
         let state = State::in_memory(&JOIN.replace(from, to));
-        command(&state, "config check").fails_with(message);
+        let mut check = std::process::Command::new(env!("CARGO_BIN_EXE_saltgate"));
+        crate::support::operator::Ran::of(check.args(["config", "check"]).arg(state.config_file()))
+            .fails_with(message);
         assert!(Daemon::refusal(&state).contains(message), "{message}");
     }
     let state = prepared("");

@@ -213,18 +213,17 @@ fn nor_one_that_went_with_a_swap_or_that_only_the_audit_log_knows() {
 }
 
 #[test]
-fn a_revoked_key_is_forgotten_once_no_token_is_older() {
+fn a_revoked_key_is_remembered_even_if_no_token_is_older() {
     let state = state_with(&[]);
     let disk = Disk::open_state(&state.dir()).unwrap();
     let now = i64::try_from(std::time::UNIX_EPOCH.elapsed().unwrap().as_micros()).unwrap();
     let revoked =
         [([1; 16], 9), ([2; 16], 3)].map(|(key, days)| (key, now - days * 86_400_000_000));
     disk.note_revoked(revoked).unwrap();
-    assert!(!state.path("state/revoked").exists());
-    token(&state, "");
-    disk.note_revoked(revoked).unwrap();
     disk.sweep_revoked(Some(revoked[1].1 - 1)).unwrap();
-    assert_eq!(disk.all_revoked().unwrap(), revoked[1..]);
+    let mut kept = disk.all_revoked().unwrap();
+    kept.sort_unstable();
+    assert_eq!(kept, revoked);
     // The stored form.
     assert!(state.path("state/revoked/02020202020202020202020202020202").is_file());
 }

@@ -205,3 +205,40 @@ fn every_kind_of_audit_line_of_format_1_is_read_whole() {
     let printed = stdout(saltgate("audit", &state).arg("--json"));
     assert_eq!(Vec::from_iter(printed.lines()), stored);
 }
+
+/// web1.example has joined and pins the new key of a change, and one token of version 2 is unused.
+fn check_join_and_change(state: &State) {
+    use crate::rekey::{keys, sign_in, status};
+    use crate::support::enrolment::tokens;
+
+    let daemon = Daemon::start(state);
+    assert_eq!(status(state)["on_new"], 1);
+    assert_eq!(tokens(state).len(), 1);
+    for (id, key) in ["late1", "late2"].into_iter().zip(keys(state)) {
+        sign_in(id, &key, daemon.address);
+    }
+    assert!(!daemon.log().contains("the master key has changed"));
+}
+
+#[test]
+fn joined_instances_and_a_change_of_the_master_key_of_format_1_open() {
+    let state = State::empty();
+    restore(&Path::new(STATE_1).with_file_name("joins-1"), &state, Path::new(""));
+    state.configure("auto_accept = true");
+    check_join_and_change(&state);
+    let disk = saltgate_core::state::Disk::open_state(&state.dir()).unwrap();
+    assert_eq!(saltgate_core::instances::Joined::all_in(&disk).unwrap().len(), 1);
+}
+
+#[test]
+fn a_database_of_version_4_opens_with_its_instances_and_its_change_of_the_master_key() {
+    let database = crate::support::Database::fresh();
+    let (state, fixture) = (State::empty(), Path::new(STATE_1).with_file_name("database-4"));
+    let dump = fs::read_to_string(fixture.join("dump.sql")).unwrap();
+    database.restore(&format!("SET ROLE {};\n{dump}", database.user()));
+    restore(&fixture, &state, Path::new(""));
+    state.configure("auto_accept = true");
+    state.name_store(&database);
+    check_join_and_change(&state);
+    assert_eq!(database.sql("SELECT count(*) FROM saltgate.instances"), "1");
+}

@@ -96,14 +96,14 @@ fn the_listing_of_the_public_interface_is_true() {
 }
 
 #[test]
-fn without_default_features_there_is_no_command_line_or_http_dependency() {
+fn without_default_features_there_is_no_command_line_or_http_server() {
     let tree = |features: &[&str]| {
         let mut cargo = std::process::Command::new(env!("CARGO"));
         cargo.args("tree --offline -p saltgate -e normal --prefix none".split(' ')).args(features);
         let output = cargo.current_dir(path("")).output().unwrap();
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         let tree = String::from_utf8(output.stdout).unwrap();
-        ["clap", "indicatif", "tracing-subscriber", "signal-hook", "hyper", "http"]
+        ["clap", "indicatif", "tracing-subscriber", "signal-hook", "hyper", "http-body"]
             .map(|name| tree.contains(&format!("\n{name}")))
     };
     assert_eq!((tree(&[]), tree(&["--no-default-features"])), ([true; 6], [false; 6]));

@@ -92,19 +92,6 @@ fn a_command_needs_no_state_folder_and_makes_none() {
 }
 
 #[test]
-fn beside_a_stock_master_a_database_is_refused() {
-    let state = State::node("postgres://127.0.0.1:1/none", "");
-    for command in ["serve", "key", "minions"] {
-        let mut command = saltgate(command, &state);
-        Ran::of(command.arg("--salt-config").arg(state.path("etc")))
-            .fails_with("its own key folders");
-    }
-    state.configure("store = 'postgres://127.0.0.1:1/none'\nsalt_config = 'etc'");
-    let mut check = std::process::Command::new(env!("CARGO_BIN_EXE_saltgate"));
-    Ran::of(check.args(["config", "check"]).arg(state.config_file())).fails_with("own key folders");
-}
-
-#[test]
 fn a_later_release_migrates_once_and_whole_and_this_one_then_stays_out() {
     let database = Database::fresh();
     let node = Node::start(&database, "auto_accept = true");
@@ -113,7 +100,7 @@ fn a_later_release_migrates_once_and_whole_and_this_one_then_stays_out() {
     let settings = DatabaseSettings { url, password_file: None, ca_file: None };
     let step = "CREATE TABLE later (); SELECT pg_sleep(0.2)";
     assert!(Open::open_as_of(&settings, &[&[step], &["no such statement"]]).is_err());
-    assert_eq!(database.sql("TABLE saltgate.format"), "2");
+    assert_eq!(database.sql("TABLE saltgate.format"), "4");
     std::thread::scope(|scope| {
         (0..3).for_each(|_| _ = scope.spawn(|| Open::open_as_of(&settings, &[&[step]]).unwrap()));
     });

@@ -2,4 +2,5 @@
 
 pub mod layers;
 pub mod manual;
-pub mod threat_model;
+pub mod reference;
+mod threat_model;

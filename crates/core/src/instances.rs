@@ -26,9 +26,10 @@ const FORMAT: &str = "1";
 /// The start of a hash. No text from a minion is kept.
 pub type Name = [u8; 16];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Joined {
-    pub issuer: Name,
+    /// Of the join that admitted it. Only the same join may replace its key.
+    pub scope: Name,
     pub instance: Name,
     /// Of the id and the key.
     pub holder: Name,
@@ -56,7 +57,8 @@ pub trait InstanceStore: Send + Sync {
     fn look_up(&self, question: Question) -> Lookup<'_, Found>;
 
     /// Ties an instance to its holder ahead of the key's acceptance, unless it has another.
-    fn take(&self, joined: Joined) -> Lookup<'_, bool>;
+    /// The `marks` are the key's, which may have been revoked since it was looked up.
+    fn take(&self, joined: Joined, marks: [KeyMark; 2]) -> Lookup<'_, bool>;
 }
 
 pub fn name_of(parts: &[&str]) -> Name {
@@ -70,17 +72,17 @@ pub fn holder_of(id: &MinionId, key: &PublicKey) -> Name {
 
 impl Joined {
     fn line(&self) -> String {
-        let [issuer, instance, holder] = [self.issuer, self.instance, self.holder].map(hex::encode);
+        let [scope, instance, holder] = [self.scope, self.instance, self.holder].map(hex::encode);
         // It also starts with a line ending, in case a crash has cut the last line short.
-        format!("\n{FORMAT} {issuer} {instance} {holder} {} .", self.issued)
+        format!("\n{FORMAT} {scope} {instance} {holder} {} .", self.issued)
     }
 
     fn parse(line: &[u8]) -> Option<Self> {
         let name = |text| <Name as hex::FromHex>::from_hex(text).ok();
         let words = Vec::from_iter(str::from_utf8(line).ok()?.split_ascii_whitespace());
-        let [FORMAT, issuer, instance, holder, issued, "."] = words[..] else { return None };
-        let (issuer, instance, holder) = (name(issuer)?, name(instance)?, name(holder)?);
-        Some(Self { issuer, instance, holder, issued: issued.parse().ok()? })
+        let [FORMAT, scope, instance, holder, issued, "."] = words[..] else { return None };
+        let (scope, instance, holder) = (name(scope)?, name(instance)?, name(holder)?);
+        Some(Self { scope, instance, holder, issued: issued.parse().ok()? })
     }
 
     /// All in a state folder, the oldest first.
@@ -92,7 +94,11 @@ impl Joined {
 
     /// Writes them durably, in place of any others.
     pub fn put_all(state: &Disk, all: &[Self]) -> Result<(), StoreError> {
-        state.replace_file(INSTANCES, all.iter().map(Self::line).collect::<String>().as_bytes())
+        state.replace_file(INSTANCES, &Self::file_of(all))
+    }
+
+    pub fn file_of(all: &[Self]) -> Vec<u8> {
+        all.iter().map(Self::line).collect::<String>().into()
     }
 }
 
@@ -122,6 +128,11 @@ struct Known {
 impl InstanceFile {
     pub fn new(audit: Arc<Audit>) -> Self {
         Self { audit, known: Mutex::default(), synced: 0.into() }
+    }
+
+    fn is_revoked(&self, marks: [KeyMark; 2]) -> Result<bool, StoreError> {
+        let [by_key, by_text] = marks.map(|mark| self.audit.disk().revoked_at(mark));
+        Ok(by_key?.or(by_text?).is_some())
     }
 
     /// Runs `work` under the file's lock, once all of it is known. It blocks.
@@ -166,8 +177,10 @@ impl InstanceFile {
 impl InstanceStore for InstanceFile {
     fn look_up(&self, Question { instance, rival, marks }: Question) -> Lookup<'_, Found> {
         Box::pin(async move {
-            let [by_key, by_text] = marks.map(|mark| self.audit.disk().revoked_at(mark));
-            let is_revoked = by_key?.or(by_text?).is_some();
+            let is_revoked = self.is_revoked(marks)?;
+            if self.audit.disk().stat(INSTANCES)?.is_none() {
+                return Ok(Found { holder: None, rival: None, is_revoked });
+            }
             self.locked(|known, _| {
                 let rival = rival.and_then(|holder| known.joins.get(&holder)).copied();
                 Ok(Found { holder: known.holders.get(&instance).copied(), rival, is_revoked })
@@ -175,7 +188,7 @@ impl InstanceStore for InstanceFile {
         })
     }
 
-    fn take(&self, joined: Joined) -> Lookup<'_, bool> {
+    fn take(&self, joined: Joined, marks: [KeyMark; 2]) -> Lookup<'_, bool> {
         Box::pin(async move {
             let written = self.locked(|known, mut file| {
                 match known.holders.get(&joined.instance) {
@@ -195,7 +208,7 @@ impl InstanceStore for InstanceFile {
                 is_first.then(|| self.audit.disk().sync(".")).transpose()?;
                 *synced = writes;
             }
-            Ok(true)
+            Ok(!self.is_revoked(marks)?)
         })
     }
 }

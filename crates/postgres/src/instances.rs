@@ -5,6 +5,7 @@ use std::sync::Arc;
 use deadpool_postgres::Transaction;
 use saltgate_core::instances::{Found, InstanceStore, Joined, MAX_INSTANCES, Name, Question};
 use saltgate_core::state::{Disk, Lookup};
+use saltgate_proto::crypto::KeyMark;
 use tokio::sync::Semaphore;
 use tokio_postgres::Row;
 
@@ -44,26 +45,25 @@ impl InstanceStore for InstanceTable {
         })
     }
 
-    fn take(&self, joined: Joined) -> Lookup<'_, bool> {
+    /// The transaction that accepts the key looks for its revocation again.
+    fn take(&self, joined: Joined, _: [KeyMark; 2]) -> Lookup<'_, bool> {
         // The acceptance of the key follows, and its commit makes this one durable.
-        let insert = "WITH taken AS (
-                INSERT INTO instances (instance, issuer, holder, issued) VALUES ($1, $2, $3, $4)
+        // A repeat must use up no number, since old rows are dropped by theirs.
+        let insert = "WITH known AS (SELECT holder FROM instances WHERE instance = $1), taken AS (
+                INSERT INTO instances (instance, scope, holder, issued)
+                SELECT $1, $2, $3, $4 WHERE NOT EXISTS (TABLE known)
                 ON CONFLICT (instance) DO UPDATE SET holder = instances.holder RETURNING holder, number
-            ), trimmed AS (
-                DELETE FROM instances WHERE number < (SELECT number FROM taken) - $5 AND instance <> $1
-            )
-            SELECT holder = $3, set_config('synchronous_commit', 'off', true) FROM taken";
+            ), trimmed AS (DELETE FROM instances WHERE number < (SELECT number FROM taken) - $5)
+            SELECT holder = $3, set_config('synchronous_commit', 'off', true)
+            FROM (TABLE known UNION ALL SELECT holder FROM taken) AS found";
         Box::pin(async move {
             let _turn = self.turns.acquire().await;
             let take = async move |client: &mut deadpool_postgres::Client| {
-                let Joined { issuer, instance, holder, issued } = &joined;
+                let Joined { scope, instance, holder, issued } = &joined;
                 let (insert, kept) =
                     (client.prepare_cached(insert).await?, i64::try_from(MAX_INSTANCES)?);
                 let row = client
-                    .query_one(
-                        &insert,
-                        &[&&instance[..], &&issuer[..], &&holder[..], issued, &kept],
-                    )
+                    .query_one(&insert, &[&&instance[..], &&scope[..], &&holder[..], issued, &kept])
                     .await?;
                 Ok(row.try_get(0)?)
             };
@@ -77,9 +77,9 @@ fn name(row: &Row, column: &str) -> Option<Name> {
 }
 
 fn joined(row: &Row) -> Option<Joined> {
-    let (issuer, instance) = (name(row, "issuer")?, name(row, "instance")?);
+    let (scope, instance) = (name(row, "scope")?, name(row, "instance")?);
     Some(Joined {
-        issuer,
+        scope,
         instance,
         holder: name(row, "holder")?,
         issued: row.try_get("issued").ok()?,
@@ -88,14 +88,14 @@ fn joined(row: &Row) -> Option<Joined> {
 
 /// Adds those of a state folder.
 pub(crate) async fn copy_in(state: &Disk, transaction: &Transaction<'_>) -> anyhow::Result<()> {
-    let insert = "INSERT INTO instances (instance, issuer, holder, issued)
+    let insert = "INSERT INTO instances (instance, scope, holder, issued)
         SELECT * FROM unnest($1::bytea[], $2::bytea[], $3::bytea[], $4::bigint[]) ON CONFLICT DO NOTHING";
     for group in Joined::all_in(state)?.chunks(16_384) {
-        let (instances, issuers, holders, times): (Vec<_>, Vec<_>, Vec<_>, Vec<_>) = group
+        let (instances, scopes, holders, times): (Vec<_>, Vec<_>, Vec<_>, Vec<_>) = group
             .iter()
-            .map(|it| (&it.instance[..], &it.issuer[..], &it.holder[..], it.issued))
+            .map(|it| (&it.instance[..], &it.scope[..], &it.holder[..], it.issued))
             .collect();
-        transaction.execute(insert, &[&instances, &issuers, &holders, &times]).await?;
+        transaction.execute(insert, &[&instances, &scopes, &holders, &times]).await?;
     }
     Ok(())
 }

@@ -92,8 +92,9 @@ impl Case<'_> {
             }
             Diagnosis::Denied(denied, latest) => format!(
                 "{id} was denied: it offered another key than the stored one, as a re-imaged host or an \
-                 impostor would. A denied minion exits, so it must be started again.{}\n  stored key:  {stored}\n  offered key: {}",
+                 impostor would. A denied minion exits, so it must be started again.{}{}\n  stored key:  {stored}\n  offered key: {}",
                 tried(latest),
+                remark(latest),
                 cell(denied.fingerprint)
             ),
             Diagnosis::OutdatedMasterKey(latest) => format!(

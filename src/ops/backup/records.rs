@@ -1,5 +1,6 @@
 //! Merging the rest of a state folder: its marks, records, history, join tokens and autosign stubs.
 
+use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -7,6 +8,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::ensure;
 use saltgate_core::audit::Audit;
 use saltgate_core::autosign::RULE_FILES;
+use saltgate_core::instances::Joined;
 use saltgate_core::rekey::Record;
 use saltgate_core::secrets::master_files::{self, MASTER};
 use saltgate_core::state::{
@@ -55,6 +57,14 @@ impl Records<'_> {
             };
             if brings && self.saved.stat(name)?.is_some() {
                 steps.push(Step::Bring(name.into()));
+            }
+        }
+        if self.current.stat(INSTANCES)?.is_some() {
+            let own = Joined::all_in(self.current)?;
+            let (known, mut all) = (HashSet::<_>::from_iter(&own), Joined::all_in(self.saved)?);
+            all.retain(|it| !known.contains(it));
+            if !all.is_empty() {
+                steps.push(Step::Write(INSTANCES.into(), Joined::file_of(&[all, own].concat())));
             }
         }
         // A change of the master key that is under way here holds the only copy of its other key.

@@ -1,4 +1,4 @@
-//! A stock master's folders, request port and engine, with saltgate before them.
+//! A stock master's folders, request port and engine, with saltgate in front of them.
 
 mod engine;
 mod master;
@@ -36,7 +36,7 @@ pub struct Site {
     settings: Json,
 }
 
-/// A site with its master running and saltgate before it.
+/// A site with its master running and saltgate in front of it.
 pub struct Rig {
     pub daemon: Daemon,
     pub engine: Option<Engine>,

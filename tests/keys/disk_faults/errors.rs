@@ -117,7 +117,7 @@ fn each_change_in_a_large_group_is_made_or_fails_cleanly_at_every_step() {
 fn a_first_start_that_fails_at_any_step_is_finished_by_the_next() {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     for errno in [Errno::NOSPC, Errno::IO] {
-        let fault = Fault::Lasting(errno);
+        let (fault, mut survived) = (Fault::Lasting(errno), 0);
         for at in 0.. {
             // A fault in the history's files stops no start.
             let state = State::in_memory("auto_accept = true\nhistory = false");
@@ -128,7 +128,13 @@ fn a_first_start_that_fails_at_any_step_is_finished_by_the_next() {
             let started = runtime.block_on(async { Server::start(config, disk.hooks()) });
             let steps = disk.arm(None);
             let Err(error) = started else {
-                assert!(at == steps.len() && at >= 12, "{steps:?}");
+                // Only the four steps that note the key's fingerprint for a warning may fail.
+                if at < steps.len() {
+                    survived += 1;
+                    continue;
+                }
+                assert!(at >= 16 && survived == 4, "{survived}: {steps:?}");
+                assert!(steps[at - 2].contains("last-master-key.json"), "{steps:?}");
                 break;
             };
             let context = format!("{fault:?} at {}", steps[at]);

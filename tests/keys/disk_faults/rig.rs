@@ -28,6 +28,7 @@ pub enum Fault {
 }
 
 pub struct Recorder {
+    is_listing: bool,
     pub model: Model,
     /// The steps since [`TestDisk::arm`], without reads and removals.
     pub steps: Vec<String>,
@@ -45,7 +46,11 @@ impl Recorder {
     fn take(&mut self, step: Step<'_>) -> io::Result<()> {
         // The audit log's faults have tests of their own.
         let is_audit = matches!(step, Step::Append(_) | Step::SyncAppended(_));
-        let counts = !is_audit && !matches!(step, Step::Read(_) | Step::Remove(_));
+        // So have those of the list of revoked keys, which ends by syncing the folder above it.
+        let was_listing =
+            std::mem::replace(&mut self.is_listing, format!("{step:?}").contains("\"revoked"));
+        let is_list = self.is_listing || (was_listing && matches!(step, Step::Sync(".")));
+        let counts = !is_audit && !is_list && !matches!(step, Step::Read(_) | Step::Remove(_));
         if counts {
             let name =
                 if let Step::Create(path, _) = step { Step::Create(path, &[]) } else { step };
@@ -89,7 +94,14 @@ impl Recorder {
 impl TestDisk {
     pub fn new() -> Self {
         let (steps, promised, hazards) = Default::default();
-        let recorder = Recorder { model: Model::new(), steps, fault: None, promised, hazards };
+        let recorder = Recorder {
+            model: Model::new(),
+            steps,
+            fault: None,
+            promised,
+            hazards,
+            is_listing: false,
+        };
         Self(Arc::new(Mutex::new(recorder)))
     }
 

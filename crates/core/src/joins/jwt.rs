@@ -104,6 +104,10 @@ impl Issuer {
         Ok(Vouched { issuer: self.terms.issuer.clone(), instance, issued })
     }
 
+    pub(super) fn instance_template(&self) -> &str {
+        &self.terms.instance.as_ref().unwrap_or(&self.terms.id).0
+    }
+
     fn verified(&self, proof: &Proof<'_>, audience: &str) -> Result<Claims, Flaw> {
         let (keys, header) = (self.keys.get().map_err(Flaw::NoKeys)?, &proof.header);
         let mut validation = Validation::new(proof.algorithm);

@@ -20,7 +20,7 @@ use saltgate_proto::wire::value::Map;
 pub use refusal::JoinRefusal;
 pub use settings::{Join, JoinKind, MAX_JOINS};
 
-use crate::instances::{InstanceStore, Joined, Question, holder_of, name_of};
+use crate::instances::{InstanceStore, Joined, Name, Question, holder_of, name_of};
 use crate::state::StoreError;
 use crate::tls::ClientChain;
 use crate::tokens::{PROOF_GRAIN, TokenOffer, marks};
@@ -32,6 +32,8 @@ pub const MAX_PROOF_BYTES: usize = 16 * 1024;
 pub enum Evidence {
     Grain(Vec<u8>),
     TooLarge,
+    /// The minion could not get one.
+    Empty,
     Handshake(ClientChain),
 }
 
@@ -42,6 +44,8 @@ pub struct Attested {
     pub instance: String,
     /// Who vouches. Instances of two issuers have nothing to do with each other.
     issuer: String,
+    /// All that gives `instance` its meaning, and says whose machine it is.
+    scope: Name,
     /// In seconds since 1970.
     issued: Option<i64>,
     may_replace: bool,
@@ -119,8 +123,10 @@ impl Joins {
         chain: Option<&ClientChain>,
     ) -> Option<Evidence> {
         let takes_chain = |_: &_| self.0.iter().any(|(_, it)| matches!(it, Checker::X509(_)));
+        let handshake = chain.filter(takes_chain).cloned().map(Evidence::Handshake);
         match grains.and_then(|it| it.bytes(PROOF_GRAIN)).map(<[u8]>::trim_ascii) {
-            None | Some([]) => chain.filter(takes_chain).cloned().map(Evidence::Handshake),
+            None => handshake,
+            Some([]) => handshake.or(Some(Evidence::Empty)),
             Some(proof) if TokenOffer::signed(proof).is_some() => None,
             Some(proof) => Some(Evidence::of(proof)),
         }
@@ -135,6 +141,7 @@ impl Joins {
     ) -> Result<Attested, JoinRefusal> {
         let audience = &key.audience().map_err(|_| JoinRefusal::Malformed)?;
         let proof = match evidence {
+            Evidence::Empty => return Err(JoinRefusal::Empty),
             Evidence::TooLarge => return Err(JoinRefusal::TooLarge),
             Evidence::Handshake(chain) => Parsed::X509(x509::Proof::of_handshake(chain)),
             Evidence::Grain(text) if text.starts_with(x509::PREFIX) => {
@@ -161,7 +168,10 @@ impl Joins {
             match checked {
                 Ok(Vouched { issuer, instance, issued }) => {
                     let (join, may_replace) = (join.name.clone(), join.replace);
-                    return Ok(Attested { join, instance, issuer, issued, may_replace });
+                    let template =
+                        if let Checker::Jwt(it) = checker { it.instance_template() } else { "" };
+                    let scope = name_of(&[&issuer, &join, template]);
+                    return Ok(Attested { join, instance, issuer, scope, issued, may_replace });
                 }
                 Err(flaw) if nearest.is_further_than(&flaw) => {
                     nearest = JoinRefusal::Of(join.name.clone(), flaw);
@@ -201,7 +211,7 @@ impl Attested {
     ) -> Result<Result<Joined, JoinRefusal>, StoreError> {
         use refusal::Flaw::*;
         let joined = Joined {
-            issuer: name_of(&[&self.issuer]),
+            scope: self.scope,
             instance: name_of(&[&self.issuer, &self.instance]),
             holder: holder_of(id, key),
             issued: self.issued.unwrap_or_else(|| crate::os::clock::now() / 1_000_000),
@@ -209,7 +219,7 @@ impl Attested {
         let rival = rival.map(|key| holder_of(id, key));
         let question = Question { instance: joined.instance, rival, marks: marks(key, text) };
         let found = instances.look_up(question).await?;
-        let flaw = match found.rival.filter(|it| it.issuer == joined.issuer) {
+        let flaw = match found.rival.filter(|it| it.scope == joined.scope) {
             _ if found.is_revoked => KeyRevoked,
             _ if found.holder.is_some_and(|it| it != joined.holder) => {
                 JoinedBefore(self.instance.clone())

@@ -6,6 +6,8 @@ use saltgate_proto::text::Escaped;
 pub enum JoinRefusal {
     #[error("its proof is larger than 16 KiB")]
     TooLarge,
+    #[error("its proof is empty; the minion's log says why it could not get one")]
+    Empty,
     #[error("its proof is malformed: it is no JWT, and no certificate with a signature")]
     Malformed,
     #[error("its proof has the algorithm {}, which is not allowed", short(.0))]
@@ -23,8 +25,6 @@ pub enum JoinRefusal {
 pub enum Flaw {
     #[error("its certificate does not chain to the authority: {0}")]
     Chain(String),
-    #[error("{0}")]
-    NoKeys(String),
     #[error("the proof is signed with an unknown key")]
     UnknownKey,
     #[error("the proof's signature is wrong")]
@@ -43,13 +43,16 @@ pub enum Flaw {
     Mismatch(String, String),
     #[error("the proof is for another id: {}", short(.0))]
     OtherId(String),
+    /// It is this late, since that join may be the one that the proof is for.
+    #[error("{0}")]
+    NoKeys(String),
     #[error("this key was revoked, so no proof admits it")]
     KeyRevoked,
     #[error("the instance {} has already joined, with another key or id", short(.0))]
     JoinedBefore(String),
     #[error("it does not have replace = true")]
     NotForReplacing,
-    #[error("the accepted key did not join through this issuer, so it is not replaced")]
+    #[error("the accepted key did not come in by this join, so it is not replaced")]
     RivalDidNotJoin,
     #[error("the proof's iat is not later than that of the accepted key")]
     NotLater,
@@ -59,7 +62,7 @@ impl JoinRefusal {
     /// Whether the same machine may get in a little later. A denial would make it exit.
     pub fn may_pass(&self) -> bool {
         use Flaw::*;
-        matches!(self, Self::Of(_, NoKeys(_) | UnknownKey | Expired | Early))
+        matches!(self, Self::Empty | Self::Of(_, NoKeys(_) | UnknownKey | Expired | Early))
     }
 
     /// Of several joins, the one that a proof came nearest to says most.

@@ -25,10 +25,11 @@ use crate::tokens::signed_text;
 pub(super) const PREFIX: &[u8] = b"x509.";
 const MAX_CERTIFICATES: usize = 5;
 const COMMON_NAME: ObjectIdentifier = ObjectIdentifier::new_unwrap("2.5.4.3");
-const GRAIN_SIGNATURES: [&dyn rustls::pki_types::SignatureVerificationAlgorithm; 4] = [
+const GRAIN_SIGNATURES: [&dyn rustls::pki_types::SignatureVerificationAlgorithm; 5] = [
     aws_lc_rs::RSA_PKCS1_2048_8192_SHA256,
     aws_lc_rs::ECDSA_P256_SHA256,
     aws_lc_rs::ECDSA_P384_SHA256,
+    aws_lc_rs::ECDSA_P384_SHA384,
     aws_lc_rs::ED25519,
 ];
 
@@ -141,7 +142,11 @@ impl Authority {
         }
         Ok(Vouched {
             issuer: format!("x509 {}", hex::encode(Sha256::digest(own.issuer()))),
-            instance: format!("serial {}", hex::encode(own.serial())),
+            // A renewal keeps the key.
+            instance: format!(
+                "key {}",
+                hex::encode(&Sha256::digest(own.subject_public_key_info())[..16])
+            ),
             issued: fields.validity.not_before.to_unix_duration().as_secs().try_into().ok(),
         })
     }

@@ -13,7 +13,7 @@ use crate::autosign::Stub;
 use crate::state::{Folder, StoreError};
 use crate::store::{Action, Change, ChangeError, OnCommit};
 use crate::telemetry::Telemetry;
-use crate::tokens::Taken;
+use crate::tokens::{Taken, marks};
 
 impl Auth {
     /// Takes the proof for `action`, and gives what must run after its commit. `None` if the token
@@ -36,7 +36,12 @@ impl Auth {
                     admitted.inc();
                     replacement.into_iter().for_each(|on_commit| on_commit());
                 };
-                return Ok(self.instances.take(joined).await?.then(|| Box::new(on_commit) as _));
+                let marks = marks(&applicant.key, &applicant.text);
+                return Ok(self
+                    .instances
+                    .take(joined, marks)
+                    .await?
+                    .then(|| Box::new(on_commit) as _));
             }
         };
         let binding = match self.tokens.0.take(ticket, actor.clone()).await? {

@@ -83,7 +83,9 @@ impl Auth {
         let telemetry = Arc::new(Telemetry::new(metrics, audit));
         let parts = location.parts(store, settings, &telemetry)?;
         if hooks.rsa_fault {
-            parts.master.known().wanted.key.inject_fault();
+            let key = &parts.master.known().wanted.key;
+            key.inject_fault();
+            key.self_test();
         }
         let owner = parts.keys.store().disk().owner();
         let policy = Policy::start(rules, host_rule, owner, &settings.state_dir);

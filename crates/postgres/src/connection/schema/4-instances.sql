@@ -1,7 +1,8 @@
 -- The machines that have joined on a proof, by hashes. About the last million stay.
 CREATE TABLE instances (
     instance bytea PRIMARY KEY,
-    issuer bytea NOT NULL,
+    -- Of the join that admitted it.
+    scope bytea NOT NULL,
     -- Of the id and the key.
     holder bytea NOT NULL,
     -- When its proof was made, in seconds since 1970.
