@@ -49,7 +49,8 @@ fn the_first_rule_decides_and_policy_test_foretells_it() {
         let told = command(&state, &format!("policy test {id} --from 127.0.0.{host} --json"));
         let expected = json!({
             "id": id, "address": format!("127.0.0.{host}"), "action": action,
-            "decided_by": decider, "rule": rule, "asks_hook": false, "note": null,
+            "decided_by": decider, "rule": rule, "asks_hook": false,
+            "note": (id == "mail1").then_some("That depends on the address, so the key is refused and not stored."),
         });
         assert_eq!(told.ok().out.parse::<Value>().unwrap(), expected);
         let done = match send_from(host, &Minion::new(id).request(), daemon.address) {

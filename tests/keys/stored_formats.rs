@@ -237,7 +237,11 @@ fn a_database_of_version_4_opens_with_its_instances_and_its_change_of_the_master
     let dump = fs::read_to_string(fixture.join("dump.sql")).unwrap();
     database.restore(&format!("SET ROLE {};\n{dump}", database.user()));
     restore(&fixture, &state, Path::new(""));
-    state.configure("auto_accept = true");
+    fs::create_dir(state.path("state/keys")).unwrap();
+    for id in ["late1", "late2"] {
+        database.put_key("accepted", id, &Key::nth(0).public_pem);
+    }
+    state.configure("");
     state.name_store(&database);
     check_join_and_change(&state);
     assert_eq!(database.sql("SELECT count(*) FROM saltgate.instances"), "1");

@@ -104,8 +104,8 @@ fn a_later_release_migrates_once_and_whole_and_this_one_then_stays_out() {
     std::thread::scope(|scope| {
         (0..3).for_each(|_| _ = scope.spawn(|| Open::open_as_of(&settings, &[&[step]]).unwrap()));
     });
-    assert_eq!(database.sql("TABLE saltgate.format"), "3");
+    assert_eq!(database.sql("TABLE saltgate.format"), "5");
     assert_eq!(database.keys(), ["accepted/web1"]);
-    key(&node.state, "-L").fails_with("its schema is version 3, not 2; use a newer saltgate");
+    key(&node.state, "-L").fails_with("its schema is version 5, not 4; use a newer saltgate");
     node.daemon.logged(&["database is lost", "newer saltgate"]);
 }

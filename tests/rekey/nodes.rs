@@ -56,8 +56,6 @@ fn a_host_of_another_fleet_leaves_the_databases_change_alone() {
     drop(Daemon::start(&stray));
     start(&stray, "");
     command(&stray, "rekey finish -y").ok();
-    // Its next start puts the new key into its files.
-    drop(Daemon::start(&stray));
     let node = Node::start(&database, "");
     let [_, new] = start(&node.state, "");
     stray.name_store(&database);

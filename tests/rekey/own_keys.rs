@@ -138,13 +138,16 @@ fn a_sender_that_keeps_changing_its_pin_is_slowed_down() {
     for key in keys.iter().cycle().take(3) {
         sign_in("web1", key, daemon.address);
     }
-    let mut clients = Vec::new();
-    for key in keys.iter().cycle().take(30) {
-        clients.push(Client::connect(daemon.address, Wire::ZeroMq));
-        clients.last_mut().unwrap().send(&pinning("web1", key).request().bytes()).unwrap();
-    }
+    let requests = keys.each_ref().map(|key| pinning("web1", key).request().bytes());
+    let (mut clients, mut requests) = (Vec::new(), requests.iter().cycle().take(300));
     let shed = || daemon.monitor().scrape()["saltgate_shed_total{cause=rate_limited}"];
-    wait_until("a sign-in to be shed", || shed() > 0.0);
+    wait_until("a sign-in to be shed", || {
+        for request in requests.by_ref().take(4) {
+            clients.push(Client::connect(daemon.address, Wire::ZeroMq));
+            clients.last_mut().unwrap().send(request).unwrap();
+        }
+        shed() > 0.0
+    });
     sign_in("web2", &keys[0], daemon.address);
 }
 

@@ -1,4 +1,4 @@
-"""Masters with saltgate before them."""
+"""Masters with saltgate in front of them."""
 
 import contextlib
 

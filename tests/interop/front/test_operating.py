@@ -1,4 +1,4 @@
-"""The operator's commands, before a real master."""
+"""The operator's commands, in front of a real master."""
 
 import json
 import shutil

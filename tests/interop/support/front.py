@@ -1,4 +1,4 @@
-"""The saltgate daemon before a stock master."""
+"""The saltgate daemon in front of a stock master."""
 
 import http.client
 import re

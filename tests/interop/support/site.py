@@ -1,4 +1,4 @@
-"""A stock master with saltgate before it, set up as the manual says."""
+"""A stock master with saltgate in front of it, set up as the manual says."""
 
 import contextlib
 import json

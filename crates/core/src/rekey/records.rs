@@ -158,7 +158,12 @@ impl ChangeRecords {
             // After a move into the database, or if that has gone back in time.
             (Some(own), shared) if shared.as_ref().is_none_or(|it| it.serial < own.serial) => {
                 let is_ours = own.open(&self.home.key_files()?.private_key()?.0).is_ok();
-                let is_shared = is_ours && put(&**table, &own, None)?;
+                // Minions may pin the new key of another change that began from the same key.
+                let old_key = |record: &Record| record.half(Side::Old).key();
+                let has_rival = shared.is_some_and(|it| {
+                    !it.is_finished && it.name() != own.name() && old_key(&it) == old_key(&own)
+                });
+                let is_shared = is_ours && !has_rival && put(&**table, &own, None)?;
                 ensure!(
                     is_shared || own.is_finished,
                     "{}: the database has another",
