@@ -137,8 +137,10 @@ def _from_certificate(audience: str, minion_id: str) -> str:
         signature = key.sign(text, padding.PKCS1v15(), hashes.SHA256())
     elif isinstance(key, ec.EllipticCurvePrivateKey):
         signature = key.sign(text, ec.ECDSA(hashes.SHA256()))
-    else:
+    elif isinstance(key, ed25519.Ed25519PrivateKey):
         signature = key.sign(text)
+    else:
+        raise ValueError("the certificate's key must be RSA, ECDSA or Ed25519")
     chain = Path(SETTINGS["certificate"]).read_text()
     blocks = re.findall(r"BEGIN CERTIFICATE-----([^-]*)-----END", chain)
     return ".".join(["x509", *map(_base64, [signature, *map(base64.b64decode, blocks)])])

@@ -81,7 +81,7 @@ impl Config {
             let for_front = self.mode != usual.mode || self.relay != usual.relay;
             ensure!(
                 !for_front,
-                "mode and [relay] need a master; name its settings with --salt-config"
+                "mode and [relay] need a master; name its settings with salt_config or --salt-config"
             );
             return Ok(());
         }

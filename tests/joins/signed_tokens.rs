@@ -48,7 +48,8 @@ fn each_flaw_leaves_the_key_pending_with_its_cause() {
             encode(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret), text.as_bytes()))
         )
     };
-    let cases: [(&str, &dyn Fn(&str) -> String); 21] = [
+    type ProofFor<'a> = &'a dyn Fn(&str) -> String;
+    let cases: [(&str, ProofFor<'_>); 21] = [
         ("algorithm none", &|id| unsigned(id, json!({ "alg": "none" })) + "."),
         ("algorithm HS256", &|id| keyed(id, pem(3).as_bytes())),
         ("algorithm HS256", &|id| keyed(id, b"secret")),

@@ -79,6 +79,10 @@ impl Issuer {
         audience: &str,
     ) -> Result<Vouched, Flaw> {
         let claims = self.verified(proof, audience)?;
+        #[allow(
+            clippy::cast_possible_truncation,
+            reason = "the cast saturates, and drops only a fraction"
+        )]
         let time = |name: &str| {
             let seconds =
                 |value: &serde_json::Value| value.as_f64().ok_or(Flaw::NoClaim(name.into()));
