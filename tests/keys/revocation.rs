@@ -168,8 +168,13 @@ fn no_token_admits_a_key_that_was_revoked_after_it_was_made() {
             daemon.wait();
         }
         revoke(&state);
+        // A daemon's first look takes the latest possible time, so nothing may change during it.
+        let is_dated =
+            || state.path("state/revoked").read_dir().is_ok_and(|mut it| it.next().is_some());
+        wait_until("the revocation's date", || is_stopped || is_dated());
         let new = token(&state, "");
         let daemon = if is_stopped { Daemon::start(&state) } else { daemon };
+        wait_until("the revocation's date", is_dated);
         assert_eq!(offer("alias", 0, &*old).send_to(daemon.address), Reply::Pending);
         daemon.logged(&["alias", "was revoked after join token"]);
         assert!(!offer("web1", 0, &*old).send_to(daemon.address).is_accepted());

@@ -13,8 +13,8 @@ use std::time::Duration;
 
 use saltgate::prometheus_client::registry::Registry;
 use saltgate::{
-    Admission, Answer, Applicant, Builder, Error, ErrorKind, Event, Events, Gate, Key, KeyState,
-    MinionId, Outcome, Peer, Publication, Received, Refusal, Reply, Request, Transport,
+    Admission, Answer, Applicant, Builder, Error, ErrorKind, Event, Events, Gate, Key, KeyChange,
+    KeyState, MinionId, Outcome, Peer, Publication, Received, Refusal, Reply, Request, Transport,
 };
 
 /// Checks a future's output, and that it can move to another thread.
@@ -94,6 +94,13 @@ fn keys(gate: &Gate, id: &MinionId, state: KeyState, key: &Key, pem: &str) {
     let _: fn(&Key) -> KeyState = Key::state;
     let _: [fn(&Key) -> &str; 2] = [Key::pem, Key::fingerprint];
     let _: fn(&MinionId) -> &str = MinionId::as_str;
+}
+
+fn changing_the_master_key(gate: &Gate, change: &KeyChange) {
+    gives::<Result<Option<KeyChange>, Error>>(Gate::key_change(gate));
+    let _: fn(&KeyChange) -> &str = KeyChange::public_key;
+    let _: fn(&KeyChange) -> &[MinionId] = KeyChange::minions_left;
+    let _: Option<Vec<u8>> = KeyChange::jobs(change, String::new).next();
 }
 
 fn requests(gate: &Gate, bytes: &[u8], peer: Peer, request: Request) {

@@ -76,12 +76,14 @@ def test_from_2048_to_4096_bits_while_jobs_run(make_site, release, aborts):
     # Each release has each part with one of the masters.
     turn = RELEASES.index(release)
     first, second, third = RELEASES[turn:] + RELEASES[:turn]
+    # After a master's restart, a 3007 minion starts anew each second unless it knows this port.
+    port = {"publish_port": json.loads((site.root / "master").read_text())["publish_port"]}
     minions = steady, off, restarts, pinned = started(
         site,
-        site.minion("steady", first),
-        site.minion("off", second),
-        site.minion("restarts", third),
-        site.minion("pinned", second, master_finger=finger),
+        site.minion("steady", first, **port),
+        site.minion("off", second, **port),
+        site.minion("restarts", third, **port),
+        site.minion("pinned", second, master_finger=finger, **port),
     )
     off.stop()
 
