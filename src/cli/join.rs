@@ -66,8 +66,9 @@ pub(super) fn run(Command::MinionConfig(arguments): &Command) -> anyhow::Result<
     let deployment = arguments.location.resolve()?;
     let joins = &deployment.config.join;
     let Some(join) = joins.iter().find(|join| join.name == arguments.name) else {
+        anyhow::ensure!(!joins.is_empty(), "the settings have no [[join]]; add one first");
         bail!(
-            "the settings have no [[join]] of that name, but: {}",
+            "the settings have no [[join]] of that name; they have: {}",
             joined(joins.iter().map(|it| &it.name))
         );
     };

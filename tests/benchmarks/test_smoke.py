@@ -43,6 +43,7 @@ def run(script: str, scratch: Path, *flags: object) -> str:
     return done.stdout
 
 
+@pytest.mark.slow
 def test_every_storm_scenario_gives_figures_and_lets_all_minions_in(tmp_path: Path) -> None:
     report = run("storms.py", tmp_path / "scratch", "--scale", 0.002)
     sections = {section.partition(":")[0]: section for section in report.split("\n\n")[1:-1]}

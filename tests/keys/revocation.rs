@@ -163,18 +163,17 @@ fn no_token_admits_a_key_that_was_revoked_after_it_was_made() {
         let state = fleet(&["web1"]);
         let (mut daemon, old) = (Daemon::start(&state), token(&state, "--uses 5"));
         assert!(offer("web1", 0, &*old).send_to(daemon.address).is_accepted());
+        // A join waits for the daemon's first look, which dates a removal by the latest change.
+        let join = |id, daemon: &Daemon| offer(id, 2, &*old).send_to(daemon.address).is_accepted();
+        assert!(join("early", &daemon));
         if is_stopped {
             daemon.signal(Signal::KILL);
             daemon.wait();
         }
         revoke(&state);
-        // A daemon's first look takes the latest possible time, so nothing may change during it.
-        let is_dated =
-            || state.path("state/revoked").read_dir().is_ok_and(|mut it| it.next().is_some());
-        wait_until("the revocation's date", || is_stopped || is_dated());
         let new = token(&state, "");
         let daemon = if is_stopped { Daemon::start(&state) } else { daemon };
-        wait_until("the revocation's date", is_dated);
+        assert!(join("late", &daemon));
         assert_eq!(offer("alias", 0, &*old).send_to(daemon.address), Reply::Pending);
         daemon.logged(&["alias", "was revoked after join token"]);
         assert!(!offer("web1", 0, &*old).send_to(daemon.address).is_accepted());

@@ -119,6 +119,7 @@ def test_a_return_outlives_the_master_and_a_kill_of_saltgate(
     assert event["return"] == "late"
 
 
+@pytest.mark.slow
 def test_time_in_which_another_host_reaches_the_master_directly_is_not_watched(
     owned: Callable[..., Any], tmp_path: Path
 ) -> None:
