@@ -12,6 +12,7 @@ from support.issuer import Issuer, key_set, token
 from support.minion import TOLD_TO_WAIT
 from support.process import REPOSITORY
 from support.releases import RELEASES, slow_unless
+from support.site import edit_settings
 
 AWS = "https://sts.amazonaws.com/"
 POD = {
@@ -100,7 +101,10 @@ def minion_config(site, name, *flags):
 
 
 def joining(site, name, minion_id, release):
-    minion, printed = site.minion(minion_id, release), minion_config(site, name)
+    # A folder that is named after the id would be too deep for Salt's Unix sockets.
+    minion, printed = site.minion("m", release), minion_config(site, name)
+    minion.id = minion_id
+    edit_settings(minion.root / "minion", id=minion_id)
     account = "/var/run/secrets/kubernetes.io/serviceaccount"
     apply_user_data(minion, printed.replace(account, str(site.root / "tools")))
     return minion.start()
