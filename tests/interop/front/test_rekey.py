@@ -130,11 +130,10 @@ def test_from_2048_to_4096_bits_while_jobs_run(make_site, release, aborts):
     ("release", "settings"),
     [
         pytest.param("3008.7", {}),
-        *(
-            pytest.param(
-                it, {"master_sign_pubkey": True, "key_pass": "sesame"}, marks=pytest.mark.slow
-            )
-            for it in ("3006.30", "3008.7")
+        # Salt 3006 signs no pillar with a key that has a passphrase.
+        pytest.param("3006.30", {"master_sign_pubkey": True}, marks=pytest.mark.slow),
+        pytest.param(
+            "3008.7", {"master_sign_pubkey": True, "key_pass": "sesame"}, marks=pytest.mark.slow
         ),
     ],
     ids=["plain", "signed-3006", "signed-3008"],
