@@ -17,6 +17,7 @@ class Fleet:
         self.server, self.database = server, server.database()
         # A minion that checks its connections tells its masters apart by their addresses alone.
         ports = {"ret_port": free_port(), "publish_port": free_port()}
+        self.publish_port = ports["publish_port"]
         self.sites = [
             make_site(release, id=f"salt{number}", interface=f"127.0.0.{number}", **ports)
             for number, release in enumerate(releases, 2)
@@ -40,4 +41,6 @@ class Fleet:
 
     def minion(self, name, release, **settings):
         masters = [site.front.host for site in self.sites]
+        # Without this, a 3007 minion starts anew each second once a master has restarted.
+        settings["publish_port"] = self.publish_port
         return self.sites[0].minion(name, release, master=masters, **settings)
