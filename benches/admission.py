@@ -18,7 +18,9 @@ from harness.prepared import Issuer, Minion, send
 from harness.process import BenchError, build_release, output_of, run_command
 
 MINIONS, ROUNDS, IN_FLIGHT = 10_000, 3, 256
-PROBES = 1000
+PROBES = 3000
+# How many connections send forged proofs. Each sends the next when it has its reply.
+FLOODS = (64, 1000)
 
 
 @dataclass
@@ -78,32 +80,37 @@ def join(rig: Rig) -> Iterator[Figure]:
 
 
 def flood(rig: Rig) -> Iterator[Figure]:
-    """An accepted minion signs in, alone and beside 64 connections that send forged proofs."""
+    """An accepted minion signs in, alone and beside connections that send forged proofs."""
     own, *others = rig.minions[:1000]
     forger, probes = Issuer(), max(20, int(PROBES * rig.scale))
     forged = [minion.request(proof=forger.proof(minion)) for minion in others]
     with rig.daemon(True) as (daemon, state):
         request = own.request((state / "master.pub").read_text(), rig.issuer.proof(own))
-        send(daemon.port, [request, *forged], 64)
+        send(daemon.port, [request, *forged], len(forged))
 
         def worst() -> float:
             times = send(daemon.port, [request] * probes, 1, pause=0.003)
             return 1000 * statistics.quantiles(times, n=100)[98]
 
-        idle, refused = worst(), daemon.metric("joins_total", result="refused")
-        arguments = (daemon.port, itertools.islice(itertools.cycle(forged), 10**6), 64)
-        flooder = multiprocessing.get_context("fork").Process(target=send, args=arguments)
-        start = time.perf_counter()
-        flooder.start()
-        try:
-            flooded = worst()
-        finally:
-            flooder.kill()
-        refused = daemon.metric("joins_total", result="refused") - refused
-        yield Figure("forged proofs a second", refused / (time.perf_counter() - start))
-    yield Figure("99th percentile: idle", idle, "ms")
-    yield Figure("99th percentile: in the flood", flooded, "ms")
-    yield Figure("against idle", ratio(flooded, idle), "x", ("at most", 2))
+        def refused() -> float:
+            return daemon.metric("joins_total", result="refused")
+
+        idle = worst()
+        yield Figure("99th percentile: idle", idle, "ms")
+        for connections in FLOODS:
+            requests = itertools.islice(itertools.cycle(forged), 10**6)
+            arguments = (daemon.port, requests, max(1, int(connections * rig.scale)))
+            flooder = multiprocessing.get_context("fork").Process(target=send, args=arguments)
+            before, start = refused(), time.perf_counter()
+            flooder.start()
+            try:
+                flooded = worst()
+            finally:
+                flooder.kill()
+            rate = (refused() - before) / (time.perf_counter() - start)
+            yield Figure(f"{connections} connections: forged proofs a second", rate)
+            yield Figure("  99th percentile", flooded, "ms")
+            yield Figure("  against idle", ratio(flooded, idle), "x", ("at most", 2))
 
 
 def rekey(rig: Rig) -> Iterator[Figure]:

@@ -25,6 +25,9 @@ pub(super) enum Command {
         /// The same, spelled as for `serve`
         #[arg(long, value_name = "FILE")]
         config: Option<PathBuf>,
+        /// The folder with the Salt master's settings, if you give it to `serve` too
+        #[arg(long, value_name = "DIR")]
+        salt_config: Option<PathBuf>,
     },
     /// Print a commented example with every setting
     Example,
@@ -32,12 +35,14 @@ pub(super) enum Command {
 
 pub(super) fn run(command: &Command) -> anyhow::Result<()> {
     let mut out = std::io::stdout();
-    let Command::Check { file, config } = command else {
+    let Command::Check { file, config, salt_config } = command else {
         return Ok(out.write_all(EXAMPLE.as_bytes())?);
     };
     let path = Config::locate(file.as_deref().or(config.as_deref()))
         .with_context(|| format!("there is no {DEFAULT_FILE}; name the file to check"))?;
-    let deployment = Deployment::resolve(Config::load(Some(path))?);
+    let mut settings = Config::load(Some(path))?;
+    settings.salt_config = salt_config.clone().or(settings.salt_config);
+    let deployment = Deployment::resolve(settings);
     deployment.and_then(|it| check_named_files(&it)).with_context(|| path.display().to_string())?;
     Ok(writeln!(out, "{}: ok", path.display())?)
 }

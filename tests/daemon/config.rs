@@ -1,11 +1,9 @@
 //! The settings file, and `saltgate config check`.
 
-use std::process::Command;
-
 use saltgate::internal::{Config, Limits, RelayTable};
 
 use crate::support::enrolment::command;
-use crate::support::operator::needs_root;
+use crate::support::operator::{config_check, needs_root};
 use crate::support::{Daemon, State, saved_forms};
 
 const EXAMPLE: &str = include_str!("../../config/saltgate.toml");
@@ -17,9 +15,8 @@ fn load(content: impl AsRef<[u8]>) -> Config {
 
 /// The exit code, and all that was printed.
 fn check(state: &State) -> (Option<i32>, String) {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_saltgate"));
-    let output = command.args(["config", "check"]).arg(state.config_file()).output().unwrap();
-    (output.status.code(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+    let ran = config_check(state, &[]);
+    (Some(ran.code), ran.out + &ran.err)
 }
 
 #[test]
@@ -178,4 +175,13 @@ fn settings_that_a_stranger_owns_or_a_shared_group_can_write_are_refused() {
     command(&state, "policy test web1 --from 127.0.0.1").ok();
     give("", 4242, 0);
     assert_eq!(check(&state).0, Some(0));
+}
+
+#[test]
+fn settings_for_a_front_are_checked_with_the_master_that_a_flag_names() {
+    let state = State::in_memory("mode = 'shadow'");
+    config_check(&state, &[]).fails_with("--salt-config");
+    let master = state.write("master", "worker_threads: 3");
+    let etc = master.parent().unwrap().as_os_str();
+    config_check(&state, &["--salt-config".as_ref(), etc]).ok();
 }

@@ -8,7 +8,7 @@ use serde_json::{Value as Json, json};
 use super::issuer::{JOIN, claims, encode, key_set, now, proof, signed, signed_by};
 use super::{assert_pending, audience, with_proof};
 use crate::support::enrolment::command;
-use crate::support::operator::{key, pem};
+use crate::support::operator::{config_check, key, pem};
 use crate::support::{
     Daemon, Database, Key, Minion, Node, Reply, State, also_on_postgres, saved_forms, wait_until,
 };
@@ -96,6 +96,22 @@ fn each_flaw_leaves_the_key_pending_with_its_cause() {
     let listed = changed("web0", 0, |it| it["aud"] = json!(["other", audience(0)]));
     assert!(with_proof("web0.example", 0, &listed).send_to(daemon.address).is_accepted());
     command(&state, "audit web0.example").ok().says("by=join").says("prod web0.example");
+}
+
+#[test]
+fn a_flood_of_bad_proofs_is_slowed_and_still_answered() {
+    let state = prepared("");
+    let daemon = Daemon::start(&state);
+    let forged = with_proof("db1.example", 0, "a.b.c");
+    thread::scope(|scope| {
+        for _ in 0..10 {
+            scope.spawn(|| {
+                (0..26).for_each(|_| assert_eq!(forged.send_to(daemon.address), Reply::Pending));
+            });
+        }
+    });
+    command(&state, "why db1.example").ok().says("malformed");
+    assert!(with_proof("web1.example", 0, &proof("web1", 0)).send_to(daemon.address).is_accepted());
 }
 
 #[test]
@@ -290,9 +306,7 @@ fn settings_that_would_admit_strangers_are_refused() {
         ("\"jwt\"", "'x509'", "goes with kind = \"jwt\""),
     ] {
         let state = State::in_memory(&JOIN.replace(from, to));
-        let mut check = std::process::Command::new(env!("CARGO_BIN_EXE_saltgate"));
-        crate::support::operator::Ran::of(check.args(["config", "check"]).arg(state.config_file()))
-            .fails_with(message);
+        config_check(&state, &[]).fails_with(message);
         assert!(Daemon::refusal(&state).contains(message), "{message}");
     }
     let state = prepared("");

@@ -77,6 +77,12 @@ pub fn key(state: &State, flags: &str) -> Ran {
     ran
 }
 
+/// `saltgate config check` on the settings of this state.
+pub fn config_check(state: &State, flags: &[&std::ffi::OsStr]) -> Ran {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_saltgate"));
+    Ran::of(command.args(["config", "check"]).arg(state.config_file()).args(flags))
+}
+
 /// The public half of a shared key.
 pub fn pem(index: usize) -> &'static str {
     &Key::nth(index).public_pem

@@ -125,6 +125,13 @@ struct Known {
     writes: u64,
 }
 
+impl Known {
+    fn add(&mut self, joined: Joined) {
+        self.holders.entry(joined.instance).or_insert(joined.holder);
+        self.joins.insert(joined.holder, joined);
+    }
+}
+
 impl InstanceFile {
     pub fn new(audit: Arc<Audit>) -> Self {
         Self { audit, known: Mutex::default(), synced: 0.into() }
@@ -156,10 +163,7 @@ impl InstanceFile {
             *known = Known { writes: known.writes, ..Known::default() };
         }
         if known.read.1 < found.len() {
-            for joined in read_from(file, known.read.1).map_err(fault)? {
-                known.holders.entry(joined.instance).or_insert(joined.holder);
-                known.joins.insert(joined.holder, joined);
-            }
+            read_from(file, known.read.1).map_err(fault)?.into_iter().for_each(|it| known.add(it));
         }
         known.read = (found.ino(), found.len());
         if known.holders.len() > MAX_INSTANCES {
@@ -178,13 +182,18 @@ impl InstanceStore for InstanceFile {
     fn look_up(&self, Question { instance, rival, marks }: Question) -> Lookup<'_, Found> {
         Box::pin(async move {
             let is_revoked = self.is_revoked(marks)?;
-            if self.audit.disk().stat(INSTANCES)?.is_none() {
+            let Some(file) = self.audit.disk().stat(INSTANCES)? else {
                 return Ok(Found { holder: None, rival: None, is_revoked });
-            }
-            self.locked(|known, _| {
-                let rival = rival.and_then(|holder| known.joins.get(&holder)).copied();
-                Ok(Found { holder: known.holders.get(&instance).copied(), rival, is_revoked })
-            })
+            };
+            let find = |known: &Known| Found {
+                holder: known.holders.get(&instance).copied(),
+                rival: rival.and_then(|holder| known.joins.get(&holder)).copied(),
+                is_revoked,
+            };
+            // The file needs no lock if it has nothing new.
+            let whole = (file.inode, file.size.cast_unsigned());
+            let found = Some(self.known.lock()).filter(|it| it.read == whole).map(|it| find(&it));
+            found.map_or_else(|| self.locked(|known, _| Ok(find(known))), Ok)
         })
     }
 
@@ -195,7 +204,12 @@ impl InstanceStore for InstanceFile {
                     Some(holder) if *holder != joined.holder => return Ok(None),
                     // Its writer may have been stopped ahead of its sync.
                     Some(_) => {}
-                    None => file.write_all(joined.line().as_bytes())?,
+                    None => {
+                        let line = joined.line();
+                        file.write_all(line.as_bytes())?;
+                        known.add(joined);
+                        known.read.1 += line.len() as u64;
+                    }
                 }
                 known.writes += 1;
                 Ok(Some(known.writes))

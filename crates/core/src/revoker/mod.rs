@@ -47,6 +47,10 @@ const DECIDED: [Folder; 2] = [Folder::Accepted, Folder::Rejected];
 const TICK: Duration = Duration::from_millis(250);
 /// The time between two looks while sign-ins wait for one. One look serves them all.
 const SHORT_TICK: Duration = Duration::from_millis(10);
+/// The same in a storm of joins, where more looks would take time from the RSA threads.
+const STORM_TICK: Duration = Duration::from_millis(60);
+/// A look that serves this many sign-ins is in such a storm.
+const STORM: usize = 8;
 /// How long a first start waits until the keys are on record.
 const FIRST_LOOK: Duration = Duration::from_secs(1);
 
@@ -91,6 +95,7 @@ impl Revoker {
             let mut mail = mailbox.next(Duration::ZERO, Duration::ZERO);
             loop {
                 let (began, is_last) = (Instant::now(), mail.stop);
+                let shortest = if mail.waiting.len() < STORM { SHORT_TICK } else { STORM_TICK };
                 // What a panic leaves undone, the next look finds again.
                 let _ = catch_unwind(AssertUnwindSafe(|| scanner.look(mail, &mailbox)));
                 drop(starting.take());
@@ -99,7 +104,7 @@ impl Revoker {
                 }
                 // Looking takes a small share of a core at most, however large the folders.
                 let took = began.elapsed().min(TICK);
-                mail = mailbox.next(SHORT_TICK.max(took), TICK.max(took * 4));
+                mail = mailbox.next(shortest.max(took), TICK.max(took * 4));
             }
         })?;
         let _ = started.recv_timeout(FIRST_LOOK);

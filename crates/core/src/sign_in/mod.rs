@@ -38,6 +38,7 @@ pub use key_changes::KeyFault;
 pub use leaving::MasterFallback;
 use pending_room::PendingRoom;
 pub use preview::Preview;
+use proof::FailedProofs;
 use replier::Replier;
 pub use settings::{AuthSettings, Rules, TestHooks, WorkHook};
 pub use start::{KeyLocation, StateFolder};
@@ -101,6 +102,7 @@ pub struct Auth {
     replier: Arc<Replier>,
     telemetry: Arc<Telemetry>,
     throttled: FixedTable<Arc<Rate>>,
+    failed_proofs: FailedProofs,
     /// An id's slot is held while a program changes its keys.
     changing: FixedTable<()>,
     announce: Option<Announce>,
@@ -166,6 +168,7 @@ impl Auth {
             instances,
             telemetry,
             throttled: FixedTable::new(THROTTLE_SLOTS),
+            failed_proofs: FailedProofs::new(),
             changing: FixedTable::new(CHANGE_SLOTS),
             announce,
             pending_room,

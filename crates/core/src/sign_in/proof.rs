@@ -1,15 +1,27 @@
 //! What a minion brings to be let in: a join token, or the signed word of its platform.
 
+use std::time::Duration;
+
 use saltgate_proto::crypto::PublicKey;
 use saltgate_proto::policy::DecidedBy;
+use saltgate_proto::wire::value::Map;
+use tokio::time::Instant;
 
-use super::Auth;
 use super::verdict::Applicant;
+use super::{Auth, Policy};
 use crate::audit::By;
 use crate::instances::Joined;
-use crate::joins::JoinRefusal;
+use crate::joins::{Evidence, JoinRefusal};
+use crate::limits::Rate;
 use crate::state::StoreError;
+use crate::store::NodeStore;
+use crate::tls::ClientChain;
 use crate::tokens::{Claim, Ticket, TokenName, TokenRefusal};
+
+/// Replies to sign-ins that bring a proof and do not get in: so many a second, and the first burst.
+const FAILED_PROOF_RATE: (u32, u32) = (50, 200);
+/// How long such a reply waits for its turn. Salt's default `auth_timeout` is 5 s.
+const LONGEST_DELAY: Duration = Duration::from_secs(2);
 
 /// One that would admit its minion, if no other takes it first.
 pub(super) enum Proof {
@@ -46,7 +58,53 @@ impl Proof {
     }
 }
 
+/// Slows a flood of bad proofs, whose signed replies would take RSA time from accepted minions.
+/// No reply is dropped, since a whole fleet's proofs fail if their issuer is out of reach.
+pub(super) struct FailedProofs(Rate);
+
+impl FailedProofs {
+    pub(super) fn new() -> Self {
+        Self(Rate::new(FAILED_PROOF_RATE.0, FAILED_PROOF_RATE.1))
+    }
+
+    /// It leaves the reply at least half of `sign_in_wait`.
+    pub(super) async fn wait_for_turn(&self, arrived: Instant, sign_in_wait: Duration) {
+        self.0.turn_before(arrived + LONGEST_DELAY.min(sign_in_wait / 2)).await;
+    }
+}
+
+impl Applicant {
+    pub(super) fn has_proof(&self) -> bool {
+        self.token.is_some() || self.attested.is_some()
+    }
+
+    /// Checks a platform's word, unless the key is accepted. Its polls block.
+    pub(super) async fn check_evidence(
+        &mut self,
+        evidence: &Evidence,
+        keys: &dyn NodeStore,
+        policy: &Policy,
+    ) {
+        if !self.is_accepted(keys.find(&self.id).await.ok().flatten().as_deref()) {
+            self.attested = Some(policy.rules.joins.attest(evidence, &self.id, &self.key).into());
+        }
+    }
+}
+
 impl Auth {
+    /// A copy of the platform's word, unless the key is known to be accepted. It touches no file.
+    pub(super) fn evidence(
+        &self,
+        applicant: &Applicant,
+        grains: Option<&Map<'_>>,
+        chain: Option<&ClientChain>,
+        policy: &Policy,
+    ) -> Option<Evidence> {
+        let is_new = || !applicant.is_accepted(self.keys().remembered(&applicant.id).as_deref());
+        let may_have_any = grains.is_some() || chain.is_some();
+        (may_have_any && is_new()).then(|| policy.rules.joins.evidence(grains, chain))?
+    }
+
     /// `rival` is the id's accepted key. Of a token and a platform's word, either is enough.
     pub(super) async fn check_proof(
         &self,
@@ -95,13 +153,30 @@ impl Auth {
         Ok(checked.inspect_err(|_| _ = self.metrics().refused_joins.inc()).map_err(Into::into))
     }
 
-    /// A key file may have been removed by hand a moment ago. Junk causes no such wait. Says whether
-    /// there are such files.
+    /// A key file may have been removed by hand a moment ago. Junk causes no such wait. Says
+    /// whether there are such files.
     async fn hear_of_removals(&self) -> Result<bool, StoreError> {
         let has_files = !self.keys().records().is_shared();
         if has_files {
             self.telemetry.revoker.caught_up().await?;
         }
         Ok(has_files)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_reply_past_the_burst_waits_unless_its_time_is_short() {
+        let proofs = FailedProofs::new();
+        let goes_at_once =
+            |wait| proofs.wait_for_turn(Instant::now(), wait).now_or_never().is_some();
+        let at_once = (0..10_000).take_while(|_| goes_at_once(Duration::from_secs(60))).count();
+        assert!((200..10_000).contains(&at_once), "{at_once}");
+        assert!((0..1000).all(|_| goes_at_once(Duration::ZERO)));
     }
 }

@@ -152,8 +152,7 @@ impl<'a> Screening<'a> {
     fn barred(&self, facts: Facts<'_>, why: String) -> Advice {
         let facts = Facts { differs_from_fleet: true, ..facts };
         let mut advice = Advice::new(self.applicant, &facts, self.policy);
-        let may_displace =
-            self.applicant.token.is_some() || self.applicant.attested.is_some() || facts.open_mode;
+        let may_displace = self.applicant.has_proof() || facts.open_mode;
         if !facts.is_rival() {
             advice.remark = Some(why);
         } else if may_displace && advice.judgement.by == DecidedBy::FleetPolicy {

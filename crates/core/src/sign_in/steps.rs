@@ -86,13 +86,10 @@ impl Auth {
         let applicant = Applicant::new(id, request, &policy).map(Arc::new);
         let grains = request.grains.as_ref().filter(|_| policy.rules.autosign.grains_dir.is_some());
         let unchecked_grains = grains.map(packed);
-        let is_new =
-            |it: &Arc<Applicant>| !it.is_accepted(self.keys().remembered(&it.id).as_deref());
-        let evidence = policy
-            .rules
-            .joins
-            .evidence(request.grains.as_ref(), entry.client_chain.take().as_ref());
-        let evidence = evidence.filter(|_| applicant.as_ref().is_ok_and(is_new));
+        let chain = entry.client_chain.take();
+        let evidence = applicant.as_ref().ok().and_then(|applicant| {
+            self.evidence(applicant, request.grains.as_ref(), chain.as_ref(), &policy)
+        });
         Ok(Box::new(CheckedSignIn {
             evidence,
             applicant,
@@ -104,8 +101,8 @@ impl Auth {
         }))
     }
 
-    /// Hands a sign-in to `finish`, once its grains and its proof are checked. They may be large, so until then
-    /// they count against their connection.
+    /// Hands a sign-in to `finish`, once its grains and its proof are checked. They may be large,
+    /// so until then they count against their connection.
     pub fn then<'a>(
         &self,
         mut begun: Box<CheckedSignIn<'a>>,
@@ -121,15 +118,11 @@ impl Auth {
             let (policy, keys) = (Arc::clone(&begun.policy), Arc::clone(auth.keys()));
             let checking = auth.lookups.run(async move {
                 let mut it = Arc::into_inner(applicant?).ok_or("it is being judged already")?;
-                if let Some(evidence) = evidence
-                    && !it.is_accepted(keys.find(&it.id).await.ok().flatten().as_deref())
-                {
-                    it.attested =
-                        Some(policy.rules.joins.attest(&evidence, &it.id, &it.key).into());
+                if let Some(evidence) = evidence {
+                    it.check_evidence(&evidence, &*keys, &policy).await;
                 }
-                Ok(it
-                    .check_grains(grains.as_deref().and_then(sealed::map).as_ref(), &policy)
-                    .into())
+                let grains = grains.as_deref().and_then(sealed::map);
+                Ok(it.check_grains(grains.as_ref(), &policy).into())
             });
             begun.applicant = checking.await;
             Received::SignIn(finish(begun))
@@ -185,9 +178,14 @@ impl Auth {
             judging_from = Instant::now();
         }
         if answer.is_none() {
+            let has_proof = begun.applicant.as_ref().is_ok_and(|it| it.has_proof());
             // Boxed, so that its memory is free while the reply waits for an RSA thread.
             let verdict = Box::pin(self.verdict(begun, judging_from)).await?;
             begun.entry.is_held = matches!(verdict, Verdict::Decline { is_held: true, .. });
+            if has_proof && matches!(verdict, Verdict::Decline { .. }) {
+                let (arrived, wait) = (begun.entry.arrived, begun.policy.rules.sign_in_wait);
+                Box::pin(self.failed_proofs.wait_for_turn(arrived, wait)).await;
+            }
             answer = self.queue_reply(Ruling::Judged(verdict), begun)?.await?;
         }
         let answer = answer.unwrap_or_else(|| Answer::failed("a judged sign-in was handed back"));

@@ -112,18 +112,21 @@ impl PublicKey {
 
     /// What a proof names this key by: the SHA-256 of its DER SubjectPublicKeyInfo.
     pub fn audience(&self) -> Result<String, RsaError> {
-        let der = Pem::find(&self.to_pem()?).and_then(|pem| pem.der()).ok_or(RsaError)?;
-        Ok(format!("saltgate:{}", hex::encode(Sha256::digest(der))))
+        Ok(format!("saltgate:{}", hex::encode(Sha256::digest(self.to_der()?))))
     }
 
     /// SubjectPublicKeyInfo, as Salt writes it, with a final newline.
     pub fn to_pem(&self) -> Result<String, RsaError> {
+        Ok(pem::encode("PUBLIC KEY", &self.to_der()?))
+    }
+
+    fn to_der(&self) -> Result<Vec<u8>, RsaError> {
         let pkcs1 = self.to_pkcs1()?;
         let info = SubjectPublicKeyInfoRef {
             algorithm: ALGORITHM_ID,
             subject_public_key: BitStringRef::from_bytes(&pkcs1).map_err(|_| RsaError)?,
         };
-        Ok(pem::encode("PUBLIC KEY", &info.to_der().map_err(|_| RsaError)?))
+        info.to_der().map_err(|_| RsaError)
     }
 
     fn to_pkcs1(&self) -> Result<Vec<u8>, RsaError> {
