@@ -78,7 +78,7 @@ pub(super) fn for_daemon(etc: &Path, format: LogFormat) -> anyhow::Result<Option
             tracing::error!(
                 port,
                 error = format!("{error:#}"),
-                "cannot close the master's port, so other hosts may go round saltgate; run \
+                "cannot close the master's port, so other hosts may bypass saltgate; run \
                  `saltgate doctor`"
             );
         }

@@ -26,6 +26,6 @@ pub(super) fn run(arguments: &Common) -> anyhow::Result<()> {
             remedy.iter().for_each(|remedy| say(format!("{:22}remedy: {remedy}", "")));
         }
     }
-    ensure!(is_healthy, "there is a problem to mend");
+    ensure!(is_healthy, "there is a problem to fix");
     Ok(())
 }

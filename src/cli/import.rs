@@ -49,7 +49,7 @@ fn report(summary: &Summary) {
     say(format!("Imported keys: {}.", counts(added)));
     if *reserved > 0 {
         say(format!(
-            "Reserved without a usable key: {reserved} of those. Mend the file and import again, \
+            "Reserved without a usable key: {reserved} of those. Fix the file and import again, \
              or release the id with `saltgate key -d ID`."
         ));
     }

@@ -62,7 +62,7 @@ struct Filters {
     /// Only minions whose latest sign-in had one of these outcomes
     #[arg(long, value_delimiter = ',', value_parser = outcome_names())]
     outcome: Vec<String>,
-    /// Only minions whose key is accepted, and that cannot get in all the same
+    /// Only minions whose key is accepted, but that still cannot get in
     #[arg(long)]
     locked_out: bool,
     /// Only likely clones

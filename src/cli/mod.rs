@@ -65,13 +65,13 @@ enum Command {
     /// Make, list and revoke the tokens that admit new minions
     #[command(subcommand)]
     Token(Box<token::Command>),
-    /// Set minions up to join on the signed word of their platform
+    /// Set minions up to join with a signed token or a certificate
     #[command(subcommand)]
     Join(Box<join::Command>),
     /// Try the rules that accept, reject or hold new minions
     #[command(subcommand)]
     Policy(policy::Command),
-    /// Say what happened at a minion's latest sign-ins, and what mends it
+    /// Show what happened at a minion's latest sign-ins, and how to fix a failure
     Why(why::Arguments),
     /// List keys with when and where their minions were seen
     Minions(minions::Arguments),
@@ -88,7 +88,7 @@ enum Command {
     Export(export::Arguments),
     /// Write all state to one file, even while the daemon serves
     Backup(backup::Arguments),
-    /// Check a backup, and mend the state from it
+    /// Check a backup, and restore the state from it
     Restore(restore::Arguments),
     /// Move the state into a database that several masters or nodes share, or back out
     #[command(subcommand)]

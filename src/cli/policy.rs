@@ -38,7 +38,7 @@ pub(super) enum Command {
         #[command(flatten)]
         common: Common,
     },
-    /// Make the admission settings of the node that runs here those of all nodes on its database
+    /// Record this node's admission settings as the ones that all nodes on its database must have
     Adopt(Common),
 }
 

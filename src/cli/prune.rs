@@ -53,7 +53,7 @@ pub(super) struct Arguments {
     /// Do not ask
     #[arg(short, long)]
     yes: bool,
-    /// Only show what would go
+    /// Only show what would be deleted
     #[arg(long, conflicts_with = "yes")]
     dry_run: bool,
     /// Print JSON. It never asks, and deletes only with -y

@@ -106,8 +106,9 @@ pub(super) fn summary(status: &Status) -> Vec<(&'static str, String)> {
         rows.extend(some.map(|it| ("", format!("it gets some sign-ins: {}", shown(&it.what)))));
     }
     if let Some(MirrorStatus { master, unsent, behind, .. }) = &status.mirror {
-        let text =
-            format!("{unsent} changes from here wait, and {behind} ids are yet to be compared");
+        let text = format!(
+            "{unsent} local changes are not sent yet, and {behind} ids are not compared yet"
+        );
         rows.push(("Mirror", format!("this is {}; {text}", shown(master))));
     }
     for (place, master) in status.masters.iter().enumerate() {

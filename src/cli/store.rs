@@ -20,8 +20,8 @@ const NO_DATABASE: &str = "name the database with --store";
 
 #[derive(Subcommand)]
 pub(super) enum Command {
-    /// Move keys, tokens, history and audit log into a database: a master's are merged with those
-    /// that are there, and a state folder's own need an empty database
+    /// Move keys, tokens, history and audit log into a database. A master's keys are merged with
+    /// those in the database. Without a master, the database must be empty
     MoveIn {
         #[command(flatten)]
         common: Common,
@@ -29,11 +29,12 @@ pub(super) enum Command {
         #[arg(long)]
         dry_run: bool,
     },
-    /// Copy them from the database to this host, which then does without it
+    /// Copy keys, tokens, history and audit log from the database to this host, and stop using
+    /// the database
     MoveOut(Common),
-    /// List the key files that went from this master at once, or choose what becomes of them
+    /// List the key files that were removed at once on this master, and restore or revoke them
     Missing(Missing),
-    /// Take a master that is gone for good off the database's list
+    /// Remove a master that no longer exists from the database's list
     Forget {
         /// Its name, as `saltgate status` shows it
         master: String,
@@ -154,7 +155,7 @@ fn merge(deployment: &Deployment, common: &Common, is_dry_run: bool) -> anyhow::
     list(heading, conflicts)?;
     if is_dry_run {
         if !conflicts.is_empty() {
-            say("To keep the right minion running, delete the wrong key ahead of the move.");
+            say("To keep the right minion running, delete the wrong key before the move.");
         }
         say("This was a dry run, and nothing has changed.");
         return Ok(());
@@ -165,7 +166,7 @@ fn merge(deployment: &Deployment, common: &Common, is_dry_run: bool) -> anyhow::
         );
     }
     if let Some(path) = kept_at {
-        say(format!("What the move has put out of use is in {}.", path.display()));
+        say(format!("The files that the move has replaced are in {}.", path.display()));
     }
     say(format!(
         "Moved in as {name}, with {tokens} join tokens. Put `store` in this host's settings file, \
@@ -222,13 +223,15 @@ fn missing(arguments: &Missing) -> anyhow::Result<()> {
         say(format!("and {more} more"));
     }
     say(match (found.missing, choice) {
-        (0, _) => "No key file waits for a choice.".into(),
+        (0, _) => "No key file is missing.".into(),
         (count, None) => format!(
-            "These {count} key files went at once, and their minions stay out on this master. Add \
-             --restore to put them back, or --revoke to remove them from every master."
+            "These {count} key files were removed at once, and their minions stay out on this \
+             master. Add --restore to put them back, or --revoke to remove them from every master."
         ),
         (count, Some(MissingChoice::Restore)) => format!("These {count} key files are put back."),
-        (count, Some(MissingChoice::Revoke)) => format!("These {count} keys go from every master."),
+        (count, Some(MissingChoice::Revoke)) => {
+            format!("These {count} keys are removed from every master.")
+        }
     });
     if let Some(lag) = found.lag.filter(|_| choice.is_some()) {
         note(format!("That is not finished yet: {}", Escaped(lag.as_bytes())));

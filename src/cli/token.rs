@@ -24,7 +24,7 @@ const LONGEST_TTL: Duration = Duration::from_secs(366 * 86_400);
 
 #[derive(Subcommand)]
 pub(super) enum Command {
-    /// Make a token, and print it alone. It cannot be shown again
+    /// Make a token, and print it. It cannot be shown again
     Create(Create),
     /// List the tokens, by name
     List(Common),

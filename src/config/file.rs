@@ -16,11 +16,11 @@ const MAX_FILE_BYTES: usize = 1 << 20;
 
 /// A settings file that a stranger can change.
 #[derive(Debug, thiserror::Error)]
-#[error("{what}; mend that with: {remedy}")]
+#[error("{what}; fix that with: {remedy}")]
 pub struct Untrusted {
     /// Who can change which file.
     pub what: String,
-    /// A command that mends it.
+    /// A command that fixes it.
     pub remedy: String,
     /// The file's settings. Use them only to find more such faults, and never act on them.
     pub settings: Box<Config>,

@@ -18,7 +18,7 @@ const MINUTE: Time = 60_000_000;
 const CLONE_MEMORY: Time = 2 * 24 * 60 * MINUTE;
 const MOST_NAMED: usize = 20;
 
-/// The outcomes that trying again does not mend, although the key is accepted.
+/// The outcomes that trying again does not fix, although the key is accepted.
 const LOCKING_OUT: [Outcome; 4] =
     [Outcome::BadToken, Outcome::TooOld, Outcome::Refused, Outcome::Malformed];
 
@@ -46,7 +46,7 @@ pub struct MinionSummary {
     pub master: Option<String>,
     /// Of its latest sign-in. A later request shows that it got in, and counts as `accepted`.
     pub outcome: Option<String>,
-    /// Whether the key is accepted, and its minion cannot get in until someone mends it.
+    /// Whether the key is accepted, and its minion cannot get in until someone fixes it.
     pub is_locked_out: bool,
     /// The addresses that seem to share the key, if there are several.
     pub clones: Vec<IpAddr>,
@@ -171,7 +171,7 @@ fn clones<'a>(attempts: impl Iterator<Item = &'a Attempt> + Clone) -> Vec<IpAddr
     BTreeSet::from_iter(twins.map(|attempt| attempt.address)).into_iter().collect()
 }
 
-/// The minions whose key is accepted, and that cannot get in all the same: how many there are, and
+/// The minions whose key is accepted, but that still cannot get in: how many there are, and
 /// the first few by id.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct LockedOut {

@@ -189,7 +189,7 @@ impl FirewallStep {
         };
         block_on(self.closer.close()).with_context(|| {
             format!(
-                "port {port} is NOT closed to other hosts, so they can go round saltgate, and \
+                "port {port} is NOT closed to other hosts, so they can bypass saltgate, and \
                  `saltgate doctor` fails until it is. If a firewall of yours closes it, say so \
                  with `--firewall own`. The cause"
             )

@@ -249,7 +249,7 @@ fn the_drop_in_of_an_earlier_release_gets_its_new_name_and_keeps_the_port_moved(
 fn doctor_sends_a_master_that_is_not_set_up_to_salt_setup() {
     let (_, said) = Host::new("").command("doctor");
     assert!(said.contains("is not set up for saltgate"), "{said}");
-    assert!(!said.contains("mend that") && !said.contains("serve` once"), "{said}");
+    assert!(!said.contains("fix that") && !said.contains("serve` once"), "{said}");
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Each diagnosis of `saltgate why`, provoked, and mended with the command that it gives.
+//! Each diagnosis of `saltgate why`, provoked, and fixed with the command that it gives.
 
 use std::path::Path;
 use std::process::Command;
@@ -117,7 +117,7 @@ fn an_outdated_master_key_an_old_protocol_a_full_master_and_a_bad_key() {
         assert_eq!(diagnoses(&why(&state, id)), expected);
         run("why", &state, &[id]).says(words).says("from 127.0.0.1");
     }
-    // Once it is mended, it is no longer reported.
+    // Once it is fixed, it is no longer reported.
     assert!(Minion::new("old").sign_in(daemon.address).is_accepted());
     assert_eq!(diagnoses(&why(&state, "old")), ["signed_in"]);
     key(&state, "-yd old").ok();

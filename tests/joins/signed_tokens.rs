@@ -3,6 +3,9 @@
 use std::thread;
 
 use aws_lc_rs::hmac;
+use saltgate_core::joins::{Evidence, Joins};
+use saltgate_proto::crypto::PublicKey;
+use saltgate_proto::id::MinionId;
 use serde_json::{Value as Json, json};
 
 use super::issuer::{JOIN, claims, encode, key_set, now, proof, signed, signed_by};
@@ -112,6 +115,41 @@ fn a_flood_of_bad_proofs_is_slowed_and_still_answered() {
     });
     command(&state, "why db1.example").ok().says("malformed");
     assert!(with_proof("web1.example", 0, &proof("web1", 0)).send_to(daemon.address).is_accepted());
+}
+
+#[test]
+fn a_refusal_keeps_little_of_a_large_proof() {
+    let (long, id) = ("x".repeat(10_000), MinionId::offered(b"web1.example").unwrap());
+    let key = PublicKey::from_pem(pem(0).as_bytes()).unwrap();
+    for proof in [
+        changed("web1", 0, |it| it["iss"] = long.clone().into()),
+        signed_by(3, &json!({ "alg": long }), &claims("web1", 0)),
+    ] {
+        let refusal = Joins::default().attest(&Evidence::of(proof.as_bytes()), &id, &key);
+        let kept = format!("{:?}", refusal.unwrap_err());
+        assert!(kept.contains("xxx") && kept.len() < 200, "{}", kept.len());
+    }
+}
+
+#[test]
+fn a_key_that_is_removed_while_its_join_waits_for_the_hook_stays_out() {
+    let state = prepared("[hook]\nprogram = 'hook'\ntimeout_ms = 3000");
+    let first_waits = r#"#!/bin/sh
+cd "${0%/*}" && mkdir asked && timeout 3 sh -c 'until [ -e go ]; do sleep 0.01; done'
+echo '{"action": "abstain"}'"#;
+    state.write("hook", first_waits);
+    state.chmod("hook", 0o700);
+    let daemon = Daemon::start(&state);
+    let join = || with_proof("web1.example", 0, &proof("web1", 0)).send_to(daemon.address);
+    thread::scope(|scope| {
+        let first = scope.spawn(join);
+        wait_until("the hook", || state.path("asked").exists());
+        assert!(join().is_accepted());
+        std::fs::remove_file(state.key_path("accepted", "web1.example")).unwrap();
+        state.write("go", "");
+        assert_eq!(first.join().unwrap(), Reply::Pending);
+    });
+    assert!(!state.key_path("accepted", "web1.example").exists());
 }
 
 #[test]

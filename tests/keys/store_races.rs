@@ -7,10 +7,10 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::task::{Context, Waker};
 
 use saltgate_core::answering::Received;
-use saltgate_core::audit::Actor;
+use saltgate_core::audit::{Actor, By};
 use saltgate_core::sign_in::TestHooks;
 use saltgate_core::state::{Disk, Folder, Step};
-use saltgate_core::store::{Action, Change, Store, Verb};
+use saltgate_core::store::{Action, Change, ChangeError, Store, Verb};
 use saltgate_core::telemetry::events::Event;
 use saltgate_proto::id::MinionId;
 use saltgate_proto::policy::KeyState::{self, Accepted, Rejected};
@@ -185,4 +185,19 @@ fn a_rejection_that_is_taken_back_is_no_revocation() {
         }
     }
     assert!(state.key_path("accepted", "web1").exists());
+}
+
+#[test]
+fn a_join_that_was_judged_before_its_key_was_revoked_is_not_stored() {
+    let (state, id) = (State::empty(), MinionId::offered(b"web1").unwrap());
+    let store = Store::in_files(Disk::create_state(&state.dir(), None).unwrap());
+    let apply = |action, by| {
+        let actor = Actor::new(by);
+        store.apply_by(&[Change { id: id.clone(), action }], |_| &actor).remove(0)
+    };
+    let create = || Action::Create(Accepted, Key::nth(0).public_pem.clone().into());
+    let stored = apply(create(), By::Join).unwrap().unwrap();
+    apply(Action::Delete(stored), By::User).unwrap();
+    assert!(matches!(apply(create(), By::Join), Err(ChangeError::Conflict)));
+    apply(create(), By::User).unwrap();
 }

@@ -105,7 +105,7 @@ fn damaged_keys_are_named_up_to_a_limit() {
 }
 
 #[test]
-fn before_a_master_its_engine_and_its_keys_are_checked() {
+fn in_front_of_a_master_its_engine_and_its_keys_are_checked() {
     let mut rig = Rig::new(Wire::ZeroMq, "");
     run("doctor", &rig.site.state, &[]).ok().says("it answers, in Salt 3007.17");
     assert_finds(&rig.site.state, "engine", &["warning", "out of date", "salt-setup"]);

@@ -91,7 +91,7 @@ fn nothing_is_written_over_or_without_a_sound_master_key() {
 }
 
 #[test]
-fn before_a_master_it_copies_that_masters_folder() {
+fn in_front_of_a_master_it_copies_that_masters_folder() {
     let mut site = Site::new(Wire::ZeroMq, json!({}));
     fs::remove_file(site.path("pki/master.pem")).unwrap();
     symlink(site.path("pki/salt.pem"), site.path("pki/master.pem")).unwrap();

@@ -474,7 +474,7 @@ fn a_store_that_is_older_than_the_backup_is_refused() {
                 .fails_with("the store is older than the backup")
                 .says(sign);
         }
-        // A store that has only lost its log is mended.
+        // A store that has only lost its log is fixed.
         fs::remove_dir_all(state.path("state/audit")).unwrap();
         assert!(kept_out(&restore(&state, &tuesday, "")).is_empty());
     }
@@ -538,7 +538,7 @@ fn keys_that_went_with_their_folders_come_back_though_the_folders_were_made_agai
         assert!(kept_out(&restore(&state, &file, "")).is_empty(), "{is_running}");
         assert_eq!(state.keys(), before);
 
-        // Once it is mended, a key that goes was deleted.
+        // Once it is fixed, a key that goes was deleted.
         state.remove_key("accepted", "web2");
         assert_eq!(kept_out(&restore(&state, &file, "")), ["web2 deleted"]);
     }

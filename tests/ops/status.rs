@@ -72,7 +72,7 @@ fn it_fails_unless_a_daemon_is_ready() {
 }
 
 #[test]
-fn before_a_master_it_shows_the_relay_and_who_answers() {
+fn in_front_of_a_master_it_shows_the_relay_and_who_answers() {
     let mut rig = Rig::new(Wire::ZeroMq, "");
     assert_eq!(Minion::new("web9").sign_in(rig.address()), Reply::Pending);
     let (_client, _taken) = (rig.send(&clear("ping")), rig.next());

@@ -109,20 +109,20 @@ impl Cause {
         match self {
             Self::Store => "see the daemon's log, and run `saltgate fsck`",
             Self::Disk | Self::Spool => "free some space, or make the folder writable",
-            Self::Rules => "mend the file; saltgate reads it again by itself",
-            Self::Hook => "mend the hook, or start the master's engine with `saltgate salt-setup`",
+            Self::Rules => "fix the file; saltgate reads it again by itself",
+            Self::Hook => "fix the hook, or start the master's engine with `saltgate salt-setup`",
             Self::Policy => {
                 "give this node the others' settings, or run `saltgate policy adopt` on it"
             }
             Self::Full => "accept or delete keys with `saltgate key`, or raise the limit",
-            Self::Database => "check the setting `store`, the server, and the way to it",
+            Self::Database => "check the setting `store`, the server, and the network",
             Self::Missing => {
                 "list them with `saltgate store missing`, and add --restore or --revoke"
             }
             Self::Rekey => {
-                "mend that, since the master alone locks out the minions on the other key"
+                "fix that, since the master alone locks out the minions on the other key"
             }
-            Self::Join => "mend the file, or the way to the issuer; saltgate tries again by itself",
+            Self::Join => "fix the file, or the way to the issuer; saltgate tries again by itself",
             Self::Master => "start the master, or see its log",
         }
     }

@@ -1,6 +1,6 @@
 //! The link to saltgate's engine inside a running master, which holds the publish key.
 //!
-//! A link lasts as long as that run of the master, and never mends.
+//! A link lasts as long as that run of the master, and never fixes.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;

@@ -33,11 +33,11 @@ pub(super) enum Command {
     Start(Start),
     /// Show how many minions pin each key, and who is left
     Status(Common),
-    /// Retire the key that minions have left, and remove its private half
+    /// Retire the key that minions no longer pin, and delete its private key
     Finish {
         #[command(flatten)]
         step: Step,
-        /// Go on although minions are left. They are locked out
+        /// Continue although some minions still pin the other key. They are locked out
         #[arg(long)]
         force: bool,
     },

@@ -113,13 +113,13 @@ pub(super) fn left(known: &KnownPins, progress: &Progress, most: usize) -> anyho
 pub(super) fn survey(report: &SurveyReport) {
     let ((hindered, named), (silent, ids)) = (&report.hindered, &report.silent);
     if *hindered > 0 {
-        say("These minions would break, so their pins are not swapped until you mend them:");
+        say("These minions would break, so their pins are not swapped until you fix them:");
         named.iter().for_each(|it| say(format!("  {}: {}", it.id, remedies(&it.hindrances))));
         more(hindered - named.len());
         say("Once the master runs on the new key, they have no pillar until they have moved.");
     }
     if named.iter().any(|it| it.hindrances.contains(&Hindrance::SignPubMessages)) {
-        say("Mend those with sign_pub_messages first: they take no job from then on.");
+        say("Fix those with sign_pub_messages first: they take no job from then on.");
     }
     if *silent > 0 {
         say(format!(

@@ -142,7 +142,7 @@ fn warn(installation: &Installation) {
     if !installation.lists_fast && lists_keys_slowly(&installation.ports.own) {
         note(
             "note: before Salt 3008.7, a 3008 master with this many keys takes seconds to start \
-             each job. To cure that, run this again with `--key-listing fast`",
+             each job. To fix that, run this again with `--key-listing fast`",
         );
     }
     if let Some(path) = &installation.exposed_drop_in {

@@ -1,4 +1,4 @@
-//! Each diagnosis in plain words, with the commands that mend it.
+//! Each diagnosis in plain words, with the commands that fix it.
 
 use saltgate_core::history::Attempt;
 use saltgate_core::os::clock::Time;
@@ -16,7 +16,7 @@ const RESTART: &str = "systemctl restart salt-minion";
 const MINION_PKI: &str = "/etc/salt/pki/minion";
 
 const SEVERAL_WAYS: &str = "\n  note: one host looks the same if it reaches the nodes by several \
-    ways, or through balancers that are not in proxy_protocol_from";
+    routes, or through balancers that are not in proxy_protocol_from";
 
 pub(super) struct Case<'a> {
     pub id: &'a MinionId,

@@ -34,7 +34,7 @@ pub(super) struct Log {
 }
 
 impl Log {
-    /// A state folder's log. Damage to it is no error, since a restore is there to mend damage.
+    /// A state folder's log. Damage to it is no error, since a restore is there to fix damage.
     pub(super) fn of_folder(state: &Disk) -> anyhow::Result<Self> {
         let mut log = Self::default();
         for path in audit_paths() {

@@ -1,5 +1,5 @@
 //! Merging a backup's minion keys into a store. Decisions made since the backup stay in force,
-//! and damage is mended.
+//! and damage is fixed.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -113,7 +113,7 @@ pub(super) struct KeyPlan {
     pub kept_out: Vec<KeptOut>,
     /// Keys that were accepted since, and that neither the store nor the backup has.
     pub lost: Vec<(MinionId, KeyEntry)>,
-    /// The denied records, and the folders to mend.
+    /// The denied records, and the folders to fix.
     other_steps: Vec<Step>,
 }
 

@@ -28,7 +28,7 @@ use crate::deployment::Deployment;
 use crate::host::sockets::PortUse;
 use crate::ops::state_files::SIGNING_KEY;
 
-const UNFINISHED: &str = "the restore is unfinished; mend that, and run it again";
+const UNFINISHED: &str = "the restore is unfinished; fix that, and run it again";
 const CHANGED: &str = "the keys changed meanwhile, so nothing is restored; run it again";
 /// The `via` of the audit line of a key that the operator asked for.
 const VIA_BRING_BACK: &str = "saltgate restore --bring-back";

@@ -77,7 +77,8 @@ pub(super) fn masters(
                 format_args!("start its saltgate, or if it is gone for good, run `saltgate store forget {name}`"),
             );
         }
-        let what = format_args!("{} key files went from the master {name} at once", master.missing);
+        let what =
+            format_args!("{} key files were removed at once on the master {name}", master.missing);
         match (master.missing, is_own) {
             (1.., true) if !is_served => notes.problem(what, Cause::Missing.remedy()),
             (1.., false) => notes.warn(what, "run `saltgate store missing` there"),
@@ -90,7 +91,7 @@ pub(super) fn masters(
 fn secrecy(notes: &mut Notes, tls: bool, client: Option<IpAddr>) {
     if !tls && client.is_some_and(|client| !client.is_loopback()) {
         notes.warn(
-            "whoever is on the way to it can get a key accepted",
+            "anyone who can change the traffic to it can get a key accepted",
             "turn ssl on in the server, and take sslmode=disable out of the URL",
         );
     }

@@ -45,7 +45,8 @@ pub(super) fn check(
     if pending > 0 && pending >= config.max_pending_keys {
         notes.warn(
             format_args!(
-                "{pending} keys are pending, so no further one is stored, except in place of a flood's"
+                "{pending} keys are pending, so a new key is stored only in place of a key from a \
+                 flood"
             ),
             "accept or delete some with `saltgate key`, or raise max_pending_keys",
         );

@@ -22,7 +22,7 @@ pub(super) fn engine(notes: &mut Notes, etc: &Path, state_dir: &Path, settings: 
         notes.warn(obstacle, "remove that setting, or sign-ins stay with the master");
     }
     for unread in &settings.unread {
-        notes.warn(Escaped(unread.as_bytes()), "mend the file, or move it away");
+        notes.warn(Escaped(unread.as_bytes()), "fix the file, or move it away");
     }
     match SetupPlan::install(etc, None, None, None, Some(state_dir)) {
         Ok((plan, _)) if plan.is_empty() => {}

@@ -130,7 +130,7 @@ fn open_database(
     deployment: &Deployment,
     is_served: bool,
 ) -> anyhow::Result<Option<Store>> {
-    let remedy = "check the setting `store`, the server, and the way to it";
+    let remedy = "check the setting `store`, the server, and the network";
     let opened = deployment.open_keys();
     let store = opened.inspect_err(|error| notes.problem(format_args!("{error:#}"), remedy)).ok();
     if let Some(database) = store.as_ref().and_then(InDatabase::database) {
@@ -198,11 +198,11 @@ impl Report {
     ) -> Option<T> {
         let mut notes = Notes { check, findings: Vec::new(), left_out: (0, Level::Ok) };
         let result = run(&mut notes).inspect_err(|error| {
-            notes.problem(format_args!("{error:#}"), "mend that, as root or the folder's owner");
+            notes.problem(format_args!("{error:#}"), "fix that, as root or the folder's owner");
         });
         self.0.append(&mut notes.findings);
         if let (count @ 1.., level) = notes.left_out {
-            let remedy = Some("mend those above, and run this again".into());
+            let remedy = Some("fix those above, and run this again".into());
             self.0.push(Finding { check, level, what: format!("and {count} more"), remedy });
         }
         result.ok()

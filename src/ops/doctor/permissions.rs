@@ -62,7 +62,7 @@ pub(super) fn check(
     let state_owner = state_dir.metadata().ok().map(|folder| folder.uid());
     let rules = master.map_or(config.rules().autosign, |master| master.autosign.clone());
     if let Err(error) = Autosign::new(&rules, state_owner.unwrap_or_default(), &state_dir).check() {
-        notes.problem(error, "mend that; until then new keys stay pending");
+        notes.problem(error, "fix that; until then new keys stay pending");
     }
     if let Some(master) = master {
         let (uid, _) = user_ids(&master.user)?;

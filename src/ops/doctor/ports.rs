@@ -1,4 +1,4 @@
-//! The request ports: that minions find saltgate, and that no other host goes round it.
+//! The request ports: that minions find saltgate, and that no other host bypasses it.
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
@@ -161,7 +161,7 @@ pub(super) fn back(notes: &mut Notes, etc: &Path) -> anyhow::Result<()> {
     if ports.moved_to.is_some() {
         return moved(notes, etc, &ports, &usage, &subject);
     }
-    let what = format!("{subject}, so minions that are not redirected go round saltgate's rules");
+    let what = format!("{subject}, so minions that are not redirected bypass saltgate's rules");
     if redirect::is_running(port) {
         notes.ok(format_args!("{what}; it must stay open while minions use it"));
     } else {
@@ -206,12 +206,12 @@ fn moved(
             }
         }
         Ok(None) => notes.problem(
-            format_args!("{subject} and is open to other hosts, which can go round saltgate"),
+            format_args!("{subject} and is open to other hosts, which can bypass saltgate"),
             remedy,
         ),
         Err(error) => notes.problem(
             format_args!(
-                "{subject} and may be open to other hosts, which could go round saltgate: {error:#}"
+                "{subject} and may be open to other hosts, which could bypass saltgate: {error:#}"
             ),
             format_args!("only root can read the rules; if they leave it open, then {remedy}"),
         ),
@@ -233,7 +233,8 @@ pub(super) fn upstream(notes: &mut Notes, address: &str) -> anyhow::Result<()> {
         notes.problem(what, close);
     } else if let Some(address) = usage.listeners.iter().find(|address| !address.is_loopback()) {
         let what = format!(
-            "port {port} is on {address}, so only a firewall keeps others from going round saltgate, and none is checked here"
+            "port {port} is on {address}, so only a firewall keeps others from bypassing \
+             saltgate, and none is checked here"
         );
         notes.warn(what, close);
     } else if usage.listeners.is_empty() {
@@ -247,7 +248,8 @@ pub(super) fn upstream(notes: &mut Notes, address: &str) -> anyhow::Result<()> {
 fn strangers(port: u16, usage: &PortUse) -> Option<String> {
     let (count, example) = usage.strangers?;
     Some(format!(
-        "port {port} has connections from other hosts, which go round saltgate: {count}, one from {example}"
+        "port {port} has connections from other hosts, which bypass saltgate: {count}, one from \
+         {example}"
     ))
 }
 

@@ -14,7 +14,7 @@ pub(super) fn locked_out(notes: &mut Notes, found: &LockedOut) -> anyhow::Result
     if let Some(first) = found.minions.first() {
         notes.problem(
             format_args!("accepted minions that are locked out: {}, such as {first}", found.count),
-            "`saltgate minions --locked-out` lists them, and `saltgate why ID` says what mends \
+            "`saltgate minions --locked-out` lists them, and `saltgate why ID` says what fixes \
              each; if a host is gone, delete its key",
         );
     }
@@ -29,7 +29,7 @@ pub(super) fn shadow(notes: &mut Notes, shadow: &Shadow, status: &Status) -> any
         let obstacle = Escaped(obstacle.as_bytes());
         notes.warn(
             format_args!("do not switch to answering yet: saltgate could not answer: {obstacle}"),
-            "mend that first; until then, the master would go on answering",
+            "fix that first; until then, the master would go on answering",
         );
     }
     if let Some(latest) = shadow.disagreements.front() {
@@ -39,7 +39,7 @@ pub(super) fn shadow(notes: &mut Notes, shadow: &Shadow, status: &Status) -> any
                  {compared} sign-ins, most recently for {latest}"
             ),
             format_args!(
-                "look for \"the master disagrees\" in the log; mend the cause, and reload saltgate \
+                "look for \"the master disagrees\" in the log; fix the cause, and reload saltgate \
                  to count afresh; or, if your own rules are meant to cause each one, {SWITCH}"
             ),
         );

@@ -50,7 +50,7 @@ pub enum Verdict {
     Harmless,
     /// Damage that a repair would set aside.
     Repairable,
-    /// Damage that only the operator can mend, in this way.
+    /// Damage that only the operator can fix, in this way.
     Manual(String),
     /// Damage that is now at this path.
     SetAside(PathBuf),
@@ -71,7 +71,7 @@ impl Verdict {
         match outcome {
             None => Self::Repairable,
             Some(Ok(kept_at)) => Self::SetAside(kept_at),
-            Some(Err(error)) => Self::Manual(format!("the repair failed ({error:#}); mend that")),
+            Some(Err(error)) => Self::Manual(format!("the repair failed ({error:#}); fix that")),
         }
     }
 }

@@ -233,7 +233,7 @@ impl Import<'_> {
             match held {
                 None if current.is_none() && is_new => actions.push(Action::Create(state, text)),
                 Some((_, held)) if same_key(&held, &text) => self.summary.unchanged += 1,
-                // The master's file has been mended since the last import.
+                // The master's file has been fixed since the last import.
                 Some((seen, held)) if Placeholder::of(&held) == Some(Placeholder::Import) => {
                     actions.push(Action::Replace(seen, state, text));
                 }

@@ -203,7 +203,9 @@ pub fn move_out(deployment: &Deployment) -> anyhow::Result<Left> {
     let store = deployment.open_keys()?;
     let (database, member) = store.database().zip(state.member()?).context(NO_DATABASE)?;
     if let missing @ 1.. = catch_up_alone(deployment, Arc::clone(&state), None)?.len() {
-        bail!("{missing} key files went at once; first choose with `saltgate store missing`");
+        bail!(
+            "{missing} key files were removed at once; first choose with `saltgate store missing`"
+        );
     }
     let names = database.masters()?.into_iter().map(|master| master.name);
     let other_masters = Vec::from_iter(names.filter(|name| *name != member.name));

@@ -174,7 +174,7 @@ def test_any_one_part_may_fail(make_site, releases):
             is_shut_out(lost)
             jobs_run(one, two)
 
-        # A revocation on either side of a cut reaches the other when that is mended.
+        # A revocation on either side of a cut reaches the other when that is fixed.
         (reject_here, is_out_here), (reject_there, is_out_there) = revoke(one), revoke(two)
         for site in fleet.sites:
             site.reach(victim)

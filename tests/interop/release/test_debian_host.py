@@ -272,7 +272,7 @@ def test_the_commands_that_salt_setup_prints_bring_up_the_redirect(host):
 
 
 @pytest.mark.parametrize("user", ["salt", "root"])
-def test_before_a_stock_master(host, user):
+def test_in_front_of_a_stock_master(host, user):
     host.run("adduser", "--system", "--group", "salt")
     # As Salt's own packages leave them, even if the master is then set to run as root.
     folders = ("/etc/salt/pki/master", "/var/cache/salt/master", "/var/log/salt", "/run/salt")

@@ -44,8 +44,8 @@ def upgrade(host, package, unit):
     assert int(running) == host.path("/usr/bin/saltgate").stat().st_size != before
 
 
-def keys(host):
-    return json.loads(host.run("saltgate", "key", "-F", "--out", "json").stdout)
+def keys(host, *flags):
+    return json.loads(host.run("saltgate", "key", "-F", "--out", "json", *flags).stdout)
 
 
 def test_alone(host, new):
@@ -81,7 +81,9 @@ def test_in_front_of_a_master(host, new):
     start_salt(host, "minion", id="web1", master="127.0.0.1", acceptance_wait_time=1)
     host.wait_until("an answer to test.ping", lambda: answers_ping(host))
     host.write(SETTINGS, "# edited\n")
-    before, minion = keys(host), host.show("salt-minion", "MainPID")
+    # The earlier command finds the master's keys only with this flag.
+    before, minion = keys(host, "--salt-config", "/etc/salt"), host.show("salt-minion", "MainPID")
+    assert len(before["minions"]) == 4
 
     def assert_fleet_works():
         host.wait_until("saltgate to answer again", lambda: is_answering(host))

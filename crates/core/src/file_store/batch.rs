@@ -7,7 +7,7 @@ use saltgate_proto::crypto::PublicKey;
 use super::FileStore;
 use super::change::Made;
 use super::recording::{Notice, Recording};
-use crate::audit::Actor;
+use crate::audit::{Actor, By};
 use crate::os::clock;
 use crate::os::thread::OnPanic;
 use crate::state::{Folder, Layout, StoreError};
@@ -37,7 +37,10 @@ impl FileStore {
         let made: Vec<_> = (changes.iter().zip(&names).zip(staged).enumerate())
             .map(|(place, ((change, [text, spare]), staged))| {
                 staged?;
-                self.make(change, text, spare, || recording.write(place, change, actor(place)))
+                self.make(change, text, spare, || {
+                    refuse_revoked_join(store, change, actor(place))?;
+                    Ok(recording.write(place, change, actor(place))?)
+                })
             })
             .collect();
 
@@ -158,4 +161,16 @@ impl FileStore {
         }
         gained.iter().chain(lost.difference(&gained)).cloned().collect()
     }
+}
+
+/// Since a join was judged, another sign-in may have stored its key, and an operator deleted it.
+/// The id has no file then, just as the join expects.
+fn refuse_revoked_join(store: &Store, change: &Change, actor: &Actor) -> Result<(), ChangeError> {
+    let (By::Join, Action::Create(_, text), Some(audit)) =
+        (actor.by, &change.action, store.audit())
+    else {
+        return Ok(());
+    };
+    let key = PublicKey::from_pem(text).or(Err(ChangeError::Conflict))?;
+    audit.disk().revoked_at(key.mark())?.map_or(Ok(()), |_| Err(ChangeError::Conflict))
 }

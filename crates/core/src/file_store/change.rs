@@ -24,7 +24,7 @@ impl FileStore {
         change: &Change,
         staged: &str,
         spare: &str,
-        record: impl FnOnce() -> Result<(), StoreError>,
+        record: impl FnOnce() -> Result<(), ChangeError>,
     ) -> Result<Made, ChangeError> {
         let Change { id, action } = change;
         let shard = self.shard(id);

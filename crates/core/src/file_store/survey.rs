@@ -14,8 +14,8 @@ use crate::store::{Backend, KeyText, PRECEDENCE, Surveyed, Visit};
 /// Salt's tools take no lock, and 3008's leave an id with no file for a moment. So a master's
 /// folders are listed this many times, each time with a pause in which temporary files go.
 const FLAT_ROUNDS: (usize, Duration) = (3, Duration::from_millis(100));
-const HIDDEN_KEY: &str =
-    "a key in a dot file, which the master accepts and does not list; left out";
+const HIDDEN_KEY: &str = "a key whose file name starts with a dot; it is left out, since the \
+    master would accept it and not list it";
 
 impl FileStore {
     pub(super) fn survey_shards(&self, visit: &mut Visit<'_>) -> anyhow::Result<()> {

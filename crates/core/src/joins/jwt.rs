@@ -12,7 +12,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use super::Vouched;
 use super::claims::{self, Claims};
 use super::key_set::{IssuerKey, KeySet};
-use super::refusal::{Flaw, JoinRefusal};
+use super::refusal::{Flaw, JoinRefusal, quote};
 use super::settings::JwtTerms;
 
 const ALGORITHMS: [&str; 9] =
@@ -58,7 +58,7 @@ impl<'a> Proof<'a> {
         };
         let (header, Issued { iss }): (Header, _) = (read(header)?, read(claims)?);
         let algorithm = header.alg.parse().ok().filter(|_| ALGORITHMS.contains(&&*header.alg));
-        let algorithm = algorithm.ok_or_else(|| JoinRefusal::Algorithm(header.alg.clone()))?;
+        let algorithm = algorithm.ok_or_else(|| JoinRefusal::Algorithm(quote(&header.alg)))?;
         // It names extensions that must be understood, and none is.
         header.crit.map_or(Ok(()), |_| Err(JoinRefusal::Malformed))?;
         Ok(Self { text, header, algorithm, issuer: iss })
@@ -97,12 +97,12 @@ impl Issuer {
             let each = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
             let mut texts = each.iter().filter_map(claims::text);
             if !texts.any(|text| globs.iter().any(|glob| glob.matches(&text))) {
-                return Err(Flaw::Mismatch(path.clone(), value.to_string()));
+                return Err(Flaw::Mismatch(path.clone(), quote(&value.to_string())));
             }
         }
         let own_id = self.terms.id.fill(&claims)?;
         if own_id != id.as_str() {
-            return Err(Flaw::OtherId(own_id));
+            return Err(Flaw::OtherId(quote(&own_id)));
         }
         let instance = self.terms.instance.as_ref().map_or(Ok(own_id), |it| it.fill(&claims))?;
         Ok(Vouched { issuer: self.terms.issuer.clone(), instance, issued })

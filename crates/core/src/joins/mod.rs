@@ -150,7 +150,7 @@ impl Joins {
             Evidence::Grain(text) => Parsed::Jwt(jwt::Proof::parse(text)?.into()),
         };
         let mut nearest = match &proof {
-            Parsed::Jwt(proof) => JoinRefusal::OtherIssuer(proof.issuer.clone()),
+            Parsed::Jwt(proof) => JoinRefusal::OtherIssuer(refusal::quote(&proof.issuer)),
             Parsed::X509(_) => JoinRefusal::NoAuthority,
         };
         for (join, checker) in &self.0 {

@@ -71,6 +71,13 @@ impl JoinRefusal {
     }
 }
 
+/// A minion's text is cut to this many bytes, in messages and while its reply waits.
+const LONGEST_QUOTE: usize = 100;
+
+pub(super) fn quote(text: &str) -> String {
+    text.char_indices().take_while(|(at, _)| *at < LONGEST_QUOTE).map(|(_, it)| it).collect()
+}
+
 fn short(text: &str) -> Escaped<'_> {
-    Escaped(&text.as_bytes()[..text.len().min(100)])
+    Escaped(&text.as_bytes()[..text.len().min(LONGEST_QUOTE)])
 }

@@ -16,7 +16,7 @@ use x509_cert::der::Decode;
 use x509_cert::der::oid::ObjectIdentifier;
 
 use super::Vouched;
-use super::refusal::Flaw;
+use super::refusal::{Flaw, quote};
 use super::settings::X509Terms;
 use super::watched_file::WatchedFile;
 use crate::tls::{self, BadCertificate, ClientChain};
@@ -138,7 +138,7 @@ impl Authority {
         }
         // A wildcard names no id.
         if !names.contains(&id.as_str().as_bytes()) || id.as_str().contains('*') {
-            return Err(Flaw::OtherId(String::from_utf8_lossy(&names.join(&b' ')).into()));
+            return Err(Flaw::OtherId(quote(&String::from_utf8_lossy(&names.join(&b' ')))));
         }
         Ok(Vouched {
             issuer: format!("x509 {}", hex::encode(Sha256::digest(own.issuer()))),
@@ -165,6 +165,6 @@ fn flaw(error: webpki::Error) -> Flaw {
         CertRevoked => Flaw::CertificateRevoked,
         CrlExpired { .. } => Flaw::NoKeys("the list in crl_file has expired; renew it".into()),
         UnknownRevocationStatus => Flaw::NoKeys("crl_file has no list of its issuer".into()),
-        other => Flaw::Chain(other.to_string().chars().take(100).collect()),
+        other => Flaw::Chain(quote(&other.to_string())),
     }
 }

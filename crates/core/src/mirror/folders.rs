@@ -195,7 +195,7 @@ impl KeyFolders {
         }
         if held == 0 && self.record.held() > 0 {
             tracing::error!(
-                "many key files are gone at once, and no salt/key event told of it; their minions \
+                "many key files were removed at once, with no salt/key event; their minions \
                  stay out on this master until you run `saltgate store missing`"
             );
         }

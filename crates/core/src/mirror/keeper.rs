@@ -21,8 +21,8 @@ use crate::telemetry::Telemetry;
 const GROUP: usize = 1024;
 /// How long an error of a file is shown. One that lasts comes again within this time.
 const LATELY: Duration = Duration::from_secs(3);
-const HELD: &str = "its key file went with many others, so it stays out on this master until an \
-    operator runs `saltgate store missing`";
+const HELD: &str = "its key file was removed with many others, so it stays out on this master \
+    until an operator runs `saltgate store missing`";
 
 pub(super) struct Keeper {
     pub folders: KeyFolders,

@@ -235,8 +235,8 @@ impl KeyFolders {
             tracing::warn!(
                 id = id.to_string(),
                 folder = file.folder().salt_name(),
-                "a key file gave way to the database: the file was damaged, its key was revoked, or \
-                 another master decided otherwise"
+                "a key file was changed to match the database: the file was damaged, its key was \
+                 revoked, or another master decided otherwise"
             );
         }
         if rows.own.is_none() && file.is_some() {

@@ -232,8 +232,8 @@ impl MirrorStatus {
         });
         let missing = (self.missing > 0).then(|| {
             Cause::Missing.because(format_args!(
-                "{} key files went at once with no salt/key event; their minions stay out on this \
-                 master, and no other master has heard of it",
+                "{} key files were removed at once with no salt/key event; their minions stay out \
+                 on this master, and no other master has heard of it",
                 self.missing
             ))
         });

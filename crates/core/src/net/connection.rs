@@ -118,9 +118,9 @@ async fn open(
         (true, Some(tls)) => {
             Box::pin(open_tls(stream, input, tls, address, slot, port, deadline)).await
         }
-        (true, None) => refuse("the peer wants it, but the settings have no [tls] table"),
+        (true, None) => refuse("the peer asks for TLS, but the settings have no [tls] table"),
         (false, Some(tls)) if !tls.allow_plain => {
-            refuse("the peer does not use it; see allow_plain")
+            refuse("the peer does not use TLS; see allow_plain")
         }
         (false, _) => {
             let peer = Peer { address, transport: detect(&input)? };

@@ -57,7 +57,7 @@ pub(super) fn resume(auth: &Arc<Auth>, relay: &Relay, state: &Disk) -> anyhow::R
     if lost > 0 {
         tracing::warn!(
             count = lost,
-            "job returns are dropped: the keys that they came under are gone"
+            "job returns are dropped: the keys that encrypted them are gone"
         );
     }
     if unchecked > 0 {

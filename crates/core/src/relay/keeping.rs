@@ -128,7 +128,7 @@ impl Relay {
         let changes = self.schedule.lock().backlog.take(arrived_by);
         let Some(spool) = spool.as_mut() else { return };
         if spool.apply(changes) > 0 {
-            let cause = "the keys that they came under are gone";
+            let cause = "the keys that encrypted them are gone";
             self.telemetry.trouble("some job returns are not kept on disk", &cause);
         }
         let flushed = spool.flush(self.spool_fault().is_some());

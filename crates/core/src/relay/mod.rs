@@ -368,7 +368,7 @@ impl Drop for Flight<'_> {
         };
         let Some(reply) = self.reply.take() else {
             if is_return {
-                let cause = "the master was sent it five times, and gave no reply";
+                let cause = "saltgate sent it to the master five times, and got no reply";
                 relay.telemetry.trouble("a job return is given up", &cause);
             }
             relay.metrics.dropped_unanswered.inc();

@@ -52,7 +52,7 @@ pub type Strangers = fn(u16) -> Option<(usize, std::net::IpAddr)>;
 
 impl Relay {
     /// Holds one idle connection to the master, if a history is kept, until this future is dropped.
-    /// Minions can go round saltgate to a master that signs them in itself: `strangers` finds those.
+    /// Minions can bypass saltgate to a master that signs them in itself: `strangers` finds those.
     pub async fn watch_master(self: Arc<Self>, strangers: Option<Strangers>) {
         let Some(sightings) = self.telemetry.sightings.get() else { return };
         loop {

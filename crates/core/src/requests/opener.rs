@@ -51,7 +51,7 @@ impl Unopened {
     pub fn reply(self) -> Option<Vec<u8>> {
         match self {
             Self::Ping => Some(PONG.into()),
-            // `bad load` makes the minion sign in again, which cannot mend the store.
+            // `bad load` makes the minion sign in again, which cannot fix the store.
             Self::Refused(Refusal::Unavailable) => None,
             Self::Refused(_) => Some(BAD_LOAD.into()),
         }

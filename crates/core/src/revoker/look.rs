@@ -288,6 +288,8 @@ impl FolderScanner {
                     Some(Fingerprint::of_file(&text))
                 }
                 Err(error) if error.is_odd_file() => Some(None),
+                // Opening needs a free descriptor, even if there is no such file.
+                Err(_) if self.is_gone(folder, id) => None,
                 // An unreadable file in another folder must not hold up a revocation.
                 Err(error) if folder != Folder::Accepted => {
                     out.fault = Some(error);
@@ -302,6 +304,11 @@ impl FolderScanner {
         }
         // A rejection outranks an accepted file.
         Some((files, key.filter(|_| files[Folder::Rejected as usize].is_none())))
+    }
+
+    fn is_gone(&self, folder: Folder, id: &MinionId) -> bool {
+        let disk = self.keys.disk();
+        matches!(disk.stat(&disk.layout().shard(id).file(folder, id)), Ok(None))
     }
 
     /// Notes the accepted `key` that the id has now, and any key that it has lost.
@@ -425,5 +432,44 @@ impl Findings {
     /// Says whether all went well.
     fn note(&mut self, result: Result<(), StoreError>) -> bool {
         result.map_err(|error| self.fault = Some(error)).is_ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::io::Errno;
+
+    use super::*;
+    use crate::audit::Audit;
+    use crate::state::Step;
+    use crate::store::{Action, Change};
+    use crate::telemetry::metrics::Metrics;
+
+    #[test]
+    fn a_removal_is_put_on_record_although_no_key_file_can_be_opened() {
+        let folder = tempfile::tempdir().unwrap();
+        let (root, id) = (folder.path().join("state"), MinionId::offered(b"web1").unwrap());
+        let disk = |watcher| Disk::create_state(&root, watcher).unwrap();
+        let text = std::fs::read("../../tests/fixtures/history-1/web1.pub").unwrap();
+        let mark = PublicKey::from_pem(&text).unwrap().mark();
+        let action = Action::Create(saltgate_proto::policy::KeyState::Accepted, text);
+        Store::in_files(disk(None)).apply(&[Change { id: id.clone(), action }]).remove(0).unwrap();
+        let file = root.join(Layout::Hashed.shard(&id).file(Folder::Accepted, &id));
+        let watched = file.clone();
+        let failing = move |step: Step<'_>| match step {
+            Step::Read(path) if path.ends_with("web1") && !watched.exists() => {
+                Err(Errno::MFILE.into())
+            }
+            _ => Ok(()),
+        };
+        let metrics = Metrics::register(&mut Default::default()).into();
+        let telemetry = Arc::new(Telemetry::new(metrics, Audit::new(disk(None))));
+        let keys = disk(Some(Arc::new(failing)));
+        let mut scanner = FolderScanner::new(keys, disk(None), telemetry, None);
+        scanner.look(Mail::default(), &Inbox::default());
+        assert_eq!(disk(None).revoked_at(mark).unwrap(), None);
+        std::fs::remove_file(file).unwrap();
+        scanner.look(Mail::default(), &Inbox::default());
+        assert!(disk(None).revoked_at(mark).unwrap().is_some());
     }
 }

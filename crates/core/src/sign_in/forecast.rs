@@ -106,7 +106,8 @@ impl Policy {
             return Ok(Forecast::new(Full, DecidedBy::MaxAcceptedKeys));
         }
         if forecast.action == Hold && count(Folder::Pending)? >= caps.waiting {
-            let note = "Its key is listed only if a flood's keys can be pushed out.";
+            let note = "Its key is listed only if saltgate can delete pending keys of a flood to \
+                make room.";
             return Ok(Forecast { decided_by: DecidedBy::MaxPendingKeys, ..forecast }.noting(note));
         }
         Ok(forecast)

@@ -155,7 +155,7 @@ impl Auth {
 
     /// A key file may have been removed by hand a moment ago. Junk causes no such wait. Says
     /// whether there are such files.
-    async fn hear_of_removals(&self) -> Result<bool, StoreError> {
+    pub(super) async fn hear_of_removals(&self) -> Result<bool, StoreError> {
         let has_files = !self.keys().records().is_shared();
         if has_files {
             self.telemetry.revoker.caught_up().await?;

@@ -178,7 +178,8 @@ impl Replier {
             metrics.rsa_faults.inc_by(faults);
             self.telemetry.trouble(
                 "vector RSA gave a wrong result, which was not sent; AWS-LC takes over",
-                &"suspect the processor or its memory; rsa_backend = \"aws-lc\" makes this last",
+                &"the processor or its memory may be faulty; to keep AWS-LC after a restart, set \
+                 rsa_backend = \"aws-lc\"",
             );
         }
         metrics.show_backend(served.wanted.key.backend());

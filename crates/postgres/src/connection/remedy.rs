@@ -1,4 +1,4 @@
-//! A failure of the database in words, with what mends it.
+//! A failure of the database in words, with what fixes it.
 
 use saltgate_proto::text::Escaped;
 use tokio_postgres::error::SqlState;

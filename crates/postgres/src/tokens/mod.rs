@@ -146,7 +146,7 @@ fn parse_name(name: &str) -> anyhow::Result<TokenName> {
 /// Copies and counts a state folder's tokens. Call it once the keys are in the database.
 pub async fn copy_in(state: &Arc<Disk>, transaction: &Transaction<'_>) -> anyhow::Result<usize> {
     let (folder, mut count) = (TokenFolder::new(Audit::new(Arc::clone(state))), 0);
-    // A crash may have left the use of an accepted key unspent, and no sign-in would mend that now.
+    // A crash may have left the use of an accepted key unspent, and no sign-in would fix that now.
     let insert_uses = "INSERT INTO token_uses
         SELECT $1, digest, id,
             spent OR EXISTS (SELECT FROM keys WHERE keys.id = uses.id AND state = 'accepted')
