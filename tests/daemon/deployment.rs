@@ -129,5 +129,5 @@ fn folders_and_dot_files_among_a_masters_keys_are_not_listed_imported_or_removed
     fs::create_dir(site.state.dir()).unwrap();
     run("fsck", &site.state, &[]).ok();
     site.state.write("pki/minions/.hidden", &Key::nth(1).public_pem);
-    run("fsck", &site.state, &[]).fails_with("a key in a dot file");
+    run("fsck", &site.state, &[]).fails_with("whose file name starts with a dot");
 }

@@ -75,7 +75,9 @@ fn many_files_that_go_at_once_stay_out_there_until_the_operator_chooses() {
     for _ in 0..2 {
         assert_eq!([0, 1].map(|key| one.sign_in("web10", key)), [Reply::Pending, Reply::Pending]);
         assert!(one.sign_in("web39", 0).is_accepted() && two.sign_in("web10", 0).is_accepted());
-        one.run("doctor").fails_with("20 key files went at once").says("saltgate store missing");
+        one.run("doctor")
+            .fails_with("20 key files were removed at once")
+            .says("saltgate store missing");
         one.kill();
         one.run("doctor").fails_with("20 key files went from the master one");
         one.restart();
@@ -104,7 +106,7 @@ fn many_files_that_went_while_saltgate_was_stopped_are_held_too() {
     let (database, [mut one, _], ids) = fleet("");
     one.front.stop_daemon();
     ids.iter().for_each(|id| one.remove("accepted", id));
-    one.run("store move-out").fails_with("30 key files went at once");
+    one.run("store move-out").fails_with("30 key files were removed at once");
     one.restart();
     await_missing(&one, 30);
     assert_eq!(database.keys().len(), 30);

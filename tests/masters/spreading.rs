@@ -142,7 +142,7 @@ fn a_revoked_key_comes_back_by_salt_key_and_not_from_a_backup() {
         (one.keys(), database.keys()),
         (vec!["pending/web1".into()], vec!["pending/web1".into()])
     );
-    one.front.daemon.logged(&["gave way to the database", "web1"]);
+    one.front.daemon.logged(&["changed to match the database", "web1"]);
     one.salt_key("accept", "pending", "web1");
     two.await_keys(&["accepted/web1"]);
 }

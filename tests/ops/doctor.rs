@@ -62,7 +62,7 @@ fn the_limits_that_count_are_the_running_daemons() {
     drop(daemon);
     state.configure("max_pending_keys = 1\n[limits]\nconnections = 1");
     assert_finds(&state, "descriptors", &["for 2 minions", "raise limits.connections"]);
-    assert_finds(&state, "keys", &["no further one is stored", "max_pending_keys"]);
+    assert_finds(&state, "keys", &["a new key is stored only", "max_pending_keys"]);
 }
 
 #[test]
