@@ -79,7 +79,7 @@ fn many_files_that_go_at_once_stay_out_there_until_the_operator_chooses() {
             .fails_with("20 key files were removed at once")
             .says("saltgate store missing");
         one.kill();
-        one.run("doctor").fails_with("20 key files went from the master one");
+        one.run("doctor").fails_with("20 key files were removed at once on the master one");
         one.restart();
     }
     one.run("store missing").ok().says("web29\n");
