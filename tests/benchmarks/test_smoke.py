@@ -73,6 +73,7 @@ def run_nodes(*flags: object) -> str:
         return run("nodes.py", Path(folder) / "scratch", *flags)
 
 
+@pytest.mark.slow
 def test_all_minions_get_in_and_no_key_is_lost_while_a_node_or_the_database_dies() -> None:
     report = run_nodes("--scale", 0.04, "node-killed", "crash")
     assert len(re.findall(r" 400 +exactly 400 +met", report)) == 6

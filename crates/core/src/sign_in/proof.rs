@@ -20,8 +20,8 @@ use crate::tokens::{Claim, Ticket, TokenName, TokenRefusal};
 
 /// Replies to sign-ins that bring a proof and do not get in: so many a second, and the first burst.
 const FAILED_PROOF_RATE: (u32, u32) = (50, 200);
-/// How long such a reply waits for its turn. Salt's default `auth_timeout` is 5 s.
-const LONGEST_DELAY: Duration = Duration::from_secs(2);
+/// The longest that a further one waits. Salt's default `auth_timeout` is 5 s.
+const LONGEST_DELAY: Duration = Duration::from_secs(3);
 
 /// One that would admit its minion, if no other takes it first.
 pub(super) enum Proof {
@@ -67,9 +67,13 @@ impl FailedProofs {
         Self(Rate::new(FAILED_PROOF_RATE.0, FAILED_PROOF_RATE.1))
     }
 
-    /// It leaves the reply at least half of `sign_in_wait`.
+    /// It leaves the reply at least a third of `sign_in_wait`.
     pub(super) async fn wait_for_turn(&self, arrived: Instant, sign_in_wait: Duration) {
-        self.0.turn_before(arrived + LONGEST_DELAY.min(sign_in_wait / 2)).await;
+        // Equal delays would keep a flood in waves.
+        let delay = LONGEST_DELAY.min(sign_in_wait * 2 / 3).mul_f32(rand::random_range(0.5..1.0));
+        if self.0.take().is_err() && arrived + delay > Instant::now() {
+            tokio::time::sleep_until(arrived + delay).await;
+        }
     }
 }
 
