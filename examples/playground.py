@@ -88,7 +88,7 @@ def fleet(port: int, *flags: object) -> list[str]:
 def start() -> None:
     if FOLDER.exists():
         sys.exit(f"{FOLDER} is in use. First run: {sys.argv[0]} stop")
-    print("Installing Salt and building saltgate. The first time, this takes a few minutes.")
+    print("Installing Salt and building saltgate. The first time, this takes about ten minutes.")
     salt_master, salt_minion = salt_program("salt-master"), salt_program("salt-minion")
     if "PLAYGROUND_BINARIES" not in os.environ:
         build = ["cargo", "build", "--release", "--workspace", "--target-dir", "target"]

@@ -113,7 +113,8 @@ def test_a_50_mb_file(site, minion):
 
 
 def test_presence(site, minion):
-    assert site.console.ask("addresses"), "Salt needs an IPv4 address besides loopback for this"
+    needs = "Salt needs iproute2, and an IPv4 address besides loopback, for this"
+    assert site.console.ask("addresses"), needs
     site.master.keys.put("accepted", "absent", public_pem(private_key("visitor")))
     assert site.console.ask("runner", "manage.present") == [minion.id]
 
