@@ -57,12 +57,26 @@ fn turmoil(seed: u64, steps: usize) {
             // So many removals in a short time may have been taken for an accident.
             host.run("store missing --restore").ok();
         }
-        let sides = [rows(&database), files(hosts[0].state()), files(hosts[1].state())];
-        let names = format!("{:?}", sides.each_ref().map(BTreeMap::keys));
-        if std::mem::replace(&mut last, names) != last {
-            println!("{last}");
+        let mut sides = [rows(&database), files(hosts[0].state()), files(hosts[1].state())];
+        let [rows, on_hosts @ ..] = &mut sides;
+        // Damage does not spread, so it stays if the database has nothing to put in its place.
+        let has_row = |name: &str| {
+            let (_, id) = name.split_once('/').unwrap();
+            STATES.iter().any(|state| rows.contains_key(&format!("{state}/{id}")))
+        };
+        for files in on_hosts {
+            files.retain(|name, text| !text.is_empty() || has_row(name));
         }
-        sides.iter().all(|side| *side == sides[0])
+        let odd = sides.each_ref().map(|side| {
+            let is_odd = |(name, text): &(&String, &String)| {
+                sides.iter().any(|other| other.get(*name) != Some(*text))
+            };
+            Vec::from_iter(side.iter().filter(is_odd))
+        });
+        if std::mem::replace(&mut last, format!("{odd:?}")) != last {
+            println!("seed {seed}: {last}");
+        }
+        odd.iter().all(Vec::is_empty)
     });
     let keys = rows(&database);
     for (id, is_accepted) in expected {

@@ -47,8 +47,10 @@ impl Database {
     /// Writes a key behind the nodes' backs, in place of any that the id has.
     pub fn put_key(&self, folder: &str, id: &str, content: impl AsRef<[u8]>) {
         let (id, pem) = (text(id), hex::encode(content));
+        // The lock comes first, or the DELETE would miss a row that a node is writing just now.
         self.sql(&format!(
-            "DELETE FROM saltgate.keys WHERE id = {id} AND (state = 'denied') = ('{folder}' = 'denied');
+            "DO $$ BEGIN PERFORM FROM saltgate.fleet FOR UPDATE; END $$;
+            DELETE FROM saltgate.keys WHERE id = {id} AND (state = 'denied') = ('{folder}' = 'denied');
             INSERT INTO saltgate.keys (id, state, pem) VALUES ({id}, '{folder}', '\\x{pem}')"
         ));
     }
