@@ -72,11 +72,14 @@ impl Kernel {
     }
 
     /// IFMA's exact arithmetic in plain Rust. It is slow, and only for tests.
+    // Inlined, it would take the whole kernel into a test that is not optimised.
+    #[inline(never)]
     pub fn plain_ifma() -> Self {
         Self::of::<Plain<IFMA_BITS>, IFMA_ROWS>()
     }
 
     /// The same for AVX-512 without IFMA.
+    #[inline(never)]
     pub fn plain_avx512() -> Self {
         Self::of::<Plain<NARROW_BITS>, AVX512_ROWS>()
     }
