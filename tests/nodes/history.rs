@@ -216,7 +216,10 @@ fn a_stop_writes_the_last_batch_and_does_not_wait_for_a_silent_database() {
     stranded.daemon.signal(Signal::TERM);
     assert!(sound.daemon.wait().success() && stranded.daemon.wait().success());
     assert!(any(&database, "sightings WHERE id = 'web1'"));
-    stranded.daemon.logged(&["cannot write the history", "in time to stop"]);
+    let line = stranded.daemon.logged(&["cannot write the history"]);
+    // A node asks once after its start about the master key, and a stop waits for that query.
+    let was_asking = stranded.daemon.log().contains("cannot follow the master key");
+    assert!(line.contains("in time to stop") || was_asking, "{line}");
 }
 
 #[test]
