@@ -289,7 +289,7 @@ impl FolderScanner {
                 }
                 Err(error) if error.is_odd_file() => Some(None),
                 // Opening needs a free descriptor, even if there is no such file.
-                Err(_) if self.is_gone(folder, id) => None,
+                Err(_) if matches!(self.keys.seen(folder, id), Ok(None)) => None,
                 // An unreadable file in another folder must not hold up a revocation.
                 Err(error) if folder != Folder::Accepted => {
                     out.fault = Some(error);
@@ -304,11 +304,6 @@ impl FolderScanner {
         }
         // A rejection outranks an accepted file.
         Some((files, key.filter(|_| files[Folder::Rejected as usize].is_none())))
-    }
-
-    fn is_gone(&self, folder: Folder, id: &MinionId) -> bool {
-        let disk = self.keys.disk();
-        matches!(disk.stat(&disk.layout().shard(id).file(folder, id)), Ok(None))
     }
 
     /// Notes the accepted `key` that the id has now, and any key that it has lost.

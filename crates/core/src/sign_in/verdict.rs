@@ -303,11 +303,11 @@ impl Auth {
             let actor = advice.actor(&action, peer.address);
             let mut on_commit = None;
             if let Some(proof) = advice.proof {
-                // Rare steps are boxed, so that other sign-ins do not pay for their size.
                 if policy.host_rule.is_some() {
                     // The hook may have taken seconds.
                     Box::pin(self.hear_of_removals()).await?;
                 }
+                // Rare steps are boxed, so that other sign-ins do not pay for their size.
                 on_commit = Box::pin(self.take_proof(proof, applicant, &actor, &action)).await?;
                 if on_commit.is_none() {
                     found = keys.find_anew(id).await?;
